@@ -1,0 +1,34 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+if(CMAKE_CXX_FLAGS MATCHES "-Ofast|-ffast-math|-ffinite-math-only|-funsafe-math-optimizations")
+  message(FATAL_ERROR "optbench needs IEEE arithmetic: remove fast math from CXXFLAGS")
+endif()
+
+# Contraction would change the bits. The other two only let plain loops be vectorised.
+set(optbench_cxx_options
+    -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-semantic-interposition
+    -Wall -Wextra -Wpedantic -Wshadow -Wnon-virtual-dtor)
+if(OPTBENCH_WERROR)
+  list(APPEND optbench_cxx_options -Werror)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC bug 105329: false reports from inside std::string.
+  list(APPEND optbench_cxx_options -Wno-restrict)
+endif()
+if(OPTBENCH_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  list(APPEND optbench_cxx_options ${sanitizers} -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(${sanitizers})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${optbench_cxx_options}>")
+include_directories(${PROJECT_SOURCE_DIR})

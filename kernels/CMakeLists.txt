@@ -1,0 +1,15 @@
+add_library(optbench_cpu_kernels OBJECT cpu/kernel_set.cpp cpu/window.cpp)
+target_link_libraries(optbench_cpu_kernels PUBLIC hwy::hwy)
+# The targets that are left out would cost build time and run the same instructions.
+target_compile_definitions(optbench_cpu_kernels PRIVATE HWY_COMPILE_ALL_ATTAINABLE
+                           "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)")
+
+if(OPTBENCH_HAS_CUDA)
+  add_library(optbench_cuda_kernels OBJECT cuda/norm.cu cuda/update.cu)
+  # ptxas reports any spill or local memory.
+  target_compile_options(optbench_cuda_kernels PRIVATE
+                         -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -lineinfo
+                         -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+                         $<$<BOOL:${OPTBENCH_WERROR}>:-Werror=all-warnings>)
+  target_link_libraries(optbench_cuda_kernels PUBLIC CUDA::cudart_static)
+endif()

@@ -1,0 +1,49 @@
+// Cuts a range into what the vector loops can take: whole units, and one padded unit for the rest.
+// A unit is a block under Scaling::block, and otherwise one vector.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cpu/kernel_set.h"
+
+namespace optbench::kernels::cpu {
+
+// Every pointer is at the window's first element, or at its block's scale.
+struct Window {
+  int64_t first;  // index in the tensor, for the random draws
+  int64_t length;
+  int64_t block;
+  void* param;
+  const void* grad;
+  StateArray state[kStateCount];
+  uint64_t key[kStateCount];
+  Formats formats;
+  AdamCoefficients coefficients;
+  float grad_scale;
+};
+
+Window whole_units(const UpdateRange& range, int vector_length);
+
+// A copy of the elements after `body`, filled up with zeros. Zeros update to zero, or to NaN when
+// eps is 0, so they never raise a maximum.
+class PaddedTail {
+ public:
+  PaddedTail(const UpdateRange& range, const Window& body, int vector_length);
+  PaddedTail(const PaddedTail&) = delete;
+  PaddedTail& operator=(const PaddedTail&) = delete;
+
+  const Window& window() const { return padded_; }
+  void write_back();
+
+ private:
+  using Array = std::byte[kLargestBlock * sizeof(float)];
+
+  Window original_;
+  Window padded_;
+  alignas(64) Array param_;
+  alignas(64) Array grad_;
+  alignas(64) Array state_[kStateCount];
+};
+
+}  // namespace optbench::kernels::cpu

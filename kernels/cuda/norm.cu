@@ -1,0 +1,105 @@
+// The exact gradient norm. Atomics add in any order, but the norm does not depend on the order.
+#include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/packet.cuh"
+
+namespace optbench::kernels::cuda {
+namespace {
+
+constexpr int kWidth = 8;
+// Enough to fill any current GPU twice over; each block strides over the chunks.
+constexpr uint32_t kMaxBlocks = 2048;
+
+// Gives `visit` this thread's gradients in a chunk, and zeros past its end.
+template <class Visit>
+__device__ __forceinline__ void visit_gradients(const ChunkList& work, uint32_t index,
+                                                Visit visit) {
+  constexpr int kTiles = kChunkLength / (int64_t{kThreads} * kWidth);
+  const Chunk chunk = work.chunks[index];
+  const TensorWork& tensor = work.tensors[chunk.tensor];
+  const Codec codec = tensor.formats.grad;
+  Packet<kWidth> packets[kTiles] = {};
+  OPTBENCH_UNROLL
+  for (int tile = 0; tile < kTiles; ++tile) {
+    const int64_t first =
+        chunk.index * kChunkLength + (int64_t{tile} * kThreads + threadIdx.x) * kWidth;
+    load_packet(codec, tensor.grad, run_at<kWidth>(first, tensor.length, is_aligned(tensor.grad)),
+                packets[tile]);
+  }
+  OPTBENCH_UNROLL
+  for (const Packet<kWidth>& packet : packets) {
+    float values[kWidth];
+    decode_packet(codec, packet, 1, values);
+    OPTBENCH_UNROLL
+    for (const float value : values) visit(value);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    rounded_sum_kernel(const ChunkList work, NormScratch* scratch) {
+  __shared__ double warp_sums[kThreads / kWarp];
+  double sum = 0;
+  for (uint32_t index = blockIdx.x; index < work.count; index += gridDim.x) {
+    visit_gradients(work, index, [&](double value) { sum = fma(value, value, sum); });
+  }
+  sum = sum_over_warp(sum);
+  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = sum;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kThreads / kWarp; ++warp) sum += warp_sums[warp];
+    atomicAdd(&scratch->rounded_sum, sum);
+  }
+}
+
+// Always queued, so that the host need not look at the rounded sum; it almost always exits at once.
+__global__ void __launch_bounds__(kThreads)
+    exact_sum_kernel(const ChunkList work, int64_t depth, double loss_scale, NormScratch* scratch) {
+  __shared__ ExactSum block_sum;
+  if (!needs_exact_sum(scratch->rounded_sum, depth, loss_scale)) return;
+  if (threadIdx.x < kExactDigits) block_sum.digit[threadIdx.x] = 0;
+  __syncthreads();
+  for (uint32_t index = blockIdx.x; index < work.count; index += gridDim.x) {
+    visit_gradients(work, index, [&](float value) {
+      const SquareDigits square = square_digits(value);
+      OPTBENCH_UNROLL
+      for (int i = 0; i < 3; ++i) {
+        const unsigned long long digit = square.digit[i];
+        if (digit != 0) atomicAdd(&block_sum.digit[square.first + i], digit);
+      }
+    });
+    __syncthreads();
+    if (threadIdx.x == 0) propagate_carries(block_sum);
+    __syncthreads();
+  }
+  if (threadIdx.x < kExactDigits) {
+    atomicAdd(&scratch->exact_sum.digit[threadIdx.x], block_sum.digit[threadIdx.x]);
+  }
+}
+
+__global__ void decide_kernel(int64_t depth, const NormRequest request, NormScratch* scratch,
+                              StepOutcome* outcome) {
+  const bool exact = needs_exact_sum(scratch->rounded_sum, depth, request.loss_scale);
+  *outcome =
+      decide_step(exact ? round_to_double(scratch->exact_sum) : scratch->rounded_sum, request);
+  outcome->summed_exactly = exact;
+}
+
+}  // namespace
+
+cudaError_t launch_norm(const ChunkList& work, const NormRequest& request, NormScratch* scratch,
+                        StepOutcome* outcome, cudaStream_t stream) {
+  const uint32_t blocks = request.measure ? lesser(work.count, kMaxBlocks) : 0;
+  // Additions in a thread, then in its block, then over the blocks.
+  const int64_t depth =
+      (work.count / greater(blocks, 1U) + 1) * (kChunkLength / kThreads) + kThreads + blocks;
+  cudaError_t status = cudaMemsetAsync(scratch, 0, sizeof *scratch, stream);
+  if (status != cudaSuccess) return status;
+  status = launch(&rounded_sum_kernel, blocks, kThreads, stream, work, scratch);
+  if (status != cudaSuccess) return status;
+  status =
+      launch(&exact_sum_kernel, blocks, kThreads, stream, work, depth, request.loss_scale, scratch);
+  if (status != cudaSuccess) return status;
+  return launch(&decide_kernel, 1, 1, stream, depth, request, scratch, outcome);
+}
+
+}  // namespace optbench::kernels::cuda

@@ -1,0 +1,220 @@
+// The fused Adam step: one thread block per chunk, any number of tensors per launch.
+#include <utility>
+
+#include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/packet.cuh"
+#include "kernels/scales.h"
+
+namespace optbench::kernels::cuda {
+namespace {
+
+// Elements per thread: as few as fill 16 bytes of the narrowest array.
+OPTBENCH_INLINE constexpr int width_of(int variant) {
+  if (variant == kGeneral) return 16;
+  const Formats f = hot_formats(variant);
+  return 16 / lesser(lesser(code_bytes(f.param), code_bytes(f.grad)),
+                     lesser(code_bytes(f.exp_avg), code_bytes(f.exp_avg_sq)));
+}
+
+template <int kWidth>
+struct Values {
+  float of[kStateCount][kWidth];
+};
+
+// The new weight and moments of a run, unrounded. Lanes past its end hold zero or NaN.
+template <int kWidth>
+__device__ __forceinline__ void advance(const TensorWork& tensor, const Formats& f,
+                                        const AdamCoefficients& c, float grad_scale,
+                                        const float (&scale)[kStateCount], const Run& run,
+                                        Values<kWidth>& x) {
+  const bool whole_master = f.master != Codec::none && f.master != Codec::remainder;
+  const Codec weight_codec = whole_master ? f.master : f.param;
+  Packet<kWidth> weight{};
+  Packet<kWidth> remainder{};
+  Packet<kWidth> exp_avg{};
+  Packet<kWidth> exp_avg_sq{};
+  Packet<kWidth> grad{};
+  load_packet(f.grad, tensor.grad, run, grad);
+  load_packet(f.exp_avg, tensor.state[kExpAvg].codes, run, exp_avg);
+  load_packet(f.exp_avg_sq, tensor.state[kExpAvgSq].codes, run, exp_avg_sq);
+  load_packet(weight_codec, whole_master ? tensor.state[kWeight].codes : tensor.param, run, weight);
+
+  if (f.master == Codec::remainder) {
+    remainder.template load<uint16_t>(tensor.state[kWeight].codes, run);
+    OPTBENCH_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      x.of[kWeight][i] =
+          join_master({weight.template get<uint16_t>(i), remainder.template get<uint16_t>(i)});
+    }
+  } else {
+    decode_packet(weight_codec, weight, scale[kWeight], x.of[kWeight]);
+  }
+  float g[kWidth];
+  decode_packet(f.grad, grad, 1, g);
+  decode_packet(f.exp_avg, exp_avg, scale[kExpAvg], x.of[kExpAvg]);
+  decode_packet(f.exp_avg_sq, exp_avg_sq, scale[kExpAvgSq], x.of[kExpAvgSq]);
+  OPTBENCH_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    adam_update(c, g[i] * grad_scale, x.of[kWeight][i], x.of[kExpAvg][i], x.of[kExpAvgSq][i]);
+  }
+}
+
+template <int kWidth>
+__device__ __forceinline__ uint32_t largest(const float (&values)[kWidth]) {
+  uint32_t amax = 0;
+  OPTBENCH_UNROLL
+  for (int i = 0; i < kWidth; ++i) amax = greater(amax, finite_magnitude_bits(values[i]));
+  return amax;
+}
+
+// Scales `values` in place and publishes the new scale.
+template <int kWidth>
+__device__ __forceinline__ void rescale(const TensorWork& tensor, const Formats& f, int state,
+                                        const TensorMaxima& maxima, const Run& run,
+                                        float (&values)[kWidth]) {
+  const bool by_block = f.scaling == Scaling::block;
+  // The new scale depends on every neighbour's load of the old one, so it cannot overtake them.
+  const uint32_t amax =
+      by_block ? max_over_lanes(largest(values), tensor.block / kWidth) : maxima.amax_bits[state];
+  const Scale scale = scale_for(state_codec(f, state), amax);
+  if (run.count > 0 && (by_block ? (run.first & (tensor.block - 1)) : run.first) == 0) {
+    tensor.state[state].scales[by_block ? run.first >> (__ffs(tensor.block) - 1) : 0] =
+        scale.decode;
+  }
+  OPTBENCH_UNROLL
+  for (int i = 0; i < kWidth; ++i) values[i] *= scale.encode;
+}
+
+template <int kWidth>
+__device__ __forceinline__ void store_state(const TensorWork& tensor, const Formats& f,
+                                            const AdamCoefficients& c, int state,
+                                            const TensorMaxima& maxima, const Run& run,
+                                            float (&values)[kWidth]) {
+  const bool in_param = state == kWeight && f.master == Codec::none;
+  const Codec codec = in_param ? f.param : state_codec(f, state);
+  void* codes = in_param ? tensor.param : tensor.state[state].codes;
+  if (is_scaled(codec)) rescale(tensor, f, state, maxima, run, values);
+  if (f.stochastic && codec != Codec::fp32) {
+    const Counter counter = counter_at(rounding_key(c.seed, state, tensor.id, c.step), run.first);
+    store_packet<kWidth>(codec, codes, run, [&](Codec as, int i) {
+      return encode_stochastic(as, values[i], draw(counter, i));
+    });
+  } else {
+    store_packet<kWidth>(codec, codes, run,
+                         [&](Codec as, int i) { return encode_nearest(as, values[i]); });
+  }
+}
+
+template <int kWidth>
+__device__ __forceinline__ void store_weight(const TensorWork& tensor, const Formats& f,
+                                             const AdamCoefficients& c, const TensorMaxima& maxima,
+                                             const Run& run, float (&p)[kWidth]) {
+  if (f.master == Codec::remainder) {
+    store_packet<kWidth>(Codec::bf16, tensor.param, run,
+                         [&](Codec, int i) { return split_master(p[i]).param; });
+    store_packet<kWidth>(Codec::bf16, tensor.state[kWeight].codes, run,
+                         [&](Codec, int i) { return split_master(p[i]).remainder; });
+    return;
+  }
+  if (f.master != Codec::none) {
+    store_packet<kWidth>(f.param, tensor.param, run,
+                         [&](Codec as, int i) { return encode_nearest(as, p[i]); });
+  }
+  store_state(tensor, f, c, kWeight, maxima, run, p);
+}
+
+__device__ __forceinline__ int64_t chunk_end(const TensorWork& tensor, const Chunk& chunk) {
+  return lesser(tensor.length, (chunk.index + int64_t{1}) * kChunkLength);
+}
+
+template <int kVariant>
+__global__ void __launch_bounds__(kThreads, 2) update_kernel(const UpdateArguments arguments) {
+  constexpr int kWidth = width_of(kVariant);
+  if (arguments.outcome->skipped) return;
+  const float grad_scale = arguments.outcome->grad_scale;
+  const Chunk chunk = arguments.work.chunks[blockIdx.x];
+  const TensorWork& tensor = arguments.work.tensors[chunk.tensor];
+  const TensorMaxima& maxima = arguments.maxima[chunk.tensor];
+  const Formats f = formats_of_variant<kVariant>(tensor.formats);
+  const AdamCoefficients& c = arguments.groups[tensor.group];
+  const bool aligned = is_aligned(tensor.param) && is_aligned(tensor.grad);
+  const int64_t end = chunk_end(tensor, chunk);
+
+  // The bounds are the same for the whole block: threads past the end still join the shuffles.
+  for (int64_t tile = chunk.index * kChunkLength; tile < end; tile += int64_t{kThreads} * kWidth) {
+    const Run run = run_at<kWidth>(tile + int64_t{threadIdx.x} * kWidth, end, aligned);
+    float scale[kStateCount] = {};
+    OPTBENCH_UNROLL
+    for (int state = 0; state < kStateCount; ++state) {
+      if (!is_scaled(state_codec(f, state)) || run.count == 0) continue;
+      scale[state] = f.scaling == Scaling::block
+                         ? tensor.state[state].scales[run.first >> (__ffs(tensor.block) - 1)]
+                         : maxima.old_scale[state];
+    }
+    Values<kWidth> x;
+    advance(tensor, f, c, grad_scale, scale, run, x);
+    store_weight(tensor, f, c, maxima, run, x.of[kWeight]);
+    store_state(tensor, f, c, kExpAvg, maxima, run, x.of[kExpAvg]);
+    store_state(tensor, f, c, kExpAvgSq, maxima, run, x.of[kExpAvgSq]);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 2) measure_kernel(const UpdateArguments arguments) {
+  constexpr int kWidth = width_of(kGeneral);
+  if (arguments.outcome->skipped) return;
+  const Chunk chunk = arguments.work.chunks[blockIdx.x];
+  const TensorWork& tensor = arguments.work.tensors[chunk.tensor];
+  TensorMaxima& maxima = arguments.maxima[chunk.tensor];
+  const Formats f = tensor.formats;
+  const bool aligned = is_aligned(tensor.param) && is_aligned(tensor.grad);
+  const int64_t end = chunk_end(tensor, chunk);
+
+  float scale[kStateCount] = {};
+  uint32_t amax[kStateCount] = {};
+  OPTBENCH_UNROLL
+  for (int state = 0; state < kStateCount; ++state) {
+    if (is_scaled(state_codec(f, state))) scale[state] = tensor.state[state].scales[0];
+  }
+  for (int64_t tile = chunk.index * kChunkLength; tile < end; tile += int64_t{kThreads} * kWidth) {
+    const Run run = run_at<kWidth>(tile + int64_t{threadIdx.x} * kWidth, end, aligned);
+    Values<kWidth> x;
+    advance(tensor, f, arguments.groups[tensor.group], arguments.outcome->grad_scale, scale, run,
+            x);
+    OPTBENCH_UNROLL
+    for (int state = 0; state < kStateCount; ++state) {
+      amax[state] = greater(amax[state], largest(x.of[state]));
+    }
+  }
+  OPTBENCH_UNROLL
+  for (int state = 0; state < kStateCount; ++state) {
+    if (!is_scaled(state_codec(f, state))) continue;
+    const uint32_t warp_amax = max_over_lanes(amax[state], kWarp);
+    if (threadIdx.x % kWarp == 0) atomicMax(&maxima.amax_bits[state], warp_amax);
+    if (chunk.index == 0 && threadIdx.x == 0) maxima.old_scale[state] = scale[state];
+  }
+}
+
+template <int... kVariants>
+auto kernel_of(int variant, std::integer_sequence<int, kVariants...> /*all*/) {
+  void (*const kernels[])(UpdateArguments) = {&update_kernel<kVariants>...};
+  return kernels[variant];
+}
+
+}  // namespace
+
+cudaError_t launch_measure(const UpdateArguments& arguments, cudaStream_t stream) {
+  return launch(&measure_kernel, arguments.work.count, kThreads, stream, arguments);
+}
+
+cudaError_t launch_update(int variant, const UpdateArguments& arguments, cudaStream_t stream) {
+  return launch(kernel_of(variant, std::make_integer_sequence<int, kHotCount + 1>()),
+                arguments.work.count, kThreads, stream, arguments);
+}
+
+cudaError_t probe_kernels() {
+  cudaFuncAttributes attributes{};
+  return cudaFuncGetAttributes(&attributes, &measure_kernel);
+}
+
+}  // namespace optbench::kernels::cuda

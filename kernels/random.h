@@ -1,0 +1,51 @@
+// The counter-based draws behind stochastic rounding; docs/formats.md defines them.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/host_device.h"
+
+namespace optbench::kernels {
+
+// Enough to cover the 20 bits that FP8 drops from an fp32 significand.
+inline constexpr int kDrawBits = 20;
+
+inline constexpr uint32_t kMixFirst = 0x7FEB352D;
+inline constexpr uint32_t kMixSecond = 0x846CA68B;
+
+OPTBENCH_INLINE uint64_t absorb(uint64_t key, uint64_t word) {
+  uint64_t x = (key ^ word) + 0x9E3779B97F4A7C15;
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
+OPTBENCH_INLINE uint64_t rounding_key(uint64_t seed, int state, uint64_t tensor, uint64_t step) {
+  const uint64_t microbatch = 0;
+  const uint64_t purpose = absorb(absorb(0, seed), static_cast<uint64_t>(state));
+  return absorb(absorb(absorb(purpose, tensor), step), microbatch);
+}
+
+OPTBENCH_INLINE uint32_t mix(uint32_t x) {
+  x = (x ^ (x >> 16)) * kMixFirst;
+  x = (x ^ (x >> 15)) * kMixSecond;
+  return x ^ (x >> 16);
+}
+
+// The two words that, with a lane's offset added to `low`, give the draws from `index` on. A run
+// of lanes must not cross a multiple of 2^32.
+struct Counter {
+  uint32_t low;
+  uint32_t high;
+};
+
+OPTBENCH_INLINE Counter counter_at(uint64_t key, int64_t index) {
+  return {static_cast<uint32_t>(key) + static_cast<uint32_t>(index),
+          static_cast<uint32_t>(key >> 32) + static_cast<uint32_t>(index >> 32)};
+}
+
+OPTBENCH_INLINE uint32_t draw(Counter counter, uint32_t lane) {
+  return mix(mix(counter.low + lane) ^ counter.high) >> (32 - kDrawBits);
+}
+
+}  // namespace optbench::kernels

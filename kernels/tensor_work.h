@@ -1,0 +1,50 @@
+// What a kernel is told about one tensor.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/formats.h"
+
+namespace optbench::kernels {
+
+// The three values that an update produces. The order numbers their random streams.
+inline constexpr int kWeight = 0;
+inline constexpr int kExpAvg = 1;
+inline constexpr int kExpAvgSq = 2;
+inline constexpr int kStateCount = 3;
+
+OPTBENCH_INLINE constexpr Codec state_codec(const Formats& formats, int state) {
+  if (state == kWeight) return formats.master;
+  return state == kExpAvg ? formats.exp_avg : formats.exp_avg_sq;
+}
+
+struct StateArray {
+  void* codes = nullptr;  // 16-byte aligned
+  float* scales = nullptr;
+};
+
+struct TensorWork {
+  int64_t length = 0;
+  void* param = nullptr;  // aligned to its element only, like `grad`
+  const void* grad = nullptr;
+  StateArray state[kStateCount];  // state[kWeight] is the master, if there is one
+  Formats formats;
+  int block = 0;  // elements per scale, under Scaling::block
+  uint32_t group = 0;
+  uint32_t id = 0;  // keys the tensor's random streams
+};
+
+// The `index`th run of a back end's chunk length within a tensor.
+struct Chunk {
+  uint32_t tensor;
+  uint32_t index;
+};
+
+// What the measuring pass leaves for the writing pass under Scaling::tensor. The old scales are
+// copied here because the writing pass replaces them while other chunks still decode.
+struct TensorMaxima {
+  uint32_t amax_bits[kStateCount];
+  float old_scale[kStateCount];
+};
+
+}  // namespace optbench::kernels

@@ -1,0 +1,186 @@
+#include "lib/backend/cpu_plan.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <numeric>
+
+#include "kernels/exact_sum.h"
+#include "kernels/scales.h"
+#include "lib/backend/chunks.h"
+
+namespace optbench::backend {
+namespace {
+
+using kernels::Chunk;
+using kernels::kStateCount;
+using kernels::Scaling;
+using kernels::TensorWork;
+
+constexpr int64_t kChunkLength = 32768;
+static_assert(kChunkLength % kernels::kLargestBlock == 0);
+
+void raise_to(uint32_t& shared, uint32_t value) {
+  const std::atomic_ref<uint32_t> target(shared);
+  uint32_t seen = target.load();
+  while (seen < value && !target.compare_exchange_weak(seen, value)) {
+  }
+}
+
+class CpuPlan final : public StepPlan {
+ public:
+  CpuPlan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool, std::vector<TensorWork> tensors)
+      : kernels_(kernels),
+        pool_(pool),
+        tensors_(std::move(tensors)),
+        maxima_(tensors_.size()),
+        exact_sums_(static_cast<size_t>(pool.threads())) {
+    append_chunks(
+        tensors_, kChunkLength, [](const TensorWork&) { return true; }, chunks_);
+    chunk_sums_.resize(chunks_.size());
+    // Small tensors share a task, so that the threads do not contend for the next one.
+    int64_t load = kChunkLength;
+    for (size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
+      if (load >= kChunkLength) {
+        task_starts_.push_back(chunk);
+        load = 0;
+      }
+      load += length_of(chunks_[chunk]);
+    }
+    task_starts_.push_back(chunks_.size());
+    for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
+      if (tensors_[tensor].formats.scaling == Scaling::tensor) tensor_scaled_.push_back(tensor);
+    }
+  }
+
+  void launch(std::span<const kernels::AdamCoefficients> groups,
+              const kernels::NormRequest& norm) override {
+    outcome_ = norm.measure ? measure_norm(norm) : kernels::decide_step(0, norm);
+    if (outcome_.skipped) return;
+    if (!tensor_scaled_.empty()) renew_tensor_scales(groups);
+    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
+      kernels_.update(range_of(chunk, groups), maxima_[chunk.tensor]);
+    });
+  }
+
+  kernels::StepOutcome wait() override { return outcome_; }
+
+ private:
+  int64_t length_of(const Chunk& chunk) const {
+    return std::min(kChunkLength, tensors_[chunk.tensor].length - chunk.index * kChunkLength);
+  }
+
+  kernels::cpu::UpdateRange range_of(const Chunk& chunk,
+                                     std::span<const kernels::AdamCoefficients> groups) const {
+    const TensorWork& tensor = tensors_[chunk.tensor];
+    const int64_t begin = chunk.index * kChunkLength;
+    return {&tensor, &groups[tensor.group], outcome_.grad_scale, begin, begin + length_of(chunk)};
+  }
+
+  const std::byte* gradients_of(const Chunk& chunk) const {
+    const TensorWork& tensor = tensors_[chunk.tensor];
+    return static_cast<const std::byte*>(tensor.grad) +
+           chunk.index * kChunkLength * code_bytes(tensor.formats.grad);
+  }
+
+  template <class Visit>
+  void for_each_chunk(const Visit& visit) {
+    pool_.for_each(task_starts_.size() - 1, [&](size_t task, size_t thread) {
+      for (size_t index = task_starts_[task]; index < task_starts_[task + 1]; ++index) {
+        visit(chunks_[index], index, thread);
+      }
+    });
+  }
+
+  kernels::StepOutcome measure_norm(const kernels::NormRequest& norm) {
+    for_each_chunk([&](const Chunk& chunk, size_t index, size_t /*thread*/) {
+      chunk_sums_[index] = kernels_.sum_squares(tensors_[chunk.tensor].formats.grad,
+                                                gradients_of(chunk), length_of(chunk));
+    });
+    const double rounded = std::accumulate(chunk_sums_.begin(), chunk_sums_.end(), 0.0);
+    const bool exact =
+        kernels::needs_exact_sum(rounded, kChunkLength + std::ssize(chunks_), norm.loss_scale);
+    kernels::StepOutcome outcome = kernels::decide_step(exact ? sum_exactly() : rounded, norm);
+    outcome.summed_exactly = exact;
+    return outcome;
+  }
+
+  double sum_exactly() {
+    std::fill(exact_sums_.begin(), exact_sums_.end(), kernels::ExactSum{});
+    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t thread) {
+      const kernels::Codec codec = tensors_[chunk.tensor].formats.grad;
+      kernels::ExactSum sum = exact_sums_[thread];
+      std::array<float, 1024> values{};
+      for (int64_t at = 0; at < length_of(chunk); at += std::ssize(values)) {
+        const int64_t count = std::min<int64_t>(std::ssize(values), length_of(chunk) - at);
+        kernels_.widen(codec, gradients_of(chunk) + at * code_bytes(codec), count, 1,
+                       values.data());
+        for (const float value : std::span(values).first(static_cast<size_t>(count))) {
+          const kernels::SquareDigits square = kernels::square_digits(value);
+          for (int i = 0; i < 3; ++i) sum.digit[square.first + i] += square.digit[i];
+        }
+      }
+      kernels::propagate_carries(sum);
+      exact_sums_[thread] = sum;
+    });
+    kernels::ExactSum total{};
+    for (const kernels::ExactSum& sum : exact_sums_) {
+      for (int i = 0; i < kernels::kExactDigits; ++i) total.digit[i] += sum.digit[i];
+    }
+    return kernels::round_to_double(total);
+  }
+
+  // Calls visit(codec, scale, maxima, state) for each state that has one scale for its tensor.
+  template <class Visit>
+  void for_each_tensor_scale(const Visit& visit) {
+    for (const size_t tensor : tensor_scaled_) {
+      for (int state = 0; state < kStateCount; ++state) {
+        const kernels::Codec codec = state_codec(tensors_[tensor].formats, state);
+        if (is_scaled(codec))
+          visit(codec, *tensors_[tensor].state[state].scales, maxima_[tensor], state);
+      }
+    }
+  }
+
+  void renew_tensor_scales(std::span<const kernels::AdamCoefficients> groups) {
+    for_each_tensor_scale(
+        [](kernels::Codec, float scale, kernels::TensorMaxima& maxima, int state) {
+          maxima.old_scale[state] = scale;
+          maxima.amax_bits[state] = 0;
+        });
+    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
+      if (tensors_[chunk.tensor].formats.scaling != Scaling::tensor) return;
+      kernels::TensorMaxima& whole = maxima_[chunk.tensor];
+      kernels::TensorMaxima part{};
+      std::copy_n(whole.old_scale, kStateCount, part.old_scale);
+      kernels_.measure(range_of(chunk, groups), part);
+      for (int state = 0; state < kStateCount; ++state) {
+        raise_to(whole.amax_bits[state], part.amax_bits[state]);
+      }
+    });
+    for_each_tensor_scale(
+        [](kernels::Codec codec, float& scale, const kernels::TensorMaxima& maxima, int state) {
+          scale = kernels::scale_for(codec, maxima.amax_bits[state]).decode;
+        });
+  }
+
+  const kernels::cpu::KernelSet& kernels_;
+  ThreadPool& pool_;
+  std::vector<TensorWork> tensors_;
+  std::vector<Chunk> chunks_;
+  std::vector<size_t> task_starts_;  // into chunks_, with its size last
+  std::vector<size_t> tensor_scaled_;
+  std::vector<kernels::TensorMaxima> maxima_;
+  std::vector<double> chunk_sums_;
+  std::vector<kernels::ExactSum> exact_sums_;  // one per thread
+  kernels::StepOutcome outcome_;
+};
+
+}  // namespace
+
+std::unique_ptr<StepPlan> make_cpu_plan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
+                                        std::vector<TensorWork> tensors) {
+  return std::make_unique<CpuPlan>(kernels, pool, std::move(tensors));
+}
+
+}  // namespace optbench::backend

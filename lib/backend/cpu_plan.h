@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kernels/cpu/kernel_set.h"
+#include "lib/backend/backend.h"
+#include "lib/core/thread_pool.h"
+
+namespace optbench::backend {
+
+std::unique_ptr<StepPlan> make_cpu_plan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
+                                        std::vector<kernels::TensorWork> tensors);
+
+}  // namespace optbench::backend

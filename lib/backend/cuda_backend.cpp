@@ -1,0 +1,108 @@
+#include "lib/backend/cuda_backend.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "kernels/cuda/launch.h"
+#include "lib/backend/cuda_calls.h"
+#include "lib/backend/cuda_plan.h"
+#include "lib/core/text.h"
+
+namespace optbench::backend {
+namespace {
+
+std::string find_problem(int device) {
+  int count = 0;
+  cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    return fmt::format("no NVIDIA driver that supports CUDA {} is installed",
+                       CUDART_VERSION / 1000);
+  }
+  if (status == cudaSuccess && device >= count) {
+    return fmt::format("there is no device {} among the {} visible", device, count);
+  }
+  if (status == cudaSuccess && device < 0) status = cudaGetDevice(&device);
+  if (status == cudaSuccess) {
+    try {
+      const DeviceScope scope(device);
+      status = kernels::cuda::probe_kernels();
+    } catch (const ResourceError& error) {
+      return error.what();
+    }
+  }
+  cudaGetLastError();
+  return status == cudaSuccess ? "" : cudaGetErrorString(status);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const CudaOptions& options)
+      : device_(options.device), stream_(static_cast<cudaStream_t>(options.stream)) {
+    if (device_ < 0) check_cuda(cudaGetDevice(&device_), "get the current device");
+  }
+
+  Description describe() const override {
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, device_), "describe the device");
+    return {"cuda", properties.name, fmt::format("sm_{}{}", properties.major, properties.minor)};
+  }
+
+  std::optional<uint64_t> free_device_bytes() const override {
+    const DeviceScope scope(device_);
+    size_t free = 0;
+    size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total), "measure free memory");
+    return free;
+  }
+
+  Memory allocate(size_t bytes) override {
+    const DeviceScope scope(device_);
+    void* data = nullptr;
+    check_cuda(cudaMalloc(&data, std::max<size_t>(bytes, 1)),
+               "allocate " + with_byte_unit(static_cast<double>(bytes)));
+    Memory memory(static_cast<std::byte*>(data), [](void* block) { cudaFree(block); });
+    check_cuda(cudaMemsetAsync(data, 0, bytes, stream_), "clear memory");
+    return memory;
+  }
+
+  void upload(const void* host, size_t bytes, void* device) override {
+    copy(host, bytes, device, cudaMemcpyHostToDevice);
+  }
+
+  void download(const void* device, size_t bytes, void* host) override {
+    copy(device, bytes, host, cudaMemcpyDeviceToHost);
+  }
+
+  std::unique_ptr<StepPlan> plan(std::vector<kernels::TensorWork> tensors,
+                                 size_t group_count) override {
+    return make_cuda_plan(*this, device_, stream_, tensors, group_count);
+  }
+
+ private:
+  void copy(const void* from, size_t bytes, void* to, cudaMemcpyKind direction) const {
+    if (bytes == 0) return;
+    const DeviceScope scope(device_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, direction, stream_), "copy memory");
+    check_cuda(cudaStreamSynchronize(stream_), "finish a copy");
+  }
+
+  int device_;
+  cudaStream_t stream_;
+};
+
+}  // namespace
+
+CudaStatus cuda_status() {
+  return {fmt::format("CUDA {}.{} for {}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10,
+                      OPTBENCH_CUDA_TARGETS),
+          find_problem(-1)};
+}
+
+std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& options) {
+  const std::string problem = find_problem(options.device);
+  if (!problem.empty()) throw ResourceError("cannot use CUDA: " + problem);
+  return std::make_shared<CudaBackend>(options);
+}
+
+}  // namespace optbench::backend

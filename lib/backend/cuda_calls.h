@@ -1,0 +1,37 @@
+// Checked calls into the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <string>
+#include <string_view>
+
+#include "lib/core/errors.h"
+
+namespace optbench::backend {
+
+inline void check_cuda(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the caller's next, unrelated check would see it
+  throw ResourceError("CUDA failed to " + std::string(action) + ": " + cudaGetErrorString(status));
+}
+
+// The current device belongs to the thread, and the caller's may be another.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : device_(device) {
+    check_cuda(cudaGetDevice(&previous_), "get the current device");
+    if (previous_ != device_) check_cuda(cudaSetDevice(device_), "select the device");
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+}  // namespace optbench::backend

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <memory>
+#include <vector>
+
+#include "lib/backend/backend.h"
+
+namespace optbench::backend {
+
+// `owner` allocates and copies on `device` and `stream`.
+std::unique_ptr<StepPlan> make_cuda_plan(Backend& owner, int device, cudaStream_t stream,
+                                         const std::vector<kernels::TensorWork>& tensors,
+                                         size_t group_count);
+
+}  // namespace optbench::backend

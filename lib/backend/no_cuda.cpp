@@ -1,0 +1,12 @@
+#include "lib/backend/cuda_backend.h"
+#include "lib/core/errors.h"
+
+namespace optbench::backend {
+
+CudaStatus cuda_status() { return {"", "this is a CPU-only build, made without the CUDA toolkit"}; }
+
+std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& /*options*/) {
+  throw ResourceError("cannot use CUDA: " + cuda_status().problem);
+}
+
+}  // namespace optbench::backend

@@ -1,0 +1,7 @@
+#include "lib/core/version.h"
+
+namespace optbench {
+
+std::string_view version() { return OPTBENCH_VERSION; }
+
+}  // namespace optbench

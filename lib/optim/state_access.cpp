@@ -1,0 +1,186 @@
+#include "lib/optim/state_access.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/cpu/kernel_set.h"
+#include "kernels/scales.h"
+
+namespace optbench::optim {
+namespace {
+
+using kernels::Codec;
+
+constexpr int64_t kPieceLength = 1 << 16;
+static_assert(kPieceLength % kernels::kLargestBlock == 0);
+
+const kernels::cpu::KernelSet& host_kernels() { return kernels::cpu::kernel_sets().front(); }
+
+size_t bytes_of(Codec codec, int64_t count) {
+  return static_cast<size_t>(count * code_bytes(codec));
+}
+
+// Left uninitialised: it is about to be filled, and reading state is the harness's hot path.
+template <class T>
+std::unique_ptr<T[]> staging(size_t count) {
+  return std::make_unique_for_overwrite<T[]>(count);
+}
+
+template <class Visit>
+void for_each_piece(int64_t length, const ValueSource& source, Visit visit) {
+  std::vector<float> values;
+  for (int64_t begin = 0; begin < length; begin += kPieceLength) {
+    values.resize(static_cast<size_t>(std::min(kPieceLength, length - begin)));
+    source(begin, values);
+    visit(begin, std::span<const float>(values));
+  }
+}
+
+uint32_t amax_bits(std::span<const float> values) {
+  uint32_t amax = 0;
+  for (const float value : values) amax = std::max(amax, kernels::finite_magnitude_bits(value));
+  return amax;
+}
+
+}  // namespace
+
+StateAccess::Array StateAccess::array_of(Slot slot) const {
+  if (slot == Slot::param) {
+    return {tensor_.formats.param, static_cast<std::byte*>(tensor_.param), nullptr};
+  }
+  const int state = static_cast<int>(slot) - static_cast<int>(Slot::master);
+  return {state_codec(tensor_.formats, state), static_cast<std::byte*>(tensor_.state[state].codes),
+          tensor_.state[state].scales};
+}
+
+int64_t StateAccess::scale_length(const Array& array) const {
+  const bool by_block =
+      is_scaled(array.codec) && tensor_.formats.scaling == kernels::Scaling::block;
+  return by_block ? tensor_.block : tensor_.length;
+}
+
+void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const {
+  const Array array = array_of(slot);
+  for (int64_t done = 0; done < std::ssize(values); done += kPieceLength) {
+    const auto piece =
+        values.subspan(static_cast<size_t>(done),
+                       static_cast<size_t>(std::min(kPieceLength, std::ssize(values) - done)));
+    if (array.codec == Codec::remainder) {
+      read_split(begin + done, piece);
+    } else {
+      read_array(array, begin + done, piece);
+    }
+  }
+}
+
+void StateAccess::read_array(const Array& array, int64_t begin, std::span<float> values) const {
+  const int64_t end = begin + std::ssize(values);
+  const std::byte* first_code = array.codes + bytes_of(array.codec, begin);
+  if (array.codec == Codec::fp32) {
+    backend_.download(first_code, values.size_bytes(), values.data());
+    return;
+  }
+  const auto codes = staging<std::byte>(bytes_of(array.codec, end - begin));
+  backend_.download(first_code, bytes_of(array.codec, end - begin), codes.get());
+  const int64_t covered = scale_length(array);
+  std::vector<float> scales(static_cast<size_t>((end - 1) / covered - begin / covered + 1), 1.0F);
+  if (is_scaled(array.codec)) {
+    backend_.download(array.scales + begin / covered, scales.size() * sizeof(float), scales.data());
+  }
+  int64_t at = begin;
+  for (const float scale : scales) {
+    const int64_t stop = std::min(end, (at / covered + 1) * covered);
+    host_kernels().widen(array.codec, codes.get() + bytes_of(array.codec, at - begin), stop - at,
+                         scale, values.data() + (at - begin));
+    at = stop;
+  }
+}
+
+void StateAccess::read_split(int64_t begin, std::span<float> values) const {
+  const auto download = [&](Slot slot) {
+    auto halves = staging<uint16_t>(values.size());
+    backend_.download(array_of(slot).codes + bytes_of(Codec::remainder, begin),
+                      bytes_of(Codec::remainder, std::ssize(values)), halves.get());
+    return halves;
+  };
+  const auto params = download(Slot::param);
+  const auto remainders = download(Slot::master);
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = kernels::join_master({params[i], remainders[i]});
+  }
+}
+
+void StateAccess::write(Slot slot, const ValueSource& source) const {
+  const Array array = array_of(slot);
+  if (array.codec == Codec::remainder) {
+    write_split(source);
+    return;
+  }
+  write_array(array, source);
+  if (slot == Slot::master) write_array(array_of(Slot::param), source);
+  if (slot == Slot::param) copy_param_to_master();
+}
+
+void StateAccess::copy_param_to_master() const {
+  const auto params = [&](int64_t begin, std::span<float> values) {
+    read(Slot::param, begin, values);
+  };
+  if (tensor_.formats.master == Codec::remainder) {
+    write_split(params);
+  } else if (has(Slot::master)) {
+    write_array(array_of(Slot::master), params);
+  }
+}
+
+void StateAccess::write_array(const Array& array, const ValueSource& source) const {
+  const bool scaled = is_scaled(array.codec);
+  const int64_t covered = scale_length(array);
+  const bool spans_pieces = scaled && covered > kPieceLength;
+  uint32_t whole_amax = 0;
+  if (spans_pieces) {
+    for_each_piece(tensor_.length, source, [&](int64_t /*begin*/, std::span<const float> values) {
+      whole_amax = std::max(whole_amax, amax_bits(values));
+    });
+  }
+  std::vector<std::byte> codes;
+  std::vector<float> scales;
+  for_each_piece(tensor_.length, source, [&](int64_t begin, std::span<const float> values) {
+    codes.resize(bytes_of(array.codec, std::ssize(values)));
+    scales.clear();
+    for (int64_t at = 0; at < std::ssize(values); at += covered) {
+      const int64_t count = std::min(covered, std::ssize(values) - at);
+      const auto run = values.subspan(static_cast<size_t>(at), static_cast<size_t>(count));
+      kernels::Scale scale;
+      if (scaled) {
+        scale = kernels::scale_for(array.codec, spans_pieces ? whole_amax : amax_bits(run));
+        scales.push_back(scale.decode);
+      }
+      host_kernels().narrow(array.codec, run.data(), count, scale.encode,
+                            codes.data() + bytes_of(array.codec, at));
+    }
+    backend_.upload(codes.data(), codes.size(), array.codes + bytes_of(array.codec, begin));
+    if (scaled) {
+      backend_.upload(scales.data(), scales.size() * sizeof(float), array.scales + begin / covered);
+    }
+  });
+}
+
+void StateAccess::write_split(const ValueSource& source) const {
+  std::vector<uint16_t> params;
+  std::vector<uint16_t> remainders;
+  for_each_piece(tensor_.length, source, [&](int64_t begin, std::span<const float> values) {
+    params.resize(values.size());
+    remainders.resize(values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      const kernels::SplitMaster split = kernels::split_master(values[i]);
+      params[i] = static_cast<uint16_t>(split.param);
+      remainders[i] = static_cast<uint16_t>(split.remainder);
+    }
+    const size_t offset = bytes_of(Codec::remainder, begin);
+    const size_t bytes = bytes_of(Codec::remainder, std::ssize(values));
+    backend_.upload(params.data(), bytes, array_of(Slot::param).codes + offset);
+    backend_.upload(remainders.data(), bytes, array_of(Slot::master).codes + offset);
+  });
+}
+
+}  // namespace optbench::optim

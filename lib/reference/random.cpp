@@ -1,0 +1,63 @@
+#include "lib/reference/random.h"
+
+#include <algorithm>
+
+#include "lib/core/vectorised.h"
+
+namespace optbench::reference {
+namespace {
+
+// SplitMix64's step and output function.
+uint64_t scramble_64(uint64_t x) {
+  x += 0x9E3779B97F4A7C15;
+  x ^= x >> 30;
+  x *= 0xBF58476D1CE4E5B9;
+  x ^= x >> 27;
+  x *= 0x94D049BB133111EB;
+  x ^= x >> 31;
+  return x;
+}
+
+// The "lowbias32" integer hash.
+uint32_t scramble_32(uint32_t x) {
+  x ^= x >> 16;
+  x *= 0x7FEB352D;
+  x ^= x >> 15;
+  x *= 0x846CA68B;
+  x ^= x >> 16;
+  return x;
+}
+
+uint32_t low_half(uint64_t word) { return static_cast<uint32_t>(word); }
+uint32_t high_half(uint64_t word) { return static_cast<uint32_t>(word >> 32); }
+
+OPTBENCH_VECTORISED void fill_run(uint32_t low, uint32_t high, std::span<uint32_t> bits) {
+  for (uint32_t& word : bits) word = scramble_32(scramble_32(low++) ^ high);
+}
+
+}  // namespace
+
+RandomStream::RandomStream(uint64_t seed, Purpose purpose, uint64_t tensor, uint64_t step,
+                           uint64_t microbatch) {
+  for (const uint64_t word : {seed, static_cast<uint64_t>(purpose), tensor, step, microbatch}) {
+    key_ = scramble_64(key_ ^ word);
+  }
+}
+
+uint32_t RandomStream::at(int64_t index) const {
+  const auto counter = static_cast<uint64_t>(index);
+  return scramble_32(scramble_32(low_half(key_) + low_half(counter)) ^
+                     (high_half(key_) + high_half(counter)));
+}
+
+void RandomStream::fill(int64_t first, std::span<uint32_t> bits) const {
+  for (auto counter = static_cast<uint64_t>(first); !bits.empty();) {
+    const size_t count = std::min<uint64_t>(bits.size(), (uint64_t{1} << 32) - low_half(counter));
+    fill_run(low_half(key_) + low_half(counter), high_half(key_) + high_half(counter),
+             bits.first(count));
+    bits = bits.subspan(count);
+    counter += count;
+  }
+}
+
+}  // namespace optbench::reference

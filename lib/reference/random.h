@@ -1,0 +1,38 @@
+// Random bits as a pure function of what they are for and of an element's index.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace optbench::reference {
+
+// The numbers are part of every digest.
+enum class Purpose : uint8_t {
+  weight_rounding = 0,
+  exp_avg_rounding = 1,
+  exp_avg_sq_rounding = 2,
+  weight_radius = 16,
+  weight_angle = 17,
+  weight_kind = 18,
+  gradient_radius = 32,
+  gradient_angle = 33,
+  spread_radius = 34,
+  spread_angle = 35,
+  live_rows = 36,
+  gradient_kind = 37,
+  bursts = 38,
+};
+
+class RandomStream {
+ public:
+  RandomStream(uint64_t seed, Purpose purpose, uint64_t tensor, uint64_t step,
+               uint64_t microbatch = 0);
+
+  uint32_t at(int64_t index) const;
+  void fill(int64_t first, std::span<uint32_t> bits) const;
+
+ private:
+  uint64_t key_ = 0;
+};
+
+}  // namespace optbench::reference

@@ -1,0 +1,149 @@
+#include "lib/reference/rounding.h"
+
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "lib/core/vectorised.h"
+
+namespace optbench::reference {
+namespace {
+
+// The values of a format, as multiples of a spacing that doubles with each binade.
+class Grid {
+ public:
+  explicit Grid(DType dtype)
+      : min_normal_(std::ldexp(1.0, traits(dtype).min_exponent)),
+        relative_spacing_(std::ldexp(1.0, -traits(dtype).mantissa_bits)),
+        max_(traits(dtype).max),
+        overflow_(dtype == DType::fp8 ? max_ : std::numeric_limits<double>::infinity()) {}
+
+  // Doubles from 2^52 spacings on are one spacing apart, so the sum rounds, ties to even.
+  float nearest(float value) const {
+    const double magnitude = magnitude_of(value);
+    const double anchor = spacing(magnitude) * 0x1p52;
+    return finish((magnitude + anchor) - anchor, value);
+  }
+
+  // The next value away from zero if the fraction of a spacing, plus `offset`, reaches 1.
+  float truncated_after(float value, double offset) const {
+    const double magnitude = magnitude_of(value);
+    const double step = spacing(magnitude);
+    return finish(std::floor(magnitude / step + offset) * step, value);
+  }
+
+ private:
+  // Infinity becomes a number that overflows every format; NaN stays.
+  static double magnitude_of(float value) {
+    const double magnitude = std::fabs(static_cast<double>(value));
+    return magnitude > 0x1p200 ? 0x1p200 : magnitude;
+  }
+
+  double spacing(double magnitude) const {
+    return std::max(binade(magnitude), min_normal_) * relative_spacing_;
+  }
+
+  float finish(double rounded, float sign) const {
+    return std::copysign(static_cast<float>(rounded > max_ ? overflow_ : rounded), sign);
+  }
+
+  double min_normal_;
+  double relative_spacing_;
+  double max_;
+  double overflow_;
+};
+
+OPTBENCH_VECTORISED void round_all(const Grid grid, std::span<float> values) {
+  for (float& value : values) value = grid.nearest(value);
+}
+
+OPTBENCH_VECTORISED void round_all_away(const Grid grid, std::span<float> values) {
+  for (float& value : values) value = grid.truncated_after(value, 0.5);
+}
+
+OPTBENCH_VECTORISED void round_all_by_draws(const Grid grid, const uint32_t* bits,
+                                            std::span<float> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = grid.truncated_after(values[i], static_cast<int32_t>(bits[i] >> 12) * 0x1p-20);
+  }
+}
+
+OPTBENCH_VECTORISED void multiply(float factor, std::span<float> values) {
+  for (float& value : values) value *= factor;
+}
+
+// A maximum of integers is one that the compiler may reorder; magnitudes sort as their bits do.
+OPTBENCH_VECTORISED int32_t largest_finite_bits(std::span<const float> values) {
+  int32_t largest = 0;
+  for (const float value : values) {
+    const float magnitude = std::fabs(value);
+    const float finite = magnitude <= std::numeric_limits<float>::max() ? magnitude : 0;
+    largest = std::max(largest, std::bit_cast<int32_t>(finite));
+  }
+  return largest;
+}
+
+void round_as(const SlotFormat& format, const RandomStream& stream, int64_t first,
+              std::span<float> values) {
+  if (format.rounding == Rounding::stochastic) {
+    round_stochastic(format.dtype, stream, first, values);
+  } else {
+    round_nearest(format.dtype, values);
+  }
+}
+
+}  // namespace
+
+void round_nearest(DType dtype, std::span<float> values) {
+  if (dtype != DType::fp32) round_all(Grid(dtype), values);
+}
+
+void round_ties_away(DType dtype, std::span<float> values) { round_all_away(Grid(dtype), values); }
+
+void round_stochastic(DType dtype, const RandomStream& stream, int64_t first,
+                      std::span<float> values) {
+  const Grid grid(dtype);
+  std::array<uint32_t, 256> bits{};
+  for (size_t done = 0; done < values.size(); done += bits.size()) {
+    const size_t count = std::min(bits.size(), values.size() - done);
+    stream.fill(first + static_cast<int64_t>(done), std::span(bits).first(count));
+    round_all_by_draws(grid, bits.data(), values.subspan(done, count));
+  }
+}
+
+float largest_finite_magnitude(std::span<const float> values) {
+  return std::bit_cast<float>(largest_finite_bits(values));
+}
+
+float scaled_range(DType dtype) { return dtype == DType::fp8 ? 448.0F : 32752.0F; }
+
+void store(const SlotFormat& format, const RandomStream& stream, int64_t first, float tensor_amax,
+           std::span<float> values) {
+  if (!format.scaled) {
+    round_as(format, stream, first, values);
+    return;
+  }
+  const size_t length =
+      format.block == kPerTensor ? values.size() : static_cast<size_t>(format.block);
+  for (size_t begin = 0; begin < values.size(); begin += length) {
+    const std::span<float> block = values.subspan(begin, std::min(length, values.size() - begin));
+    const float amax = format.block == kPerTensor ? tensor_amax : largest_finite_magnitude(block);
+    const float scale =
+        std::max(amax / scaled_range(format.dtype), std::numeric_limits<float>::min());
+    const float reciprocal = 1 / scale;
+    multiply(reciprocal, block);
+    round_as(format, stream, first + static_cast<int64_t>(begin), block);
+    multiply(format.dtype == DType::fp8 ? 1 / reciprocal : scale, block);
+  }
+}
+
+void cast_to_param(const Storage& storage, std::span<const float> master, std::span<float> param) {
+  std::copy(master.begin(), master.end(), param.begin());
+  if (storage.format(Slot::master).split) {
+    round_ties_away(storage.format(Slot::param).dtype, param);
+  } else {
+    round_nearest(storage.format(Slot::param).dtype, param);
+  }
+}
+
+}  // namespace optbench::reference

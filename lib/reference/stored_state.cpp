@@ -1,0 +1,48 @@
+#include "lib/reference/stored_state.h"
+
+#include "lib/reference/rounding.h"
+
+namespace optbench::reference {
+
+void StoredState::start(const Storage& storage, std::span<const float> weights, float tensor_amax) {
+  storage_ = storage;
+  for (const Slot slot : kSlots) values_[slot].assign(storage.has(slot) ? weights.size() : 0, 0.0F);
+  values_[Slot::param].assign(weights.begin(), weights.end());
+  if (!storage.has(Slot::master)) return;
+  values_[Slot::master] = values_[Slot::param];
+  SlotFormat format = storage.format(Slot::master);
+  format.rounding = Rounding::nearest;
+  const RandomStream unused(0, Purpose::weight_rounding, 0, 0);
+  reference::store(format, unused, 0, tensor_amax, values_[Slot::master]);
+}
+
+void StoredState::assign(const Storage& storage, const StateView& state) {
+  storage_ = storage;
+  for (const Slot slot : kSlots) values_[slot].assign(state[slot].begin(), state[slot].end());
+}
+
+void StoredState::advance(const Adam<float>& adam, std::span<const float> grad) {
+  apply(adam, grad, values_[storage_.weight()], values_[Slot::exp_avg], values_[Slot::exp_avg_sq]);
+}
+
+void StoredState::store(const Position& position, const PerSlot<float>& tensor_amax) {
+  if (storage_.has(Slot::master))
+    cast_to_param(storage_, values_[Slot::master], values_[Slot::param]);
+  const auto round = [&](Slot slot, Purpose purpose) {
+    const RandomStream stream(position.seed, purpose, position.tensor,
+                              static_cast<uint64_t>(position.step));
+    reference::store(storage_.format(slot), stream, position.first, tensor_amax[slot],
+                     values_[slot]);
+  };
+  round(storage_.weight(), Purpose::weight_rounding);
+  round(Slot::exp_avg, Purpose::exp_avg_rounding);
+  round(Slot::exp_avg_sq, Purpose::exp_avg_sq_rounding);
+}
+
+StateView StoredState::view() const {
+  StateView state;
+  for (const Slot slot : kSlots) state[slot] = values_[slot];
+  return state;
+}
+
+}  // namespace optbench::reference

@@ -1,0 +1,42 @@
+// The reference optimizer's state for a run of one tensor's elements, as decoded values.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "lib/core/precision.h"
+#include "lib/reference/adam.h"
+
+namespace optbench::reference {
+
+// Slots that the storage lacks are empty.
+using StateView = PerSlot<std::span<const float>>;
+
+// Keys stochastic rounding.
+struct Position {
+  uint64_t seed = 0;
+  uint64_t tensor = 0;
+  int64_t step = 0;
+  int64_t first = 0;  // index in the tensor; the start of a block
+};
+
+// An update is assign, advance, store. Between the last two, the values are unrounded.
+class StoredState {
+ public:
+  // A fresh state for weights that the parameter's dtype holds exactly.
+  void start(const Storage& storage, std::span<const float> weights, float tensor_amax);
+  void assign(const Storage& storage, const StateView& state);
+  void advance(const Adam<float>& adam, std::span<const float> grad);
+  // `tensor_amax`: the largest finite unrounded magnitudes, for slots with one scale per tensor.
+  void store(const Position& position, const PerSlot<float>& tensor_amax);
+
+  std::span<const float> operator[](Slot slot) const { return values_[slot]; }
+  StateView view() const;
+
+ private:
+  Storage storage_;
+  PerSlot<std::vector<float>> values_;
+};
+
+}  // namespace optbench::reference

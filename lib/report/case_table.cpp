@@ -1,0 +1,131 @@
+#include "lib/report/case_table.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "lib/core/text.h"
+#include "lib/report/text_layout.h"
+
+namespace optbench::report {
+namespace {
+
+using verify::Status;
+
+constexpr size_t kWidestValue = 24;
+constexpr size_t kNumberWidth = 4;
+constexpr size_t kStatusWidth = 7;
+constexpr size_t kTimeWidth = 6;
+
+struct CheckColumn {
+  std::string_view name;
+  std::string_view head;
+  size_t width;
+};
+
+constexpr std::array<CheckColumn, 5> kCheckColumns{{{"reference", "reference", 9},
+                                                    {"fp32", "fp32", 5},
+                                                    {"step", "step", 6},
+                                                    {"drift", "drift", 8},
+                                                    {"grad_norm", "norm", 4}}};
+
+std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
+  return axis.name == "steps" ? std::to_string(test.steps) : test.values.at(axis.name);
+}
+
+std::string check_text(const suite::CaseResult& result, std::string_view name) {
+  const std::vector<verify::CheckResult>& checks = result.findings.checks;
+  const auto check = std::find_if(checks.begin(), checks.end(),
+                                  [&](const auto& found) { return found.name == name; });
+  if (check == checks.end() || check->status == Status::skip) return "-";
+  const bool within = check->value <= check->limit;
+  if (check->kind == "bitwise") return within ? "equal" : "diff!";
+  if (name == "grad_norm") return within ? "ok" : "off!";
+  const std::string mark = within ? "" : "!";
+  if (check->value == 0) return "0";
+  if (name == "step")
+    return fmt::format(fmt::runtime(check->value < 100 ? "{:.2f}" : "{:.0e}"), check->value) + mark;
+  return fmt::format("{:.1e}", check->value) + mark;
+}
+
+std::string status_text(Status status, bool colour) {
+  constexpr std::array kWords{"pass", "FAIL", "xfail", "skip", "ERROR"};
+  constexpr std::array kColours{32, 31, 33, 33, 31};
+  const auto index = static_cast<size_t>(status);
+  const std::string text = cell(kWords.at(index), kStatusWidth);
+  return colour ? fmt::format("\x1b[{}m{}\x1b[0m", kColours.at(index), text) : text;
+}
+
+size_t fixed_width() {
+  size_t width = kNumberWidth + 1 + kStatusWidth + kTimeWidth;
+  for (const CheckColumn& column : kCheckColumns) width += column.width + 1;
+  return width;
+}
+
+}  // namespace
+
+CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
+  size_t total = fixed_width();
+  for (const suite::Axis& axis : suite::axes()) {
+    if (!axis.sets.empty()) continue;
+    Column column{&axis, axis.label.size()};
+    bool varies = false;
+    for (const suite::Case& test : cases) {
+      varies = varies || shown_value(test, axis) != shown_value(cases.front(), axis);
+      column.width = std::max(column.width, std::min(shown_value(test, axis).size(), kWidestValue));
+    }
+    if (!varies) continue;
+    columns_.push_back(column);
+    total += column.width + 1;
+  }
+  fits_ = total <= kPageWidth;
+}
+
+std::string CaseTable::heading() const {
+  const suite::Case& first = cases_.front();
+  std::vector<std::string> shared{counted(std::ssize(cases_), "case")};
+  for (const suite::Axis& axis : suite::axes()) {
+    const auto is_axis = [&](const Column& column) { return column.axis == &axis; };
+    if (!axis.sets.empty() || std::any_of(columns_.begin(), columns_.end(), is_axis)) continue;
+    const std::string value = shown_value(first, axis);
+    if (value != axis.fallback || axis.name == "model")
+      shared.push_back(fmt::format("{}={}", axis.name, value));
+  }
+  const auto same_model = [&](const suite::Case& test) { return test.model == first.model; };
+  if (std::all_of(cases_.begin(), cases_.end(), same_model)) {
+    const workload::Model& model = *first.model;
+    shared.push_back(fmt::format("{} in {}", counted(model.elements(), "element"),
+                                 counted(std::ssize(model.tensors), "tensor")));
+    if (!model.left_out.empty())
+      shared.push_back(counted(std::ssize(model.left_out), "buffer") + " left out");
+  }
+  std::string text = paragraph("", fmt::format("{}: {}", first.suite, fmt::join(shared, ", ")));
+  text += fmt::format("{:>{}} {}", "#", kNumberWidth, cell("status", kStatusWidth));
+  for (const Column& column : columns_)
+    text += fits_ ? cell(column.axis->label, column.width) + " " : "";
+  for (const CheckColumn& column : kCheckColumns) text += cell(column.head, column.width) + " ";
+  return text + fmt::format("{:>{}}{}\n", "time", kTimeWidth, fits_ ? "" : "  case");
+}
+
+std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool colour) const {
+  std::string text =
+      fmt::format("{:>{}} {}", number, kNumberWidth, status_text(result.status, colour));
+  std::vector<std::string> settings;
+  for (const Column& column : columns_) {
+    const std::string value = shown_value(*result.test, *column.axis);
+    if (fits_) text += cell(value, column.width) + " ";
+    if (result.test->values.at(column.axis->name) != column.axis->fallback) {
+      settings.push_back(fmt::format("{}={}", column.axis->label, value));
+    }
+  }
+  for (const CheckColumn& column : kCheckColumns)
+    text += cell(check_text(result, column.name), column.width) + " ";
+  text += fmt::format("{:>{}.{}f}s", result.seconds, kTimeWidth - 1, result.seconds < 100 ? 1 : 0);
+  if (fits_) return text + "\n";
+  const std::string words =
+      settings.empty() ? "defaults" : fmt::format("{}", fmt::join(settings, " "));
+  return text + paragraph(std::string(fixed_width() + 2, ' '), words).substr(fixed_width());
+}
+
+}  // namespace optbench::report

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/suite/case_result.h"
+
+namespace optbench::report {
+
+// One suite's results, a row for each case. Only the axes that vary get a column.
+class CaseTable {
+ public:
+  explicit CaseTable(std::span<const suite::Case> cases);
+
+  // What the cases share, then the column heads.
+  std::string heading() const;
+  std::string row(size_t number, const suite::CaseResult& result, bool colour) const;
+
+ private:
+  struct Column {
+    const suite::Axis* axis;
+    size_t width;
+  };
+
+  std::span<const suite::Case> cases_;
+  std::vector<Column> columns_;
+  // With too many columns for the page, a row ends in the values that are not defaults instead.
+  bool fits_ = true;
+};
+
+}  // namespace optbench::report

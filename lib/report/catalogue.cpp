@@ -1,0 +1,42 @@
+#include "lib/report/catalogue.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/text.h"
+#include "lib/report/text_layout.h"
+#include "lib/suite/selection.h"
+
+namespace optbench::report {
+
+std::string suites_text() {
+  std::string text = "Suites\n";
+  for (const suite::BuiltInSuite& built_in : suite::built_in_suites()) {
+    const std::string name(built_in.name);
+    const int64_t count = std::ssize(suite::select_cases({{name}, {}, {}}).cases);
+    text += paragraph(fmt::format("  {:<13}{:>9}  ", name, counted(count, "case")),
+                      suite::load_suite(name).description);
+  }
+  return text;
+}
+
+std::string axes_text() {
+  std::string text = "Axes: each is a flag that takes a comma list, and a suite key with _ for -\n";
+  for (const suite::Axis& axis : suite::axes()) {
+    const std::string fallback =
+        axis.fallback.empty() ? "" : fmt::format(" (default {})", axis.fallback);
+    text += paragraph(fmt::format("  {:<26}", suite::flag_of(axis.name)), axis.help + fallback);
+    text += paragraph(std::string(30, ' '), axis.domain.description);
+  }
+  return text;
+}
+
+std::string axes_markdown() {
+  std::string text = "| flag | default | meaning | values |\n|---|---|---|---|\n";
+  for (const suite::Axis& axis : suite::axes()) {
+    text += fmt::format("| `{}` | {} | {} | {} |\n", suite::flag_of(axis.name), axis.fallback,
+                        axis.help, axis.domain.description);
+  }
+  return text;
+}
+
+}  // namespace optbench::report

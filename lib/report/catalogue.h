@@ -1,0 +1,13 @@
+// What there is to run.
+#pragma once
+
+#include <string>
+
+namespace optbench::report {
+
+std::string suites_text();
+std::string axes_text();
+// The table in docs/suites.md.
+std::string axes_markdown();
+
+}  // namespace optbench::report

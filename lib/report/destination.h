@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace optbench::report {
+
+// Where a report goes: a file, which is replaced atomically, a device or pipe, or "-".
+class Destination {
+ public:
+  // Throws InputError now, rather than after the run, if it cannot be written or is one of
+  // `inputs`.
+  Destination(const std::string& name, const std::vector<std::filesystem::path>& inputs);
+
+  bool is_standard_output() const { return standard_output_; }
+  // Throws ResourceError.
+  void write(const std::string& text) const;
+
+ private:
+  std::filesystem::path path_;
+  bool standard_output_ = false;
+  bool is_stream_ = false;
+};
+
+}  // namespace optbench::report

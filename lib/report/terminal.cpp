@@ -1,0 +1,149 @@
+#include "lib/report/terminal.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "lib/core/text.h"
+#include "lib/report/failure_text.h"
+#include "lib/report/text_layout.h"
+
+namespace optbench::report {
+namespace {
+
+using suite::CaseResult;
+using verify::Status;
+
+constexpr std::string_view kClearLine = "\r\x1b[K";
+
+// Texts in the order that they first came, each with its rows.
+class RowsByText {
+ public:
+  void add(const std::string& text, size_t row) {
+    const auto [place, is_new] = places_.emplace(text, entries_.size());
+    if (is_new) entries_.push_back({text, {}});
+    entries_[place->second].second.push_back(row);
+  }
+
+  std::string section(std::string_view title) const {
+    std::string result = entries_.empty() ? "" : fmt::format("\n{}\n", title);
+    for (const auto& [text, rows] : entries_)
+      result += paragraph("  ", fmt::format("{}: {}", row_numbers(rows), text));
+    return result;
+  }
+
+ private:
+  std::map<std::string, size_t> places_;
+  std::vector<std::pair<std::string, std::vector<size_t>>> entries_;
+};
+
+std::string failure_text(size_t row, const CaseResult& result) {
+  std::string text = fmt::format("\n{} #{} {}\n", result.status == Status::fail ? "FAIL" : "ERROR",
+                                 row, printable(result.test->id));
+  if (result.status == Status::error) text += paragraph("  ", result.reason);
+  for (const verify::CheckResult& check : result.findings.checks) {
+    if (check.status != Status::fail) continue;
+    text += paragraph(fmt::format("  {}: ", check.name), check.reason);
+    if (!check.failure) continue;
+    const verify::Failure& failure = *check.failure;
+    text +=
+        paragraph(check.name == "drift" ? "    worst at " : "    first at ", location_of(failure));
+    text += paragraph(
+        "    ", fmt::format("expected {}, got {}{}", value_text(failure.expected),
+                            value_text(failure.actual),
+                            failure.bound ? fmt::format(", bound {:.3g}", *failure.bound) : ""));
+  }
+  return text + fmt::format("  repro: {}\n", result.repro);
+}
+
+std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStatus exit_status) {
+  const suite::Summary summary(results);
+  std::vector<std::string> counts;
+  for (const Status status :
+       {Status::pass, Status::xfail, Status::fail, Status::skip, Status::error}) {
+    if (summary.count(status) > 0)
+      counts.push_back(fmt::format("{} {}", summary.count(status), name_of(status)));
+  }
+  if (results.empty()) counts.emplace_back("no case ran");
+  if (summary.warned > 0) counts.push_back(fmt::format("{} with warnings", summary.warned));
+  std::vector<std::string> subjects;
+  for (const CaseResult& result : results) {
+    if (!result.tested) continue;
+    const subject::SubjectDescription& tested = *result.tested;
+    const std::string subject =
+        fmt::format("{} on {} ({}, {})", tested.subject, tested.backend, tested.device, tested.isa);
+    if (std::find(subjects.begin(), subjects.end(), subject) == subjects.end())
+      subjects.push_back(subject);
+  }
+  std::string_view word = exit_status == suite::ExitStatus::passed ? "PASS" : "NO VERDICT";
+  if (exit_status == suite::ExitStatus::failed) word = "FAIL";
+  std::string text = fmt::format("\n{}: {}\n", word, fmt::join(counts, ", "));
+  if (!subjects.empty())
+    text += paragraph("Tested: ", fmt::format("{}; no communicator", fmt::join(subjects, "; ")));
+  return text;
+}
+
+}  // namespace
+
+void Terminal::start_case(const suite::Case& test) {
+  const std::vector<suite::Case>& cases = selection_.cases;
+  index_ = static_cast<size_t>(&test - cases.data());
+  started_ = shown_ = Clock::now();
+  if (index_ > 0 && cases[index_ - 1].suite == test.suite) return;
+  size_t end = index_;
+  while (end < cases.size() && cases[end].suite == test.suite) ++end;
+  out_ << (index_ > 0 ? "\n" : "")
+       << table_.emplace(std::span(cases).subspan(index_, end - index_)).heading() << std::flush;
+}
+
+void Terminal::progress(int64_t step, double done) {
+  const Clock::time_point now = Clock::now();
+  if (now - shown_ < std::chrono::milliseconds(style_.interactive ? 250 : 15'000) || done <= 0)
+    return;
+  shown_ = now;
+  const double left = std::chrono::duration<double>(now - started_).count() * (1 - done) / done;
+  progress_ << (style_.interactive ? kClearLine : "")
+            << fmt::format("     case {} of {}: step {} of {}, {:.0f}%, about {:.0f} s left",
+                           index_ + 1, selection_.cases.size(), step,
+                           selection_.cases[index_].steps, 100 * done, left)
+            << (style_.interactive ? "" : "\n") << std::flush;
+}
+
+void Terminal::finish_case(const CaseResult& result) {
+  if (style_.interactive && shown_ != started_) progress_ << kClearLine << std::flush;
+  out_ << table_.value().row(index_ + 1, result, style_.colour) << std::flush;
+}
+
+std::string dropped_text(const suite::Selection& selection) {
+  std::string text;
+  for (const auto& [reason, count] : selection.dropped) {
+    text += paragraph(
+        "", fmt::format("Dropped {}: {}", counted(count, "impossible combination"), reason));
+  }
+  return text;
+}
+
+std::string closing_text(const suite::Selection& selection, const std::vector<CaseResult>& results,
+                         suite::ExitStatus exit_status) {
+  RowsByText warnings;
+  RowsByText skips;
+  RowsByText expected;
+  std::string failures;
+  for (size_t row = 1; row <= results.size(); ++row) {
+    const CaseResult& result = results[row - 1];
+    for (const std::string& warning : result.findings.warnings) warnings.add(warning, row);
+    if (result.status == Status::skip) skips.add(result.reason, row);
+    if (result.status == Status::xfail) expected.add(result.reason, row);
+    if (result.status == Status::fail || result.status == Status::error)
+      failures += failure_text(row, result);
+  }
+  const std::string_view legend = results.empty()
+                                      ? ""
+                                      : "step: worst error over its bound. drift: update error "
+                                        "against FP32. !: over the limit.\n";
+  return std::string(legend) + dropped_text(selection) + expected.section("Expected failures") +
+         skips.section("Skipped") + warnings.section("Warnings") + failures +
+         verdict_text(results, exit_status);
+}
+
+}  // namespace optbench::report

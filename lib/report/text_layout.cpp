@@ -1,0 +1,53 @@
+#include "lib/report/text_layout.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "lib/core/text.h"
+
+namespace optbench::report {
+namespace {
+
+bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) != 0x80; }
+
+size_t length_of(std::string_view text) {
+  return static_cast<size_t>(std::count_if(text.begin(), text.end(), &starts_character));
+}
+
+}  // namespace
+
+std::string cell(std::string_view text, size_t width) {
+  const std::string safe = printable(text);
+  if (length_of(safe) <= width) return safe + std::string(width - length_of(safe), ' ');
+  size_t begin = safe.size();
+  for (size_t kept = 0; kept + 2 < width;) kept += starts_character(safe[--begin]) ? 1 : 0;
+  return ".." + safe.substr(begin);
+}
+
+std::string paragraph(std::string_view lead, std::string_view text) {
+  std::string result(lead);
+  size_t column = lead.size();
+  for (const std::string& word : split(printable(text), ' ')) {
+    if (column > lead.size() && column + 1 + length_of(word) > kPageWidth) {
+      result += "\n" + std::string(lead.size(), ' ');
+      column = lead.size();
+    }
+    const std::string spaced = (column > lead.size() ? " " : "") + word;
+    result += spaced;
+    column += length_of(spaced);
+  }
+  return result + "\n";
+}
+
+std::string row_numbers(const std::vector<size_t>& rows) {
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < rows.size(); first = ++last) {
+    while (last + 1 < rows.size() && rows[last + 1] == rows[last] + 1) ++last;
+    runs.push_back(last == first ? std::to_string(rows[first])
+                                 : fmt::format("{}-{}", rows[first], rows[last]));
+  }
+  return fmt::format("#{}", fmt::join(runs, ", "));
+}
+
+}  // namespace optbench::report

@@ -1,0 +1,22 @@
+// Plain text in columns and paragraphs. Both escape what a terminal would act on.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace optbench::report {
+
+inline constexpr size_t kPageWidth = 100;
+
+// Filled with spaces to `width` characters, or cut at the front to fit.
+std::string cell(std::string_view text, size_t width);
+
+// Broken at spaces, with `lead` before the first line and as many spaces before the others.
+std::string paragraph(std::string_view lead, std::string_view text);
+
+// As "#1-3, 7".
+std::string row_numbers(const std::vector<size_t>& rows);
+
+}  // namespace optbench::report

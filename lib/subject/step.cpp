@@ -1,0 +1,49 @@
+#include "lib/subject/step.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace optbench::subject {
+
+RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count)
+    : tensors(std::move(records)),
+      iterations(iteration_count),
+      threads(static_cast<size_t>(thread_count)) {
+  for (TensorRecord& tensor : tensors) {
+    tensor.length = element_count(tensor.shape);
+    tensor.offset = elements;
+    elements += tensor.length;
+  }
+  // Short slices spread a small model over the cores; long ones mean fewer copies from a device.
+  const int64_t slice_length = elements < (1 << 22) ? 2048 : 16384;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const int64_t length = tensors[index].length;
+    for (int64_t begin = 0; begin < length; begin += slice_length) {
+      slices.push_back({index, begin, static_cast<size_t>(std::min(slice_length, length - begin))});
+    }
+  }
+}
+
+void replay(StepSource& source, const std::vector<StepObserver*>& observers) {
+  std::vector<StepObserver*> surveyors;
+  std::copy_if(observers.begin(), observers.end(), std::back_inserter(surveyors),
+               [](const StepObserver* observer) { return observer->wants_survey(); });
+  while (const StepHeader* header = source.next()) {
+    for (StepObserver* observer : observers) observer->begin_step(*header);
+    if (!surveyors.empty()) {
+      source.sweep(
+          [&](const StepSlice& slice) {
+            for (StepObserver* observer : surveyors) observer->survey(*header, slice);
+          },
+          false);
+    }
+    source.sweep(
+        [&](const StepSlice& slice) {
+          for (StepObserver* observer : observers) observer->observe(*header, slice);
+        },
+        true);
+    for (StepObserver* observer : observers) observer->end_step(*header);
+  }
+}
+
+}  // namespace optbench::subject

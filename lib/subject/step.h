@@ -1,0 +1,129 @@
+// The record of one optimizer step, which is all that a check sees. A source hands it out in
+// slices, so that no step of a large model is ever held whole.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/core/hyperparameters.h"
+#include "lib/core/precision.h"
+#include "lib/core/shape.h"
+#include "lib/reference/stored_state.h"
+
+namespace optbench::subject {
+
+using reference::StateView;
+
+struct TensorRecord {
+  std::string name;
+  Shape shape;
+  Storage storage;
+  size_t group = 0;
+  int64_t length = 0;  // set by RunLayout, like `offset`
+  int64_t offset = 0;  // of its first element, with all tensors laid end to end
+};
+
+// Starts at a multiple of every block size.
+struct SliceRange {
+  size_t tensor = 0;
+  int64_t begin = 0;
+  size_t length = 0;
+};
+
+// What all steps of a run share. The slices depend on the tensors alone, so a sum that is taken
+// slice by slice does not depend on the number of threads.
+struct RunLayout {
+  RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count);
+
+  std::vector<TensorRecord> tensors;
+  std::vector<SliceRange> slices;
+  int64_t elements = 0;
+  int64_t iterations = 0;
+  size_t threads = 1;
+  uint64_t seed = 0;
+  DType math = DType::fp32;  // what each of the subject's operations rounds to
+};
+
+// What the subject says of a step.
+struct StepReport {
+  bool skipped = false;
+  std::optional<float> grad_norm;
+};
+
+// Exact norms, known only where the harness made the gradients.
+struct TrueNorms {
+  float stored = 0;      // of the gradients in their dtype
+  float unnarrowed = 0;  // of the fp32 gradients that they were rounded from
+};
+
+// Apart from `report`, this is what should happen, not what the subject claims.
+struct StepHeader {
+  int64_t iteration = 0;  // counts attempts, from 1
+  int64_t step = 0;       // t: counts applied updates, from 1
+  bool skipped = false;
+  std::vector<Hyperparameters> groups;
+  float grad_scale = 1;
+  double max_norm = 0;
+  double loss_scale = 1;
+  std::optional<TrueNorms> norms;
+  StepReport report;
+
+  template <class Real>
+  reference::Adam<Real> adam(const TensorRecord& tensor) const {
+    return {groups[tensor.group], step, grad_scale};
+  }
+};
+
+// Values are decoded to fp32, which holds every one of them exactly.
+struct StepSlice {
+  size_t index = 0;   // into RunLayout::slices
+  size_t thread = 0;  // below RunLayout::threads; no two concurrent slices share one
+  SliceRange range;
+  const TensorRecord* tensor = nullptr;
+  std::span<const float> grad;
+  StateView before;
+  StateView after;
+  // Only where the harness made them: the gradient before it was narrowed, and on the first
+  // iteration the weights that the subject was given.
+  std::span<const float> unnarrowed_grad;
+  std::span<const float> initial_weights;
+
+  int64_t flat_begin() const { return tensor->offset + range.begin; }
+};
+
+using SliceVisitor = std::function<void(const StepSlice&)>;
+
+class StepSource {
+ public:
+  virtual ~StepSource() = default;
+
+  virtual const RunLayout& layout() const = 0;
+  // Null after the last step. The header lives until the next call.
+  virtual const StepHeader* next() = 0;
+  // Visits each slice of the current step once, from several threads. After the sweep that is
+  // marked `last`, the step's `before` values are gone.
+  virtual void sweep(const SliceVisitor& visit, bool last) = 0;
+};
+
+// survey and observe are called from several threads. Each slice reaches a run's observers in
+// their order, on one thread.
+class StepObserver {
+ public:
+  virtual ~StepObserver() = default;
+
+  // Whether it needs to survey a whole step before it can observe any slice of it.
+  virtual bool wants_survey() const { return false; }
+  virtual void begin_step(const StepHeader& /*header*/) {}
+  virtual void survey(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
+  virtual void observe(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
+  virtual void end_step(const StepHeader& /*header*/) {}
+};
+
+// Shows every step of `source` to every observer.
+void replay(StepSource& source, const std::vector<StepObserver*>& observers);
+
+}  // namespace optbench::subject

@@ -1,0 +1,92 @@
+#include "lib/suite/case.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+#include "lib/verify/drift_check.h"
+
+namespace optbench::suite {
+namespace {
+
+constexpr int64_t kUsualSteps = 100;
+constexpr int64_t kFewestSteps = 5;
+constexpr int64_t kMostElementSteps = int64_t{1} << 30;
+
+bool is_default(const std::string& axis, const std::string& value) {
+  return find_axis(axis)->fallback == value;
+}
+
+// A control character is written as an escape, so that the command can be shown in a terminal.
+std::string shell_word(const std::string& text) {
+  constexpr std::string_view kPlain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./,:@";
+  if (text.find_first_not_of(kPlain) == std::string::npos) return text;
+  const bool needs_escapes = printable(text) != text;
+  std::string word;
+  for (const char letter : text) {
+    if (needs_escapes && (letter == '\\' || letter == '\'')) word += '\\';
+    word += !needs_escapes && letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  }
+  return fmt::format("{}'{}'", needs_escapes ? "$" : "", printable(word));
+}
+
+}  // namespace
+
+AxisValues with_defaults(const AxisValues& given) {
+  AxisValues values = given;
+  for (const Axis& axis : axes()) {
+    if (axis.sets.empty()) values.emplace(axis.name, axis.fallback);
+  }
+  return values;
+}
+
+CaseConfig config_of(const AxisValues& values) {
+  CaseConfig config;
+  for (const Axis& axis : axes()) {
+    if (axis.sets.empty()) axis.domain.apply(config, values.at(axis.name));
+  }
+  const Storage storage = storage_of(config.precision);
+  if (config.backend == "cuda" && !config.isa.empty())
+    throw InputError("--isa is for the cpu back end, not cuda");
+  if (config.low_memory) {
+    if (storage.has_tensor_scale())
+      throw InputError("--low-memory needs scales per block, not per tensor");
+    const size_t dropped = config.checks.names.erase("fp32") + config.checks.names.erase("drift");
+    if (dropped > 0 && values.at("checks") != "all")
+      throw InputError("--low-memory cannot run the fp32 or drift check");
+  }
+  return config;
+}
+
+std::string id_of(const std::string& suite, const AxisValues& values) {
+  std::string id = suite;
+  for (const auto& [axis, value] : values) {
+    if (!is_default(axis, value))
+      id += fmt::format("{}{}={}", id.size() == suite.size() ? '/' : ',', axis, value);
+  }
+  return id;
+}
+
+int64_t steps_of(const CaseConfig& config, int64_t elements) {
+  if (config.steps > 0) return config.steps;
+  const bool lossless = storage_of(config.precision).lossless_state();
+  const int64_t wanted =
+      std::max(kUsualSteps, lossless ? 0 : verify::drift_horizon(config.hyperparameters.beta2));
+  return std::max(kFewestSteps, std::min(wanted, (kMostElementSteps - 1) / elements));
+}
+
+std::string command_for(const AxisValues& values) {
+  std::string command = "optbench run";
+  for (const Axis& axis : axes()) {
+    if (!axis.sets.empty() || is_default(axis.name, values.at(axis.name))) continue;
+    const std::string& value = values.at(axis.name);
+    command += fmt::format(" {}{}{}", flag_of(axis.name), value.starts_with('-') ? '=' : ' ',
+                           shell_word(value));
+  }
+  return command;
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lib/suite/suite.h"
+
+namespace optbench::suite {
+
+// One point of a suite, checked and ready to run.
+struct Case {
+  std::string suite;
+  std::string id;
+  AxisValues values;  // every axis, as it was asked for
+  CaseConfig config;
+  std::shared_ptr<const workload::Model> model;
+  int64_t steps = 0;
+  std::vector<ExpectedFailure> expected_failures;
+};
+
+// The defaults, under `given`.
+AxisValues with_defaults(const AxisValues& given);
+
+// Throws InputError, with the reason, for a combination that cannot exist.
+CaseConfig config_of(const AxisValues& values);
+
+// The suite and the axes that are not at their default, so that a new axis renames nothing.
+std::string id_of(const std::string& suite, const AxisValues& values);
+
+// Resolves `--steps auto`.
+int64_t steps_of(const CaseConfig& config, int64_t elements);
+
+// A shell command that runs just these values.
+std::string command_for(const AxisValues& values);
+
+}  // namespace optbench::suite

@@ -1,0 +1,68 @@
+#include "lib/suite/case_result.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace optbench::suite {
+namespace {
+
+void apply_expectation(const Case& test, verify::CheckResult& check) {
+  const auto expected =
+      std::find_if(test.expected_failures.begin(), test.expected_failures.end(),
+                   [&](const ExpectedFailure& rule) { return rule.check == check.name; });
+  if (expected == test.expected_failures.end()) return;
+  check.expectation = expected->reason;
+  if (check.status == Status::fail) {
+    check.status = Status::xfail;
+  } else if (check.status == Status::pass) {
+    check.status = Status::fail;
+    check.reason = fmt::format("it passed, but the suite expects it to fail: {}", expected->reason);
+  }
+}
+
+}  // namespace
+
+void settle_verdict(CaseResult& result) {
+  std::vector<verify::CheckResult>& checks = result.findings.checks;
+  for (verify::CheckResult& check : checks) {
+    apply_expectation(*result.test, check);
+    if (check.status == Status::skip) {
+      result.findings.warnings.push_back(
+          fmt::format("{} not checked: {}", check.name, check.reason));
+    }
+  }
+  for (const Status status : {Status::fail, Status::xfail}) {
+    const auto found = std::find_if(checks.begin(), checks.end(),
+                                    [&](const auto& check) { return check.status == status; });
+    if (found == checks.end()) continue;
+    result.status = status;
+    result.reason = fmt::format("{}: {}", found->name,
+                                status == Status::fail ? found->reason : found->expectation);
+    return;
+  }
+  // The gradient norm precedes the update, so it cannot vouch for one.
+  const bool saw_update = std::any_of(checks.begin(), checks.end(), [](const auto& check) {
+    return check.status == Status::pass && check.name != "grad_norm";
+  });
+  result.status = saw_update ? Status::pass : Status::skip;
+  if (!saw_update) result.reason = "none of the chosen checks could judge the update";
+}
+
+Summary::Summary(const std::vector<CaseResult>& results) {
+  for (const CaseResult& result : results) {
+    ++counts.at(static_cast<size_t>(result.status));
+    if (!result.findings.warnings.empty()) ++warned;
+  }
+}
+
+ExitStatus exit_status(const Summary& summary, bool strict) {
+  if (summary.count(Status::fail) > 0) return ExitStatus::failed;
+  const bool judged = summary.count(Status::pass) + summary.count(Status::xfail) > 0;
+  const bool doubtful = summary.warned > 0 || summary.count(Status::skip) > 0;
+  if (!judged || summary.count(Status::error) > 0 || (strict && doubtful))
+    return ExitStatus::no_verdict;
+  return ExitStatus::passed;
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/subject/subject.h"
+#include "lib/suite/case.h"
+#include "lib/verify/findings.h"
+
+namespace optbench::suite {
+
+using verify::Status;
+
+struct CaseResult {
+  const Case* test = nullptr;
+  Status status = Status::error;
+  std::string reason;  // of any status but pass
+  verify::Findings findings;
+  AxisValues resolved;  // the case's values, with "auto" and the like replaced where they are known
+  std::optional<subject::SubjectDescription> tested;
+  std::optional<std::string> digest;
+  std::string repro;
+  std::filesystem::path trace;
+  double state_bytes_per_element = 0;
+  double seconds = 0;
+};
+
+// Applies the case's expected failures to its checks, and sets its status and reason from them.
+void settle_verdict(CaseResult& result);
+
+struct Summary {
+  explicit Summary(const std::vector<CaseResult>& results);
+
+  int64_t count(Status status) const { return counts.at(static_cast<size_t>(status)); }
+
+  std::array<int64_t, 5> counts{};
+  int64_t warned = 0;
+};
+
+enum class ExitStatus : uint8_t { passed = 0, failed = 1, bad_input = 2, no_verdict = 3 };
+
+ExitStatus exit_status(const Summary& summary, bool strict);
+
+}  // namespace optbench::suite

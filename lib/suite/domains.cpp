@@ -1,0 +1,137 @@
+#include "lib/suite/domains.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <set>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+
+namespace optbench::suite {
+namespace {
+
+size_t position_of(const std::vector<std::string>& words, const std::string& word,
+                   const std::string& given) {
+  const auto found = std::find(words.begin(), words.end(), word);
+  if (found == words.end())
+    throw InputError(fmt::format("unknown value {}; {}", quote(given), suggest(given, words)));
+  return static_cast<size_t>(found - words.begin());
+}
+
+Domain real_domain(const std::string& description, double limit, Setter<double> set) {
+  const auto canonical = [=](const std::string& text) {
+    const double value = parse_real(text).value_or(-1);
+    if (value >= 0 && value < limit) return fmt::format("{}", std::fabs(value));
+    throw InputError(fmt::format("{} is not {}", quote(text), description));
+  };
+  return {ValueType::number, description, canonical,
+          [set = std::move(set)](CaseConfig& config, const std::string& text) {
+            set(config, parse_real(text).value());
+          }};
+}
+
+// Also takes 1e3 and 1000.0.
+std::optional<uint64_t> parse_count(const std::string& text) {
+  if (const std::optional<uint64_t> count = parse_unsigned(text)) return count;
+  const double value = parse_real(text).value_or(-1);
+  if (value >= 0 && value < 0x1p53 && value == std::floor(value))
+    return static_cast<uint64_t>(value);
+  return std::nullopt;
+}
+
+}  // namespace
+
+Domain word_domain(std::vector<std::string> words, Setter<size_t> set, Spellings spellings) {
+  const auto canonical = [words, spellings = std::move(spellings)](const std::string& text) {
+    const auto other = spellings.find(lowercase(text));
+    return words[position_of(words, other == spellings.end() ? lowercase(text) : other->second,
+                             text)];
+  };
+  std::string description = fmt::format("{}", fmt::join(words, ", "));
+  return {ValueType::text, std::move(description), canonical,
+          [words = std::move(words), set = std::move(set)](CaseConfig& config,
+                                                           const std::string& word) {
+            set(config, position_of(words, word, word));
+          }};
+}
+
+const Spellings& dtype_spellings() {
+  static const Spellings spellings = [] {
+    Spellings all{{"f32", "fp32"}, {"f16", "fp16"}, {"e4m3", "fp8"}};
+    for (const auto& [name, dtype] : Spellings{{"float32", "fp32"},
+                                               {"float", "fp32"},
+                                               {"bfloat16", "bf16"},
+                                               {"float16", "fp16"},
+                                               {"half", "fp16"},
+                                               {"uint8", "fp8"},
+                                               {"float8_e4m3fn", "fp8"}}) {
+      all[name] = all["torch." + name] = dtype;
+    }
+    return all;
+  }();
+  return spellings;
+}
+
+Domain dtype_domain(const std::vector<DType>& dtypes, Setter<DType> set) {
+  std::vector<std::pair<std::string, DType>> choices;
+  choices.reserve(dtypes.size());
+  for (const DType dtype : dtypes) choices.emplace_back(traits(dtype).name, dtype);
+  return choice_domain(choices, std::move(set), dtype_spellings());
+}
+
+Domain boolean_domain(Setter<bool> set) {
+  Domain domain = choice_domain<bool>({{"true", true}, {"false", false}}, std::move(set));
+  domain.type = ValueType::boolean;
+  return domain;
+}
+
+Domain non_negative_domain(Setter<double> set) {
+  return real_domain("a finite number, at least 0", std::numeric_limits<float>::max(),
+                     std::move(set));
+}
+
+Domain fraction_domain(Setter<double> set) {
+  return real_domain("a number from 0 to below 1", 1, std::move(set));
+}
+
+Domain count_domain(uint64_t least, uint64_t most, Setter<uint64_t> set,
+                    const std::string& zero_word) {
+  const std::string description =
+      fmt::format("{}a whole number from {} to {}", zero_word.empty() ? "" : zero_word + ", or ",
+                  least, most == UINT64_MAX ? "2^64 - 1" : with_commas(static_cast<int64_t>(most)));
+  const auto canonical = [=](const std::string& text) {
+    if (!zero_word.empty() && lowercase(text) == zero_word) return zero_word;
+    const std::optional<uint64_t> count = parse_count(text);
+    if (count && *count >= least && *count <= most) return std::to_string(*count);
+    throw InputError(fmt::format("{} is not {}", quote(text), description));
+  };
+  return {ValueType::number, description, canonical,
+          [set = std::move(set)](CaseConfig& config, const std::string& text) {
+            set(config, parse_unsigned(text).value_or(0));
+          }};
+}
+
+Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<std::string>> set) {
+  std::vector<std::string> choices = words;
+  choices.emplace_back("all");
+  const auto canonical = [choices](std::string text) -> std::string {
+    std::replace(text.begin(), text.end(), '+', ',');
+    std::set<size_t> chosen;
+    for (const std::string& word : split(text, ','))
+      chosen.insert(position_of(choices, lowercase(word), word));
+    if (chosen.contains(choices.size() - 1) || chosen.size() == choices.size() - 1) return "all";
+    std::string joined;
+    for (const size_t index : chosen) joined += (joined.empty() ? "" : "+") + choices[index];
+    return joined;
+  };
+  return {ValueType::text, fmt::format("all, or some of {}", fmt::join(words, ", ")), canonical,
+          [words, set = std::move(set)](CaseConfig& config, const std::string& text) {
+            set(config, text == "all" ? words : split(text, '+'));
+          },
+          false};
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,183 @@
+#include "lib/suite/selection.h"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <set>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+
+namespace optbench::suite {
+namespace {
+
+constexpr size_t kMaxCases = 100'000;
+
+AxisLists parse_flags(const Request& request) {
+  AxisLists flags;
+  for (const auto& [name, items] : request.flags) {
+    const Axis* axis = find_axis(name);
+    if (axis == nullptr)
+      throw InputError(
+          fmt::format("unknown axis {}; {}", quote(name), suggest(name, axis_names())));
+    try {
+      flags[axis->name] = parse_values(*axis, items);
+    } catch (const InputError& error) {
+      throw InputError(fmt::format("{}: {}", flag_of(axis->name), error.what()));
+    }
+  }
+  return flags;
+}
+
+// `upper` wins, also where its shorthand covers an axis that `lower` names.
+AxisLists overlay(AxisLists lower, const AxisLists& upper) {
+  for (const auto& entry : upper) {
+    for (const std::string& covered : find_axis(entry.first)->sets) lower.erase(covered);
+  }
+  for (const auto& [name, values] : upper) lower[name] = values;
+  return lower;
+}
+
+// In the table's order, the last axis fastest. A shorthand precedes the axes that refine it.
+std::vector<AxisValues> product_of(const AxisLists& lists, size_t room) {
+  std::vector<AxisValues> points(1);
+  for (const Axis& axis : axes()) {
+    const auto list = lists.find(axis.name);
+    if (list == lists.end()) continue;
+    if (points.size() * list->second.size() > room) {
+      throw InputError(
+          fmt::format("the lists multiply to more than {} cases", with_commas(kMaxCases)));
+    }
+    std::vector<AxisValues> extended;
+    for (const AxisValues& point : points) {
+      for (const std::string& value : list->second) {
+        AxisValues& next = extended.emplace_back(point);
+        for (const std::string& name : axis.sets.empty() ? std::vector{axis.name} : axis.sets)
+          next[name] = value;
+      }
+    }
+    points = std::move(extended);
+  }
+  return points;
+}
+
+bool applies(const ExpectedFailure& expected, const AxisValues& values) {
+  return std::all_of(expected.when.begin(), expected.when.end(), [&](const auto& condition) {
+    const Axis& axis = *find_axis(condition.first);
+    const std::vector<std::string> names = axis.sets.empty() ? std::vector{axis.name} : axis.sets;
+    return std::any_of(
+        condition.second.begin(), condition.second.end(), [&](const std::string& value) {
+          return std::all_of(names.begin(), names.end(),
+                             [&](const std::string& name) { return values.at(name) == value; });
+        });
+  });
+}
+
+class Selector {
+ public:
+  explicit Selector(const Request& request)
+      : filters_(request.filters), flags_(parse_flags(request)) {}
+
+  void add(const Suite& suite) {
+    const auto [earlier, is_new] = files_.emplace(suite.name, suite.file);
+    if (!is_new && earlier->second != suite.file) {
+      throw InputError(
+          fmt::format("two suites are named {}; give one another 'name'", quote(suite.name)));
+    }
+    if (!suite.file.empty()) selection_.inputs.push_back(suite.file);
+    for (const AxisLists& product : suite.products) {
+      for (const AxisValues& point :
+           product_of(overlay(overlay(suite.shared, product), flags_), kMaxCases - ids_.size())) {
+        add_case(suite, with_defaults(point));
+      }
+    }
+  }
+
+  Selection finish() {
+    if (possible_ == 0) {
+      std::vector<std::string> reasons;
+      for (const auto& entry : selection_.dropped) reasons.push_back(entry.first);
+      throw InputError(fmt::format("impossible combination: {}", fmt::join(reasons, "; ")));
+    }
+    return std::move(selection_);
+  }
+
+ private:
+  using ModelPointer = std::shared_ptr<const workload::Model>;
+
+  void add_case(const Suite& suite, AxisValues values) {
+    Case next;
+    next.suite = suite.name;
+    next.id = id_of(suite.name, values);
+    if (!ids_.insert(next.id).second) return;
+    // A model that cannot be read is bad input, not a combination to drop.
+    const ModelPointer whole = whole_model(suite, values.at("model"));
+    try {
+      next.config = config_of(values);
+      next.model = next.config.layers == 0 ? whole : trimmed_model(*whole, next.config);
+    } catch (const InputError& error) {
+      ++selection_.dropped[error.what()];
+      return;
+    }
+    ++possible_;
+    if (!passes_filters(next.id)) return;
+    next.steps = steps_of(next.config, next.model->elements());
+    std::copy_if(suite.expected_failures.begin(), suite.expected_failures.end(),
+                 std::back_inserter(next.expected_failures),
+                 [&](const ExpectedFailure& expected) { return applies(expected, values); });
+    next.values = std::move(values);
+    selection_.cases.push_back(std::move(next));
+  }
+
+  ModelPointer whole_model(const Suite& suite, const std::string& name) {
+    ModelPointer& model = models_[{name, 0}];
+    if (model) return model;
+    try {
+      model = std::make_shared<workload::Model>(workload::load_model(name));
+    } catch (const InputError& error) {
+      const std::string origin =
+          flags_.contains("model") ? "--model" : printable(suite.file.string()) + ": key 'model'";
+      throw InputError(fmt::format("{}: {}", origin, error.what()));
+    }
+    selection_.inputs.insert(selection_.inputs.end(), model->inputs.begin(), model->inputs.end());
+    return model;
+  }
+
+  ModelPointer trimmed_model(const workload::Model& whole, const CaseConfig& config) {
+    ModelPointer& model = models_[{config.model, config.layers}];
+    if (!model)
+      model = std::make_shared<workload::Model>(workload::first_layers(whole, config.layers));
+    if (model->elements() == 0) throw InputError("the layers that are kept have no elements");
+    return model;
+  }
+
+  bool passes_filters(const std::string& id) const {
+    return filters_.empty() ||
+           std::any_of(filters_.begin(), filters_.end(), [&](const std::string& glob) {
+             return glob == id || fnmatch(glob.c_str(), id.c_str(), 0) == 0;
+           });
+  }
+
+  std::vector<std::string> filters_;
+  AxisLists flags_;
+  std::map<std::string, std::filesystem::path> files_;  // by suite name
+  std::map<std::pair<std::string, int64_t>, ModelPointer> models_;
+  std::set<std::string> ids_;
+  int64_t possible_ = 0;
+  Selection selection_;
+};
+
+}  // namespace
+
+Selection select_cases(const Request& request) {
+  Selector selector(request);
+  for (const std::string& name : request.suites) selector.add(load_suite(name));
+  if (request.suites.empty()) {
+    selector.add(request.flags.empty() ? load_suite("quick")
+                                       : Suite{"custom", {}, {}, {}, {AxisLists{}}, {}});
+  }
+  return selector.finish();
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,28 @@
+// From the suites and flags of a command to its list of cases.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "lib/suite/case.h"
+
+namespace optbench::suite {
+
+struct Request {
+  std::vector<std::string> suites;
+  std::map<std::string, std::vector<std::string>> flags;  // as typed, by axis name
+  std::vector<std::string> filters;                       // globs on the id; any may match
+};
+
+struct Selection {
+  std::vector<Case> cases;
+  std::map<std::string, int64_t> dropped;  // impossible combinations, counted by reason
+  std::vector<std::filesystem::path> inputs;
+};
+
+// Reads every suite and model header, so that bad input is an InputError before anything runs.
+Selection select_cases(const Request& request);
+
+}  // namespace optbench::suite

@@ -1,0 +1,161 @@
+#include "lib/suite/suite.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "lib/core/errors.h"
+#include "lib/core/json.h"
+#include "lib/core/text.h"
+
+namespace optbench::suite {
+namespace {
+
+namespace fs = std::filesystem;
+
+class SuiteParser {
+ public:
+  SuiteParser(std::string origin, fs::path folder)
+      : origin_(std::move(origin)), folder_(std::move(folder)) {}
+
+  Suite parse(const Json& root, const std::string& default_name) const {
+    const std::vector<std::string> own_keys{"format",      "version", "name",
+                                            "description", "cases",   "xfail"};
+    if (root.value("format", Json("optbench-suite")) != "optbench-suite") {
+      fail("format",
+           fmt::format("it is {}; the only choice is optbench-suite", excerpt(root["format"])));
+    }
+    if (root.value("version", Json(1)) != 1) {
+      fail("version",
+           fmt::format("it is {}; this optbench reads version 1", excerpt(root["version"])));
+    }
+    Suite suite;
+    suite.name = root.contains("name") ? text_at(root, "", "name") : default_name;
+    if (root.contains("description")) suite.description = text_at(root, "", "description");
+    suite.shared = axes_in(root, "", own_keys);
+    for_each_object(root, "cases", [&](const Json& product, const std::string& prefix) {
+      suite.products.push_back(axes_in(product, prefix, {}));
+    });
+    if (root.contains("cases") && suite.products.empty()) fail("cases", "the list is empty");
+    if (suite.products.empty()) suite.products.emplace_back();
+    for_each_object(root, "xfail", [&](const Json& rule, const std::string& prefix) {
+      suite.expected_failures.push_back(expected_failure(rule, prefix));
+    });
+    return suite;
+  }
+
+ private:
+  [[noreturn]] void fail(const std::string& key, std::string_view cause) const {
+    throw InputError(fmt::format("{}: key {}: {}", origin_, quote(key), cause));
+  }
+
+  std::string text_at(const Json& object, const std::string& prefix, const std::string& key) const {
+    if (!object.contains(key) || !object[key].is_string() ||
+        object[key].get_ref<const std::string&>().empty()) {
+      fail(prefix + key, "it must be a string that is not empty");
+    }
+    return object[key].get<std::string>();
+  }
+
+  template <class Visit>
+  void for_each_object(const Json& root, const std::string& key, Visit visit) const {
+    if (!root.contains(key)) return;
+    const Json list = root[key].is_array() ? root[key] : Json::array({root[key]});
+    for (size_t index = 0; index < list.size(); ++index) {
+      const std::string place = fmt::format("{}[{}]", key, index);
+      if (!list[index].is_object())
+        fail(place, "it must be an object, not " + excerpt(list[index]));
+      visit(list[index], place + ".");
+    }
+  }
+
+  std::vector<std::string> values_of(const Axis& axis, const Json& given) const {
+    std::vector<std::string> items;
+    for (const Json& item : given.is_array() ? given : Json::array({given})) {
+      if (item.is_structured() || item.is_null()) {
+        throw InputError(
+            fmt::format("{} is not a value; it takes {}", excerpt(item), axis.domain.description));
+      }
+      std::string text = item.is_string() ? item.get<std::string>() : item.dump();
+      if (axis.name != "model") {
+        items.push_back(text);
+        continue;
+      }
+      // A path is relative to the suite file.
+      std::error_code ignored;
+      for (const std::string& part :
+           fs::exists(folder_ / text, ignored) ? std::vector{text} : split(text, ',')) {
+        const bool is_path = !part.empty() && !workload::is_literal_model(part);
+        items.push_back(is_path ? (folder_ / part).string() : part);
+      }
+    }
+    return parse_values(axis, items);
+  }
+
+  AxisLists axes_in(const Json& object, const std::string& prefix,
+                    std::vector<std::string> other_keys) const {
+    AxisLists lists;
+    for (auto entry = object.begin(); entry != object.end(); ++entry) {
+      if (std::find(other_keys.begin(), other_keys.end(), entry.key()) != other_keys.end())
+        continue;
+      const Axis* axis = find_axis(entry.key());
+      if (axis == nullptr) {
+        for (std::string& name : axis_names()) other_keys.push_back(std::move(name));
+        fail(prefix + entry.key(), "unknown key; " + suggest(entry.key(), other_keys));
+      }
+      if (lists.contains(axis->name))
+        fail(prefix + entry.key(), fmt::format("{} is given twice", axis->name));
+      try {
+        lists[axis->name] = values_of(*axis, *entry);
+      } catch (const InputError& error) {
+        fail(prefix + entry.key(), error.what());
+      }
+    }
+    return lists;
+  }
+
+  ExpectedFailure expected_failure(const Json& rule, const std::string& prefix) const {
+    const std::vector<std::string> keys{"check", "reason", "when"};
+    for (auto entry = rule.begin(); entry != rule.end(); ++entry) {
+      if (std::find(keys.begin(), keys.end(), entry.key()) != keys.end()) continue;
+      fail(prefix + entry.key(), "unknown key; " + suggest(entry.key(), keys));
+    }
+    ExpectedFailure expected{
+        lowercase(text_at(rule, prefix, "check")), text_at(rule, prefix, "reason"), {}};
+    const std::vector<std::string>& checks = verify::check_names();
+    if (std::find(checks.begin(), checks.end(), expected.check) == checks.end()) {
+      fail(prefix + "check", fmt::format("unknown check {}; {}", quote(expected.check),
+                                         suggest(expected.check, checks)));
+    }
+    const Json when = rule.value("when", Json::object());
+    if (!when.is_object()) fail(prefix + "when", "it must be an object, not " + excerpt(when));
+    expected.when = axes_in(when, prefix + "when.", {});
+    return expected;
+  }
+
+  std::string origin_;
+  fs::path folder_;
+};
+
+}  // namespace
+
+Suite load_suite(const std::string& name_or_path) {
+  std::vector<std::string> names;
+  for (const BuiltInSuite& built_in : built_in_suites()) {
+    const std::string& name = names.emplace_back(built_in.name);
+    if (lowercase(name_or_path) != name) continue;
+    return SuiteParser(name, {}).parse(parse_json_object(built_in.text, name), name);
+  }
+  const fs::path path = name_or_path;
+  std::error_code ignored;
+  if (!fs::exists(path, ignored)) {
+    throw InputError(fmt::format("{} is not a file or a built-in suite; {}", quote(name_or_path),
+                                 suggest(name_or_path, names)));
+  }
+  Suite suite = SuiteParser(printable(name_or_path), path.parent_path())
+                    .parse(read_json_object(path), path.stem().string());
+  suite.file = path;
+  return suite;
+}
+
+}  // namespace optbench::suite

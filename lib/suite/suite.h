@@ -1,0 +1,40 @@
+// Suites, built in or read from a file. docs/suites.md describes the format.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/suite/axis.h"
+
+namespace optbench::suite {
+
+struct ExpectedFailure {
+  std::string check;
+  std::string reason;
+  AxisLists when;  // applies to a case that has one of the listed values on each of these axes
+};
+
+struct Suite {
+  std::string name;
+  std::string description;
+  std::filesystem::path file;  // empty for a built-in suite
+  AxisLists shared;
+  std::vector<AxisLists> products;  // each over `shared`; never empty
+  std::vector<ExpectedFailure> expected_failures;
+};
+
+struct BuiltInSuite {
+  std::string_view name;
+  std::string_view text;
+};
+
+// The files in suites/, compiled in.
+std::span<const BuiltInSuite> built_in_suites();
+
+// A built-in suite's name, or a path. Throws InputError, naming the file, the key and the choices.
+Suite load_suite(const std::string& name_or_path);
+
+}  // namespace optbench::suite

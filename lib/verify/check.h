@@ -1,0 +1,19 @@
+#pragma once
+
+#include "lib/subject/step.h"
+#include "lib/verify/findings.h"
+
+namespace optbench::verify {
+
+using subject::RunLayout;
+using subject::StepHeader;
+using subject::StepSlice;
+
+// Sees steps and nothing else, so it judges a live subject and a trace alike.
+class Check : public subject::StepObserver {
+ public:
+  // Called once, after the last step.
+  virtual void conclude(Findings& findings) const = 0;
+};
+
+}  // namespace optbench::verify

@@ -1,0 +1,289 @@
+#include "lib/verify/drift_check.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "lib/core/text.h"
+#include "lib/verify/mismatches.h"
+
+namespace optbench::verify {
+namespace {
+
+constexpr int64_t kSampledSteps = 20;
+// An error that grew by more than this over the second half of the run has not settled.
+constexpr double kStillRising = 1.25;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// Over all sampled steps, but for the magnitudes, which are the latest.
+struct StateSums {
+  int64_t updates = 0;
+  int64_t stalled = 0;
+  int64_t underflowed = 0;
+  int64_t saturated = 0;
+  double magnitude = 0;
+  double fp32_magnitude = 0;
+};
+
+struct Sums {
+  int64_t compared = 0;
+  double squared_error = 0;
+  double squared_update = 0;
+  PerSlot<StateSums> states;
+
+  void add(const Sums& other) {
+    compared += other.compared;
+    squared_error += other.squared_error;
+    squared_update += other.squared_update;
+    for (const Slot slot : kSlots) {
+      states[slot].updates += other.states[slot].updates;
+      states[slot].stalled += other.states[slot].stalled;
+      states[slot].underflowed += other.states[slot].underflowed;
+      states[slot].saturated += other.states[slot].saturated;
+      states[slot].magnitude += other.states[slot].magnitude;
+      states[slot].fp32_magnitude += other.states[slot].fp32_magnitude;
+    }
+  }
+
+  double update_error() const {
+    return squared_error == 0 ? 0 : std::sqrt(squared_error / squared_update);
+  }
+
+  DriftMetrics metrics() const {
+    DriftMetrics result{update_error(), {}};
+    for (const Slot slot : kSlots) {
+      const StateSums& sums = states[slot];
+      if (sums.updates == 0) continue;
+      const auto share = [&](int64_t count) {
+        return static_cast<double>(count) / static_cast<double>(sums.updates);
+      };
+      const double bias =
+          sums.magnitude == sums.fp32_magnitude ? 0 : sums.magnitude / sums.fp32_magnitude - 1;
+      result.causes[slot] =
+          Causes{share(sums.stalled), share(sums.underflowed), share(sums.saturated), bias};
+    }
+    return result;
+  }
+};
+
+struct WorstElement {
+  double error = 0;
+  size_t offset = 0;
+  float expected = 0;
+  float actual = 0;
+};
+
+void count_causes(std::span<const float> before, std::span<const float> unrounded,
+                  std::span<const float> after, StateSums& sums) {
+  sums.updates += std::ssize(before);
+  for (size_t i = 0; i < before.size(); ++i) {
+    const float wanted = std::fabs(unrounded[i] - before[i]);
+    const bool underflowed = after[i] == 0 && unrounded[i] != 0;
+    const bool saturated = std::isinf(after[i]) || std::isinf(unrounded[i]);
+    sums.underflowed += underflowed ? 1 : 0;
+    sums.saturated += saturated ? 1 : 0;
+    sums.stalled +=
+        !underflowed && !saturated && wanted > 0 && std::fabs(unrounded[i] - after[i]) >= wanted
+            ? 1
+            : 0;
+  }
+}
+
+void sum_magnitudes(std::span<const float> values, std::span<const float> fp32, StateSums& sums) {
+  sums.magnitude = sums.fp32_magnitude = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!std::isfinite(values[i]) || !std::isfinite(fp32[i])) continue;
+    sums.magnitude += std::fabs(values[i]);
+    sums.fp32_magnitude += std::fabs(fp32[i]);
+  }
+}
+
+// The causes that reach 1%, as "exp_avg_sq: 64% stalled, bias +41%".
+std::string describe(const DriftMetrics& metrics) {
+  std::vector<std::string> states;
+  for (const Slot slot : kSlots) {
+    const Causes causes = metrics.causes[slot].value_or(Causes{});
+    std::vector<std::string> parts;
+    for (const auto& [share, name] : {std::pair{causes.stalled, "stalled"},
+                                      {causes.underflowed, "underflowed"},
+                                      {causes.saturated, "saturated"}}) {
+      if (share >= 0.01) parts.push_back(fmt::format("{:.0f}% {}", 100 * share, name));
+    }
+    if (std::fabs(causes.bias) >= 0.01)
+      parts.push_back(fmt::format("bias {:+.0f}%", 100 * causes.bias));
+    if (!parts.empty())
+      states.push_back(fmt::format("{}: {}", name_of(slot), fmt::join(parts, ", ")));
+  }
+  return states.empty() ? "no single cause reaches 1%" : fmt::format("{}", fmt::join(states, "; "));
+}
+
+class DriftCheck final : public Check {
+ public:
+  DriftCheck(const RunLayout& layout, const Fp32Run& run, double max_drift)
+      : layout_(layout),
+        run_(run),
+        max_drift_(max_drift),
+        start_(layout.elements),
+        fp32_start_(layout.elements),
+        sums_(layout.slices.size()),
+        worst_(layout.slices.size()),
+        unrounded_(layout.threads) {}
+
+  void begin_step(const StepHeader& header) override {
+    // Evenly spaced, and always the last.
+    const auto mark = [&](int64_t iteration) {
+      return iteration * kSampledSteps / layout_.iterations;
+    };
+    sampling_ = mark(header.iteration) > mark(header.iteration - 1);
+    if (!header.skipped) applied_ = header.step;
+    for (const Hyperparameters& group : header.groups)
+      horizon_ = std::max(horizon_, drift_horizon(group.beta2));
+  }
+
+  void observe(const StepHeader& header, const StepSlice& slice) override {
+    const Slot weight = slice.tensor->storage.weight();
+    if (header.iteration == 1) {
+      std::copy(slice.before[weight].begin(), slice.before[weight].end(),
+                part(start_, slice).begin());
+      std::copy(slice.initial_weights.begin(), slice.initial_weights.end(),
+                part(fp32_start_, slice).begin());
+    }
+    if (!sampling_) return;
+    compare_updates(slice, weight);
+    Sums& sums = sums_[slice.index];
+    for (const Slot slot : {Slot::exp_avg, Slot::exp_avg_sq}) {
+      sum_magnitudes(slice.after[slot], run_.state(slice, slot), sums.states[slot]);
+    }
+    if (header.skipped) return;
+    reference::StoredState& unrounded = unrounded_[slice.thread];
+    unrounded.assign(slice.tensor->storage, slice.before);
+    unrounded.advance(header.adam<float>(*slice.tensor), slice.grad);
+    for (const Slot slot : {weight, Slot::exp_avg, Slot::exp_avg_sq}) {
+      count_causes(slice.before[slot], unrounded[slot], slice.after[slot], sums.states[slot]);
+    }
+  }
+
+  void end_step(const StepHeader& header) override {
+    if (sampling_) curve_.emplace_back(header.iteration, total().update_error());
+  }
+
+  void conclude(Findings& findings) const override {
+    const Sums all = total();
+    const Drift drift{all.metrics(), by_tensor(), curve_};
+    CheckResult result = judge("drift", "tolerance", drift.overall.update_error, max_drift_,
+                               all.squared_update > 0 ? all.compared : 0);
+    if (result.status == Status::fail) {
+      result.reason = fmt::format("update error {:.3g} is over {} ({})", result.value, max_drift_,
+                                  describe(drift.overall));
+      result.failure = worst_failure();
+    }
+    if (result.status == Status::pass) warn(findings.warnings);
+    findings.checks.push_back(result);
+    findings.drift = drift;
+  }
+
+ private:
+  static std::span<float> part(const FloatArray& array, const StepSlice& slice) {
+    return array.span(slice.flat_begin(), slice.range.length);
+  }
+
+  // Each run's update is taken from its own start: a lossy master begins a rounding away.
+  void compare_updates(const StepSlice& slice, Slot weight) {
+    const std::span<const float> start = part(start_, slice);
+    const std::span<const float> fp32_start = part(fp32_start_, slice);
+    const std::span<const float> now = slice.after[weight];
+    const std::span<const float> fp32_now = run_.state(slice, weight);
+    Sums& sums = sums_[slice.index];
+    sums.compared = 0;
+    sums.squared_error = sums.squared_update = 0;
+    WorstElement worst;
+    for (size_t i = 0; i < now.size(); ++i) {
+      if (!std::isfinite(now[i]) && !std::isfinite(fp32_now[i])) continue;
+      const double update = static_cast<double>(fp32_now[i]) - fp32_start[i];
+      double error = std::fabs(static_cast<double>(now[i]) - start[i] - update);
+      if (std::isnan(error)) error = kInfinity;
+      ++sums.compared;
+      sums.squared_error += error * error;
+      if (std::isfinite(update)) sums.squared_update += update * update;
+      if (error > worst.error) worst = {error, i, fp32_now[i], now[i]};
+    }
+    worst_[slice.index] = worst;
+  }
+
+  Sums total() const {
+    Sums all;
+    for (const Sums& sums : sums_) all.add(sums);
+    return all;
+  }
+
+  std::vector<std::pair<std::string, DriftMetrics>> by_tensor() const {
+    std::vector<Sums> tensors(layout_.tensors.size());
+    for (size_t slice = 0; slice < sums_.size(); ++slice)
+      tensors[layout_.slices[slice].tensor].add(sums_[slice]);
+    std::vector<std::pair<std::string, DriftMetrics>> result;
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (tensors[index].compared > 0)
+        result.emplace_back(layout_.tensors[index].name, tensors[index].metrics());
+    }
+    return result;
+  }
+
+  Failure worst_failure() const {
+    const auto worst =
+        std::max_element(worst_.begin(), worst_.end(),
+                         [](const auto& a, const auto& b) { return a.error < b.error; });
+    const subject::SliceRange& range = layout_.slices[static_cast<size_t>(worst - worst_.begin())];
+    const subject::TensorRecord& tensor = layout_.tensors[range.tensor];
+    return {layout_.iterations,
+            0,
+            tensor.name,
+            range.begin + static_cast<int64_t>(worst->offset),
+            std::string(name_of(tensor.storage.weight())),
+            worst->expected,
+            worst->actual,
+            std::nullopt};
+  }
+
+  void warn(std::vector<std::string>& warnings) const {
+    const bool lossless =
+        std::all_of(layout_.tensors.begin(), layout_.tensors.end(),
+                    [](const auto& tensor) { return tensor.storage.lossless_state(); });
+    if (lossless) return;
+    if (applied_ < horizon_) {
+      warnings.push_back(
+          fmt::format("drift may be understated: {} of the {} that it needs to settle",
+                      counted(applied_, "step"), with_commas(horizon_)));
+    } else if (curve_.back().second > kStillRising * curve_[(curve_.size() - 1) / 2].second) {
+      warnings.emplace_back("drift is still rising: a longer run may fail");
+    }
+  }
+
+  const RunLayout& layout_;
+  const Fp32Run& run_;
+  double max_drift_;
+  FloatArray start_;
+  FloatArray fp32_start_;
+  std::vector<Sums> sums_;  // one per slice, like worst_
+  std::vector<WorstElement> worst_;
+  std::vector<reference::StoredState> unrounded_;  // one per thread
+  std::vector<std::pair<int64_t, double>> curve_;
+  bool sampling_ = false;
+  int64_t applied_ = 0;
+  int64_t horizon_ = 0;
+};
+
+}  // namespace
+
+int64_t drift_horizon(double beta2) {
+  // The small term keeps 5 / (1 - 0.9999), a hair over 50,000 in binary, from rounding up.
+  return static_cast<int64_t>(std::ceil(5 / (1 - beta2) * (1 - 1e-10)));
+}
+
+std::unique_ptr<Check> make_drift_check(const RunLayout& layout, const Fp32Run& run,
+                                        double max_drift) {
+  return std::make_unique<DriftCheck>(layout, run, max_drift);
+}
+
+}  // namespace optbench::verify

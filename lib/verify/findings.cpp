@@ -1,0 +1,22 @@
+#include "lib/verify/findings.h"
+
+#include <array>
+#include <utility>
+
+namespace optbench::verify {
+
+std::string_view name_of(Status status) {
+  constexpr std::array kNames{"pass", "fail", "xfail", "skip", "error"};
+  return kNames.at(static_cast<size_t>(status));
+}
+
+CheckResult judge(std::string name, std::string kind, double value, double limit,
+                  int64_t compared) {
+  CheckResult result{
+      std::move(name), std::move(kind), Status::fail, value, limit, compared, {}, {}, {}};
+  if (value <= limit) result.status = compared > 0 ? Status::pass : Status::skip;
+  if (result.status == Status::skip) result.reason = "there was nothing to compare";
+  return result;
+}
+
+}  // namespace optbench::verify

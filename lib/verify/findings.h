@@ -1,0 +1,72 @@
+// What the checks of one run found.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/core/precision.h"
+
+namespace optbench::verify {
+
+enum class Status : uint8_t { pass, fail, xfail, skip, error };
+std::string_view name_of(Status status);
+
+// One value that was wrong. `tensor` is empty for a value of the whole step, such as the norm.
+struct Failure {
+  int64_t step = 0;
+  int rank = 0;
+  std::string tensor;
+  int64_t index = 0;
+  std::string state;
+  double expected = 0;
+  double actual = 0;
+  std::optional<double> bound;
+};
+
+struct CheckResult {
+  std::string name;
+  std::string kind;
+  Status status = Status::skip;
+  double value = 0;
+  double limit = 0;
+  int64_t compared = 0;
+  std::string reason;
+  std::optional<Failure> failure;
+  std::string expectation;  // why its suite expects it to fail, if it does
+};
+
+// The only way to a pass: something was compared, and value <= limit, which NaN is not.
+CheckResult judge(std::string name, std::string kind, double value, double limit, int64_t compared);
+
+// Shares of the sampled updates of one state.
+struct Causes {
+  double stalled = 0;      // the stored value got no nearer to the new one
+  double underflowed = 0;  // a value that is not zero was stored as zero
+  double saturated = 0;    // a value left the format's range
+  double bias = 0;         // of the final magnitudes against the FP32 run's; moments only
+};
+
+struct DriftMetrics {
+  double update_error = 0;
+  PerSlot<std::optional<Causes>> causes;
+};
+
+struct Drift {
+  DriftMetrics overall;
+  std::vector<std::pair<std::string, DriftMetrics>> tensors;
+  std::vector<std::pair<int64_t, double>> curve;  // update_error after each sampled step
+};
+
+struct Findings {
+  std::vector<CheckResult> checks;
+  std::vector<std::string> warnings;
+  std::optional<Drift> drift;
+  std::optional<double> first_grad_norm;
+  int64_t skipped_steps = 0;
+  int64_t clipped_steps = 0;
+};
+
+}  // namespace optbench::verify

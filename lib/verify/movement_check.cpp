@@ -1,0 +1,78 @@
+#include "lib/verify/movement_check.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+namespace optbench::verify {
+namespace {
+
+bool any_nonzero(std::span<const float> values) {
+  return std::any_of(values.begin(), values.end(), [](float value) { return value != 0; });
+}
+
+class MovementCheck final : public Check {
+ public:
+  void begin_step(const StepHeader& header) override {
+    ++iterations_;
+    if (header.skipped) {
+      ++skipped_;
+      return;
+    }
+    max_norm_ = std::max(max_norm_, header.max_norm);
+    if (header.max_norm > 0 && header.grad_scale < static_cast<float>(1 / header.loss_scale))
+      ++clipped_;
+  }
+
+  void observe(const StepHeader& header, const StepSlice& slice) override {
+    if (moved_ || header.skipped) return;
+    const std::span<const float> before = slice.before[slice.tensor->storage.weight()];
+    const std::span<const float> after = slice.after[slice.tensor->storage.weight()];
+    for (size_t i = 0; i < before.size(); ++i) {
+      if (before[i] != after[i] && std::isfinite(after[i])) moved_ = true;
+    }
+    const Hyperparameters& group = header.groups[slice.tensor->group];
+    if (group.lr > 0 &&
+        (any_nonzero(slice.grad) || (group.weight_decay > 0 && any_nonzero(before)))) {
+      should_move_ = true;
+    }
+  }
+
+  void conclude(Findings& findings) const override {
+    findings.skipped_steps = skipped_;
+    findings.clipped_steps = clipped_;
+    if (skipped_ == iterations_) {
+      fail(findings, "every step was skipped for a gradient norm that is not finite");
+      return;
+    }
+    if (!moved_ && should_move_)
+      fail(findings, "no weight moved to a finite value, although the updates were not zero");
+    if (!moved_ && !should_move_)
+      findings.warnings.emplace_back("the update was not verified: it is zero for every weight");
+    if (max_norm_ > 0 && clipped_ == 0) {
+      findings.warnings.push_back(
+          fmt::format("clipping not checked: the gradient norm never passed {}", max_norm_));
+    }
+  }
+
+ private:
+  void fail(Findings& findings, std::string reason) const {
+    findings.checks.push_back(judge("movement", "bitwise", 1, 0, iterations_));
+    findings.checks.back().reason = std::move(reason);
+  }
+
+  int64_t iterations_ = 0;
+  int64_t skipped_ = 0;
+  int64_t clipped_ = 0;
+  double max_norm_ = 0;
+  std::atomic<bool> moved_ = false;
+  std::atomic<bool> should_move_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_movement_check() { return std::make_unique<MovementCheck>(); }
+
+}  // namespace optbench::verify

@@ -1,0 +1,83 @@
+#include "lib/verify/reference_check.h"
+
+#include "lib/verify/mismatches.h"
+#include "lib/verify/tensor_maxima.h"
+
+namespace optbench::verify {
+namespace {
+
+// Moments first: a wrong moment also makes a wrong weight, and is the better clue.
+constexpr std::array kCausalOrder{Slot::exp_avg, Slot::exp_avg_sq, Slot::master, Slot::param};
+
+class ReferenceCheck final : public Check {
+ public:
+  explicit ReferenceCheck(const RunLayout& layout)
+      : seed_(layout.seed), states_(layout.threads), initial_maxima_(layout), maxima_(layout) {}
+
+  bool wants_survey() const override { return maxima_.needed(); }
+
+  void begin_step(const StepHeader& header) override {
+    maxima_.reset();
+    if (!header.norms) return;
+    mismatches_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
+    if (header.report.grad_norm) {
+      mismatches_.compare(header, "grad_norm", header.norms->stored, *header.report.grad_norm);
+    }
+  }
+
+  void survey(const StepHeader& header, const StepSlice& slice) override {
+    subject::StateView initial;
+    initial[Slot::master] = slice.initial_weights;
+    if (!slice.initial_weights.empty()) initial_maxima_.raise(slice, initial);
+    if (!header.skipped) maxima_.raise(slice, advanced(header, slice).view());
+  }
+
+  void observe(const StepHeader& header, const StepSlice& slice) override {
+    if (!slice.initial_weights.empty()) {
+      reference::StoredState& initial = states_[slice.thread];
+      initial.start(slice.tensor->storage, slice.initial_weights,
+                    initial_maxima_.of(slice)[Slot::master]);
+      compare(header, slice, initial.view(), slice.before, "initial ");
+    }
+    if (header.skipped) {
+      compare(header, slice, slice.before, slice.after, "");
+      return;
+    }
+    reference::StoredState& state = advanced(header, slice);
+    state.store({seed_, slice.range.tensor, header.step, slice.range.begin}, maxima_.of(slice));
+    compare(header, slice, state.view(), slice.after, "");
+  }
+
+  void conclude(Findings& findings) const override {
+    findings.checks.push_back(mismatches_.bitwise_result("reference"));
+  }
+
+ private:
+  reference::StoredState& advanced(const StepHeader& header, const StepSlice& slice) {
+    reference::StoredState& state = states_[slice.thread];
+    state.assign(slice.tensor->storage, slice.before);
+    state.advance(header.adam<float>(*slice.tensor), slice.grad);
+    return state;
+  }
+
+  void compare(const StepHeader& header, const StepSlice& slice, const subject::StateView& expected,
+               const subject::StateView& actual, std::string_view when) {
+    for (const Slot slot : kCausalOrder) {
+      mismatches_.compare(header, slice, slot, expected[slot], actual[slot], when);
+    }
+  }
+
+  uint64_t seed_;
+  std::vector<reference::StoredState> states_;  // one per thread
+  TensorMaxima initial_maxima_;
+  TensorMaxima maxima_;
+  Mismatches mismatches_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_reference_check(const RunLayout& layout) {
+  return std::make_unique<ReferenceCheck>(layout);
+}
+
+}  // namespace optbench::verify

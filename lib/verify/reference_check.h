@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "lib/verify/check.h"
+
+namespace optbench::verify {
+
+// `reference`: the first state is the reference's, and so is each step from the state before it.
+// By induction, the subject equals the reference at every step.
+std::unique_ptr<Check> make_reference_check(const RunLayout& layout);
+
+}  // namespace optbench::verify

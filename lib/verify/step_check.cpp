@@ -1,0 +1,318 @@
+#include "lib/verify/step_check.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+
+#include "lib/core/text.h"
+#include "lib/core/vectorised.h"
+#include "lib/verify/adam_bound.h"
+#include "lib/verify/mismatches.h"
+#include "lib/verify/tensor_maxima.h"
+
+namespace optbench::verify {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// How many elements need a closer look: those with no finite bound, or further off than `ratio`
+// times theirs.
+OPTBENCH_VECTORISED int64_t count_beyond(const Estimates& estimates, std::span<const float> actual,
+                                         double ratio) {
+  int64_t count = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const double bound = estimates.bound[i] < kInfinity ? estimates.bound[i] : -kInfinity;
+    count += std::fabs(actual[i] - estimates.value[i]) <= ratio * bound ? 0 : 1;
+  }
+  return count;
+}
+
+// How many of the terms factor * values[i] exceed their bound.
+OPTBENCH_VECTORISED int64_t count_visible(double factor, std::span<const float> values,
+                                          const Estimates& estimates) {
+  int64_t count = 0;
+  for (size_t i = 0; i < values.size(); ++i)
+    count += factor * std::fabs(values[i]) > estimates.bound[i] ? 1 : 0;
+  return count;
+}
+
+struct UpdateCounts {
+  int64_t asked = 0;
+  int64_t visible = 0;
+};
+
+OPTBENCH_VECTORISED UpdateCounts count_updates(std::span<const float> before,
+                                               const Estimates& after) {
+  int64_t asked = 0;
+  int64_t visible = 0;
+  for (size_t i = 0; i < before.size(); ++i) {
+    const double update = std::fabs(after.value[i] - before[i]);
+    asked += update > 0 ? 1 : 0;
+    visible += update > after.bound[i] ? 1 : 0;
+  }
+  return {asked, visible};
+}
+
+// One thread's share of the results, and its scratch space.
+struct Tally {
+  double worst = 0;
+  int64_t unbounded = 0;
+  bool decay_seen = false;
+  UpdateCounts updates;
+  TileEstimates tile{};
+  Estimates param{};
+  std::vector<float> cast;
+};
+
+// Judges the elements of one tile of a slice.
+class TileJudge {
+ public:
+  TileJudge(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& tensor_amax,
+            DType math, const AdamBound& bound, Tally& tally, Mismatches& mismatches)
+      : header_(header),
+        slice_(slice),
+        storage_(slice.tensor->storage),
+        tensor_amax_(tensor_amax),
+        math_(math),
+        bound_(bound),
+        tally_(tally),
+        mismatches_(mismatches) {}
+
+  // Gives the number of values that it compared.
+  int64_t judge(size_t begin) {
+    begin_ = begin;
+    count_ = std::min(kTileLength, slice_.range.length - begin);
+    const Slot weight = storage_.weight();
+    TileEstimates& tile = tally_.tile;
+    bound_.estimate(part(slice_.grad), part(slice_.before[weight]).data(),
+                    part(slice_.before[Slot::exp_avg]).data(),
+                    part(slice_.before[Slot::exp_avg_sq]).data(), tile);
+    // The parameter of a lossy master is rounded from a value that was never stored.
+    const bool judges_param = weight == Slot::master && !storage_.format(weight).lossless();
+    if (judges_param) tally_.param = tile.weight;
+    int64_t compared = judge_slot(Slot::exp_avg, tile.exp_avg);
+    compared += judge_slot(Slot::exp_avg_sq, tile.exp_avg_sq);
+    compared += judge_slot(weight, tile.weight);
+    if (judges_param) compared += judge_slot(Slot::param, tally_.param);
+    note_what_is_visible();
+    return compared;
+  }
+
+ private:
+  std::span<const float> part(std::span<const float> values) const {
+    return values.subspan(begin_, count_);
+  }
+
+  void widen(Slot slot, Estimates& estimates) const {
+    const SlotFormat& format = storage_.format(slot);
+    const bool by_block = format.scaled && format.block != kPerTensor;
+    const size_t length = by_block ? static_cast<size_t>(format.block) : count_;
+    for (size_t first = 0; first < count_; first += length) {
+      const size_t end = std::min(first + length, count_);
+      // Taken from the subject: a wrong maximum would widen its neighbours' bounds, but fail its
+      // own.
+      const float amax = by_block ? reference::largest_finite_magnitude(
+                                        part(slice_.after[slot]).subspan(first, end - first))
+                                  : tensor_amax_[slot];
+      allow_for_storage(format, math_, amax, first, end, estimates);
+    }
+  }
+
+  int64_t judge_slot(Slot slot, Estimates& estimates) {
+    widen(slot, estimates);
+    const std::span<const float> actual = part(slice_.after[slot]);
+    auto compared = static_cast<int64_t>(count_);
+    if (count_beyond(estimates, actual, std::min(tally_.worst, 1.0)) == 0) return compared;
+    Estimates decayed = tally_.tile.decayed_weight;
+    if (slot == Slot::param || slot == Slot::master) widen(slot, decayed);
+    int64_t wrong = 0;
+    Failure first;
+    for (size_t i = 0; i < count_; ++i) {
+      const std::optional<double> ratio = error_ratio(slot, estimates, decayed, i, actual[i]);
+      if (!ratio) {
+        ++tally_.unbounded;
+        --compared;
+        continue;
+      }
+      tally_.worst = std::max(tally_.worst, *ratio);
+      if (*ratio > 1 && wrong++ == 0) {
+        first = failure_at(header_, slice_, slot, begin_ + i, estimates.value[i], actual[i]);
+        first.bound = estimates.bound[i];
+      }
+    }
+    if (wrong > 0) mismatches_.add_wrong(slice_.index, wrong, first);
+    return compared;
+  }
+
+  static double ratio_to(const Estimates& estimates, size_t i, double actual) {
+    const double ratio = std::fabs(actual - estimates.value[i]) / estimates.bound[i];
+    return std::isnan(ratio) ? kInfinity : ratio;
+  }
+
+  // The error over its bound, never NaN; empty where no bound exists.
+  std::optional<double> error_ratio(Slot slot, const Estimates& estimates, const Estimates& decayed,
+                                    size_t i, float actual) const {
+    const double expected = estimates.value[i];
+    const SlotFormat& format = storage_.format(slot);
+    const bool saturates = format.dtype == DType::fp8;
+    if (!std::isfinite(expected)) {
+      // Honest orders of operations disagree on infinity against NaN, but never give a number.
+      if (saturates && std::isinf(expected)) return std::nullopt;
+      return std::isfinite(actual) ? kInfinity : 0;
+    }
+    double ratio = ratio_to(estimates, i, actual);
+    const TileEstimates& tile = tally_.tile;
+    const double math_max = traits(math_).max;
+    const double correction = bound_.exact().c * bound_.exact().c;
+    const bool is_weight = slot == Slot::param || slot == Slot::master;
+    if (is_weight && tile.second_peak[i] * correction > math_max)
+      ratio = std::min(ratio, ratio_to(decayed, i, actual));
+    if (is_weight && std::isinf(tile.exp_avg_sq.value[i]))
+      ratio = ratio_to(decayed, i, actual);
+    else if (!std::isfinite(estimates.bound[i]))
+      return std::nullopt;
+    if (ratio <= 1) return ratio;
+
+    const double peak = slot == Slot::exp_avg_sq ? tile.second_peak[i] : tile.first_peak[i];
+    const double stored_max =
+        format.scaled ? math_max : std::min(math_max, traits(format.dtype).max);
+    const bool may_overflow =
+        peak > math_max || std::fabs(expected) + estimates.bound[i] > stored_max;
+    if (may_overflow && std::isinf(actual) && (actual > 0) == (expected > 0)) return 0;
+    if (may_overflow && saturates) return std::nullopt;
+    return ratio;
+  }
+
+  void note_what_is_visible() {
+    const std::span<const float> before = part(slice_.before[storage_.weight()]);
+    const UpdateCounts updates = count_updates(before, tally_.tile.weight);
+    tally_.updates.asked += updates.asked;
+    tally_.updates.visible += updates.visible;
+    if (tally_.decay_seen) return;
+    const reference::Adam<double>& adam = bound_.exact();
+    tally_.decay_seen =
+        (adam.coupled ? count_visible(adam.w1 * adam.wd, before, tally_.tile.exp_avg)
+                      : count_visible(adam.k, before, tally_.tile.weight)) > 0;
+  }
+
+  const StepHeader& header_;
+  const StepSlice& slice_;
+  const Storage& storage_;
+  const PerSlot<float>& tensor_amax_;
+  DType math_;
+  const AdamBound& bound_;
+  Tally& tally_;
+  Mismatches& mismatches_;
+  size_t begin_ = 0;
+  size_t count_ = 0;
+};
+
+class StepCheck final : public Check {
+ public:
+  explicit StepCheck(const RunLayout& layout)
+      : layout_(layout), maxima_(layout), tallies_(layout.threads) {}
+
+  bool wants_survey() const override { return maxima_.needed(); }
+
+  void begin_step(const StepHeader& header) override {
+    maxima_.reset();
+    bounds_.clear();
+    for (const Hyperparameters& group : header.groups) {
+      bounds_.emplace_back(group, header.step, header.grad_scale, layout_.math);
+      decay_asked_ = decay_asked_ || group.weight_decay > 0;
+    }
+  }
+
+  void survey(const StepHeader& /*header*/, const StepSlice& slice) override {
+    maxima_.raise(slice, slice.after);
+  }
+
+  void observe(const StepHeader& header, const StepSlice& slice) override {
+    if (header.skipped) {
+      for (const Slot slot : kSlots)
+        exact_.compare(header, slice, slot, slice.before[slot], slice.after[slot]);
+      return;
+    }
+    Tally& tally = tallies_[slice.thread];
+    TileJudge tile(header, slice, maxima_.of(slice), layout_.math, bounds_[slice.tensor->group],
+                   tally, bounded_);
+    int64_t compared = 0;
+    for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)
+      compared += tile.judge(begin);
+    bounded_.add_compared(compared);
+
+    const Storage& storage = slice.tensor->storage;
+    if (storage.has(Slot::master) && storage.format(Slot::master).lossless()) {
+      tally.cast.resize(slice.range.length);
+      reference::cast_to_param(storage, slice.after[Slot::master], tally.cast);
+      exact_.compare(header, slice, Slot::param, tally.cast, slice.after[Slot::param]);
+    }
+  }
+
+  void conclude(Findings& findings) const override {
+    double worst = exact_.wrong() > 0 ? kInfinity : 0;
+    for (const Tally& tally : tallies_) worst = std::max(worst, tally.worst);
+    CheckResult result = judge("step", "bound", worst, 1, bounded_.compared());
+    const auto& beyond = bounded_.first();
+    const auto& inexact = exact_.first();
+    if (beyond && (!inexact || beyond->step <= inexact->step)) {
+      result.failure = beyond;
+      result.reason =
+          fmt::format("{} of {} beyond the rounding bound", with_commas(bounded_.wrong()),
+                      counted(bounded_.compared(), "value"));
+    } else if (inexact) {
+      result.failure = inexact;
+      result.reason =
+          "a parameter is not the cast of its master, or a skipped step changed the state";
+    }
+    findings.checks.push_back(result);
+    if (bounded_.compared() > 0) warn(findings.warnings);
+  }
+
+ private:
+  void warn(std::vector<std::string>& warnings) const {
+    UpdateCounts updates;
+    int64_t unbounded = 0;
+    bool decay_seen = false;
+    for (const Tally& tally : tallies_) {
+      updates.asked += tally.updates.asked;
+      updates.visible += tally.updates.visible;
+      unbounded += tally.unbounded;
+      decay_seen = decay_seen || tally.decay_seen;
+    }
+    if (decay_asked_ && !decay_seen) {
+      warnings.emplace_back(
+          "weight decay not verified: it is smaller than the step bound everywhere");
+    }
+    if (2 * updates.visible < updates.asked) {
+      const Storage& storage = layout_.tensors.front().storage;
+      const bool stochastic = storage.format(storage.weight()).rounding == Rounding::stochastic;
+      warnings.push_back(
+          fmt::format("{}% of weights {}: their updates are smaller than the step bound",
+                      100 * (updates.asked - updates.visible) / updates.asked,
+                      stochastic ? "move only by chance" : "cannot move"));
+    }
+    if (unbounded > 0) {
+      warnings.push_back(
+          fmt::format("{} had no step bound: they overflow, or divide by almost zero",
+                      counted(unbounded, "value")));
+    }
+  }
+
+  const RunLayout& layout_;
+  TensorMaxima maxima_;
+  std::vector<AdamBound> bounds_;  // one per group
+  std::vector<Tally> tallies_;
+  bool decay_asked_ = false;
+  Mismatches bounded_;
+  Mismatches exact_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_step_check(const RunLayout& layout) {
+  return std::make_unique<StepCheck>(layout);
+}
+
+}  // namespace optbench::verify

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "lib/reference/rounding.h"
+#include "lib/verify/check.h"
+
+namespace optbench::verify {
+
+// The largest finite magnitude in each slot that has one scale for its tensor. A survey raises
+// them, and the sweep after it reads them.
+class TensorMaxima {
+ public:
+  explicit TensorMaxima(const RunLayout& layout)
+      : needed_(std::any_of(layout.tensors.begin(), layout.tensors.end(),
+                            [](const auto& tensor) { return tensor.storage.has_tensor_scale(); })),
+        maxima_(layout.tensors.size()) {}
+
+  bool needed() const { return needed_; }
+  void reset() { std::fill(maxima_.begin(), maxima_.end(), PerSlot<float>{}); }
+  const PerSlot<float>& of(const StepSlice& slice) const { return maxima_[slice.range.tensor]; }
+
+  void raise(const StepSlice& slice, const subject::StateView& values) {
+    const Storage& storage = slice.tensor->storage;
+    for (const Slot slot : kSlots) {
+      if (!storage.has(slot) || !storage.format(slot).scaled_per_tensor()) continue;
+      const float amax = reference::largest_finite_magnitude(values[slot]);
+      const std::lock_guard lock(mutex_);
+      float& known = maxima_[slice.range.tensor][slot];
+      known = std::max(known, amax);
+    }
+  }
+
+ private:
+  bool needed_;
+  std::mutex mutex_;
+  std::vector<PerSlot<float>> maxima_;
+};
+
+}  // namespace optbench::verify

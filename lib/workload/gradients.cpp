@@ -1,0 +1,167 @@
+#include "lib/workload/gradients.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <vector>
+
+#include "lib/workload/distributions.h"
+
+namespace optbench::workload {
+namespace {
+
+using reference::Purpose;
+using reference::RandomStream;
+
+constexpr float kWideSigma = 2;
+constexpr float kWideGain = 0.018315639F;  // exp(-sigma^2): the scales' root mean square, inverted
+constexpr float kLogOfDecay = 3.4011974F;  // ln 30
+constexpr uint32_t kLiveRowOdds = 2;
+constexpr uint32_t kLiveElementOdds = 4;
+constexpr uint32_t kBurstStepOdds = 64;
+constexpr uint32_t kBurstElementOdds = 64;
+constexpr float kBurstGain = 1000;
+
+// A value with the sign and fraction of `bits`, and the given biased exponent.
+float with_exponent(uint32_t bits, uint32_t exponent) {
+  return std::bit_cast<float>((bits & 0x807FFFFF) | (exponent << 23));
+}
+
+// Exactly halfway between two neighbours in bf16, fp16 or FP8.
+float tie_near(float value, uint32_t bits) {
+  const uint32_t half = uint32_t{1} << std::array{15, 12, 19}.at(bits % 3);
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(value) & ~(2 * half - 1)) | half);
+}
+
+}  // namespace
+
+struct Gradients::Request {
+  uint64_t iteration;
+  size_t tensor;
+  int64_t first;
+  std::span<float> values;
+};
+
+Gradients::Gradients(const Model& model, GradientPattern pattern, uint64_t seed, int64_t iterations)
+    : model_(model),
+      pattern_(pattern),
+      seed_(seed),
+      iterations_(iterations),
+      deviation_(static_cast<float>(0.5 / std::sqrt(static_cast<double>(model.elements())))) {}
+
+// Replaces each value with change(value, fresh random bits).
+template <class Change>
+void Gradients::change_each(const Request& request, Change change) const {
+  std::vector<uint32_t> bits(request.values.size());
+  RandomStream(seed_, Purpose::gradient_kind, request.tensor, request.iteration)
+      .fill(request.first, bits);
+  std::transform(request.values.begin(), request.values.end(), bits.begin(), request.values.begin(),
+                 change);
+}
+
+void Gradients::fill(int64_t iteration, size_t tensor, int64_t first,
+                     std::span<float> values) const {
+  const Request request{static_cast<uint64_t>(iteration), tensor, first, values};
+  switch (pattern_) {
+    case GradientPattern::gaussian:
+      return fill_gaussian(request, 1);
+    case GradientPattern::uniform:
+      return fill_uniform(RandomStream(seed_, Purpose::gradient_radius, tensor, request.iteration),
+                          first, deviation_ * std::numbers::sqrt3_v<float>, values);
+    case GradientPattern::wide:
+      fill_gaussian(request, kWideGain);
+      return spread_widely(request);
+    case GradientPattern::decaying:
+      return fill_gaussian(request, decay_at(iteration));
+    case GradientPattern::sparse:
+      fill_gaussian(request, std::sqrt(float{kLiveRowOdds * kLiveElementOdds}));
+      return thin_out(request);
+    case GradientPattern::spiky:
+      fill_gaussian(request, 1);
+      if (!bursts_at(iteration)) return;
+      return change_each(request, [](float value, uint32_t bits) {
+        return bits % kBurstElementOdds == 0 ? value * kBurstGain : value;
+      });
+    case GradientPattern::zeros:
+      return change_each(request,
+                         [](float, uint32_t bits) { return bits % 2 == 0 ? 0.0F : -0.0F; });
+    case GradientPattern::subnormal:
+      // Half are subnormal themselves, and half have subnormal squares.
+      return change_each(request, [](float, uint32_t bits) {
+        return with_exponent(bits, (bits >> 23) % 2 == 0 ? 0 : 54 + (bits >> 24) % 16);
+      });
+    case GradientPattern::ties:
+      fill_gaussian(request, 1);
+      return change_each(request, &tie_near);
+    case GradientPattern::huge:
+      // From 2^56 to 2^72, across the point where a square overflows.
+      fill_gaussian(request, 1);
+      return change_each(request, [](float value, uint32_t bits) {
+        return (bits >> 23) % 16 == 0 ? with_exponent(bits, 183 + (bits >> 27) % 16) : value;
+      });
+    case GradientPattern::nonfinite:
+      fill_gaussian(request, 1);
+      return poison(request);
+  }
+}
+
+void Gradients::fill_gaussian(const Request& request, float gain) const {
+  fill_normal(RandomStream(seed_, Purpose::gradient_radius, request.tensor, request.iteration),
+              RandomStream(seed_, Purpose::gradient_angle, request.tensor, request.iteration),
+              request.first, deviation_ * gain, request.values);
+}
+
+void Gradients::spread_widely(const Request& request) const {
+  std::vector<float> exponents(request.values.size());
+  fill_normal(RandomStream(seed_, Purpose::spread_radius, request.tensor, 0),
+              RandomStream(seed_, Purpose::spread_angle, request.tensor, 0), request.first,
+              kWideSigma, exponents);
+  multiply_by_exp(exponents, request.values);
+}
+
+void Gradients::thin_out(const Request& request) const {
+  change_each(request,
+              [](float value, uint32_t bits) { return bits % kLiveElementOdds == 0 ? value : 0; });
+  const Shape& shape = model_.tensors[request.tensor].shape;
+  const int64_t row_length = shape.size() < 2 ? 1 : element_count(shape) / shape[0];
+  const RandomStream rows(seed_, Purpose::live_rows, request.tensor, 0);
+  const int64_t end = request.first + std::ssize(request.values);
+  for (int64_t row = request.first / row_length; row * row_length < end; ++row) {
+    if (rows.at(row) % kLiveRowOdds == 0) continue;
+    std::fill(request.values.begin() + (std::max(row * row_length, request.first) - request.first),
+              request.values.begin() + (std::min((row + 1) * row_length, end) - request.first),
+              0.0F);
+  }
+}
+
+// Every third step, from the first, has one bad value: in turn at either end of each tensor.
+void Gradients::poison(const Request& request) const {
+  const uint64_t turn = request.iteration / 3;
+  if (request.iteration % 3 != 1 || request.tensor != turn / 2 % model_.tensors.size()) return;
+  const int64_t index = turn % 2 == 0 ? element_count(model_.tensors[request.tensor].shape) - 1 : 0;
+  if (index < request.first || index >= request.first + std::ssize(request.values)) return;
+  using Limits = std::numeric_limits<float>;
+  request.values[static_cast<size_t>(index - request.first)] =
+      std::array{Limits::infinity(), Limits::quiet_NaN(), -Limits::infinity()}.at(turn % 3);
+}
+
+float Gradients::decay_at(int64_t iteration) const {
+  const float progress =
+      static_cast<float>(iteration - 1) / static_cast<float>(std::max<int64_t>(iterations_ - 1, 1));
+  const float exponent = -kLogOfDecay * progress;
+  float gain = 1;
+  multiply_by_exp({&exponent, 1}, {&gain, 1});
+  return gain;
+}
+
+// Once in each run of kBurstStepOdds steps, but never on the first step.
+bool Gradients::bursts_at(int64_t iteration) const {
+  const uint32_t bits =
+      RandomStream(seed_, Purpose::bursts, 0, 0).at((iteration - 1) / kBurstStepOdds);
+  return (iteration - 1) % kBurstStepOdds == 1 + bits % (kBurstStepOdds - 1);
+}
+
+}  // namespace optbench::workload

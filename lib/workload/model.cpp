@@ -1,0 +1,155 @@
+#include "lib/workload/model.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+#include "lib/workload/architectures.h"
+#include "lib/workload/hugging_face_config.h"
+#include "lib/workload/stored_model.h"
+
+namespace optbench::workload {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_shape_list(const std::string& text) {
+  return !text.empty() && text[0] >= '0' && text[0] <= '9' &&
+         text.find_first_not_of("0123456789xX*+") == std::string::npos;
+}
+
+Model model_of_shapes(const std::string& text) {
+  const auto number = [&](const std::string& digits) {
+    const std::optional<uint64_t> value = parse_unsigned(digits);
+    if (!value || *value > uint64_t{kMaxElements}) {
+      throw InputError(
+          fmt::format("{} is not a list of shapes such as 278011, 100x100 or 7+1000*3x5, "
+                      "with at most 2^48 elements",
+                      quote(text)));
+    }
+    return static_cast<int64_t>(*value);
+  };
+  Model model;
+  for (const std::string& term : split(lowercase(text), '+')) {
+    const size_t star = term.find('*');
+    const bool repeated = star != std::string::npos;
+    const int64_t copies = repeated ? number(term.substr(0, star)) : 1;
+    if (copies > kMaxTensors - std::ssize(model.tensors)) {
+      throw InputError(
+          fmt::format("{} has more than {} tensors", quote(text), with_commas(kMaxTensors)));
+    }
+    Shape shape;
+    for (const std::string& extent : split(term.substr(repeated ? star + 1 : 0), 'x')) {
+      shape.push_back(number(extent));
+    }
+    for (int64_t copy = 0; copy < copies; ++copy) {
+      model.tensors.push_back(
+          {fmt::format("weight{}", model.tensors.size()), shape, shape.size() == 1});
+    }
+  }
+  if (model.tensors.size() == 1) model.tensors[0].name = "weight";
+  return model;
+}
+
+Model model_in_folder(const fs::path& folder) {
+  if (const std::optional<fs::path> weights = find_weights(folder))
+    return load_stored_model(*weights);
+  std::error_code ignored;
+  if (fs::exists(folder / "config.json", ignored)) return load_config(folder / "config.json");
+  throw InputError(
+      fmt::format("folder {} has no safetensors file and no config.json", quote(folder.string())));
+}
+
+Model model_at(const fs::path& path) {
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (fs::is_directory(status)) return model_in_folder(path);
+  if (!fs::exists(status)) {
+    throw InputError(fmt::format("{} is not a file, a folder, a shape or a built-in model; {}",
+                                 quote(path.string()),
+                                 suggest(path.string(), built_in_model_names())));
+  }
+  const std::string name = lowercase(path.filename().string());
+  for (const char* pickle : {".bin", ".pt", ".pth", ".ckpt"}) {
+    if (name.ends_with(pickle)) {
+      throw InputError(
+          fmt::format("{} looks like a pickle checkpoint, which is never opened; convert it "
+                      "with safetensors.torch.save_file",
+                      quote(path.string())));
+    }
+  }
+  const bool is_config = name.ends_with(".json") && !name.ends_with(".index.json");
+  return is_config ? load_config(path) : load_stored_model(path);
+}
+
+// The number after the first part of a name that says it holds layers.
+std::optional<uint64_t> layer_of(const std::string& name) {
+  static const std::set<std::string> containers{"h", "layer", "layers", "block", "blocks"};
+  const std::vector<std::string> parts = split(name, '.');
+  for (size_t i = 0; i + 1 < parts.size(); ++i) {
+    const std::optional<uint64_t> layer = parse_unsigned(parts[i + 1]);
+    if (layer && containers.contains(parts[i])) return layer;
+  }
+  return std::nullopt;
+}
+
+std::set<uint64_t> layers_of(const Model& model) {
+  std::set<uint64_t> layers;
+  for (const TensorSpec& tensor : model.tensors) {
+    if (const std::optional<uint64_t> layer = layer_of(tensor.name)) layers.insert(*layer);
+  }
+  return layers;
+}
+
+}  // namespace
+
+int64_t Model::elements() const {
+  int64_t total = 0;
+  for (const TensorSpec& tensor : tensors) {
+    total += element_count(tensor.shape);
+    if (total > kMaxElements) throw InputError("the model has more than 2^48 elements");
+  }
+  return total;
+}
+
+bool is_literal_model(const std::string& text) {
+  const std::vector<std::string> names = built_in_model_names();
+  return is_shape_list(text) ||
+         std::find(names.begin(), names.end(), lowercase(text)) != names.end();
+}
+
+Model load_model(const std::string& text) {
+  Model model;
+  if (is_shape_list(text)) {
+    model = model_of_shapes(text);
+  } else {
+    model = is_literal_model(text) ? built_in_model(lowercase(text)) : model_at(text);
+  }
+  if (model.elements() == 0) {
+    throw InputError(fmt::format("{} has no floating-point weights to update", quote(text)));
+  }
+  return model;
+}
+
+int64_t count_layers(const Model& model) { return std::ssize(layers_of(model)); }
+
+Model first_layers(const Model& model, int64_t count) {
+  Model trimmed{{}, model.left_out, model.inputs};
+  std::set<uint64_t> layers = layers_of(model);
+  if (std::ssize(layers) < count) {
+    throw InputError(
+        fmt::format("cannot keep {}: the model has {}", counted(count, "layer"), layers.size()));
+  }
+  layers.erase(std::next(layers.begin(), count), layers.end());
+  for (const TensorSpec& tensor : model.tensors) {
+    const std::optional<uint64_t> layer = layer_of(tensor.name);
+    if (!layer || layers.contains(*layer)) trimmed.tensors.push_back(tensor);
+  }
+  return trimmed;
+}
+
+}  // namespace optbench::workload

@@ -1,0 +1,47 @@
+// The tensors that an optimizer is run on.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lib/core/safetensors.h"
+#include "lib/core/shape.h"
+
+namespace optbench::workload {
+
+inline constexpr int64_t kMaxTensors = 1'000'000;
+
+struct TensorSpec {
+  std::string name;
+  Shape shape;
+  // A bare element count stands for a flattened weight matrix, not for a bias or a norm.
+  bool flattened = false;
+  // Where its weights are; null if they are drawn at random.
+  std::shared_ptr<const SafetensorsReader> file = nullptr;
+};
+
+struct Model {
+  std::vector<TensorSpec> tensors;
+  std::vector<std::string> left_out = {};          // stored tensors that no optimizer updates
+  std::vector<std::filesystem::path> inputs = {};  // every file that it comes from
+
+  int64_t elements() const;
+};
+
+// Whether `text` is a built-in name or a list of shapes, as opposed to a path.
+bool is_literal_model(const std::string& text);
+
+// A built-in name; shapes such as 278011, 100x100 or 0+7+1000*3x5; a config.json; a safetensors
+// file or index; or a folder with those. Throws InputError.
+Model load_model(const std::string& text);
+
+int64_t count_layers(const Model& model);
+
+// Keeps the first `count` layers and everything outside the layers. Throws InputError if the model
+// has fewer.
+Model first_layers(const Model& model, int64_t count);
+
+}  // namespace optbench::workload

@@ -1,0 +1,140 @@
+#include "lib/workload/stored_model.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "lib/core/errors.h"
+#include "lib/core/json.h"
+#include "lib/core/text.h"
+
+namespace optbench::workload {
+namespace {
+
+namespace fs = std::filesystem;
+using Reader = std::shared_ptr<const SafetensorsReader>;
+
+// A checkpoint does not mark its buffers; these are the floating-point ones that common models
+// save.
+bool is_buffer(const std::string& name, const StoredTensor& tensor) {
+  static const std::set<std::string> buffers{"inv_freq", "masked_bias", "running_mean",
+                                             "running_var"};
+  const std::string last = name.substr(name.rfind('.') + 1);
+  const bool causal_mask = last == "bias" && tensor.shape.size() == 4;
+  return causal_mask || buffers.contains(last);
+}
+
+void add_tensor(Model& model, const Reader& file, const std::string& name,
+                const StoredTensor& tensor) {
+  const bool is_float = tensor.float_dtype() || tensor.dtype == "F64";
+  if (!is_float && (tensor.dtype.starts_with("F8") || name.ends_with("weight"))) {
+    throw InputError(
+        fmt::format("{}: key {}: a quantised {} weight cannot be trained; the choices are "
+                    "F32, BF16, F16, F64",
+                    printable(file->path().string()), quote(name), tensor.dtype));
+  }
+  if (is_float && !is_buffer(name, tensor)) {
+    model.tensors.push_back({name, tensor.shape, false, file});
+  } else {
+    model.left_out.push_back(name);
+  }
+}
+
+Model load_file(const fs::path& path) {
+  Model model{{}, {}, {path}};
+  const Reader file = std::make_shared<SafetensorsReader>(path);
+  for (const auto& [name, tensor] : file->tensors()) add_tensor(model, file, name, tensor);
+  return model;
+}
+
+Model load_shards(const fs::path& path) {
+  const Json index = read_json_object(path);
+  const std::string origin = printable(path.string());
+  if (!index.contains("weight_map") || !index["weight_map"].is_object()) {
+    throw InputError(origin + ": key 'weight_map' must map tensor names to files");
+  }
+  const Json& homes = index["weight_map"];
+  Model model{{}, {}, {path}};
+  std::map<std::string, Reader> files;
+  for (auto entry = homes.begin(); entry != homes.end(); ++entry) {
+    const std::string shard = entry->is_string() ? entry->get<std::string>() : "";
+    if (shard.empty() || shard.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
+      throw InputError(fmt::format("{}: key {} must name a file in the same folder, not {}", origin,
+                                   quote(entry.key()), excerpt(*entry)));
+    }
+    Reader& file = files[shard];
+    if (!file)
+      file = std::make_shared<SafetensorsReader>(
+          model.inputs.emplace_back(path.parent_path() / shard));
+    const auto tensor = file->tensors().find(entry.key());
+    if (tensor == file->tensors().end()) {
+      throw InputError(
+          fmt::format("{}: key {} is not in {}", origin, quote(entry.key()), quote(shard)));
+    }
+    add_tensor(model, file, tensor->first, tensor->second);
+  }
+  for (const auto& [shard, file] : files) {
+    for (const auto& stored : file->tensors()) {
+      if (homes.contains(stored.first)) continue;
+      throw InputError(fmt::format("{}: key 'weight_map' omits {}, which is in {}", origin,
+                                   quote(stored.first), quote(shard)));
+    }
+  }
+  return model;
+}
+
+// Pads each run of digits, so that layer 2 sorts before layer 10.
+std::string sort_key(const std::string& name) {
+  constexpr size_t kWidth = 20;
+  std::string key;
+  for (size_t at = 0; at < name.size();) {
+    const size_t digits = std::min(name.find_first_not_of("0123456789", at), name.size()) - at;
+    if (digits > 0) key.append(kWidth - std::min(digits, kWidth), '0');
+    key.append(name, at, std::max<size_t>(digits, 1));
+    at += std::max<size_t>(digits, 1);
+  }
+  return key + '\0' + name;
+}
+
+std::vector<std::string> files_ending(const fs::path& folder, std::string_view suffix) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename().string();
+    if (lowercase(name).ends_with(suffix) && !name.starts_with('.')) names.push_back(name);
+  }
+  if (error)
+    throw InputError(fmt::format("cannot read {}: {}", quote(folder.string()), error.message()));
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+}  // namespace
+
+std::optional<fs::path> find_weights(const fs::path& folder) {
+  for (const std::string suffix : {".safetensors.index.json", ".safetensors"}) {
+    const std::vector<std::string> names = files_ending(folder, suffix);
+    if (names.empty()) continue;
+    const std::string usual = "model" + suffix;
+    if (std::find(names.begin(), names.end(), usual) != names.end()) return folder / usual;
+    // One shard without its index would pass for the whole model.
+    if (names.size() == 1 && names[0].find("-of-") == std::string::npos) return folder / names[0];
+    throw InputError(
+        fmt::format("folder {} has no model.safetensors and no index of its shards; name one of {}",
+                    quote(folder.string()), printable(fmt::format("{}", fmt::join(names, ", ")))));
+  }
+  return std::nullopt;
+}
+
+Model load_stored_model(const fs::path& path) {
+  Model model = lowercase(path.string()).ends_with(".json") ? load_shards(path) : load_file(path);
+  std::map<std::string, TensorSpec> sorted;
+  for (const TensorSpec& tensor : model.tensors) sorted.emplace(sort_key(tensor.name), tensor);
+  model.tensors.clear();
+  for (const auto& entry : sorted) model.tensors.push_back(entry.second);
+  return model;
+}
+
+}  // namespace optbench::workload

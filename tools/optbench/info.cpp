@@ -1,0 +1,13 @@
+#include <iostream>
+
+#include "lib/report/environment.h"
+#include "tools/optbench/commands.h"
+
+namespace optbench::cli {
+
+suite::ExitStatus info() {
+  report::print_environment(report::current_environment(), std::cout);
+  return suite::ExitStatus::passed;
+}
+
+}  // namespace optbench::cli

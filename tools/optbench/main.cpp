@@ -1,0 +1,136 @@
+// The only file that includes CLI11, which is slow to compile.
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <iostream>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+#include "lib/core/version.h"
+#include "tools/optbench/commands.h"
+
+namespace optbench::cli {
+namespace {
+
+using suite::ExitStatus;
+
+void add_selection(CLI::App& command, suite::Request& request) {
+  command.add_option("suites", request.suites, "built-in suites, or suite files")
+      ->type_name("SUITE|FILE");
+  command.add_option("--filter", request.filters, "keeps the cases whose id matches")
+      ->type_name("GLOB")
+      ->allow_extra_args(false);
+  for (const suite::Axis& axis : suite::axes()) {
+    std::string names = suite::flag_of(axis.name);
+    for (const std::string& alias : axis.aliases) names += "," + suite::flag_of(alias);
+    command
+        .add_option_function<std::vector<std::string>>(
+            names,
+            [&request, &axis](const std::vector<std::string>& items) {
+              request.flags[axis.name] = items;
+            },
+            axis.help)
+        ->type_name(axis.fallback.empty() ? "" : "[" + axis.fallback + "]")
+        ->allow_extra_args(false)
+        ->group("Axes (comma lists multiply; optbench list shows the values)");
+  }
+}
+
+void add_run_options(CLI::App& command, RunArguments& arguments) {
+  const auto not_empty = [](const std::string& text) {
+    return std::string(text.empty() ? "it needs a name" : "");
+  };
+  command
+      .add_option("--json", arguments.json,
+                  "the report, or - for standard output [results/latest.json]")
+      ->type_name("FILE");
+  CLI::Option* trace =
+      command.add_option("--trace", arguments.trace, "records the steps in a folder")
+          ->type_name("DIR")
+          ->check(not_empty);
+  command
+      .add_option_function<std::string>(
+          "--trace-steps", [&arguments](const std::string& text) { arguments.trace_steps = text; },
+          "records only these, such as 1-3,300")
+      ->type_name("LIST")
+      ->needs(trace);
+  command.add_flag("--strict", arguments.strict, "exits 3 on a warning or a skip");
+}
+
+void refuse_unknown(const CLI::App& app) {
+  const std::vector<std::string> unknown = app.remaining(true);
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  for (const std::string& word : unknown) {
+    if (word == "--") continue;
+    std::vector<std::string> choices;
+    if (chosen.empty()) {
+      for (const CLI::App* command : app.get_subcommands(nullptr))
+        choices.push_back(command->get_name());
+    } else {
+      for (const CLI::Option* option : std::as_const(*chosen.front()).get_options()) {
+        if (option->nonpositional()) choices.push_back(option->get_name());
+      }
+    }
+    throw InputError(fmt::format("unknown {} {}; {}", chosen.empty() ? "command" : "argument",
+                                 quote(word), suggest(word.substr(0, word.find('=')), choices)));
+  }
+}
+
+ExitStatus dispatch(int argc, char** argv) {
+  CLI::App app("Tells whether an optimizer is right, and whether its precision is enough.",
+               "optbench");
+  app.allow_extras();
+  app.require_subcommand(0, 1);
+  app.set_version_flag("--version", fmt::format("optbench {}", version()));
+  app.footer("Exit status: 0 all passed, 1 a check failed, 2 bad usage or input, 3 no verdict.");
+  app.get_formatter()->column_width(42);
+
+  RunArguments run_arguments;
+  CLI::App* run_command =
+      app.add_subcommand("run", "runs suites, or the product of the axis flags; quick by default");
+  add_selection(*run_command, run_arguments.request);
+  add_run_options(*run_command, run_arguments);
+  ListArguments list_arguments;
+  CLI::App* list_command =
+      app.add_subcommand("list", "shows the suites and axes, or the cases that run would run");
+  add_selection(*list_command, list_arguments.request);
+  list_command->add_flag("--markdown", list_arguments.markdown,
+                         "prints the axes as a Markdown table");
+  CLI::App* info_command = app.add_subcommand("info", "shows the build, the processor and the GPU");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return ExitStatus::passed;
+  } catch (const CLI::ParseError& error) {
+    throw InputError(error.what());
+  }
+  refuse_unknown(app);
+  if (run_command->parsed()) return run(run_arguments);
+  if (list_command->parsed()) return list(list_arguments);
+  if (info_command->parsed()) return info();
+  std::cerr << app.help();
+  return ExitStatus::bad_input;
+}
+
+}  // namespace
+}  // namespace optbench::cli
+
+int main(int argc, char** argv) {
+  using optbench::suite::ExitStatus;
+  // A reader that stops early, such as head, must not cost the run its report.
+  std::signal(SIGPIPE, SIG_IGN);
+  const auto complain = [](const std::exception& error, ExitStatus status) {
+    std::cerr << "optbench: " << optbench::printable(error.what()) << '\n';
+    return static_cast<int>(status);
+  };
+  try {
+    return static_cast<int>(optbench::cli::dispatch(argc, argv));
+  } catch (const optbench::InputError& error) {
+    return complain(error, ExitStatus::bad_input);
+  } catch (const std::exception& error) {
+    return complain(error, ExitStatus::no_verdict);
+  }
+}
