@@ -1,0 +1,65 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+include(GoogleTest)
+
+# Test code need not be fast, and optimising it would double the build.
+if(NOT OPTBENCH_SANITIZE)
+  add_compile_options(-O0)
+endif()
+
+add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp)
+target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
+
+add_executable(optbench_tests
+  backend/real_targets.cpp core/files_test.cpp core/host_test.cpp kernels/codecs_test.cpp
+  kernels/exact_sum_test.cpp optim/optimizer_test.cpp report/text_test.cpp subject/trace_test.cpp
+  suite/selection_test.cpp verify/adam_bound_test.cpp verify/checks_test.cpp
+  workload/gradients_test.cpp workload/model_test.cpp)
+target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
+set_property(SOURCE subject/trace_test.cpp PROPERTY COMPILE_DEFINITIONS
+             OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+if(OPTBENCH_HAS_CUDA)
+  target_sources(optbench_tests PRIVATE kernels/cuda_conversions_test.cpp)
+  target_link_libraries(optbench_tests PRIVATE CUDA::toolkit)
+  set_property(SOURCE kernels/cuda_conversions_test.cpp PROPERTY COMPILE_OPTIONS -O2)
+endif()
+
+# The CUDA back end and kernels, compiled for the host. It needs no toolkit.
+add_executable(optbench_stand_in_tests
+  backend/stand_in_test.cpp backend/stand_in/fibers.cpp backend/stand_in/kernels.cpp
+  backend/stand_in/runtime.cpp ../lib/backend/cuda_backend.cpp ../lib/backend/cuda_plan.cpp)
+target_include_directories(optbench_stand_in_tests BEFORE PRIVATE backend/stand_in)
+target_compile_definitions(optbench_stand_in_tests PRIVATE OPTBENCH_CUDA_TARGETS="the host")
+target_link_libraries(optbench_stand_in_tests PRIVATE optbench_test_support optbench_optim_objects
+                      optbench_cpu_kernels)
+set_property(SOURCE backend/stand_in/kernels.cpp PROPERTY COMPILE_OPTIONS -Og -fno-strict-aliasing)
+
+set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+gtest_discover_tests(optbench_tests ${discovery} TEST_FILTER "-Full*")
+gtest_discover_tests(optbench_stand_in_tests ${discovery})
+if(OPTBENCH_HAS_CUDA)
+  add_test(NAME EveryFloatAgainstCuda COMMAND optbench_tests --gtest_filter=Full*)
+  set_tests_properties(EveryFloatAgainstCuda PROPERTIES LABELS full)
+endif()
+
+function(add_python_test name)
+  add_test(NAME cli.${name} COMMAND Python3::Interpreter -B -m unittest test_${name}
+           WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
+  set_tests_properties(cli.${name} PROPERTIES ENVIRONMENT OPTBENCH=$<TARGET_FILE:optbench> ${ARGN})
+endfunction()
+
+add_python_test(commands)
+add_python_test(reports)
+add_python_test(docs LABELS suite)
+add_python_test(real_model LABELS full RUN_SERIAL ON)
+
+function(add_suite_test name label)
+  add_test(NAME suite.${name} COMMAND optbench run ${name} --json ${name}.json)
+  set_tests_properties(suite.${name} PROPERTIES LABELS ${label} RUN_SERIAL ON)
+endfunction()
+
+foreach(name quick bitwise precision drift shapes edge-values)
+  add_suite_test(${name} suite)
+endforeach()
+add_suite_test(large full)

@@ -6,7 +6,7 @@
 namespace optbench::kernels::cuda {
 namespace {
 
-constexpr int kWidth = 8;
+constexpr int kNormWidth = 8;
 // Enough to fill any current GPU twice over; each block strides over the chunks.
 constexpr uint32_t kMaxBlocks = 2048;
 
@@ -14,21 +14,21 @@ constexpr uint32_t kMaxBlocks = 2048;
 template <class Visit>
 __device__ __forceinline__ void visit_gradients(const ChunkList& work, uint32_t index,
                                                 Visit visit) {
-  constexpr int kTiles = kChunkLength / (int64_t{kThreads} * kWidth);
+  constexpr int kTiles = kChunkLength / (int64_t{kThreads} * kNormWidth);
   const Chunk chunk = work.chunks[index];
   const TensorWork& tensor = work.tensors[chunk.tensor];
   const Codec codec = tensor.formats.grad;
-  Packet<kWidth> packets[kTiles] = {};
+  Packet<kNormWidth> packets[kTiles] = {};
   OPTBENCH_UNROLL
   for (int tile = 0; tile < kTiles; ++tile) {
     const int64_t first =
-        chunk.index * kChunkLength + (int64_t{tile} * kThreads + threadIdx.x) * kWidth;
-    load_packet(codec, tensor.grad, run_at<kWidth>(first, tensor.length, is_aligned(tensor.grad)),
-                packets[tile]);
+        chunk.index * kChunkLength + (int64_t{tile} * kThreads + threadIdx.x) * kNormWidth;
+    load_packet(codec, tensor.grad,
+                run_at<kNormWidth>(first, tensor.length, is_aligned(tensor.grad)), packets[tile]);
   }
   OPTBENCH_UNROLL
-  for (const Packet<kWidth>& packet : packets) {
-    float values[kWidth];
+  for (const Packet<kNormWidth>& packet : packets) {
+    float values[kNormWidth];
     decode_packet(codec, packet, 1, values);
     OPTBENCH_UNROLL
     for (const float value : values) visit(value);

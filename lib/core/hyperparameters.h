@@ -10,6 +10,8 @@ struct Hyperparameters {
   double eps = 1e-8;
   double weight_decay = 0.01;
   bool decoupled_weight_decay = true;  // AdamW; false adds weight_decay * p to the gradient
+
+  bool operator==(const Hyperparameters&) const = default;
 };
 
 // Throws InputError, naming the field and its range.

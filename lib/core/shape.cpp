@@ -1,6 +1,7 @@
 #include "lib/core/shape.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "lib/core/errors.h"
 

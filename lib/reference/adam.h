@@ -29,9 +29,9 @@ class Adam {
   // Every constant is computed in double, and rounded once.
   Adam(const Hyperparameters& h, int64_t t, float gradient_scale)
       : s(gradient_scale),
-        coupled(!h.decoupled_weight_decay),
+        coupling(h.decoupled_weight_decay ? 0 : 1),
         wd(static_cast<Real>(h.weight_decay)),
-        k(static_cast<Real>(coupled ? 0 : h.lr * h.weight_decay)),
+        k(static_cast<Real>(coupled() ? 0 : h.lr * h.weight_decay)),
         b1(static_cast<Real>(h.beta1)),
         w1(static_cast<Real>(1 - h.beta1)),
         b2(static_cast<Real>(h.beta2)),
@@ -44,7 +44,7 @@ class Adam {
     Result next{};
     const Real scaled = grad * s;
     const Real decayed = scaled + wd * p;
-    next.g = coupled ? decayed : scaled;
+    next.g = coupled() ? decayed : scaled;
     next.m = b1 * m + w1 * next.g;
     next.v = b2 * v + w2 * (next.g * next.g);
     next.root = std::sqrt(next.v);
@@ -54,8 +54,10 @@ class Adam {
     return next;
   }
 
+  bool coupled() const { return coupling > 0; }
+
   Real s;
-  bool coupled;
+  Real coupling;  // not a bool, which would keep GCC from vectorising a loop over this
   Real wd;
   Real k;
   Real b1;

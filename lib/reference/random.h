@@ -21,6 +21,8 @@ enum class Purpose : uint8_t {
   live_rows = 36,
   gradient_kind = 37,
   bursts = 38,
+  signal_radius = 39,
+  signal_angle = 40,
 };
 
 class RandomStream {

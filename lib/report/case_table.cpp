@@ -1,6 +1,7 @@
 #include "lib/report/case_table.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -24,7 +25,7 @@ struct CheckColumn {
   size_t width;
 };
 
-constexpr std::array<CheckColumn, 5> kCheckColumns{{{"reference", "reference", 9},
+constexpr std::array<CheckColumn, 5> kCheckColumns{{{"reference", "ref", 5},
                                                     {"fp32", "fp32", 5},
                                                     {"step", "step", 6},
                                                     {"drift", "drift", 8},
@@ -116,7 +117,8 @@ std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool 
     const std::string value = shown_value(*result.test, *column.axis);
     if (fits_) text += cell(value, column.width) + " ";
     if (result.test->values.at(column.axis->name) != column.axis->fallback) {
-      settings.push_back(fmt::format("{}={}", column.axis->label, value));
+      settings.push_back(fmt::format("{}={}", column.axis->label,
+                                     cell(value, std::min(value.size(), kWidestValue))));
     }
   }
   for (const CheckColumn& column : kCheckColumns)

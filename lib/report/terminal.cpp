@@ -1,6 +1,7 @@
 #include "lib/report/terminal.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -139,8 +140,8 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   }
   const std::string_view legend = results.empty()
                                       ? ""
-                                      : "step: worst error over its bound. drift: update error "
-                                        "against FP32. !: over the limit.\n";
+                                      : "ref, fp32: bit for bit. step: worst error / bound. drift: "
+                                        "update error. !: over the limit.\n";
   return std::string(legend) + dropped_text(selection) + expected.section("Expected failures") +
          skips.section("Skipped") + warnings.section("Warnings") + failures +
          verdict_text(results, exit_status);

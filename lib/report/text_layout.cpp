@@ -1,6 +1,7 @@
 #include "lib/report/text_layout.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

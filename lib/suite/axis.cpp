@@ -1,6 +1,7 @@
 #include "lib/suite/axis.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <filesystem>

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "lib/backend/cpu_backend.h"
 #include "lib/core/errors.h"
@@ -110,6 +111,7 @@ std::vector<Axis> workload_axes() {
                                        {"decaying", GradientPattern::decaying},
                                        {"sparse", GradientPattern::sparse},
                                        {"spiky", GradientPattern::spiky},
+                                       {"noise", GradientPattern::noise},
                                        {"zeros", GradientPattern::zeros},
                                        {"subnormal", GradientPattern::subnormal},
                                        {"ties", GradientPattern::ties},

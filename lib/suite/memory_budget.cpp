@@ -1,6 +1,7 @@
 #include "lib/suite/memory_budget.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"

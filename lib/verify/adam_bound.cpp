@@ -56,7 +56,8 @@ OPTBENCH_VECTORISED void estimate_all(const reference::Adam<double> adam, const 
                                       const float* v, TileEstimates* __restrict out) {
   const double u = t.rounding;
   const double tiny = t.underflow;
-  const double l2 = adam.coupled ? adam.wd : 0;
+  const double l2 = adam.coupled() ? adam.wd : 0;
+  const double least_eps = std::max(adam.eps * (1 - 4 * u) - tiny, 0.0);
   for (size_t i = 0; i < grad.size(); ++i) {
     const reference::Adam<double>::Result next = adam(grad[i], p[i], m[i], v[i]);
     const double old_p = std::fabs(p[i]);
@@ -72,10 +73,10 @@ OPTBENCH_VECTORISED void estimate_all(const reference::Adam<double> adam, const 
 
     // The root is concave, so it moves further down than up; near zero, sqrt(e) <= root + gap.
     const double gap = std::sqrt(std::fabs(next.v - v_error));
-    const double root_error = next.v >= v_error ? next.root - gap : next.root + gap;
+    const double root_error = next.root - std::copysign(gap, next.v - v_error);
     const double d_error = adam.c * (root_error + (next.root + root_error) * t.denominator) +
                            u * (3 * adam.eps + next.d) + 3 * tiny;
-    const double least_d = std::max(std::max(next.d - d_error, adam.eps * (1 - 4 * u) - tiny), 0.0);
+    const double least_d = std::max(next.d - d_error, least_eps);
     const double ratio = std::fabs(next.ratio);
     const double update_error =
         (adam.a * (m_error + ratio * d_error) + tiny * (1 + adam.a)) / least_d;

@@ -1,13 +1,14 @@
 #include "lib/verify/drift_check.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "lib/core/text.h"
-#include "lib/verify/mismatches.h"
+#include "lib/core/vectorised.h"
 
 namespace optbench::verify {
 namespace {
@@ -15,9 +16,9 @@ namespace {
 constexpr int64_t kSampledSteps = 20;
 // An error that grew by more than this over the second half of the run has not settled.
 constexpr double kStillRising = 1.25;
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Over all sampled steps, but for the magnitudes, which are the latest.
+// Over all steps, but for the magnitudes, which are the latest.
 struct StateSums {
   int64_t updates = 0;
   int64_t stalled = 0;
@@ -75,20 +76,26 @@ struct WorstElement {
   float actual = 0;
 };
 
-void count_causes(std::span<const float> before, std::span<const float> unrounded,
-                  std::span<const float> after, StateSums& sums) {
-  sums.updates += std::ssize(before);
+OPTBENCH_VECTORISED void count_causes(std::span<const float> before,
+                                      std::span<const float> unrounded,
+                                      std::span<const float> after, StateSums& sums) {
+  int stalled = 0;
+  int underflowed = 0;
+  int saturated = 0;
   for (size_t i = 0; i < before.size(); ++i) {
     const float wanted = std::fabs(unrounded[i] - before[i]);
-    const bool underflowed = after[i] == 0 && unrounded[i] != 0;
-    const bool saturated = std::isinf(after[i]) || std::isinf(unrounded[i]);
-    sums.underflowed += underflowed ? 1 : 0;
-    sums.saturated += saturated ? 1 : 0;
-    sums.stalled +=
-        !underflowed && !saturated && wanted > 0 && std::fabs(unrounded[i] - after[i]) >= wanted
-            ? 1
-            : 0;
+    const float missed = std::fabs(unrounded[i] - after[i]);
+    const float stored = std::fabs(after[i]);
+    const int overflows = std::max(stored, std::fabs(unrounded[i])) == kInfinity ? 1 : 0;
+    const int vanishes = (stored == 0 ? 1 : 0) & (missed > 0 ? 1 : 0);
+    saturated += overflows;
+    underflowed += vanishes;
+    stalled += (wanted > 0 ? 1 : 0) & (missed >= wanted ? 1 : 0) & ~(overflows | vanishes);
   }
+  sums.updates += std::ssize(before);
+  sums.stalled += stalled;
+  sums.underflowed += underflowed;
+  sums.saturated += saturated;
 }
 
 void sum_magnitudes(std::span<const float> values, std::span<const float> fp32, StateSums& sums) {
@@ -100,23 +107,27 @@ void sum_magnitudes(std::span<const float> values, std::span<const float> fp32, 
   }
 }
 
-// The causes that reach 1%, as "exp_avg_sq: 64% stalled, bias +41%".
+// The causes that matter, as "exp_avg_sq: 64% stalled, bias +41%".
 std::string describe(const DriftMetrics& metrics) {
   std::vector<std::string> states;
   for (const Slot slot : kSlots) {
     const Causes causes = metrics.causes[slot].value_or(Causes{});
     std::vector<std::string> parts;
-    for (const auto& [share, name] : {std::pair{causes.stalled, "stalled"},
-                                      {causes.underflowed, "underflowed"},
-                                      {causes.saturated, "saturated"}}) {
-      if (share >= 0.01) parts.push_back(fmt::format("{:.0f}% {}", 100 * share, name));
-    }
+    const auto mention = [&](double share, double least, const char* name) {
+      if (share > least)
+        parts.push_back(fmt::format("{:.{}g}% {}", 100 * share, share < 0.1 ? 2 : 3, name));
+    };
+    mention(causes.stalled, 0.01, "stalled");
+    // One second moment lost to underflow is enough to throw its weight far.
+    mention(causes.underflowed, slot == Slot::exp_avg_sq ? 0 : 0.01, "underflowed");
+    mention(causes.saturated, 0, "saturated");
     if (std::fabs(causes.bias) >= 0.01)
       parts.push_back(fmt::format("bias {:+.0f}%", 100 * causes.bias));
     if (!parts.empty())
       states.push_back(fmt::format("{}: {}", name_of(slot), fmt::join(parts, ", ")));
   }
-  return states.empty() ? "no single cause reaches 1%" : fmt::format("{}", fmt::join(states, "; "));
+  return states.empty() ? "nothing stalled, underflowed or saturated much"
+                        : fmt::format("{}", fmt::join(states, "; "));
 }
 
 class DriftCheck final : public Check {
@@ -150,12 +161,14 @@ class DriftCheck final : public Check {
       std::copy(slice.initial_weights.begin(), slice.initial_weights.end(),
                 part(fp32_start_, slice).begin());
     }
-    if (!sampling_) return;
-    compare_updates(slice, weight);
     Sums& sums = sums_[slice.index];
-    for (const Slot slot : {Slot::exp_avg, Slot::exp_avg_sq}) {
-      sum_magnitudes(slice.after[slot], run_.state(slice, slot), sums.states[slot]);
+    if (sampling_) {
+      compare_updates(slice, weight);
+      for (const Slot slot : {Slot::exp_avg, Slot::exp_avg_sq}) {
+        sum_magnitudes(slice.after[slot], run_.state(slice, slot), sums.states[slot]);
+      }
     }
+    // Causes are counted at every step: a few underflows in the first ones can do all the harm.
     if (header.skipped) return;
     reference::StoredState& unrounded = unrounded_[slice.thread];
     unrounded.assign(slice.tensor->storage, slice.before);

@@ -41,7 +41,7 @@ struct CheckResult {
 // The only way to a pass: something was compared, and value <= limit, which NaN is not.
 CheckResult judge(std::string name, std::string kind, double value, double limit, int64_t compared);
 
-// Shares of the sampled updates of one state.
+// Shares of all the updates of one state.
 struct Causes {
   double stalled = 0;      // the stored value got no nearer to the new one
   double underflowed = 0;  // a value that is not zero was stored as zero

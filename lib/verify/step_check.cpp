@@ -192,8 +192,8 @@ class TileJudge {
     if (tally_.decay_seen) return;
     const reference::Adam<double>& adam = bound_.exact();
     tally_.decay_seen =
-        (adam.coupled ? count_visible(adam.w1 * adam.wd, before, tally_.tile.exp_avg)
-                      : count_visible(adam.k, before, tally_.tile.weight)) > 0;
+        (adam.coupled() ? count_visible(adam.w1 * adam.wd, before, tally_.tile.exp_avg)
+                        : count_visible(adam.k, before, tally_.tile.weight)) > 0;
   }
 
   const StepHeader& header_;

@@ -44,6 +44,25 @@ Model lenet() {
   return model;
 }
 
+Model ragged() {
+  Model model{{{"empty", {0, 5}}, {"scalar", {}}, {"cube", {3, 5, 7}}}};
+  // Either side of each vector width, block size and length into which a back end cuts a tensor.
+  for (const int64_t edge : {1, 4, 8, 16, 32, 64, 128, 256, 512, 4096, 8192, 32768}) {
+    for (const int64_t length : {edge - 1, edge, edge + 1}) {
+      model.tensors.push_back({fmt::format("flat{}", length), {length}, true});
+    }
+  }
+  return model;
+}
+
+Model many_tensors() {
+  Model model;
+  for (int64_t index = 0; index < 12'500; ++index) {
+    add_linear(model, fmt::format("layers.{}", index), 1 + index % 7, 5, true);
+  }
+  return model;
+}
+
 Model llama3(int64_t hidden, int64_t layers, int64_t feed_forward) {
   return llama_model({.vocabulary = 128256,
                       .hidden = hidden,
@@ -58,7 +77,7 @@ struct BuiltIn {
   Model (*make)();
 };
 
-constexpr std::array<BuiltIn, 7> kBuiltIns{{
+constexpr std::array<BuiltIn, 9> kBuiltIns{{
     {"tiny",
      [] {
        return gpt2_model({.vocabulary = 136,
@@ -100,6 +119,8 @@ constexpr std::array<BuiltIn, 7> kBuiltIns{{
                            .key_width = 1024,
                            .experts = 8});
      }},
+    {"ragged", &ragged},
+    {"many", &many_tensors},
 }};
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numbers>
 #include <vector>
@@ -16,6 +17,8 @@ namespace {
 using reference::Purpose;
 using reference::RandomStream;
 
+// Each element keeps a mean of its own, this share of the noise, so that weights go somewhere.
+constexpr float kSignal = 0.3F;
 constexpr float kWideSigma = 2;
 constexpr float kWideGain = 0.018315639F;  // exp(-sigma^2): the scales' root mean square, inverted
 constexpr float kLogOfDecay = 3.4011974F;  // ln 30
@@ -85,6 +88,8 @@ void Gradients::fill(int64_t iteration, size_t tensor, int64_t first,
       return change_each(request, [](float value, uint32_t bits) {
         return bits % kBurstElementOdds == 0 ? value * kBurstGain : value;
       });
+    case GradientPattern::noise:
+      return fill_noise(request, 1);
     case GradientPattern::zeros:
       return change_each(request,
                          [](float, uint32_t bits) { return bits % 2 == 0 ? 0.0F : -0.0F; });
@@ -109,6 +114,17 @@ void Gradients::fill(int64_t iteration, size_t tensor, int64_t first,
 }
 
 void Gradients::fill_gaussian(const Request& request, float gain) const {
+  const float noise_gain = gain / std::sqrt(1 + kSignal * kSignal);
+  fill_noise(request, noise_gain);
+  std::vector<float> means(request.values.size());
+  fill_normal(RandomStream(seed_, Purpose::signal_radius, request.tensor, 0),
+              RandomStream(seed_, Purpose::signal_angle, request.tensor, 0), request.first,
+              deviation_ * noise_gain * kSignal, means);
+  std::transform(means.begin(), means.end(), request.values.begin(), request.values.begin(),
+                 std::plus());
+}
+
+void Gradients::fill_noise(const Request& request, float gain) const {
   fill_normal(RandomStream(seed_, Purpose::gradient_radius, request.tensor, request.iteration),
               RandomStream(seed_, Purpose::gradient_angle, request.tensor, request.iteration),
               request.first, deviation_ * gain, request.values);

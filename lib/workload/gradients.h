@@ -15,6 +15,7 @@ enum class GradientPattern : uint8_t {
   decaying,
   sparse,
   spiky,
+  noise,
   zeros,
   subnormal,
   ties,
@@ -34,6 +35,7 @@ class Gradients {
   struct Request;
 
   void fill_gaussian(const Request& request, float gain) const;
+  void fill_noise(const Request& request, float gain) const;
   void spread_widely(const Request& request) const;
   void thin_out(const Request& request) const;
   void poison(const Request& request) const;

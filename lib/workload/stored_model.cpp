@@ -1,6 +1,7 @@
 #include "lib/workload/stored_model.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>

@@ -1,0 +1,91 @@
+// A GPU step against a device-to-device copy of as many bytes, in turns, timed with events.
+#include <benchmark/benchmark.h>
+
+#include <iostream>
+
+#include "benchmarks/step_cases.h"
+#include "lib/backend/cuda_backend.h"
+#include "lib/backend/cuda_calls.h"
+
+namespace optbench::benchmarks {
+namespace {
+
+using backend::check_cuda;
+
+constexpr int kRounds = 101;
+
+class Event {
+ public:
+  Event() { check_cuda(cudaEventCreate(&event_), "create an event"); }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() { cudaEventDestroy(event_); }
+
+  void record() { check_cuda(cudaEventRecord(event_, nullptr), "record an event"); }
+
+  double seconds_since(const Event& start) const {
+    float milliseconds = 0;
+    check_cuda(cudaEventSynchronize(event_), "wait for an event");
+    check_cuda(cudaEventElapsedTime(&milliseconds, start.event_, event_), "read an event");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
+
+void time_step(benchmark::State& state, const StepCase& step) {
+  const std::shared_ptr<backend::Backend> gpu = backend::make_cuda_backend();
+  Gpt2Step model(gpu, step);
+  const double traffic = bytes_per_element(step) * static_cast<double>(model.elements());
+  const auto half = static_cast<size_t>(traffic / 2);
+  const Memory from = gpu->allocate(half);
+  const Memory to = gpu->allocate(half);
+  const auto copy = [&] {
+    check_cuda(cudaMemcpyAsync(to.get(), from.get(), half, cudaMemcpyDeviceToDevice, nullptr),
+               "copy memory");
+  };
+  Event start;
+  Event copied;
+  Event stepped;
+  std::vector<double> fractions;
+  std::vector<double> limits;
+  while (state.KeepRunning()) {
+    copy();  // keeps the GPU busy while the rest is queued, so that no launch latency is timed
+    start.record();
+    copy();
+    copied.record();
+    model.optimizer().step();
+    stepped.record();
+    const double seconds = stepped.seconds_since(copied);
+    limits.push_back(copied.seconds_since(start));
+    fractions.push_back(limits.back() / seconds);
+    state.SetIterationTime(seconds);
+  }
+  state.counters["roofline_fraction"] = quantile(fractions, 0.5);
+  state.counters["lower_quartile"] = quantile(fractions, 0.25);
+  state.counters["upper_quartile"] = quantile(fractions, 0.75);
+  state.counters["roofline_GB/s"] = traffic / quantile(limits, 0.5) / 1e9;
+}
+
+}  // namespace
+}  // namespace optbench::benchmarks
+
+int main(int argc, char** argv) {
+  using namespace optbench;
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  try {
+    benchmark::AddCustomContext("gpu", backend::make_cuda_backend()->describe().device);
+    for (const benchmarks::StepCase& step : benchmarks::step_cases()) {
+      benchmark::RegisterBenchmark(step.name.c_str(), &benchmarks::time_step, step)
+          ->Iterations(benchmarks::kRounds)
+          ->UseManualTime()
+          ->Unit(benchmark::kMillisecond);
+    }
+    return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 3;
+  }
+}

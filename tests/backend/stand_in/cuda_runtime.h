@@ -1,0 +1,138 @@
+// Just enough of CUDA to compile the kernels and their launches as host C++, for tests. It is not a
+// GPU: it shows that the indexing, barriers, shuffles and stream order are right, and nothing about
+// nvcc's code or speed.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <vector>
+
+// The names are CUDA's.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+#define CUDART_VERSION 0
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+// Blocks run one after another, so each also inherits the last one's leftovers.
+#define __shared__ static
+
+struct dim3 {
+  dim3(uint32_t length = 1) : x(length) {}  // NOLINT(google-explicit-constructor)
+  uint32_t x;
+};
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+inline dim3 threadIdx;
+inline dim3 blockIdx;
+inline dim3 gridDim;
+
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidValue,
+  cudaErrorMemoryAllocation,
+  cudaErrorInsufficientDriver
+};
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+inline constexpr unsigned cudaEventDisableTiming = 2;
+
+using cudaStream_t = struct CUstream_st*;
+using cudaEvent_t = struct CUevent_st*;
+
+struct cudaFuncAttributes {};
+
+struct cudaDeviceProp {
+  const char* name;
+  int major;
+  int minor;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim;
+  dim3 blockDim;
+  cudaStream_t stream;
+};
+
+namespace optbench::stand_in {
+
+// Work waits in a queue until the host synchronises, so a missing wait reads stale data.
+cudaError_t queue_kernel(const cudaLaunchConfig_t& config, std::function<void()> thread);
+void sync_block();
+uint64_t exchange_in_warp(uint32_t mask, uint64_t value, int lane_xor);
+
+// "launch", "wait", and each NVTX range's name and "end", in the order of the calls.
+std::vector<std::string>& call_log();
+
+}  // namespace optbench::stand_in
+
+cudaError_t cudaGetLastError();
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total);
+cudaError_t cudaMalloc(void** data, size_t bytes);
+cudaError_t cudaFree(void* data);
+cudaError_t cudaMallocHost(void** data, size_t bytes);
+cudaError_t cudaFreeHost(void* data);
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, Kernel* /*kernel*/) {
+  return cudaSuccess;
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  return optbench::stand_in::queue_kernel(*config, [=] { kernel(arguments...); });
+}
+
+inline void __syncthreads() { optbench::stand_in::sync_block(); }
+inline int __ffs(int value) { return __builtin_ffs(value); }
+
+template <class T>
+T __shfl_xor_sync(uint32_t mask, T value, int lane_xor) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = optbench::stand_in::exchange_in_warp(mask, bits, lane_xor);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// UndefinedBehaviorSanitizer turns a misaligned access, which would fault on a GPU, into a failure.
+template <class T>
+T __ldca(const T* address) {
+  return *address;
+}
+
+template <class T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
+// Threads switch only at barriers and shuffles, so plain operations are atomic.
+template <class T>
+void atomicAdd(T* address, T value) {
+  *address += value;
+}
+
+inline void atomicMax(uint32_t* address, uint32_t value) {
+  *address = value > *address ? value : *address;
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

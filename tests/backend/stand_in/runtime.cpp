@@ -1,0 +1,170 @@
+// Device memory and one stream. Fresh memory holds NaNs, and under AddressSanitizer the host cannot
+// touch it outside a kernel or a copy.
+#include <cuda_runtime.h>
+#include <sanitizer/asan_interface.h>
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <new>
+
+#include "tests/backend/stand_in/fibers.h"
+
+struct CUevent_st {};  // NOLINT(readability-identifier-naming)
+
+namespace optbench::stand_in {
+namespace {
+
+constexpr size_t kDeviceBytes = size_t{1} << 30;
+constexpr std::align_val_t kAlignment{256};
+
+class Device {
+ public:
+  static Device& instance() {
+    static Device device;
+    return device;
+  }
+
+  void* allocate(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    void* data = std::memset(::operator new(bytes, kAlignment), 0xFF, bytes);
+    ASAN_POISON_MEMORY_REGION(data, bytes);
+    allocations_[static_cast<const std::byte*>(data)] = bytes;
+    return data;
+  }
+
+  void release(void* data) {
+    drain();
+    const std::lock_guard lock(mutex_);
+    allocations_.erase(static_cast<const std::byte*>(data));
+    ::operator delete(data, kAlignment);
+  }
+
+  bool owns(const void* data, size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto* first = static_cast<const std::byte*>(data);
+    auto after = allocations_.upper_bound(first);
+    if (after-- == allocations_.begin()) return false;
+    return first + bytes <= after->first + after->second;
+  }
+
+  cudaError_t queue(std::function<void()> work) {
+    const std::lock_guard lock(mutex_);
+    queue_.push_back(std::move(work));
+    return cudaSuccess;
+  }
+
+  cudaError_t drain() {
+    const std::lock_guard lock(mutex_);
+    call_log().emplace_back("wait");
+    for (const auto& [data, bytes] : allocations_) ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+    for (; !queue_.empty(); queue_.pop_front()) queue_.front()();
+    for (const auto& [data, bytes] : allocations_) ASAN_POISON_MEMORY_REGION(data, bytes);
+    return cudaSuccess;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const std::byte*, size_t> allocations_;
+  std::deque<std::function<void()>> queue_;
+};
+
+}  // namespace
+
+std::vector<std::string>& call_log() {
+  static std::vector<std::string> log;
+  return log;
+}
+
+cudaError_t queue_kernel(const cudaLaunchConfig_t& config, std::function<void()> thread) {
+  if (config.gridDim.x == 0 || config.blockDim.x == 0 || config.blockDim.x > 1024)
+    return cudaErrorInvalidValue;
+  call_log().emplace_back("launch");
+  return Device::instance().queue([config, thread = std::move(thread)] {
+    run_grid(config.gridDim.x, config.blockDim.x, thread);
+  });
+}
+
+}  // namespace optbench::stand_in
+
+using optbench::stand_in::Device;
+using optbench::stand_in::kDeviceBytes;
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorMemoryAllocation ? "out of memory" : "invalid argument";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidValue; }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+  *properties = {"host stand-in, not a GPU", 0, 0};
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = kDeviceBytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  if (bytes > kDeviceBytes) return cudaErrorMemoryAllocation;
+  *data = Device::instance().allocate(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* data) {
+  Device::instance().release(data);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocHost(void** data, size_t bytes) {
+  *data = std::memset(::operator new(bytes), 0xFF, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* data) {
+  ::operator delete(data);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t /*stream*/) {
+  if (!Device::instance().owns(data, bytes)) return cudaErrorInvalidValue;
+  return Device::instance().queue([=] { std::memset(data, value, bytes); });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t /*stream*/) {
+  const bool upward = kind == cudaMemcpyHostToDevice;
+  if (Device::instance().owns(to, bytes) != upward ||
+      Device::instance().owns(from, bytes) == upward)
+    return cudaErrorInvalidValue;
+  return Device::instance().queue([=] { std::memcpy(to, from, bytes); });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return Device::instance().drain(); }
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t /*event*/, cudaStream_t /*stream*/) { return cudaSuccess; }
+
+cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { return Device::instance().drain(); }

@@ -1,0 +1,101 @@
+// The CUDA back end on the host stand-in: the order of its calls, and that the stand-in catches the
+// faults that it is there to catch.
+#include <cuda_runtime.h>
+#include <gmock/gmock.h>
+
+#include "kernels/cuda/grid.cuh"
+#include "lib/backend/cuda_backend.h"
+#include "tests/backend/targets.h"
+#include "tests/support/device_model.h"
+#include "tests/support/refusal.h"
+
+namespace optbench::test {
+
+std::vector<Target> targets() {
+  return {{"stand_in", [] { return backend::make_cuda_backend(); }}};
+}
+
+namespace {
+
+using stand_in::call_log;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+DeviceModel small_tensors(int count) {
+  DeviceModel model(backend::make_cuda_backend());
+  for (int i = 0; i < count; ++i) model.add({1, 2, 3}, {1, 1, 1}, DType::bf16);
+  return model;
+}
+
+TEST(CudaBackend, QueuesAStepOfManyTensorsAsOneUpdateWithoutWaiting) {
+  const DeviceModel model = small_tensors(50);
+  optim::Optimizer optimizer = model.optimizer({}, {.formats = {}, .max_grad_norm = 1});
+  call_log().clear();
+  optimizer.step();
+  EXPECT_THAT(call_log(), ElementsAre("optbench step", "optbench norm", "launch", "launch",
+                                      "launch", "end", "optbench update", "launch", "end", "end"));
+  EXPECT_EQ(optimizer.last_step().grad_norm, std::sqrt(150.0F));
+}
+
+TEST(CudaBackend, TakesASecondPassOnlyForPerTensorScales) {
+  const DeviceModel model = small_tensors(2);
+  const auto launches = [&](int block) {
+    optim::Optimizer optimizer = model.optimizer(
+        {}, {.formats = {.exp_avg = DType::fp8, .block = block}, .skip_non_finite = false});
+    call_log().clear();
+    optimizer.step();
+    return std::count(call_log().begin(), call_log().end(), "launch");
+  };
+  EXPECT_EQ(launches(kPerTensor), launches(128) + 1);
+}
+
+TEST(CudaBackend, SumsTheNormOfMoreChunksThanItHasBlocks) {
+  const DeviceModel model = small_tensors(2100);
+  optim::Optimizer optimizer = model.optimizer();
+  optimizer.step();
+  EXPECT_EQ(optimizer.last_step().grad_norm, std::sqrt(6300.0F));
+}
+
+TEST(CudaBackend, NamesWhatFailed) {
+  EXPECT_THAT(
+      refusal<ResourceError>([] { backend::make_cuda_backend()->allocate(size_t{2} << 30); }),
+      HasSubstr("allocate 2.0 GiB: out of memory"));
+  EXPECT_THAT(refusal<ResourceError>([] { backend::make_cuda_backend({.device = 3}); }),
+              HasSubstr("no device 3"));
+}
+
+void run_one_block(void (*kernel)()) {
+  kernels::cuda::launch(kernel, 1, 64, nullptr);
+  cudaStreamSynchronize(nullptr);
+}
+
+TEST(StandInDeathTest, CatchesABarrierOrShuffleThatSomeThreadsMiss) {
+  EXPECT_DEATH(run_one_block([] {
+                 if (threadIdx.x < 63) __syncthreads();
+               }),
+               "never reach");
+  EXPECT_DEATH(run_one_block([] {
+                 if (threadIdx.x > 0) kernels::cuda::sum_over_warp(1);
+               }),
+               "never reach");
+}
+
+TEST(StandIn, PoisonsFreshMemoryAndDefersCopies) {
+  void* device = nullptr;
+  ASSERT_EQ(cudaMalloc(&device, sizeof(float)), cudaSuccess);
+  float value = 0;
+  EXPECT_EQ(cudaMemcpyAsync(&value, device, sizeof value + 1, cudaMemcpyDeviceToHost, nullptr),
+            cudaErrorInvalidValue);
+  ASSERT_EQ(cudaMemcpyAsync(&value, device, sizeof value, cudaMemcpyDeviceToHost, nullptr),
+            cudaSuccess);
+  EXPECT_EQ(value, 0);
+  cudaStreamSynchronize(nullptr);
+  EXPECT_TRUE(std::isnan(value));
+#if defined(__SANITIZE_ADDRESS__)
+  EXPECT_DEATH(*static_cast<volatile char*>(device) = 0, "AddressSanitizer");
+#endif
+  cudaFree(device);
+}
+
+}  // namespace
+}  // namespace optbench::test

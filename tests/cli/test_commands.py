@@ -1,0 +1,88 @@
+"""Arguments, exit statuses and what a person sees."""
+
+import json
+
+from harness import SMALL, CommandTest, safetensors_bytes
+
+
+class Commands(CommandTest):
+    def test_a_pass_prints_a_table_and_saves_a_report(self):
+        text = self.optbench("run", *SMALL, "--moment-dtype", "fp32,bf16").stdout
+        self.assertRegex(text, r"2 pass +bf16 bf16 equal")
+        self.assertIn("PASS: 2 pass", text)
+        self.assertIn("Tested: optbench on cpu", text)
+        self.assertNotIn("\x1b", text)
+        self.assertLessEqual(max(len(line) for line in text.splitlines()), 100)
+        saved = json.loads((self.folder / "results/latest.json").read_text())
+        self.assertEqual(saved["summary"]["pass"], 2)
+
+    def test_a_failure_exits_1_and_says_where_and_how_to_repeat_it(self):
+        text = self.optbench("run", *SMALL, "--moment-dtype=fp8", "--grads=wide", status=1).stdout
+        self.assertRegex(text, r"exp_avg_sq: [^;]*underflowed")
+        self.assertRegex(text, r"step 3, rank 0, master of weight\[\d+\]")
+        self.assertRegex(text, r"expected \S+ \(0x[0-9a-f]{8}\), got \S+ \(0x[0-9a-f]{8}\)")
+        self.assertIn("repro: optbench run ", text)
+
+    def test_bad_usage_exits_2_with_the_choices_and_writes_nothing(self):
+        for arguments, expected in [
+            ((), "Subcommands"),
+            (("rnu",), "run, list, info"),
+            (("run", "--moment-dtyp", "bf16"), "did you mean '--moment-dtype'"),
+            (("run", "--lr"), "--lr"),
+            (("run", "--isa", "z80"), "scalar"),
+            (("run", "--trace-steps", "1"), "--trace"),
+            (("run", "--params-dtype", "fp16", "--main-params-dtype", "remainder"), "needs bf16"),
+            (("list", "nothing"), "quick, bitwise"),
+            (("info", "extra"), "unknown argument 'extra'"),
+        ]:
+            with self.subTest(arguments):
+                self.assertIn(expected, self.optbench(*arguments, status=2).stderr)
+        self.assertEqual(list(self.folder.iterdir()), [])
+
+    def test_no_verdict_exits_3(self):
+        self.assertIn("no case ran", self.optbench("run", "--filter", "none", status=3).stdout)
+        self.assertIn("TiB", self.optbench("run", "--model", "llama3-70b", status=3).stdout)
+        missing = self.shell("CUDA_VISIBLE_DEVICES= optbench run --backend cuda", status=3)
+        self.assertIn("cannot use CUDA", missing.stdout)
+
+    def test_strict_turns_a_warning_into_no_verdict(self):
+        self.optbench("run", *SMALL, "--strict")
+        self.optbench("run", *SMALL, "--lr", "1e-7")
+        self.optbench("run", *SMALL, "--lr", "1e-7", "--strict", status=3)
+
+    def test_list_shows_what_run_runs(self):
+        self.assertRegex(self.optbench("list").stdout, r"(?s)edge-values.*--state-block")
+        selection = ("quick", "--steps", "2", "--filter", "*bf16*")
+        ids = [case["id"] for case in self.report(*selection)["cases"]]
+        self.assertEqual(self.optbench("list", *selection).stdout.splitlines(), ids)
+        self.assertEqual(len(ids), 3)
+
+    def test_every_isa_and_thread_count_gives_one_digest(self):
+        info = dict(line.split(None, 1) for line in self.optbench("info").stdout.splitlines())
+        isas = info["isa"].split(", ")
+        cases = self.report(
+            *("--model", "70001+33", "--steps", "2", "--clip-grad", "0.25", "--max-drift", "1"),
+            *("--moment-dtype", "fp32,fp8", "--rounding", "stochastic"),
+            *("--isa", ",".join(isas), "--threads", "1,2,5"),
+        )["cases"]
+        self.assertEqual(len(cases), 2 * len(isas) * 3)
+        self.assertEqual({case["tested"]["isa"] for case in cases}, set(isas))
+        outcomes = {(case["digest"], case["metrics"]["update_error"]) for case in cases}
+        self.assertEqual(len(outcomes), 2)
+
+    def test_names_stay_text_and_repro_repeats_the_case(self):
+        name = "it's a $(model), \\ \x1b[31m é.safetensors"
+        (self.folder / name).write_bytes(safetensors_bytes({"\x1b[2Jw": [0.5, -0.25, 0.125]}))
+        arguments = ("--model", name, "--moment-dtype", "bf16", "--max-drift", "0", "--steps", "9")
+        text = self.optbench("run", *arguments, status=1).stdout
+        self.assertNotIn("\x1b", text)
+        self.assertIn("\\x1b[2Jw", text)
+        (case,) = self.report(*arguments, status=1)["cases"]
+        (again,) = json.loads(self.shell(case["repro"] + " --json -", status=1).stdout)["cases"]
+        self.assertEqual((again["config"], again["digest"]), (case["config"], case["digest"]))
+
+    def test_several_cases_each_get_a_trace_folder(self):
+        cases = self.report(*SMALL, "--seed", "1,2", "--trace", "t", "--trace-steps", "2")["cases"]
+        self.assertEqual([case["trace"] for case in cases], ["t/case-0001", "t/case-0002"])
+        files = [path.name for path in (self.folder / "t/case-0002").iterdir()]
+        self.assertEqual(files, ["step-000002.safetensors"])

@@ -1,0 +1,142 @@
+#include "lib/optim/optimizer.h"
+
+#include <gmock/gmock.h>
+
+#include <cfenv>
+#include <cmath>
+
+#include "lib/backend/cpu_backend.h"
+#include "tests/support/device_model.h"
+#include "tests/support/refusal.h"
+
+namespace optbench::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::FloatNear;
+using testing::HasSubstr;
+
+class Optimizer : public testing::Test {
+ protected:
+  DeviceModel model_{backend::make_cpu_backend({.threads = 1, .isa = {}})};
+};
+
+TEST_F(Optimizer, FirstStepMovesEachWeightByTheLearningRateAndItsDecay) {
+  model_.add({1, -2}, {3, -4});
+  optim::Optimizer optimizer =
+      model_.optimizer({.lr = 0.1, .weight_decay = 0.5}, {.formats = {}, .max_grad_norm = 1});
+  optimizer.step(2);
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param),
+              ElementsAre(FloatNear(0.85F, 1e-6F), FloatNear(-1.8F, 1e-6F)));
+  EXPECT_THAT(state_of(optimizer, 0, Slot::exp_avg),
+              ElementsAre(FloatNear(0.06F, 1e-7F), FloatNear(-0.08F, 1e-7F)));
+  EXPECT_EQ(optimizer.last_step().grad_norm, 2.5F);
+  EXPECT_NEAR(optimizer.last_step().grad_scale, 0.2, 1e-6);
+}
+
+TEST_F(Optimizer, AChangedGroupAppliesToTheNextStep) {
+  model_.add({1}, {1});
+  optim::Optimizer optimizer = model_.optimizer();
+  optimizer.groups()[0].lr = 0;
+  optimizer.step();
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(1));
+  optimizer.groups()[0].beta1 = 1;
+  EXPECT_THAT(refusal([&] { optimizer.step(); }), HasSubstr("beta1"));
+  EXPECT_EQ(optimizer.applied_steps(), 1);
+}
+
+TEST_F(Optimizer, WithNoNormPassItReportsNoNorm) {
+  model_.add({1}, {std::nanf("")});
+  optim::Optimizer optimizer = model_.optimizer({}, {.formats = {}, .skip_non_finite = false});
+  optimizer.step();
+  EXPECT_TRUE(optimizer.last_step().applied);
+  EXPECT_FALSE(optimizer.last_step().grad_norm.has_value());
+}
+
+TEST_F(Optimizer, TheParameterAndItsMasterChangeTogether) {
+  for (const MasterFormat master : {MasterFormat::fp32, MasterFormat::remainder}) {
+    DeviceModel model(backend::make_cpu_backend());
+    model.add({1}, {0}, DType::bf16);
+    optim::Optimizer optimizer = model.optimizer({}, {.formats = {.master = master}});
+    const float tie = 1 + 0x1p-8F;
+    optimizer.write_state(0, Slot::master, std::vector{tie});
+    EXPECT_THAT(state_of(optimizer, 0, Slot::master), ElementsAre(tie));
+    EXPECT_THAT(state_of(optimizer, 0, Slot::param),
+                ElementsAre(master == MasterFormat::fp32 ? 1 : 1 + 0x1p-7F));
+    optimizer.write_state(0, Slot::param, std::vector{3.001F});
+    EXPECT_THAT(state_of(optimizer, 0, Slot::master), ElementsAre(3));
+  }
+}
+
+TEST_F(Optimizer, AllocatesOnlyTheStateOfItsFormats) {
+  model_.add(std::vector<float>(4096), std::vector<float>(4096), DType::bf16);
+  const auto bytes = [&](const StateFormats& formats) {
+    return model_.optimizer({}, {.formats = formats}).state_bytes();
+  };
+  EXPECT_EQ(bytes({}), 4096 * 12);
+  EXPECT_EQ(bytes({MasterFormat::remainder, DType::bf16, DType::bf16}), 4096 * 6);
+  EXPECT_EQ(bytes({MasterFormat::none, DType::fp8, DType::fp8, 128}), 2 * (4096 + 32 * 4));
+}
+
+TEST_F(Optimizer, IgnoresAndRestoresTheCallersRoundingMode) {
+  const auto after_step = [] {
+    DeviceModel model(backend::make_cpu_backend());
+    model.add(std::vector<float>(40, 0.3F), std::vector<float>(40, 0.7F));
+    optim::Optimizer optimizer = model.optimizer();
+    optimizer.step();
+    return std::pair(state_of(optimizer, 0, Slot::exp_avg_sq), state_of(optimizer, 0, Slot::param));
+  };
+  const auto expected = after_step();
+  for (const int mode : {FE_UPWARD, FE_DOWNWARD}) {
+    std::fesetround(mode);
+    const auto actual = after_step();
+    const int kept = std::fegetround();
+    std::fesetround(FE_TONEAREST);
+    EXPECT_EQ(actual, expected);
+    EXPECT_EQ(kept, mode);
+  }
+}
+
+TEST_F(Optimizer, RefusesBadArgumentsByName) {
+  model_.add({1, 2}, {1, 2}, DType::fp16);
+  const auto built_with = [&](const Hyperparameters& group, const optim::Options& options) {
+    return refusal([&] { model_.optimizer(group, options); });
+  };
+  EXPECT_THAT(built_with({.lr = -1}, {}), HasSubstr("lr must be"));
+  EXPECT_THAT(built_with({.eps = std::nan("")}, {}), HasSubstr("eps must be"));
+  EXPECT_THAT(built_with({}, {.formats = {}, .max_grad_norm = -1}), HasSubstr("max_grad_norm"));
+  EXPECT_THAT(built_with({}, {.formats = {.block = 48}}), HasSubstr("not 48"));
+  EXPECT_THAT(built_with({}, {.formats = {.master = MasterFormat::remainder}}),
+              HasSubstr("'p0': a remainder master needs bf16"));
+
+  optim::Optimizer optimizer = model_.optimizer({}, {.formats = {.master = MasterFormat::none}});
+  std::vector<float> three(3);
+  EXPECT_THAT(refusal([&] { optimizer.step(0); }), HasSubstr("loss_scale"));
+  EXPECT_THAT(refusal([&] { optimizer.read_state(0, Slot::param, 0, three); }),
+              HasSubstr("which has 2"));
+  EXPECT_THAT(refusal([&] { optimizer.write_state(0, Slot::param, three); }),
+              HasSubstr("which has 2"));
+  EXPECT_THAT(refusal([&] { optimizer.read_state(0, Slot::master, 0, {}); }),
+              HasSubstr("has no master"));
+  EXPECT_THAT(refusal([&] { optimizer.read_state(1, Slot::param, 0, {}); }),
+              HasSubstr("no parameter 1"));
+}
+
+TEST_F(Optimizer, RefusesViewsThatWouldCorruptMemory) {
+  model_.add({1, 2}, {1, 2});
+  model_.add({1, 2}, {1, 2});
+  optim::Parameter& second = model_.parameters()[1];
+  const auto built = [&] { return refusal([&] { model_.optimizer(); }); };
+  second.group = 1;
+  EXPECT_THAT(built(), HasSubstr("'p1' is in group 1"));
+  second.group = 0;
+  second.data = static_cast<float*>(model_.parameters()[0].data) + 1;
+  EXPECT_THAT(built(), HasSubstr("share memory"));
+  second.data = static_cast<char*>(second.data) + 1;
+  EXPECT_THAT(built(), HasSubstr("not aligned"));
+  second.data = nullptr;
+  EXPECT_THAT(built(), HasSubstr("has no data"));
+}
+
+}  // namespace
+}  // namespace optbench::test

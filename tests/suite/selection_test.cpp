@@ -1,0 +1,172 @@
+#include "lib/suite/selection.h"
+
+#include <gmock/gmock.h>
+
+#include "lib/suite/memory_budget.h"
+#include "tests/support/refusal.h"
+#include "tests/support/run_case.h"
+#include "tests/support/temp_folder.h"
+
+namespace optbench::test {
+namespace {
+
+using suite::ExitStatus;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using verify::Status;
+
+suite::Selection select(const std::string& words) { return suite::select_cases(request_of(words)); }
+
+std::vector<std::string> ids_of(const std::string& words) {
+  std::vector<std::string> ids;
+  for (const suite::Case& test : select(words).cases) ids.push_back(test.id);
+  return ids;
+}
+
+class SuiteFile : public testing::Test {
+ protected:
+  std::string file(const std::string& text) const {
+    return folder_.write("mine.jsonc", text).string();
+  }
+
+  TempFolder folder_;
+};
+
+TEST(Selection, ListsMultiplyAndIdsHoldOnlyWhatIsNotDefault) {
+  EXPECT_THAT(
+      ids_of("seed=0,1 lr=1e-3,0.0010,1e-4"),
+      ElementsAre("custom", "custom/seed=1", "custom/lr=0.0001", "custom/lr=0.0001,seed=1"));
+  EXPECT_THAT(
+      ids_of("optimizer=AdamW moment_dtype=torch.bfloat16,FP32 exp_avg_dtype=uint8"),
+      ElementsAre("custom/exp_avg_dtype=fp8,exp_avg_sq_dtype=bf16", "custom/exp_avg_dtype=fp8"));
+  EXPECT_THAT(ids_of("checks=step,reference"), ElementsAre("custom/checks=reference+step"));
+  EXPECT_EQ(ids_of(""), ids_of("quick"));
+}
+
+TEST(Selection, TheTablesDefaultsAreCanonicalAndTheLibrarys) {
+  for (const suite::Axis& axis : suite::axes()) {
+    if (axis.sets.empty()) {
+      EXPECT_EQ(axis.domain.canonical(axis.fallback), axis.fallback) << axis.name;
+    }
+  }
+  const suite::CaseConfig config = suite::config_of(suite::with_defaults({}));
+  EXPECT_EQ(storage_of(config.precision), storage_of({}));
+  EXPECT_EQ(config.hyperparameters, Hyperparameters());
+}
+
+TEST(Selection, DropsImpossibleCombinationsUnlessNothingIsLeft) {
+  const suite::Selection selection =
+      select("params_dtype=bf16,fp16,fp32 main_params_dtype=remainder");
+  EXPECT_EQ(selection.cases.size(), 1);
+  EXPECT_THAT(selection.dropped, ElementsAre(testing::Pair(HasSubstr("needs bf16"), 2)));
+  for (const char* words :
+       {"params_dtype=fp32 main_params_dtype=fp16", "layers=3", "low_memory=true moment_dtype=fp8",
+        "low_memory=true checks=drift", "backend=cuda isa=scalar"}) {
+    EXPECT_THAT(refusal([&] { select(words); }), HasSubstr("impossible")) << words;
+  }
+}
+
+TEST(Selection, AutoStepsReachTheHorizonWithinABudget) {
+  const auto steps = [](const std::string& words) { return select(words).cases.at(0).steps; };
+  EXPECT_EQ(steps("main_grads_dtype=bf16 main_params_dtype=remainder"), 100);
+  EXPECT_EQ(steps("moment_dtype=bf16"), 5000);
+  EXPECT_EQ(steps("main_params_dtype=none adam_beta2=0.9999 model=10"), 50'000);
+  EXPECT_EQ(steps("moment_dtype=bf16 adam_beta2=0.5"), 100);
+  EXPECT_EQ(steps("moment_dtype=bf16 model=gpt2"), 8);
+  EXPECT_EQ(steps("model=llama3-8b"), 5);
+}
+
+TEST(Selection, ABadFlagNamesItselfAndItsChoices) {
+  const auto message = [](const std::string& words) { return refusal([&] { select(words); }); };
+  EXPECT_THAT(message("moment_dtype=bf17"),
+              AllOf(HasSubstr("--moment-dtype"), HasSubstr("fp32, bf16, fp16, fp8")));
+  for (const char* words : {"lr=nan", "lr=inf", "lr=-1", "lr=1e-3x", "lr=", "adam_beta2=1",
+                            "steps=0", "steps=1.5", "seed=-1", "threads=0"}) {
+    EXPECT_THAT(message(words), HasSubstr(" is not ")) << words;
+  }
+  EXPECT_THAT(message("quik"), HasSubstr("did you mean 'quick'"));
+}
+
+TEST(Selection, ACaseThatCannotFitIsRefusedWithAChangeThatWorks) {
+  constexpr uint64_t kGiB = uint64_t{1} << 30;
+  const auto message = [](const std::string& words, const suite::FreeMemory& free) {
+    return refusal<ResourceError>([&] { require_memory(select(words).cases.at(0), free); });
+  };
+  EXPECT_THAT(message("model=gpt2", {4 * kGiB, {}}),
+              AllOf(HasSubstr("6.3 GiB of host memory"), HasSubstr("--layers 5,"),
+                    HasSubstr("--low-memory")));
+  EXPECT_EQ(message("model=gpt2 layers=5", {4 * kGiB, {}}), "(it was accepted)");
+  EXPECT_THAT(message("model=gpt2 layers=6", {4 * kGiB, {}}), HasSubstr("--layers 5"));
+  EXPECT_EQ(message("model=gpt2 low_memory=true", {4 * kGiB, {}}), "(it was accepted)");
+  EXPECT_THAT(message("model=gpt2", {64 * kGiB, kGiB}), HasSubstr("2.1 GiB of GPU memory"));
+  EXPECT_THAT(message("model=llama3-70b", {4 * kGiB, {}}), HasSubstr("smaller --model"));
+}
+
+TEST_F(SuiteFile, FlagsOverrideCasesWhichOverrideTheTop) {
+  const std::string path = file(R"({"seed": 1, "exp-avg-dtype": "bf16", // a comment
+                                    "cases": [{}, {"seed": "2,3", "moment_dtype": "fp32"}]})");
+  EXPECT_THAT(ids_of(path),
+              ElementsAre("mine/exp_avg_dtype=bf16,seed=1", "mine/seed=2", "mine/seed=3"));
+  EXPECT_THAT(ids_of(path + " seed=0 moment_dtype=fp32"), ElementsAre("mine"));
+}
+
+TEST_F(SuiteFile, AModelPathIsRelativeToTheSuite) {
+  const auto config = folder_.write(
+      "a, b/config.json",
+      R"({"model_type": "gpt2", "vocab_size": 4, "n_embd": 2, "n_layer": 1, "n_positions": 2})");
+  const std::string path = file(R"({"model": ["a, b", "tiny"]})");
+  EXPECT_THAT(select(path).inputs, ElementsAre(path, config));
+}
+
+TEST_F(SuiteFile, AMistakeNamesTheFileTheKeyAndTheChoices) {
+  const std::vector<std::pair<std::string, std::string>> mistakes{
+      {R"({"moment_dtpe": "bf16"})", "key 'moment_dtpe': unknown key; did you mean 'moment_dtype'"},
+      {R"({"cases": [{}, {"rounding": "up"}]})",
+       "key 'cases[1].rounding': unknown value 'up'; the choices are nearest, stochastic"},
+      {R"({"lr": []})", "key 'lr': the list is empty"},
+      {R"({"lr": null})", "key 'lr': null is not a value"},
+      {R"({"lr": 1, "learning_rate": 2})", "lr is given twice"},
+      {R"({"cases": []})", "key 'cases': the list is empty"},
+      {R"({"cases": [3]})", "key 'cases[0]': it must be an object"},
+      {R"({"version": 2})", "reads version 1"},
+      {R"({"format": "optbench-report"})", "the only choice is optbench-suite"},
+      {R"({"model": "nowhere"})", "key 'model': "},
+      {R"({"xfail": [{"check": "drift"}]})", "key 'xfail[0].reason'"},
+      {R"({"xfail": [{"check": "drfit", "reason": "r"}]})", "reference, fp32, step, drift"},
+      {R"({"xfail": [{"check": "drift", "reason": "r", "lr": 1}]})",
+       "key 'xfail[0].lr': unknown key"}};
+  for (const auto& mistake : mistakes) {
+    EXPECT_THAT(refusal([&] { select(file(mistake.first)); }),
+                AllOf(HasSubstr("mine.jsonc: "), HasSubstr(mistake.second)));
+  }
+}
+
+TEST_F(SuiteFile, AnExpectedFailureMustHappen) {
+  const std::string path =
+      file(R"({"model": 500, "steps": 20, "grads": "wide", "moment_dtype": ["fp32", "fp8"],
+      "xfail": [{"check": "drift", "when": {"moment_dtype": ["bf16", "fp8"]}, "reason": "v underflows"}]})");
+  const test::Run lossy(path);
+  EXPECT_EQ(lossy.results().at(0).status, Status::pass);
+  EXPECT_EQ(lossy.results().at(1).status, Status::xfail);
+  EXPECT_EQ(exit_status(suite::Summary(lossy.results()), false), ExitStatus::passed);
+  EXPECT_THAT(test::Run(path + " moment_dtype=bf16").result().reason,
+              HasSubstr("expects it to fail: v underflows"));
+}
+
+TEST(ExitStatus, FailureOutranksNoVerdictAndASkipIsNoPass) {
+  const auto status_of = [](const std::vector<Status>& statuses, bool strict = false) {
+    std::vector<suite::CaseResult> results(statuses.size());
+    for (size_t i = 0; i < statuses.size(); ++i) results[i].status = statuses[i];
+    return exit_status(suite::Summary(results), strict);
+  };
+  EXPECT_EQ(status_of({Status::error, Status::fail}), ExitStatus::failed);
+  EXPECT_EQ(status_of({Status::error, Status::pass}), ExitStatus::no_verdict);
+  EXPECT_EQ(status_of({}), ExitStatus::no_verdict);
+  EXPECT_EQ(status_of({Status::skip}), ExitStatus::no_verdict);
+  EXPECT_EQ(status_of({Status::skip, Status::pass}), ExitStatus::passed);
+  EXPECT_EQ(status_of({Status::skip, Status::pass}, true), ExitStatus::no_verdict);
+}
+
+}  // namespace
+}  // namespace optbench::test

@@ -1,0 +1,33 @@
+// Runs cases as the command line would.
+#pragma once
+
+#include <string>
+
+#include "lib/suite/runner.h"
+#include "lib/suite/selection.h"
+
+namespace optbench::test {
+
+// From words such as "quick steps=3 moment_dtype=bf16,fp8".
+suite::Request request_of(const std::string& words);
+
+class Run {
+ public:
+  explicit Run(const std::string& words, const suite::RunOptions& options = {});
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  const std::vector<suite::CaseResult>& results() const { return results_; }
+  // These three are for a run of one case.
+  const suite::CaseResult& result() const;
+  const verify::CheckResult& check(const std::string& name) const;
+  std::string warnings() const;
+  // The closing text if any case failed or ended in an error; otherwise empty.
+  std::string problems() const;
+
+ private:
+  suite::Selection selection_;
+  std::vector<suite::CaseResult> results_;
+};
+
+}  // namespace optbench::test

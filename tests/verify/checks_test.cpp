@@ -1,0 +1,232 @@
+// For each check, a wrong result that it must fail, planted between the library and the harness.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <limits>
+
+#include "tests/support/run_case.h"
+
+namespace optbench::test {
+namespace {
+
+using subject::StepReport;
+using subject::Subject;
+using testing::HasSubstr;
+using testing::Not;
+using verify::Status;
+
+struct Fault {
+  // Changes a value as it is read. Step 0 is the initial state.
+  std::function<float(int64_t step, Slot slot, int64_t index, float value)> on_read = nullptr;
+  std::function<StepReport(int64_t step, Subject& honest)> on_step = nullptr;
+};
+
+class FaultySubject final : public Subject {
+ public:
+  FaultySubject(std::unique_ptr<Subject> honest, Fault fault)
+      : honest_(std::move(honest)), fault_(std::move(fault)) {}
+
+  subject::SubjectDescription describe() const override { return honest_->describe(); }
+  void start() override { honest_->start(); }
+
+  void write_weights(size_t tensor, int64_t begin, std::span<const float> values) override {
+    honest_->write_weights(tensor, begin, values);
+  }
+
+  void write_gradient(size_t tensor, int64_t begin, std::span<const float> values) override {
+    honest_->write_gradient(tensor, begin, values);
+  }
+
+  StepReport step() override {
+    ++step_;
+    return fault_.on_step ? fault_.on_step(step_, *honest_) : honest_->step();
+  }
+
+  void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override {
+    honest_->read_state(tensor, slot, begin, values);
+    if (!fault_.on_read) return;
+    for (float& value : values) value = fault_.on_read(step_, slot, begin++, value);
+  }
+
+ private:
+  std::unique_ptr<Subject> honest_;
+  Fault fault_;
+  int64_t step_ = 0;
+};
+
+Run run_with(const Fault& fault, const std::string& words = "") {
+  suite::RunOptions options;
+  options.wrap_subject = [&](std::unique_ptr<Subject> honest) {
+    return std::make_unique<FaultySubject>(std::move(honest), fault);
+  };
+  return Run("model=5001 steps=6 clip_grad=0.25 backend=cpu " + words, options);
+}
+
+// Changes the last element of one slot at one step.
+Fault at_last_element(int64_t when, Slot where, float (*change)(float)) {
+  return {[=](int64_t step, Slot slot, int64_t index, float value) {
+    return step == when && slot == where && index == 5000 ? change(value) : value;
+  }};
+}
+
+float next_float(float value) { return std::nextafter(value, 1.0F); }
+float not_a_number(float /*value*/) { return std::numeric_limits<float>::quiet_NaN(); }
+float infinite(float value) { return value * std::numeric_limits<float>::infinity(); }
+float half_more(float value) { return value * 1.5F; }
+
+TEST(Checks, AllPassAnHonestSubject) {
+  const test::Run run = run_with({});
+  for (const std::string& name : verify::check_names())
+    EXPECT_EQ(run.check(name).status, Status::pass) << name;
+  EXPECT_EQ(run.check("reference").compared, (6 + 1) * 4 * 5001);
+  EXPECT_EQ(run.check("step").compared, 6 * 3 * 5001);
+  EXPECT_EQ(run.warnings(), "");
+}
+
+TEST(Checks, BitwiseOnesFindOneUlpInAnySlotAndSayWhere) {
+  for (const Slot slot : kSlots) {
+    const test::Run run = run_with(at_last_element(4, slot, &next_float));
+    EXPECT_EQ(run.result().status, Status::fail);
+    for (const char* name : {"reference", "fp32"}) {
+      const verify::Failure failure = run.check(name).failure.value();
+      EXPECT_EQ(std::tuple(failure.step, failure.tensor, failure.index, failure.state),
+                std::tuple(4, "weight", 5000, name_of(slot)));
+      EXPECT_EQ(failure.actual, next_float(static_cast<float>(failure.expected)));
+    }
+  }
+}
+
+TEST(Checks, ReferenceFindsAWrongInitialState) {
+  const test::Run run =
+      run_with(at_last_element(0, Slot::master, &next_float), "main_params_dtype=fp16");
+  EXPECT_EQ(run.check("reference").failure.value().state, "initial master");
+}
+
+TEST(Checks, ReferenceFindsAFaultWithoutKeepingState) {
+  const std::string words =
+      "low_memory=true moment_dtype=fp8 state_block=32 rounding=stochastic grads=nonfinite";
+  EXPECT_EQ(run_with({}, words).problems(), "");
+  EXPECT_EQ(run_with(at_last_element(5, Slot::exp_avg, &next_float), words)
+                .check("reference")
+                .failure.value()
+                .step,
+            5);
+}
+
+TEST(Checks, StepFindsAWrongNanOrInfiniteValueInEveryFormat) {
+  for (const char* formats : {"", "moment_dtype=bf16 main_params_dtype=remainder",
+                              "moment_dtype=fp16 main_params_dtype=fp16",
+                              "moment_dtype=fp8 state_block=32 rounding=stochastic"}) {
+    for (const Slot slot : kSlots) {
+      for (const auto change : {&half_more, &not_a_number, &infinite}) {
+        const verify::CheckResult result =
+            run_with(at_last_element(6, slot, change), formats).check("step");
+        EXPECT_EQ(result.status, Status::fail) << formats << " " << name_of(slot);
+        EXPECT_EQ(result.failure.value().index, 5000);
+      }
+    }
+  }
+}
+
+TEST(Checks, StepFindsANumberWhereThereShouldBeNone) {
+  const Fault hides_nans{[](int64_t step, Slot, int64_t, float value) {
+    return step == 6 && std::isnan(value) ? 0 : value;
+  }};
+  EXPECT_EQ(run_with(hides_nans, "weights=edge params_dtype=fp32").check("step").status,
+            Status::fail);
+}
+
+TEST(Checks, StateThatChangesOnASkippedStepFails) {
+  const test::Run run = run_with(at_last_element(4, Slot::exp_avg, &next_float), "grads=nonfinite");
+  EXPECT_EQ(run.check("reference").failure.value().step, 4);
+  EXPECT_EQ(run.check("step").status, Status::fail);
+}
+
+TEST(Checks, ASubjectThatDoesNothingFailsAllButTheUpstreamCheck) {
+  const float norm = static_cast<float>(run_with({}).result().findings.first_grad_norm.value());
+  const test::Run run = run_with({.on_step = [=](int64_t, Subject&) {
+    return StepReport{false, norm};
+  }});
+  for (const char* name : {"reference", "fp32", "step", "drift", "movement"}) {
+    EXPECT_EQ(run.check(name).status, Status::fail) << name;
+  }
+  EXPECT_EQ(run.check("drift").value, 1);
+  EXPECT_EQ(run.check("grad_norm").status, Status::pass);
+}
+
+TEST(Checks, AWrongOrMissingNormFails) {
+  const auto reporting = [](std::optional<float> factor) {
+    return Fault{.on_step = [=](int64_t, Subject& honest) {
+      const float norm = honest.step().grad_norm.value();
+      return StepReport{false, factor ? std::optional(norm * *factor) : std::nullopt};
+    }};
+  };
+  EXPECT_EQ(run_with(reporting(1.0005F)).check("grad_norm").status, Status::pass);
+  EXPECT_EQ(run_with(reporting(1.0005F)).check("reference").failure.value().state, "grad_norm");
+  EXPECT_EQ(run_with(reporting(1.002F)).check("grad_norm").status, Status::fail);
+  EXPECT_EQ(run_with(reporting(not_a_number(0))).check("grad_norm").status, Status::fail);
+  EXPECT_EQ(run_with(reporting(std::nullopt)).check("grad_norm").status, Status::fail);
+}
+
+TEST(Checks, DriftFailsOnOneNanWeight) {
+  const verify::CheckResult result =
+      run_with(at_last_element(6, Slot::master, &not_a_number)).check("drift");
+  EXPECT_EQ(result.status, Status::fail);
+  EXPECT_EQ(result.failure.value().index, 5000);
+}
+
+TEST(Checks, DriftNamesItsCauses) {
+  const auto causes = [](const std::string& words, Slot slot) {
+    const test::Run run("backend=cpu model=1024 clip_grad=0 checks=drift " + words);
+    EXPECT_THAT(run.check("drift").reason, HasSubstr(name_of(slot)));
+    return run.result().findings.drift.value().overall.causes[slot].value();
+  };
+  const verify::Causes undecayed =
+      causes("exp_avg_sq_dtype=bf16 grads=decaying steps=2000", Slot::exp_avg_sq);
+  EXPECT_GT(undecayed.stalled, 0.5);
+  EXPECT_GT(undecayed.bias, 0.5);
+  EXPECT_GT(causes("exp_avg_sq_dtype=fp8 grads=wide steps=100", Slot::exp_avg_sq).underflowed, 0.3);
+  EXPECT_GT(causes("main_params_dtype=none lr=1e-5 steps=100", Slot::param).stalled, 0.8);
+  EXPECT_GT(causes("exp_avg_sq_dtype=fp8 grads=huge steps=100", Slot::exp_avg_sq).saturated, 0.005);
+}
+
+TEST(Checks, ARunThatShowsNothingIsNotAPass) {
+  EXPECT_THAT(run_with({}, "grads=nonfinite steps=1").result().reason,
+              HasSubstr("every step was skipped"));
+  EXPECT_THAT(run_with({}, "main_params_dtype=none lr=1e-12 checks=reference").result().reason,
+              HasSubstr("no weight moved"));
+  EXPECT_EQ(run_with({}, "checks=grad_norm").result().status, Status::skip);
+  EXPECT_EQ(run_with({}, "checks=fp32 moment_dtype=bf16").result().status, Status::skip);
+  EXPECT_EQ(run_with({}, "checks=drift lr=0").result().status, Status::skip);
+}
+
+TEST(Checks, APassSaysWhatItCouldNotSee) {
+  EXPECT_THAT(run_with({}, "lr=1e-6").warnings(), HasSubstr("weight decay not verified"));
+  EXPECT_THAT(run_with({}, "clip_grad=1").warnings(), HasSubstr("clipping not checked"));
+  EXPECT_THAT(run_with({}, "main_params_dtype=none lr=1e-5").warnings(),
+              HasSubstr("% of weights cannot move"));
+  EXPECT_THAT(run_with({}, "lr=0").warnings(), HasSubstr("the update was not verified"));
+  EXPECT_THAT(run_with({}, "moment_dtype=bf16").warnings(), HasSubstr("6 steps of the 5,000"));
+  EXPECT_THAT(
+      run_with(
+          {}, "model=512 moment_dtype=bf16 adam_beta2=0.998 steps=2500 grads=decaying max_drift=10")
+          .warnings(),
+      HasSubstr("still rising"));
+  EXPECT_THAT(run_with({}, "moment_dtype=bf16 adam_beta2=0.95 steps=100").warnings(),
+              Not(HasSubstr("drift")));
+}
+
+TEST(Checks, AnExceptionIsThatCasesErrorAndTheRunGoesOn) {
+  int calls = 0;
+  const Fault crash{.on_step = [&](int64_t, Subject& honest) {
+    if (calls++ == 0) throw std::runtime_error("the device fell off the bus");
+    return honest.step();
+  }};
+  const test::Run run = run_with(crash, "seed=1,2");
+  EXPECT_EQ(run.results().at(0).reason, "the device fell off the bus");
+  EXPECT_EQ(run.results().at(1).status, Status::pass);
+  EXPECT_EQ(exit_status(suite::Summary(run.results()), false), suite::ExitStatus::no_verdict);
+}
+
+}  // namespace
+}  // namespace optbench::test

@@ -1,0 +1,25 @@
+# Every linter, with warnings as errors. Sourced by tools/dev, which sets the variables.
+# shellcheck shell=bash disable=SC2154
+
+# Tracked or new, as long as they exist.
+files_named() {
+  local file
+  git ls-files --cached --others --exclude-standard -- "$@" | while read -r file; do
+    if [[ -f $file ]]; then echo "$file"; fi
+  done
+}
+
+lint() {
+  cd "$root" || exit
+  install_packages "${lint_packages[@]}"
+  configure_with_tests release
+  install_python_packages tools/dev.d/requirements.txt
+
+  files_named '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
+  files_named '*.sh' tools/dev tools/gpu-kit/run .ci/run | xargs shellcheck --external-sources
+  "$venv/bin/ruff" check --quiet --no-cache .
+  "$venv/bin/ruff" format --quiet --no-cache --diff .
+  files_named '*.py' ':!tests' | xargs "$venv/bin/mypy" --strict --cache-dir build/mypy
+  files_named '*.cpp' | xargs "$venv/bin/python" tools/dev.d/tidy.py --build build --jobs "$jobs"
+  echo "tools/dev: lint passed"
+}

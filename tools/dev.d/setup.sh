@@ -1,0 +1,43 @@
+# Installs what is missing. Sourced by tools/dev, which sets `root` and reads the lists.
+# shellcheck shell=bash disable=SC2034,SC2154
+
+build_packages=(g++ cmake ninja-build libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libxxhash-dev)
+test_packages=(libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3)
+lint_packages=(git clang-format clang-tidy shellcheck)
+venv=$root/build/venv
+
+fail() {
+  echo "tools/dev: $1" >&2
+  exit 1
+}
+
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "tools/dev: no apt here, so these are taken to be installed: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "please have root run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  echo "tools/dev: installing ${missing[*]}" >&2
+  # One broken third-party source must not stop an install that does not need it.
+  "${as_root[@]}" apt-get update -qq || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+    -o DPkg::Lock::Timeout=120 "${missing[@]}" >/dev/null ||
+    fail "could not install ${missing[*]}; optbench needs Debian 12, Ubuntu 24.04 or later"
+}
+
+install_python_packages() {
+  if [[ ! -x $venv/bin/pip ]]; then
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+    python3 -m venv "$venv"
+  fi
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
+}
