@@ -18,14 +18,21 @@ class Reports(CommandTest):
     def test_a_case_holds_its_resolved_config_checks_and_metrics(self):
         report = self.report("--model", "300", "--exp-avg-dtype", "bf16", "--adam-beta2", "0.9")
         self.assertEqual((report["format"], report["version"]), ("optbench-report", 1))
-        self.assertEqual(report["summary"], {"pass": 1, "fail": 0, "xfail": 0, "skip": 0, "error": 0})
+        self.assertEqual(
+            report["summary"], {"pass": 1, "fail": 0, "xfail": 0, "skip": 0, "error": 0}
+        )
         (case,) = report["cases"]
         self.assertEqual(case["id"], "custom/adam_beta2=0.9,exp_avg_dtype=bf16,model=300")
         self.assertEqual((case["config"]["steps"], case["config"]["lr"]), (100, 0.001))
         self.assertRegex(case["digest"], "^[0-9a-f]{32}$")
         self.assertEqual(
             {check["name"]: check["kind"] for check in case["checks"]},
-            {"reference": "bitwise", "step": "bound", "drift": "tolerance", "grad_norm": "tolerance"},
+            {
+                "reference": "bitwise",
+                "step": "bound",
+                "drift": "tolerance",
+                "grad_norm": "tolerance",
+            },
         )
         metrics = case["metrics"]
         self.assertEqual(metrics["per_tensor"][0]["update_error"], metrics["update_error"])
