@@ -60,7 +60,9 @@ double seconds_of(Action action) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void time_step(benchmark::State& state, const StepCase& step) {
+void time_step(benchmark::State& state) {
+  const StepCase& step = step_cases().at(static_cast<size_t>(state.range(0)));
+  state.SetLabel(step.name);
   Gpt2Step model(backend::make_cpu_backend(), step);
   Roofline roofline(model.elements());
   const double traffic_share = bytes_per_element(step) / Roofline::kBytesPerElement;
@@ -80,6 +82,12 @@ void time_step(benchmark::State& state, const StepCase& step) {
                                     1e9;
 }
 
+BENCHMARK(time_step)
+    ->DenseRange(0, static_cast<int64_t>(step_cases().size()) - 1)
+    ->Iterations(kRounds)
+    ->UseManualTime()
+    ->Unit(benchmark::kMillisecond);
+
 }  // namespace
 }  // namespace optbench::benchmarks
 
@@ -90,11 +98,5 @@ int main(int argc, char** argv) {
   benchmark::AddCustomContext("processor", processor_name());
   benchmark::AddCustomContext("isa", backend::cpu_isas().front());
   benchmark::AddCustomContext("threads", std::to_string(usable_cores()));
-  for (const benchmarks::StepCase& step : benchmarks::step_cases()) {
-    benchmark::RegisterBenchmark(step.name.c_str(), &benchmarks::time_step, step)
-        ->Iterations(benchmarks::kRounds)
-        ->UseManualTime()
-        ->Unit(benchmark::kMillisecond);
-  }
   return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;
 }

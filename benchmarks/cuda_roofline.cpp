@@ -34,7 +34,9 @@ class Event {
   cudaEvent_t event_ = nullptr;
 };
 
-void time_step(benchmark::State& state, const StepCase& step) {
+void time_step(benchmark::State& state) {
+  const StepCase& step = step_cases().at(static_cast<size_t>(state.range(0)));
+  state.SetLabel(step.name);
   const std::shared_ptr<backend::Backend> gpu = backend::make_cuda_backend();
   Gpt2Step model(gpu, step);
   const double traffic = bytes_per_element(step) * static_cast<double>(model.elements());
@@ -68,6 +70,12 @@ void time_step(benchmark::State& state, const StepCase& step) {
   state.counters["roofline_GB/s"] = traffic / quantile(limits, 0.5) / 1e9;
 }
 
+BENCHMARK(time_step)
+    ->DenseRange(0, static_cast<int64_t>(step_cases().size()) - 1)
+    ->Iterations(kRounds)
+    ->UseManualTime()
+    ->Unit(benchmark::kMillisecond);
+
 }  // namespace
 }  // namespace optbench::benchmarks
 
@@ -77,12 +85,6 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   try {
     benchmark::AddCustomContext("gpu", backend::make_cuda_backend()->describe().device);
-    for (const benchmarks::StepCase& step : benchmarks::step_cases()) {
-      benchmark::RegisterBenchmark(step.name.c_str(), &benchmarks::time_step, step)
-          ->Iterations(benchmarks::kRounds)
-          ->UseManualTime()
-          ->Unit(benchmark::kMillisecond);
-    }
     return benchmark::RunSpecifiedBenchmarks() > 0 ? 0 : 2;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

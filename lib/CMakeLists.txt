@@ -1,11 +1,12 @@
 # The optimizer library but for its CUDA back end, which is chosen at link time.
 add_library(optbench_optim_objects OBJECT
-  core/dtype.cpp core/file.cpp core/host.cpp core/host_memory.cpp core/hyperparameters.cpp
+  core/dtype.cpp core/file.cpp core/hasher.cpp core/host.cpp core/host_memory.cpp core/hyperparameters.cpp
   core/json.cpp core/precision.cpp core/safetensors.cpp core/shape.cpp core/text.cpp
   core/thread_pool.cpp core/version.cpp
   backend/cpu_backend.cpp backend/cpu_plan.cpp
   optim/optimizer.cpp optim/parameter.cpp optim/state_access.cpp optim/state_layout.cpp)
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash)
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")
 
 add_library(optbench_optim SHARED)
@@ -32,7 +33,8 @@ add_library(optbench_harness STATIC
   reference/stored_state.cpp
   workload/architectures.cpp workload/distributions.cpp workload/gradients.cpp
   workload/hugging_face_config.cpp workload/model.cpp workload/stored_model.cpp workload/weights.cpp
-  subject/digest.cpp subject/library_subject.cpp subject/live_run.cpp subject/step.cpp
+  subject/digest.cpp subject/library_subject.cpp subject/live_run.cpp subject/mirrored_backend.cpp
+  subject/step.cpp
   subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
   verify/adam_bound.cpp verify/drift_check.cpp verify/findings.cpp verify/fp32_check.cpp
   verify/fp32_run.cpp verify/grad_norm_check.cpp verify/mismatches.cpp verify/movement_check.cpp
@@ -43,6 +45,5 @@ add_library(optbench_harness STATIC
   report/case_table.cpp report/catalogue.cpp report/destination.cpp report/environment.cpp
   report/failure_text.cpp report/json_report.cpp report/terminal.cpp report/text_layout.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_include_directories(optbench_harness SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -26,7 +26,7 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (previous_ != device_ && cudaSetDevice(previous_) != cudaSuccess) cudaGetLastError();
   }
 
  private:

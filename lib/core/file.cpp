@@ -69,7 +69,12 @@ std::string read_text(const std::filesystem::path& path, size_t max_bytes) {
 AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
   std::random_device entropy;
   draft_ = path_.parent_path() / fmt::format(".optbench-{:08x}{:08x}.part", entropy(), entropy());
-  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  // A file with no name leaves nothing behind if the process is killed. Naming it takes /proc.
+  if (access("/proc/self/fd", X_OK) == 0) {
+    descriptor_ = open((path_.parent_path() / ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+  }
+  named_ = descriptor_ < 0;
+  if (named_) descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail();
 }
 
@@ -92,10 +97,20 @@ void AtomicFile::write(uint64_t offset, std::span<const std::byte> bytes) {
 void AtomicFile::replace() {
   struct stat old {};
   if (stat(path_.c_str(), &old) == 0) fchmod(descriptor_, old.st_mode & 0777);
-  if (fsync(descriptor_) != 0 || rename(draft_.c_str(), path_.c_str()) != 0) fail();
+  if (fsync(descriptor_) != 0) fail();
+  name_draft();
+  if (rename(draft_.c_str(), path_.c_str()) != 0) fail();
+}
+
+void AtomicFile::name_draft() {
+  const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
+  if (!named_ && linkat(AT_FDCWD, self.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) != 0)
+    fail();
+  named_ = true;
 }
 
 void AtomicFile::create() {
+  name_draft();
   // File systems tend to have one of these two, or both.
   if (renameat2(AT_FDCWD, draft_.c_str(), AT_FDCWD, path_.c_str(), RENAME_NOREPLACE) == 0) return;
   if (errno == EEXIST || link(draft_.c_str(), path_.c_str()) != 0) fail();

@@ -46,11 +46,13 @@ class AtomicFile {
   void create();
 
  private:
+  void name_draft();
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
   std::filesystem::path draft_;
   int descriptor_ = -1;
+  bool named_ = false;
 };
 
 }  // namespace optbench

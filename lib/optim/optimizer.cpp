@@ -16,8 +16,9 @@ namespace {
 // Not std::pow, whose last bit depends on the C library.
 double power(double base, int64_t exponent) {
   double result = 1;
-  for (; exponent > 0; exponent /= 2, base *= base) {
+  for (; exponent > 0; exponent /= 2) {
     if (exponent % 2 == 1) result *= base;
+    base *= base;
   }
   return result;
 }

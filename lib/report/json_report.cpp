@@ -77,14 +77,12 @@ Document check_json(const verify::CheckResult& check) {
 
 void add_drift(const verify::DriftMetrics& drift, Document& into) {
   into["update_error"] = number(drift.update_error);
-  for (const Slot slot : kSlots) {
-    const std::optional<verify::Causes>& causes = drift.causes[slot];
-    if (!causes) continue;
-    Document& entry = into["causes"][std::string(name_of(slot))];
-    entry = {{"stalled", causes->stalled},
-             {"underflowed", causes->underflowed},
-             {"saturated", causes->saturated}};
-    if (slot != Slot::param && slot != Slot::master) entry["bias"] = number(causes->bias);
+  for (const auto& [state, causes] : drift.causes) {
+    Document& entry = into["causes"][state];
+    entry = {{"stalled", causes.stalled},
+             {"underflowed", causes.underflowed},
+             {"saturated", causes.saturated}};
+    if (causes.bias) entry["bias"] = number(*causes.bias);
   }
 }
 
@@ -97,6 +95,7 @@ Document metrics_json(const suite::CaseResult& result) {
   metrics["state_bytes_per_param"] = result.state_bytes_per_element;
   metrics["skipped_steps"] = findings.skipped_steps;
   metrics["clipped_steps"] = findings.clipped_steps;
+  metrics["non_finite_weights"] = findings.non_finite_weights;
   if (findings.first_grad_norm) metrics["grad_norm"] = number(*findings.first_grad_norm);
   if (!findings.drift) return metrics;
   add_drift(findings.drift->overall, metrics);

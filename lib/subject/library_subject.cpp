@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "lib/subject/mirrored_backend.h"
+
 namespace optbench::subject {
 namespace {
 
@@ -104,7 +106,8 @@ class LibrarySubject final : public Subject {
 
 std::unique_ptr<Subject> make_library_subject(std::shared_ptr<backend::Backend> backend,
                                               const RunLayout& layout, LibrarySetup setup) {
-  return std::make_unique<LibrarySubject>(std::move(backend), layout, std::move(setup));
+  return std::make_unique<LibrarySubject>(with_host_mirrors(std::move(backend)), layout,
+                                          std::move(setup));
 }
 
 size_t library_subject_bytes(const Precision& precision, int64_t length, int view_offset) {

@@ -15,7 +15,7 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
     elements += tensor.length;
   }
   // Short slices spread a small model over the cores; long ones mean fewer copies from a device.
-  const int64_t slice_length = elements < (1 << 22) ? 2048 : 16384;
+  const int64_t slice_length = elements < (1 << 22) ? 2048 : (elements < (1 << 28) ? 16384 : 65536);
   for (size_t index = 0; index < tensors.size(); ++index) {
     const int64_t length = tensors[index].length;
     for (int64_t begin = 0; begin < length; begin += slice_length) {

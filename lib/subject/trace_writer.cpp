@@ -17,7 +17,8 @@ IterationSet::IterationSet(const std::string& text) {
     const uint64_t last = parse_unsigned(ends.back()).value_or(0);
     if (ends.size() > 2 || first == 0 || last < first || last > uint64_t{INT64_MAX}) {
       throw InputError(
-          fmt::format("{} is not a step or a range of steps; write them as 1-3,300", quote(item)));
+          fmt::format("--trace-steps: {} is not a step or a range of steps; write them as 1-3,300",
+                      quote(item)));
     }
     ranges_.emplace_back(first, last);
   }

@@ -78,11 +78,18 @@ int64_t steps_of(const CaseConfig& config, int64_t elements) {
   return std::max(kFewestSteps, std::min(wanted, (kMostElementSteps - 1) / elements));
 }
 
-std::string command_for(const AxisValues& values) {
+std::string command_for(const Case& test, const AxisValues& resolved) {
+  const bool through_suite = !test.expected_failures.empty();
+  const AxisValues& values = through_suite ? test.values : resolved;
   std::string command = "optbench run";
+  if (through_suite)
+    command += fmt::format(" {} --filter {}", shell_word(test.suite_argument), shell_word(test.id));
   for (const Axis& axis : axes()) {
-    if (!axis.sets.empty() || is_default(axis.name, values.at(axis.name))) continue;
+    if (!axis.sets.empty()) continue;
     const std::string& value = values.at(axis.name);
+    // A default must be named where the suite has something else.
+    if (is_default(axis.name, value) && !(through_suite && test.flagged.contains(axis.name)))
+      continue;
     command += fmt::format(" {}{}{}", flag_of(axis.name), value.starts_with('-') ? '=' : ' ',
                            shell_word(value));
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -11,8 +12,10 @@ namespace optbench::suite {
 // One point of a suite, checked and ready to run.
 struct Case {
   std::string suite;
+  std::string suite_argument;  // its name or its file
   std::string id;
-  AxisValues values;  // every axis, as it was asked for
+  AxisValues values;              // every axis, as it was asked for
+  std::set<std::string> flagged;  // the axes that the command line set
   CaseConfig config;
   std::shared_ptr<const workload::Model> model;
   int64_t steps = 0;
@@ -31,7 +34,8 @@ std::string id_of(const std::string& suite, const AxisValues& values);
 // Resolves `--steps auto`.
 int64_t steps_of(const CaseConfig& config, int64_t elements);
 
-// A shell command that runs just these values.
-std::string command_for(const AxisValues& values);
+// A shell command that runs just this case, with `resolved` values. One that is expected to fail
+// goes through its suite instead, which holds the expectation.
+std::string command_for(const Case& test, const AxisValues& resolved);
 
 }  // namespace optbench::suite

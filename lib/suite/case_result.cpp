@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "lib/verify/fp32_check.h"
+
 namespace optbench::suite {
 namespace {
 
@@ -21,6 +23,37 @@ void apply_expectation(const Case& test, verify::CheckResult& check) {
   }
 }
 
+// A pass says which questions were never put.
+void note_absent_checks(CaseResult& result) {
+  const Case& test = *result.test;
+  verify::Findings& findings = result.findings;
+  const auto ran = [&](const std::string& name) {
+    return std::any_of(findings.checks.begin(), findings.checks.end(),
+                       [&](const auto& check) { return check.name == name; });
+  };
+  const Storage storage = storage_of(test.config.precision);
+  if (test.config.low_memory && !verify::should_equal_fp32(storage)) {
+    findings.warnings.emplace_back(
+        "drift not checked: --low-memory keeps no FP32 run, so the formats may be too lossy");
+  }
+  if (!ran("step"))
+    findings.warnings.emplace_back(
+        "step not checked: terms that are too small to show go unnoticed");
+  for (const ExpectedFailure& expected : test.expected_failures) {
+    if (!ran(expected.check))
+      findings.warnings.push_back(fmt::format("{} did not run, and is expected to fail: {}",
+                                              expected.check, expected.reason));
+  }
+  if (test.values.at("checks") == "all") return;
+  for (const std::string& name : test.config.checks.names) {
+    if (ran(name)) continue;
+    verify::CheckResult& skipped = findings.checks.emplace_back();
+    skipped.name = name;
+    skipped.kind = verify::kind_of(name);
+    skipped.reason = "it does not apply to this case";
+  }
+}
+
 }  // namespace
 
 void settle_verdict(CaseResult& result) {
@@ -32,6 +65,7 @@ void settle_verdict(CaseResult& result) {
           fmt::format("{} not checked: {}", check.name, check.reason));
     }
   }
+  note_absent_checks(result);
   for (const Status status : {Status::fail, Status::xfail}) {
     const auto found = std::find_if(checks.begin(), checks.end(),
                                     [&](const auto& check) { return check.status == status; });

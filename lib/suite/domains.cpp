@@ -90,7 +90,7 @@ Domain boolean_domain(Setter<bool> set) {
 }
 
 Domain non_negative_domain(Setter<double> set) {
-  return real_domain("a finite number, at least 0", std::numeric_limits<float>::max(),
+  return real_domain("a number from 0 to 3.4e38", std::numeric_limits<float>::max(),
                      std::move(set));
 }
 

@@ -6,6 +6,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/subject/library_subject.h"
+#include "lib/subject/mirrored_backend.h"
 
 namespace optbench::suite {
 namespace {
@@ -20,7 +21,8 @@ bool device_fits(const MemoryNeed& need, const FreeMemory& free) {
 }
 
 double host_bytes(const MemoryNeed& need, const FreeMemory& free) {
-  return need.harness + (free.device ? 0 : need.subject);
+  return need.harness +
+         (free.device ? std::min<double>(need.subject, subject::kMirrorBytes) : need.subject);
 }
 
 bool fits(const workload::Model& model, const CaseConfig& config, const FreeMemory& free) {

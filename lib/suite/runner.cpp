@@ -91,7 +91,7 @@ void execute(const Case& test, const RunOptions& options, ResultSink& sink, Case
        config.view_offset});
   if (options.wrap_subject) subject = options.wrap_subject(std::move(subject));
   result.tested = subject->describe();
-  result.repro = command_for(result.resolved);
+  result.repro = command_for(test, result.resolved);
   result.resolved["threads"] = std::to_string(pool.threads());
   result.resolved["isa"] = result.tested->isa;
 
@@ -141,7 +141,7 @@ std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptio
     result.test = &test;
     result.resolved = test.values;
     result.resolved["steps"] = std::to_string(test.steps);
-    result.repro = command_for(result.resolved);
+    result.repro = command_for(test, result.resolved);
     result.trace = trace_folder(options, results.size(), cases.size());
     try {
       execute(test, options, sink, result);

@@ -110,6 +110,12 @@ class Selector {
   void add_case(const Suite& suite, AxisValues values) {
     Case next;
     next.suite = suite.name;
+    next.suite_argument = suite.file.empty() ? suite.name : suite.file.string();
+    for (const auto& flag : flags_) {
+      const std::vector<std::string>& covered = find_axis(flag.first)->sets;
+      next.flagged.insert(covered.begin(), covered.end());
+      next.flagged.insert(flag.first);
+    }
     next.id = id_of(suite.name, values);
     if (!ids_.insert(next.id).second) return;
     // A model that cannot be read is bad input, not a combination to drop.

@@ -26,6 +26,24 @@ struct StateSums {
   int64_t saturated = 0;
   double magnitude = 0;
   double fp32_magnitude = 0;
+
+  void add(const StateSums& other) {
+    updates += other.updates;
+    stalled += other.stalled;
+    underflowed += other.underflowed;
+    saturated += other.saturated;
+    magnitude += other.magnitude;
+    fp32_magnitude += other.fp32_magnitude;
+  }
+
+  Causes causes(bool with_bias) const {
+    const auto share = [&](int64_t count) {
+      return static_cast<double>(count) / static_cast<double>(updates);
+    };
+    Causes result{share(stalled), share(underflowed), share(saturated), std::nullopt};
+    if (with_bias) result.bias = magnitude == fp32_magnitude ? 0 : magnitude / fp32_magnitude - 1;
+    return result;
+  }
 };
 
 struct Sums {
@@ -33,19 +51,14 @@ struct Sums {
   double squared_error = 0;
   double squared_update = 0;
   PerSlot<StateSums> states;
+  StateSums grad;
 
   void add(const Sums& other) {
     compared += other.compared;
     squared_error += other.squared_error;
     squared_update += other.squared_update;
-    for (const Slot slot : kSlots) {
-      states[slot].updates += other.states[slot].updates;
-      states[slot].stalled += other.states[slot].stalled;
-      states[slot].underflowed += other.states[slot].underflowed;
-      states[slot].saturated += other.states[slot].saturated;
-      states[slot].magnitude += other.states[slot].magnitude;
-      states[slot].fp32_magnitude += other.states[slot].fp32_magnitude;
-    }
+    for (const Slot slot : kSlots) states[slot].add(other.states[slot]);
+    grad.add(other.grad);
   }
 
   double update_error() const {
@@ -55,16 +68,11 @@ struct Sums {
   DriftMetrics metrics() const {
     DriftMetrics result{update_error(), {}};
     for (const Slot slot : kSlots) {
-      const StateSums& sums = states[slot];
-      if (sums.updates == 0) continue;
-      const auto share = [&](int64_t count) {
-        return static_cast<double>(count) / static_cast<double>(sums.updates);
-      };
-      const double bias =
-          sums.magnitude == sums.fp32_magnitude ? 0 : sums.magnitude / sums.fp32_magnitude - 1;
-      result.causes[slot] =
-          Causes{share(sums.stalled), share(sums.underflowed), share(sums.saturated), bias};
+      if (states[slot].updates == 0) continue;
+      result.causes.emplace_back(name_of(slot),
+                                 states[slot].causes(slot != Slot::param && slot != Slot::master));
     }
+    if (grad.updates > 0) result.causes.emplace_back("grad", grad.causes(false));
     return result;
   }
 };
@@ -110,8 +118,7 @@ void sum_magnitudes(std::span<const float> values, std::span<const float> fp32, 
 // The causes that matter, as "exp_avg_sq: 64% stalled, bias +41%".
 std::string describe(const DriftMetrics& metrics) {
   std::vector<std::string> states;
-  for (const Slot slot : kSlots) {
-    const Causes causes = metrics.causes[slot].value_or(Causes{});
+  for (const auto& [state, causes] : metrics.causes) {
     std::vector<std::string> parts;
     const auto mention = [&](double share, double least, const char* name) {
       if (share > least)
@@ -119,12 +126,11 @@ std::string describe(const DriftMetrics& metrics) {
     };
     mention(causes.stalled, 0.01, "stalled");
     // One second moment lost to underflow is enough to throw its weight far.
-    mention(causes.underflowed, slot == Slot::exp_avg_sq ? 0 : 0.01, "underflowed");
+    mention(causes.underflowed, state.ends_with("_sq") ? 0 : 0.01, "underflowed");
     mention(causes.saturated, 0, "saturated");
-    if (std::fabs(causes.bias) >= 0.01)
-      parts.push_back(fmt::format("bias {:+.0f}%", 100 * causes.bias));
-    if (!parts.empty())
-      states.push_back(fmt::format("{}: {}", name_of(slot), fmt::join(parts, ", ")));
+    const double bias = causes.bias.value_or(0);
+    if (std::fabs(bias) >= 0.01) parts.push_back(fmt::format("bias {:+.0f}%", 100 * bias));
+    if (!parts.empty()) states.push_back(fmt::format("{}: {}", state, fmt::join(parts, ", ")));
   }
   return states.empty() ? "nothing stalled, underflowed or saturated much"
                         : fmt::format("{}", fmt::join(states, "; "));
@@ -169,6 +175,9 @@ class DriftCheck final : public Check {
       }
     }
     // Causes are counted at every step: a few underflows in the first ones can do all the harm.
+    if (slice.tensor->storage.grad != DType::fp32) {
+      count_causes(slice.unnarrowed_grad, slice.unnarrowed_grad, slice.grad, sums.grad);
+    }
     if (header.skipped) return;
     reference::StoredState& unrounded = unrounded_[slice.thread];
     unrounded.assign(slice.tensor->storage, slice.before);
@@ -185,7 +194,7 @@ class DriftCheck final : public Check {
   void conclude(Findings& findings) const override {
     const Sums all = total();
     const Drift drift{all.metrics(), by_tensor(), curve_};
-    CheckResult result = judge("drift", "tolerance", drift.overall.update_error, max_drift_,
+    CheckResult result = judge("drift", drift.overall.update_error, max_drift_,
                                all.squared_update > 0 ? all.compared : 0);
     if (result.status == Status::fail) {
       result.reason = fmt::format("update error {:.3g} is over {} ({})", result.value, max_drift_,
@@ -216,7 +225,7 @@ class DriftCheck final : public Check {
       if (!std::isfinite(now[i]) && !std::isfinite(fp32_now[i])) continue;
       const double update = static_cast<double>(fp32_now[i]) - fp32_start[i];
       double error = std::fabs(static_cast<double>(now[i]) - start[i] - update);
-      if (std::isnan(error)) error = kInfinity;
+      if (std::isnan(error)) error = std::numeric_limits<double>::infinity();
       ++sums.compared;
       sums.squared_error += error * error;
       if (std::isfinite(update)) sums.squared_update += update * update;

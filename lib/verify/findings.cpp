@@ -10,8 +10,13 @@ std::string_view name_of(Status status) {
   return kNames.at(static_cast<size_t>(status));
 }
 
-CheckResult judge(std::string name, std::string kind, double value, double limit,
-                  int64_t compared) {
+std::string kind_of(std::string_view check) {
+  if (check == "step") return "bound";
+  return check == "reference" || check == "fp32" || check == "movement" ? "bitwise" : "tolerance";
+}
+
+CheckResult judge(std::string name, double value, double limit, int64_t compared) {
+  std::string kind = kind_of(name);
   CheckResult result{
       std::move(name), std::move(kind), Status::fail, value, limit, compared, {}, {}, {}};
   if (value <= limit) result.status = compared > 0 ? Status::pass : Status::skip;

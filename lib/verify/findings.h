@@ -38,20 +38,23 @@ struct CheckResult {
   std::string expectation;  // why its suite expects it to fail, if it does
 };
 
+// "bitwise", "bound" or "tolerance".
+std::string kind_of(std::string_view check);
+
 // The only way to a pass: something was compared, and value <= limit, which NaN is not.
-CheckResult judge(std::string name, std::string kind, double value, double limit, int64_t compared);
+CheckResult judge(std::string name, double value, double limit, int64_t compared);
 
 // Shares of all the updates of one state.
 struct Causes {
-  double stalled = 0;      // the stored value got no nearer to the new one
-  double underflowed = 0;  // a value that is not zero was stored as zero
-  double saturated = 0;    // a value left the format's range
-  double bias = 0;         // of the final magnitudes against the FP32 run's; moments only
+  double stalled = 0;          // the stored value got no nearer to the new one
+  double underflowed = 0;      // a value that is not zero was stored as zero
+  double saturated = 0;        // a value left the format's range
+  std::optional<double> bias;  // of the final magnitudes against the FP32 run's; moments only
 };
 
 struct DriftMetrics {
   double update_error = 0;
-  PerSlot<std::optional<Causes>> causes;
+  std::vector<std::pair<std::string, Causes>> causes;  // for each state, then for "grad"
 };
 
 struct Drift {
@@ -67,6 +70,7 @@ struct Findings {
   std::optional<double> first_grad_norm;
   int64_t skipped_steps = 0;
   int64_t clipped_steps = 0;
+  int64_t non_finite_weights = 0;
 };
 
 }  // namespace optbench::verify

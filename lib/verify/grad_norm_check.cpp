@@ -23,8 +23,8 @@ class GradNormCheck final : public Check {
 
   void conclude(Findings& findings) const override {
     const double limit = std::max(kRelativeTolerance * first_.expected, kAbsoluteTolerance);
-    CheckResult result = judge("grad_norm", "tolerance", std::fabs(first_.actual - first_.expected),
-                               limit, compared_);
+    CheckResult result =
+        judge("grad_norm", std::fabs(first_.actual - first_.expected), limit, compared_);
     if (result.status == Status::fail) {
       result.reason = "the gradient norm is not the FP32 run's";
       result.failure = first_;

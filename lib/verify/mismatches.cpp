@@ -63,7 +63,7 @@ void Mismatches::add_wrong(size_t slice, int64_t count, const Failure& first) {
 }
 
 CheckResult Mismatches::bitwise_result(std::string name) const {
-  CheckResult result = judge(std::move(name), "bitwise", static_cast<double>(wrong_), 0, compared_);
+  CheckResult result = judge(std::move(name), static_cast<double>(wrong_), 0, compared_);
   result.failure = first_;
   if (first_)
     result.reason =

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cmath>
 
+#include "lib/core/text.h"
+
 namespace optbench::verify {
 namespace {
 
@@ -15,6 +17,8 @@ bool any_nonzero(std::span<const float> values) {
 
 class MovementCheck final : public Check {
  public:
+  explicit MovementCheck(const RunLayout& layout) : layout_(layout) {}
+
   void begin_step(const StepHeader& header) override {
     ++iterations_;
     if (header.skipped) {
@@ -27,6 +31,7 @@ class MovementCheck final : public Check {
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
+    if (header.iteration == layout_.iterations) count_non_finite(slice);
     if (moved_ || header.skipped) return;
     const std::span<const float> before = slice.before[slice.tensor->storage.weight()];
     const std::span<const float> after = slice.after[slice.tensor->storage.weight()];
@@ -43,6 +48,12 @@ class MovementCheck final : public Check {
   void conclude(Findings& findings) const override {
     findings.skipped_steps = skipped_;
     findings.clipped_steps = clipped_;
+    findings.non_finite_weights = non_finite_;
+    if (non_finite_ > 0) {
+      findings.warnings.push_back(
+          fmt::format("{} of {} ended infinite or NaN, so their updates were not measured",
+                      with_commas(non_finite_), counted(layout_.elements, "weight")));
+    }
     if (skipped_ == iterations_) {
       fail(findings, "every step was skipped for a gradient norm that is not finite");
       return;
@@ -58,11 +69,21 @@ class MovementCheck final : public Check {
   }
 
  private:
+  void count_non_finite(const StepSlice& slice) {
+    const std::span<const float> weights = slice.after[slice.tensor->storage.weight()];
+    int64_t count = 0;
+    for (size_t i = 0; i < weights.size(); ++i)
+      count += std::isfinite(weights[i]) && std::isfinite(slice.after[Slot::param][i]) ? 0 : 1;
+    non_finite_ += count;
+  }
+
   void fail(Findings& findings, std::string reason) const {
-    findings.checks.push_back(judge("movement", "bitwise", 1, 0, iterations_));
+    findings.checks.push_back(judge("movement", 1, 0, iterations_));
     findings.checks.back().reason = std::move(reason);
   }
 
+  const RunLayout& layout_;
+  std::atomic<int64_t> non_finite_ = 0;
   int64_t iterations_ = 0;
   int64_t skipped_ = 0;
   int64_t clipped_ = 0;
@@ -73,6 +94,8 @@ class MovementCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_movement_check() { return std::make_unique<MovementCheck>(); }
+std::unique_ptr<Check> make_movement_check(const RunLayout& layout) {
+  return std::make_unique<MovementCheck>(layout);
+}
 
 }  // namespace optbench::verify

@@ -147,7 +147,8 @@ class TileJudge {
 
   static double ratio_to(const Estimates& estimates, size_t i, double actual) {
     const double ratio = std::fabs(actual - estimates.value[i]) / estimates.bound[i];
-    return std::isnan(ratio) ? kInfinity : ratio;
+    if (std::isnan(ratio)) return kInfinity;
+    return ratio;
   }
 
   // The error over its bound, never NaN; empty where no bound exists.
@@ -253,7 +254,7 @@ class StepCheck final : public Check {
   void conclude(Findings& findings) const override {
     double worst = exact_.wrong() > 0 ? kInfinity : 0;
     for (const Tally& tally : tallies_) worst = std::max(worst, tally.worst);
-    CheckResult result = judge("step", "bound", worst, 1, bounded_.compared());
+    CheckResult result = judge("step", worst, 1, bounded_.compared());
     const auto& beyond = bounded_.first();
     const auto& inexact = exact_.first();
     if (beyond && (!inexact || beyond->step <= inexact->step)) {

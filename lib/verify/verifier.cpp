@@ -43,7 +43,7 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
   if (selected("step")) checks.push_back(make_step_check(layout));
   if (selected("drift")) checks.push_back(make_drift_check(layout, *fp32_run, selection.max_drift));
   if (selected("grad_norm")) checks.push_back(make_grad_norm_check());
-  checks.push_back(make_movement_check());
+  checks.push_back(make_movement_check(layout));
   for (const std::unique_ptr<Check>& check : checks) observers.push_back(check.get());
   observers.insert(observers.end(), others.begin(), others.end());
 

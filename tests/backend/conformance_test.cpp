@@ -144,6 +144,16 @@ TEST_P(Conformance, TheNormIsExactWhereASumInDoubleIsNot) {
   EXPECT_FALSE(outcome().summed_exactly);
 }
 
+// The same tie, broken by one of more chunks than a GPU has blocks for.
+TEST_P(Conformance, TheExactNormCoversEveryChunk) {
+  DeviceModel model(backend_);
+  model.add({0, 0, 0, 0}, {1, 0x1p-12F, 0x1p-12F, 0x1p-24F});
+  for (int tensor = 0; tensor < 2060; ++tensor) model.add({0}, {tensor == 2059 ? 0x1p-25F : 0});
+  optim::Optimizer optimizer = model.optimizer();
+  optimizer.step();
+  EXPECT_EQ(optimizer.last_step().grad_norm, 1 + 0x1p-23F);
+}
+
 TEST_P(Conformance, ASkippedStepChangesNothingAndIsNotCounted) {
   DeviceModel model(backend_);
   std::vector<float> grad = ramp(1000, 0x1p-8F);

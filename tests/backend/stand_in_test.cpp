@@ -8,6 +8,7 @@
 #include "tests/backend/targets.h"
 #include "tests/support/device_model.h"
 #include "tests/support/refusal.h"
+#include "tests/support/run_case.h"
 
 namespace optbench::test {
 
@@ -49,11 +50,12 @@ TEST(CudaBackend, TakesASecondPassOnlyForPerTensorScales) {
   EXPECT_EQ(launches(kPerTensor), launches(128) + 1);
 }
 
-TEST(CudaBackend, SumsTheNormOfMoreChunksThanItHasBlocks) {
-  const DeviceModel model = small_tensors(2100);
-  optim::Optimizer optimizer = model.optimizer();
-  optimizer.step();
-  EXPECT_EQ(optimizer.last_step().grad_norm, std::sqrt(6300.0F));
+TEST(CudaBackend, TheHarnessWaitsAFewTimesForEachStepHoweverManyTheTensors) {
+  suite::RunOptions options;
+  options.make_backend = [](const suite::CaseConfig&) { return backend::make_cuda_backend(); };
+  call_log().clear();
+  EXPECT_EQ(test::Run("model=100*30 steps=4", options).problems(), "");
+  EXPECT_LT(std::count(call_log().begin(), call_log().end(), "wait"), 60);
 }
 
 TEST(CudaBackend, NamesWhatFailed) {

@@ -81,6 +81,14 @@ class Commands(CommandTest):
         (again,) = json.loads(self.shell(case["repro"] + " --json -", status=1).stdout)["cases"]
         self.assertEqual((again["config"], again["digest"]), (case["config"], case["digest"]))
 
+    def test_repro_keeps_an_expected_failure(self):
+        rule = {"check": "drift", "reason": "r"}
+        suite = {"model": 50, "steps": 2, "moment_dtype": "fp8", "seed": [1, 2], "xfail": [rule]}
+        (self.folder / "s.json").write_text(json.dumps(suite))
+        case = self.report("s.json", "--moment-dtype", "fp32", status=1)["cases"][1]
+        (again,) = json.loads(self.shell(case["repro"] + " --json -", status=1).stdout)["cases"]
+        self.assertEqual((again["id"], again["reason"]), (case["id"], case["reason"]))
+
     def test_several_cases_each_get_a_trace_folder(self):
         cases = self.report(*SMALL, "--seed", "1,2", "--trace", "t", "--trace-steps", "2")["cases"]
         self.assertEqual([case["trace"] for case in cases], ["t/case-0001", "t/case-0002"])

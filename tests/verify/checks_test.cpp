@@ -176,18 +176,23 @@ TEST(Checks, DriftFailsOnOneNanWeight) {
 }
 
 TEST(Checks, DriftNamesItsCauses) {
-  const auto causes = [](const std::string& words, Slot slot) {
+  const auto causes = [](const std::string& words, const std::string& state) {
     const test::Run run("backend=cpu model=1024 clip_grad=0 checks=drift " + words);
-    EXPECT_THAT(run.check("drift").reason, HasSubstr(name_of(slot)));
-    return run.result().findings.drift.value().overall.causes[slot].value();
+    EXPECT_THAT(run.check("drift").reason, HasSubstr(state));
+    const auto& all = run.result().findings.drift.value().overall.causes;
+    return std::map<std::string, verify::Causes>(all.begin(), all.end()).at(state);
   };
   const verify::Causes undecayed =
-      causes("exp_avg_sq_dtype=bf16 grads=decaying steps=2000", Slot::exp_avg_sq);
+      causes("exp_avg_sq_dtype=bf16 grads=decaying steps=2000", "exp_avg_sq");
   EXPECT_GT(undecayed.stalled, 0.5);
   EXPECT_GT(undecayed.bias, 0.5);
-  EXPECT_GT(causes("exp_avg_sq_dtype=fp8 grads=wide steps=100", Slot::exp_avg_sq).underflowed, 0.3);
-  EXPECT_GT(causes("main_params_dtype=none lr=1e-5 steps=100", Slot::param).stalled, 0.8);
-  EXPECT_GT(causes("exp_avg_sq_dtype=fp8 grads=huge steps=100", Slot::exp_avg_sq).saturated, 0.005);
+  EXPECT_GT(causes("exp_avg_sq_dtype=fp8 grads=wide steps=100", "exp_avg_sq").underflowed, 0.3);
+  EXPECT_GT(causes("main_params_dtype=none lr=1e-5 steps=100", "param").stalled, 0.8);
+  EXPECT_GT(causes("exp_avg_sq_dtype=fp8 grads=huge steps=100", "exp_avg_sq").saturated, 0.005);
+  EXPECT_GT(
+      causes("main_grads_dtype=fp16 grads=subnormal adam_eps=1e-30 steps=5", "grad").underflowed,
+      0.99);
+  EXPECT_GT(causes("main_grads_dtype=fp16 grads=huge steps=5", "grad").saturated, 0.03);
 }
 
 TEST(Checks, ARunThatShowsNothingIsNotAPass) {
@@ -205,6 +210,14 @@ TEST(Checks, APassSaysWhatItCouldNotSee) {
   EXPECT_THAT(run_with({}, "clip_grad=1").warnings(), HasSubstr("clipping not checked"));
   EXPECT_THAT(run_with({}, "main_params_dtype=none lr=1e-5").warnings(),
               HasSubstr("% of weights cannot move"));
+  EXPECT_THAT(run_with({}, "grads=sparse adam_eps=0").warnings(),
+              HasSubstr("ended infinite or NaN"));
+  EXPECT_THAT(run_with({}, "params_dtype=fp16 lr=1e6 weight_decay=0").warnings(),
+              HasSubstr("ended infinite or NaN"));
+  EXPECT_THAT(run_with({}, "low_memory=true moment_dtype=bf16").warnings(),
+              HasSubstr("drift not checked"));
+  EXPECT_THAT(run_with({}, "checks=reference").warnings(), HasSubstr("step not checked"));
+  EXPECT_EQ(run_with({}, "checks=step,fp32 moment_dtype=bf16").check("fp32").status, Status::skip);
   EXPECT_THAT(run_with({}, "lr=0").warnings(), HasSubstr("the update was not verified"));
   EXPECT_THAT(run_with({}, "moment_dtype=bf16").warnings(), HasSubstr("6 steps of the 5,000"));
   EXPECT_THAT(

@@ -138,8 +138,11 @@ TEST(Model, ReadsShardsInNumericOrderAndLeavesOutBuffers) {
   EXPECT_THAT(refused(index(R"("x": "../a.safetensors")")), HasSubstr("in the same folder"));
 }
 
-TEST(Model, RefusesALoneShardAndAPickle) {
+TEST(Model, RefusesALoneShardAPickleAndQuantisedWeights) {
   const TempFolder folder;
+  const std::string header = R"({"up_blocks":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})";
+  const std::string packed = static_cast<char>(header.size()) + std::string(7, '\0') + header + "x";
+  EXPECT_THAT(refused(folder.write("packed/model.safetensors", packed)), HasSubstr("quantised U8"));
   write_weights(folder.path() / "model-00001-of-00002.safetensors", {{"w", DType::fp32, {1}}});
   EXPECT_THAT(refused(folder.path()), HasSubstr("no index"));
   EXPECT_THAT(refused(folder.write("pytorch_model.bin", "PK")), HasSubstr("pickle"));

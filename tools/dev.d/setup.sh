@@ -1,7 +1,8 @@
 # Installs what is missing. Sourced by tools/dev, which sets `root` and reads the lists.
 # shellcheck shell=bash disable=SC2034,SC2154
 
-build_packages=(g++ cmake ninja-build libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libxxhash-dev)
+build_packages=(g++ cmake ninja-build pkgconf libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev
+  libxxhash-dev)
 test_packages=(libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3)
 lint_packages=(git clang-format clang-tidy shellcheck)
 venv=$root/build/venv

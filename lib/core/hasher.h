@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+struct XXH3_state_s;
+
+namespace optbench {
+
+// XXH3-128 of all the bytes added.
+class Hasher {
+ public:
+  Hasher();
+
+  void add(std::span<const std::byte> bytes);
+  std::string hex() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+};
+
+}  // namespace optbench
