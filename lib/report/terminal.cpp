@@ -99,14 +99,16 @@ void Terminal::start_case(const suite::Case& test) {
 
 void Terminal::progress(int64_t step, double done) {
   const Clock::time_point now = Clock::now();
-  if (now - shown_ < std::chrono::milliseconds(style_.interactive ? 250 : 15'000) || done <= 0)
-    return;
+  if (now - shown_ < std::chrono::milliseconds(style_.interactive ? 250 : 15'000)) return;
   shown_ = now;
-  const double left = std::chrono::duration<double>(now - started_).count() * (1 - done) / done;
+  // Early on, setting up is most of the time so far, and would predict nonsense.
+  const double elapsed = std::chrono::duration<double>(now - started_).count();
+  const std::string left =
+      done < 0.05 ? "" : fmt::format(", about {:.0f} s left", elapsed * (1 - done) / done);
   progress_ << (style_.interactive ? kClearLine : "")
-            << fmt::format("     case {} of {}: step {} of {}, {:.0f}%, about {:.0f} s left",
-                           index_ + 1, selection_.cases.size(), step,
-                           selection_.cases[index_].steps, 100 * done, left)
+            << fmt::format("     case {} of {}: step {} of {}, {:.0f}%{}", index_ + 1,
+                           selection_.cases.size(), step, selection_.cases[index_].steps,
+                           100 * done, left)
             << (style_.interactive ? "" : "\n") << std::flush;
 }
 
