@@ -57,7 +57,7 @@ void time_step(benchmark::State& state) {
     start.record();
     copy();
     copied.record();
-    model.optimizer().step();
+    model.optimizer().queue_step();
     stepped.record();
     const double seconds = stepped.seconds_since(copied);
     limits.push_back(copied.seconds_since(start));

@@ -15,6 +15,7 @@ const std::vector<StepCase>& step_cases() {
   static const std::vector<StepCase> cases{
       {"all_fp32", {kF32, kF32, {}}},
       {"all_fp32_clipped", {kF32, kF32, {}}, true},
+      {"all_fp32_sgd", {kF32, kF32, {}}, false, {.algorithm = Algorithm::sgd}},
       {"fp32_moments", {kB16, kB16, {}}},
       {"bf16_moments", {kB16, kB16, {MasterFormat::fp32, kB16, kB16}}},
       {"remainder_bf16_moments", {kB16, kB16, {MasterFormat::remainder, kB16, kB16}}},
@@ -24,7 +25,7 @@ const std::vector<StepCase>& step_cases() {
 }
 
 double bytes_per_element(const StepCase& step) {
-  const Storage storage = storage_of(step.precision);
+  const Storage storage = storage_of(step.precision, step.rule);
   size_t bytes = byte_size(storage.grad, step.clips ? 2 : 1);
   for (const Slot slot : kSlots) {
     if (!storage.has(slot)) continue;
@@ -58,11 +59,10 @@ Gpt2Step::Gpt2Step(const std::shared_ptr<backend::Backend>& backend, const StepC
     parameters.push_back({tensor.name, tensor.shape, step.precision.param, data,
                           step.precision.grad, upload(step.precision.grad)});
   }
-  const optim::Options options{step.precision.state, step.clips ? 0.25 : 0, step.clips};
-  optimizer_ = std::make_unique<optim::Optimizer>(backend, std::move(parameters),
-                                                  std::vector{Hyperparameters()}, options);
+  const optim::Options options{step.precision.state, {step.clips ? 0.25 : 0, step.clips}};
+  optimizer_ = std::make_unique<optim::Optimizer>(backend, parameters,
+                                                  std::vector{ParamGroup{step.rule}}, options);
   optimizer_->step();  // touches every page
-  optimizer_->last_step();
 }
 
 double quantile(std::vector<double> samples, double share) {

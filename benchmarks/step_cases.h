@@ -13,6 +13,7 @@ struct StepCase {
   std::string name;
   Precision precision;
   bool clips = false;
+  Hyperparameters rule = {};
 };
 
 const std::vector<StepCase>& step_cases();

@@ -33,21 +33,29 @@ OPTBENCH_INLINE constexpr int code_bytes(Codec codec) {
 }
 
 struct Formats {
-  Codec param = Codec::fp32;
+  Codec param = Codec::fp32;  // none: an FP8 parameter, which is cast after the update
   Codec grad = Codec::fp32;
   Codec master = Codec::none;
-  Codec exp_avg = Codec::fp32;
-  Codec exp_avg_sq = Codec::fp32;
+  Codec exp_avg = Codec::fp32;     // or the momentum buffer
+  Codec exp_avg_sq = Codec::fp32;  // none: SGD
   Scaling scaling = Scaling::none;
   bool stochastic = false;
+  bool amsgrad = false;
 
   bool operator==(const Formats&) const = default;
 };
 
+OPTBENCH_INLINE constexpr bool is_adam(const Formats& formats) {
+  return formats.exp_avg_sq != Codec::none;
+}
+
 // Each back end has one kernel body that switches on a Formats. For these combinations it is also
 // compiled with the switches folded away. Every entry costs build time on every instruction set.
-inline constexpr int kHotCount = 8;
+inline constexpr int kHotCount = 10;
+// The rest take one of two general variants: the fourth state would cost all of them registers.
 inline constexpr int kGeneral = kHotCount;
+inline constexpr int kGeneralAmsgrad = kHotCount + 1;
+inline constexpr int kVariantCount = kHotCount + 2;
 
 OPTBENCH_INLINE constexpr Formats hot_formats(int variant) {
   constexpr Codec kF32 = Codec::fp32;
@@ -67,13 +75,18 @@ OPTBENCH_INLINE constexpr Formats hot_formats(int variant) {
       return {kB16, kF32, Codec::remainder, kF32, kF32};
     case 6:
       return {kB16, kB16, Codec::remainder, kB16, kB16};
+    case 7:
+      return {kF32, kF32, Codec::none, kF32, Codec::none};
+    case 8:
+      return {kB16, kF32, kF32, kF32, Codec::none};
     default:
       return {kB16, kB16, kF32, Codec::scaled_fp8, Codec::scaled_fp8, Scaling::block};
   }
 }
 
-// The index of `formats` in the hot list, or kGeneral.
+// The index of `formats` in the hot list, or a general variant.
 inline int variant_of(const Formats& formats) {
+  if (formats.amsgrad) return kGeneralAmsgrad;
   int variant = 0;
   while (variant < kHotCount && hot_formats(variant) != formats) ++variant;
   return variant;
@@ -81,8 +94,10 @@ inline int variant_of(const Formats& formats) {
 
 template <int kVariant>
 OPTBENCH_INLINE Formats formats_of_variant(const Formats& at_run_time) {
-  if constexpr (kVariant == kGeneral) {
-    return at_run_time;
+  if constexpr (kVariant >= kGeneral) {
+    Formats formats = at_run_time;
+    formats.amsgrad = kVariant == kGeneralAmsgrad;
+    return formats;
   } else {
     return hot_formats(kVariant);
   }

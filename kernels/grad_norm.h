@@ -17,6 +17,7 @@ struct NormRequest {
 struct StepOutcome {
   float grad_norm = 0;
   float grad_scale = 1;
+  int64_t zeros = 0;  // among the stored gradients
   bool skipped = false;
   bool summed_exactly = false;
 };

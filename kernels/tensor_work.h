@@ -7,15 +7,17 @@
 
 namespace optbench::kernels {
 
-// The three values that an update produces. The order numbers their random streams.
+// The values that an update produces. The order numbers their random streams.
 inline constexpr int kWeight = 0;
 inline constexpr int kExpAvg = 1;
 inline constexpr int kExpAvgSq = 2;
-inline constexpr int kStateCount = 3;
+inline constexpr int kMaxExpAvgSq = 3;
+inline constexpr int kStateCount = 4;
 
 OPTBENCH_INLINE constexpr Codec state_codec(const Formats& formats, int state) {
   if (state == kWeight) return formats.master;
-  return state == kExpAvg ? formats.exp_avg : formats.exp_avg_sq;
+  if (state == kExpAvg) return formats.exp_avg;
+  return state == kExpAvgSq || formats.amsgrad ? formats.exp_avg_sq : Codec::none;
 }
 
 struct StateArray {
@@ -25,13 +27,17 @@ struct StateArray {
 
 struct TensorWork {
   int64_t length = 0;
-  void* param = nullptr;  // aligned to its element only, like `grad`
-  const void* grad = nullptr;
+  void* param = nullptr;          // aligned to its element only
   StateArray state[kStateCount];  // state[kWeight] is the master, if there is one
   Formats formats;
-  int block = 0;  // elements per scale, under Scaling::block
-  uint32_t group = 0;
+  int block = 0;    // elements per scale, under Scaling::block
   uint32_t id = 0;  // keys the tensor's random streams
+};
+
+// What may change from step to step.
+struct TensorInput {
+  const void* grad = nullptr;  // null: the tensor is left alone
+  uint32_t rule = 0;           // its Coefficients
 };
 
 // The `index`th run of a back end's chunk length within a tensor.

@@ -1,12 +1,15 @@
 # The optimizer library but for its CUDA back end, which is chosen at link time.
 add_library(optbench_optim_objects OBJECT
-  core/dtype.cpp core/file.cpp core/hasher.cpp core/host.cpp core/host_memory.cpp core/hyperparameters.cpp
-  core/json.cpp core/precision.cpp core/safetensors.cpp core/shape.cpp core/text.cpp
+  core/dtype.cpp core/file.cpp core/fp8_recipe.cpp core/group_json.cpp core/hasher.cpp core/host.cpp
+  core/host_memory.cpp core/hyperparameters.cpp core/json.cpp core/loss_scaling.cpp core/name_pattern.cpp
+  core/precision.cpp core/safetensors.cpp core/schedule.cpp core/shape.cpp core/text.cpp
   core/thread_pool.cpp core/version.cpp
-  backend/cpu_backend.cpp backend/cpu_plan.cpp
-  optim/optimizer.cpp optim/parameter.cpp optim/state_access.cpp optim/state_layout.cpp)
+  backend/cpu_backend.cpp backend/cpu_casts.cpp backend/cpu_plan.cpp
+  optim/checkpoint_file.cpp optim/coefficients.cpp optim/engine.cpp optim/grouping.cpp
+  optim/optimizer.cpp optim/parameter.cpp optim/reload.cpp optim/saved_state.cpp optim/scheduler.cpp
+  optim/state_access.cpp optim/state_layout.cpp)
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash)
+target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash PkgConfig::re2)
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")
 
 add_library(optbench_optim SHARED)
@@ -25,25 +28,31 @@ endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/embed_suites.cmake)
 embed_suites(${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
-             quick bitwise precision drift shapes edge-values large)
+             quick bitwise precision drift shapes edge-values groups schedules scaling chained
+             checkpoint fp8 convergence large)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
 add_library(optbench_harness STATIC
-  reference/adam.cpp reference/norm.cpp reference/random.cpp reference/rounding.cpp
-  reference/stored_state.cpp
+  reference/controller.cpp reference/fp8.cpp reference/grouping.cpp reference/norm.cpp
+  reference/random.cpp reference/rounding.cpp reference/stored_state.cpp reference/update_rules.cpp
   workload/architectures.cpp workload/distributions.cpp workload/gradients.cpp
-  workload/hugging_face_config.cpp workload/model.cpp workload/stored_model.cpp workload/weights.cpp
+  workload/hugging_face_config.cpp workload/model.cpp workload/networks.cpp
+  workload/stored_model.cpp workload/weights.cpp
   subject/digest.cpp subject/library_subject.cpp subject/live_run.cpp subject/mirrored_backend.cpp
-  subject/step.cpp
-  subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
-  verify/adam_bound.cpp verify/drift_check.cpp verify/findings.cpp verify/fp32_check.cpp
-  verify/fp32_run.cpp verify/grad_norm_check.cpp verify/mismatches.cpp verify/movement_check.cpp
-  verify/reference_check.cpp verify/step_check.cpp verify/verifier.cpp
-  suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/case.cpp suite/case_result.cpp
-  suite/domains.cpp suite/memory_budget.cpp suite/runner.cpp suite/selection.cpp suite/suite.cpp
+  subject/step.cpp subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
+  subject/training_baselines.cpp
+  verify/convergence_check.cpp verify/drift_check.cpp verify/findings.cpp
+  verify/first_step_checks.cpp verify/fp32_check.cpp verify/fp32_run.cpp verify/mismatches.cpp
+  verify/movement_check.cpp verify/param_cast.cpp verify/reference_check.cpp verify/resume_check.cpp
+  verify/step_bound.cpp verify/step_check.cpp verify/verifier.cpp
+  suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/case.cpp suite/case_plan.cpp
+  suite/case_result.cpp suite/domains.cpp suite/format_axes.cpp suite/list_domains.cpp
+  suite/memory_budget.cpp suite/recipe_axes.cpp suite/runner.cpp suite/selection.cpp suite/suite.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
   report/case_table.cpp report/catalogue.cpp report/destination.cpp report/environment.cpp
-  report/failure_text.cpp report/json_report.cpp report/terminal.cpp report/text_layout.cpp)
+  report/failure_text.cpp report/group_listing.cpp
+  report/json_report.cpp report/terminal.cpp report/text_layout.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -13,12 +13,12 @@ target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock
 
 add_executable(optbench_tests
   backend/real_targets.cpp core/files_test.cpp core/host_test.cpp kernels/codecs_test.cpp
-  kernels/exact_sum_test.cpp optim/optimizer_test.cpp report/text_test.cpp subject/trace_test.cpp
-  suite/selection_test.cpp verify/adam_bound_test.cpp verify/checks_test.cpp
-  workload/gradients_test.cpp workload/model_test.cpp)
+  kernels/exact_sum_test.cpp optim/optimizer_test.cpp optim/peers_test.cpp optim/rules_test.cpp
+  optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
+  suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
+  workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp)
 target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
-set_property(SOURCE subject/trace_test.cpp PROPERTY COMPILE_DEFINITIONS
-             OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 if(OPTBENCH_HAS_CUDA)
   target_sources(optbench_tests PRIVATE kernels/cuda_conversions_test.cpp)
   target_link_libraries(optbench_tests PRIVATE CUDA::toolkit)
@@ -59,7 +59,8 @@ function(add_suite_test name label)
   set_tests_properties(suite.${name} PROPERTIES LABELS ${label} RUN_SERIAL ON)
 endfunction()
 
-foreach(name quick bitwise precision drift shapes edge-values)
+foreach(name quick bitwise precision drift shapes edge-values groups schedules scaling chained
+             checkpoint fp8 convergence)
   add_suite_test(${name} suite)
 endforeach()
 add_suite_test(large full)

@@ -9,6 +9,7 @@
 #include <hwy/highway.h>
 
 #include "kernels/cpu/codecs-inl.h"
+#include "kernels/cpu/kernel_set.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
@@ -50,9 +51,10 @@ inline void narrow(Codec codec, const float* values, int64_t count, float scale,
 
 // The square of an fp32 value is exact in double, so a fused multiply-add changes nothing.
 template <Codec kCodec>
-double sum_squares_of(const void* codes, int64_t count) {
+GradientSums sum_squares_of(const void* codes, int64_t count) {
   int64_t at = 0;
   double sum = 0;
+  size_t zeros = 0;
 #if HWY_TARGET != HWY_SCALAR && HWY_HAVE_FLOAT64
   const hn::Half<FloatTag> half;
   const hn::Rebind<double, decltype(half)> wide;
@@ -63,6 +65,8 @@ double sum_squares_of(const void* codes, int64_t count) {
   for (; at + 2 * lanes() <= count; at += 2 * lanes()) {
     const Floats first = load(kCodec, codes, at);
     const Floats second = load(kCodec, codes, at + lanes());
+    zeros += hn::CountTrue(FloatTag(), hn::Eq(first, floats(0))) +
+             hn::CountTrue(FloatTag(), hn::Eq(second, floats(0)));
     const auto x0 = hn::PromoteTo(wide, hn::LowerHalf(half, first));
     const auto x1 = hn::PromoteTo(wide, hn::UpperHalf(half, first));
     const auto x2 = hn::PromoteTo(wide, hn::LowerHalf(half, second));
@@ -77,11 +81,12 @@ double sum_squares_of(const void* codes, int64_t count) {
   for (; at < count; ++at) {
     const double value = decode(kCodec, code_at(kCodec, codes, at));
     sum += value * value;
+    zeros += value == 0 ? 1 : 0;
   }
-  return sum;
+  return {sum, static_cast<int64_t>(zeros)};
 }
 
-inline double sum_squares(Codec codec, const void* codes, int64_t count) {
+inline GradientSums sum_squares(Codec codec, const void* codes, int64_t count) {
   if (codec == Codec::fp32) return sum_squares_of<Codec::fp32>(codes, count);
   if (codec == Codec::bf16) return sum_squares_of<Codec::bf16>(codes, count);
   return sum_squares_of<Codec::fp16>(codes, count);

@@ -49,6 +49,10 @@ HWY_INLINE Words finite_magnitudes(Floats value) {
   return hn::IfThenElseZero(below(magnitude, words(kInfinityBits)), magnitude);
 }
 
+HWY_INLINE uint32_t largest(Words magnitudes) {
+  return hn::GetLane(hn::MaxOfLanes(WordTag(), magnitudes));
+}
+
 HWY_INLINE Words with_one_nan(Floats value) {
   return as_words(hn::IfThenElse(hn::IsNaN(value), as_floats(words(kQuietNanBits)), value));
 }

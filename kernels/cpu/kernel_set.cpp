@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 #include "kernels/cpu/arrays-inl.h"
+#include "kernels/cpu/cast-inl.h"
 #include "kernels/cpu/update-inl.h"
 // clang-format on
 
@@ -21,6 +22,8 @@ HWY_EXPORT(update);
 HWY_EXPORT(sum_squares);
 HWY_EXPORT(widen);
 HWY_EXPORT(narrow);
+HWY_EXPORT(measure_patch);
+HWY_EXPORT(cast_patch);
 
 std::string isa_name(int64_t target) {
   if (target == HWY_AVX3) return "avx512";
@@ -40,7 +43,9 @@ KernelSet kernels_for(int64_t target) {
           HWY_DISPATCH_TABLE(update)[index],
           HWY_DISPATCH_TABLE(sum_squares)[index],
           HWY_DISPATCH_TABLE(widen)[index],
-          HWY_DISPATCH_TABLE(narrow)[index]};
+          HWY_DISPATCH_TABLE(narrow)[index],
+          HWY_DISPATCH_TABLE(measure_patch)[index],
+          HWY_DISPATCH_TABLE(cast_patch)[index]};
 }
 
 }  // namespace

@@ -5,8 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "kernels/adam.h"
+#include "kernels/fp8_cast.h"
 #include "kernels/tensor_work.h"
+#include "kernels/update_rule.h"
 
 namespace optbench::kernels::cpu {
 
@@ -14,10 +15,16 @@ namespace optbench::kernels::cpu {
 // unless it is the tensor's length.
 struct UpdateRange {
   const TensorWork* tensor;
-  const AdamCoefficients* coefficients;
+  const void* grad;
+  const Coefficients* coefficients;
   float grad_scale;
   int64_t begin;
   int64_t end;
+};
+
+struct GradientSums {
+  double squares = 0;
+  int64_t zeros = 0;
 };
 
 struct KernelSet {
@@ -28,10 +35,13 @@ struct KernelSet {
   // Reads `maxima` under Scaling::tensor only, and leaves the tensor's own scale to the caller.
   void (*update)(const UpdateRange& range, const TensorMaxima& maxima);
   // No term passes through more than `count` additions that round.
-  double (*sum_squares)(Codec codec, const void* codes, int64_t count);
+  GradientSums (*sum_squares)(Codec codec, const void* codes, int64_t count);
   // values = decode(codes) * scale, and codes = encode_nearest(values * scale).
   void (*widen)(Codec codec, const void* codes, int64_t count, float scale, float* values);
   void (*narrow)(Codec codec, const float* values, int64_t count, float scale, void* codes);
+  // Each gives the patch's maximum, where a scale covers the matrix.
+  uint32_t (*measure_patch)(const CastWork& work, int64_t patch);
+  uint32_t (*cast_patch)(const CastWork& work, int64_t patch, uint32_t matrix_amax_bits);
 };
 
 // Those that this processor runs, best first. Never empty.

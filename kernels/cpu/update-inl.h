@@ -1,4 +1,4 @@
-// The fused Adam step over a range of one tensor. Highway includes this once per target.
+// The fused step over a range of one tensor. Highway includes this once per target.
 #if defined(OPTBENCH_KERNELS_CPU_UPDATE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef OPTBENCH_KERNELS_CPU_UPDATE_INL_H
 #undef OPTBENCH_KERNELS_CPU_UPDATE_INL_H
@@ -15,6 +15,10 @@
 #include "kernels/cpu/window.h"
 #include "kernels/scales.h"
 
+// A lambda inherits neither the target of the function around it nor its need to be inlined.
+#undef OPTBENCH_LAMBDA
+#define OPTBENCH_LAMBDA HWY_ATTR __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
@@ -26,26 +30,66 @@ HWY_INLINE Floats load_state(const Window& w, Codec codec, int state, const Stat
   return is_scaled(codec) ? hn::Mul(value, floats(scales[state].decode)) : value;
 }
 
-// The new weight and moments, unrounded: kernels/adam.h on vectors.
-HWY_INLINE void advance(const Window& w, const Formats& f, const StateScales& scales, int64_t at,
-                        Floats& p, Floats& m, Floats& v) {
-  if (f.master == Codec::none) {
-    p = load(f.param, w.param, at);
-  } else if (f.master == Codec::remainder) {
-    p = load_split(w.param, w.state[kWeight].codes, at);
-  } else {
-    p = load_state(w, f.master, kWeight, scales, at);
-  }
-  m = load_state(w, f.exp_avg, kExpAvg, scales, at);
-  v = load_state(w, f.exp_avg_sq, kExpAvgSq, scales, at);
+// One vector of each state.
+struct Values {
+  Floats p;
+  Floats m;
+  Floats v;
+  Floats v_max;
+};
 
-  const AdamCoefficients& c = w.coefficients;
+// Calls visit(state, codec, value) for each moment that the formats have. Not a loop, so that the
+// values stay in registers.
+template <class Visit>
+HWY_INLINE void for_each_moment(const Formats& f, Values& x, Visit visit) {
+  if (f.exp_avg != Codec::none) visit(kExpAvg, f.exp_avg, x.m);
+  if (is_adam(f)) visit(kExpAvgSq, f.exp_avg_sq, x.v);
+  if (f.amsgrad) visit(kMaxExpAvgSq, f.exp_avg_sq, x.v_max);
+}
+
+// These two are kernels/update_rule.h on vectors.
+HWY_INLINE void apply_sgd(const Formats& f, const Coefficients& c, Floats g, Values& x) {
+  if (f.exp_avg != Codec::none) {
+    x.m = c.step == 1 ? g : hn::Add(hn::Mul(floats(c.old_m), x.m), hn::Mul(floats(c.new_m), g));
+    g = c.nesterov ? hn::Add(g, hn::Mul(floats(c.old_m), x.m)) : x.m;
+  }
+  x.p = hn::Sub(x.p, hn::Mul(floats(c.step_size), g));
+}
+
+HWY_INLINE void apply_adam(const Formats& f, const Coefficients& c, Floats g, Values& x) {
+  x.m = hn::Add(hn::Mul(floats(c.old_m), x.m), hn::Mul(floats(c.new_m), g));
+  x.v = hn::Add(hn::Mul(floats(c.old_v), x.v), hn::Mul(floats(c.new_v), hn::Mul(g, g)));
+  if (f.amsgrad)
+    x.v_max = hn::IfThenElse(hn::Or(hn::Gt(x.v, x.v_max), hn::IsNaN(x.v)), x.v, x.v_max);
+  const Floats root = hn::Sqrt(f.amsgrad ? x.v_max : x.v);
+  const Floats d = hn::Add(hn::Mul(root, floats(c.root_correction)), floats(c.eps));
+  x.p = hn::Sub(
+      x.p, hn::Add(hn::Mul(floats(c.step_size), hn::Div(x.m, d)), hn::Mul(floats(c.decay), x.p)));
+}
+
+// The new weight and moments, unrounded.
+HWY_INLINE Values advance(const Window& w, const Formats& f, const StateScales& scales,
+                          int64_t at) {
+  Values x{};
+  if (f.master == Codec::none) {
+    x.p = load(f.param, w.param, at);
+  } else if (f.master == Codec::remainder) {
+    x.p = load_split(w.param, w.state[kWeight].codes, at);
+  } else {
+    x.p = load_state(w, f.master, kWeight, scales, at);
+  }
+  for_each_moment(f, x, [&](int state, Codec codec, Floats& value) OPTBENCH_LAMBDA {
+    value = load_state(w, codec, state, scales, at);
+  });
+  const Coefficients& c = w.coefficients;
   Floats g = hn::Mul(load(f.grad, w.grad, at), floats(w.grad_scale));
-  if (c.coupled) g = hn::Add(g, hn::Mul(floats(c.l2), p));
-  m = hn::Add(hn::Mul(floats(c.beta1), m), hn::Mul(floats(c.one_minus_beta1), g));
-  v = hn::Add(hn::Mul(floats(c.beta2), v), hn::Mul(floats(c.one_minus_beta2), hn::Mul(g, g)));
-  const Floats d = hn::Add(hn::Mul(hn::Sqrt(v), floats(c.root_correction)), floats(c.eps));
-  p = hn::Sub(p, hn::Add(hn::Mul(floats(c.step_size), hn::Div(m, d)), hn::Mul(floats(c.decay), p)));
+  if (c.coupled) g = hn::Add(g, hn::Mul(floats(c.l2), x.p));
+  if (is_adam(f)) {
+    apply_adam(f, c, g, x);
+  } else {
+    apply_sgd(f, c, g, x);
+  }
+  return x;
 }
 
 HWY_INLINE void store_state(const Window& w, const Formats& f, Codec codec, int state, void* codes,
@@ -66,18 +110,8 @@ HWY_INLINE void store_weight(const Window& w, const Formats& f, const StateScale
     store_split(p, w.param, w.state[kWeight].codes, at);
   } else {
     store_state(w, f, f.master, kWeight, w.state[kWeight].codes, scales, p, at);
-    store_nearest(f.param, p, w.param, at);
+    if (f.param != Codec::none) store_nearest(f.param, p, w.param, at);
   }
-}
-
-HWY_INLINE void store_moments(const Window& w, const Formats& f, const StateScales& scales,
-                              Floats m, Floats v, int64_t at) {
-  store_state(w, f, f.exp_avg, kExpAvg, w.state[kExpAvg].codes, scales, m, at);
-  store_state(w, f, f.exp_avg_sq, kExpAvgSq, w.state[kExpAvgSq].codes, scales, v, at);
-}
-
-HWY_INLINE uint32_t largest(Words magnitudes) {
-  return hn::GetLane(hn::MaxOfLanes(WordTag(), magnitudes));
 }
 
 // Unscaled formats, and per-tensor scales once they are known.
@@ -88,12 +122,11 @@ HWY_INLINE void update_directly(const Window& w, const Formats& f, const TensorM
                      maxima.old_scale[state]};
   }
   for (int64_t at = 0; at < w.length; at += lanes()) {
-    Floats p;
-    Floats m;
-    Floats v;
-    advance(w, f, scales, at, p, m, v);
-    store_weight(w, f, scales, p, at);
-    store_moments(w, f, scales, m, v, at);
+    Values x = advance(w, f, scales, at);
+    store_weight(w, f, scales, x.p, at);
+    for_each_moment(f, x, [&](int state, Codec codec, Floats value) OPTBENCH_LAMBDA {
+      store_state(w, f, codec, state, w.state[state].codes, scales, value, at);
+    });
   }
 }
 
@@ -105,44 +138,39 @@ struct Tile {
   StateScales scales[kLength / kSmallestBlock];
 };
 
-HWY_INLINE void rescale(const Window& w, Codec codec, int state, Words magnitudes, int64_t block,
-                        StateScales& scales) {
-  if (!is_scaled(codec)) return;
-  scales[state] = scale_for(codec, largest(magnitudes));
-  w.state[state].scales[block] = scales[state].decode;
-}
-
 HWY_INLINE void advance_block(const Window& w, const Formats& f, int64_t block, int64_t tile_start,
                               Tile& tile, StateScales& scales) {
-  if (is_scaled(f.master)) scales[kWeight].decode = w.state[kWeight].scales[block];
-  if (is_scaled(f.exp_avg)) scales[kExpAvg].decode = w.state[kExpAvg].scales[block];
-  if (is_scaled(f.exp_avg_sq)) scales[kExpAvgSq].decode = w.state[kExpAvgSq].scales[block];
-  Words p_max = words(0);
-  Words m_max = words(0);
-  Words v_max = words(0);
+  Values x{};
+  const auto for_each_scaled = [&](auto visit) OPTBENCH_LAMBDA {
+    if (is_scaled(f.master)) visit(kWeight, f.master, x.p);
+    for_each_moment(f, x, [&](int state, Codec codec, Floats value) OPTBENCH_LAMBDA {
+      if (is_scaled(codec)) visit(state, codec, value);
+    });
+  };
+  Words amax[kStateCount] = {words(0), words(0), words(0), words(0)};
+  for_each_scaled([&](int state, Codec, Floats)
+                      OPTBENCH_LAMBDA { scales[state].decode = w.state[state].scales[block]; });
   for (int64_t at = block * w.block; at < (block + 1) * w.block; at += lanes()) {
-    Floats p;
-    Floats m;
-    Floats v;
-    advance(w, f, scales, at, p, m, v);
-    if (is_scaled(f.master)) {
-      p_max = hn::Max(p_max, finite_magnitudes(p));
-      hn::Store(p, FloatTag(), tile.value[kWeight] + (at - tile_start));
-    } else {
-      store_weight(w, f, scales, p, at);
-    }
-    m_max = hn::Max(m_max, finite_magnitudes(m));
-    v_max = hn::Max(v_max, finite_magnitudes(v));
-    hn::Store(m, FloatTag(), tile.value[kExpAvg] + (at - tile_start));
-    hn::Store(v, FloatTag(), tile.value[kExpAvgSq] + (at - tile_start));
+    x = advance(w, f, scales, at);
+    if (!is_scaled(f.master)) store_weight(w, f, scales, x.p, at);
+    for_each_moment(f, x, [&](int state, Codec codec, Floats value) OPTBENCH_LAMBDA {
+      if (!is_scaled(codec))
+        store_state(w, f, codec, state, w.state[state].codes, scales, value, at);
+    });
+    for_each_scaled([&](int state, Codec, Floats value) OPTBENCH_LAMBDA {
+      amax[state] = hn::Max(amax[state], finite_magnitudes(value));
+      hn::Store(value, FloatTag(), tile.value[state] + (at - tile_start));
+    });
   }
-  rescale(w, f.master, kWeight, p_max, block, scales);
-  rescale(w, f.exp_avg, kExpAvg, m_max, block, scales);
-  rescale(w, f.exp_avg_sq, kExpAvgSq, v_max, block, scales);
+  for_each_scaled([&](int state, Codec codec, Floats) OPTBENCH_LAMBDA {
+    scales[state] = scale_for(codec, largest(amax[state]));
+    w.state[state].scales[block] = scales[state].decode;
+  });
 }
 
 HWY_INLINE void update_by_blocks(const Window& w, const Formats& f) {
   Tile tile;
+  Values unused{};
   const int64_t blocks = w.length / w.block;
   const int64_t blocks_per_tile = Tile::kLength / w.block;
   for (int64_t first = 0; first < blocks; first += blocks_per_tile) {
@@ -151,12 +179,14 @@ HWY_INLINE void update_by_blocks(const Window& w, const Formats& f) {
     for (int64_t b = 0; b < count; ++b) advance_block(w, f, first + b, start, tile, tile.scales[b]);
     for (int64_t b = 0; b < count; ++b) {
       for (int64_t i = b * w.block; i < (b + 1) * w.block; i += lanes()) {
-        if (is_scaled(f.master)) {
+        if (is_scaled(f.master))
           store_weight(w, f, tile.scales[b], hn::Load(FloatTag(), tile.value[kWeight] + i),
                        start + i);
-        }
-        store_moments(w, f, tile.scales[b], hn::Load(FloatTag(), tile.value[kExpAvg] + i),
-                      hn::Load(FloatTag(), tile.value[kExpAvgSq] + i), start + i);
+        for_each_moment(f, unused, [&](int state, Codec codec, Floats) OPTBENCH_LAMBDA {
+          if (!is_scaled(codec)) return;
+          store_state(w, f, codec, state, w.state[state].codes, tile.scales[b],
+                      hn::Load(FloatTag(), tile.value[state] + i), start + i);
+        });
       }
     }
   }
@@ -178,21 +208,17 @@ inline HWY_NOINLINE void measure_window(const Window& window, TensorMaxima& maxi
   const Window w = window;
   StateScales scales;
   for (int state = 0; state < kStateCount; ++state) scales[state].decode = maxima.old_scale[state];
-  Words p_max = words(maxima.amax_bits[kWeight]);
-  Words m_max = words(maxima.amax_bits[kExpAvg]);
-  Words v_max = words(maxima.amax_bits[kExpAvgSq]);
+  Words amax[kStateCount] = {words(0), words(0), words(0), words(0)};
   for (int64_t at = 0; at < w.length; at += lanes()) {
-    Floats p;
-    Floats m;
-    Floats v;
-    advance(w, w.formats, scales, at, p, m, v);
-    p_max = hn::Max(p_max, finite_magnitudes(p));
-    m_max = hn::Max(m_max, finite_magnitudes(m));
-    v_max = hn::Max(v_max, finite_magnitudes(v));
+    Values x = advance(w, w.formats, scales, at);
+    amax[kWeight] = hn::Max(amax[kWeight], finite_magnitudes(x.p));
+    for_each_moment(w.formats, x, [&](int state, Codec, Floats value) OPTBENCH_LAMBDA {
+      amax[state] = hn::Max(amax[state], finite_magnitudes(value));
+    });
   }
-  maxima.amax_bits[kWeight] = largest(p_max);
-  maxima.amax_bits[kExpAvg] = largest(m_max);
-  maxima.amax_bits[kExpAvgSq] = largest(v_max);
+  for (int state = 0; state < kStateCount; ++state) {
+    maxima.amax_bits[state] = greater(maxima.amax_bits[state], largest(amax[state]));
+  }
 }
 
 template <int... kVariants>
@@ -204,7 +230,7 @@ auto update_kernel(int variant, std::integer_sequence<int, kVariants...> /*all*/
 
 inline void update(const UpdateRange& range, const TensorMaxima& maxima) {
   const auto kernel = update_kernel(variant_of(range.tensor->formats),
-                                    std::make_integer_sequence<int, kHotCount + 1>());
+                                    std::make_integer_sequence<int, kVariantCount>());
   const Window body = whole_units(range, kMaxLanes);
   kernel(body, maxima);
   if (body.length < range.end - range.begin) {

@@ -19,10 +19,10 @@ Window window_at(const UpdateRange& range, int64_t first, int64_t length) {
   window.length = length;
   window.block = tensor.block;
   window.param = static_cast<std::byte*>(tensor.param) + first * code_bytes(formats.param);
-  window.grad = static_cast<const std::byte*>(tensor.grad) + first * code_bytes(formats.grad);
+  window.grad = static_cast<const std::byte*>(range.grad) + first * code_bytes(formats.grad);
   window.formats = formats;
   window.coefficients = *range.coefficients;
-  window.grad_scale = range.grad_scale;
+  window.grad_scale = range.grad_scale * range.coefficients->sign;
   for (int state = 0; state < kStateCount; ++state) {
     const Codec codec = state_codec(formats, state);
     window.state[state].codes =

@@ -19,7 +19,7 @@ struct Window {
   StateArray state[kStateCount];
   uint64_t key[kStateCount];
   Formats formats;
-  AdamCoefficients coefficients;
+  Coefficients coefficients;
   float grad_scale;
 };
 

@@ -32,7 +32,8 @@ __device__ __forceinline__ uint32_t max_over_lanes(uint32_t value, int lanes) {
   return value;
 }
 
-__device__ __forceinline__ double sum_over_warp(double value) {
+template <class Number>
+__device__ __forceinline__ Number sum_over_warp(Number value) {
   for (int distance = 1; distance < kWarp; distance *= 2) {
     value += __shfl_xor_sync(kWholeWarp, value, distance);
   }

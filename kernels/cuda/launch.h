@@ -5,10 +5,11 @@
 
 #include <cstdint>
 
-#include "kernels/adam.h"
 #include "kernels/exact_sum.h"
+#include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
 #include "kernels/tensor_work.h"
+#include "kernels/update_rule.h"
 
 namespace optbench::kernels::cuda {
 
@@ -17,6 +18,7 @@ inline constexpr int64_t kChunkLength = 8192;
 
 struct ChunkList {
   const TensorWork* tensors;
+  const TensorInput* inputs;
   const Chunk* chunks;
   uint32_t count;
 };
@@ -24,14 +26,28 @@ struct ChunkList {
 // Zeroed before each step.
 struct NormScratch {
   double rounded_sum;
+  unsigned long long zeros;
   ExactSum exact_sum;
 };
 
 struct UpdateArguments {
   ChunkList work;
-  const AdamCoefficients* groups;
+  const Coefficients* rules;
   const StepOutcome* outcome;
   TensorMaxima* maxima;  // one per tensor, zeroed before the measuring pass
+};
+
+struct CastArguments {
+  const CastWork* casts;
+  uint32_t cast_count;
+  const Chunk* patches;
+  uint32_t patch_count;
+  bool any_tensorwise;
+  bool any_delayed;
+  uint32_t* amax_bits;  // one per cast
+  // Null outside a step. Within one, only what it updated is cast.
+  const StepOutcome* outcome;
+  const TensorInput* inputs;
 };
 
 // The norm of all chunks' gradients, then the clip factor and skip flag, into `outcome`.
@@ -39,10 +55,12 @@ cudaError_t launch_norm(const ChunkList& work, const NormRequest& request, NormS
                         StepOutcome* outcome, cudaStream_t stream);
 
 // The first pass, for chunks under Scaling::tensor.
-cudaError_t launch_measure(const UpdateArguments& arguments, cudaStream_t stream);
+cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaStream_t stream);
 
 // Every chunk's tensor must have formats of this variant (kernels/formats.h).
 cudaError_t launch_update(int variant, const UpdateArguments& arguments, cudaStream_t stream);
+
+cudaError_t launch_casts(const CastArguments& arguments, cudaStream_t stream);
 
 // Fails if this build holds no code for the current device.
 cudaError_t probe_kernels();

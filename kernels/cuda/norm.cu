@@ -10,21 +10,25 @@ constexpr int kNormWidth = 8;
 // Enough to fill any current GPU twice over; each block strides over the chunks.
 constexpr uint32_t kMaxBlocks = 2048;
 
-// Gives `visit` this thread's gradients in a chunk, and zeros past its end.
+// Gives `visit` this thread's gradients in a chunk, and zeros past its end. Returns how many of
+// them were padding.
 template <class Visit>
-__device__ __forceinline__ void visit_gradients(const ChunkList& work, uint32_t index,
-                                                Visit visit) {
+__device__ __forceinline__ int visit_gradients(const ChunkList& work, uint32_t index, Visit visit) {
   constexpr int kTiles = kChunkLength / (int64_t{kThreads} * kNormWidth);
   const Chunk chunk = work.chunks[index];
   const TensorWork& tensor = work.tensors[chunk.tensor];
   const Codec codec = tensor.formats.grad;
+  const void* grad = work.inputs[chunk.tensor].grad;
+  if (grad == nullptr) return 0;
+  int padding = 0;
   Packet<kNormWidth> packets[kTiles] = {};
   OPTBENCH_UNROLL
   for (int tile = 0; tile < kTiles; ++tile) {
     const int64_t first =
         chunk.index * kChunkLength + (int64_t{tile} * kThreads + threadIdx.x) * kNormWidth;
-    load_packet(codec, tensor.grad,
-                run_at<kNormWidth>(first, tensor.length, is_aligned(tensor.grad)), packets[tile]);
+    const Run run = run_at<kNormWidth>(first, tensor.length, is_aligned(grad));
+    load_packet(codec, grad, run, packets[tile]);
+    padding += kNormWidth - run.count;
   }
   OPTBENCH_UNROLL
   for (const Packet<kNormWidth>& packet : packets) {
@@ -33,16 +37,24 @@ __device__ __forceinline__ void visit_gradients(const ChunkList& work, uint32_t 
     OPTBENCH_UNROLL
     for (const float value : values) visit(value);
   }
+  return padding;
 }
 
 __global__ void __launch_bounds__(kThreads)
     rounded_sum_kernel(const ChunkList work, NormScratch* scratch) {
   __shared__ double warp_sums[kThreads / kWarp];
   double sum = 0;
+  int zeros = 0;
   for (uint32_t index = blockIdx.x; index < work.count; index += gridDim.x) {
-    visit_gradients(work, index, [&](double value) { sum = fma(value, value, sum); });
+    const int padding = visit_gradients(work, index, [&](float value) {
+      sum = fma(double{value}, double{value}, sum);
+      zeros += value == 0 ? 1 : 0;
+    });
+    zeros -= padding;
   }
   sum = sum_over_warp(sum);
+  const auto warp_zeros = sum_over_warp<unsigned long long>(zeros);
+  if (threadIdx.x % kWarp == 0 && warp_zeros != 0) atomicAdd(&scratch->zeros, warp_zeros);
   if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = sum;
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -82,6 +94,7 @@ __global__ void decide_kernel(int64_t depth, const NormRequest request, NormScra
   *outcome =
       decide_step(exact ? round_to_double(scratch->exact_sum) : scratch->rounded_sum, request);
   outcome->summed_exactly = exact;
+  outcome->zeros = static_cast<int64_t>(scratch->zeros);
 }
 
 }  // namespace

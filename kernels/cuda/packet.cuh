@@ -105,7 +105,7 @@ __device__ __forceinline__ void with_codec(Codec codec, Action action) {
     action(CodecTag<Codec::bf16, uint16_t>());
   } else if (codec == Codec::scaled_fp8) {
     action(CodecTag<Codec::scaled_fp8, uint8_t>());
-  } else {
+  } else if (codec != Codec::none) {
     action(CodecTag<Codec::fp16, uint16_t>());
   }
 }

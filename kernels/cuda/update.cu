@@ -1,4 +1,4 @@
-// The fused Adam step: one thread block per chunk, any number of tensors per launch.
+// The fused step: one thread block per chunk, any number of tensors per launch.
 #include <utility>
 
 #include "kernels/cuda/grid.cuh"
@@ -11,10 +11,15 @@ namespace {
 
 // Elements per thread: as few as fill 16 bytes of the narrowest array.
 OPTBENCH_INLINE constexpr int width_of(int variant) {
-  if (variant == kGeneral) return 16;
+  if (variant >= kGeneral) return 16;
   const Formats f = hot_formats(variant);
   return 16 / lesser(lesser(code_bytes(f.param), code_bytes(f.grad)),
-                     lesser(code_bytes(f.exp_avg), code_bytes(f.exp_avg_sq)));
+                     lesser(code_bytes(f.exp_avg), is_adam(f) ? code_bytes(f.exp_avg_sq) : 4));
+}
+
+// Two resident blocks leave a thread 128 registers, which is too few for four states.
+OPTBENCH_INLINE constexpr int blocks_per_multiprocessor(int variant) {
+  return variant == kGeneralAmsgrad ? 1 : 2;
 }
 
 template <int kWidth>
@@ -24,21 +29,24 @@ struct Values {
 
 // The new weight and moments of a run, unrounded. Lanes past its end hold zero or NaN.
 template <int kWidth>
-__device__ __forceinline__ void advance(const TensorWork& tensor, const Formats& f,
-                                        const AdamCoefficients& c, float grad_scale,
+__device__ __forceinline__ void advance(const TensorWork& tensor, const void* gradient,
+                                        const Formats& f, const Coefficients& c, float grad_scale,
                                         const float (&scale)[kStateCount], const Run& run,
                                         Values<kWidth>& x) {
   const bool whole_master = f.master != Codec::none && f.master != Codec::remainder;
   const Codec weight_codec = whole_master ? f.master : f.param;
-  Packet<kWidth> weight{};
+  Packet<kWidth> stored[kStateCount] = {};
   Packet<kWidth> remainder{};
-  Packet<kWidth> exp_avg{};
-  Packet<kWidth> exp_avg_sq{};
   Packet<kWidth> grad{};
-  load_packet(f.grad, tensor.grad, run, grad);
-  load_packet(f.exp_avg, tensor.state[kExpAvg].codes, run, exp_avg);
-  load_packet(f.exp_avg_sq, tensor.state[kExpAvgSq].codes, run, exp_avg_sq);
-  load_packet(weight_codec, whole_master ? tensor.state[kWeight].codes : tensor.param, run, weight);
+  load_packet(f.grad, gradient, run, grad);
+  OPTBENCH_UNROLL
+  for (int state = kExpAvg; state < kStateCount; ++state) {
+    if (state_codec(f, state) != Codec::none)
+      load_packet(state_codec(f, state), tensor.state[state].codes, run, stored[state]);
+  }
+  const Packet<kWidth>& weight = stored[kWeight];
+  load_packet(weight_codec, whole_master ? tensor.state[kWeight].codes : tensor.param, run,
+              stored[kWeight]);
 
   if (f.master == Codec::remainder) {
     remainder.template load<uint16_t>(tensor.state[kWeight].codes, run);
@@ -52,11 +60,15 @@ __device__ __forceinline__ void advance(const TensorWork& tensor, const Formats&
   }
   float g[kWidth];
   decode_packet(f.grad, grad, 1, g);
-  decode_packet(f.exp_avg, exp_avg, scale[kExpAvg], x.of[kExpAvg]);
-  decode_packet(f.exp_avg_sq, exp_avg_sq, scale[kExpAvgSq], x.of[kExpAvgSq]);
+  OPTBENCH_UNROLL
+  for (int state = kExpAvg; state < kStateCount; ++state) {
+    decode_packet(state_codec(f, state), stored[state], scale[state], x.of[state]);
+  }
+  const float signed_scale = grad_scale * c.sign;
   OPTBENCH_UNROLL
   for (int i = 0; i < kWidth; ++i) {
-    adam_update(c, g[i] * grad_scale, x.of[kWeight][i], x.of[kExpAvg][i], x.of[kExpAvgSq][i]);
+    update_element(f, c, g[i] * signed_scale, x.of[kWeight][i], x.of[kExpAvg][i],
+                   x.of[kExpAvgSq][i], x.of[kMaxExpAvgSq][i]);
   }
 }
 
@@ -88,7 +100,7 @@ __device__ __forceinline__ void rescale(const TensorWork& tensor, const Formats&
 
 template <int kWidth>
 __device__ __forceinline__ void store_state(const TensorWork& tensor, const Formats& f,
-                                            const AdamCoefficients& c, int state,
+                                            const Coefficients& c, int state,
                                             const TensorMaxima& maxima, const Run& run,
                                             float (&values)[kWidth]) {
   const bool in_param = state == kWeight && f.master == Codec::none;
@@ -108,7 +120,7 @@ __device__ __forceinline__ void store_state(const TensorWork& tensor, const Form
 
 template <int kWidth>
 __device__ __forceinline__ void store_weight(const TensorWork& tensor, const Formats& f,
-                                             const AdamCoefficients& c, const TensorMaxima& maxima,
+                                             const Coefficients& c, const TensorMaxima& maxima,
                                              const Run& run, float (&p)[kWidth]) {
   if (f.master == Codec::remainder) {
     store_packet<kWidth>(Codec::bf16, tensor.param, run,
@@ -117,7 +129,7 @@ __device__ __forceinline__ void store_weight(const TensorWork& tensor, const For
                          [&](Codec, int i) { return split_master(p[i]).remainder; });
     return;
   }
-  if (f.master != Codec::none) {
+  if (f.master != Codec::none && f.param != Codec::none) {
     store_packet<kWidth>(f.param, tensor.param, run,
                          [&](Codec as, int i) { return encode_nearest(as, p[i]); });
   }
@@ -129,16 +141,19 @@ __device__ __forceinline__ int64_t chunk_end(const TensorWork& tensor, const Chu
 }
 
 template <int kVariant>
-__global__ void __launch_bounds__(kThreads, 2) update_kernel(const UpdateArguments arguments) {
+__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
+    update_kernel(const UpdateArguments arguments) {
   constexpr int kWidth = width_of(kVariant);
   if (arguments.outcome->skipped) return;
   const float grad_scale = arguments.outcome->grad_scale;
   const Chunk chunk = arguments.work.chunks[blockIdx.x];
+  const TensorInput input = arguments.work.inputs[chunk.tensor];
+  if (input.grad == nullptr) return;
   const TensorWork& tensor = arguments.work.tensors[chunk.tensor];
   const TensorMaxima& maxima = arguments.maxima[chunk.tensor];
   const Formats f = formats_of_variant<kVariant>(tensor.formats);
-  const AdamCoefficients& c = arguments.groups[tensor.group];
-  const bool aligned = is_aligned(tensor.param) && is_aligned(tensor.grad);
+  const Coefficients& c = arguments.rules[input.rule];
+  const bool aligned = is_aligned(tensor.param) && is_aligned(input.grad);
   const int64_t end = chunk_end(tensor, chunk);
 
   // The bounds are the same for the whole block: threads past the end still join the shuffles.
@@ -152,22 +167,29 @@ __global__ void __launch_bounds__(kThreads, 2) update_kernel(const UpdateArgumen
                          ? tensor.state[state].scales[run.first >> (__ffs(tensor.block) - 1)]
                          : maxima.old_scale[state];
     }
-    Values<kWidth> x;
-    advance(tensor, f, c, grad_scale, scale, run, x);
+    Values<kWidth> x{};
+    advance(tensor, input.grad, f, c, grad_scale, scale, run, x);
     store_weight(tensor, f, c, maxima, run, x.of[kWeight]);
-    store_state(tensor, f, c, kExpAvg, maxima, run, x.of[kExpAvg]);
-    store_state(tensor, f, c, kExpAvgSq, maxima, run, x.of[kExpAvgSq]);
+    OPTBENCH_UNROLL
+    for (int state = kExpAvg; state < kStateCount; ++state) {
+      if (state_codec(f, state) != Codec::none)
+        store_state(tensor, f, c, state, maxima, run, x.of[state]);
+    }
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) measure_kernel(const UpdateArguments arguments) {
+template <int kVariant>
+__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
+    measure_kernel(const UpdateArguments arguments) {
   constexpr int kWidth = width_of(kGeneral);
   if (arguments.outcome->skipped) return;
   const Chunk chunk = arguments.work.chunks[blockIdx.x];
+  const TensorInput input = arguments.work.inputs[chunk.tensor];
+  if (input.grad == nullptr) return;
   const TensorWork& tensor = arguments.work.tensors[chunk.tensor];
   TensorMaxima& maxima = arguments.maxima[chunk.tensor];
-  const Formats f = tensor.formats;
-  const bool aligned = is_aligned(tensor.param) && is_aligned(tensor.grad);
+  const Formats f = formats_of_variant<kVariant>(tensor.formats);
+  const bool aligned = is_aligned(tensor.param) && is_aligned(input.grad);
   const int64_t end = chunk_end(tensor, chunk);
 
   float scale[kStateCount] = {};
@@ -178,9 +200,9 @@ __global__ void __launch_bounds__(kThreads, 2) measure_kernel(const UpdateArgume
   }
   for (int64_t tile = chunk.index * kChunkLength; tile < end; tile += int64_t{kThreads} * kWidth) {
     const Run run = run_at<kWidth>(tile + int64_t{threadIdx.x} * kWidth, end, aligned);
-    Values<kWidth> x;
-    advance(tensor, f, arguments.groups[tensor.group], arguments.outcome->grad_scale, scale, run,
-            x);
+    Values<kWidth> x{};
+    advance(tensor, input.grad, f, arguments.rules[input.rule], arguments.outcome->grad_scale,
+            scale, run, x);
     OPTBENCH_UNROLL
     for (int state = 0; state < kStateCount; ++state) {
       amax[state] = greater(amax[state], largest(x.of[state]));
@@ -203,18 +225,19 @@ auto kernel_of(int variant, std::integer_sequence<int, kVariants...> /*all*/) {
 
 }  // namespace
 
-cudaError_t launch_measure(const UpdateArguments& arguments, cudaStream_t stream) {
-  return launch(&measure_kernel, arguments.work.count, kThreads, stream, arguments);
+cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaStream_t stream) {
+  return launch(variant == kGeneral ? &measure_kernel<kGeneral> : &measure_kernel<kGeneralAmsgrad>,
+                arguments.work.count, kThreads, stream, arguments);
 }
 
 cudaError_t launch_update(int variant, const UpdateArguments& arguments, cudaStream_t stream) {
-  return launch(kernel_of(variant, std::make_integer_sequence<int, kHotCount + 1>()),
+  return launch(kernel_of(variant, std::make_integer_sequence<int, kVariantCount>()),
                 arguments.work.count, kThreads, stream, arguments);
 }
 
 cudaError_t probe_kernels() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, &measure_kernel);
+  return cudaFuncGetAttributes(&attributes, &measure_kernel<kGeneral>);
 }
 
 }  // namespace optbench::kernels::cuda

@@ -9,9 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "kernels/adam.h"
+#include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
 #include "kernels/tensor_work.h"
+#include "kernels/update_rule.h"
 #include "lib/core/host_memory.h"
 
 namespace optbench::backend {
@@ -27,8 +28,10 @@ class StepPlan {
  public:
   virtual ~StepPlan() = default;
 
-  // Starts a step, with one entry of `groups` for each group. It may return before the step ends.
-  virtual void launch(std::span<const kernels::AdamCoefficients> groups,
+  // Starts a step, and may return before it ends. There is one input for each tensor, and at most
+  // as many rules. The FP8 parameters that it updates are cast at its end.
+  virtual void launch(std::span<const kernels::TensorInput> inputs,
+                      std::span<const kernels::Coefficients> rules,
                       const kernels::NormRequest& norm) = 0;
   // The outcome of the last launch, once that has ended.
   virtual kernels::StepOutcome wait() = 0;
@@ -47,9 +50,29 @@ class Backend {
   virtual Memory allocate(size_t bytes) = 0;
   virtual void upload(const void* host, size_t bytes, void* device) = 0;
   virtual void download(const void* device, size_t bytes, void* host) = 0;
+  // Queued like a launch.
+  virtual void clear(void* device, size_t bytes) = 0;
+  // Casts one FP8 parameter from its master, outside a step.
+  virtual void cast(const kernels::CastWork& work) = 0;
+  // Marks a span of time for a profiler, where the back end has one. Ranges nest.
+  virtual void begin_range(const char* /*name*/) {}
+  virtual void end_range() {}
   // The plan must not outlive the back end.
   virtual std::unique_ptr<StepPlan> plan(std::vector<kernels::TensorWork> tensors,
-                                         size_t group_count) = 0;
+                                         std::vector<kernels::CastWork> casts) = 0;
+};
+
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, const char* name) : backend_(backend) {
+    backend_.begin_range(name);
+  }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange() { backend_.end_range(); }
+
+ private:
+  Backend& backend_;
 };
 
 }  // namespace optbench::backend

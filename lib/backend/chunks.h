@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/fp8_cast.h"
 #include "kernels/tensor_work.h"
 
 namespace optbench::backend {
@@ -17,6 +18,16 @@ void append_chunks(const std::vector<kernels::TensorWork>& tensors, int64_t chun
       chunks.push_back({tensor, index});
     }
   }
+}
+
+inline std::vector<kernels::Chunk> patches_of(const std::vector<kernels::CastWork>& casts) {
+  std::vector<kernels::Chunk> patches;
+  for (uint32_t cast = 0; cast < casts.size(); ++cast) {
+    const int64_t count =
+        kernels::patches_along(casts[cast].rows) * kernels::patches_along(casts[cast].columns);
+    for (uint32_t index = 0; index < count; ++index) patches.push_back({cast, index});
+  }
+  return patches;
 }
 
 }  // namespace optbench::backend

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernels/cpu/kernel_set.h"
+#include "lib/backend/cpu_casts.h"
 #include "lib/backend/cpu_plan.h"
 #include "lib/core/errors.h"
 #include "lib/core/host.h"
@@ -40,9 +41,15 @@ class CpuBackend final : public Backend {
     if (bytes > 0) std::memcpy(host, device, bytes);
   }
 
+  void clear(void* device, size_t bytes) override {
+    if (bytes > 0) std::memset(device, 0, bytes);
+  }
+
+  void cast(const kernels::CastWork& work) override { CpuCasts(kernels_, pool_, {work}).run({}); }
+
   std::unique_ptr<StepPlan> plan(std::vector<kernels::TensorWork> tensors,
-                                 size_t /*group_count*/) override {
-    return make_cpu_plan(kernels_, pool_, std::move(tensors));
+                                 std::vector<kernels::CastWork> casts) override {
+    return make_cpu_plan(kernels_, pool_, std::move(tensors), std::move(casts));
   }
 
  private:

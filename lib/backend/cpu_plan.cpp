@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <numeric>
 
 #include "kernels/exact_sum.h"
 #include "kernels/scales.h"
 #include "lib/backend/chunks.h"
+#include "lib/backend/cpu_casts.h"
 
 namespace optbench::backend {
 namespace {
@@ -29,10 +29,12 @@ void raise_to(uint32_t& shared, uint32_t value) {
 
 class CpuPlan final : public StepPlan {
  public:
-  CpuPlan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool, std::vector<TensorWork> tensors)
+  CpuPlan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool, std::vector<TensorWork> tensors,
+          std::vector<kernels::CastWork> casts)
       : kernels_(kernels),
         pool_(pool),
         tensors_(std::move(tensors)),
+        casts_(kernels, pool, std::move(casts)),
         maxima_(tensors_.size()),
         exact_sums_(static_cast<size_t>(pool.threads())) {
     append_chunks(
@@ -53,14 +55,18 @@ class CpuPlan final : public StepPlan {
     }
   }
 
-  void launch(std::span<const kernels::AdamCoefficients> groups,
+  void launch(std::span<const kernels::TensorInput> inputs,
+              std::span<const kernels::Coefficients> rules,
               const kernels::NormRequest& norm) override {
+    inputs_ = inputs;
+    rules_ = rules;
     outcome_ = norm.measure ? measure_norm(norm) : kernels::decide_step(0, norm);
     if (outcome_.skipped) return;
-    if (!tensor_scaled_.empty()) renew_tensor_scales(groups);
+    if (!tensor_scaled_.empty()) renew_tensor_scales();
     for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
-      kernels_.update(range_of(chunk, groups), maxima_[chunk.tensor]);
+      kernels_.update(range_of(chunk), maxima_[chunk.tensor]);
     });
+    casts_.run(inputs);
   }
 
   kernels::StepOutcome wait() override { return outcome_; }
@@ -70,38 +76,51 @@ class CpuPlan final : public StepPlan {
     return std::min(kChunkLength, tensors_[chunk.tensor].length - chunk.index * kChunkLength);
   }
 
-  kernels::cpu::UpdateRange range_of(const Chunk& chunk,
-                                     std::span<const kernels::AdamCoefficients> groups) const {
+  kernels::cpu::UpdateRange range_of(const Chunk& chunk) const {
     const TensorWork& tensor = tensors_[chunk.tensor];
     const int64_t begin = chunk.index * kChunkLength;
-    return {&tensor, &groups[tensor.group], outcome_.grad_scale, begin, begin + length_of(chunk)};
+    const kernels::TensorInput& input = inputs_[chunk.tensor];
+    return {&tensor,
+            input.grad,
+            &rules_[input.rule],
+            outcome_.grad_scale,
+            begin,
+            begin + length_of(chunk)};
   }
 
   const std::byte* gradients_of(const Chunk& chunk) const {
     const TensorWork& tensor = tensors_[chunk.tensor];
-    return static_cast<const std::byte*>(tensor.grad) +
+    return static_cast<const std::byte*>(inputs_[chunk.tensor].grad) +
            chunk.index * kChunkLength * code_bytes(tensor.formats.grad);
   }
 
+  // Of the tensors that have a gradient.
   template <class Visit>
   void for_each_chunk(const Visit& visit) {
     pool_.for_each(task_starts_.size() - 1, [&](size_t task, size_t thread) {
       for (size_t index = task_starts_[task]; index < task_starts_[task + 1]; ++index) {
-        visit(chunks_[index], index, thread);
+        if (inputs_[chunks_[index].tensor].grad != nullptr) visit(chunks_[index], index, thread);
       }
     });
   }
 
   kernels::StepOutcome measure_norm(const kernels::NormRequest& norm) {
+    std::fill(chunk_sums_.begin(), chunk_sums_.end(), kernels::cpu::GradientSums{});
     for_each_chunk([&](const Chunk& chunk, size_t index, size_t /*thread*/) {
       chunk_sums_[index] = kernels_.sum_squares(tensors_[chunk.tensor].formats.grad,
                                                 gradients_of(chunk), length_of(chunk));
     });
-    const double rounded = std::accumulate(chunk_sums_.begin(), chunk_sums_.end(), 0.0);
+    double rounded = 0;
+    int64_t zeros = 0;
+    for (const kernels::cpu::GradientSums& sums : chunk_sums_) {
+      rounded += sums.squares;
+      zeros += sums.zeros;
+    }
     const bool exact =
         kernels::needs_exact_sum(rounded, kChunkLength + std::ssize(chunks_), norm.loss_scale);
     kernels::StepOutcome outcome = kernels::decide_step(exact ? sum_exactly() : rounded, norm);
     outcome.summed_exactly = exact;
+    outcome.zeros = zeros;
     return outcome;
   }
 
@@ -134,6 +153,7 @@ class CpuPlan final : public StepPlan {
   template <class Visit>
   void for_each_tensor_scale(const Visit& visit) {
     for (const size_t tensor : tensor_scaled_) {
+      if (inputs_[tensor].grad == nullptr) continue;
       for (int state = 0; state < kStateCount; ++state) {
         const kernels::Codec codec = state_codec(tensors_[tensor].formats, state);
         if (is_scaled(codec))
@@ -142,7 +162,7 @@ class CpuPlan final : public StepPlan {
     }
   }
 
-  void renew_tensor_scales(std::span<const kernels::AdamCoefficients> groups) {
+  void renew_tensor_scales() {
     for_each_tensor_scale(
         [](kernels::Codec, float scale, kernels::TensorMaxima& maxima, int state) {
           maxima.old_scale[state] = scale;
@@ -153,7 +173,7 @@ class CpuPlan final : public StepPlan {
       kernels::TensorMaxima& whole = maxima_[chunk.tensor];
       kernels::TensorMaxima part{};
       std::copy_n(whole.old_scale, kStateCount, part.old_scale);
-      kernels_.measure(range_of(chunk, groups), part);
+      kernels_.measure(range_of(chunk), part);
       for (int state = 0; state < kStateCount; ++state) {
         raise_to(whole.amax_bits[state], part.amax_bits[state]);
       }
@@ -167,11 +187,14 @@ class CpuPlan final : public StepPlan {
   const kernels::cpu::KernelSet& kernels_;
   ThreadPool& pool_;
   std::vector<TensorWork> tensors_;
+  CpuCasts casts_;
+  std::span<const kernels::TensorInput> inputs_;  // during a launch, like rules_
+  std::span<const kernels::Coefficients> rules_;
   std::vector<Chunk> chunks_;
   std::vector<size_t> task_starts_;  // into chunks_, with its size last
   std::vector<size_t> tensor_scaled_;
   std::vector<kernels::TensorMaxima> maxima_;
-  std::vector<double> chunk_sums_;
+  std::vector<kernels::cpu::GradientSums> chunk_sums_;
   std::vector<kernels::ExactSum> exact_sums_;  // one per thread
   kernels::StepOutcome outcome_;
 };
@@ -179,8 +202,9 @@ class CpuPlan final : public StepPlan {
 }  // namespace
 
 std::unique_ptr<StepPlan> make_cpu_plan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
-                                        std::vector<TensorWork> tensors) {
-  return std::make_unique<CpuPlan>(kernels, pool, std::move(tensors));
+                                        std::vector<TensorWork> tensors,
+                                        std::vector<kernels::CastWork> casts) {
+  return std::make_unique<CpuPlan>(kernels, pool, std::move(tensors), std::move(casts));
 }
 
 }  // namespace optbench::backend

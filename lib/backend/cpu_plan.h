@@ -10,6 +10,7 @@
 namespace optbench::backend {
 
 std::unique_ptr<StepPlan> make_cpu_plan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
-                                        std::vector<kernels::TensorWork> tensors);
+                                        std::vector<kernels::TensorWork> tensors,
+                                        std::vector<kernels::CastWork> casts);
 
 }  // namespace optbench::backend

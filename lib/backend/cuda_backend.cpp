@@ -1,11 +1,13 @@
 #include "lib/backend/cuda_backend.h"
 
 #include <fmt/format.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
 
 #include "kernels/cuda/launch.h"
 #include "lib/backend/cuda_calls.h"
+#include "lib/backend/cuda_casts.h"
 #include "lib/backend/cuda_plan.h"
 #include "lib/core/text.h"
 
@@ -62,7 +64,7 @@ class CudaBackend final : public Backend {
     check_cuda(cudaMalloc(&data, std::max<size_t>(bytes, 1)),
                "allocate " + with_byte_unit(static_cast<double>(bytes)));
     Memory memory(static_cast<std::byte*>(data), [](void* block) { cudaFree(block); });
-    check_cuda(cudaMemsetAsync(data, 0, bytes, stream_), "clear memory");
+    clear(data, bytes);
     return memory;
   }
 
@@ -74,9 +76,25 @@ class CudaBackend final : public Backend {
     copy(device, bytes, host, cudaMemcpyDeviceToHost);
   }
 
+  void clear(void* device, size_t bytes) override {
+    if (bytes == 0) return;
+    const DeviceScope scope(device_);
+    check_cuda(cudaMemsetAsync(device, 0, bytes, stream_), "clear memory");
+  }
+
+  void cast(const kernels::CastWork& work) override {
+    const DeviceScope scope(device_);
+    const CudaCasts casts(*this, {work});
+    casts.queue(nullptr, nullptr, stream_);
+    check_cuda(cudaStreamSynchronize(stream_), "finish a cast");
+  }
+
+  void begin_range(const char* name) override { nvtxRangePushA(name); }
+  void end_range() override { nvtxRangePop(); }
+
   std::unique_ptr<StepPlan> plan(std::vector<kernels::TensorWork> tensors,
-                                 size_t group_count) override {
-    return make_cuda_plan(*this, device_, stream_, tensors, group_count);
+                                 std::vector<kernels::CastWork> casts) override {
+    return make_cuda_plan(*this, device_, stream_, tensors, casts);
   }
 
  private:

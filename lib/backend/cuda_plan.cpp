@@ -1,28 +1,20 @@
 #include "lib/backend/cuda_plan.h"
 
-#include <nvtx3/nvToolsExt.h>
-
 #include <algorithm>
 #include <array>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/cuda/launch.h"
 #include "lib/backend/chunks.h"
 #include "lib/backend/cuda_calls.h"
+#include "lib/backend/cuda_casts.h"
 
 namespace optbench::backend {
 namespace {
 
 namespace cuda = kernels::cuda;
 using kernels::TensorWork;
-
-class ProfilerRange {
- public:
-  explicit ProfilerRange(const char* name) { nvtxRangePushA(name); }
-  ProfilerRange(const ProfilerRange&) = delete;
-  ProfilerRange& operator=(const ProfilerRange&) = delete;
-  ~ProfilerRange() { nvtxRangePop(); }
-};
 
 // Page-locked, so that a copy from or to it is queued without waiting.
 template <class T>
@@ -44,54 +36,54 @@ Event create_event() {
   return {event, &cudaEventDestroy};
 }
 
-// The chunks are sorted into one run for each hot variant, then two runs for the general kernel.
-constexpr size_t kGeneralRun = kernels::kGeneral;
-constexpr size_t kTwoPassRun = kGeneralRun + 1;
-constexpr size_t kRunCount = kTwoPassRun + 1;
+// The chunks are sorted into two runs for each variant: those that take one pass, then two.
+constexpr size_t kRunCount = size_t{2} * kernels::kVariantCount;
 
 size_t run_of(const TensorWork& tensor) {
-  if (tensor.formats.scaling == kernels::Scaling::tensor) return kTwoPassRun;
-  return static_cast<size_t>(kernels::variant_of(tensor.formats));
+  const bool two_passes = tensor.formats.scaling == kernels::Scaling::tensor;
+  return 2 * static_cast<size_t>(kernels::variant_of(tensor.formats)) + (two_passes ? 1 : 0);
 }
 
 class CudaPlan final : public StepPlan {
  public:
   CudaPlan(Backend& owner, int device, cudaStream_t stream, const std::vector<TensorWork>& tensors,
-           size_t group_count)
+           const std::vector<kernels::CastWork>& casts)
       : owner_(owner),
         device_(device),
         stream_(stream),
         tensor_count_(tensors.size()),
-        host_groups_(allocate_pinned<kernels::AdamCoefficients>(group_count)),
+        host_inputs_(allocate_pinned<kernels::TensorInput>(tensors.size())),
+        host_rules_(allocate_pinned<kernels::Coefficients>(tensors.size())),
         host_outcome_(allocate_pinned<kernels::StepOutcome>(1)),
         finished_(create_event()),
-        tensors_(on_device(tensors)),
-        groups_(allocate<kernels::AdamCoefficients>(group_count)),
-        maxima_(allocate<kernels::TensorMaxima>(tensors.size())),
-        norm_scratch_(allocate<cuda::NormScratch>(1)),
-        outcome_(allocate<kernels::StepOutcome>(1)) {
+        casts_(owner, casts),
+        arrays_(owner),
+        tensors_(arrays_.copy(tensors)),
+        inputs_(arrays_.allocate<kernels::TensorInput>(tensors.size())),
+        rules_(arrays_.allocate<kernels::Coefficients>(tensors.size())),
+        maxima_(arrays_.allocate<kernels::TensorMaxima>(tensors.size())),
+        norm_scratch_(arrays_.allocate<cuda::NormScratch>(1)),
+        outcome_(arrays_.allocate<kernels::StepOutcome>(1)) {
     std::vector<kernels::Chunk> chunks;
     for (size_t run = 0; run < kRunCount; ++run) {
       const auto in_run = [&](const TensorWork& tensor) { return run_of(tensor) == run; };
       append_chunks(tensors, cuda::kChunkLength, in_run, chunks);
       run_starts_.at(run + 1) = static_cast<uint32_t>(chunks.size());
     }
-    chunks_ = on_device(chunks);
+    chunks_ = arrays_.copy(chunks);
   }
 
   CudaPlan(const CudaPlan&) = delete;
   CudaPlan& operator=(const CudaPlan&) = delete;
   ~CudaPlan() override { cudaEventSynchronize(finished_.get()); }
 
-  void launch(std::span<const kernels::AdamCoefficients> groups,
+  void launch(std::span<const kernels::TensorInput> inputs,
+              std::span<const kernels::Coefficients> rules,
               const kernels::NormRequest& norm) override {
     const DeviceScope scope(device_);
-    const ProfilerRange range("optbench step");
     wait();  // the previous step's copies use the pinned buffers
-    std::copy(groups.begin(), groups.end(), host_groups_.get());
-    check_cuda(cudaMemcpyAsync(groups_, host_groups_.get(), groups.size_bytes(),
-                               cudaMemcpyHostToDevice, stream_),
-               "copy the hyperparameters");
+    queue_copy(inputs, host_inputs_.get(), inputs_);
+    queue_copy(rules, host_rules_.get(), rules_);
     queue_norm(norm);
     queue_update();
     check_cuda(cudaMemcpyAsync(host_outcome_.get(), outcome_, sizeof *outcome_,
@@ -109,58 +101,59 @@ class CudaPlan final : public StepPlan {
 
  private:
   template <class T>
-  T* allocate(size_t count) {
-    return reinterpret_cast<T*>(memory_.emplace_back(owner_.allocate(count * sizeof(T))).get());
-  }
-
-  template <class T>
-  T* on_device(const std::vector<T>& items) {
-    T* copy = allocate<T>(items.size());
-    owner_.upload(items.data(), items.size() * sizeof(T), copy);
-    return copy;
+  void queue_copy(std::span<const T> items, T* pinned, T* device) {
+    if (items.empty()) return;
+    std::copy(items.begin(), items.end(), pinned);
+    check_cuda(cudaMemcpyAsync(device, pinned, items.size_bytes(), cudaMemcpyHostToDevice, stream_),
+               "copy a step's arguments");
   }
 
   cuda::ChunkList runs(size_t first, size_t end) const {
-    return {tensors_, chunks_ + run_starts_.at(first), run_starts_.at(end) - run_starts_.at(first)};
+    return {tensors_, inputs_, chunks_ + run_starts_.at(first),
+            run_starts_.at(end) - run_starts_.at(first)};
   }
 
   cuda::UpdateArguments arguments_for(size_t first_run, size_t end_run) const {
-    return {runs(first_run, end_run), groups_, outcome_, maxima_};
+    return {runs(first_run, end_run), rules_, outcome_, maxima_};
   }
 
   void queue_norm(const kernels::NormRequest& norm) {
-    const ProfilerRange range("optbench norm");
+    const ProfilerRange range(owner_, "optbench norm");
     check_cuda(cuda::launch_norm(runs(0, kRunCount), norm, norm_scratch_, outcome_, stream_),
                "launch the norm");
   }
 
   void queue_update() {
-    const ProfilerRange range("optbench update");
-    const cuda::UpdateArguments two_pass = arguments_for(kTwoPassRun, kRunCount);
-    if (two_pass.work.count > 0) {
-      check_cuda(cudaMemsetAsync(maxima_, 0, tensor_count_ * sizeof *maxima_, stream_),
-                 "clear memory");
-      check_cuda(cuda::launch_measure(two_pass, stream_), "launch the measuring pass");
-    }
-    for (size_t run = 0; run <= kGeneralRun; ++run) {
-      const size_t end = run == kGeneralRun ? kRunCount : run + 1;
-      check_cuda(cuda::launch_update(static_cast<int>(run), arguments_for(run, end), stream_),
+    const ProfilerRange range(owner_, "optbench update");
+    bool cleared = false;
+    for (int variant = 0; variant < kernels::kVariantCount; ++variant) {
+      const size_t run = 2 * static_cast<size_t>(variant);
+      const cuda::UpdateArguments two_pass = arguments_for(run + 1, run + 2);
+      if (two_pass.work.count > 0) {
+        if (!std::exchange(cleared, true)) owner_.clear(maxima_, tensor_count_ * sizeof *maxima_);
+        check_cuda(cuda::launch_measure(variant, two_pass, stream_), "launch the measuring pass");
+      }
+      check_cuda(cuda::launch_update(variant, arguments_for(run, run + 2), stream_),
                  "launch the update");
     }
+    casts_.queue(outcome_, inputs_, stream_);
   }
 
   Backend& owner_;
   int device_;
   cudaStream_t stream_;
   size_t tensor_count_;
-  Pinned<kernels::AdamCoefficients> host_groups_;
+  Pinned<kernels::TensorInput> host_inputs_;
+  Pinned<kernels::Coefficients> host_rules_;
   Pinned<kernels::StepOutcome> host_outcome_;
   Event finished_;
   bool in_flight_ = false;
   std::array<uint32_t, kRunCount + 1> run_starts_{};
-  std::vector<Memory> memory_;  // owns what the pointers below point to
+  CudaCasts casts_;
+  DeviceArrays arrays_;  // owns what the pointers below point to
   TensorWork* tensors_;
-  kernels::AdamCoefficients* groups_;
+  kernels::TensorInput* inputs_;
+  kernels::Coefficients* rules_;
   kernels::TensorMaxima* maxima_;
   cuda::NormScratch* norm_scratch_;
   kernels::StepOutcome* outcome_;
@@ -171,9 +164,9 @@ class CudaPlan final : public StepPlan {
 
 std::unique_ptr<StepPlan> make_cuda_plan(Backend& owner, int device, cudaStream_t stream,
                                          const std::vector<TensorWork>& tensors,
-                                         size_t group_count) {
+                                         const std::vector<kernels::CastWork>& casts) {
   const DeviceScope scope(device);
-  return std::make_unique<CudaPlan>(owner, device, stream, tensors, group_count);
+  return std::make_unique<CudaPlan>(owner, device, stream, tensors, casts);
 }
 
 }  // namespace optbench::backend

@@ -12,6 +12,6 @@ namespace optbench::backend {
 // `owner` allocates and copies on `device` and `stream`.
 std::unique_ptr<StepPlan> make_cuda_plan(Backend& owner, int device, cudaStream_t stream,
                                          const std::vector<kernels::TensorWork>& tensors,
-                                         size_t group_count);
+                                         const std::vector<kernels::CastWork>& casts);
 
 }  // namespace optbench::backend

@@ -1,28 +1,8 @@
 #include "lib/core/hyperparameters.h"
 
-#include <fmt/format.h>
-
-#include <cmath>
-#include <string_view>
-
-#include "lib/core/errors.h"
+#include "lib/core/require.h"
 
 namespace optbench {
-namespace {
-
-void require_non_negative(std::string_view name, double value) {
-  if (!std::isfinite(value) || value < 0) {
-    throw InputError(fmt::format("{} must be finite and at least 0, not {}", name, value));
-  }
-}
-
-void require_fraction(std::string_view name, double value) {
-  if (std::isnan(value) || value < 0 || value >= 1) {
-    throw InputError(fmt::format("{} must be at least 0 and below 1, not {}", name, value));
-  }
-}
-
-}  // namespace
 
 void validate(const Hyperparameters& values) {
   require_non_negative("lr", values.lr);
@@ -30,6 +10,23 @@ void validate(const Hyperparameters& values) {
   require_fraction("beta2", values.beta2);
   require_non_negative("eps", values.eps);
   require_non_negative("weight_decay", values.weight_decay);
+  require_fraction("momentum", values.momentum);
+  require_fraction("dampening", values.dampening);
+  if (values.algorithm == Algorithm::sgd && values.nesterov &&
+      (values.momentum == 0 || values.dampening != 0)) {
+    throw InputError("Nesterov needs a momentum and no dampening");
+  }
+}
+
+void validate(const ParamGroup& group) {
+  validate(group.values);
+  require_non_negative("min_lr", group.min_lr);
+  require_non_negative("lr_mult", group.lr_mult);
+  require_non_negative("wd_mult", group.wd_mult);
+  if (group.min_lr > group.values.lr) {
+    throw InputError(fmt::format("min_lr ({}) must not exceed a group's lr ({})", group.min_lr,
+                                 group.values.lr));
+  }
 }
 
 }  // namespace optbench

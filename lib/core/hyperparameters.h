@@ -1,20 +1,44 @@
 #pragma once
 
+#include <cstdint>
+
 namespace optbench {
 
-// The values in force for one group of tensors.
+enum class Algorithm : uint8_t { adam, sgd };
+
+// The update rule of one group of tensors. Each algorithm ignores the other's fields.
 struct Hyperparameters {
   double lr = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0.01;
-  bool decoupled_weight_decay = true;  // AdamW; false adds weight_decay * p to the gradient
+  bool decoupled_weight_decay = true;  // AdamW. If false, and in SGD, the decay joins the gradient.
+  Algorithm algorithm = Algorithm::adam;
+  bool amsgrad = false;
+  bool bias_correction = true;
+  bool maximize = false;
+  double momentum = 0.9;
+  double dampening = 0;
+  bool nesterov = false;
 
   bool operator==(const Hyperparameters&) const = default;
 };
 
 // Throws InputError, naming the field and its range.
 void validate(const Hyperparameters& values);
+
+// Settings that some tensors share. A step uses lr * lr_mult and weight_decay * wd_mult, after a
+// schedule, if there is one, has replaced lr (its peak) and weight_decay.
+struct ParamGroup {
+  Hyperparameters values;
+  double min_lr = 0;
+  double lr_mult = 1;
+  double wd_mult = 1;
+
+  bool operator==(const ParamGroup&) const = default;
+};
+
+void validate(const ParamGroup& group);
 
 }  // namespace optbench

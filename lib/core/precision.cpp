@@ -10,10 +10,15 @@
 namespace optbench {
 namespace {
 
-void validate(const Precision& precision) {
+void require_possible(const Precision& precision) {
   const StateFormats& state = precision.state;
-  if (precision.param == DType::fp8 || precision.grad == DType::fp8) {
-    throw InputError("parameters and gradients must be fp32, bf16 or fp16");
+  if (precision.grad == DType::fp8) throw InputError("gradients must be fp32, bf16 or fp16");
+  if (precision.param == DType::fp8) {
+    validate(precision.fp8);
+    if (precision.fp8.scaling == Fp8Scaling::none)
+      throw InputError("FP8 parameters need an FP8 recipe");
+    if (state.master != MasterFormat::fp32 && state.master != MasterFormat::fp16)
+      throw InputError("FP8 parameters need an fp32 or fp16 master");
   }
   if (state.master == MasterFormat::remainder && precision.param != DType::bf16) {
     throw InputError("a remainder master needs bf16 parameters");
@@ -37,7 +42,8 @@ SlotFormat state_format(DType dtype, const StateFormats& state) {
 }  // namespace
 
 std::string_view name_of(Slot slot) {
-  static constexpr PerSlot<std::string_view> kNames{{"param", "master", "exp_avg", "exp_avg_sq"}};
+  static constexpr PerSlot<std::string_view> kNames{
+      {"param", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}};
   return kNames[slot];
 }
 
@@ -61,8 +67,8 @@ bool Storage::has_tensor_scale() const {
                      [&](Slot slot) { return has(slot) && format(slot).scaled_per_tensor(); });
 }
 
-Storage storage_of(const Precision& precision) {
-  validate(precision);
+Storage storage_of(const Precision& precision, const Hyperparameters& rule) {
+  require_possible(precision);
   const StateFormats& state = precision.state;
   Storage storage;
   storage.grad = precision.grad;
@@ -77,8 +83,15 @@ Storage storage_of(const Precision& precision) {
     }
   }
   storage.slots[Slot::param] = param;
+  if (precision.param == DType::fp8) storage.fp8 = precision.fp8;
+  if (rule.algorithm == Algorithm::sgd) {
+    if (rule.momentum != 0)
+      storage.slots[Slot::momentum_buffer] = state_format(state.exp_avg, state);
+    return storage;
+  }
   storage.slots[Slot::exp_avg] = state_format(state.exp_avg, state);
   storage.slots[Slot::exp_avg_sq] = state_format(state.exp_avg_sq, state);
+  if (rule.amsgrad) storage.slots[Slot::max_exp_avg_sq] = storage.slots[Slot::exp_avg_sq];
   return storage;
 }
 

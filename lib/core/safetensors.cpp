@@ -15,18 +15,6 @@ namespace {
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr std::string_view kMetadataKey = "__metadata__";
 
-uint64_t element_bytes(const std::string& dtype) {
-  static const std::map<std::string, uint64_t> sizes{
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1},
-      {"I16", 2},  {"U16", 2}, {"F16", 2}, {"BF16", 2},    {"I32", 4},     {"U32", 4},
-      {"F32", 4},  {"I64", 8}, {"U64", 8}, {"F64", 8},     {"C64", 8}};
-  if (const auto found = sizes.find(dtype); found != sizes.end()) return found->second;
-  std::vector<std::string> names;
-  names.reserve(sizes.size());
-  for (const auto& known : sizes) names.push_back(known.first);
-  throw InputError(fmt::format("unknown dtype {}; {}", quote(dtype), suggest(dtype, names)));
-}
-
 std::vector<int64_t> counts_at(const Json& entry, const char* key) {
   const auto list = entry.find(key);
   const auto is_count = [](const Json& item) {
@@ -106,6 +94,18 @@ std::optional<DType> StoredTensor::float_dtype() const {
   return std::nullopt;
 }
 
+uint64_t element_bytes(const std::string& dtype) {
+  static const std::map<std::string, uint64_t> sizes{
+      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1},
+      {"I16", 2},  {"U16", 2}, {"F16", 2}, {"BF16", 2},    {"I32", 4},     {"U32", 4},
+      {"F32", 4},  {"I64", 8}, {"U64", 8}, {"F64", 8},     {"C64", 8}};
+  if (const auto found = sizes.find(dtype); found != sizes.end()) return found->second;
+  std::vector<std::string> names;
+  names.reserve(sizes.size());
+  for (const auto& known : sizes) names.push_back(known.first);
+  throw InputError(fmt::format("unknown dtype {}; {}", quote(dtype), suggest(dtype, names)));
+}
+
 std::string safetensors_name(DType dtype) {
   constexpr std::array kNames{"F32", "BF16", "F16", "F8_E4M3"};
   return kNames.at(static_cast<size_t>(dtype));
@@ -153,15 +153,15 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
   std::vector<size_t> order(entries.size());
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) {
-    return traits(entries[a].dtype).bytes > traits(entries[b].dtype).bytes;
+    return element_bytes(entries[a].dtype) > element_bytes(entries[b].dtype);
   });
   Json header{{kMetadataKey, metadata}};
   uint64_t end = 0;
   for (const size_t index : order) {
     const Entry& entry = entries[index];
-    places_[index] = {entry.dtype, end};
-    end += byte_size(entry.dtype, element_count(entry.shape));
-    header[entry.name] = {{"dtype", safetensors_name(entry.dtype)},
+    places_[index] = {entry.dtype, entry.shape, end};
+    end += element_bytes(entry.dtype) * static_cast<uint64_t>(element_count(entry.shape));
+    header[entry.name] = {{"dtype", entry.dtype},
                           {"shape", entry.shape},
                           {"data_offsets", {places_[index].offset, end}}};
   }
@@ -170,14 +170,14 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
   const uint64_t length = text.size();
   file_.write(0, std::as_bytes(std::span(&length, 1)));
   file_.write(sizeof length, std::as_bytes(std::span(text)));
-  for (Place& place : places_) place.offset += sizeof length + length;
+  for (StoredTensor& place : places_) place.offset += sizeof length + length;
 }
 
 void SafetensorsWriter::write_floats(size_t entry, int64_t begin, std::span<const float> values) {
-  const Place& place = places_.at(entry);
-  std::vector<std::byte> codes(byte_size(place.dtype, std::ssize(values)));
-  pack_exact(place.dtype, values, codes.data());
-  file_.write(place.offset + byte_size(place.dtype, begin), codes);
+  const DType dtype = places_.at(entry).float_dtype().value();
+  std::vector<std::byte> codes(byte_size(dtype, std::ssize(values)));
+  pack_exact(dtype, values, codes.data());
+  write_bytes(entry, byte_size(dtype, begin), codes);
 }
 
 }  // namespace optbench

@@ -28,6 +28,8 @@ struct StoredTensor {
 };
 
 std::string safetensors_name(DType dtype);
+// Throws InputError for a name that the container does not have.
+uint64_t element_bytes(const std::string& dtype);
 
 // Checks the whole header on opening; every failure is an InputError that names the file.
 class SafetensorsReader {
@@ -40,6 +42,9 @@ class SafetensorsReader {
 
   // For a tensor that has a float_dtype(), or is F64, which is rounded to nearest.
   void read_floats(const StoredTensor& tensor, int64_t begin, std::span<float> values) const;
+  void read_bytes(const StoredTensor& tensor, uint64_t offset, std::span<std::byte> bytes) const {
+    file_.read(tensor.offset + offset, bytes);
+  }
 
  private:
   InputFile file_;
@@ -52,7 +57,7 @@ class SafetensorsWriter {
  public:
   struct Entry {
     std::string name;
-    DType dtype;
+    std::string dtype;  // the container's name for it
     Shape shape;
   };
 
@@ -61,16 +66,14 @@ class SafetensorsWriter {
 
   // The entry's dtype must hold `values` exactly.
   void write_floats(size_t entry, int64_t begin, std::span<const float> values);
+  void write_bytes(size_t entry, uint64_t offset, std::span<const std::byte> bytes) {
+    file_.write(places_.at(entry).offset + offset, bytes);
+  }
   AtomicFile& file() { return file_; }
 
  private:
-  struct Place {
-    DType dtype;
-    uint64_t offset;
-  };
-
   AtomicFile file_;
-  std::vector<Place> places_;
+  std::vector<StoredTensor> places_;
 };
 
 }  // namespace optbench

@@ -3,167 +3,217 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
+#include <utility>
 
 #include "lib/core/errors.h"
 #include "lib/core/ieee_mode.h"
 #include "lib/core/text.h"
+#include "lib/optim/checkpoint_file.h"
+#include "lib/optim/engine.h"
+#include "lib/optim/reload.h"
+#include "lib/optim/saved_state.h"
 #include "lib/optim/state_access.h"
 
 namespace optbench::optim {
 namespace {
 
-// Not std::pow, whose last bit depends on the C library.
-double power(double base, int64_t exponent) {
-  double result = 1;
-  for (; exponent > 0; exponent /= 2) {
-    if (exponent % 2 == 1) result *= base;
-    base *= base;
-  }
-  return result;
+ManagedTensor& tensor_at(const Engine& engine, size_t parameter) {
+  if (parameter >= engine.tensors.size())
+    throw InputError(
+        fmt::format("there is no parameter {} among {}", parameter, engine.tensors.size()));
+  return *engine.tensors[parameter];
 }
 
-kernels::AdamCoefficients coefficients_for(const Hyperparameters& h, int64_t step, uint64_t seed) {
-  const auto f = [](double value) { return static_cast<float>(value); };
-  return {.beta1 = f(h.beta1),
-          .one_minus_beta1 = f(1 - h.beta1),
-          .beta2 = f(h.beta2),
-          .one_minus_beta2 = f(1 - h.beta2),
-          .root_correction = f(1 / std::sqrt(1 - power(h.beta2, step))),
-          .eps = f(h.eps),
-          .step_size = f(h.lr / (1 - power(h.beta1, step))),
-          .decay = h.decoupled_weight_decay ? f(h.lr * h.weight_decay) : 0,
-          .l2 = f(h.weight_decay),
-          .coupled = !h.decoupled_weight_decay,
-          .step = static_cast<uint64_t>(step),
-          .seed = seed};
-}
-
-// A tied weight that is listed twice would be updated twice, by racing threads.
-void require_disjoint(const std::vector<Parameter>& parameters) {
-  std::vector<std::tuple<uintptr_t, size_t, std::string_view>> extents;
-  for (const Parameter& parameter : parameters) {
-    const size_t bytes = byte_size(parameter.dtype, element_count(parameter.shape));
-    if (bytes > 0)
-      extents.emplace_back(reinterpret_cast<uintptr_t>(parameter.data), bytes, parameter.name);
-  }
-  std::sort(extents.begin(), extents.end());
-  for (size_t i = 1; i < extents.size(); ++i) {
-    const auto& [start, bytes, name] = extents[i - 1];
-    if (start + bytes > std::get<0>(extents[i])) {
-      throw InputError(fmt::format("parameters {} and {} share memory; list a tied weight once",
-                                   quote(name), quote(std::get<2>(extents[i]))));
-    }
-  }
-}
-
-bool measures_norm(const Options& options) {
-  return options.max_grad_norm > 0 || options.skip_non_finite;
+ManagedTensor& tensor_with(const Engine& engine, size_t parameter, Slot slot) {
+  ManagedTensor& tensor = tensor_at(engine, parameter);
+  if (!tensor.storage.has(slot))
+    throw InputError(
+        fmt::format("parameter {} has no {}", quote(tensor.parameter.name), name_of(slot)));
+  return tensor;
 }
 
 }  // namespace
 
-Optimizer::Optimizer(std::shared_ptr<backend::Backend> backend, std::vector<Parameter> parameters,
-                     std::vector<Hyperparameters> groups, const Options& options)
-    : backend_(std::move(backend)),
-      parameters_(std::move(parameters)),
-      groups_(std::move(groups)),
-      options_(options),
-      coefficients_(groups_.size()) {
-  if (!backend_) throw InputError("the optimizer needs a back end");
-  if (std::isnan(options.max_grad_norm) || options.max_grad_norm < 0) {
-    throw InputError(
-        fmt::format("max_grad_norm must be at least 0, not {}", options.max_grad_norm));
+Optimizer::Optimizer(std::shared_ptr<backend::Backend> backend,
+                     const std::vector<Parameter>& parameters, std::vector<ParamGroup> groups,
+                     const Options& options)
+    : Optimizer(std::make_unique<Engine>(
+          std::vector{make_member(std::move(backend), parameters, std::move(groups), options)},
+          options.step)) {}
+
+Optimizer::Optimizer(std::unique_ptr<Engine> engine) : engine_(std::move(engine)) {}
+Optimizer::Optimizer(Optimizer&& other) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&& other) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+Optimizer Optimizer::chain(const std::vector<const Optimizer*>& members,
+                           const StepOptions& options) {
+  std::vector<std::shared_ptr<Member>> shared;
+  for (const Optimizer* member : members) {
+    if (member == nullptr) throw InputError("a member of the chain is null");
+    shared.insert(shared.end(), member->engine_->members.begin(), member->engine_->members.end());
   }
-  for (const Hyperparameters& group : groups_) validate(group);
-  for (const Parameter& parameter : parameters_) {
-    validate(parameter);
-    if (parameter.group >= groups_.size()) {
-      throw InputError(fmt::format("parameter {} is in group {}, but there are only {}",
-                                   quote(parameter.name), parameter.group, groups_.size()));
+  return Optimizer(std::make_unique<Engine>(std::move(shared), options));
+}
+
+Engine& Optimizer::settled() const {
+  engine_->settle();
+  return *engine_;
+}
+
+StepResult Optimizer::step(const Closure& closure) {
+  queue_step(closure);
+  return last_step();
+}
+
+void Optimizer::queue_step(const Closure& closure) {
+  std::optional<double> loss;
+  if (closure) {
+    const backend::ProfilerRange range(engine_->backend(), "optbench closure");
+    loss = closure(loss_scale());
+  }
+  const backend::ProfilerRange range(engine_->backend(), "optbench step");
+  engine_->launch(loss);
+}
+
+StepResult Optimizer::last_step() const { return settled().last_step; }
+
+void Optimizer::zero_grad(bool set_to_none) {
+  // Gradients that lie end to end, as in a trainer's flat buffer, are cleared at once.
+  std::byte* start = nullptr;
+  size_t bytes = 0;
+  for (ManagedTensor* tensor : engine_->tensors) {
+    Parameter& parameter = tensor->parameter;
+    if (set_to_none) parameter.grad = nullptr;
+    if (parameter.grad == nullptr) continue;
+    if (parameter.grad != start + bytes) {
+      engine_->backend().clear(start, std::exchange(bytes, 0));
+      start = static_cast<std::byte*>(parameter.grad);
     }
+    bytes += byte_size(parameter.grad_dtype, tensor->work.length);
   }
-  require_disjoint(parameters_);
+  if (bytes > 0) engine_->backend().clear(start, bytes);
+}
+
+void Optimizer::set_gradient(size_t parameter, void* grad) {
+  Parameter& target = tensor_at(*engine_, parameter).parameter;
+  require_aligned(target, "gradient", grad, target.grad_dtype);
+  target.grad = grad;
+}
+
+// A constant scale needs no wait, so that the host can stay ahead of the GPU.
+double Optimizer::loss_scale() const {
+  return (engine_->options.loss_scaling.dynamic ? settled() : *engine_).scaler.scale;
+}
+
+int64_t Optimizer::applied_steps() const { return settled().applied_steps; }
+int64_t Optimizer::steps_of(size_t parameter) const {
+  return tensor_at(settled(), parameter).steps;
+}
+size_t Optimizer::parameter_count() const { return engine_->tensors.size(); }
+const Parameter& Optimizer::parameter(size_t index) const {
+  return tensor_at(*engine_, index).parameter;
+}
+std::span<ParamGroup* const> Optimizer::param_groups() const { return engine_->groups; }
+
+size_t Optimizer::index_of(std::string_view name) const {
+  for (size_t index = 0; index < parameter_count(); ++index) {
+    if (parameter(index).name == name) return index;
+  }
+  throw InputError(fmt::format("there is no parameter {}", quote(name)));
+}
+
+size_t Optimizer::group_of(size_t parameter) const {
+  tensor_at(*engine_, parameter);
+  return engine_->group_of[parameter];
+}
+
+Hyperparameters Optimizer::values_in_force(size_t group) const {
+  if (group >= engine_->groups.size())
+    throw InputError(fmt::format("there is no group {} among {}", group, engine_->groups.size()));
   const IeeeMode ieee;
-  state_ = lay_out_state(*backend_, parameters_, options.formats);
-  for (const kernels::TensorWork& tensor : state_.tensors) {
-    StateAccess(*backend_, tensor).copy_param_to_master();
-  }
-  plan_ = backend_->plan(state_.tensors, groups_.size());
+  return settled().in_force(*engine_->groups[group]);
 }
 
-void Optimizer::step(double loss_scale) {
-  if (!std::isfinite(loss_scale) || loss_scale <= 0) {
-    throw InputError(fmt::format("loss_scale must be finite and above 0, not {}", loss_scale));
-  }
-  settle();
-  const IeeeMode ieee;
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    validate(groups_[group]);
-    coefficients_[group] = coefficients_for(groups_[group], applied_steps_ + 1, options_.seed);
-  }
-  plan_->launch(coefficients_, {options_.max_grad_norm, loss_scale, measures_norm(options_)});
-  unsettled_ = true;
-}
-
-void Optimizer::settle() {
-  if (!unsettled_) return;
-  const kernels::StepOutcome outcome = plan_->wait();
-  unsettled_ = false;
-  last_step_ = {!outcome.skipped, std::nullopt, outcome.grad_scale};
-  if (measures_norm(options_)) last_step_.grad_norm = outcome.grad_norm;
-  if (last_step_.applied) ++applied_steps_;
-}
-
-StepResult Optimizer::last_step() {
-  settle();
-  return last_step_;
-}
-
-int64_t Optimizer::applied_steps() {
-  settle();
-  return applied_steps_;
+size_t Optimizer::state_bytes() const {
+  size_t bytes = 0;
+  for (const std::shared_ptr<Member>& member : engine_->members) bytes += member->state.bytes;
+  return bytes;
 }
 
 bool Optimizer::has_state(size_t parameter, Slot slot) const {
-  if (parameter >= parameters_.size()) {
-    throw InputError(
-        fmt::format("there is no parameter {} among {}", parameter, parameters_.size()));
-  }
-  return StateAccess(*backend_, state_.tensors[parameter]).has(slot);
-}
-
-void Optimizer::require_state(size_t parameter, Slot slot) const {
-  if (!has_state(parameter, slot)) {
-    throw InputError(
-        fmt::format("parameter {} has no {}", quote(parameters_[parameter].name), name_of(slot)));
-  }
+  return tensor_at(*engine_, parameter).storage.has(slot);
 }
 
 void Optimizer::read_state(size_t parameter, Slot slot, int64_t begin,
                            std::span<float> values) const {
-  require_state(parameter, slot);
-  const kernels::TensorWork& tensor = state_.tensors[parameter];
-  if (begin < 0 || std::ssize(values) > tensor.length - begin) {
+  const ManagedTensor& tensor = tensor_with(*engine_, parameter, slot);
+  if (begin < 0 || std::ssize(values) > tensor.work.length - begin) {
     throw InputError(fmt::format("cannot read {} values from element {} of {}, which has {}",
-                                 values.size(), begin, quote(parameters_[parameter].name),
-                                 tensor.length));
+                                 values.size(), begin, quote(tensor.parameter.name),
+                                 tensor.work.length));
   }
   const IeeeMode ieee;
-  StateAccess(*backend_, tensor).read(slot, begin, values);
+  if (slot == Slot::master && !tensor.pending_weights.empty()) {
+    source_of(tensor.pending_weights)(begin, values);
+  } else {
+    StateAccess(engine_->backend(), tensor).read(slot, begin, values);
+  }
 }
 
 void Optimizer::write_state(size_t parameter, Slot slot, std::span<const float> values) {
-  require_state(parameter, slot);
-  const kernels::TensorWork& tensor = state_.tensors[parameter];
-  if (std::ssize(values) != tensor.length) {
+  ManagedTensor& tensor = tensor_with(*engine_, parameter, slot);
+  if (std::ssize(values) != tensor.work.length) {
     throw InputError(fmt::format("cannot write {} values to {}, which has {}", values.size(),
-                                 quote(parameters_[parameter].name), tensor.length));
+                                 quote(tensor.parameter.name), tensor.work.length));
   }
   const IeeeMode ieee;
-  StateAccess(*backend_, tensor).write(slot, [&](int64_t begin, std::span<float> piece) {
-    std::copy_n(values.begin() + begin, piece.size(), piece.begin());
-  });
+  StateAccess(engine_->backend(), tensor).write(slot, source_of(values));
+  if (slot == Slot::param || slot == Slot::master) tensor.pending_weights = std::vector<float>();
+}
+
+void Optimizer::reload_model_params() {
+  const IeeeMode ieee;
+  for (ManagedTensor* tensor : engine_->tensors) {
+    StateAccess(engine_->backend(), *tensor).copy_param_to_master();
+    tensor->pending_weights = std::vector<float>();
+  }
+}
+
+void Optimizer::reload_model_params(const ModelStateDict& model) {
+  const IeeeMode ieee;
+  reload_from(*engine_, model);
+}
+
+StateDict Optimizer::state_dict() const {
+  StateDict state{progress_of(settled()), {}};
+  for (const auto& [name, region] : regions_of(*engine_)) {
+    RawArray& array =
+        state.arrays[name] = {region.dtype, region.shape, std::vector<std::byte>(region.bytes())};
+    region.read(engine_->backend(), 0, array.bytes);
+  }
+  return state;
+}
+
+void Optimizer::load_state_dict(const StateDict& state) {
+  SavedArrays arrays{{}, [&](const std::string& name, size_t offset, std::span<std::byte> into) {
+                       std::copy_n(state.arrays.at(name).bytes.data() + offset, into.size(),
+                                   into.begin());
+                     }};
+  for (const auto& [name, array] : state.arrays)
+    arrays.headers[name] = {array.dtype, array.shape, 0, array.bytes.size()};
+  try {
+    restore(settled(), state.progress, arrays);
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("cannot load the state dict: {}", error.what()));
+  }
+}
+
+void Optimizer::save_parameter_state(const std::filesystem::path& path) const {
+  save_checkpoint(settled(), path);
+}
+void Optimizer::load_parameter_state(const std::filesystem::path& path) {
+  load_checkpoint(settled(), path);
 }
 
 }  // namespace optbench::optim

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
 
 #include "lib/core/dtype.h"
@@ -16,11 +18,22 @@ struct Parameter {
   DType dtype = DType::fp32;
   void* data = nullptr;
   DType grad_dtype = DType::fp32;
-  const void* grad = nullptr;  // never written
+  void* grad = nullptr;  // null: none yet. Only zero_grad writes to it.
   size_t group = 0;
+  // What decodes an FP8 parameter, in Fp8Recipe::scale_shape: fp32, or E8M0 bytes under MXFP8.
+  void* fp8_scales = nullptr;
+  // Keys stochastic rounding. By default, its position among the optimizer's parameters.
+  std::optional<uint32_t> id = std::nullopt;
+
+  // Read by group_parameters alone.
+  bool frozen = false;
+  bool is_embedding_or_output = false;
+  std::string mesh = {};  // any label of the devices that it is spread over
 };
 
 // Throws InputError, naming the parameter, for a missing or misaligned pointer.
 void validate(const Parameter& parameter);
+void require_aligned(const Parameter& parameter, std::string_view what, const void* data,
+                     DType dtype);
 
 }  // namespace optbench::optim

@@ -44,11 +44,17 @@ uint32_t amax_bits(std::span<const float> values) {
 
 }  // namespace
 
+ValueSource source_of(std::span<const float> values) {
+  return [values](int64_t begin, std::span<float> piece) {
+    std::copy_n(values.begin() + begin, piece.size(), piece.begin());
+  };
+}
+
 StateAccess::Array StateAccess::array_of(Slot slot) const {
   if (slot == Slot::param) {
     return {tensor_.formats.param, static_cast<std::byte*>(tensor_.param), nullptr};
   }
-  const int state = static_cast<int>(slot) - static_cast<int>(Slot::master);
+  const int state = state_index(slot);
   return {state_codec(tensor_.formats, state), static_cast<std::byte*>(tensor_.state[state].codes),
           tensor_.state[state].scales};
 }
@@ -67,6 +73,8 @@ void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const 
                        static_cast<size_t>(std::min(kPieceLength, std::ssize(values) - done)));
     if (array.codec == Codec::remainder) {
       read_split(begin + done, piece);
+    } else if (slot == Slot::param && managed_.cast) {
+      read_fp8_param(begin + done, piece);
     } else {
       read_array(array, begin + done, piece);
     }
@@ -110,7 +118,44 @@ void StateAccess::read_split(int64_t begin, std::span<float> values) const {
   }
 }
 
+void StateAccess::read_fp8_param(int64_t begin, std::span<float> values) const {
+  const kernels::CastWork& cast = managed_.cast.value();
+  const int64_t end = begin + std::ssize(values);
+  const auto codes = staging<uint8_t>(values.size());
+  backend_.download(cast.codes + begin, values.size(), codes.get());
+  const int64_t first_scale = scale_index(cast, begin / cast.columns, 0);
+  const auto count = static_cast<size_t>(
+      scale_index(cast, (end - 1) / cast.columns, cast.columns - 1) - first_scale + 1);
+  std::vector<float> scales(count);
+  if (cast.scaling == kernels::CastScaling::mx_32) {
+    std::vector<uint8_t> exponents(count);
+    backend_.download(static_cast<uint8_t*>(cast.scales) + first_scale, count, exponents.data());
+    std::transform(exponents.begin(), exponents.end(), scales.begin(),
+                   [](uint8_t exponent) { return kernels::mx_value(exponent); });
+  } else {
+    backend_.download(static_cast<float*>(cast.scales) + first_scale, count * sizeof(float),
+                      scales.data());
+  }
+  const int64_t width = block_columns(cast.scaling);
+  for (int64_t at = begin; at < end;) {
+    const int64_t column = at % cast.columns;
+    const int64_t length = std::min({end - at, cast.columns - column, width - column % width});
+    const float scale =
+        scales[static_cast<size_t>(scale_index(cast, at / cast.columns, column) - first_scale)];
+    host_kernels().widen(Codec::scaled_fp8, codes.get() + (at - begin), length, scale,
+                         values.data() + (at - begin));
+    at += length;
+  }
+}
+
 void StateAccess::write(Slot slot, const ValueSource& source) const {
+  if (tensor_.length == 0) return;
+  if (managed_.cast && (slot == Slot::param || slot == Slot::master)) {
+    write_master_alone(source);
+    backend_.cast(*managed_.cast);
+    if (slot == Slot::param) copy_param_to_master();
+    return;
+  }
   const Array array = array_of(slot);
   if (array.codec == Codec::remainder) {
     write_split(source);
@@ -127,8 +172,8 @@ void StateAccess::copy_param_to_master() const {
   };
   if (tensor_.formats.master == Codec::remainder) {
     write_split(params);
-  } else if (has(Slot::master)) {
-    write_array(array_of(Slot::master), params);
+  } else if (managed_.storage.has(Slot::master)) {
+    write_master_alone(params);
   }
 }
 

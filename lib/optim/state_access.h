@@ -5,25 +5,29 @@
 #include <functional>
 #include <span>
 
-#include "kernels/tensor_work.h"
-#include "lib/backend/backend.h"
-#include "lib/core/precision.h"
+#include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
 
 // Gives the values from `begin` on. It may be asked for the same ones twice.
 using ValueSource = std::function<void(int64_t begin, std::span<float> values)>;
 
+ValueSource source_of(std::span<const float> values);
+
 class StateAccess {
  public:
-  StateAccess(backend::Backend& backend, const kernels::TensorWork& tensor)
-      : backend_(backend), tensor_(tensor) {}
+  StateAccess(backend::Backend& backend, const ManagedTensor& tensor)
+      : backend_(backend), managed_(tensor), tensor_(tensor.work) {}
 
-  bool has(Slot slot) const { return array_of(slot).codec != kernels::Codec::none; }
+  // The slot must be one that the tensor has.
   void read(Slot slot, int64_t begin, std::span<float> values) const;
-  // Rounds to nearest. The parameter and its master always change together.
+  // Rounds to nearest. The parameter and its master change together.
   void write(Slot slot, const ValueSource& source) const;
   void copy_param_to_master() const;
+  // For an fp32 or fp16 master.
+  void write_master_alone(const ValueSource& source) const {
+    write_array(array_of(Slot::master), source);
+  }
 
  private:
   struct Array {
@@ -36,10 +40,12 @@ class StateAccess {
   int64_t scale_length(const Array& array) const;
   void read_array(const Array& array, int64_t begin, std::span<float> values) const;
   void read_split(int64_t begin, std::span<float> values) const;
+  void read_fp8_param(int64_t begin, std::span<float> values) const;
   void write_array(const Array& array, const ValueSource& source) const;
   void write_split(const ValueSource& source) const;
 
   backend::Backend& backend_;
+  const ManagedTensor& managed_;
   const kernels::TensorWork& tensor_;
 };
 

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <bit>
+#include <cmath>
+
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 
@@ -10,8 +13,8 @@ namespace {
 
 using kernels::Codec;
 
-// In the order of the kernels' state indices.
-constexpr std::array kStateSlots{Slot::master, Slot::exp_avg, Slot::exp_avg_sq};
+constexpr std::array kStateSlots{Slot::master, Slot::exp_avg, Slot::exp_avg_sq,
+                                 Slot::max_exp_avg_sq, Slot::momentum_buffer};
 
 size_t padded(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
@@ -26,15 +29,17 @@ Codec codec_of(const std::optional<SlotFormat>& format) {
     case DType::fp16:
       return format->scaled ? Codec::scaled_fp16 : Codec::fp16;
     default:
-      return Codec::scaled_fp8;
+      return format->scaled ? Codec::scaled_fp8 : Codec::none;
   }
 }
 
 kernels::Formats formats_of(const Storage& storage) {
   kernels::Formats formats{
       codec_of(storage.slots[Slot::param]), codec_of(SlotFormat{.dtype = storage.grad}),
-      codec_of(storage.slots[Slot::master]), codec_of(storage.slots[Slot::exp_avg]),
+      codec_of(storage.slots[Slot::master]),
+      codec_of(storage.slots[storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer]),
       codec_of(storage.slots[Slot::exp_avg_sq])};
+  formats.amsgrad = storage.has(Slot::max_exp_avg_sq);
   for (const std::optional<SlotFormat>& format : storage.slots.items) {
     if (!format) continue;
     if (format->scaled) {
@@ -46,59 +51,107 @@ kernels::Formats formats_of(const Storage& storage) {
   return formats;
 }
 
-// Calls place(state, codes, scales) with the offsets of each state, and gives the end of the last.
-template <class Place>
-size_t place_states(const Storage& storage, int64_t length, size_t offset, Place place) {
-  for (size_t state = 0; state < kStateSlots.size(); ++state) {
-    if (!storage.has(kStateSlots.at(state))) continue;
-    const SlotFormat& format = storage.format(kStateSlots.at(state));
-    const size_t scales = offset + padded(format.code_bytes(length));
-    place(state, offset, scales);
-    offset = scales + padded(byte_size(DType::fp32, format.scale_count(length)));
-  }
-  return offset;
+size_t delayed_state_bytes(const Storage& storage) {
+  return storage.fp8.scaling == Fp8Scaling::delayed
+             ? padded(byte_size(DType::fp32, 1 + storage.fp8.history_length))
+             : 0;
 }
 
-Precision precision_of(const Parameter& parameter, StateFormats formats) {
-  // So that one optimizer can hold a model's 16-bit and fp32 tensors, whatever its master format.
-  if (parameter.dtype == DType::fp32) formats.master = MasterFormat::none;
-  return {parameter.dtype, parameter.grad_dtype, formats};
+size_t scale_bytes(const SlotFormat& format, int64_t length) {
+  return padded(byte_size(DType::fp32, format.scale_count(length)));
+}
+
+kernels::CastScaling cast_scaling(const Fp8Recipe& recipe) {
+  using kernels::CastScaling;
+  if (recipe.scaling == Fp8Scaling::blockwise)
+    return recipe.square_blocks ? CastScaling::tile_128 : CastScaling::row_128;
+  if (recipe.scaling == Fp8Scaling::mxfp8) return CastScaling::mx_32;
+  return recipe.scaling == Fp8Scaling::delayed ? CastScaling::delayed : CastScaling::tensorwise;
+}
+
+kernels::CastWork cast_of(const ManagedTensor& tensor, float* delayed_state) {
+  const Fp8Recipe& recipe = tensor.storage.fp8;
+  const int block = tensor.storage.format(Slot::master).block;
+  const BlockShape matrix = as_matrix(tensor.parameter.shape);
+  return {.rows = matrix.rows,
+          .columns = matrix.columns,
+          .master_codec = tensor.work.formats.master,
+          .master = tensor.work.state[kernels::kWeight],
+          .master_block_shift =
+              std::countr_zero(static_cast<uint64_t>(block == kPerTensor ? kMaxElements : block)),
+          .codes = static_cast<uint8_t*>(tensor.parameter.data),
+          .scales = tensor.parameter.fp8_scales,
+          .scaling = cast_scaling(recipe),
+          .delayed_state = delayed_state,
+          .history_length = recipe.history_length,
+          .most_recent = recipe.most_recent,
+          .delayed_range = std::ldexp(448.0F, -recipe.margin)};
+}
+
+void place(backend::Backend& backend, ManagedTensor& tensor, std::byte* next) {
+  for (const Slot slot : kStateSlots) {
+    if (!tensor.storage.has(slot)) continue;
+    const SlotFormat& format = tensor.storage.format(slot);
+    std::byte* scales = next + padded(format.code_bytes(tensor.work.length));
+    tensor.work.state[state_index(slot)] = {next, reinterpret_cast<float*>(scales)};
+    next = scales + scale_bytes(format, tensor.work.length);
+  }
+  if (!tensor.storage.has_fp8_param() || tensor.work.length == 0) return;
+  tensor.cast = cast_of(tensor, reinterpret_cast<float*>(next));
+  const float first_scale = 1;
+  if (tensor.storage.fp8.scaling == Fp8Scaling::delayed)
+    backend.upload(&first_scale, sizeof first_scale, next);
 }
 
 }  // namespace
 
-size_t state_bytes(const Precision& precision, int64_t length) {
-  return place_states(storage_of(precision), length, 0, [](size_t, size_t, size_t) {});
+int state_index(Slot slot) {
+  if (slot == Slot::master) return kernels::kWeight;
+  if (slot == Slot::exp_avg_sq) return kernels::kExpAvgSq;
+  return slot == Slot::max_exp_avg_sq ? kernels::kMaxExpAvgSq : kernels::kExpAvg;
+}
+
+size_t state_bytes(const Storage& storage, int64_t length) {
+  size_t bytes = delayed_state_bytes(storage);
+  for (const Slot slot : kStateSlots) {
+    if (storage.has(slot))
+      bytes += padded(storage.format(slot).code_bytes(length)) +
+               scale_bytes(storage.format(slot), length);
+  }
+  return bytes;
 }
 
 StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter>& parameters,
-                          const StateFormats& formats) {
+                          const std::vector<ParamGroup>& groups, const StateFormats& formats,
+                          const Fp8Recipe& fp8) {
   StateLayout layout;
   for (const Parameter& parameter : parameters) {
+    ManagedTensor tensor;
+    tensor.parameter = parameter;
+    Precision precision{parameter.dtype, parameter.grad_dtype, formats, fp8};
+    // So that one optimizer can hold a model's 16-bit and fp32 tensors, whatever its master format.
+    if (parameter.dtype == DType::fp32) precision.state.master = MasterFormat::none;
     try {
-      layout.bytes += state_bytes(precision_of(parameter, formats), element_count(parameter.shape));
+      if (parameter.group >= groups.size())
+        throw InputError(fmt::format("it is in group {}, but there are only {}", parameter.group,
+                                     groups.size()));
+      tensor.storage = storage_of(precision, groups[parameter.group].values);
+      tensor.work.length = element_count(parameter.shape);
     } catch (const InputError& error) {
       throw InputError(fmt::format("parameter {}: {}", quote(parameter.name), error.what()));
     }
+    tensor.work.param = parameter.data;
+    tensor.work.formats = formats_of(tensor.storage);
+    tensor.work.block = formats.block;
+    tensor.work.id = parameter.id.value_or(layout.tensors.size());
+    layout.bytes += state_bytes(tensor.storage, tensor.work.length);
+    layout.tensors.push_back(std::move(tensor));
   }
   layout.memory = backend.allocate(layout.bytes);
-  size_t offset = 0;
-  for (const Parameter& parameter : parameters) {
-    const Storage storage = storage_of(precision_of(parameter, formats));
-    kernels::TensorWork work;
-    work.length = element_count(parameter.shape);
-    work.param = parameter.data;
-    work.grad = parameter.grad;
-    work.formats = formats_of(storage);
-    work.block = formats.block;
-    work.group = static_cast<uint32_t>(parameter.group);
-    work.id = static_cast<uint32_t>(layout.tensors.size());
-    offset =
-        place_states(storage, work.length, offset, [&](size_t state, size_t codes, size_t scales) {
-          work.state[state] = {layout.memory.get() + codes,
-                               reinterpret_cast<float*>(layout.memory.get() + scales)};
-        });
-    layout.tensors.push_back(work);
+  std::byte* next = layout.memory.get();
+  for (ManagedTensor& tensor : layout.tensors) {
+    place(backend, tensor, next);
+    next += state_bytes(tensor.storage, tensor.work.length);
   }
   return layout;
 }

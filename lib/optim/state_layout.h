@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "kernels/fp8_cast.h"
 #include "kernels/tensor_work.h"
 #include "lib/backend/backend.h"
 #include "lib/core/precision.h"
@@ -12,17 +14,32 @@
 
 namespace optbench::optim {
 
-// What an optimizer allocates for the master and the moments of one tensor.
-size_t state_bytes(const Precision& precision, int64_t length);
+// What an optimizer allocates for one tensor.
+size_t state_bytes(const Storage& storage, int64_t length);
+
+// Which of the kernels' states holds a slot other than the parameter.
+int state_index(Slot slot);
+
+// One parameter and all that the optimizer knows of it.
+struct ManagedTensor {
+  Parameter parameter;
+  Storage storage;
+  kernels::TensorWork work;
+  std::optional<kernels::CastWork> cast;
+  int64_t steps = 0;
+  // Weights to start the next update from, where the parameter would have to change to hold them.
+  std::vector<float> pending_weights;
+};
 
 struct StateLayout {
   Memory memory;
   size_t bytes = 0;
-  std::vector<kernels::TensorWork> tensors;
+  std::vector<ManagedTensor> tensors;
 };
 
 // The state starts as zeros. Throws InputError, naming the parameter, before it allocates.
 StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter>& parameters,
-                          const StateFormats& formats);
+                          const std::vector<ParamGroup>& groups, const StateFormats& formats,
+                          const Fp8Recipe& fp8);
 
 }  // namespace optbench::optim

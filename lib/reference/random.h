@@ -11,6 +11,7 @@ enum class Purpose : uint8_t {
   weight_rounding = 0,
   exp_avg_rounding = 1,
   exp_avg_sq_rounding = 2,
+  max_exp_avg_sq_rounding = 3,
   weight_radius = 16,
   weight_angle = 17,
   weight_kind = 18,
@@ -23,6 +24,10 @@ enum class Purpose : uint8_t {
   bursts = 38,
   signal_radius = 39,
   signal_angle = 40,
+  batch_radius = 48,
+  batch_angle = 49,
+  batch_tokens = 50,
+  language = 51,
 };
 
 class RandomStream {

@@ -12,11 +12,13 @@ namespace {
 // The values of a format, as multiples of a spacing that doubles with each binade.
 class Grid {
  public:
-  explicit Grid(DType dtype)
-      : min_normal_(std::ldexp(1.0, traits(dtype).min_exponent)),
-        relative_spacing_(std::ldexp(1.0, -traits(dtype).mantissa_bits)),
-        max_(traits(dtype).max),
-        overflow_(dtype == DType::fp8 ? max_ : std::numeric_limits<double>::infinity()) {}
+  explicit Grid(DType dtype) : Grid(traits(dtype), dtype == DType::fp8) {}
+
+  Grid(const DTypeTraits& format, bool saturates)
+      : min_normal_(std::ldexp(1.0, format.min_exponent)),
+        relative_spacing_(std::ldexp(1.0, -format.mantissa_bits)),
+        max_(format.max),
+        overflow_(saturates ? max_ : std::numeric_limits<double>::infinity()) {}
 
   // Doubles from 2^52 spacings on are one spacing apart, so the sum rounds, ties to even.
   float nearest(float value) const {
@@ -96,6 +98,10 @@ void round_as(const SlotFormat& format, const RandomStream& stream, int64_t firs
 
 void round_nearest(DType dtype, std::span<float> values) {
   if (dtype != DType::fp32) round_all(Grid(dtype), values);
+}
+
+void round_to_e5m2(std::span<float> values) {
+  round_all(Grid({"e5m2", 1, 2, -14, 57344}, true), values);
 }
 
 void round_ties_away(DType dtype, std::span<float> values) { round_all_away(Grid(dtype), values); }

@@ -19,6 +19,8 @@ inline double binade(double magnitude) {
 
 // fp8 saturates; the others overflow to infinity.
 void round_nearest(DType dtype, std::span<float> values);
+// Saturates, as FP8 casts in training do.
+void round_to_e5m2(std::span<float> values);
 void round_ties_away(DType dtype, std::span<float> values);
 // `first` is the index in `stream` of values[0].
 void round_stochastic(DType dtype, const RandomStream& stream, int64_t first,

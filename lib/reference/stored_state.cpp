@@ -21,14 +21,17 @@ void StoredState::assign(const Storage& storage, const StateView& state) {
   for (const Slot slot : kSlots) values_[slot].assign(state[slot].begin(), state[slot].end());
 }
 
-void StoredState::advance(const Adam<float>& adam, std::span<const float> grad) {
-  apply(adam, grad, values_[storage_.weight()], values_[Slot::exp_avg], values_[Slot::exp_avg_sq]);
+void StoredState::advance(const Update& update, std::span<const float> grad) {
+  PerSlot<std::span<float>> moments;
+  for (const Slot slot : kMoments) moments[slot] = values_[slot];
+  apply(update, grad, values_[storage_.weight()], moments);
 }
 
 void StoredState::store(const Position& position, const PerSlot<float>& tensor_amax) {
-  if (storage_.has(Slot::master))
+  if (storage_.has(Slot::master) && !storage_.has_fp8_param())
     cast_to_param(storage_, values_[Slot::master], values_[Slot::param]);
   const auto round = [&](Slot slot, Purpose purpose) {
+    if (!storage_.has(slot)) return;
     const RandomStream stream(position.seed, purpose, position.tensor,
                               static_cast<uint64_t>(position.step));
     reference::store(storage_.format(slot), stream, position.first, tensor_amax[slot],
@@ -37,6 +40,8 @@ void StoredState::store(const Position& position, const PerSlot<float>& tensor_a
   round(storage_.weight(), Purpose::weight_rounding);
   round(Slot::exp_avg, Purpose::exp_avg_rounding);
   round(Slot::exp_avg_sq, Purpose::exp_avg_sq_rounding);
+  round(Slot::max_exp_avg_sq, Purpose::max_exp_avg_sq_rounding);
+  round(Slot::momentum_buffer, Purpose::exp_avg_rounding);
 }
 
 StateView StoredState::view() const {

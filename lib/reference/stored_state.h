@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lib/core/precision.h"
-#include "lib/reference/adam.h"
+#include "lib/reference/update_rules.h"
 
 namespace optbench::reference {
 
@@ -21,13 +21,14 @@ struct Position {
   int64_t first = 0;  // index in the tensor; the start of a block
 };
 
-// An update is assign, advance, store. Between the last two, the values are unrounded.
+// An update is assign, advance, store. Between the last two, the values are unrounded. An FP8
+// parameter is left as it was: its scales span more than one run (see fp8.h).
 class StoredState {
  public:
   // A fresh state for weights that the parameter's dtype holds exactly.
   void start(const Storage& storage, std::span<const float> weights, float tensor_amax);
   void assign(const Storage& storage, const StateView& state);
-  void advance(const Adam<float>& adam, std::span<const float> grad);
+  void advance(const Update& update, std::span<const float> grad);
   // `tensor_amax`: the largest finite unrounded magnitudes, for slots with one scale per tensor.
   void store(const Position& position, const PerSlot<float>& tensor_amax);
 

@@ -8,6 +8,7 @@
 
 #include "lib/core/text.h"
 #include "lib/report/text_layout.h"
+#include "lib/verify/fp32_check.h"
 
 namespace optbench::report {
 namespace {
@@ -19,17 +20,22 @@ constexpr size_t kNumberWidth = 4;
 constexpr size_t kStatusWidth = 7;
 constexpr size_t kTimeWidth = 6;
 
-struct CheckColumn {
-  std::string_view name;
-  std::string_view head;
-  size_t width;
-};
+constexpr std::array<CaseTable::CheckColumn, 8> kCheckColumns{{{"reference", "ref", 5},
+                                                               {"fp32", "fp32", 5},
+                                                               {"step", "step", 6},
+                                                               {"drift", "drift", 8},
+                                                               {"grad_norm", "norm", 4},
+                                                               {"loss", "loss", 4},
+                                                               {"convergence", "gap", 7},
+                                                               {"resume", "resume", 6}}};
 
-constexpr std::array<CheckColumn, 5> kCheckColumns{{{"reference", "ref", 5},
-                                                    {"fp32", "fp32", 5},
-                                                    {"step", "step", 6},
-                                                    {"drift", "drift", 8},
-                                                    {"grad_norm", "norm", 4}}};
+bool may_run(const suite::Case& test, std::string_view check) {
+  const suite::CaseConfig& config = test.config;
+  if (!config.checks.names.contains(std::string(check))) return false;
+  if (check == "fp32") return verify::should_equal_fp32(config.usual_storage());
+  if (check == "convergence") return !config.grads && config.checks.max_loss_gap;
+  return check != "loss" || !config.grads;
+}
 
 std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
   return axis.name == "steps" ? std::to_string(test.steps) : test.values.at(axis.name);
@@ -42,9 +48,10 @@ std::string check_text(const suite::CaseResult& result, std::string_view name) {
   if (check == checks.end() || check->status == Status::skip) return "-";
   const bool within = check->value <= check->limit;
   if (check->kind == "bitwise") return within ? "equal" : "diff!";
-  if (name == "grad_norm") return within ? "ok" : "off!";
+  if (name == "grad_norm" || name == "loss") return within ? "ok" : "off!";
   const std::string mark = within ? "" : "!";
   if (check->value == 0) return "0";
+  if (name == "convergence") return fmt::format("{:.1f}%", 100 * check->value) + mark;
   if (name == "step")
     return fmt::format(fmt::runtime(check->value < 100 ? "{:.2f}" : "{:.0e}"), check->value) + mark;
   return fmt::format("{:.1e}", check->value) + mark;
@@ -58,16 +65,18 @@ std::string status_text(Status status, bool colour) {
   return colour ? fmt::format("\x1b[{}m{}\x1b[0m", kColours.at(index), text) : text;
 }
 
-size_t fixed_width() {
-  size_t width = kNumberWidth + 1 + kStatusWidth + kTimeWidth;
-  for (const CheckColumn& column : kCheckColumns) width += column.width + 1;
-  return width;
-}
-
 }  // namespace
 
 CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
-  size_t total = fixed_width();
+  fixed_width_ = kNumberWidth + 1 + kStatusWidth + kTimeWidth;
+  for (const CheckColumn& column : kCheckColumns) {
+    if (std::none_of(cases.begin(), cases.end(),
+                     [&](const suite::Case& test) { return may_run(test, column.name); }))
+      continue;
+    checks_.push_back(column);
+    fixed_width_ += column.width + 1;
+  }
+  size_t total = fixed_width_;
   for (const suite::Axis& axis : suite::axes()) {
     if (!axis.sets.empty()) continue;
     Column column{&axis, axis.label.size()};
@@ -105,7 +114,7 @@ std::string CaseTable::heading() const {
   text += fmt::format("{:>{}} {}", "#", kNumberWidth, cell("status", kStatusWidth));
   for (const Column& column : columns_)
     text += fits_ ? cell(column.axis->label, column.width) + " " : "";
-  for (const CheckColumn& column : kCheckColumns) text += cell(column.head, column.width) + " ";
+  for (const CheckColumn& column : checks_) text += cell(column.head, column.width) + " ";
   return text + fmt::format("{:>{}}{}\n", "time", kTimeWidth, fits_ ? "" : "  case");
 }
 
@@ -121,13 +130,13 @@ std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool 
                                      cell(value, std::min(value.size(), kWidestValue))));
     }
   }
-  for (const CheckColumn& column : kCheckColumns)
+  for (const CheckColumn& column : checks_)
     text += cell(check_text(result, column.name), column.width) + " ";
   text += fmt::format("{:>{}.{}f}s", result.seconds, kTimeWidth - 1, result.seconds < 100 ? 1 : 0);
   if (fits_) return text + "\n";
   const std::string words =
       settings.empty() ? "defaults" : fmt::format("{}", fmt::join(settings, " "));
-  return text + paragraph(std::string(fixed_width() + 2, ' '), words).substr(fixed_width());
+  return text + paragraph(std::string(fixed_width_ + 2, ' '), words).substr(fixed_width_);
 }
 
 }  // namespace optbench::report

@@ -11,6 +11,12 @@ namespace optbench::report {
 // One suite's results, a row for each case. Only the axes that vary get a column.
 class CaseTable {
  public:
+  struct CheckColumn {
+    std::string_view name;
+    std::string_view head;
+    size_t width;
+  };
+
   explicit CaseTable(std::span<const suite::Case> cases);
 
   // What the cases share, then the column heads.
@@ -25,6 +31,8 @@ class CaseTable {
 
   std::span<const suite::Case> cases_;
   std::vector<Column> columns_;
+  std::vector<CheckColumn> checks_;
+  size_t fixed_width_ = 0;  // of all but the axes
   // With too many columns for the page, a row ends in the values that are not defaults instead.
   bool fits_ = true;
 };

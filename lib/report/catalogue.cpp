@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "lib/core/text.h"
 #include "lib/report/text_layout.h"
 #include "lib/suite/selection.h"
@@ -21,18 +23,26 @@ std::string suites_text() {
 
 std::string axes_text() {
   std::string text = "Axes: each is a flag that takes a comma list, and a suite key with _ for -\n";
+  std::string section;
   for (const suite::Axis& axis : suite::axes()) {
+    if (std::exchange(section, axis.section) != axis.section)
+      text += fmt::format("\n{}\n", section);
     const std::string fallback =
         axis.fallback.empty() ? "" : fmt::format(" (default {})", axis.fallback);
-    text += paragraph(fmt::format("  {:<26}", suite::flag_of(axis.name)), axis.help + fallback);
-    text += paragraph(std::string(30, ' '), axis.domain.description);
+    text += paragraph(fmt::format("  {:<27}", suite::flag_of(axis.name)), axis.help + fallback);
+    text += paragraph(std::string(31, ' '), axis.domain.description);
   }
   return text;
 }
 
 std::string axes_markdown() {
-  std::string text = "| flag | default | meaning | values |\n|---|---|---|---|\n";
+  std::string text;
+  std::string section;
   for (const suite::Axis& axis : suite::axes()) {
+    if (std::exchange(section, axis.section) != axis.section) {
+      text += fmt::format("\n## {}\n\n| flag | default | meaning | values |\n|---|---|---|---|\n",
+                          section);
+    }
     text += fmt::format("| `{}` | {} | {} | {} |\n", suite::flag_of(axis.name), axis.fallback,
                         axis.help, axis.domain.description);
   }

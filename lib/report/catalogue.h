@@ -7,7 +7,7 @@ namespace optbench::report {
 
 std::string suites_text();
 std::string axes_text();
-// The table in docs/suites.md.
+// The tables in docs/axes.md.
 std::string axes_markdown();
 
 }  // namespace optbench::report

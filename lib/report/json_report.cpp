@@ -97,6 +97,17 @@ Document metrics_json(const suite::CaseResult& result) {
   metrics["clipped_steps"] = findings.clipped_steps;
   metrics["non_finite_weights"] = findings.non_finite_weights;
   if (findings.first_grad_norm) metrics["grad_norm"] = number(*findings.first_grad_norm);
+  metrics["final_loss_scale"] = findings.final_loss_scale;
+  if (const std::optional<verify::Training>& training = findings.training) {
+    metrics["loss"] = number(training->first_loss);
+    metrics["final_loss"] = number(training->final_loss);
+    metrics["loss_gap"] = number(training->loss_gap);
+    for (const verify::LossPoint& point : training->curve) {
+      metrics["loss_curve"].push_back({{"step", point.step},
+                                       {"loss", number(point.loss)},
+                                       {"unquantised", number(point.unquantised)}});
+    }
+  }
   if (!findings.drift) return metrics;
   add_drift(findings.drift->overall, metrics);
   for (const auto& [step, error] : findings.drift->curve) {

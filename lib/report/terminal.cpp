@@ -142,7 +142,7 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   }
   const std::string_view legend = results.empty()
                                       ? ""
-                                      : "ref, fp32: bit for bit. step: worst error / bound. drift: "
+                                      : "equal: bit for bit. step: worst error / bound. drift: "
                                         "update error. !: over the limit.\n";
   return std::string(legend) + dropped_text(selection) + expected.section("Expected failures") +
          skips.section("Skipped") + warnings.section("Warnings") + failures +

@@ -1,27 +1,50 @@
 #include "lib/subject/library_subject.h"
 
+#include <algorithm>
+#include <atomic>
+#include <mutex>
 #include <utility>
 
+#include "lib/core/temporary_folder.h"
+#include "lib/optim/grouping.h"
+#include "lib/optim/optimizer.h"
+#include "lib/optim/state_layout.h"
 #include "lib/subject/mirrored_backend.h"
 
 namespace optbench::subject {
 namespace {
 
-size_t view_bytes(DType dtype, int64_t length, int view_offset) {
-  return (byte_size(dtype, length + view_offset) + 63) / 64 * 64;
+struct Extent {
+  DType dtype;
+  int64_t length;
+
+  size_t bytes(int view_offset) const {
+    return length == 0 ? 0 : (byte_size(dtype, length + view_offset) + 63) / 64 * 64;
+  }
+};
+
+Extent param_extent(const Storage& storage, const Shape& shape) {
+  return {storage.format(Slot::param).dtype, element_count(shape)};
+}
+Extent grad_extent(const Storage& storage, const Shape& shape) {
+  return {storage.grad, element_count(shape)};
+}
+Extent scale_extent(const Storage& storage, const Shape& shape) {
+  return {DType::fp32, storage.has_fp8_param() ? element_count(storage.fp8.scale_shape(shape)) : 0};
 }
 
 // One buffer with a view for each tensor.
 class FlatBuffer {
  public:
-  template <class DTypeOf>
-  FlatBuffer(backend::Backend& backend, const RunLayout& layout, int view_offset, DTypeOf dtype_of)
+  FlatBuffer(backend::Backend& backend, const RunLayout& layout, int view_offset,
+             Extent (*extent_of)(const Storage&, const Shape&))
       : backend_(backend) {
     size_t bytes = 0;
     for (const TensorRecord& tensor : layout.tensors) {
-      const DType dtype = dtype_of(tensor.storage);
-      views_.push_back({dtype, bytes + byte_size(dtype, view_offset)});
-      bytes += view_bytes(dtype, tensor.length, view_offset);
+      const Extent extent = extent_of(tensor.storage, tensor.shape);
+      views_.push_back(
+          {extent.dtype, bytes + byte_size(extent.dtype, extent.length == 0 ? 0 : view_offset)});
+      bytes += extent.bytes(view_offset);
     }
     memory_ = backend.allocate(bytes);
   }
@@ -34,6 +57,12 @@ class FlatBuffer {
     const auto codes = std::make_unique_for_overwrite<std::byte[]>(bytes);
     pack_exact(dtype(tensor), values, codes.get());
     backend_.upload(codes.get(), bytes, data(tensor) + byte_size(dtype(tensor), begin));
+  }
+
+  void read(size_t tensor, int64_t begin, std::span<float> values) const {
+    std::vector<std::byte> codes(byte_size(dtype(tensor), std::ssize(values)));
+    backend_.download(data(tensor) + byte_size(dtype(tensor), begin), codes.size(), codes.data());
+    unpack(dtype(tensor), codes.data(), values);
   }
 
  private:
@@ -54,10 +83,12 @@ class LibrarySubject final : public Subject {
       : backend_(std::move(backend)),
         layout_(layout),
         setup_(std::move(setup)),
-        params_(*backend_, layout, setup_.view_offset,
-                [](const Storage& storage) { return storage.format(Slot::param).dtype; }),
-        grads_(*backend_, layout, setup_.view_offset,
-               [](const Storage& storage) { return storage.grad; }) {}
+        params_(*backend_, layout, setup_.view_offset, &param_extent),
+        grads_(*backend_, layout, setup_.view_offset, &grad_extent),
+        scales_(*backend_, layout, 0, &scale_extent),
+        fp8_weights_(layout.tensors.size()),
+        has_gradient_(layout.tensors.size()),
+        positions_(layout.tensors.size()) {}
 
   SubjectDescription describe() const override {
     const backend::Description where = backend_->describe();
@@ -65,40 +96,119 @@ class LibrarySubject final : public Subject {
   }
 
   void write_weights(size_t tensor, int64_t begin, std::span<const float> values) override {
-    params_.write(tensor, begin, values);
+    if (params_.dtype(tensor) != DType::fp8) return params_.write(tensor, begin, values);
+    const std::lock_guard lock(mutex_);
+    fp8_weights_[tensor].resize(static_cast<size_t>(layout_.tensors[tensor].length));
+    std::copy(values.begin(), values.end(), fp8_weights_[tensor].begin() + begin);
   }
 
   void start() override {
-    std::vector<optim::Parameter> parameters;
-    for (size_t index = 0; index < layout_.tensors.size(); ++index) {
-      const TensorRecord& tensor = layout_.tensors[index];
-      parameters.push_back({tensor.name, tensor.shape, params_.dtype(index), params_.data(index),
-                            grads_.dtype(index), grads_.data(index), tensor.group});
+    std::vector<optim::Optimizer> members;
+    std::vector<const optim::Optimizer*> pointers;
+    members.reserve(setup_.members.size());
+    for (size_t member = 0; member < setup_.members.size(); ++member) {
+      optim::Grouping grouping =
+          optim::group_parameters(parameters_of(member), setup_.members[member], setup_.rules);
+      pointers.push_back(&members.emplace_back(backend_, grouping.parameters,
+                                               std::move(grouping.groups), setup_.options));
     }
-    optimizer_ = std::make_unique<optim::Optimizer>(backend_, std::move(parameters), setup_.groups,
-                                                    setup_.options);
+    optimizer_ = std::make_unique<optim::Optimizer>(
+        members.size() == 1 ? std::move(members[0])
+                            : optim::Optimizer::chain(pointers, setup_.options.step));
+    for (size_t position = 0; position < optimizer_->parameter_count(); ++position) {
+      const size_t tensor = optimizer_->parameter(position).id.value();
+      positions_[tensor] = position;
+      if (!fp8_weights_[tensor].empty())
+        optimizer_->write_state(position, Slot::master, std::exchange(fp8_weights_[tensor], {}));
+    }
   }
 
   void write_gradient(size_t tensor, int64_t begin, std::span<const float> values) override {
     grads_.write(tensor, begin, values);
+    has_gradient_[tensor] = true;
   }
 
-  StepReport step() override {
-    optimizer_->step();
-    const optim::StepResult result = optimizer_->last_step();
-    return {!result.applied, result.grad_norm};
+  StepReport step(const Closure& closure) override {
+    StepReport report;
+    bool has_loss = false;
+    const optim::StepResult result = optimizer_->step([&](double loss_scale) {
+      report.loss_scale = loss_scale;
+      optimizer_->zero_grad(setup_.set_to_none);
+      const std::optional<double> loss = closure();
+      for (size_t tensor = 0; tensor < has_gradient_.size(); ++tensor) {
+        if (has_gradient_[tensor].exchange(false))
+          optimizer_->set_gradient(positions_[tensor], grads_.data(tensor));
+      }
+      has_loss = loss.has_value();
+      return loss.value_or(0);
+    });
+    return {!result.success, result.grad_norm, result.num_zeros,
+            has_loss ? result.loss : std::nullopt, report.loss_scale};
+  }
+
+  void reload(const WeightsOf& weights) override {
+    if (!weights) return optimizer_->reload_model_params();
+    optim::ModelStateDict model;
+    for (size_t tensor = 0; tensor < layout_.tensors.size(); ++tensor)
+      model[layout_.tensors[tensor].name] = {setup_.roles[tensor].shape, weights(tensor)};
+    optimizer_->reload_model_params(model);
+  }
+
+  std::unique_ptr<Subject> resumed_copy() const override {
+    auto copy = std::make_unique<LibrarySubject>(backend_, layout_, setup_);
+    // The model's own checkpoint, but only for weights that the optimizer's does not hold.
+    std::vector<float> values;
+    for (const SliceRange& range : layout_.slices) {
+      if (layout_.tensors[range.tensor].storage.has(Slot::master)) continue;
+      values.resize(range.length);
+      params_.read(range.tensor, range.begin, values);
+      copy->params_.write(range.tensor, range.begin, values);
+    }
+    copy->start();
+    if (setup_.resumes_from_file) {
+      const TemporaryFolder folder;
+      optimizer_->save_parameter_state(folder.path() / "optimizer.safetensors");
+      copy->optimizer_->load_parameter_state(folder.path() / "optimizer.safetensors");
+    } else {
+      copy->optimizer_->load_state_dict(optimizer_->state_dict());
+    }
+    return copy;
   }
 
   void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override {
-    optimizer_->read_state(tensor, slot, begin, values);
+    if (layout_.tensors[tensor].frozen) return params_.read(tensor, begin, values);
+    optimizer_->read_state(positions_[tensor], slot, begin, values);
   }
 
  private:
+  // All tensors, so that each keeps its position as its id; those of other members count as frozen.
+  std::vector<optim::Parameter> parameters_of(size_t member) const {
+    std::vector<optim::Parameter> parameters;
+    for (size_t index = 0; index < layout_.tensors.size(); ++index) {
+      const TensorRole& role = setup_.roles[index];
+      parameters.push_back({.name = layout_.tensors[index].name,
+                            .shape = role.shape,
+                            .dtype = params_.dtype(index),
+                            .data = params_.data(index),
+                            .grad_dtype = grads_.dtype(index),
+                            .grad = grads_.data(index),
+                            .fp8_scales = scales_.data(index),
+                            .frozen = layout_.tensors[index].frozen || role.member != member,
+                            .is_embedding_or_output = role.is_embedding_or_output});
+    }
+    return parameters;
+  }
+
   std::shared_ptr<backend::Backend> backend_;
   const RunLayout& layout_;
   LibrarySetup setup_;
   FlatBuffer params_;
   FlatBuffer grads_;
+  FlatBuffer scales_;
+  std::mutex mutex_;
+  std::vector<std::vector<float>> fp8_weights_;  // until the optimizer exists to cast them
+  std::vector<std::atomic<bool>> has_gradient_;
+  std::vector<size_t> positions_;  // of each tensor among the optimizer's parameters
   std::unique_ptr<optim::Optimizer> optimizer_;
 };
 
@@ -110,9 +220,10 @@ std::unique_ptr<Subject> make_library_subject(std::shared_ptr<backend::Backend> 
                                           std::move(setup));
 }
 
-size_t library_subject_bytes(const Precision& precision, int64_t length, int view_offset) {
-  return view_bytes(precision.param, length, view_offset) +
-         view_bytes(precision.grad, length, view_offset) + optim::state_bytes(precision, length);
+size_t library_subject_bytes(const Storage& storage, const Shape& shape, int view_offset) {
+  return param_extent(storage, shape).bytes(view_offset) +
+         grad_extent(storage, shape).bytes(view_offset) + scale_extent(storage, shape).bytes(0) +
+         optim::state_bytes(storage, element_count(shape));
 }
 
 }  // namespace optbench::subject

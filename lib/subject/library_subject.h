@@ -4,15 +4,28 @@
 #include <vector>
 
 #include "lib/backend/backend.h"
-#include "lib/optim/optimizer.h"
+#include "lib/core/grouping_rules.h"
+#include "lib/optim/options.h"
 #include "lib/subject/subject.h"
 
 namespace optbench::subject {
 
+// What the library is told of a tensor, beyond its record.
+struct TensorRole {
+  Shape shape;  // as the grouping rules see it
+  bool is_embedding_or_output = false;
+  size_t member = 0;
+};
+
+// The library does its own grouping, so that the harness's can check it.
 struct LibrarySetup {
-  std::vector<Hyperparameters> groups;
+  std::vector<ParamGroup> members;  // the base group of each; more than one makes a chain
+  std::vector<TensorRole> roles;
+  GroupingRules rules;
   optim::Options options;
   int view_offset = 0;  // elements by which every parameter and gradient misses its alignment
+  bool set_to_none = true;
+  bool resumes_from_file = true;  // or from a state dict
 };
 
 // optbench::optim, with the parameters and gradients that a trainer would own.
@@ -20,6 +33,6 @@ std::unique_ptr<Subject> make_library_subject(std::shared_ptr<backend::Backend> 
                                               const RunLayout& layout, LibrarySetup setup);
 
 // What that allocates on its back end for one tensor.
-size_t library_subject_bytes(const Precision& precision, int64_t length, int view_offset);
+size_t library_subject_bytes(const Storage& storage, const Shape& shape, int view_offset);
 
 }  // namespace optbench::subject

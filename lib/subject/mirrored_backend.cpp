@@ -44,9 +44,22 @@ class MirroredBackend final : public backend::Backend,
     }
   }
 
+  void clear(void* device, size_t bytes) override {
+    hand_over();
+    device_->clear(device, bytes);
+  }
+
+  void cast(const kernels::CastWork& work) override {
+    hand_over();
+    device_->cast(work);
+  }
+
+  void begin_range(const char* name) override { device_->begin_range(name); }
+  void end_range() override { device_->end_range(); }
+
   std::unique_ptr<backend::StepPlan> plan(std::vector<kernels::TensorWork> tensors,
-                                          size_t group_count) override {
-    return std::make_unique<Plan>(*this, device_->plan(std::move(tensors), group_count));
+                                          std::vector<kernels::CastWork> casts) override {
+    return std::make_unique<Plan>(*this, device_->plan(std::move(tensors), std::move(casts)));
   }
 
  private:
@@ -63,10 +76,11 @@ class MirroredBackend final : public backend::Backend,
     Plan(MirroredBackend& owner, std::unique_ptr<StepPlan> plan)
         : owner_(owner), plan_(std::move(plan)) {}
 
-    void launch(std::span<const kernels::AdamCoefficients> groups,
+    void launch(std::span<const kernels::TensorInput> inputs,
+                std::span<const kernels::Coefficients> rules,
                 const kernels::NormRequest& norm) override {
       owner_.hand_over();
-      plan_->launch(groups, norm);
+      plan_->launch(inputs, rules, norm);
     }
 
     kernels::StepOutcome wait() override { return plan_->wait(); }

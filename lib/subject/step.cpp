@@ -36,6 +36,7 @@ void replay(StepSource& source, const std::vector<StepObserver*>& observers) {
             for (StepObserver* observer : surveyors) observer->survey(*header, slice);
           },
           false);
+      for (StepObserver* observer : surveyors) observer->end_survey(*header);
     }
     source.sweep(
         [&](const StepSlice& slice) {

@@ -2,6 +2,7 @@
 // slices, so that no step of a large model is ever held whole.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -23,8 +24,9 @@ struct TensorRecord {
   Shape shape;
   Storage storage;
   size_t group = 0;
-  int64_t length = 0;  // set by RunLayout, like `offset`
-  int64_t offset = 0;  // of its first element, with all tensors laid end to end
+  bool frozen = false;  // it has a parameter, and nothing else
+  int64_t length = 0;   // set by RunLayout, like `offset`
+  int64_t offset = 0;   // of its first element, with all tensors laid end to end
 };
 
 // Starts at a multiple of every block size.
@@ -39,42 +41,67 @@ struct SliceRange {
 struct RunLayout {
   RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count);
 
+  // Of the tensors that are not frozen.
+  template <class Predicate>
+  bool any_storage(Predicate holds) const {
+    return std::any_of(tensors.begin(), tensors.end(), [&](const TensorRecord& tensor) {
+      return !tensor.frozen && holds(tensor.storage);
+    });
+  }
+
   std::vector<TensorRecord> tensors;
   std::vector<SliceRange> slices;
   int64_t elements = 0;
   int64_t iterations = 0;
   size_t threads = 1;
   uint64_t seed = 0;
-  DType math = DType::fp32;  // what each of the subject's operations rounds to
+  DType math = DType::fp32;         // what each of the subject's operations rounds to
+  bool loss_scale_is_exact = true;  // a power of two, so scaling a gradient does not round it
 };
 
 // What the subject says of a step.
 struct StepReport {
   bool skipped = false;
   std::optional<float> grad_norm;
+  std::optional<int64_t> num_zeros = std::nullopt;
+  std::optional<double> loss = std::nullopt;
+  std::optional<double> loss_scale = std::nullopt;  // that it asked the gradients to carry
 };
 
 // Exact norms, known only where the harness made the gradients.
 struct TrueNorms {
-  float stored = 0;      // of the gradients in their dtype
-  float unnarrowed = 0;  // of the fp32 gradients that they were rounded from
+  float stored = 0;      // of the gradients in their dtype, with the loss scale divided out
+  float unnarrowed = 0;  // of the fp32 gradients that they were scaled and rounded from
+  int64_t zeros = 0;     // among the stored ones
 };
 
-// Apart from `report`, this is what should happen, not what the subject claims.
+// Of other runs of a trained workload, on the same batch.
+struct OtherLosses {
+  double unquantised = 0;            // all in FP32, on gradients of its own
+  std::optional<double> fp32_state;  // with the same parameters and recipe; first iteration only
+};
+
+// Apart from the reports, this is what should happen, not what the subject claims.
 struct StepHeader {
   int64_t iteration = 0;  // counts attempts, from 1
-  int64_t step = 0;       // t: counts applied updates, from 1
+  int64_t step = 0;       // counts applied steps, from 1
+  // The t of each tensor, which counts its own updates; 0 if it has no gradient.
+  std::vector<int64_t> steps;
   bool skipped = false;
   std::vector<Hyperparameters> groups;
   float grad_scale = 1;
   double max_norm = 0;
   double loss_scale = 1;
+  bool dynamic_scale = false;  // so overflows are part of the recipe
   std::optional<TrueNorms> norms;
+  std::optional<OtherLosses> losses;
   StepReport report;
+  std::optional<StepReport> resumed_report;  // of the copy that was loaded from a checkpoint
 
-  template <class Real>
-  reference::Adam<Real> adam(const TensorRecord& tensor) const {
-    return {groups[tensor.group], step, grad_scale};
+  bool updates(size_t tensor) const { return !skipped && steps[tensor] > 0; }
+
+  reference::Update update(const TensorRecord& record, size_t tensor) const {
+    return {groups[record.group], steps[tensor], grad_scale};
   }
 };
 
@@ -84,13 +111,15 @@ struct StepSlice {
   size_t thread = 0;  // below RunLayout::threads; no two concurrent slices share one
   SliceRange range;
   const TensorRecord* tensor = nullptr;
-  std::span<const float> grad;
+  std::span<const float> grad;  // empty if the tensor has none
   StateView before;
   StateView after;
+  StateView resumed;  // after the step, where the header has a resumed_report
   // Only where the harness made them: the gradient before it was narrowed, and on the first
   // iteration the weights that the subject was given.
   std::span<const float> unnarrowed_grad;
   std::span<const float> initial_weights;
+  std::span<const float> initial_model;  // where the parameter was meant to start elsewhere
 
   int64_t flat_begin() const { return tensor->offset + range.begin; }
 };
@@ -119,6 +148,7 @@ class StepObserver {
   virtual bool wants_survey() const { return false; }
   virtual void begin_step(const StepHeader& /*header*/) {}
   virtual void survey(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
+  virtual void end_survey(const StepHeader& /*header*/) {}
   virtual void observe(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
   virtual void end_step(const StepHeader& /*header*/) {}
 };

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -16,8 +19,14 @@ struct SubjectDescription {
   std::string isa;
 };
 
-// Values pass as fp32 that the tensor's dtype holds exactly. The functions that take a tensor are
-// called from several threads, for ranges that do not overlap.
+// Writes a step's gradients, and gives the loss if the workload has one.
+using Closure = std::function<std::optional<double>()>;
+
+// Gives all of a tensor's weights.
+using WeightsOf = std::function<std::vector<float>(size_t tensor)>;
+
+// Values pass as fp32 that the tensor's dtype holds exactly (for an FP8 parameter, bf16). The
+// functions that take a tensor are called from several threads, for ranges that do not overlap.
 class Subject {
  public:
   virtual ~Subject() = default;
@@ -27,7 +36,12 @@ class Subject {
   // Called once, after all weights are written.
   virtual void start() = 0;
   virtual void write_gradient(size_t tensor, int64_t begin, std::span<const float> values) = 0;
-  virtual StepReport step() = 0;
+  // Drops the last gradients, calls `closure`, and steps. A tensor that got none has none.
+  virtual StepReport step(const Closure& closure) = 0;
+  // Resets the masters: to the weights last written, or if `weights` is set, to those.
+  virtual void reload(const WeightsOf& weights) = 0;
+  // Saves its state, and loads it into a fresh optimizer.
+  virtual std::unique_ptr<Subject> resumed_copy() const = 0;
   // Decoded and unscaled.
   virtual void read_state(size_t tensor, Slot slot, int64_t begin,
                           std::span<float> values) const = 0;

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "lib/core/errors.h"
-#include "lib/core/json.h"
+#include "lib/core/group_json.h"
 #include "lib/core/text.h"
 
 namespace optbench::subject {
@@ -15,22 +15,15 @@ constexpr std::string_view kSuffix = ".safetensors";
 Json groups_json(const RunLayout& layout, const StepHeader& header) {
   Json groups = Json::array();
   for (const Hyperparameters& h : header.groups) {
-    groups.push_back({{"params", Json::array()},
-                      {"lr", h.lr},
-                      {"betas", {h.beta1, h.beta2}},
-                      {"eps", h.eps},
-                      {"weight_decay", h.weight_decay},
-                      {"decoupled_weight_decay", h.decoupled_weight_decay},
-                      {"amsgrad", false},
-                      {"maximize", false}});
+    groups.push_back(to_json(h));
+    groups.back()["params"] = Json::array();
   }
   for (const TensorRecord& tensor : layout.tensors)
     groups[tensor.group]["params"].push_back(tensor.name);
   return groups;
 }
 
-Json storage_json(const Storage& storage) {
-  Json slots = Json::object();
+void add_storage(const Storage& storage, Json& slots) {
   for (const Slot slot : kSlots) {
     if (!storage.has(slot)) continue;
     const SlotFormat& format = storage.format(slot);
@@ -42,7 +35,6 @@ Json storage_json(const Storage& storage) {
     if (format.scaled)
       entry["block"] = format.block == kPerTensor ? Json("tensor") : Json(format.block);
   }
-  return slots;
 }
 
 DType dtype_named(const std::string& name) {
@@ -79,32 +71,27 @@ SlotFormat slot_format(DType saved, const Json& declared) {
 }
 
 TensorRecord parse_tensor(const SafetensorsReader& file, const std::string& name,
-                          const Json& declared) {
-  const StoredTensor& grad = float_tensor(file, "grad/" + name, nullptr);
-  TensorRecord tensor{name, grad.shape, {grad.float_dtype().value(), {}}};
+                          const Hyperparameters& rule, bool skipped, const Json& declared) {
+  const auto has = [&](const std::string& key) { return file.tensors().contains(key); };
+  TensorRecord tensor{
+      name, float_tensor(file, state_key("before", Slot::param, name), nullptr).shape, {}};
+  const bool has_grad = has("grad/" + name);
+  if (has_grad)
+    tensor.storage.grad = float_tensor(file, "grad/" + name, &tensor.shape).float_dtype().value();
+  const Storage needed = storage_of({}, rule);
   for (const Slot slot : kSlots) {
     const std::string before = state_key("before", slot, name);
     const std::string after = state_key("after", slot, name);
-    if (slot == Slot::master && !file.tensors().contains(after)) continue;
-    if (slot == Slot::param || slot == Slot::master || file.tensors().contains(before)) {
-      float_tensor(file, before, &grad.shape);
-    }
+    // An optimizer may make its moments only at their first update.
+    const bool may_lack = slot == Slot::master || !has_grad || skipped;
+    if (!needed.has(slot) || (slot != Slot::param && may_lack && !has(after) && !has(before)))
+      continue;
+    if (slot == Slot::master || has(before)) float_tensor(file, before, &tensor.shape);
     tensor.storage.slots[slot] =
-        slot_format(float_tensor(file, after, &grad.shape).float_dtype().value(),
+        slot_format(float_tensor(file, after, &tensor.shape).float_dtype().value(),
                     declared.value(std::string(name_of(slot)), Json::object()));
   }
   return tensor;
-}
-
-Hyperparameters parse_group(const Json& group) {
-  if (group.value("amsgrad", false) || group.value("maximize", false)) {
-    throw InputError("amsgrad and maximize cannot be judged");
-  }
-  const Hyperparameters values{group.at("lr"),           group.at("betas").at(0),
-                               group.at("betas").at(1),  group.at("eps"),
-                               group.at("weight_decay"), group.at("decoupled_weight_decay")};
-  validate(values);
-  return values;
 }
 
 // Reads metadata, and remembers which key a failure belongs to.
@@ -145,8 +132,8 @@ class MetadataReader {
 
 TraceStep parse_step(const SafetensorsReader& file, MetadataReader& metadata) {
   metadata.require("optbench_trace", "1");
-  metadata.require("optimizer", "adam");
-  metadata.require("steps", "{}", "{}");
+  const Algorithm algorithm = algorithm_named(metadata.word("optimizer"));
+  metadata.require("fp8_params", "{}", "{}");
   metadata.require("tensors", "{}", "{}");
   metadata.require("world_size", "1", "1");
   TraceStep step;
@@ -161,12 +148,19 @@ TraceStep parse_step(const SafetensorsReader& file, MetadataReader& metadata) {
     header.report.grad_norm = static_cast<float>(metadata.real("grad_norm", nullptr));
   step.math = dtype_named(metadata.word("math", "fp32"));
   const Json declared = metadata.json("storage", "{}");
+  const Json steps = metadata.json("steps", "{}");
   for (const Json& group : metadata.json("groups")) {
-    for (const Json& name : group.at("params")) {
-      step.tensors.push_back(parse_tensor(file, name, declared));
-      step.tensors.back().group = header.groups.size();
+    const Hyperparameters& rule =
+        header.groups.emplace_back(hyperparameters_from(group, algorithm));
+    for (const Json& entry : group.at("params")) {
+      const std::string name = entry;
+      step.tensors.push_back(parse_tensor(file, name, rule, header.skipped, declared));
+      step.tensors.back().group = header.groups.size() - 1;
+      const int64_t count = steps.value(name, header.step);
+      if (count < 1)
+        throw InputError(fmt::format("the step of {} must be at least 1", quote(name)));
+      header.steps.push_back(file.tensors().contains("grad/" + name) ? count : 0);
     }
-    header.groups.push_back(parse_group(group));
   }
   return step;
 }
@@ -199,7 +193,7 @@ Metadata trace_metadata(const RunLayout& layout, const StepHeader& header,
   // Each float is written as the double that equals it, so that any reader gets the same value.
   const auto exact = [](double value) { return fmt::format("{}", value); };
   Metadata metadata{{"optbench_trace", "1"},
-                    {"optimizer", "adam"},
+                    {"optimizer", name_of(header.groups.at(0).algorithm)},
                     {"step", std::to_string(header.step)},
                     {"groups", to_json_text(groups_json(layout, header))},
                     {"grad_scale", exact(header.grad_scale)},
@@ -207,7 +201,19 @@ Metadata trace_metadata(const RunLayout& layout, const StepHeader& header,
   if (header.skipped) metadata["skipped"] = "true";
   if (header.report.grad_norm) metadata["grad_norm"] = exact(*header.report.grad_norm);
   if (header.max_norm > 0) metadata["max_norm"] = exact(header.max_norm);
-  const Json storage = storage_json(layout.tensors.at(0).storage);
+  Json storage = Json::object();
+  Json steps = Json::object();
+  Json fp8 = Json::object();
+  for (size_t index = 0; index < layout.tensors.size(); ++index) {
+    const TensorRecord& tensor = layout.tensors[index];
+    add_storage(tensor.storage, storage);
+    if (header.steps[index] != 0 && header.steps[index] != header.step)
+      steps[tensor.name] = header.steps[index];
+    if (tensor.storage.has_fp8_param()) fp8[tensor.name] = tensor.storage.fp8.describe();
+  }
+  if (!steps.empty()) metadata["steps"] = to_json_text(steps);
+  if (!fp8.empty()) metadata["fp8_params"] = to_json_text(fp8);
+  if (header.loss_scale != 1) metadata["loss_scale"] = exact(header.loss_scale);
   if (!storage.empty()) metadata["storage"] = to_json_text(storage);
   return metadata;
 }

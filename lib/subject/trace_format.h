@@ -22,7 +22,7 @@ std::string state_key(std::string_view when, Slot slot, const std::string& name)
 
 // A scaled state is saved decoded.
 inline DType saved_dtype(const SlotFormat& format) {
-  return format.scaled ? DType::fp32 : format.dtype;
+  return format.scaled || format.dtype == DType::fp8 ? DType::fp32 : format.dtype;
 }
 
 Metadata trace_metadata(const RunLayout& layout, const StepHeader& header,

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <deque>
+#include <utility>
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
@@ -10,18 +11,43 @@
 namespace optbench::subject {
 namespace {
 
+// Fills in what `known` lacks from `seen`: a gradient or a moment may be absent from some steps.
+// False if they disagree.
+bool merge(TensorRecord& known, bool& knows_grad, const TensorRecord& seen, bool has_grad) {
+  bool agree = known.name == seen.name && known.shape == seen.shape && known.group == seen.group;
+  if (has_grad && !std::exchange(knows_grad, true)) known.storage.grad = seen.storage.grad;
+  agree = agree && (!has_grad || known.storage.grad == seen.storage.grad) &&
+          known.storage.has(Slot::master) == seen.storage.has(Slot::master);
+  for (const Slot slot : kSlots) {
+    if (!known.storage.has(slot)) known.storage.slots[slot] = seen.storage.slots[slot];
+    agree =
+        agree && (!seen.storage.has(slot) || known.storage.slots[slot] == seen.storage.slots[slot]);
+  }
+  return agree;
+}
+
 RunLayout layout_of(const std::filesystem::path& folder,
                     const std::map<int64_t, std::filesystem::path>& files, int threads) {
   if (files.empty())
     throw InputError(fmt::format("{} has no step-*.safetensors files", quote(folder.string())));
   TraceStep first = parse_trace_step(SafetensorsReader(files.begin()->second));
+  std::deque<bool> knows_grad(first.tensors.size());
+  for (const auto& entry : files) {
+    const TraceStep step = parse_trace_step(SafetensorsReader(entry.second));
+    bool agree = step.math == first.math && step.tensors.size() == first.tensors.size();
+    for (size_t index = 0; agree && index < step.tensors.size(); ++index) {
+      agree = merge(first.tensors[index], knows_grad[index], step.tensors[index],
+                    step.header.steps[index] > 0);
+    }
+    if (!agree)
+      throw InputError(fmt::format("{}: its tensors or formats differ from an earlier step's",
+                                   printable(entry.second.string())));
+  }
+  for (size_t index = 0; index < first.tensors.size(); ++index)
+    first.tensors[index].frozen = !knows_grad[index];
   RunLayout layout(std::move(first.tensors), files.rbegin()->first, threads);
   layout.math = first.math;
   return layout;
-}
-
-bool same_tensor(const TensorRecord& a, const TensorRecord& b) {
-  return a.name == b.name && a.shape == b.shape && a.group == b.group && a.storage == b.storage;
 }
 
 }  // namespace
@@ -35,14 +61,7 @@ const StepHeader* TraceSource::next() {
   if (unread_.empty()) return nullptr;
   const auto entry = unread_.extract(unread_.begin());
   file_ = std::make_unique<SafetensorsReader>(entry.mapped());
-  const TraceStep step = parse_trace_step(*file_);
-  if (step.math != layout_.math ||
-      !std::equal(step.tensors.begin(), step.tensors.end(), layout_.tensors.begin(),
-                  layout_.tensors.end(), &same_tensor)) {
-    throw InputError(fmt::format("{}: its tensors or formats differ from the first step's",
-                                 printable(file_->path().string())));
-  }
-  header_ = step.header;
+  header_ = parse_trace_step(*file_).header;
   header_.iteration = entry.key();
   return &header_;
 }
@@ -65,7 +84,7 @@ void TraceSource::sweep(const SliceVisitor& visit, bool /*last*/) {
         file_->read_floats(stored->second, slice.range.begin, values);
       return values;
     };
-    slice.grad = read("grad/" + slice.tensor->name);
+    if (header_.steps[slice.range.tensor] > 0) slice.grad = read("grad/" + slice.tensor->name);
     for (const Slot slot : kSlots) {
       if (!slice.tensor->storage.has(slot)) continue;
       slice.before[slot] = read(state_key("before", slot, slice.tensor->name));

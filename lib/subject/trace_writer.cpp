@@ -46,17 +46,7 @@ TraceWriter::TraceWriter(const RunLayout& layout, std::filesystem::path folder,
       folder_(std::move(folder)),
       iterations_(std::move(iterations)),
       producer_(std::move(producer)) {
-  for (const TensorRecord& tensor : layout.tensors) {
-    first_entry_.push_back(entries_.size());
-    entries_.push_back({"grad/" + tensor.name, tensor.storage.grad, tensor.shape});
-    for (const Slot slot : kSlots) {
-      if (!tensor.storage.has(slot)) continue;
-      for (const char* when : {"before", "after"}) {
-        entries_.push_back({state_key(when, slot, tensor.name),
-                            saved_dtype(tensor.storage.format(slot)), tensor.shape});
-      }
-    }
-  }
+  list_entries(std::vector<int64_t>(layout.tensors.size(), 1));
   std::error_code error;
   std::filesystem::create_directories(folder_, error);
   if (error)
@@ -65,10 +55,29 @@ TraceWriter::TraceWriter(const RunLayout& layout, std::filesystem::path folder,
   require_disk_space();
 }
 
+void TraceWriter::list_entries(const std::vector<int64_t>& steps) {
+  entries_.clear();
+  first_entry_.clear();
+  for (const TensorRecord& tensor : layout_.tensors) {
+    const bool has_grad = steps[first_entry_.size()] > 0;
+    first_entry_.push_back(entries_.size());
+    if (has_grad)
+      entries_.push_back(
+          {"grad/" + tensor.name, safetensors_name(tensor.storage.grad), tensor.shape});
+    for (const Slot slot : kSlots) {
+      if (!tensor.storage.has(slot)) continue;
+      const std::string dtype = safetensors_name(saved_dtype(tensor.storage.format(slot)));
+      for (const char* when : {"before", "after"})
+        entries_.push_back({state_key(when, slot, tensor.name), dtype, tensor.shape});
+    }
+  }
+}
+
 void TraceWriter::require_disk_space() const {
   double bytes = 0;
   for (const SafetensorsWriter::Entry& entry : entries_) {
-    bytes += static_cast<double>(byte_size(entry.dtype, element_count(entry.shape)));
+    bytes += static_cast<double>(element_bytes(entry.dtype)) *
+             static_cast<double>(element_count(entry.shape));
   }
   bytes *= static_cast<double>(iterations_.count_up_to(layout_.iterations));
   std::error_code unknown;
@@ -82,6 +91,7 @@ void TraceWriter::require_disk_space() const {
 
 void TraceWriter::begin_step(const StepHeader& header) {
   if (!iterations_.contains(header.iteration)) return;
+  list_entries(header.steps);
   writer_ =
       std::make_unique<SafetensorsWriter>(folder_ / trace_file_name(header.iteration), entries_,
                                           trace_metadata(layout_, header, producer_));
@@ -90,7 +100,7 @@ void TraceWriter::begin_step(const StepHeader& header) {
 void TraceWriter::observe(const StepHeader& /*header*/, const StepSlice& slice) {
   if (!writer_) return;
   size_t entry = first_entry_[slice.range.tensor];
-  writer_->write_floats(entry++, slice.range.begin, slice.grad);
+  if (!slice.grad.empty()) writer_->write_floats(entry++, slice.range.begin, slice.grad);
   for (const Slot slot : kSlots) {
     if (!slice.tensor->storage.has(slot)) continue;
     writer_->write_floats(entry++, slice.range.begin, slice.before[slot]);

@@ -37,13 +37,14 @@ class TraceWriter final : public StepObserver {
   void end_step(const StepHeader& header) override;
 
  private:
+  void list_entries(const std::vector<int64_t>& steps);
   void require_disk_space() const;
 
   const RunLayout& layout_;
   std::filesystem::path folder_;
   IterationSet iterations_;
   std::string producer_;
-  // For each tensor: its gradient, then before and after for each slot that it has.
+  // For each tensor: its gradient if it has one, then before and after for each slot that it has.
   std::vector<SafetensorsWriter::Entry> entries_;
   std::vector<size_t> first_entry_;
   std::unique_ptr<SafetensorsWriter> writer_;

@@ -7,6 +7,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/verify/drift_check.h"
+#include "lib/workload/networks.h"
 
 namespace optbench::suite {
 namespace {
@@ -33,10 +34,31 @@ std::string shell_word(const std::string& text) {
   return fmt::format("{}'{}'", needs_escapes ? "$" : "", printable(word));
 }
 
+void require_possible_workload(const CaseConfig& config) {
+  if (!config.grads && !workload::has_network(config.model))
+    throw InputError("--grads backprop needs --model linear or mlp");
+  if (config.fp8_param_gather && config.precision.fp8.scaling == Fp8Scaling::none)
+    throw InputError("--fp8-param-gather needs an --fp8-recipe");
+  if (config.fp8_param_gather && config.precision.param != DType::bf16)
+    throw InputError("--fp8-param-gather needs --params-dtype bf16");
+}
+
+// The library can do all of these; a step's record cannot show them.
+void require_possible_reload(const CaseConfig& config) {
+  if (config.reload == subject::Reload::none) return;
+  if (config.fp8_param_gather) throw InputError("a reload of FP8 parameters cannot be checked");
+  if (config.reload == subject::Reload::state_dict &&
+      (!config.grads || !config.usual_storage().has(Slot::master))) {
+    throw InputError(
+        "a reload from a state dict can be checked only with a master and synthetic gradients");
+  }
+}
+
 }  // namespace
 
 AxisValues with_defaults(const AxisValues& given) {
   AxisValues values = given;
+  if (given.contains("grads") && given.at("grads") == "backprop") values.emplace("model", "mlp");
   for (const Axis& axis : axes()) {
     if (axis.sets.empty()) values.emplace(axis.name, axis.fallback);
   }
@@ -48,10 +70,16 @@ CaseConfig config_of(const AxisValues& values) {
   for (const Axis& axis : axes()) {
     if (axis.sets.empty()) axis.domain.apply(config, values.at(axis.name));
   }
-  const Storage storage = storage_of(config.precision);
+  const Storage storage = config.usual_storage();
+  require_possible_workload(config);
+  require_possible_reload(config);
   if (config.backend == "cuda" && !config.isa.empty())
     throw InputError("--isa is for the cpu back end, not cuda");
   if (config.low_memory) {
+    if (config.fp8_param_gather || !config.grads || config.reload == subject::Reload::state_dict) {
+      throw InputError(
+          "--low-memory cannot replay FP8 parameters, backprop or a reload from a state dict");
+    }
     if (storage.has_tensor_scale())
       throw InputError("--low-memory needs scales per block, not per tensor");
     const size_t dropped = config.checks.names.erase("fp32") + config.checks.names.erase("drift");
@@ -72,9 +100,9 @@ std::string id_of(const std::string& suite, const AxisValues& values) {
 
 int64_t steps_of(const CaseConfig& config, int64_t elements) {
   if (config.steps > 0) return config.steps;
-  const bool lossless = storage_of(config.precision).lossless_state();
+  const bool lossless = config.usual_storage().lossless_state();
   const int64_t wanted =
-      std::max(kUsualSteps, lossless ? 0 : verify::drift_horizon(config.hyperparameters.beta2));
+      std::max(kUsualSteps, lossless ? 0 : verify::drift_horizon(config.hyperparameters));
   return std::max(kFewestSteps, std::min(wanted, (kMostElementSteps - 1) / elements));
 }
 

@@ -1,25 +1,61 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "lib/core/hyperparameters.h"
+#include "lib/core/grouping_rules.h"
 #include "lib/core/precision.h"
+#include "lib/subject/recipe.h"
 #include "lib/verify/verifier.h"
 #include "lib/workload/gradients.h"
 #include "lib/workload/weights.h"
 
 namespace optbench::suite {
 
+using Patterns = std::vector<NamePattern>;
+
+// A schedule as it is asked for, before the run's length is known. Counts of 0 are "auto".
+struct ScheduleRequest {
+  Schedule schedule;
+  std::optional<double> warmup_fraction;
+  // One value for each cycle, or one for all.
+  std::vector<double> cycle_lengths;
+  std::vector<double> cycle_warm_ups;
+  std::vector<double> cycle_starts;
+  std::vector<double> cycle_maxima;
+  std::vector<double> cycle_minima;
+  std::optional<double> start_weight_decay;
+  std::optional<double> end_weight_decay;
+  WeightDecayStyle weight_decay_style{};
+};
+
+enum class CheckpointKind : uint8_t { automatic, none, file, state_dict };
+
 // One value of every axis, typed. The axis table fills it in, and holds the defaults.
 struct CaseConfig {
   Hyperparameters hyperparameters;
+  double min_lr = 0;
   double clip_grad = 0;
+  Patterns sgd_params;
+  GroupingRules rules;  // but for its two conditions, which are the next two patterns
+  Patterns no_weight_decay_cond;
+  Patterns scale_lr_cond;
+  Patterns frozen_params;
+  ScheduleRequest schedule;
+  LossScaling loss_scaling;
+  double initial_loss_scale = 0;
   Precision precision;
+  bool fp8_param_gather = false;
   std::string model;
   int64_t layers = 0;  // 0: all
   workload::WeightPattern weights{};
-  workload::GradientPattern grads{};
+  std::optional<workload::GradientPattern> grads;  // empty: backprop
+  Patterns missing_grads;
+  bool set_to_none = true;
+  subject::Reload reload{};
+  CheckpointKind checkpoint{};
   int64_t steps = 0;  // 0: auto
   uint64_t seed = 0;
   int view_offset = 0;
@@ -28,6 +64,11 @@ struct CaseConfig {
   std::string backend;
   int threads = 0;  // 0: all
   std::string isa;  // empty: the best
+
+  bool uses_adam() const { return hyperparameters.algorithm == Algorithm::adam; }
+  bool uses_sgd() const { return !uses_adam() || !sgd_params.empty(); }
+  // Of a tensor that takes the main optimizer and is not cast to FP8.
+  Storage usual_storage() const { return storage_of(precision, hyperparameters); }
 };
 
 }  // namespace optbench::suite

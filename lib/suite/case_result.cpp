@@ -31,7 +31,7 @@ void note_absent_checks(CaseResult& result) {
     return std::any_of(findings.checks.begin(), findings.checks.end(),
                        [&](const auto& check) { return check.name == name; });
   };
-  const Storage storage = storage_of(test.config.precision);
+  const Storage storage = test.config.usual_storage();
   if (test.config.low_memory && !verify::should_equal_fp32(storage)) {
     findings.warnings.emplace_back(
         "drift not checked: --low-memory keeps no FP32 run, so the formats may be too lossy");
@@ -57,6 +57,8 @@ void note_absent_checks(CaseResult& result) {
 }  // namespace
 
 void settle_verdict(CaseResult& result) {
+  result.findings.warnings.insert(result.findings.warnings.end(), result.test->warnings.begin(),
+                                  result.test->warnings.end());
   std::vector<verify::CheckResult>& checks = result.findings.checks;
   for (verify::CheckResult& check : checks) {
     apply_expectation(*result.test, check);
@@ -75,9 +77,10 @@ void settle_verdict(CaseResult& result) {
                                 status == Status::fail ? found->reason : found->expectation);
     return;
   }
-  // The gradient norm precedes the update, so it cannot vouch for one.
+  // The norm and the first loss precede the update, and resume compares the subject with itself.
   const bool saw_update = std::any_of(checks.begin(), checks.end(), [](const auto& check) {
-    return check.status == Status::pass && check.name != "grad_norm";
+    return check.status == Status::pass && check.name != "grad_norm" && check.name != "loss" &&
+           check.name != "resume";
   });
   result.status = saw_update ? Status::pass : Status::skip;
   if (!saw_update) result.reason = "none of the chosen checks could judge the update";

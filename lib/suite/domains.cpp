@@ -115,6 +115,26 @@ Domain count_domain(uint64_t least, uint64_t most, Setter<uint64_t> set,
           }};
 }
 
+Domain or_word(const std::string& word, const Domain& domain,
+               std::function<void(CaseConfig&)> set) {
+  const std::string description = fmt::format(
+      "{}, {}{}", word, domain.description.find(", or ") == std::string::npos ? "or " : "",
+      domain.description);
+  const auto canonical = [=](const std::string& text) {
+    if (lowercase(text) == word) return word;
+    try {
+      return domain.canonical(text);
+    } catch (const InputError&) {
+      throw InputError(fmt::format("{} is not {}", quote(text), description));
+    }
+  };
+  return {domain.type, description, canonical,
+          [word, domain, set = std::move(set)](CaseConfig& config, const std::string& text) {
+            if (text != word) return domain.apply(config, text);
+            if (set) set(config);
+          }};
+}
+
 Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<std::string>> set) {
   std::vector<std::string> choices = words;
   choices.emplace_back("all");

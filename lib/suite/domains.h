@@ -46,6 +46,10 @@ Domain fraction_domain(Setter<double> set);
 Domain count_domain(uint64_t least, uint64_t most, Setter<uint64_t> set,
                     const std::string& zero_word = "");
 
+// `domain`, or else a word, which calls `set` if there is one and otherwise sets nothing.
+Domain or_word(const std::string& word, const Domain& domain,
+               std::function<void(CaseConfig&)> set = nullptr);
+
 // Some of `words`, or "all". The canonical form joins them with +.
 Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<std::string>> set);
 

@@ -7,6 +7,7 @@
 #include "lib/core/text.h"
 #include "lib/subject/library_subject.h"
 #include "lib/subject/mirrored_backend.h"
+#include "lib/suite/case_plan.h"
 
 namespace optbench::suite {
 namespace {
@@ -15,6 +16,38 @@ namespace {
 constexpr double kBytesPerTensor = 2048;
 constexpr double kBookkeepingPerElement = 1.0 / 32;
 constexpr double kFixedBytes = 64 << 20;
+
+struct MemoryNeed {
+  double subject = 0;  // parameters, gradients and state, on the back end
+  double harness = 0;  // always on the host
+};
+
+MemoryNeed memory_need(const workload::Model& model, const CaseConfig& config, int64_t steps) {
+  const CasePlan plan = plan_case(config, model, steps);
+  Storage widest = config.usual_storage();
+  MemoryNeed need{0, kFixedBytes};
+  for (const subject::TensorRecord& tensor : plan.tensors) {
+    need.subject += static_cast<double>(
+        subject::library_subject_bytes(tensor.storage, tensor.shape, config.view_offset));
+    need.harness += kBytesPerTensor;
+    for (const Slot slot : kSlots) {
+      if (!widest.has(slot)) widest.slots[slot] = tensor.storage.slots[slot];
+    }
+  }
+  double per_element = kBookkeepingPerElement + verify::bytes_per_element(config.checks, widest);
+  for (const Slot slot : kSlots)
+    per_element += widest.has(slot) && !config.low_memory ? sizeof(float) : 0;
+  // Weights on their way into FP8 parameters, or in a state dict and then pending.
+  per_element += config.fp8_param_gather || config.reload == subject::Reload::state_dict
+                     ? 2 * sizeof(float)
+                     : 0;
+  need.harness += per_element * static_cast<double>(model.elements());
+  if (plan.recipe.resumes) {
+    need.harness += plan.library.resumes_from_file ? 0 : need.subject;
+    need.subject *= 2;
+  }
+  return need;
+}
 
 bool device_fits(const MemoryNeed& need, const FreeMemory& free) {
   return !free.device || need.subject <= static_cast<double>(*free.device);
@@ -25,39 +58,46 @@ double host_bytes(const MemoryNeed& need, const FreeMemory& free) {
          (free.device ? std::min<double>(need.subject, subject::kMirrorBytes) : need.subject);
 }
 
-bool fits(const workload::Model& model, const CaseConfig& config, const FreeMemory& free) {
-  const MemoryNeed need = memory_need(model, config);
-  return device_fits(need, free) && host_bytes(need, free) <= static_cast<double>(free.host);
+bool fits(const workload::Model& model, const CaseConfig& config, int64_t steps,
+          const FreeMemory& free) {
+  try {
+    const MemoryNeed need = memory_need(model, config, steps);
+    return device_fits(need, free) && host_bytes(need, free) <= static_cast<double>(free.host);
+  } catch (const InputError&) {
+    return false;  // such as a trimmed model whose tensors are all frozen
+  }
 }
 
 // 0 if not even one layer fits.
-int64_t most_layers(const workload::Model& model, const CaseConfig& config,
+int64_t most_layers(const workload::Model& model, const CaseConfig& config, int64_t steps,
                     const FreeMemory& free) {
   int64_t fitting = 0;
   for (int64_t too_many = workload::count_layers(model) + 1; fitting + 1 < too_many;) {
     const int64_t middle = (fitting + too_many) / 2;
-    (fits(workload::first_layers(model, middle), config, free) ? fitting : too_many) = middle;
+    (fits(workload::first_layers(model, middle), config, steps, free) ? fitting : too_many) =
+        middle;
   }
   return fitting;
 }
 
 std::string remedies(const Case& test, const FreeMemory& free) {
   std::vector<std::string> options;
-  if (const int64_t layers = most_layers(*test.model, test.config, free); layers > 0) {
+  if (const int64_t layers = most_layers(*test.model, test.config, test.steps, free); layers > 0) {
     options.push_back(fmt::format("--layers {}", layers));
   }
   CaseConfig lean = test.config;
   lean.low_memory = true;
   lean.checks.names.clear();
   std::string flags = "--low-memory true";
-  if (storage_of(lean.precision).has_tensor_scale()) {
+  if (lean.usual_storage().has_tensor_scale()) {
     lean.precision.state.block = 256;
     flags += " --state-block 256";
   }
-  if (!test.config.low_memory && fits(*test.model, lean, free)) {
+  const bool replayable = !lean.fp8_param_gather && lean.reload != subject::Reload::state_dict;
+  if (replayable && !test.config.low_memory && fits(*test.model, lean, test.steps, free)) {
     options.push_back(flags + " (no fp32 or drift check)");
-  } else if (const int64_t layers = most_layers(*test.model, lean, free);
-             options.empty() && layers > 0) {
+  } else if (const int64_t layers = most_layers(*test.model, lean, test.steps, free);
+             replayable && options.empty() && layers > 0) {
     options.push_back(fmt::format("--layers {} {} (no fp32 or drift check)", layers, flags));
   }
   if (options.empty()) return "choose a smaller --model or narrower formats";
@@ -66,24 +106,9 @@ std::string remedies(const Case& test, const FreeMemory& free) {
 
 }  // namespace
 
-MemoryNeed memory_need(const workload::Model& model, const CaseConfig& config) {
-  const Storage storage = storage_of(config.precision);
-  double per_element = kBookkeepingPerElement + verify::bytes_per_element(config.checks, storage);
-  for (const Slot slot : kSlots)
-    per_element += storage.has(slot) && !config.low_memory ? sizeof(float) : 0;
-  MemoryNeed need{0, kFixedBytes};
-  for (const workload::TensorSpec& tensor : model.tensors) {
-    const int64_t length = element_count(tensor.shape);
-    need.subject += static_cast<double>(
-        subject::library_subject_bytes(config.precision, length, config.view_offset));
-    need.harness += kBytesPerTensor + per_element * static_cast<double>(length);
-  }
-  return need;
-}
-
 void require_memory(const Case& test, const FreeMemory& free) {
-  if (fits(*test.model, test.config, free)) return;
-  const MemoryNeed need = memory_need(*test.model, test.config);
+  if (fits(*test.model, test.config, test.steps, free)) return;
+  const MemoryNeed need = memory_need(*test.model, test.config, test.steps);
   const bool on_device = !device_fits(need, free);
   throw ResourceError(fmt::format(
       "this case ({}) needs {} of {} memory and {} is free; {}",

@@ -9,11 +9,15 @@
 #include "lib/core/ieee_mode.h"
 #include "lib/core/text.h"
 #include "lib/core/version.h"
+#include "lib/optim/state_layout.h"
+#include "lib/reference/rounding.h"
 #include "lib/subject/digest.h"
 #include "lib/subject/library_subject.h"
 #include "lib/subject/live_run.h"
 #include "lib/subject/trace_format.h"
+#include "lib/suite/case_plan.h"
 #include "lib/suite/memory_budget.h"
+#include "lib/workload/networks.h"
 
 namespace optbench::suite {
 namespace {
@@ -38,31 +42,32 @@ class ProgressObserver final : public subject::StepObserver {
   ResultSink& sink_;
 };
 
-struct Grouping {
-  std::vector<Hyperparameters> groups;
-  std::vector<subject::TensorRecord> tensors;
-};
-
-// Megatron's rule: biases and one-dimensional tensors are not decayed.
-Grouping group_tensors(const Case& test) {
-  Grouping grouping{{test.config.hyperparameters, test.config.hyperparameters}, {}};
-  grouping.groups[1].weight_decay = 0;
-  const Storage storage = storage_of(test.config.precision);
-  for (const workload::TensorSpec& tensor : test.model->tensors) {
-    const bool decays =
-        tensor.flattened || (tensor.shape.size() != 1 && !tensor.name.ends_with(".bias"));
-    grouping.tensors.push_back({tensor.name, tensor.shape, storage, decays ? 0U : 1U});
-  }
-  return grouping;
+double state_bytes_per_element(const subject::RunLayout& layout) {
+  double bytes = 0;
+  for (const subject::TensorRecord& tensor : layout.tensors)
+    bytes += static_cast<double>(optim::state_bytes(tensor.storage, tensor.length));
+  return bytes / static_cast<double>(layout.elements);
 }
 
-double state_bytes_per_element(const Case& test) {
-  double bytes = 0;
-  for (const workload::TensorSpec& tensor : test.model->tensors) {
-    bytes +=
-        static_cast<double>(optim::state_bytes(test.config.precision, element_count(tensor.shape)));
+bool is_power_of_two(double value) { return reference::binade(value) == value; }
+
+verify::Findings drive(const Case& test, const subject::RunLayout& layout,
+                       const subject::Recipe& recipe, subject::Subject& subject, ThreadPool& pool,
+                       const std::vector<subject::StepObserver*>& observers) {
+  const CaseConfig& config = test.config;
+  const workload::Weights weights(*test.model, config.weights, config.seed);
+  std::unique_ptr<workload::GradientSource> gradients;
+  std::unique_ptr<subject::TrainingBaselines> baselines;
+  if (config.grads) {
+    gradients =
+        std::make_unique<workload::Gradients>(*test.model, *config.grads, config.seed, test.steps);
+  } else {
+    gradients = workload::make_network(config.model, config.precision.fp8, config.seed);
+    baselines = std::make_unique<subject::TrainingBaselines>(layout, config.model,
+                                                             config.precision.fp8, weights);
   }
-  return bytes / static_cast<double>(test.model->elements());
+  subject::LiveRun run(layout, recipe, {weights, *gradients, baselines.get()}, subject, pool);
+  return verify::verify(run, config.checks, observers);
 }
 
 void execute(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
@@ -73,9 +78,11 @@ void execute(const Case& test, const RunOptions& options, ResultSink& sink, Case
   require_memory(test, {available_memory(), backend->free_device_bytes()});
 
   ThreadPool pool(config.threads > 0 ? config.threads : usable_cores());
-  Grouping grouping = group_tensors(test);
-  subject::RunLayout layout(std::move(grouping.tensors), test.steps, pool.threads());
+  CasePlan plan = plan_case(config, *test.model, test.steps);
+  subject::RunLayout layout(std::move(plan.tensors), test.steps, pool.threads());
   layout.seed = config.seed;
+  const LossScaling& scaling = plan.recipe.loss_scaling;
+  layout.loss_scale_is_exact = is_power_of_two(scaling.scale) && is_power_of_two(scaling.min_scale);
   ProgressObserver progress(layout, sink);
   std::vector<subject::StepObserver*> observers{&progress};
   std::optional<subject::TraceWriter> trace;
@@ -84,24 +91,18 @@ void execute(const Case& test, const RunOptions& options, ResultSink& sink, Case
                                        fmt::format("optbench {}", version())));
   }
 
-  std::unique_ptr<subject::Subject> subject = subject::make_library_subject(
-      backend, layout,
-      {grouping.groups,
-       {.formats = config.precision.state, .max_grad_norm = config.clip_grad, .seed = config.seed},
-       config.view_offset});
+  std::unique_ptr<subject::Subject> subject =
+      subject::make_library_subject(backend, layout, plan.library);
   if (options.wrap_subject) subject = options.wrap_subject(std::move(subject));
   result.tested = subject->describe();
   result.repro = command_for(test, result.resolved);
   result.resolved["threads"] = std::to_string(pool.threads());
   result.resolved["isa"] = result.tested->isa;
 
-  const workload::Weights weights(*test.model, config.weights, config.seed);
-  const workload::Gradients gradients(*test.model, config.grads, config.seed, test.steps);
-  subject::LiveRun run(layout, {grouping.groups, config.clip_grad, config.low_memory}, weights,
-                       gradients, *subject, pool);
-  result.findings = verify::verify(run, config.checks, observers);
-  result.digest = subject::state_digest(*subject, layout);
-  result.state_bytes_per_element = state_bytes_per_element(test);
+  result.findings = drive(test, layout, plan.recipe, *subject, pool, observers);
+  // The order of a matrix product's sums depends on the machine.
+  if (config.grads) result.digest = subject::state_digest(*subject, layout);
+  result.state_bytes_per_element = state_bytes_per_element(layout);
   settle_verdict(result);
 }
 

@@ -9,6 +9,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/suite/case_plan.h"
 
 namespace optbench::suite {
 namespace {
@@ -123,13 +124,21 @@ class Selector {
     try {
       next.config = config_of(values);
       next.model = next.config.layers == 0 ? whole : trimmed_model(*whole, next.config);
+      next.steps = steps_of(next.config, next.model->elements());
+      next.warnings = plan_case(next.config, *next.model, next.steps).warnings;
     } catch (const InputError& error) {
       ++selection_.dropped[error.what()];
       return;
     }
     ++possible_;
     if (!passes_filters(next.id)) return;
-    next.steps = steps_of(next.config, next.model->elements());
+    for (const Axis& axis : axes()) {
+      if (axis.matters == nullptr || axis.matters(next.config) ||
+          values.at(axis.name) == axis.fallback)
+        continue;
+      next.warnings.push_back(
+          fmt::format("{} has no effect with these settings", flag_of(axis.name)));
+    }
     std::copy_if(suite.expected_failures.begin(), suite.expected_failures.end(),
                  std::back_inserter(next.expected_failures),
                  [&](const ExpectedFailure& expected) { return applies(expected, values); });

@@ -13,6 +13,25 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// From {"pattern": ..., "lr": ..., "match_type": ...}.
+std::string override_text(const Json& rule) {
+  const std::vector<std::string> keys{"pattern", "lr", "match_type"};
+  for (auto entry = rule.begin(); entry != rule.end(); ++entry) {
+    if (std::find(keys.begin(), keys.end(), entry.key()) != keys.end()) continue;
+    throw InputError(
+        fmt::format("unknown key {}; {}", quote(entry.key()), suggest(entry.key(), keys)));
+  }
+  const auto text = [&](const char* key, const Json& fallback) {
+    const Json value = rule.value(key, fallback);
+    if (!value.is_string() && !value.is_number())
+      throw InputError(fmt::format("{} needs a '{}'", excerpt(rule), key));
+    return value.is_string() ? value.get<std::string>() : value.dump();
+  };
+  return fmt::format("{}={}",
+                     NamePattern(text("pattern", {}), text("match_type", "contains")).text(),
+                     text("lr", {}));
+}
+
 class SuiteParser {
  public:
   SuiteParser(std::string origin, fs::path folder)
@@ -71,7 +90,13 @@ class SuiteParser {
 
   std::vector<std::string> values_of(const Axis& axis, const Json& given) const {
     std::vector<std::string> items;
+    if (given == Json::array() && axis.domain.description.starts_with("none, or one list"))
+      return {"none"};
     for (const Json& item : given.is_array() ? given : Json::array({given})) {
+      if (item.is_object() && axis.name == "lr_overrides") {
+        items.push_back(override_text(item));
+        continue;
+      }
       if (item.is_structured() || item.is_null()) {
         throw InputError(
             fmt::format("{} is not a value; it takes {}", excerpt(item), axis.domain.description));

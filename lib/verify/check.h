@@ -9,6 +9,14 @@ using subject::RunLayout;
 using subject::StepHeader;
 using subject::StepSlice;
 
+inline bool is_updated(const StepHeader& header, const StepSlice& slice) {
+  return header.updates(slice.range.tensor);
+}
+
+inline reference::Update update_of(const StepHeader& header, const StepSlice& slice) {
+  return header.update(*slice.tensor, slice.range.tensor);
+}
+
 // Sees steps and nothing else, so it judges a live subject and a trace alike.
 class Check : public subject::StepObserver {
  public:

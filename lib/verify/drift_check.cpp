@@ -156,7 +156,7 @@ class DriftCheck final : public Check {
     sampling_ = mark(header.iteration) > mark(header.iteration - 1);
     if (!header.skipped) applied_ = header.step;
     for (const Hyperparameters& group : header.groups)
-      horizon_ = std::max(horizon_, drift_horizon(group.beta2));
+      horizon_ = std::max(horizon_, drift_horizon(group));
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
@@ -170,19 +170,21 @@ class DriftCheck final : public Check {
     Sums& sums = sums_[slice.index];
     if (sampling_) {
       compare_updates(slice, weight);
-      for (const Slot slot : {Slot::exp_avg, Slot::exp_avg_sq}) {
-        sum_magnitudes(slice.after[slot], run_.state(slice, slot), sums.states[slot]);
+      for (const Slot slot : kMoments) {
+        if (slice.tensor->storage.has(slot))
+          sum_magnitudes(slice.after[slot], run_.state(slice, slot), sums.states[slot]);
       }
     }
     // Causes are counted at every step: a few underflows in the first ones can do all the harm.
     if (slice.tensor->storage.grad != DType::fp32) {
       count_causes(slice.unnarrowed_grad, slice.unnarrowed_grad, slice.grad, sums.grad);
     }
-    if (header.skipped) return;
+    if (!is_updated(header, slice)) return;
     reference::StoredState& unrounded = unrounded_[slice.thread];
     unrounded.assign(slice.tensor->storage, slice.before);
-    unrounded.advance(header.adam<float>(*slice.tensor), slice.grad);
-    for (const Slot slot : {weight, Slot::exp_avg, Slot::exp_avg_sq}) {
+    unrounded.advance(update_of(header, slice), slice.grad);
+    for (const Slot slot : kSlots) {
+      if (slot == Slot::param && slot != weight) continue;
       count_causes(slice.before[slot], unrounded[slot], slice.after[slot], sums.states[slot]);
     }
   }
@@ -269,10 +271,8 @@ class DriftCheck final : public Check {
   }
 
   void warn(std::vector<std::string>& warnings) const {
-    const bool lossless =
-        std::all_of(layout_.tensors.begin(), layout_.tensors.end(),
-                    [](const auto& tensor) { return tensor.storage.lossless_state(); });
-    if (lossless) return;
+    if (!layout_.any_storage([](const Storage& storage) { return !storage.lossless_state(); }))
+      return;
     if (applied_ < horizon_) {
       warnings.push_back(
           fmt::format("drift may be understated: {} of the {} that it needs to settle",
@@ -298,9 +298,10 @@ class DriftCheck final : public Check {
 
 }  // namespace
 
-int64_t drift_horizon(double beta2) {
+int64_t drift_horizon(const Hyperparameters& values) {
+  const double beta = values.algorithm == Algorithm::sgd ? values.momentum : values.beta2;
   // The small term keeps 5 / (1 - 0.9999), a hair over 50,000 in binary, from rounding up.
-  return static_cast<int64_t>(std::ceil(5 / (1 - beta2) * (1 - 1e-10)));
+  return static_cast<int64_t>(std::ceil(5 / (1 - beta) * (1 - 1e-10)));
 }
 
 std::unique_ptr<Check> make_drift_check(const RunLayout& layout, const Fp32Run& run,

@@ -9,8 +9,9 @@ namespace optbench::verify {
 
 inline constexpr int kDriftBytesPerElement = 8;
 
-// The steps that the second moment needs to show what its format does to it: 5 / (1 - beta2).
-int64_t drift_horizon(double beta2);
+// The steps that the slowest moment needs to show what its format does to it: 5 / (1 - beta2), or
+// the same of SGD's momentum.
+int64_t drift_horizon(const Hyperparameters& values);
 
 // `drift`: the accumulated update is within `max_drift` of the FP32 run's, in relative L2 norm.
 std::unique_ptr<Check> make_drift_check(const RunLayout& layout, const Fp32Run& run,

@@ -12,7 +12,9 @@ std::string_view name_of(Status status) {
 
 std::string kind_of(std::string_view check) {
   if (check == "step") return "bound";
-  return check == "reference" || check == "fp32" || check == "movement" ? "bitwise" : "tolerance";
+  return check == "reference" || check == "fp32" || check == "resume" || check == "movement"
+             ? "bitwise"
+             : "tolerance";
 }
 
 CheckResult judge(std::string name, double value, double limit, int64_t compared) {

@@ -63,11 +63,28 @@ struct Drift {
   std::vector<std::pair<int64_t, double>> curve;  // update_error after each sampled step
 };
 
+struct LossPoint {
+  int64_t step = 0;
+  // Means since the point before.
+  double loss = 0;
+  double unquantised = 0;
+};
+
+struct Training {
+  double first_loss = 0;
+  // Means over the last tenth of the run.
+  double final_loss = 0;
+  double loss_gap = 0;  // above the unquantised run's
+  std::vector<LossPoint> curve;
+};
+
 struct Findings {
   std::vector<CheckResult> checks;
   std::vector<std::string> warnings;
   std::optional<Drift> drift;
+  std::optional<Training> training;
   std::optional<double> first_grad_norm;
+  double final_loss_scale = 1;
   int64_t skipped_steps = 0;
   int64_t clipped_steps = 0;
   int64_t non_finite_weights = 0;

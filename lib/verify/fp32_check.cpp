@@ -1,6 +1,5 @@
 #include "lib/verify/fp32_check.h"
 
-#include "lib/reference/rounding.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -8,18 +7,21 @@ namespace {
 
 class Fp32Check final : public Check {
  public:
-  Fp32Check(const RunLayout& layout, const Fp32Run& run) : run_(run), params_(layout.threads) {}
+  Fp32Check(const Fp32Run& run, ParamCast& cast) : run_(run), cast_(cast) {}
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
     const Storage& storage = slice.tensor->storage;
-    for (const Slot slot : {Slot::exp_avg, Slot::exp_avg_sq, storage.weight()}) {
-      mismatches_.compare(header, slice, slot, run_.state(slice, slot), slice.after[slot]);
+    for (const Slot slot : kMoments) {
+      if (storage.has(slot))
+        mismatches_.compare(header, slice, slot, run_.state(slice, slot), slice.after[slot]);
     }
+    const std::span<const float> weights = run_.state(slice, Slot::master);
+    mismatches_.compare(header, slice, storage.weight(), weights, slice.after[storage.weight()]);
     if (!storage.has(Slot::master)) return;
-    std::vector<float>& param = params_[slice.thread];
-    param.resize(slice.range.length);
-    reference::cast_to_param(storage, run_.state(slice, Slot::master), param);
-    mismatches_.compare(header, slice, Slot::param, param, slice.after[Slot::param]);
+    mismatches_.compare(
+        header, slice, Slot::param,
+        is_updated(header, slice) ? cast_.of(slice, weights) : slice.before[Slot::param],
+        slice.after[Slot::param]);
   }
 
   void conclude(Findings& findings) const override {
@@ -28,7 +30,7 @@ class Fp32Check final : public Check {
 
  private:
   const Fp32Run& run_;
-  std::vector<std::vector<float>> params_;  // one per thread
+  ParamCast& cast_;
   Mismatches mismatches_;
 };
 
@@ -38,8 +40,8 @@ bool should_equal_fp32(const Storage& storage) {
   return storage.grad == DType::fp32 && storage.lossless_state();
 }
 
-std::unique_ptr<Check> make_fp32_check(const RunLayout& layout, const Fp32Run& run) {
-  return std::make_unique<Fp32Check>(layout, run);
+std::unique_ptr<Check> make_fp32_check(const Fp32Run& run, ParamCast& cast) {
+  return std::make_unique<Fp32Check>(run, cast);
 }
 
 }  // namespace optbench::verify

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "lib/verify/fp32_run.h"
+#include "lib/verify/param_cast.h"
 
 namespace optbench::verify {
 
@@ -10,6 +11,6 @@ namespace optbench::verify {
 bool should_equal_fp32(const Storage& storage);
 
 // `fp32`: the weight and moments equal the FP32 run's, and the parameter is their cast.
-std::unique_ptr<Check> make_fp32_check(const RunLayout& layout, const Fp32Run& run);
+std::unique_ptr<Check> make_fp32_check(const Fp32Run& run, ParamCast& cast);
 
 }  // namespace optbench::verify

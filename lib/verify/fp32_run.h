@@ -9,7 +9,7 @@ namespace optbench::verify {
 // It must come before the checks that read it among a run's observers.
 class Fp32Run final : public subject::StepObserver {
  public:
-  static constexpr int kBytesPerElement = 12;
+  static int bytes_per_element(const Storage& storage);
 
   explicit Fp32Run(const RunLayout& layout);
 
@@ -24,11 +24,9 @@ class Fp32Run final : public subject::StepObserver {
  private:
   std::span<float> values(const StepSlice& slice, Slot slot) const;
 
-  FloatArray weights_;
-  FloatArray exp_avg_;
-  FloatArray exp_avg_sq_;
+  PerSlot<FloatArray> arrays_;
   // Its own, since narrowing a gradient changes the norm and can make it overflow.
-  int64_t step_ = 0;
+  std::vector<int64_t> steps_;
   bool skipped_ = false;
   float grad_scale_ = 1;
 };

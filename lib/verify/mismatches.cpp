@@ -46,9 +46,9 @@ void Mismatches::compare(const StepHeader& header, const StepSlice& slice, Slot 
   add_wrong(slice.index, count, failure);
 }
 
-void Mismatches::compare(const StepHeader& header, std::string_view what, float expected,
-                         float actual) {
-  if (same_bits(expected, actual)) return;
+void Mismatches::compare(const StepHeader& header, std::string_view what, double expected,
+                         double actual) {
+  if (expected == actual || (std::isnan(expected) && std::isnan(actual))) return;
   add_wrong(0, 1, {header.iteration, 0, "", 0, std::string(what), expected, actual, std::nullopt});
 }
 

@@ -24,7 +24,7 @@ class Mismatches {
                std::span<const float> expected, std::span<const float> actual,
                std::string_view when = "");
   // For a value of the whole step; call it between sweeps.
-  void compare(const StepHeader& header, std::string_view what, float expected, float actual);
+  void compare(const StepHeader& header, std::string_view what, double expected, double actual);
 
   void add_compared(int64_t count) { compared_ += count; }
   void add_wrong(size_t slice, int64_t count, const Failure& first);

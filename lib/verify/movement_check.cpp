@@ -21,6 +21,7 @@ class MovementCheck final : public Check {
 
   void begin_step(const StepHeader& header) override {
     ++iterations_;
+    loss_scale_ = header.loss_scale;
     if (header.skipped) {
       ++skipped_;
       return;
@@ -32,7 +33,7 @@ class MovementCheck final : public Check {
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
     if (header.iteration == layout_.iterations) count_non_finite(slice);
-    if (moved_ || header.skipped) return;
+    if (moved_ || !is_updated(header, slice)) return;
     const std::span<const float> before = slice.before[slice.tensor->storage.weight()];
     const std::span<const float> after = slice.after[slice.tensor->storage.weight()];
     for (size_t i = 0; i < before.size(); ++i) {
@@ -48,6 +49,7 @@ class MovementCheck final : public Check {
   void conclude(Findings& findings) const override {
     findings.skipped_steps = skipped_;
     findings.clipped_steps = clipped_;
+    findings.final_loss_scale = loss_scale_;
     findings.non_finite_weights = non_finite_;
     if (non_finite_ > 0) {
       findings.warnings.push_back(
@@ -88,6 +90,7 @@ class MovementCheck final : public Check {
   int64_t skipped_ = 0;
   int64_t clipped_ = 0;
   double max_norm_ = 0;
+  double loss_scale_ = 1;
   std::atomic<bool> moved_ = false;
   std::atomic<bool> should_move_ = false;
 };

@@ -7,12 +7,17 @@ namespace optbench::verify {
 namespace {
 
 // Moments first: a wrong moment also makes a wrong weight, and is the better clue.
-constexpr std::array kCausalOrder{Slot::exp_avg, Slot::exp_avg_sq, Slot::master, Slot::param};
+constexpr std::array kCausalOrder{Slot::exp_avg,         Slot::exp_avg_sq, Slot::max_exp_avg_sq,
+                                  Slot::momentum_buffer, Slot::master,     Slot::param};
 
 class ReferenceCheck final : public Check {
  public:
-  explicit ReferenceCheck(const RunLayout& layout)
-      : seed_(layout.seed), states_(layout.threads), initial_maxima_(layout), maxima_(layout) {}
+  ReferenceCheck(const RunLayout& layout, ParamCast& cast)
+      : cast_(cast),
+        seed_(layout.seed),
+        states_(layout.threads),
+        initial_maxima_(layout),
+        maxima_(layout) {}
 
   bool wants_survey() const override { return maxima_.needed(); }
 
@@ -23,13 +28,18 @@ class ReferenceCheck final : public Check {
     if (header.report.grad_norm) {
       mismatches_.compare(header, "grad_norm", header.norms->stored, *header.report.grad_norm);
     }
+    if (header.report.num_zeros)
+      mismatches_.compare(header, "num_zeros", static_cast<double>(header.norms->zeros),
+                          static_cast<double>(*header.report.num_zeros));
+    if (header.report.loss_scale)
+      mismatches_.compare(header, "loss_scale", header.loss_scale, *header.report.loss_scale);
   }
 
   void survey(const StepHeader& header, const StepSlice& slice) override {
     subject::StateView initial;
     initial[Slot::master] = slice.initial_weights;
     if (!slice.initial_weights.empty()) initial_maxima_.raise(slice, initial);
-    if (!header.skipped) maxima_.raise(slice, advanced(header, slice).view());
+    if (is_updated(header, slice)) maxima_.raise(slice, advanced(header, slice).view());
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
@@ -37,15 +47,22 @@ class ReferenceCheck final : public Check {
       reference::StoredState& initial = states_[slice.thread];
       initial.start(slice.tensor->storage, slice.initial_weights,
                     initial_maxima_.of(slice)[Slot::master]);
-      compare(header, slice, initial.view(), slice.before, "initial ");
+      subject::StateView expected = initial.view();
+      if (slice.tensor->storage.has_fp8_param()) expected[Slot::param] = cast_.initial(slice);
+      if (!slice.initial_model.empty()) expected[Slot::param] = slice.initial_model;
+      compare(header, slice, expected, slice.before, "initial ");
     }
-    if (header.skipped) {
+    if (!is_updated(header, slice)) {
       compare(header, slice, slice.before, slice.after, "");
       return;
     }
     reference::StoredState& state = advanced(header, slice);
-    state.store({seed_, slice.range.tensor, header.step, slice.range.begin}, maxima_.of(slice));
-    compare(header, slice, state.view(), slice.after, "");
+    state.store({seed_, slice.range.tensor, header.steps[slice.range.tensor], slice.range.begin},
+                maxima_.of(slice));
+    subject::StateView expected = state.view();
+    if (slice.tensor->storage.has_fp8_param())
+      expected[Slot::param] = cast_.of(slice, expected[Slot::master]);
+    compare(header, slice, expected, slice.after, "");
   }
 
   void conclude(Findings& findings) const override {
@@ -56,7 +73,7 @@ class ReferenceCheck final : public Check {
   reference::StoredState& advanced(const StepHeader& header, const StepSlice& slice) {
     reference::StoredState& state = states_[slice.thread];
     state.assign(slice.tensor->storage, slice.before);
-    state.advance(header.adam<float>(*slice.tensor), slice.grad);
+    state.advance(update_of(header, slice), slice.grad);
     return state;
   }
 
@@ -67,6 +84,7 @@ class ReferenceCheck final : public Check {
     }
   }
 
+  ParamCast& cast_;
   uint64_t seed_;
   std::vector<reference::StoredState> states_;  // one per thread
   TensorMaxima initial_maxima_;
@@ -76,8 +94,8 @@ class ReferenceCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_reference_check(const RunLayout& layout) {
-  return std::make_unique<ReferenceCheck>(layout);
+std::unique_ptr<Check> make_reference_check(const RunLayout& layout, ParamCast& cast) {
+  return std::make_unique<ReferenceCheck>(layout, cast);
 }
 
 }  // namespace optbench::verify

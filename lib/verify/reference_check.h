@@ -2,12 +2,12 @@
 
 #include <memory>
 
-#include "lib/verify/check.h"
+#include "lib/verify/param_cast.h"
 
 namespace optbench::verify {
 
 // `reference`: the first state is the reference's, and so is each step from the state before it.
 // By induction, the subject equals the reference at every step.
-std::unique_ptr<Check> make_reference_check(const RunLayout& layout);
+std::unique_ptr<Check> make_reference_check(const RunLayout& layout, ParamCast& cast);
 
 }  // namespace optbench::verify

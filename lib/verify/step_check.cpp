@@ -7,8 +7,8 @@
 
 #include "lib/core/text.h"
 #include "lib/core/vectorised.h"
-#include "lib/verify/adam_bound.h"
 #include "lib/verify/mismatches.h"
+#include "lib/verify/step_bound.h"
 #include "lib/verify/tensor_maxima.h"
 
 namespace optbench::verify {
@@ -54,6 +54,12 @@ OPTBENCH_VECTORISED UpdateCounts count_updates(std::span<const float> before,
   return {asked, visible};
 }
 
+// Otherwise it is rounded from a value that was never stored.
+bool param_is_cast_of_stored(const Storage& storage) {
+  return storage.has(Slot::master) &&
+         (storage.format(Slot::master).lossless() || storage.has_fp8_param());
+}
+
 // One thread's share of the results, and its scratch space.
 struct Tally {
   double worst = 0;
@@ -62,14 +68,13 @@ struct Tally {
   UpdateCounts updates;
   TileEstimates tile{};
   Estimates param{};
-  std::vector<float> cast;
 };
 
 // Judges the elements of one tile of a slice.
 class TileJudge {
  public:
   TileJudge(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& tensor_amax,
-            DType math, const AdamBound& bound, Tally& tally, Mismatches& mismatches)
+            DType math, const StepBound& bound, Tally& tally, Mismatches& mismatches)
       : header_(header),
         slice_(slice),
         storage_(slice.tensor->storage),
@@ -85,23 +90,30 @@ class TileJudge {
     count_ = std::min(kTileLength, slice_.range.length - begin);
     const Slot weight = storage_.weight();
     TileEstimates& tile = tally_.tile;
-    bound_.estimate(part(slice_.grad), part(slice_.before[weight]).data(),
-                    part(slice_.before[Slot::exp_avg]).data(),
-                    part(slice_.before[Slot::exp_avg_sq]).data(), tile);
-    // The parameter of a lossy master is rounded from a value that was never stored.
-    const bool judges_param = weight == Slot::master && !storage_.format(weight).lossless();
+    const Slot first = storage_.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
+    bound_.estimate({part(slice_.grad), before(weight), before(first), before(Slot::exp_avg_sq),
+                     before(Slot::max_exp_avg_sq)},
+                    tile);
+
+    const bool judges_param = weight == Slot::master && !param_is_cast_of_stored(storage_);
     if (judges_param) tally_.param = tile.weight;
-    int64_t compared = judge_slot(Slot::exp_avg, tile.exp_avg);
-    compared += judge_slot(Slot::exp_avg_sq, tile.exp_avg_sq);
+    int64_t compared = judge_slot(first, tile.first);
+    compared += judge_slot(Slot::exp_avg_sq, tile.second);
+    compared += judge_slot(Slot::max_exp_avg_sq, tile.second_max);
     compared += judge_slot(weight, tile.weight);
     if (judges_param) compared += judge_slot(Slot::param, tally_.param);
-    note_what_is_visible();
+    note_what_is_visible(storage_.has(first));
     return compared;
   }
 
  private:
   std::span<const float> part(std::span<const float> values) const {
     return values.subspan(begin_, count_);
+  }
+
+  const float* before(Slot slot) const {
+    static constexpr std::array<float, kTileLength> kZeros{};
+    return storage_.has(slot) ? part(slice_.before[slot]).data() : kZeros.data();
   }
 
   void widen(Slot slot, Estimates& estimates) const {
@@ -120,6 +132,7 @@ class TileJudge {
   }
 
   int64_t judge_slot(Slot slot, Estimates& estimates) {
+    if (!storage_.has(slot)) return 0;
     widen(slot, estimates);
     const std::span<const float> actual = part(slice_.after[slot]);
     auto compared = static_cast<int64_t>(count_);
@@ -165,17 +178,19 @@ class TileJudge {
     double ratio = ratio_to(estimates, i, actual);
     const TileEstimates& tile = tally_.tile;
     const double math_max = traits(math_).max;
-    const double correction = bound_.exact().c * bound_.exact().c;
+    const double correction = bound_.second_correction();
     const bool is_weight = slot == Slot::param || slot == Slot::master;
     if (is_weight && tile.second_peak[i] * correction > math_max)
       ratio = std::min(ratio, ratio_to(decayed, i, actual));
-    if (is_weight && std::isinf(tile.exp_avg_sq.value[i]))
+    if (is_weight && std::isinf(tile.second_peak[i]))
       ratio = ratio_to(decayed, i, actual);
     else if (!std::isfinite(estimates.bound[i]))
       return std::nullopt;
     if (ratio <= 1) return ratio;
 
-    const double peak = slot == Slot::exp_avg_sq ? tile.second_peak[i] : tile.first_peak[i];
+    const double peak = slot == Slot::exp_avg_sq || slot == Slot::max_exp_avg_sq
+                            ? tile.second_peak[i]
+                            : tile.first_peak[i];
     const double stored_max =
         format.scaled ? math_max : std::min(math_max, traits(format.dtype).max);
     const bool may_overflow =
@@ -185,16 +200,15 @@ class TileJudge {
     return ratio;
   }
 
-  void note_what_is_visible() {
-    const std::span<const float> before = part(slice_.before[storage_.weight()]);
-    const UpdateCounts updates = count_updates(before, tally_.tile.weight);
+  void note_what_is_visible(bool has_first) {
+    const std::span<const float> weights = part(slice_.before[storage_.weight()]);
+    const UpdateCounts updates = count_updates(weights, tally_.tile.weight);
     tally_.updates.asked += updates.asked;
     tally_.updates.visible += updates.visible;
-    if (tally_.decay_seen) return;
-    const reference::Adam<double>& adam = bound_.exact();
     tally_.decay_seen =
-        (adam.coupled() ? count_visible(adam.w1 * adam.wd, before, tally_.tile.exp_avg)
-                        : count_visible(adam.k, before, tally_.tile.weight)) > 0;
+        tally_.decay_seen ||
+        count_visible(bound_.decay_in_weight(), weights, tally_.tile.weight) > 0 ||
+        (has_first && count_visible(bound_.decay_in_first(), weights, tally_.tile.first) > 0);
   }
 
   const StepHeader& header_;
@@ -202,7 +216,7 @@ class TileJudge {
   const Storage& storage_;
   const PerSlot<float>& tensor_amax_;
   DType math_;
-  const AdamBound& bound_;
+  const StepBound& bound_;
   Tally& tally_;
   Mismatches& mismatches_;
   size_t begin_ = 0;
@@ -211,16 +225,15 @@ class TileJudge {
 
 class StepCheck final : public Check {
  public:
-  explicit StepCheck(const RunLayout& layout)
-      : layout_(layout), maxima_(layout), tallies_(layout.threads) {}
+  StepCheck(const RunLayout& layout, ParamCast& cast)
+      : layout_(layout), cast_(cast), maxima_(layout), tallies_(layout.threads) {}
 
   bool wants_survey() const override { return maxima_.needed(); }
 
   void begin_step(const StepHeader& header) override {
     maxima_.reset();
-    bounds_.clear();
+
     for (const Hyperparameters& group : header.groups) {
-      bounds_.emplace_back(group, header.step, header.grad_scale, layout_.math);
       decay_asked_ = decay_asked_ || group.weight_decay > 0;
     }
   }
@@ -230,24 +243,22 @@ class StepCheck final : public Check {
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
-    if (header.skipped) {
+    if (!is_updated(header, slice)) {
       for (const Slot slot : kSlots)
         exact_.compare(header, slice, slot, slice.before[slot], slice.after[slot]);
       return;
     }
     Tally& tally = tallies_[slice.thread];
-    TileJudge tile(header, slice, maxima_.of(slice), layout_.math, bounds_[slice.tensor->group],
-                   tally, bounded_);
+    const StepBound bound(update_of(header, slice), layout_.math);
+    TileJudge tile(header, slice, maxima_.of(slice), layout_.math, bound, tally, bounded_);
     int64_t compared = 0;
     for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)
       compared += tile.judge(begin);
     bounded_.add_compared(compared);
 
-    const Storage& storage = slice.tensor->storage;
-    if (storage.has(Slot::master) && storage.format(Slot::master).lossless()) {
-      tally.cast.resize(slice.range.length);
-      reference::cast_to_param(storage, slice.after[Slot::master], tally.cast);
-      exact_.compare(header, slice, Slot::param, tally.cast, slice.after[Slot::param]);
+    if (param_is_cast_of_stored(slice.tensor->storage)) {
+      exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
+                     slice.after[Slot::param]);
     }
   }
 
@@ -264,8 +275,7 @@ class StepCheck final : public Check {
                       counted(bounded_.compared(), "value"));
     } else if (inexact) {
       result.failure = inexact;
-      result.reason =
-          "a parameter is not the cast of its master, or a skipped step changed the state";
+      result.reason = "a parameter is not the cast of its master, or state changed with no update";
     }
     findings.checks.push_back(result);
     if (bounded_.compared() > 0) warn(findings.warnings);
@@ -287,8 +297,9 @@ class StepCheck final : public Check {
           "weight decay not verified: it is smaller than the step bound everywhere");
     }
     if (2 * updates.visible < updates.asked) {
-      const Storage& storage = layout_.tensors.front().storage;
-      const bool stochastic = storage.format(storage.weight()).rounding == Rounding::stochastic;
+      const bool stochastic = layout_.any_storage([](const Storage& storage) {
+        return storage.format(storage.weight()).rounding == Rounding::stochastic;
+      });
       warnings.push_back(
           fmt::format("{}% of weights {}: their updates are smaller than the step bound",
                       100 * (updates.asked - updates.visible) / updates.asked,
@@ -302,8 +313,8 @@ class StepCheck final : public Check {
   }
 
   const RunLayout& layout_;
+  ParamCast& cast_;
   TensorMaxima maxima_;
-  std::vector<AdamBound> bounds_;  // one per group
   std::vector<Tally> tallies_;
   bool decay_asked_ = false;
   Mismatches bounded_;
@@ -312,8 +323,8 @@ class StepCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_step_check(const RunLayout& layout) {
-  return std::make_unique<StepCheck>(layout);
+std::unique_ptr<Check> make_step_check(const RunLayout& layout, ParamCast& cast) {
+  return std::make_unique<StepCheck>(layout, cast);
 }
 
 }  // namespace optbench::verify

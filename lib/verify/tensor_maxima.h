@@ -15,8 +15,8 @@ namespace optbench::verify {
 class TensorMaxima {
  public:
   explicit TensorMaxima(const RunLayout& layout)
-      : needed_(std::any_of(layout.tensors.begin(), layout.tensors.end(),
-                            [](const auto& tensor) { return tensor.storage.has_tensor_scale(); })),
+      : needed_(
+            layout.any_storage([](const Storage& storage) { return storage.has_tensor_scale(); })),
         maxima_(layout.tensors.size()) {}
 
   bool needed() const { return needed_; }

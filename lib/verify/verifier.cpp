@@ -1,25 +1,28 @@
 #include "lib/verify/verifier.h"
 
-#include <algorithm>
-
+#include "lib/verify/convergence_check.h"
 #include "lib/verify/drift_check.h"
+#include "lib/verify/first_step_checks.h"
 #include "lib/verify/fp32_check.h"
-#include "lib/verify/grad_norm_check.h"
 #include "lib/verify/movement_check.h"
 #include "lib/verify/reference_check.h"
+#include "lib/verify/resume_check.h"
 #include "lib/verify/step_check.h"
 
 namespace optbench::verify {
 
 const std::vector<std::string>& check_names() {
-  static const std::vector<std::string> names{"reference", "fp32", "step", "drift", "grad_norm"};
+  static const std::vector<std::string> names{"reference", "fp32", "step",        "drift",
+                                              "grad_norm", "loss", "convergence", "resume"};
   return names;
 }
 
 int bytes_per_element(const CheckSelection& selection, const Storage& storage) {
-  if (selection.names.contains("drift")) return Fp32Run::kBytesPerElement + kDriftBytesPerElement;
-  return selection.names.contains("fp32") && should_equal_fp32(storage) ? Fp32Run::kBytesPerElement
-                                                                        : 0;
+  if (selection.names.contains("drift"))
+    return Fp32Run::bytes_per_element(storage) + kDriftBytesPerElement;
+  return selection.names.contains("fp32") && should_equal_fp32(storage)
+             ? Fp32Run::bytes_per_element(storage)
+             : 0;
 }
 
 Findings verify(subject::StepSource& source, const CheckSelection& selection,
@@ -27,22 +30,26 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
   const RunLayout& layout = source.layout();
   const auto selected = [&](const char* name) { return selection.names.contains(name); };
   const bool equals_fp32 =
-      selected("fp32") &&
-      std::all_of(layout.tensors.begin(), layout.tensors.end(),
-                  [](const auto& tensor) { return should_equal_fp32(tensor.storage); });
+      selected("fp32") && layout.loss_scale_is_exact &&
+      !layout.any_storage([](const Storage& storage) { return !should_equal_fp32(storage); });
 
-  std::vector<subject::StepObserver*> observers;
+  ParamCast cast(layout);
+  std::vector<subject::StepObserver*> observers{&cast};
   std::unique_ptr<Fp32Run> fp32_run;
   if (equals_fp32 || selected("drift")) {
     fp32_run = std::make_unique<Fp32Run>(layout);
     observers.push_back(fp32_run.get());
   }
   std::vector<std::unique_ptr<Check>> checks;
-  if (selected("reference")) checks.push_back(make_reference_check(layout));
-  if (equals_fp32) checks.push_back(make_fp32_check(layout, *fp32_run));
-  if (selected("step")) checks.push_back(make_step_check(layout));
+  if (selected("reference")) checks.push_back(make_reference_check(layout, cast));
+  if (equals_fp32) checks.push_back(make_fp32_check(*fp32_run, cast));
+  if (selected("step")) checks.push_back(make_step_check(layout, cast));
   if (selected("drift")) checks.push_back(make_drift_check(layout, *fp32_run, selection.max_drift));
   if (selected("grad_norm")) checks.push_back(make_grad_norm_check());
+  if (selected("loss")) checks.push_back(make_loss_check());
+  checks.push_back(make_convergence_check(
+      layout, selected("convergence") ? selection.max_loss_gap : std::nullopt));
+  if (selected("resume")) checks.push_back(make_resume_check());
   checks.push_back(make_movement_check(layout));
   for (const std::unique_ptr<Check>& check : checks) observers.push_back(check.get());
   observers.insert(observers.end(), others.begin(), others.end());

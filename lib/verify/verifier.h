@@ -15,13 +15,15 @@ const std::vector<std::string>& check_names();
 struct CheckSelection {
   std::set<std::string> names;
   double max_drift = 0;
+  std::optional<double> max_loss_gap = std::nullopt;
 };
 
 // Host memory that the selected checks hold for each element of the model.
 int bytes_per_element(const CheckSelection& selection, const Storage& storage);
 
-// `fp32` is left out where the formats are not meant to equal FP32. It and `drift` need a source
-// that knows the unnarrowed gradients. `others` see each step after the checks.
+// A check is left out where it does not apply: `fp32` to lossy formats, `loss` with no loss,
+// `resume` with no checkpoint. `fp32` and `drift` need a source that knows the unnarrowed
+// gradients. `others` see each step after the checks.
 Findings verify(subject::StepSource& source, const CheckSelection& selection,
                 const std::vector<subject::StepObserver*>& others = {});
 

@@ -5,6 +5,8 @@
 #include <array>
 #include <stdexcept>
 
+#include "lib/workload/networks.h"
+
 namespace optbench::workload {
 namespace {
 
@@ -77,7 +79,7 @@ struct BuiltIn {
   Model (*make)();
 };
 
-constexpr std::array<BuiltIn, 9> kBuiltIns{{
+constexpr std::array<BuiltIn, 11> kBuiltIns{{
     {"tiny",
      [] {
        return gpt2_model({.vocabulary = 136,
@@ -121,6 +123,8 @@ constexpr std::array<BuiltIn, 9> kBuiltIns{{
      }},
     {"ragged", &ragged},
     {"many", &many_tensors},
+    {"linear", &linear_model},
+    {"mlp", &mlp_model},
 }};
 
 }  // namespace

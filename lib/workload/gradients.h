@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "lib/workload/gradient_source.h"
 #include "lib/workload/model.h"
 
 namespace optbench::workload {
@@ -24,12 +25,12 @@ enum class GradientPattern : uint8_t {
 };
 
 // A function of its arguments alone: any run of elements can be made again, on any thread.
-class Gradients {
+class Gradients final : public GradientSource {
  public:
   Gradients(const Model& model, GradientPattern pattern, uint64_t seed, int64_t iterations);
 
-  // `iteration` counts from 1.
-  void fill(int64_t iteration, size_t tensor, int64_t first, std::span<float> values) const;
+  void fill(int64_t iteration, size_t tensor, int64_t first,
+            std::span<float> values) const override;
 
  private:
   struct Request;

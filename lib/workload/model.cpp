@@ -107,6 +107,13 @@ std::set<uint64_t> layers_of(const Model& model) {
 
 }  // namespace
 
+bool TensorSpec::is_embedding_or_output() const {
+  static const std::set<std::string> modules{"wte",       "embed_tokens", "word_embeddings",
+                                             "embedding", "lm_head",      "output_layer"};
+  const std::vector<std::string> parts = split(name, '.');
+  return parts.size() >= 2 && parts.back() == "weight" && modules.contains(parts[parts.size() - 2]);
+}
+
 int64_t Model::elements() const {
   int64_t total = 0;
   for (const TensorSpec& tensor : tensors) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ struct TensorSpec {
   bool flattened = false;
   // Where its weights are; null if they are drawn at random.
   std::shared_ptr<const SafetensorsReader> file = nullptr;
+  std::optional<float> constant = std::nullopt;  // in place of random weights
+
+  bool is_embedding_or_output() const;
 };
 
 struct Model {

@@ -1,5 +1,6 @@
 #include "lib/workload/weights.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
@@ -32,6 +33,8 @@ void Weights::fill(size_t tensor, int64_t first, std::span<float> values) const 
   const TensorSpec& spec = model_.tensors[tensor];
   if (spec.file) {
     spec.file->read_floats(spec.file->tensors().at(spec.name), first, values);
+  } else if (spec.constant) {
+    std::fill(values.begin(), values.end(), *spec.constant);
   } else {
     fill_normal(RandomStream(seed_, Purpose::weight_radius, tensor, 0),
                 RandomStream(seed_, Purpose::weight_angle, tensor, 0), first, 0.02F, values);

@@ -2,7 +2,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
-#include "lib/reference/norm.h"
+#include "lib/optim/state_layout.h"
 #include "lib/reference/rounding.h"
 #include "tests/backend/targets.h"
 #include "tests/support/device_model.h"
@@ -14,7 +14,8 @@ namespace optbench::test {
 namespace {
 
 constexpr const char* kShortRun =
-    "checks=reference,fp32,step steps=3 lr=0.01 weight_decay=0.5 clip_grad=0.1 ";
+    "checks=reference,fp32,step,resume checkpoint=state_dict steps=3 lr=0.01 weight_decay=0.5 "
+    "clip_grad=0.1 ";
 
 std::vector<float> ramp(size_t length, float step) {
   std::vector<float> values(length);
@@ -66,8 +67,29 @@ TEST_P(Conformance, EdgeValuesEqualTheReference) {
   EXPECT_EQ(problems_of("edge-values model=1031 steps=4"), "");
 }
 
+TEST_P(Conformance, EveryAlgorithmEqualsTheReference) {
+  const std::string formats =
+      kShortRun +
+      std::string("model=2085 params_dtype=bf16,fp32 moment_dtype=fp32,fp8 state_block=tensor,32 ");
+  EXPECT_EQ(problems_of(formats + "amsgrad=true adam_beta2=0.5 grads=decaying"), "");
+  EXPECT_EQ(problems_of(formats + "optimizer=sgd sgd_nesterov=false,true"), "");
+}
+
+TEST_P(Conformance, EveryFp8CastEqualsTheReference) {
+  const std::string recipes =
+      kShortRun +
+      std::string("fp8_param_gather=true fp8_recipe=delayed,tensorwise,blockwise,mxfp8 ");
+  EXPECT_EQ(
+      problems_of(recipes + "model=130x144+3x33+0x4 steps=4 grads=nonfinite missing_grads=weight1 "
+                            "fp8_amax_history_len=3 fp8_amax_compute_algo=max"),
+      "");
+  EXPECT_EQ(problems_of(recipes + "model=9x131 weights=edge,model view_offset=1 "
+                                  "fp8_weight_block=1x128 main_params_dtype=fp16 state_block=32"),
+            "");
+}
+
 TEST_P(Conformance, AnyCaseEqualsTheReference) {
-  check_property(60, [&] {
+  check_property(80, [&] {
     const std::vector<std::string> moments{"fp32", "bf16", "fp16", "fp8"};
     std::string words =
         kShortRun +
@@ -86,6 +108,11 @@ TEST_P(Conformance, AnyCaseEqualsTheReference) {
     words += " decoupled_weight_decay=" + pick({"true", "false"});
     words += " adam_beta1=" + pick({"0", "0.3", "0.9"});
     words += " adam_beta2=" + pick({"0", "0.25", "0.999"});
+    words += " " + pick({"optimizer=adam", "amsgrad=true", "bias_correction=false maximize=true",
+                         "optimizer=sgd sgd_dampening=0.5", "optimizer=sgd sgd_momentum=0",
+                         "sgd_params=weight1 sgd_nesterov=true"});
+    words += " missing_grads=" + pick({"none", "weight"});
+    words += " zero_grad=" + pick({"set_to_none", "zeros"});
     words += " clip_grad=" + pick({"0", "0.1"});
     words += fmt::format(" view_offset={}", pick_int(0, 8));
     words += fmt::format(" seed={}", pick_int(0, 1000));
@@ -106,8 +133,8 @@ TEST_P(Conformance, TheUpdateKernelRoundsEveryBoundary) {
     }
     DeviceModel model(backend_);
     model.add(std::vector<float>(points.size()), points);
-    optim::Optimizer optimizer =
-        model.optimizer({.beta1 = 0}, {.formats = {.exp_avg = dtype}, .skip_non_finite = false});
+    optim::Optimizer optimizer = model.optimizer(
+        {.beta1 = 0}, {.formats = {.exp_avg = dtype}, .step = {.skip_non_finite = false}});
     optimizer.step();
     for (float& point : points) point = table.nearest(0.0F + point);
     EXPECT_EQ(first_difference(state_of(optimizer, 0, Slot::exp_avg), points), -1)
@@ -125,10 +152,11 @@ TEST_P(Conformance, TheNormIsExactWhereASumInDoubleIsNot) {
   grad[3] = 0x1p-24F;
   DeviceModel model(backend_);
   model.add(std::vector<float>(grad.size()), grad);
-  optim::StateLayout layout = optim::lay_out_state(*backend_, model.parameters(), {});
-  const std::unique_ptr<backend::StepPlan> plan = backend_->plan(layout.tensors, 1);
+  optim::StateLayout layout = optim::lay_out_state(*backend_, model.parameters(), {{}}, {}, {});
+  const std::unique_ptr<backend::StepPlan> plan = backend_->plan({layout.tensors[0].work}, {});
   const auto outcome = [&] {
-    plan->launch(std::vector<kernels::AdamCoefficients>(1), {});
+    plan->launch(std::vector<kernels::TensorInput>{{model.parameters()[0].grad}},
+                 std::vector<kernels::Coefficients>(1), {});
     return plan->wait();
   };
   EXPECT_EQ(outcome().grad_norm, 1 + 0x1p-23F);
@@ -152,6 +180,7 @@ TEST_P(Conformance, TheExactNormCoversEveryChunk) {
   optim::Optimizer optimizer = model.optimizer();
   optimizer.step();
   EXPECT_EQ(optimizer.last_step().grad_norm, 1 + 0x1p-23F);
+  EXPECT_EQ(optimizer.last_step().num_zeros, 2059);
 }
 
 TEST_P(Conformance, ASkippedStepChangesNothingAndIsNotCounted) {
@@ -162,13 +191,13 @@ TEST_P(Conformance, ASkippedStepChangesNothingAndIsNotCounted) {
       model.optimizer({}, {.formats = {MasterFormat::fp16, DType::fp8, DType::fp16}});
   optimizer.step();
   PerSlot<std::vector<float>> before;
-  for (const Slot slot : kSlots) before[slot] = state_of(optimizer, 0, slot);
+  for (const Slot slot : kAdamSlots) before[slot] = state_of(optimizer, 0, slot);
   grad.back() = std::numeric_limits<float>::infinity();
   model.set_gradient(0, grad);
   optimizer.step();
-  EXPECT_FALSE(optimizer.last_step().applied);
+  EXPECT_FALSE(optimizer.last_step().success);
   EXPECT_EQ(optimizer.applied_steps(), 1);
-  for (const Slot slot : kSlots) EXPECT_EQ(state_of(optimizer, 0, slot), before[slot]);
+  for (const Slot slot : kAdamSlots) EXPECT_EQ(state_of(optimizer, 0, slot), before[slot]);
 }
 
 TEST_P(Conformance, MixedTensorsStepAsEachWouldAloneAndTouchNothingElse) {
@@ -181,15 +210,16 @@ TEST_P(Conformance, MixedTensorsStepAsEachWouldAloneAndTouchNothingElse) {
     model.add(ramp(length, 0x1p-7F), ramp(length, 0x1p-9F), kinds[kind].first, kinds[kind].second,
               static_cast<int>(kind));
   };
+  const optim::Options scaled{.step = {.loss_scaling = {4}}};
   DeviceModel together(backend_);
   for (size_t kind = 0; kind < kinds.size(); ++kind) add(together, kind);
-  optim::Optimizer all = together.optimizer();
-  all.step(4);
+  optim::Optimizer all = together.optimizer({}, scaled);
+  all.step();
   for (size_t kind = 0; kind < kinds.size(); ++kind) {
     DeviceModel alone(backend_);
     add(alone, kind);
-    optim::Optimizer one = alone.optimizer();
-    one.step(4);
+    optim::Optimizer one = alone.optimizer({}, scaled);
+    one.step();
     EXPECT_NE(state_of(all, kind, Slot::param), ramp(8190 + kind, 0x1p-7F));
     for (const Slot slot : {Slot::param, Slot::exp_avg, Slot::exp_avg_sq}) {
       EXPECT_EQ(state_of(all, kind, slot), state_of(one, 0, slot));
@@ -208,7 +238,7 @@ TEST_P(Conformance, AnyStateIsWrittenAndReadUnscaled) {
     DeviceModel model(backend_);
     model.add(std::vector<float>(values.size()), values, DType::bf16);
     optim::Optimizer optimizer = model.optimizer({}, {.formats = formats});
-    for (const Slot slot : kSlots) {
+    for (const Slot slot : kAdamSlots) {
       optimizer.write_state(0, slot, values);
       std::vector<float> expected = values;
       reference::store(storage.format(slot), {0, {}, 0, 0}, 0, values.back(), expected);
@@ -224,7 +254,7 @@ TEST_P(Conformance, AnOptimizerWithNoElementsSteps) {
   DeviceModel model(backend_);
   model.add({}, {});
   optim::Optimizer optimizer =
-      model.optimizer({}, {.formats = {.exp_avg = DType::fp8}, .max_grad_norm = 1});
+      model.optimizer({}, {.formats = {.exp_avg = DType::fp8}, .step = {.max_grad_norm = 1}});
   optimizer.step();
   EXPECT_EQ(optimizer.last_step().grad_norm, 0);
   EXPECT_EQ(optimizer.applied_steps(), 1);

@@ -30,11 +30,12 @@ DeviceModel small_tensors(int count) {
 
 TEST(CudaBackend, QueuesAStepOfManyTensorsAsOneUpdateWithoutWaiting) {
   const DeviceModel model = small_tensors(50);
-  optim::Optimizer optimizer = model.optimizer({}, {.formats = {}, .max_grad_norm = 1});
+  optim::Optimizer optimizer = model.optimizer({}, {.step = {.max_grad_norm = 1}});
   call_log().clear();
-  optimizer.step();
-  EXPECT_THAT(call_log(), ElementsAre("optbench step", "optbench norm", "launch", "launch",
-                                      "launch", "end", "optbench update", "launch", "end", "end"));
+  optimizer.queue_step([](double) { return 0; });
+  EXPECT_THAT(call_log(),
+              ElementsAre("optbench closure", "end", "optbench step", "optbench norm", "launch",
+                          "launch", "launch", "end", "optbench update", "launch", "end", "end"));
   EXPECT_EQ(optimizer.last_step().grad_norm, std::sqrt(150.0F));
 }
 
@@ -42,7 +43,8 @@ TEST(CudaBackend, TakesASecondPassOnlyForPerTensorScales) {
   const DeviceModel model = small_tensors(2);
   const auto launches = [&](int block) {
     optim::Optimizer optimizer = model.optimizer(
-        {}, {.formats = {.exp_avg = DType::fp8, .block = block}, .skip_non_finite = false});
+        {},
+        {.formats = {.exp_avg = DType::fp8, .block = block}, .step = {.skip_non_finite = false}});
     call_log().clear();
     optimizer.step();
     return std::count(call_log().begin(), call_log().end(), "launch");
@@ -54,7 +56,7 @@ TEST(CudaBackend, TheHarnessWaitsAFewTimesForEachStepHoweverManyTheTensors) {
   suite::RunOptions options;
   options.make_backend = [](const suite::CaseConfig&) { return backend::make_cuda_backend(); };
   call_log().clear();
-  EXPECT_EQ(test::Run("model=100*30 steps=4", options).problems(), "");
+  EXPECT_EQ(test::Run("model=100*30 steps=4 checkpoint=none", options).problems(), "");
   EXPECT_LT(std::count(call_log().begin(), call_log().end(), "wait"), 60);
 }
 

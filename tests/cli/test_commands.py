@@ -57,6 +57,28 @@ class Commands(CommandTest):
         self.assertEqual(self.optbench("list", *selection).stdout.splitlines(), ids)
         self.assertEqual(len(ids), 3)
 
+    def test_list_shows_groups(self):
+        rules = ("--lr-overrides", "conv=0.5,nothing=1", "--frozen-params", "fc3")
+        text = self.optbench("list", "--groups", "--model", "lenet", *rules).stdout
+        self.assertIn(
+            "(adam, lr 0.5, decay 0.01): 2 tensors, 2,850 elements\n    conv1.weight,", text
+        )
+        self.assertIn("(adam, lr 0.001, decay 0): 2 tensors, 204 elements\n    fc1.bias,", text)
+        self.assertIn("frozen: 2 tensors", text)
+        self.assertIn("warning: --lr-overrides 'nothing' matches no tensor", text)
+
+    def test_a_switch_may_stand_alone_before_a_suite(self):
+        ids = self.optbench("list", "--amsgrad", "quick", "--maximize", "false,true").stdout.split()
+        self.assertEqual(len(ids), 16)
+        self.assertTrue(all("amsgrad=true" in case for case in ids))
+
+    def test_repro_repeats_patterns_and_lists(self):
+        patterns = ("--lr-overrides", r"regex:h\.[0,1]=0.1", "--lr-decay-style", "lambda-cosine")
+        cycles = ("--cycle-lengths", "2,9", "--warm-up-steps", "1", "--steps", "4")
+        (case,) = self.report(*patterns, *cycles, "--no-decay-names", "none")["cases"]
+        (again,) = json.loads(self.shell(case["repro"] + " --json -").stdout)["cases"]
+        self.assertEqual((again["config"], again["digest"]), (case["config"], case["digest"]))
+
     def test_every_isa_and_thread_count_gives_one_digest(self):
         info = dict(line.split(None, 1) for line in self.optbench("info").stdout.splitlines())
         isas = info["isa"].split(", ")

@@ -12,7 +12,7 @@ def without_times(text):
 class Docs(CommandTest):
     def test_the_table_of_axes_is_the_programs(self):
         table = self.optbench("list", "--markdown").stdout
-        self.assertIn(table, (ROOT / "docs/suites.md").read_text())
+        self.assertIn(table, (ROOT / "docs/axes.md").read_text())
 
     def test_the_readme_shows_real_output(self):
         table = self.optbench("run").stdout.partition("Tested:")[0]

@@ -32,6 +32,7 @@ class Reports(CommandTest):
                 "step": "bound",
                 "drift": "tolerance",
                 "grad_norm": "tolerance",
+                "resume": "bitwise",
             },
         )
         metrics = case["metrics"]

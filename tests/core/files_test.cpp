@@ -21,9 +21,7 @@ TEST(Safetensors, ReadsWhatItWrote) {
   const TempFolder folder;
   const auto path = folder.path() / "t.safetensors";
   SafetensorsWriter writer(
-      path,
-      {{"narrow", DType::bf16, {3}}, {"wide", DType::fp32, {1, 2}}, {"none", DType::fp16, {0}}},
-      {{"k", "v"}});
+      path, {{"narrow", "BF16", {3}}, {"wide", "F32", {1, 2}}, {"none", "F16", {0}}}, {{"k", "v"}});
   writer.write_floats(1, 0, std::vector{0.1F, 0.2F});
   writer.write_floats(0, 1, std::vector{2.0F, -3.0F});
   writer.write_floats(0, 0, std::vector{1.0F});

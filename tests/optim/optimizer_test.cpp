@@ -23,9 +23,9 @@ class Optimizer : public testing::Test {
 
 TEST_F(Optimizer, FirstStepMovesEachWeightByTheLearningRateAndItsDecay) {
   model_.add({1, -2}, {3, -4});
-  optim::Optimizer optimizer =
-      model_.optimizer({.lr = 0.1, .weight_decay = 0.5}, {.formats = {}, .max_grad_norm = 1});
-  optimizer.step(2);
+  optim::Optimizer optimizer = model_.optimizer(
+      {.lr = 0.1, .weight_decay = 0.5}, {.step = {.max_grad_norm = 1, .loss_scaling = {2}}});
+  optimizer.step();
   EXPECT_THAT(state_of(optimizer, 0, Slot::param),
               ElementsAre(FloatNear(0.85F, 1e-6F), FloatNear(-1.8F, 1e-6F)));
   EXPECT_THAT(state_of(optimizer, 0, Slot::exp_avg),
@@ -37,19 +37,65 @@ TEST_F(Optimizer, FirstStepMovesEachWeightByTheLearningRateAndItsDecay) {
 TEST_F(Optimizer, AChangedGroupAppliesToTheNextStep) {
   model_.add({1}, {1});
   optim::Optimizer optimizer = model_.optimizer();
-  optimizer.groups()[0].lr = 0;
+  optimizer.param_groups()[0]->values.lr = 0;
   optimizer.step();
   EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(1));
-  optimizer.groups()[0].beta1 = 1;
+  optimizer.param_groups()[0]->values.beta1 = 1;
   EXPECT_THAT(refusal([&] { optimizer.step(); }), HasSubstr("beta1"));
   EXPECT_EQ(optimizer.applied_steps(), 1);
 }
 
+TEST_F(Optimizer, TheStepRunsItsClosureFirstAndReportsAll) {
+  model_.add({1, 1, 1}, {0, 0, 0});
+  optim::Optimizer optimizer = model_.optimizer({}, {.step = {.loss_scaling = {8}}});
+  const optim::StepResult result = optimizer.step([&](double scale) {
+    model_.set_gradient(0, {3 * static_cast<float>(scale), -0.0F, 0});
+    return 2.5;
+  });
+  EXPECT_EQ(std::tuple(result.loss, result.success, result.grad_norm, result.num_zeros),
+            std::tuple(2.5, true, 3, 2));
+  EXPECT_FALSE(optimizer.step().loss.has_value());
+  EXPECT_THROW(optimizer.step([](double) -> double { throw std::range_error("backward"); }),
+               std::range_error);
+  EXPECT_EQ(optimizer.applied_steps(), 2);
+}
+
+TEST_F(Optimizer, ZeroGradDetachesOrClears) {
+  model_.add({1}, {1});
+  optim::Optimizer optimizer =
+      model_.optimizer({.lr = 1, .weight_decay = 0, .algorithm = Algorithm::sgd, .momentum = 0.5});
+  optimizer.step();
+  optimizer.zero_grad();
+  optimizer.step();
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(0));
+  EXPECT_EQ(optimizer.steps_of(0), 1);
+  optimizer.set_gradient(0, model_.parameters()[0].grad);
+  optimizer.zero_grad(false);
+  optimizer.step();
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(-0.5F));
+  EXPECT_TRUE(model_.guards_intact());
+}
+
+TEST_F(Optimizer, AUsersScheduleAdvancesOnAppliedStepsOnly) {
+  model_.add({0}, {0});
+  const auto doubling = [](int64_t position, const ParamGroup& group) {
+    return std::ldexp(group.values.lr, static_cast<int>(position));
+  };
+  optim::Optimizer optimizer =
+      model_.optimizer({.lr = 1, .weight_decay = 0, .algorithm = Algorithm::sgd, .momentum = 0},
+                       {.step = {.lr_function = doubling}});
+  for (const float grad : {1.0F, std::nanf(""), 1.0F, 1.0F}) {
+    model_.set_gradient(0, {grad});
+    optimizer.step();
+  }
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(-7));
+}
+
 TEST_F(Optimizer, WithNoNormPassItReportsNoNorm) {
   model_.add({1}, {std::nanf("")});
-  optim::Optimizer optimizer = model_.optimizer({}, {.formats = {}, .skip_non_finite = false});
+  optim::Optimizer optimizer = model_.optimizer({}, {.step = {.skip_non_finite = false}});
   optimizer.step();
-  EXPECT_TRUE(optimizer.last_step().applied);
+  EXPECT_TRUE(optimizer.last_step().success);
   EXPECT_FALSE(optimizer.last_step().grad_norm.has_value());
 }
 
@@ -104,14 +150,18 @@ TEST_F(Optimizer, RefusesBadArgumentsByName) {
   };
   EXPECT_THAT(built_with({.lr = -1}, {}), HasSubstr("lr must be"));
   EXPECT_THAT(built_with({.eps = std::nan("")}, {}), HasSubstr("eps must be"));
-  EXPECT_THAT(built_with({}, {.formats = {}, .max_grad_norm = -1}), HasSubstr("max_grad_norm"));
+  EXPECT_THAT(built_with({}, {.step = {.max_grad_norm = -1}}), HasSubstr("max_grad_norm"));
   EXPECT_THAT(built_with({}, {.formats = {.block = 48}}), HasSubstr("not 48"));
   EXPECT_THAT(built_with({}, {.formats = {.master = MasterFormat::remainder}}),
               HasSubstr("'p0': a remainder master needs bf16"));
 
   optim::Optimizer optimizer = model_.optimizer({}, {.formats = {.master = MasterFormat::none}});
   std::vector<float> three(3);
-  EXPECT_THAT(refusal([&] { optimizer.step(0); }), HasSubstr("loss_scale"));
+  EXPECT_THAT(built_with({}, {.step = {.loss_scaling = {0}}}), HasSubstr("loss scale"));
+  EXPECT_THAT(built_with({.algorithm = Algorithm::sgd, .dampening = 0.5, .nesterov = true}, {}),
+              HasSubstr("Nesterov"));
+  optimizer.param_groups()[0]->values.amsgrad = true;
+  EXPECT_THAT(refusal([&] { optimizer.step(); }), HasSubstr("cannot change"));
   EXPECT_THAT(refusal([&] { optimizer.read_state(0, Slot::param, 0, three); }),
               HasSubstr("which has 2"));
   EXPECT_THAT(refusal([&] { optimizer.write_state(0, Slot::param, three); }),
@@ -128,7 +178,7 @@ TEST_F(Optimizer, RefusesViewsThatWouldCorruptMemory) {
   optim::Parameter& second = model_.parameters()[1];
   const auto built = [&] { return refusal([&] { model_.optimizer(); }); };
   second.group = 1;
-  EXPECT_THAT(built(), HasSubstr("'p1' is in group 1"));
+  EXPECT_THAT(built(), HasSubstr("'p1': it is in group 1"));
   second.group = 0;
   second.data = static_cast<float*>(model_.parameters()[0].data) + 1;
   EXPECT_THAT(built(), HasSubstr("share memory"));

@@ -64,7 +64,9 @@ TEST(Trace, AVersion1TraceOfOursStillOpens) {
 
 TEST(Trace, WhatARunRecordsIsJudgedAsTheRunWas) {
   for (const std::string formats :
-       {"params_dtype=fp32", "main_params_dtype=remainder main_grads_dtype=fp16",
+       {"params_dtype=fp32", "amsgrad=true missing_grads=weight2 loss_scale=64",
+        "sgd_params=weight0 frozen_params=weight2 moment_dtype=bf16",
+        "main_params_dtype=remainder main_grads_dtype=fp16",
         "main_params_dtype=fp16 moment_dtype=fp8",
         "main_params_dtype=none moment_dtype=fp16 state_block=64 rounding=stochastic"}) {
     const TempFolder folder;

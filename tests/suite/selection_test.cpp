@@ -53,6 +53,8 @@ TEST(Selection, TheTablesDefaultsAreCanonicalAndTheLibrarys) {
   const suite::CaseConfig config = suite::config_of(suite::with_defaults({}));
   EXPECT_EQ(storage_of(config.precision), storage_of({}));
   EXPECT_EQ(config.hyperparameters, Hyperparameters());
+  EXPECT_EQ(config.rules.no_decay_names, GroupingRules().no_decay_names);
+  EXPECT_EQ(config.precision.fp8, Fp8Recipe());
 }
 
 TEST(Selection, DropsImpossibleCombinationsUnlessNothingIsLeft) {
@@ -62,9 +64,36 @@ TEST(Selection, DropsImpossibleCombinationsUnlessNothingIsLeft) {
   EXPECT_THAT(selection.dropped, ElementsAre(testing::Pair(HasSubstr("needs bf16"), 2)));
   for (const char* words :
        {"params_dtype=fp32 main_params_dtype=fp16", "layers=3", "low_memory=true moment_dtype=fp8",
-        "low_memory=true checks=drift", "backend=cuda isa=scalar"}) {
+        "low_memory=true checks=drift", "backend=cuda isa=scalar", "fp8_param_gather=true",
+        "fp8_param_gather=true fp8_recipe=mxfp8 main_params_dtype=none",
+        "grads=backprop model=tiny", "frozen_params=.", "lr_decay_style=cosine min_lr=1",
+        "optimizer=sgd sgd_nesterov=true sgd_momentum=0",
+        "lr_decay_style=lambda-linear cycle_lengths=50 warm_up_steps=2", "loss_scale=0",
+        "end_weight_decay=0.5"}) {
     EXPECT_THAT(refusal([&] { select(words); }), HasSubstr("impossible")) << words;
   }
+}
+
+TEST(Selection, PatternsFormOneListAndKeepTheirOwnCommas) {
+  EXPECT_THAT(ids_of("lr_overrides=regex:h\\.[0-9]{1,2}=1e-4,CONTAINS:wte=2"),
+              ElementsAre("custom/lr_overrides=regex:h\\.[0-9]{1,2}=0.0001,wte=2"));
+  EXPECT_THAT(refusal([] { select("lr_overrides=glob:h*=1"); }),
+              HasSubstr("unknown match type 'glob'"));
+  EXPECT_THAT(refusal([] { select("lr_overrides=wte"); }), HasSubstr("PATTERN=LR"));
+}
+
+TEST(Selection, ASettingThatChangesNothingDrawsAWarning) {
+  const auto warnings = [](const std::string& words) { return select(words).cases.at(0).warnings; };
+  EXPECT_THAT(warnings("lr_overrides=attn=1,c_attn=2,regex:ln_1=3"),
+              ElementsAre(HasSubstr("'c_attn' matches no"), HasSubstr("'regex:ln_1'")));
+  EXPECT_THAT(warnings("frozen_params=wte,nothing"),
+              ElementsAre(HasSubstr("--frozen-params 'nothing'")));
+  EXPECT_THAT(warnings("optimizer=sgd amsgrad=true fp8_recipe=mxfp8"),
+              ElementsAre(HasSubstr("--amsgrad has no effect"), HasSubstr("--fp8-recipe")));
+}
+
+TEST(Selection, PrecisionHoldsAll32OfTheUpstreamCombinations) {
+  EXPECT_EQ(suite::select_cases({{"precision"}, {}, {"*model=linear*"}}).cases.size(), 32);
 }
 
 TEST(Selection, AutoStepsReachTheHorizonWithinABudget) {
@@ -129,6 +158,9 @@ TEST_F(SuiteFile, AMistakeNamesTheFileTheKeyAndTheChoices) {
       {R"({"lr": 1, "learning_rate": 2})", "lr is given twice"},
       {R"({"cases": []})", "key 'cases': the list is empty"},
       {R"({"cases": [3]})", "key 'cases[0]': it must be an object"},
+      {R"({"lr_overrides": [{"pattern": "a", "lr": 1, "match_type": "glob"}]})",
+       "key 'lr_overrides': unknown match type"},
+      {R"({"lr_overrides": [{"pattern": "a"}]})", "needs a 'lr'"},
       {R"({"version": 2})", "reads version 1"},
       {R"({"format": "optbench-report"})", "the only choice is optbench-suite"},
       {R"({"model": "nowhere"})", "key 'model': "},

@@ -10,6 +10,8 @@
 
 namespace optbench::test {
 
+inline constexpr std::array kAdamSlots{Slot::param, Slot::master, Slot::exp_avg, Slot::exp_avg_sq};
+
 class DeviceModel {
  public:
   explicit DeviceModel(std::shared_ptr<backend::Backend> backend) : backend_(std::move(backend)) {}
@@ -36,7 +38,7 @@ class DeviceModel {
 
   optim::Optimizer optimizer(const Hyperparameters& group = {},
                              const optim::Options& options = {}) const {
-    return {backend_, parameters_, {group}, options};
+    return {backend_, parameters_, {{group}}, options};
   }
 
   bool guards_intact() const {
@@ -75,7 +77,7 @@ class DeviceModel {
 
 inline std::vector<float> state_of(const optim::Optimizer& optimizer, size_t parameter, Slot slot) {
   std::vector<float> values(
-      static_cast<size_t>(element_count(optimizer.parameters()[parameter].shape)));
+      static_cast<size_t>(element_count(optimizer.parameter(parameter).shape)));
   optimizer.read_state(parameter, slot, 0, values);
   return values;
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "tests/support/device_model.h"
 #include "tests/support/run_case.h"
 
 namespace optbench::test {
@@ -15,10 +16,14 @@ using testing::HasSubstr;
 using testing::Not;
 using verify::Status;
 
+// Writes the gradients, and then updates unless told not to.
+using Step = std::function<StepReport(bool updates)>;
+
 struct Fault {
   // Changes a value as it is read. Step 0 is the initial state.
   std::function<float(int64_t step, Slot slot, int64_t index, float value)> on_read = nullptr;
-  std::function<StepReport(int64_t step, Subject& honest)> on_step = nullptr;
+  std::function<StepReport(int64_t step, const Step& honest)> on_step = nullptr;
+  bool after_resume = false;  // only in the copy that loads a checkpoint
 };
 
 class FaultySubject final : public Subject {
@@ -37,14 +42,28 @@ class FaultySubject final : public Subject {
     honest_->write_gradient(tensor, begin, values);
   }
 
-  StepReport step() override {
+  StepReport step(const subject::Closure& closure) override {
     ++step_;
-    return fault_.on_step ? fault_.on_step(step_, *honest_) : honest_->step();
+    if (!fault_.on_step || fault_.after_resume) return honest_->step(closure);
+    return fault_.on_step(step_, [&](bool updates) {
+      if (updates) return honest_->step(closure);
+      closure();
+      return StepReport();
+    });
+  }
+
+  void reload(const subject::WeightsOf& weights) override { honest_->reload(weights); }
+
+  std::unique_ptr<Subject> resumed_copy() const override {
+    auto copy = std::make_unique<FaultySubject>(honest_->resumed_copy(), fault_);
+    copy->fault_.after_resume = false;
+    copy->step_ = step_;
+    return copy;
   }
 
   void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override {
     honest_->read_state(tensor, slot, begin, values);
-    if (!fault_.on_read) return;
+    if (!fault_.on_read || fault_.after_resume) return;
     for (float& value : values) value = fault_.on_read(step_, slot, begin++, value);
   }
 
@@ -76,7 +95,7 @@ float half_more(float value) { return value * 1.5F; }
 
 TEST(Checks, AllPassAnHonestSubject) {
   const test::Run run = run_with({});
-  for (const std::string& name : verify::check_names())
+  for (const char* name : {"reference", "fp32", "step", "drift", "grad_norm", "resume"})
     EXPECT_EQ(run.check(name).status, Status::pass) << name;
   EXPECT_EQ(run.check("reference").compared, (6 + 1) * 4 * 5001);
   EXPECT_EQ(run.check("step").compared, 6 * 3 * 5001);
@@ -84,7 +103,7 @@ TEST(Checks, AllPassAnHonestSubject) {
 }
 
 TEST(Checks, BitwiseOnesFindOneUlpInAnySlotAndSayWhere) {
-  for (const Slot slot : kSlots) {
+  for (const Slot slot : kAdamSlots) {
     const test::Run run = run_with(at_last_element(4, slot, &next_float));
     EXPECT_EQ(run.result().status, Status::fail);
     for (const char* name : {"reference", "fp32"}) {
@@ -117,7 +136,7 @@ TEST(Checks, StepFindsAWrongNanOrInfiniteValueInEveryFormat) {
   for (const char* formats : {"", "moment_dtype=bf16 main_params_dtype=remainder",
                               "moment_dtype=fp16 main_params_dtype=fp16",
                               "moment_dtype=fp8 state_block=32 rounding=stochastic"}) {
-    for (const Slot slot : kSlots) {
+    for (const Slot slot : kAdamSlots) {
       for (const auto change : {&half_more, &not_a_number, &infinite}) {
         const verify::CheckResult result =
             run_with(at_last_element(6, slot, change), formats).check("step");
@@ -144,7 +163,8 @@ TEST(Checks, StateThatChangesOnASkippedStepFails) {
 
 TEST(Checks, ASubjectThatDoesNothingFailsAllButTheUpstreamCheck) {
   const float norm = static_cast<float>(run_with({}).result().findings.first_grad_norm.value());
-  const test::Run run = run_with({.on_step = [=](int64_t, Subject&) {
+  const test::Run run = run_with({.on_step = [=](int64_t, const Step& honest) {
+    honest(false);
     return StepReport{false, norm};
   }});
   for (const char* name : {"reference", "fp32", "step", "drift", "movement"}) {
@@ -156,8 +176,8 @@ TEST(Checks, ASubjectThatDoesNothingFailsAllButTheUpstreamCheck) {
 
 TEST(Checks, AWrongOrMissingNormFails) {
   const auto reporting = [](std::optional<float> factor) {
-    return Fault{.on_step = [=](int64_t, Subject& honest) {
-      const float norm = honest.step().grad_norm.value();
+    return Fault{.on_step = [=](int64_t, const Step& honest) {
+      const float norm = honest(true).grad_norm.value();
       return StepReport{false, factor ? std::optional(norm * *factor) : std::nullopt};
     }};
   };
@@ -166,6 +186,64 @@ TEST(Checks, AWrongOrMissingNormFails) {
   EXPECT_EQ(run_with(reporting(1.002F)).check("grad_norm").status, Status::fail);
   EXPECT_EQ(run_with(reporting(not_a_number(0))).check("grad_norm").status, Status::fail);
   EXPECT_EQ(run_with(reporting(std::nullopt)).check("grad_norm").status, Status::fail);
+}
+
+TEST(Checks, FindFaultsInSgdAmsgradAndFp8Parameters) {
+  for (const auto& [words, slot] : {std::pair{"optimizer=sgd", Slot::momentum_buffer},
+                                    {"optimizer=sgd sgd_momentum=0", Slot::master},
+                                    {"amsgrad=true", Slot::max_exp_avg_sq},
+                                    {"fp8_param_gather=true fp8_recipe=mxfp8", Slot::param},
+                                    {"missing_grads=weight", Slot::exp_avg}}) {
+    const test::Run run =
+        run_with(at_last_element(6, slot, [](float value) { return value * 1.001F; }), words);
+    for (const char* name : {"reference", "fp32", "step"})
+      EXPECT_EQ(run.check(name).failure.value().state, name_of(slot)) << words;
+  }
+  const Fault thaws{[](int64_t step, Slot, int64_t index, float value) {
+    return step == 2 && index == 6000 ? next_float(value) : value;
+  }};
+  EXPECT_EQ(run_with(thaws, "model=5+6001 frozen_params=weight1")
+                .check("reference")
+                .failure.value()
+                .tensor,
+            "weight1");
+}
+
+TEST(Checks, ResumeFindsACopyThatDiffersByOneUlp) {
+  Fault fault = at_last_element(5, Slot::exp_avg_sq, &next_float);
+  fault.after_resume = true;
+  const test::Run run = run_with(fault);
+  EXPECT_EQ(run.check("reference").status, Status::pass);
+  EXPECT_EQ(run.check("resume").failure.value().state, "resumed exp_avg_sq");
+  EXPECT_EQ(run_with({}, "checks=resume").result().status, Status::skip);
+}
+
+TEST(Checks, AWrongLossScaleOrCountOfZerosFails) {
+  const auto reporting = [](void (*change)(StepReport&)) {
+    return Fault{.on_step = [=](int64_t, const Step& honest) {
+      StepReport report = honest(true);
+      change(report);
+      return report;
+    }};
+  };
+  EXPECT_EQ(run_with({}, "model=mlp grads=backprop").check("loss").status, Status::pass);
+  EXPECT_EQ(run_with(reporting([](StepReport& r) { r.loss = r.loss.value() * 1.002; }),
+                     "model=mlp grads=backprop")
+                .check("loss")
+                .status,
+            Status::fail);
+  EXPECT_EQ(run_with(reporting([](StepReport& r) { r.loss_scale = 2; }))
+                .check("reference")
+                .failure.value()
+                .state,
+            "loss_scale");
+  EXPECT_EQ(run_with(reporting([](StepReport& r) { r.num_zeros = 1; }))
+                .check("reference")
+                .failure.value()
+                .state,
+            "num_zeros");
+  EXPECT_THAT(run_with({}, "main_grads_dtype=fp16 loss_scale=dynamic").result().reason,
+              HasSubstr("every step was skipped"));
 }
 
 TEST(Checks, DriftFailsOnOneNanWeight) {
@@ -231,9 +309,9 @@ TEST(Checks, APassSaysWhatItCouldNotSee) {
 
 TEST(Checks, AnExceptionIsThatCasesErrorAndTheRunGoesOn) {
   int calls = 0;
-  const Fault crash{.on_step = [&](int64_t, Subject& honest) {
+  const Fault crash{.on_step = [&](int64_t, const Step& honest) {
     if (calls++ == 0) throw std::runtime_error("the device fell off the bus");
-    return honest.step();
+    return honest(true);
   }};
   const test::Run run = run_with(crash, "seed=1,2");
   EXPECT_EQ(run.results().at(0).reason, "the device fell off the bus");

@@ -114,8 +114,8 @@ TEST(Model, ABadConfigNamesTheFileTheKeyAndTheChoices) {
 TEST(Model, ReadsShardsInNumericOrderAndLeavesOutBuffers) {
   const TempFolder folder;
   write_weights(folder.path() / "a.safetensors",
-                {{"h.10.w", DType::bf16, {2, 2}}, {"h.2.attn.bias", DType::fp32, {1, 1, 2, 2}}});
-  write_weights(folder.path() / "b.safetensors", {{"h.2.w", DType::fp16, {3}}});
+                {{"h.10.w", "BF16", {2, 2}}, {"h.2.attn.bias", "F32", {1, 1, 2, 2}}});
+  write_weights(folder.path() / "b.safetensors", {{"h.2.w", "F16", {3}}});
   EXPECT_THAT(refused(folder.path()), HasSubstr("name one of a.safetensors, b.safetensors"));
 
   const auto index = [&](const std::string& entries) {
@@ -143,7 +143,7 @@ TEST(Model, RefusesALoneShardAPickleAndQuantisedWeights) {
   const std::string header = R"({"up_blocks":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})";
   const std::string packed = static_cast<char>(header.size()) + std::string(7, '\0') + header + "x";
   EXPECT_THAT(refused(folder.write("packed/model.safetensors", packed)), HasSubstr("quantised U8"));
-  write_weights(folder.path() / "model-00001-of-00002.safetensors", {{"w", DType::fp32, {1}}});
+  write_weights(folder.path() / "model-00001-of-00002.safetensors", {{"w", "F32", {1}}});
   EXPECT_THAT(refused(folder.path()), HasSubstr("no index"));
   EXPECT_THAT(refused(folder.write("pytorch_model.bin", "PK")), HasSubstr("pickle"));
 }

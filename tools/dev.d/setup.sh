@@ -2,7 +2,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 
 build_packages=(g++ cmake ninja-build pkgconf libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev
-  libxxhash-dev)
+  libxxhash-dev libre2-dev libeigen3-dev)
 test_packages=(libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3)
 lint_packages=(git clang-format clang-tidy shellcheck)
 venv=$root/build/venv

@@ -20,6 +20,7 @@ struct RunArguments {
 struct ListArguments {
   suite::Request request;
   bool markdown = false;
+  bool groups = false;
 };
 
 suite::ExitStatus run(const RunArguments& arguments);

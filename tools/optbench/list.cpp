@@ -2,6 +2,7 @@
 
 #include "lib/core/text.h"
 #include "lib/report/catalogue.h"
+#include "lib/report/group_listing.h"
 #include "lib/report/terminal.h"
 #include "tools/optbench/commands.h"
 
@@ -11,11 +12,18 @@ suite::ExitStatus list(const ListArguments& arguments) {
   const suite::Request& request = arguments.request;
   if (arguments.markdown) {
     std::cout << report::axes_markdown();
-  } else if (request.suites.empty() && request.flags.empty() && request.filters.empty()) {
+  } else if (!arguments.groups && request.suites.empty() && request.flags.empty() &&
+             request.filters.empty()) {
     std::cout << report::suites_text() << '\n' << report::axes_text();
   } else {
-    const suite::Selection selection = suite::select_cases(request);
-    for (const suite::Case& test : selection.cases) std::cout << printable(test.id) << '\n';
+    suite::Request chosen = request;
+    // With nothing chosen, the groups of the defaults say more than those of each quick case.
+    if (arguments.groups && chosen.suites.empty())
+      chosen.flags.emplace("optimizer", std::vector<std::string>{"adam"});
+    const suite::Selection selection = suite::select_cases(chosen);
+    for (const suite::Case& test : selection.cases)
+      std::cout << printable(test.id) << '\n'
+                << (arguments.groups ? report::groups_text(test) : "");
     std::cerr << report::dropped_text(selection);
   }
   return suite::ExitStatus::passed;

@@ -31,9 +31,10 @@ void add_selection(CLI::App& command, suite::Request& request) {
               request.flags[axis.name] = items;
             },
             axis.help)
-        ->type_name(axis.fallback.empty() ? "" : "[" + axis.fallback + "]")
+        ->type_name(axis.fallback.empty() || axis.fallback.size() > 16 ? ""
+                                                                       : "[" + axis.fallback + "]")
         ->allow_extra_args(false)
-        ->group("Axes (comma lists multiply; optbench list shows the values)");
+        ->group(axis.section);
   }
 }
 
@@ -56,6 +57,20 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
       ->type_name("LIST")
       ->needs(trace);
   command.add_flag("--strict", arguments.strict, "exits 3 on a warning or a skip");
+}
+
+// Lets a switch stand alone, as in Megatron, without taking the suite that follows it for its
+// value. Reversed, as CLI11 wants.
+std::vector<std::string> with_switch_values(std::vector<std::string> words) {
+  for (size_t index = 0; index < words.size(); ++index) {
+    const suite::Axis* axis =
+        words[index].starts_with("--") ? suite::find_axis(words[index].substr(2)) : nullptr;
+    if (axis == nullptr || axis->domain.type != suite::ValueType::boolean) continue;
+    const std::string next =
+        index + 1 < words.size() ? split(lowercase(words[index + 1]), ',').front() : "";
+    if (next != "true" && next != "false") words[index] += "=true";
+  }
+  return {words.rbegin(), words.rend()};
 }
 
 void refuse_unknown(const CLI::App& app) {
@@ -83,7 +98,9 @@ ExitStatus dispatch(int argc, char** argv) {
   app.allow_extras();
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", fmt::format("optbench {}", version()));
-  app.footer("Exit status: 0 all passed, 1 a check failed, 2 bad usage or input, 3 no verdict.");
+  app.footer(
+      "Comma lists multiply, and optbench list shows each flag's values.\n"
+      "Exit status: 0 all passed, 1 a check failed, 2 bad usage or input, 3 no verdict.");
   app.get_formatter()->column_width(42);
 
   RunArguments run_arguments;
@@ -97,10 +114,12 @@ ExitStatus dispatch(int argc, char** argv) {
   add_selection(*list_command, list_arguments.request);
   list_command->add_flag("--markdown", list_arguments.markdown,
                          "prints the axes as a Markdown table");
+  list_command->add_flag("--groups", list_arguments.groups,
+                         "prints each case's groups: tensors, count, lr and decay");
   CLI::App* info_command = app.add_subcommand("info", "shows the build, the processor and the GPU");
 
   try {
-    app.parse(argc, argv);
+    app.parse(with_switch_values({argv + 1, argv + argc}));
   } catch (const CLI::Success& request) {
     app.exit(request);
     return ExitStatus::passed;

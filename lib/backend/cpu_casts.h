@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/kernel_set.h"
+#include "lib/core/thread_pool.h"
+
+namespace optbench::backend {
+
+// The FP8 casts of a list of matrices, on all threads.
+class CpuCasts {
+ public:
+  CpuCasts(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
+           std::vector<kernels::CastWork> casts);
+
+  // Those whose tensor has a gradient; with no inputs, all.
+  void run(std::span<const kernels::TensorInput> inputs);
+
+ private:
+  void gather_maxima();
+
+  const kernels::cpu::KernelSet& kernels_;
+  ThreadPool& pool_;
+  std::vector<kernels::CastWork> casts_;
+  std::vector<kernels::Chunk> patches_;
+  std::vector<uint32_t> patch_amax_bits_;
+  std::vector<uint32_t> amax_bits_;
+};
+
+}  // namespace optbench::backend

@@ -1,0 +1,207 @@
+#include "lib/optim/engine.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "lib/core/errors.h"
+#include "lib/core/ieee_mode.h"
+#include "lib/core/require.h"
+#include "lib/core/text.h"
+#include "lib/optim/coefficients.h"
+#include "lib/optim/scheduler.h"
+#include "lib/optim/state_access.h"
+
+namespace optbench::optim {
+namespace {
+
+// A tied weight that is listed twice would be updated twice, by racing threads.
+void require_distinct(const std::vector<ManagedTensor*>& tensors) {
+  std::set<std::string_view> names;
+  std::vector<std::tuple<uintptr_t, size_t, std::string_view>> extents;
+  for (const ManagedTensor* tensor : tensors) {
+    const Parameter& parameter = tensor->parameter;
+    if (!names.insert(parameter.name).second)
+      throw InputError(fmt::format("two parameters are named {}", quote(parameter.name)));
+    const size_t bytes = byte_size(parameter.dtype, tensor->work.length);
+    if (bytes > 0)
+      extents.emplace_back(reinterpret_cast<uintptr_t>(parameter.data), bytes, parameter.name);
+  }
+  std::sort(extents.begin(), extents.end());
+  for (size_t i = 1; i < extents.size(); ++i) {
+    const auto& [start, bytes, name] = extents[i - 1];
+    if (start + bytes > std::get<0>(extents[i])) {
+      throw InputError(fmt::format("parameters {} and {} share memory; list a tied weight once",
+                                   quote(name), quote(std::get<2>(extents[i]))));
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
+                                    const std::vector<Parameter>& parameters,
+                                    std::vector<ParamGroup> groups, const Options& options) {
+  if (!backend) throw InputError("the optimizer needs a back end");
+  for (const ParamGroup& group : groups) validate(group);
+  for (const Parameter& parameter : parameters) validate(parameter);
+  const IeeeMode ieee;
+  auto member = std::make_shared<Member>();
+  member->state = lay_out_state(*backend, parameters, groups, options.formats, options.fp8);
+  for (const ManagedTensor& tensor : member->state.tensors)
+    StateAccess(*backend, tensor).copy_param_to_master();
+  member->backend = std::move(backend);
+  member->groups_as_built = groups;
+  member->groups = std::move(groups);
+  member->seed = options.seed;
+  return member;
+}
+
+Engine::Engine(std::vector<std::shared_ptr<Member>> all_members, StepOptions step_options)
+    : members(std::move(all_members)),
+      options(std::move(step_options)),
+      scaler(initial_scaler_state(options.loss_scaling)) {
+  require_non_negative("max_grad_norm", options.max_grad_norm);
+  validate(options.loss_scaling);
+  validate(options.schedule);
+  if (members.empty()) throw InputError("a chain needs at least one member");
+  std::vector<kernels::TensorWork> work;
+  std::vector<kernels::CastWork> casts;
+  for (const std::shared_ptr<Member>& member : members) {
+    if (member->backend != members.front()->backend)
+      throw InputError("the members of a chain must share one back end");
+    for (ManagedTensor& tensor : member->state.tensors) {
+      if (tensor.cast)
+        casts.emplace_back(*tensor.cast).tensor = static_cast<uint32_t>(tensors.size());
+      work.push_back(tensor.work);
+      tensors.push_back(&tensor);
+      group_of.push_back(groups.size() + tensor.parameter.group);
+    }
+    for (ParamGroup& group : member->groups) groups.push_back(&group);
+  }
+  require_distinct(tensors);
+  group_steps_.resize(groups.size());
+  inputs_.resize(tensors.size());
+  rules_.reserve(tensors.size());
+  plan_ = backend().plan(std::move(work), std::move(casts));
+}
+
+Engine::~Engine() {
+  try {
+    settle();
+  } catch (const ResourceError&) {
+    // The device is lost; the members' next call will say so.
+  }
+}
+
+bool Engine::measures_norm() const {
+  return options.max_grad_norm > 0 || options.skip_non_finite || options.loss_scaling.dynamic;
+}
+
+Hyperparameters Engine::in_force(const ParamGroup& group) const {
+  Hyperparameters values = group.values;
+  values.lr =
+      group.lr_mult * (options.lr_function ? options.lr_function(applied_steps, group)
+                                           : scheduled_lr(options.schedule, group, applied_steps));
+  values.weight_decay =
+      group.wd_mult * scheduled_weight_decay(options.schedule, group, applied_steps);
+  require_non_negative("the scheduled lr", values.lr);
+  return values;
+}
+
+void Engine::prepare_groups() {
+  size_t index = 0;
+  for (const std::shared_ptr<Member>& member : members) {
+    for (size_t own = 0; own < member->groups.size(); ++own) {
+      const ParamGroup& group = member->groups[own];
+      validate(group);
+      if (storage_of({}, group.values) != storage_of({}, member->groups_as_built[own].values)) {
+        throw InputError(
+            "a group's algorithm, its amsgrad and whether it has momentum cannot change");
+      }
+      group_steps_[index++] = {in_force(group), member->seed, 0, 0};
+    }
+  }
+}
+
+void Engine::prepare_inputs() {
+  rules_.clear();
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const ManagedTensor& tensor = *tensors[index];
+    GroupStep& group = group_steps_[group_of[index]];
+    if (tensor.parameter.grad != nullptr && group.step != tensor.steps + 1) {
+      group.step = tensor.steps + 1;
+      group.rule = static_cast<uint32_t>(rules_.size());
+      rules_.push_back(coefficients_for(group.in_force, group.step, group.seed));
+    }
+    inputs_[index] = {tensor.parameter.grad, group.rule};
+  }
+}
+
+void Engine::launch(std::optional<double> loss) {
+  settle();
+  const IeeeMode ieee;
+  prepare_groups();
+  prepare_inputs();
+  last_step = {};
+  last_step.loss = loss;
+  const auto is_pending = [](const ManagedTensor* tensor) {
+    return !tensor->pending_weights.empty();
+  };
+  if (std::any_of(tensors.begin(), tensors.end(), is_pending)) {
+    launch_with_pending_weights();
+  } else {
+    launch_plan();
+  }
+}
+
+void Engine::launch_plan() {
+  plan_->launch(inputs_, rules_, {options.max_grad_norm, scaler.scale, measures_norm()});
+  for (const std::shared_ptr<Member>& member : members) member->stepping = this;
+}
+
+// The weights go into the parameter for the update to read, and a skipped step takes them back.
+void Engine::launch_with_pending_weights() {
+  std::vector<std::pair<ManagedTensor*, std::vector<float>>> models;
+  for (ManagedTensor* tensor : tensors) {
+    if (tensor->pending_weights.empty() || tensor->parameter.grad == nullptr) continue;
+    const StateAccess access(backend(), *tensor);
+    access.read(Slot::param, 0, models.emplace_back(tensor, tensor->pending_weights.size()).second);
+    access.write(tensor->storage.weight(), source_of(tensor->pending_weights));
+  }
+  launch_plan();
+  settle();
+  for (const auto& [tensor, model] : models) {
+    if (last_step.success) {
+      tensor->pending_weights = std::vector<float>();
+    } else {
+      StateAccess(backend(), *tensor).write(Slot::param, source_of(model));
+    }
+  }
+}
+
+void Engine::settle() {
+  for (const std::shared_ptr<Member>& member : members) {
+    if (member->stepping != nullptr) member->stepping->book_outcome();
+  }
+}
+
+void Engine::book_outcome() {
+  for (const std::shared_ptr<Member>& member : members) member->stepping = nullptr;
+  const kernels::StepOutcome outcome = plan_->wait();
+  last_step.success = !outcome.skipped;
+  last_step.grad_scale = outcome.grad_scale;
+  if (measures_norm()) {
+    last_step.grad_norm = outcome.grad_norm;
+    last_step.num_zeros = outcome.zeros;
+  }
+  update_scaler(options.loss_scaling, outcome.skipped, scaler);
+  if (outcome.skipped) return;
+  ++applied_steps;
+  for (size_t index = 0; index < tensors.size(); ++index)
+    tensors[index]->steps += inputs_[index].grad == nullptr ? 0 : 1;
+}
+
+}  // namespace optbench::optim

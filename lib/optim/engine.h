@@ -1,0 +1,74 @@
+// What an Optimizer is made of: members, which own state and can be shared with a chain, and an
+// engine that steps a list of them as one.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "lib/optim/loss_scaler.h"
+#include "lib/optim/options.h"
+#include "lib/optim/state_layout.h"
+
+namespace optbench::optim {
+
+class Engine;
+
+struct Member {
+  std::shared_ptr<backend::Backend> backend;
+  std::vector<ParamGroup> groups;
+  std::vector<ParamGroup> groups_as_built;  // they fixed which states exist
+  StateLayout state;
+  uint64_t seed = 0;
+  Engine* stepping = nullptr;  // whose step on this member is yet to be settled
+};
+
+std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
+                                    const std::vector<Parameter>& parameters,
+                                    std::vector<ParamGroup> groups, const Options& options);
+
+class Engine {
+ public:
+  Engine(std::vector<std::shared_ptr<Member>> all_members, StepOptions step_options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  backend::Backend& backend() const { return *members.front()->backend; }
+  Hyperparameters in_force(const ParamGroup& group) const;
+  void launch(std::optional<double> loss);
+  // Waits for any step on any member, and books its outcome.
+  void settle();
+
+  // The members' tensors and groups, end to end.
+  std::vector<std::shared_ptr<Member>> members;
+  std::vector<ManagedTensor*> tensors;
+  std::vector<ParamGroup*> groups;
+  std::vector<size_t> group_of;  // each tensor's, in `groups`
+  StepOptions options;
+  ScalerState scaler;
+  int64_t applied_steps = 0;
+  StepResult last_step;
+
+ private:
+  struct GroupStep {
+    Hyperparameters in_force;
+    uint64_t seed = 0;
+    // The rule that the group's last tensor took; most tensors are at the same count.
+    int64_t step = 0;
+    uint32_t rule = 0;
+  };
+
+  bool measures_norm() const;
+  void prepare_groups();
+  void prepare_inputs();
+  void launch_with_pending_weights();
+  void launch_plan();
+  void book_outcome();
+
+  std::unique_ptr<backend::StepPlan> plan_;
+  std::vector<GroupStep> group_steps_;
+  std::vector<kernels::TensorInput> inputs_;
+  std::vector<kernels::Coefficients> rules_;
+};
+
+}  // namespace optbench::optim

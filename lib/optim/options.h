@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include "lib/core/loss_scaling.h"
+#include "lib/core/precision.h"
+#include "lib/core/schedule.h"
+
+namespace optbench::optim {
+
+// What a whole step shares. A chain has its own, in place of its members'.
+struct StepOptions {
+  double max_grad_norm = 0;  // 0: no clipping
+  // Skip a step whose gradient norm is not finite. Clipping and dynamic loss scaling always do.
+  // With none of the three the norm is not computed, which saves a pass over the gradients.
+  bool skip_non_finite = true;
+  LossScaling loss_scaling = {};
+  Schedule schedule = {};
+  // Replaces the schedule's learning rate. `position` counts the applied steps, from 0.
+  std::function<double(int64_t position, const ParamGroup& group)> lr_function = nullptr;
+};
+
+struct Options {
+  StateFormats formats = {};
+  StepOptions step = {};
+  Fp8Recipe fp8 = {};  // of the FP8 parameters, if there are any
+  uint64_t seed = 0;   // of stochastic rounding
+};
+
+// Computes the loss, and the gradients of the loss times `loss_scale`. Gives the unscaled loss.
+using Closure = std::function<double(double loss_scale)>;
+
+struct StepResult {
+  std::optional<double> loss;  // the closure's
+  bool success = false;        // false: the step was skipped, and only the loss scale changed
+  // These two are empty if the norm was not computed.
+  std::optional<float> grad_norm;  // before clipping, with the loss scale divided out
+  std::optional<int64_t> num_zeros;
+  float grad_scale = 1;  // what each gradient was multiplied by
+};
+
+}  // namespace optbench::optim

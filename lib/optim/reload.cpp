@@ -1,0 +1,70 @@
+#include "lib/optim/reload.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+#include "lib/optim/state_access.h"
+
+namespace optbench::optim {
+namespace {
+
+std::string_view without_wrappers(std::string_view name) {
+  constexpr std::string_view kWrapper = "module.";
+  while (name.starts_with(kWrapper)) name.remove_prefix(kWrapper.size());
+  return name;
+}
+
+// The key that equals the name, or else the only one that ends in it after a dot.
+ModelStateDict::const_iterator entry_for(const ModelStateDict& model, const Parameter& parameter) {
+  const std::string name(without_wrappers(parameter.name));
+  for (const std::string& key : {parameter.name, name}) {
+    if (const auto exact = model.find(key); exact != model.end()) return exact;
+  }
+  const std::string suffix = "." + name;
+  auto found = model.end();
+  for (auto entry = model.begin(); entry != model.end(); ++entry) {
+    if (!entry->first.ends_with(suffix)) continue;
+    if (found != model.end()) {
+      throw InputError(fmt::format("parameter {} matches both {} and {}", quote(parameter.name),
+                                   quote(found->first), quote(entry->first)));
+    }
+    found = entry;
+  }
+  if (found == model.end())
+    throw InputError(
+        fmt::format("the state dict has no weights for parameter {}", quote(parameter.name)));
+  return found;
+}
+
+}  // namespace
+
+void reload_from(Engine& engine, const ModelStateDict& model) {
+  std::vector<const ModelWeights*> sources;
+  std::set<std::string_view> used;
+  for (const ManagedTensor* tensor : engine.tensors) {
+    const auto& [key, weights] = *entry_for(model, tensor->parameter);
+    if (!used.insert(key).second)
+      throw InputError(fmt::format("two parameters match {}", quote(key)));
+    if (weights.shape != tensor->parameter.shape ||
+        std::ssize(weights.values) != tensor->work.length) {
+      throw InputError(fmt::format("{} has shape {} and {} values, but parameter {} has shape {}",
+                                   quote(key), to_text(weights.shape), weights.values.size(),
+                                   quote(tensor->parameter.name),
+                                   to_text(tensor->parameter.shape)));
+    }
+    sources.push_back(&weights);
+  }
+  for (size_t index = 0; index < sources.size(); ++index) {
+    ManagedTensor& tensor = *engine.tensors[index];
+    if (tensor.storage.has(Slot::master) && !tensor.storage.format(Slot::master).split) {
+      StateAccess(engine.backend(), tensor).write_master_alone(source_of(sources[index]->values));
+    } else {
+      tensor.pending_weights = sources[index]->values;
+    }
+  }
+}
+
+}  // namespace optbench::optim

@@ -1,0 +1,239 @@
+#include "lib/optim/saved_state.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+
+namespace optbench::optim {
+namespace {
+
+constexpr const char* kPendingWeights = "pending_weights/";
+constexpr int64_t kMaxCount = int64_t{1} << 53;
+
+std::byte* bytes_at(void* data) { return static_cast<std::byte*>(data); }
+
+std::string describe(const Storage& storage) {
+  std::vector<std::string> parts;
+  for (const Slot slot : kSlots) {
+    if (!storage.has(slot)) continue;
+    const SlotFormat& format = storage.format(slot);
+    std::string part =
+        fmt::format("{} {}", name_of(slot), format.split ? "remainder" : traits(format.dtype).name);
+    if (format.scaled)
+      part += format.block == kPerTensor ? " per tensor" : fmt::format(" per {}", format.block);
+    if (slot == Slot::param && storage.has_fp8_param())
+      part += fmt::format(" ({})", storage.fp8.describe());
+    parts.push_back(part);
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+// A parameter is saved if it has a master: it is then the optimizer's product, or part of its
+// state.
+void add_regions(const ManagedTensor& tensor, std::map<std::string, Region>& regions) {
+  const Parameter& parameter = tensor.parameter;
+  const auto key = [&](Slot slot, const char* part) {
+    return fmt::format("{}{}/{}", name_of(slot), part, parameter.name);
+  };
+  for (const Slot slot : kSlots) {
+    if (!tensor.storage.has(slot) || (slot == Slot::param && !tensor.storage.has(Slot::master)))
+      continue;
+    const SlotFormat& format = tensor.storage.format(slot);
+    const kernels::StateArray array = slot == Slot::param ? kernels::StateArray{parameter.data}
+                                                          : tensor.work.state[state_index(slot)];
+    regions[key(slot, "")] = {format.split ? "I16" : safetensors_name(format.dtype),
+                              parameter.shape, bytes_at(array.codes)};
+    if (format.scaled)
+      regions[key(slot, ".scales")] = {
+          "F32", {format.scale_count(tensor.work.length)}, bytes_at(array.scales)};
+  }
+  if (!tensor.cast) return;
+  const Fp8Recipe& recipe = tensor.storage.fp8;
+  regions[key(Slot::param, ".scales")] = {recipe.scaling == Fp8Scaling::mxfp8 ? "U8" : "F32",
+                                          recipe.scale_shape(parameter.shape),
+                                          bytes_at(parameter.fp8_scales)};
+  if (recipe.scaling == Fp8Scaling::delayed) {
+    regions[key(Slot::param, ".delayed")] = {
+        "F32", {1 + recipe.history_length}, bytes_at(tensor.cast->delayed_state)};
+  }
+}
+
+void require_count(std::string_view name, int64_t count) {
+  if (count < 0 || count > kMaxCount)
+    throw InputError(fmt::format("{} is {}, which is no count", name, count));
+}
+
+void require_same_groups(const Engine& engine, const Progress& saved) {
+  if (saved.seeds.size() != engine.members.size()) {
+    throw InputError(fmt::format("it is of a chain of {}, and this one has {}", saved.seeds.size(),
+                                 counted(std::ssize(engine.members), "member")));
+  }
+  if (saved.param_groups.size() != engine.groups.size()) {
+    throw InputError(fmt::format("it has {}, and the optimizer {}",
+                                 counted(std::ssize(saved.param_groups), "group"),
+                                 engine.groups.size()));
+  }
+  for (size_t index = 0; index < engine.groups.size(); ++index) {
+    validate(saved.param_groups[index]);
+    if (storage_of({}, saved.param_groups[index].values) !=
+        storage_of({}, engine.groups[index]->values)) {
+      throw InputError(
+          fmt::format("group {} has another algorithm, amsgrad or use of momentum", index));
+    }
+  }
+}
+
+void require_same_scaler(const Engine& engine, const Progress& saved) {
+  if (saved.grad_scaler.has_value() != engine.options.loss_scaling.dynamic) {
+    throw InputError(fmt::format("its loss scale is {}dynamic, unlike the optimizer's",
+                                 saved.grad_scaler ? "" : "not "));
+  }
+  if (!saved.grad_scaler) return;
+  validate(LossScaling{saved.grad_scaler->scale});
+  require_count("growth_tracker", saved.grad_scaler->growth_tracker);
+  require_count("hysteresis_tracker",
+                std::abs(std::max(saved.grad_scaler->hysteresis_tracker, -INT64_MAX)));
+}
+
+int64_t step_of(const Progress& saved, const std::string& name) {
+  const std::optional<int64_t> own = saved.tensors.at(name).step;
+  if (!own && !saved.common_step)
+    throw InputError(
+        fmt::format("parameter {} has no step, and there is no common_step", quote(name)));
+  if (own && saved.common_step && own != saved.common_step)
+    throw InputError(fmt::format("the step of {} is not the common_step", quote(name)));
+  const int64_t step = own.value_or(saved.common_step.value_or(0));
+  require_count("a parameter's step", step);
+  return step;
+}
+
+void require_same_tensors(const Engine& engine, const Progress& saved) {
+  const Progress own = progress_of(engine);
+  for (const auto& [name, tensor] : own.tensors) {
+    const auto found = saved.tensors.find(name);
+    if (found == saved.tensors.end())
+      throw InputError(fmt::format("it lacks parameter {}", quote(name)));
+    if (found->second.formats != tensor.formats) {
+      throw InputError(fmt::format("parameter {} was saved as {}, and is now {}", quote(name),
+                                   quote(found->second.formats), quote(tensor.formats)));
+    }
+    if (found->second.group != tensor.group)
+      throw InputError(fmt::format("parameter {} was in group {}, and is now in {}", quote(name),
+                                   found->second.group, tensor.group));
+    step_of(saved, name);
+  }
+  for (const auto& entry : saved.tensors) {
+    if (!own.tensors.contains(entry.first))
+      throw InputError(fmt::format("the optimizer lacks its parameter {}", quote(entry.first)));
+  }
+}
+
+void require_same_arrays(const std::map<std::string, Region>& regions, const SavedArrays& arrays) {
+  for (const auto& [name, region] : regions) {
+    const auto found = arrays.headers.find(name);
+    if (found == arrays.headers.end())
+      throw InputError(fmt::format("it lacks array {}", quote(name)));
+    const StoredTensor& saved = found->second;
+    if (saved.dtype != region.dtype || saved.shape != region.shape ||
+        saved.bytes != region.bytes()) {
+      throw InputError(fmt::format("array {} is {} {} in {} bytes, and should be {} {}",
+                                   quote(name), to_text(saved.shape), printable(saved.dtype),
+                                   saved.bytes, to_text(region.shape), region.dtype));
+    }
+  }
+  for (const auto& entry : arrays.headers) {
+    if (!regions.contains(entry.first))
+      throw InputError(fmt::format("array {} belongs to no parameter", quote(entry.first)));
+  }
+}
+
+}  // namespace
+
+void Region::read(backend::Backend& backend, size_t offset, std::span<std::byte> into) const {
+  if (on_host) {
+    std::copy_n(data + offset, into.size(), into.begin());
+  } else {
+    backend.download(data + offset, into.size(), into.data());
+  }
+}
+
+void for_each_piece(size_t bytes, const std::function<void(size_t, std::span<std::byte>)>& visit) {
+  std::vector<std::byte> buffer(std::min<size_t>(bytes, 1 << 20));
+  for (size_t offset = 0; offset < bytes; offset += buffer.size()) {
+    visit(offset, std::span(buffer).first(std::min(buffer.size(), bytes - offset)));
+  }
+}
+
+std::map<std::string, Region> regions_of(const Engine& engine) {
+  std::map<std::string, Region> regions;
+  for (ManagedTensor* tensor : engine.tensors) {
+    add_regions(*tensor, regions);
+    if (tensor->pending_weights.empty()) continue;
+    regions[kPendingWeights + tensor->parameter.name] = {
+        "F32", tensor->parameter.shape, bytes_at(tensor->pending_weights.data()), true};
+  }
+  return regions;
+}
+
+Progress progress_of(const Engine& engine) {
+  Progress progress;
+  for (const ParamGroup* group : engine.groups) progress.param_groups.push_back(*group);
+  for (const std::shared_ptr<Member>& member : engine.members)
+    progress.seeds.push_back(member->seed);
+  const int64_t first_step = engine.tensors.empty() ? 0 : engine.tensors.front()->steps;
+  if (first_step > 0) progress.common_step = first_step;
+  for (size_t index = 0; index < engine.tensors.size(); ++index) {
+    const ManagedTensor& tensor = *engine.tensors[index];
+    progress.tensors[tensor.parameter.name] = {engine.group_of[index], describe(tensor.storage),
+                                               tensor.steps};
+    if (tensor.steps != first_step) progress.common_step.reset();
+  }
+  progress.applied_steps = engine.applied_steps;
+  if (engine.options.loss_scaling.dynamic) progress.grad_scaler = engine.scaler;
+  return progress;
+}
+
+void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays) {
+  require_same_groups(engine, progress);
+  require_same_scaler(engine, progress);
+  require_same_tensors(engine, progress);
+  require_count("applied_steps", progress.applied_steps);
+  std::map<std::string, Region> regions;
+  std::vector<std::vector<float>> pending(engine.tensors.size());
+  for (size_t index = 0; index < engine.tensors.size(); ++index) {
+    const ManagedTensor& tensor = *engine.tensors[index];
+    add_regions(tensor, regions);
+    const std::string name = kPendingWeights + tensor.parameter.name;
+    if (!arrays.headers.contains(name)) continue;
+    pending[index].resize(static_cast<size_t>(tensor.work.length));
+    regions[name] = {"F32", tensor.parameter.shape, bytes_at(pending[index].data()), true};
+  }
+  require_same_arrays(regions, arrays);
+
+  for (const auto& entry : regions) {
+    const Region& region = entry.second;
+    for_each_piece(region.bytes(), [&](size_t offset, std::span<std::byte> piece) {
+      arrays.read(entry.first, offset,
+                  region.on_host ? std::span(region.data + offset, piece.size()) : piece);
+      if (!region.on_host)
+        engine.backend().upload(piece.data(), piece.size(), region.data + offset);
+    });
+  }
+  for (size_t index = 0; index < engine.tensors.size(); ++index) {
+    engine.tensors[index]->steps = step_of(progress, engine.tensors[index]->parameter.name);
+    engine.tensors[index]->pending_weights = std::move(pending[index]);
+  }
+  for (size_t index = 0; index < engine.groups.size(); ++index)
+    *engine.groups[index] = progress.param_groups[index];
+  for (size_t index = 0; index < engine.members.size(); ++index)
+    engine.members[index]->seed = progress.seeds[index];
+  engine.applied_steps = progress.applied_steps;
+  engine.scaler = progress.grad_scaler.value_or(engine.scaler);
+}
+
+}  // namespace optbench::optim

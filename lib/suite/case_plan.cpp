@@ -1,0 +1,219 @@
+#include "lib/suite/case_plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+#include "lib/reference/grouping.h"
+
+namespace optbench::suite {
+namespace {
+
+using workload::Model;
+using workload::TensorSpec;
+
+// Past this, a second optimizer and a checkpoint file are too much to spend unasked.
+constexpr int64_t kMostElementsToResume = 1 << 24;
+
+std::vector<Cycle> cycles_of(const ScheduleRequest& request, int64_t steps) {
+  const size_t count = request.cycle_lengths.size();
+  const auto at = [&](const std::vector<double>& list, size_t index) {
+    if (list.size() != 1 && list.size() != count)
+      throw InputError("each list of a lambda schedule needs one value, or one for each cycle");
+    return list[list.size() == 1 ? 0 : index];
+  };
+  std::vector<Cycle> cycles;
+  double total = 0;
+  for (size_t index = 0; index < count; ++index) {
+    total += request.cycle_lengths[index];
+    cycles.push_back({static_cast<int64_t>(request.cycle_lengths[index]),
+                      static_cast<int64_t>(at(request.cycle_warm_ups, index)),
+                      at(request.cycle_starts, index), at(request.cycle_maxima, index),
+                      at(request.cycle_minima, index)});
+  }
+  if (total < static_cast<double>(steps - 1))
+    throw InputError("the cycles end before the run does");
+  return cycles;
+}
+
+Schedule schedule_of(const CaseConfig& config, int64_t steps) {
+  const ScheduleRequest& request = config.schedule;
+  Schedule schedule = request.schedule;
+  if (schedule.decay_steps == 0) schedule.decay_steps = steps;
+  if (schedule.wsd_steps == 0) schedule.wsd_steps = ceil_div(schedule.decay_steps, 5);
+  if (request.warmup_fraction) {
+    if (schedule.warmup_steps > 0)
+      throw InputError("give --lr-warmup-iters or --lr-warmup-fraction, not both");
+    schedule.warmup_steps =
+        std::llround(*request.warmup_fraction * static_cast<double>(schedule.decay_steps));
+  }
+  if (schedule.is_cyclic()) schedule.cycles = cycles_of(request, steps);
+  if (request.start_weight_decay || request.end_weight_decay) {
+    const double usual = config.hyperparameters.weight_decay;
+    schedule.weight_decay = {request.weight_decay_style, request.start_weight_decay.value_or(usual),
+                             request.end_weight_decay.value_or(usual), steps};
+  }
+  validate(schedule);
+  return schedule;
+}
+
+TensorCondition condition_of(const Patterns& patterns) {
+  if (patterns.empty()) return nullptr;
+  return [patterns](const std::string& name, const Shape& /*shape*/) {
+    return matches_any(patterns, name);
+  };
+}
+
+subject::LibrarySetup library_setup(const CaseConfig& config, const subject::Recipe& recipe) {
+  subject::LibrarySetup setup;
+  setup.members = {{config.hyperparameters, config.min_lr}};
+  if (!config.sgd_params.empty())
+    setup.members.emplace_back(setup.members.front()).values.algorithm = Algorithm::sgd;
+  setup.rules = config.rules;
+  setup.rules.no_weight_decay_cond = condition_of(config.no_weight_decay_cond);
+  setup.rules.scale_lr_cond = condition_of(config.scale_lr_cond);
+  setup.options = {.formats = config.precision.state,
+                   .step = {.max_grad_norm = recipe.max_norm,
+                            .loss_scaling = recipe.loss_scaling,
+                            .schedule = recipe.schedule},
+                   .fp8 = config.precision.fp8,
+                   .seed = config.seed};
+  setup.view_offset = config.view_offset;
+  setup.set_to_none = config.set_to_none;
+  setup.resumes_from_file = config.checkpoint != CheckpointKind::state_dict;
+  return setup;
+}
+
+subject::Recipe recipe_of(const CaseConfig& config, const Model& model, int64_t steps) {
+  subject::Recipe recipe;
+  recipe.max_norm = config.clip_grad;
+  recipe.loss_scaling = config.loss_scaling;
+  if (recipe.loss_scaling.dynamic) recipe.loss_scaling.scale = config.initial_loss_scale;
+  validate(recipe.loss_scaling);
+  recipe.schedule = schedule_of(config, steps);
+  recipe.keeps_gradients = !config.set_to_none;
+  recipe.reload = config.reload;
+  const bool affordable =
+      config.checkpoint != CheckpointKind::automatic || model.elements() <= kMostElementsToResume;
+  recipe.resumes = config.checks.names.contains("resume") &&
+                   config.checkpoint != CheckpointKind::none && affordable;
+  recipe.low_memory = config.low_memory;
+  return recipe;
+}
+
+class Planner {
+ public:
+  Planner(const CaseConfig& config, const Model& model, int64_t steps)
+      : config_(config), model_(model) {
+    plan_.recipe = recipe_of(config, model, steps);
+    plan_.library = library_setup(config, plan_.recipe);
+  }
+
+  CasePlan plan() && {
+    for (const TensorSpec& tensor : model_.tensors) add(tensor);
+    const auto is_trained = [](const subject::TensorRecord& tensor) {
+      return !tensor.frozen && element_count(tensor.shape) > 0;
+    };
+    if (std::none_of(plan_.tensors.begin(), plan_.tensors.end(), is_trained))
+      throw InputError("every tensor is frozen");
+    warn_of_idle_rules();
+    return std::move(plan_);
+  }
+
+ private:
+  void add(const TensorSpec& tensor) {
+    subject::TensorRole role{tensor.flattened ? Shape{1, tensor.shape[0]} : tensor.shape,
+                             tensor.is_embedding_or_output(),
+                             matches_any(config_.sgd_params, tensor.name) ? 1U : 0U};
+    subject::TensorRecord record{tensor.name, tensor.shape, {}};
+    record.frozen = matches_any(config_.frozen_params, tensor.name);
+    if (record.frozen) {
+      record.storage.slots[Slot::param] = SlotFormat{.dtype = config_.precision.param};
+    } else {
+      const ParamGroup group =
+          reference::settings_for(tensor.name, role.shape, role.is_embedding_or_output,
+                                  plan_.library.members[role.member], plan_.library.rules);
+      validate(group);
+      Precision precision = config_.precision;
+      // As in Transformer Engine, only the linear layers' weights.
+      if (config_.fp8_param_gather && role.shape.size() == 2 && !role.is_embedding_or_output)
+        precision.param = DType::fp8;
+      record.storage = storage_of(precision, group.values);
+      record.group =
+          index_of(group, config_.rules.split_by_dtype_and_mesh ? precision.param : DType::fp32);
+    }
+    plan_.recipe.intermittent.push_back(matches_any(config_.missing_grads, tensor.name));
+    plan_.library.roles.push_back(std::move(role));
+    plan_.tensors.push_back(std::move(record));
+  }
+
+  size_t index_of(const ParamGroup& group, DType dtype) {
+    std::vector<ParamGroup>& groups = plan_.recipe.groups;
+    for (size_t index = 0; index < groups.size(); ++index) {
+      if (groups[index] == group && dtypes_[index] == dtype) return index;
+    }
+    dtypes_.push_back(dtype);
+    groups.push_back(group);
+    return groups.size() - 1;
+  }
+
+  template <class Picks>
+  void warn_unless_any(std::string warning, bool among_frozen, Picks picks) {
+    for (size_t index = 0; index < plan_.tensors.size(); ++index) {
+      if (plan_.tensors[index].frozen == among_frozen && picks(index)) return;
+    }
+    plan_.warnings.push_back(std::move(warning));
+  }
+
+  void warn_of_idle_rules() {
+    for (const auto& [flag, patterns] : {std::pair{"--sgd-params", &config_.sgd_params},
+                                         {"--no-weight-decay-cond", &config_.no_weight_decay_cond},
+                                         {"--scale-lr-cond", &config_.scale_lr_cond},
+                                         {"--missing-grads", &config_.missing_grads},
+                                         {"--frozen-params", &config_.frozen_params}}) {
+      for (const NamePattern& pattern : *patterns) {
+        warn_unless_any(fmt::format("{} {} matches no tensor", flag, quote(pattern.text())),
+                        patterns == &config_.frozen_params,
+                        [&](size_t index) { return pattern.matches(plan_.tensors[index].name); });
+      }
+    }
+    Patterns earlier;
+    for (const LrOverride& rule : config_.rules.lr_overrides) {
+      warn_unless_any(fmt::format("--lr-overrides {} matches no tensor that an earlier one left",
+                                  quote(rule.pattern.text())),
+                      false, [&](size_t index) {
+                        return rule.pattern.matches(plan_.tensors[index].name) &&
+                               !matches_any(earlier, plan_.tensors[index].name);
+                      });
+      earlier.push_back(rule.pattern);
+    }
+    if (config_.rules.decoupled_lr) {
+      warn_unless_any("--decoupled-lr applies to no embedding or output weight", false,
+                      [&](size_t index) {
+                        return plan_.library.roles[index].is_embedding_or_output &&
+                               !matches_any(earlier, plan_.tensors[index].name);
+                      });
+    }
+    if (config_.fp8_param_gather) {
+      warn_unless_any(
+          "--fp8-param-gather applies to no tensor: it takes matrices other than embeddings", false,
+          [&](size_t index) { return plan_.tensors[index].storage.has_fp8_param(); });
+    }
+  }
+
+  const CaseConfig& config_;
+  const Model& model_;
+  CasePlan plan_;
+  std::vector<DType> dtypes_;  // of each group
+};
+
+}  // namespace
+
+CasePlan plan_case(const CaseConfig& config, const Model& model, int64_t steps) {
+  return Planner(config, model, steps).plan();
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "lib/verify/check.h"
+
+namespace optbench::verify {
+
+// `resume`: a fresh optimizer that loaded a checkpoint goes on exactly as the one that saved it.
+std::unique_ptr<Check> make_resume_check();
+
+}  // namespace optbench::verify

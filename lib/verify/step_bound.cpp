@@ -1,0 +1,212 @@
+#include "lib/verify/step_bound.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "lib/core/vectorised.h"
+#include "lib/reference/rounding.h"
+
+namespace optbench::verify {
+namespace {
+
+constexpr double kFp32Roundoff = 0x1p-24;
+constexpr double kFlushedToZero = 0x1p-126;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// What fast math may add to a correctly rounded result: division is good to 2 ulps, and a square
+// root, as a reciprocal root and a multiplication, to as much.
+constexpr double kFastMath = 3 * kFp32Roundoff;
+
+// No path through the formula has more roundings than this, so n of them compound to at most
+// n * u / (1 - kLongestChain * u).
+constexpr double kLongestChain = 16;
+
+double unit_roundoff(DType dtype) { return std::ldexp(1.0, -traits(dtype).mantissa_bits - 1); }
+
+double as_fp32(double value) { return static_cast<double>(static_cast<float>(value)); }
+
+// The relative error of 1 - beta^t when beta is first rounded to fp32 and the power is taken in
+// fp32: by a running product (t roundings) or by powf (4 ulps).
+double correction_error(double beta, int64_t step) {
+  const double power = reference::integer_power(beta, step);
+  const double from_rounded = reference::integer_power(as_fp32(beta), step);
+  const double roundings = std::max(static_cast<double>(step), 8.0) * kFp32Roundoff;
+  const double error =
+      std::fabs(power - from_rounded) + from_rounded * std::expm1(std::min(roundings, 1.0));
+  const double relative = error / (1 - power);
+  return relative < 1 ? relative / (1 - relative) : kInfinity;
+}
+
+struct AverageTerms {
+  double old_value;
+  double new_value;
+};
+
+// For beta * x + (1 - beta) * y: each product has its constant's rounding and its own; as a lerp,
+// both operands share the weight's, the difference's and the product's. A beta that was rounded to
+// fp32 shifts both weights.
+AverageTerms average_terms(double beta, double rounding) {
+  const double shift = std::fabs(beta - as_fp32(beta));
+  return {rounding * std::max(2 * beta, 3 * (1 - beta)) + shift, rounding * 3 * (1 - beta) + shift};
+}
+
+// Of the gradient after scaling and coupled decay, whose magnitude is `g`.
+double gradient_error(const reference::GradientRule<double>& rule, const StepBound::Terms& t,
+                      double grad, double old_p, double g) {
+  const double s = std::fabs(rule.s);
+  const double coupled_error = t.rounding * (2 * rule.wd * old_p + g) + t.underflow * (2 + rule.wd);
+  return t.scaling * std::fabs(grad) * s + t.underflow * (1 + s) +
+         (rule.coupled * rule.wd > 0 ? coupled_error : 0);
+}
+
+OPTBENCH_VECTORISED void estimate_all(const reference::Sgd<double> sgd, const StepBound::Terms t,
+                                      const TileInputs in, TileEstimates* __restrict out) {
+  const double u = t.rounding;
+  const double tiny = t.underflow;
+  for (size_t i = 0; i < in.grad.size(); ++i) {
+    const reference::Sgd<double>::Result next = sgd(in.grad[i], in.weight[i], in.first[i]);
+    const double g = std::fabs(next.g);
+    const double old = std::fabs(in.first[i]);
+    const double buffer = std::fabs(next.buffer);
+    const double direction = std::fabs(next.direction);
+    const double g_error = gradient_error(sgd.gradient, t, in.grad[i], std::fabs(in.weight[i]), g);
+    const double averaged_error =
+        t.old_m * old + t.new_g * g + u * buffer + sgd.w * g_error + 4 * tiny;
+    const double buffer_error = sgd.remembers > 0 ? averaged_error : g_error;
+    const double ahead_error =
+        g_error + sgd.mu * (buffer_error + 2 * u * buffer) + u * direction + 2 * tiny;
+    const double direction_error = sgd.nesterov > 0 ? ahead_error : buffer_error;
+    out->weight.value[i] = next.p;
+    out->weight.bound[i] =
+        sgd.lr * (direction_error + 2 * u * direction) + u * std::fabs(next.p) + 3 * tiny;
+    out->first.value[i] = next.buffer;
+    out->first.bound[i] = buffer_error;
+    out->first_peak[i] = 2 * (g + g_error) + old;
+    out->second_peak[i] = 0;
+  }
+}
+
+OPTBENCH_VECTORISED void estimate_all(const reference::Adam<double> adam, const StepBound::Terms t,
+                                      const TileInputs in, TileEstimates* __restrict out) {
+  const double u = t.rounding;
+  const double tiny = t.underflow;
+  const double least_eps = std::max(adam.eps * (1 - 4 * u) - tiny, 0.0);
+  const float* p = in.weight;
+  const float* m = in.first;
+  const float* v = in.second;
+  for (size_t i = 0; i < in.grad.size(); ++i) {
+    const reference::Adam<double>::Result next =
+        adam(in.grad[i], p[i], m[i], v[i], in.second_max[i]);
+    const double old_p = std::fabs(p[i]);
+    const double g = std::fabs(next.g);
+    const double g_error = gradient_error(adam.gradient, t, in.grad[i], old_p, g);
+    const double square_error = g_error * (2 * g + g_error) + u * g * g + tiny;
+    const double m_error = t.old_m * std::fabs(m[i]) + t.new_g * g + u * std::fabs(next.m) +
+                           adam.w1 * g_error + 4 * tiny;
+    const double v_error = t.old_v * std::fabs(v[i]) + t.new_g_squared * g * g + u * next.v +
+                           adam.w2 * square_error + 4 * tiny;
+
+    // A maximum is no further off than its operands.
+    // The root is concave, so it moves further down than up; near zero, sqrt(e) <= root + gap.
+    const double gap = std::sqrt(std::fabs(next.v_used - v_error));
+    const double root_error = next.root - std::copysign(gap, next.v_used - v_error);
+    const double d_error = adam.c * (root_error + (next.root + root_error) * t.denominator) +
+                           u * (3 * adam.eps + next.d) + 3 * tiny;
+    const double least_d = std::max(next.d - d_error, least_eps);
+    const double ratio = std::fabs(next.ratio);
+    const double update_error =
+        (adam.a * (m_error + ratio * d_error) + tiny * (1 + adam.a)) / least_d;
+
+    const double decayed = p[i] - adam.k * p[i];
+    const double decay_error = t.decay * old_p + tiny * (4 + adam.a);
+    out->weight.value[i] = next.p;
+    out->weight.bound[i] = update_error + (adam.a * ratio + update_error) * t.update + decay_error +
+                           u * std::fabs(next.p);
+    out->decayed_weight.value[i] = decayed;
+    out->decayed_weight.bound[i] = decay_error + u * std::fabs(decayed);
+    out->first.value[i] = next.m;
+    out->first.bound[i] = m_error;
+    out->second.value[i] = next.v;
+    out->second.bound[i] = v_error;
+    out->second_max.value[i] = next.v_used;
+    out->second_max.bound[i] = v_error;
+    out->first_peak[i] = g + g_error + std::fabs(m[i]);
+    out->second_peak[i] = std::max(g * g + square_error, next.v_used + v_error);
+  }
+}
+
+struct Spacing {
+  bool scaled;      // a scale moves the binades, so only the worst place in one can be assumed
+  double least;     // the smallest normal magnitude
+  double share;     // of a magnitude's binade that rounding can take
+  double relative;  // from multiplying by scales in fp32
+};
+
+OPTBENCH_VECTORISED void widen_all(const Spacing spacing, const double* __restrict value,
+                                   std::span<double> bound) {
+  for (size_t i = 0; i < bound.size(); ++i) {
+    const double magnitude = std::fabs(value[i]) + bound[i];
+    const double binade = spacing.scaled ? magnitude : reference::binade(magnitude);
+    bound[i] += std::max(binade, spacing.least) * spacing.share + magnitude * spacing.relative +
+                kFlushedToZero;
+  }
+}
+
+}  // namespace
+
+StepBound::StepBound(const reference::Update& update, DType math)
+    : is_adam_(update.values.algorithm == Algorithm::adam), adam_(update), sgd_(update) {
+  const Hyperparameters& values = update.values;
+  const double u = unit_roundoff(math) / (1 - kLongestChain * unit_roundoff(math));
+  const AverageTerms sgd_terms{
+      2 * u * sgd_.mu, 2 * u * sgd_.w + std::fabs(values.dampening - as_fp32(values.dampening))};
+  const AverageTerms first = is_adam_ ? average_terms(values.beta1, u) : sgd_terms;
+  const AverageTerms second = average_terms(values.beta2, u);
+  const auto correction = [&](double beta) {
+    return values.bias_correction ? correction_error(beta, update.t) : 0;
+  };
+  const double k = adam_.k;
+  terms_ = {.rounding = u,
+            .underflow = math == DType::fp16 ? 0x1p-25 : kFlushedToZero,
+            .scaling = update.gradient_scale == 1 ? 0 : 3 * u,
+            .old_m = first.old_value,
+            .new_g = first.new_value,
+            .old_v = second.old_value,
+            .new_g_squared = second.new_value,
+            .denominator = 5 * u + 2 * kFastMath + correction(values.beta2) / 2,
+            .update = 7 * u + 2 * kFastMath + correction(values.beta1),
+            .decay = k == 0 ? 0 : u + std::min(u, k) + 4 * u * k};
+}
+
+void StepBound::estimate(const TileInputs& inputs, TileEstimates& out) const {
+  if (is_adam_) return estimate_all(adam_, terms_, inputs, &out);
+  estimate_all(sgd_, terms_, inputs, &out);
+}
+
+double StepBound::decay_in_weight() const {
+  return is_adam_ ? adam_.k : sgd_.lr * decay_in_first();
+}
+
+double StepBound::decay_in_first() const {
+  return adam_.gradient.coupled * adam_.gradient.wd * (is_adam_ ? adam_.w1 : sgd_.w);
+}
+
+void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t begin, size_t end,
+                       Estimates& estimates) {
+  const bool stochastic = format.rounding == Rounding::stochastic;
+  if (format.lossless() || (format.dtype == math && !format.scaled && !stochastic)) return;
+  const double u = unit_roundoff(format.dtype);
+  Spacing spacing{format.scaled, std::ldexp(1.0, traits(format.dtype).min_exponent),
+                  stochastic ? 2 * u : u, 0};
+  if (format.scaled) {
+    // The largest value lost at most 2u when it was stored; 4u also covers the scale's roundings.
+    const double scale = amax / (reference::scaled_range(format.dtype) * (1 - 4 * u));
+    spacing.least *= std::max(scale, kFlushedToZero);
+    spacing.relative = 5 * kFp32Roundoff;
+  }
+  widen_all(spacing, estimates.value.data() + begin,
+            std::span(estimates.bound).subspan(begin, end - begin));
+}
+
+}  // namespace optbench::verify

@@ -1,0 +1,82 @@
+// How far an honest step may be from the FP64 step from the same state, element by element.
+// docs/checks.md derives each term.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include "lib/core/precision.h"
+#include "lib/reference/update_rules.h"
+
+namespace optbench::verify {
+
+// A whole number of blocks of any size.
+inline constexpr size_t kTileLength = 256;
+
+struct Estimates {
+  std::array<double, kTileLength> value;
+  std::array<double, kTileLength> bound;  // NaN or infinite where there is none
+};
+
+struct TileEstimates {
+  Estimates weight;
+  Estimates first;  // exp_avg, or the momentum buffer
+  Estimates second;
+  Estimates second_max;
+  // The weight if the second moment overflows, which leaves only the decay.
+  Estimates decayed_weight;
+  // The largest magnitudes that an implementation may form on the way to each moment.
+  std::array<double, kTileLength> first_peak;
+  std::array<double, kTileLength> second_peak;
+};
+
+// At most kTileLength elements of each. A moment that the rule lacks is zeros.
+struct TileInputs {
+  std::span<const float> grad;
+  const float* weight;
+  const float* first;
+  const float* second;
+  const float* second_max;
+};
+
+class StepBound {
+ public:
+  // `math` is what each operation rounds to.
+  StepBound(const reference::Update& update, DType math);
+
+  // The bounds leave out the rounding to a storage format.
+  void estimate(const TileInputs& inputs, TileEstimates& out) const;
+
+  // What the decay adds to the weight and to the first moment, as a share of the weight.
+  double decay_in_weight() const;
+  double decay_in_first() const;
+  // What an implementation may multiply the second moment by before it takes the root.
+  double second_correction() const { return is_adam_ ? adam_.c * adam_.c : 0; }
+
+  struct Terms {
+    double rounding;   // of one operation, relative
+    double underflow;  // of one operation, absolute
+    double scaling;    // of grad * s, relative
+    double old_m;      // what |m| before the step adds to the error of m
+    double new_g;      // what |g| adds
+    double old_v;
+    double new_g_squared;
+    double denominator;  // of sqrt(v) * c, relative, beyond that of v
+    double update;       // of a * m / d, relative, beyond those of m and d
+    double decay;        // what |p| adds when the decay is decoupled
+  };
+
+ private:
+  bool is_adam_;
+  reference::Adam<double> adam_;
+  reference::Sgd<double> sgd_;
+  Terms terms_{};
+};
+
+// Widens each bound by the rounding to `format`. `amax` is the largest stored magnitude under the
+// same scale.
+void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t begin, size_t end,
+                       Estimates& estimates);
+
+}  // namespace optbench::verify
