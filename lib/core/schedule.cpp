@@ -36,6 +36,14 @@ void validate(const WeightDecayRamp& ramp) {
 
 }  // namespace
 
+void validate(const ParamGroup& group, const Schedule& schedule) {
+  validate(group);
+  if (schedule.warmup_steps > 0 && schedule.warmup_init > group.values.lr) {
+    throw InputError(fmt::format("the warm-up's initial lr ({}) must not exceed a group's lr ({})",
+                                 schedule.warmup_init, group.values.lr));
+  }
+}
+
 void validate(const Schedule& schedule) {
   require_non_negative("the warm-up's initial lr", schedule.warmup_init);
   require_non_negative("the number of warm-up steps", static_cast<double>(schedule.warmup_steps));

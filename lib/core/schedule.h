@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "lib/core/hyperparameters.h"
+
 namespace optbench {
 
 enum class LrStyle : uint8_t {
@@ -52,5 +54,7 @@ struct Schedule {
 
 // Throws InputError, naming the field.
 void validate(const Schedule& schedule);
+// The group, and that the schedule suits it.
+void validate(const ParamGroup& group, const Schedule& schedule);
 
 }  // namespace optbench

@@ -51,7 +51,7 @@ std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
   auto member = std::make_shared<Member>();
   member->state = lay_out_state(*backend, parameters, groups, options.formats, options.fp8);
   for (const ManagedTensor& tensor : member->state.tensors)
-    StateAccess(*backend, tensor).copy_param_to_master();
+    StateAccess(*backend, tensor).adopt_param();
   member->backend = std::move(backend);
   member->groups_as_built = groups;
   member->groups = std::move(groups);
@@ -75,7 +75,8 @@ Engine::Engine(std::vector<std::shared_ptr<Member>> all_members, StepOptions ste
     for (ManagedTensor& tensor : member->state.tensors) {
       if (tensor.cast)
         casts.emplace_back(*tensor.cast).tensor = static_cast<uint32_t>(tensors.size());
-      work.push_back(tensor.work);
+      // Numbered over the whole chain, so that members do not share their random streams.
+      work.emplace_back(tensor.work).id = tensor.parameter.id.value_or(tensors.size());
       tensors.push_back(&tensor);
       group_of.push_back(groups.size() + tensor.parameter.group);
     }
@@ -116,7 +117,7 @@ void Engine::prepare_groups() {
   for (const std::shared_ptr<Member>& member : members) {
     for (size_t own = 0; own < member->groups.size(); ++own) {
       const ParamGroup& group = member->groups[own];
-      validate(group);
+      validate(group, options.schedule);
       if (storage_of({}, group.values) != storage_of({}, member->groups_as_built[own].values)) {
         throw InputError(
             "a group's algorithm, its amsgrad and whether it has momentum cannot change");
@@ -147,6 +148,8 @@ void Engine::launch(std::optional<double> loss) {
   prepare_inputs();
   last_step = {};
   last_step.loss = loss;
+  last_step.parameters_with_gradients = std::count_if(
+      inputs_.begin(), inputs_.end(), [](const auto& input) { return input.grad != nullptr; });
   const auto is_pending = [](const ManagedTensor* tensor) {
     return !tensor->pending_weights.empty();
   };
@@ -159,7 +162,14 @@ void Engine::launch(std::optional<double> loss) {
 
 void Engine::launch_plan() {
   plan_->launch(inputs_, rules_, {options.max_grad_norm, scaler.scale, measures_norm()});
-  for (const std::shared_ptr<Member>& member : members) member->stepping = this;
+  const Schedule& schedule = options.schedule;
+  const bool has_progress = options.loss_scaling.dynamic || options.lr_function ||
+                            schedule.style != LrStyle::constant || schedule.warmup_steps > 0 ||
+                            schedule.weight_decay;
+  for (const std::shared_ptr<Member>& member : members) {
+    member->stepping = this;
+    member->progress_owner = has_progress ? identity_ : nullptr;
+  }
 }
 
 // The weights go into the parameter for the update to read, and a skipped step takes them back.
@@ -178,6 +188,17 @@ void Engine::launch_with_pending_weights() {
       tensor->pending_weights = std::vector<float>();
     } else {
       StateAccess(backend(), *tensor).write(Slot::param, source_of(model));
+    }
+  }
+}
+
+void Engine::require_saveable() const {
+  for (const ParamGroup* group : groups) validate(*group);
+  for (const std::shared_ptr<Member>& member : members) {
+    if (member->progress_owner && member->progress_owner != identity_) {
+      throw InputError(
+          "the last step was another optimizer's, such as a chain's, and it holds the schedule's "
+          "position and the loss scale; save that one");
     }
   }
 }

@@ -20,6 +20,8 @@ struct Member {
   StateLayout state;
   uint64_t seed = 0;
   Engine* stepping = nullptr;  // whose step on this member is yet to be settled
+  // Stands for the engine that last stepped it, if that one has a schedule or a dynamic loss scale.
+  std::shared_ptr<const int> progress_owner;
 };
 
 std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
@@ -38,6 +40,8 @@ class Engine {
   void launch(std::optional<double> loss);
   // Waits for any step on any member, and books its outcome.
   void settle();
+  // Throws InputError if what it would save could not be loaded, or could not go on as it would.
+  void require_saveable() const;
 
   // The members' tensors and groups, end to end.
   std::vector<std::shared_ptr<Member>> members;
@@ -65,6 +69,7 @@ class Engine {
   void launch_plan();
   void book_outcome();
 
+  std::shared_ptr<const int> identity_ = std::make_shared<int>();
   std::unique_ptr<backend::StepPlan> plan_;
   std::vector<GroupStep> group_steps_;
   std::vector<kernels::TensorInput> inputs_;

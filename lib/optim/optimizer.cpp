@@ -175,7 +175,7 @@ void Optimizer::write_state(size_t parameter, Slot slot, std::span<const float> 
 void Optimizer::reload_model_params() {
   const IeeeMode ieee;
   for (ManagedTensor* tensor : engine_->tensors) {
-    StateAccess(engine_->backend(), *tensor).copy_param_to_master();
+    StateAccess(engine_->backend(), *tensor).adopt_param();
     tensor->pending_weights = std::vector<float>();
   }
 }
@@ -186,6 +186,7 @@ void Optimizer::reload_model_params(const ModelStateDict& model) {
 }
 
 StateDict Optimizer::state_dict() const {
+  engine_->require_saveable();
   StateDict state{progress_of(settled()), {}};
   for (const auto& [name, region] : regions_of(*engine_)) {
     RawArray& array =
@@ -210,6 +211,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
 }
 
 void Optimizer::save_parameter_state(const std::filesystem::path& path) const {
+  engine_->require_saveable();
   save_checkpoint(settled(), path);
 }
 void Optimizer::load_parameter_state(const std::filesystem::path& path) {

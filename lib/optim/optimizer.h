@@ -31,8 +31,7 @@ class Optimizer {
 
   // Steps the members as one, under one norm, loss scale and schedule. Its parameters, groups and
   // state are theirs, end to end, and not copies. It stays valid after they are destroyed.
-  static Optimizer chain(const std::vector<const Optimizer*>& members,
-                         const StepOptions& options = {});
+  static Optimizer chain(const std::vector<const Optimizer*>& members, const StepOptions& options);
 
   // Runs the closure, if there is one, and updates each parameter that has a gradient.
   StepResult step(const Closure& closure = nullptr);

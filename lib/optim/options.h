@@ -38,7 +38,8 @@ struct StepResult {
   // These two are empty if the norm was not computed.
   std::optional<float> grad_norm;  // before clipping, with the loss scale divided out
   std::optional<int64_t> num_zeros;
-  float grad_scale = 1;  // what each gradient was multiplied by
+  int64_t parameters_with_gradients = 0;  // 0 after zero_grad() with no set_gradient
+  float grad_scale = 1;                   // what each gradient was multiplied by
 };
 
 }  // namespace optbench::optim

@@ -60,7 +60,7 @@ void reload_from(Engine& engine, const ModelStateDict& model) {
   for (size_t index = 0; index < sources.size(); ++index) {
     ManagedTensor& tensor = *engine.tensors[index];
     if (tensor.storage.has(Slot::master) && !tensor.storage.format(Slot::master).split) {
-      StateAccess(engine.backend(), tensor).write_master_alone(source_of(sources[index]->values));
+      StateAccess(engine.backend(), tensor).adopt_master(source_of(sources[index]->values));
     } else {
       tensor.pending_weights = sources[index]->values;
     }

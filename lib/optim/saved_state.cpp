@@ -232,6 +232,7 @@ void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays
     *engine.groups[index] = progress.param_groups[index];
   for (size_t index = 0; index < engine.members.size(); ++index)
     engine.members[index]->seed = progress.seeds[index];
+  for (const std::shared_ptr<Member>& member : engine.members) member->progress_owner = nullptr;
   engine.applied_steps = progress.applied_steps;
   engine.scaler = progress.grad_scaler.value_or(engine.scaler);
 }

@@ -151,9 +151,8 @@ void StateAccess::read_fp8_param(int64_t begin, std::span<float> values) const {
 void StateAccess::write(Slot slot, const ValueSource& source) const {
   if (tensor_.length == 0) return;
   if (managed_.cast && (slot == Slot::param || slot == Slot::master)) {
-    write_master_alone(source);
+    write_array(array_of(Slot::master), source);
     backend_.cast(*managed_.cast);
-    if (slot == Slot::param) copy_param_to_master();
     return;
   }
   const Array array = array_of(slot);
@@ -163,18 +162,33 @@ void StateAccess::write(Slot slot, const ValueSource& source) const {
   }
   write_array(array, source);
   if (slot == Slot::master) write_array(array_of(Slot::param), source);
-  if (slot == Slot::param) copy_param_to_master();
+  if (slot == Slot::param) adopt_param();
 }
 
-void StateAccess::copy_param_to_master() const {
+void StateAccess::adopt_param() const {
   const auto params = [&](int64_t begin, std::span<float> values) {
     read(Slot::param, begin, values);
   };
   if (tensor_.formats.master == Codec::remainder) {
     write_split(params);
   } else if (managed_.storage.has(Slot::master)) {
-    write_master_alone(params);
+    adopt_master(params);
   }
+}
+
+void StateAccess::adopt_master(const ValueSource& source) const {
+  write_array(array_of(Slot::master), source);
+  if (!managed_.cast || managed_.cast->scaling != kernels::CastScaling::delayed) return;
+  uint32_t amax = 0;
+  for_each_piece(tensor_.length, source, [&](int64_t /*begin*/, std::span<const float> values) {
+    amax = std::max(amax, amax_bits(values));
+  });
+  kernels::CastWork on_host = *managed_.cast;
+  std::vector<float> state(1 + static_cast<size_t>(on_host.history_length));
+  on_host.delayed_state = state.data();
+  backend_.download(managed_.cast->delayed_state, state.size() * sizeof(float), state.data());
+  kernels::advance_delayed_scale(on_host, amax);
+  backend_.upload(state.data(), state.size() * sizeof(float), managed_.cast->delayed_state);
 }
 
 void StateAccess::write_array(const Array& array, const ValueSource& source) const {

@@ -23,11 +23,10 @@ class StateAccess {
   void read(Slot slot, int64_t begin, std::span<float> values) const;
   // Rounds to nearest. The parameter and its master change together.
   void write(Slot slot, const ValueSource& source) const;
-  void copy_param_to_master() const;
-  // For an fp32 or fp16 master.
-  void write_master_alone(const ValueSource& source) const {
-    write_array(array_of(Slot::master), source);
-  }
+  // These two give the master new weights, and leave the parameter alone. A delayed FP8 scale takes
+  // note of their maximum, or the next cast would use one that has nothing to do with them.
+  void adopt_param() const;
+  void adopt_master(const ValueSource& source) const;  // an fp32 or fp16 one
 
  private:
   struct Array {

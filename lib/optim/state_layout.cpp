@@ -143,7 +143,7 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
     tensor.work.param = parameter.data;
     tensor.work.formats = formats_of(tensor.storage);
     tensor.work.block = formats.block;
-    tensor.work.id = parameter.id.value_or(layout.tensors.size());
+
     layout.bytes += state_bytes(tensor.storage, tensor.work.length);
     layout.tensors.push_back(std::move(tensor));
   }

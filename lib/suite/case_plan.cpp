@@ -60,6 +60,15 @@ Schedule schedule_of(const CaseConfig& config, int64_t steps) {
   return schedule;
 }
 
+// True also of a schedule that has none.
+bool reaches_decay(const Schedule& schedule, int64_t steps) {
+  const int64_t last = steps - 1;
+  if (schedule.style == LrStyle::constant) return true;
+  if (schedule.is_cyclic()) return last > schedule.cycles.front().warm_up;
+  return last > (schedule.style == LrStyle::wsd ? schedule.decay_steps - schedule.wsd_steps
+                                                : schedule.warmup_steps);
+}
+
 TensorCondition condition_of(const Patterns& patterns) {
   if (patterns.empty()) return nullptr;
   return [patterns](const std::string& name, const Shape& /*shape*/) {
@@ -107,7 +116,7 @@ subject::Recipe recipe_of(const CaseConfig& config, const Model& model, int64_t 
 class Planner {
  public:
   Planner(const CaseConfig& config, const Model& model, int64_t steps)
-      : config_(config), model_(model) {
+      : config_(config), model_(model), steps_(steps) {
     plan_.recipe = recipe_of(config, model, steps);
     plan_.library = library_setup(config, plan_.recipe);
   }
@@ -120,6 +129,8 @@ class Planner {
     if (std::none_of(plan_.tensors.begin(), plan_.tensors.end(), is_trained))
       throw InputError("every tensor is frozen");
     warn_of_idle_rules();
+    if (!reaches_decay(plan_.recipe.schedule, steps_))
+      plan_.warnings.emplace_back("lr decay not checked: the run ends before it starts");
     return std::move(plan_);
   }
 
@@ -136,7 +147,7 @@ class Planner {
       const ParamGroup group =
           reference::settings_for(tensor.name, role.shape, role.is_embedding_or_output,
                                   plan_.library.members[role.member], plan_.library.rules);
-      validate(group);
+      validate(group, plan_.recipe.schedule);
       Precision precision = config_.precision;
       // As in Transformer Engine, only the linear layers' weights.
       if (config_.fp8_param_gather && role.shape.size() == 2 && !role.is_embedding_or_output)
@@ -180,6 +191,10 @@ class Planner {
                         [&](size_t index) { return pattern.matches(plan_.tensors[index].name); });
       }
     }
+    if (!config_.sgd_params.empty()) {
+      warn_unless_any("--sgd-params leaves no tensor to the first optimizer", false,
+                      [&](size_t index) { return plan_.library.roles[index].member == 0; });
+    }
     Patterns earlier;
     for (const LrOverride& rule : config_.rules.lr_overrides) {
       warn_unless_any(fmt::format("--lr-overrides {} matches no tensor that an earlier one left",
@@ -206,6 +221,7 @@ class Planner {
 
   const CaseConfig& config_;
   const Model& model_;
+  int64_t steps_;
   CasePlan plan_;
   std::vector<DType> dtypes_;  // of each group
 };

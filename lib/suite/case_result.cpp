@@ -23,6 +23,13 @@ void apply_expectation(const Case& test, verify::CheckResult& check) {
   }
 }
 
+std::string needs_of(const std::string& check) {
+  if (check == "fp32") return "it needs fp32 gradients and lossless state";
+  if (check == "loss") return "it needs --grads backprop";
+  if (check == "convergence") return "it needs --grads backprop and --max-loss-gap";
+  return "it needs two steps and a --checkpoint, which auto omits past 2^24 elements";
+}
+
 // A pass says which questions were never put.
 void note_absent_checks(CaseResult& result) {
   const Case& test = *result.test;
@@ -50,7 +57,10 @@ void note_absent_checks(CaseResult& result) {
     verify::CheckResult& skipped = findings.checks.emplace_back();
     skipped.name = name;
     skipped.kind = verify::kind_of(name);
-    skipped.reason = "it does not apply to this case";
+    skipped.reason = needs_of(name);
+    // A lossy format is not meant to equal FP32, so nothing went unseen.
+    if (name != "fp32")
+      findings.warnings.push_back(fmt::format("{} not checked: {}", name, skipped.reason));
   }
 }
 

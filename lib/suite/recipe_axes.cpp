@@ -250,7 +250,10 @@ std::vector<Axis> step_axes() {
                                       {"none", CheckpointKind::none},
                                       {"file", CheckpointKind::file},
                                       {"state_dict", CheckpointKind::state_dict}},
-                                     [](CaseConfig& c, CheckpointKind v) { c.checkpoint = v; })},
+                                     [](CaseConfig& c, CheckpointKind v) { c.checkpoint = v; }),
+       [](const CaseConfig& c) {
+         return c.checks.names.contains("resume") || c.checkpoint == CheckpointKind::none;
+       }},
   };
 }
 

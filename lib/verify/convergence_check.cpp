@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <limits>
 
 namespace optbench::verify {
@@ -51,12 +52,16 @@ class ConvergenceCheck final : public Check {
     const LossPoint last = last_tenth_.mean();
     const double gap = last.loss - last.unquantised;
     findings.training = Training{first_->loss, last.loss, gap, curve_};
+    if (!std::isfinite(last.loss))
+      findings.warnings.emplace_back("training diverged: the loss ended infinite or NaN");
     if (!max_loss_gap_) return;
     const double gain = first_->unquantised - last.unquantised;
+    // A loss that is not finite is judged, and fails, whatever the other run did.
     const bool learnt = gain > kLeastGain * std::fabs(first_->unquantised);
-    CheckResult result = judge("convergence", learnt ? gap / gain : 0, *max_loss_gap_,
-                               learnt ? last_tenth_.count : 0);
-    if (!learnt) result.reason = "the unquantised run did not learn";
+    const bool judged = learnt || !std::isfinite(last.loss);
+    CheckResult result = judge("convergence", judged ? gap / std::fabs(gain) : 0, *max_loss_gap_,
+                               judged ? last_tenth_.count : 0);
+    if (!judged) result.reason = "the unquantised run did not learn";
     if (result.status == Status::fail) {
       result.reason =
           fmt::format("the loss ended at {:.4g}; unquantised, it went from {:.4g} to {:.4g}",

@@ -21,6 +21,8 @@ class MovementCheck final : public Check {
 
   void begin_step(const StepHeader& header) override {
     ++iterations_;
+    scale_changed_ = scale_changed_ || (iterations_ > 1 && loss_scale_ != header.loss_scale);
+    dynamic_scale_ = header.dynamic_scale;
     loss_scale_ = header.loss_scale;
     if (header.skipped) {
       ++skipped_;
@@ -60,6 +62,13 @@ class MovementCheck final : public Check {
       fail(findings, "every step was skipped for a gradient norm that is not finite");
       return;
     }
+    if (2 * skipped_ > iterations_) {
+      findings.warnings.push_back(
+          fmt::format("{} of {} were skipped for a gradient norm that is not finite",
+                      with_commas(skipped_), counted(iterations_, "step")));
+    }
+    if (dynamic_scale_ && !scale_changed_)
+      findings.warnings.emplace_back("dynamic loss scaling not checked: the scale never changed");
     if (!moved_ && should_move_)
       fail(findings, "no weight moved to a finite value, although the updates were not zero");
     if (!moved_ && !should_move_)
@@ -91,6 +100,8 @@ class MovementCheck final : public Check {
   int64_t clipped_ = 0;
   double max_norm_ = 0;
   double loss_scale_ = 1;
+  bool dynamic_scale_ = false;
+  bool scale_changed_ = false;
   std::atomic<bool> moved_ = false;
   std::atomic<bool> should_move_ = false;
 };

@@ -35,7 +35,7 @@ class Chain : public testing::Test {
 TEST_F(Chain, GroupsAndStateAreTheMembersOwn) {
   optim::Optimizer adam = member(0, {.lr = 0.01});
   optim::Optimizer sgd = member(1, {.lr = 0.1, .weight_decay = 0, .algorithm = Algorithm::sgd});
-  optim::Optimizer chain = optim::Optimizer::chain({&adam, &sgd});
+  optim::Optimizer chain = optim::Optimizer::chain({&adam, &sgd}, {});
   chain.param_groups()[0]->values.lr = 0.02;
   EXPECT_EQ(adam.param_groups()[0]->values.lr, 0.02);
   EXPECT_EQ(chain.param_groups()[chain.group_of(1)], sgd.param_groups()[0]);
@@ -46,7 +46,7 @@ TEST_F(Chain, GroupsAndStateAreTheMembersOwn) {
   chain.write_state(0, Slot::exp_avg, std::vector{7.0F});
   EXPECT_THAT(state_of(adam, 0, Slot::exp_avg), ElementsAre(7));
   EXPECT_FALSE(chain.has_state(1, Slot::exp_avg));
-  optim::Optimizer::chain({&adam, &sgd}).queue_step();
+  optim::Optimizer::chain({&adam, &sgd}, {}).queue_step();
   EXPECT_EQ(sgd.steps_of(0), 2);
 }
 
@@ -67,14 +67,57 @@ TEST_F(Chain, RefusesMembersThatCannotStepTogether) {
   const optim::Optimizer first = member(0, {});
   const optim::Optimizer elsewhere(backend::make_cpu_backend(), {model_.parameters()[1]}, {{}});
   EXPECT_THAT(refusal([&] {
-                optim::Optimizer::chain({&first, &first});
+                optim::Optimizer::chain({&first, &first}, {});
               }),
               HasSubstr("two parameters are named"));
   EXPECT_THAT(refusal([&] {
-                optim::Optimizer::chain({&first, &elsewhere});
+                optim::Optimizer::chain({&first, &elsewhere}, {});
               }),
               HasSubstr("one back end"));
-  EXPECT_THAT(refusal([] { optim::Optimizer::chain({}); }), HasSubstr("at least one"));
+  EXPECT_THAT(refusal([] { optim::Optimizer::chain({}, {}); }), HasSubstr("at least one"));
+}
+
+TEST_F(Chain, OnlyTheOneThatHoldsTheScheduleMayBeSaved) {
+  const optim::Optimizer first = member(0, {});
+  const optim::Optimizer second = member(1, {});
+  optim::Optimizer chain =
+      optim::Optimizer::chain({&first, &second}, {.schedule = {.warmup_steps = 5}});
+  EXPECT_EQ(chain.step().parameters_with_gradients, 2);
+  EXPECT_EQ(chain.state_dict().progress.applied_steps, 1);
+  EXPECT_THAT(refusal([&] { first.state_dict(); }), HasSubstr("save that one"));
+}
+
+TEST_F(Chain, MembersRoundByDifferentDraws) {
+  std::vector<optim::Optimizer> members;
+  for (size_t index = 2; index < 4; ++index) {
+    model_.add(std::vector<float>(256, 1), std::vector<float>(256, 1), DType::bf16);
+    members.push_back(
+        {cpu_,
+         {model_.parameters()[index]},
+         {{}},
+         {.formats = {.master = MasterFormat::none, .rounding = Rounding::stochastic}}});
+  }
+  optim::Optimizer chain = optim::Optimizer::chain({&members.front(), &members.back()}, {});
+  chain.step();
+  EXPECT_NE(state_of(chain, 0, Slot::param), state_of(chain, 1, Slot::param));
+}
+
+TEST(Reload, ADelayedScaleFollowsTheNewWeights) {
+  uint8_t code = 0x7E;
+  float inverse_scale = 0x1p-20F;
+  float grad = 0;
+  optim::Optimizer optimizer(
+      backend::make_cpu_backend(),
+      {{"w", {1, 1}, DType::fp8, &code, DType::fp32, &grad, 0, &inverse_scale}}, {{{.lr = 0}}},
+      {.fp8 = {Fp8Scaling::delayed}});
+  optimizer.step();
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(448 * 0x1p-20F));
+  optimizer.reload_model_params({{"w", {{1, 1}, {7}}}});
+  optimizer.step();
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(7));
+  optimizer.write_state(0, Slot::param, std::vector{28.0F});
+  optimizer.step();
+  EXPECT_THAT(state_of(optimizer, 0, Slot::param), ElementsAre(28));
 }
 
 TEST(Reload, TakesTheModelOrAStateDictForEveryMaster) {
@@ -287,6 +330,9 @@ TEST_F(Checkpoint, OneThatDoesNotFitSaysWhy) {
 
 TEST_F(Checkpoint, ASaveThatFailsLeavesTheLastOne) {
   const std::string good = saved(after(1));
+  const optim::Optimizer spoilt = after(1);
+  spoilt.param_groups()[0]->values.lr = std::nan("");
+  EXPECT_THAT(refusal([&] { saved(spoilt); }), HasSubstr("lr must be"));
   model_.parameters()[0].name = "\xff";
   EXPECT_THAT(refusal([&] { saved(after(1)); }), HasSubstr("not UTF-8"));
   EXPECT_EQ(contents(path_), good);

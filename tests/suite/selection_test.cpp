@@ -69,7 +69,7 @@ TEST(Selection, DropsImpossibleCombinationsUnlessNothingIsLeft) {
         "grads=backprop model=tiny", "frozen_params=.", "lr_decay_style=cosine min_lr=1",
         "optimizer=sgd sgd_nesterov=true sgd_momentum=0",
         "lr_decay_style=lambda-linear cycle_lengths=50 warm_up_steps=2", "loss_scale=0",
-        "end_weight_decay=0.5"}) {
+        "lr_warmup_iters=2 lr_warmup_init=1", "end_weight_decay=0.5"}) {
     EXPECT_THAT(refusal([&] { select(words); }), HasSubstr("impossible")) << words;
   }
 }

@@ -296,6 +296,19 @@ TEST(Checks, APassSaysWhatItCouldNotSee) {
               HasSubstr("drift not checked"));
   EXPECT_THAT(run_with({}, "checks=reference").warnings(), HasSubstr("step not checked"));
   EXPECT_EQ(run_with({}, "checks=step,fp32 moment_dtype=bf16").check("fp32").status, Status::skip);
+  EXPECT_THAT(run_with({}, "checks=step,loss").warnings(), HasSubstr("loss not checked"));
+  EXPECT_THAT(run_with({}, "checks=step,resume steps=1").warnings(),
+              HasSubstr("resume not checked"));
+  EXPECT_THAT(run_with({}, "loss_scale=dynamic").warnings(), HasSubstr("scale never changed"));
+  EXPECT_THAT(run_with({}, "lr_decay_style=lambda-linear").warnings(),
+              HasSubstr("lr decay not checked"));
+  EXPECT_THAT(run_with({}, "lr_decay_style=wsd lr_decay_iters=50").warnings(),
+              HasSubstr("lr decay not checked"));
+  EXPECT_THAT(run_with({}, "sgd_params=weight").warnings(), HasSubstr("leaves no tensor"));
+  const test::Run diverged = run_with({}, "model=mlp grads=backprop lr=1e30 max_loss_gap=0.01");
+  EXPECT_THAT(diverged.warnings(),
+              testing::AllOf(HasSubstr("diverged"), HasSubstr("5 of 6 steps were skipped")));
+  EXPECT_EQ(diverged.check("convergence").status, Status::fail);
   EXPECT_THAT(run_with({}, "lr=0").warnings(), HasSubstr("the update was not verified"));
   EXPECT_THAT(run_with({}, "moment_dtype=bf16").warnings(), HasSubstr("6 steps of the 5,000"));
   EXPECT_THAT(

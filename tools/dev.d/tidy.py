@@ -1,4 +1,8 @@
-"""Runs clang-tidy on many files at once, and skips those that passed with the same inputs."""
+"""Runs clang-tidy on many files, and skips those that passed with the same inputs.
+
+Most of clang-tidy's time goes into library headers, so files with the same flags are checked in
+batches, as one translation unit. A batch whose private names collide is split.
+"""
 
 import argparse
 import hashlib
@@ -6,41 +10,70 @@ import json
 import shlex
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-# The commands are GCC's. Compiler warnings are the build's business, not clang-tidy's.
-TIDY = ["clang-tidy", "--quiet", "--extra-arg=-Wno-everything"]
+BATCH_SIZE = 8
+# The flags are GCC's, and compiler warnings are the build's business.
+EXTRA_FLAGS = ["-Wno-everything", "-Xclang", "-analyzer-config", "-Xclang", "mode=shallow"]
 
 
-def output_of(command: list[str], folder: str | None = None) -> bytes:
-    return subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
+@dataclass(frozen=True)
+class Source:
+    path: str
+    flags: tuple[str, ...]
+    config: str
+    stamp: Path
 
 
-def fingerprint(entry: dict[str, str]) -> str:
-    """Covers the command, the checks, and the text of every header that the file includes."""
+def output_of(command: list[str]) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def describe(entry: dict[str, str], build: Path) -> Source:
+    """The stamp covers the flags, the checks, and the text of every header that is included."""
     words = shlex.split(entry["command"])
-    listing = output_of([*words[: words.index("-o")], "-M", entry["file"]], entry["directory"])
-    digest = hashlib.sha256(entry["command"].encode())
-    digest.update(output_of([*TIDY, "--version"]))
-    digest.update(output_of([*TIDY, "--dump-config", entry["file"], "--"]))
-    for header in shlex.split(listing.decode().replace("\\\n", " "))[1:]:
-        digest.update(Path(entry["directory"], header).read_bytes())
-    return digest.hexdigest()
+    compiler, *flags = words[: words.index("-o")]
+    config = output_of(["clang-tidy", "--dump-config", entry["file"], "--"])
+    digest = hashlib.sha256(repr((flags, config, output_of(["clang-tidy", "--version"]))).encode())
+    listing = output_of([compiler, *flags, "-M", entry["file"]])
+    for header in shlex.split(listing.replace("\\\n", " "))[1:]:
+        digest.update(Path(header).read_bytes())
+    return Source(entry["file"], tuple(flags), config, build / "tidy-passed" / digest.hexdigest())
 
 
-def passes(entry: dict[str, str], build: Path) -> bool:
-    stamp = build / "tidy-passed" / fingerprint(entry)
-    if stamp.exists():
-        return True
-    command = [*TIDY, "-p", str(build), entry["file"]]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def passes(batch: list[Source]) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        # The analyzer follows included source files only from a file with this name.
+        unit = Path(folder, "UnifiedSource.cpp")
+        unit.write_text("".join(f'#include "{source.path}"  // NOLINT\n' for source in batch))
+        command = ["clang-tidy", "--quiet", f"--config={batch[0].config}", str(unit), "--"]
+        command += [*batch[0].flags, *EXTRA_FLAGS]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if len(batch) > 1 and "[clang-diagnostic-error" in done.stdout:
+        return passes(batch[::2]) & passes(batch[1::2])
     if done.returncode != 0:
         print(done.stdout + done.stderr, flush=True)
         return False
-    stamp.parent.mkdir(exist_ok=True)
-    stamp.touch()
+    for source in batch:
+        source.stamp.parent.mkdir(exist_ok=True)
+        source.stamp.touch()
     return True
+
+
+def batches_of(sources: list[Source]) -> list[list[Source]]:
+    alike = defaultdict(list)
+    for source in sources:
+        alike[source.flags, source.config].append(source)
+    batches = []
+    for group in alike.values():
+        # Neighbours share a namespace, so they go to different batches.
+        count = -(-len(group) // BATCH_SIZE)
+        batches += [group[first::count] for first in range(count)]
+    return sorted(batches, key=len, reverse=True)
 
 
 def main() -> int:
@@ -57,9 +90,11 @@ def main() -> int:
         if file.resolve() not in entries:
             print(f"clang-tidy: this configuration does not build {file}")
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(lambda entry: passes(entry, arguments.build), built))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files passed")
-    return 0 if results and all(results) else 1
+        sources = list(pool.map(lambda entry: describe(entry, arguments.build), built))
+        unchecked = [source for source in sources if not source.stamp.exists()]
+        results = list(pool.map(passes, batches_of(unchecked)))
+    print(f"clang-tidy: {len(sources)} files, {results.count(False)} batches with findings")
+    return 0 if sources and all(results) else 1
 
 
 if __name__ == "__main__":
