@@ -92,9 +92,10 @@ class MlDtypes : public testing::Test {
   std::vector<float> decoded(const std::string& recipe, const std::string& format,
                              BlockShape block) const {
     const std::vector<float> table = floats_of(file_, "values/" + format);
-    const std::vector<float> factors = floats_of(file_, recipe + "/" + format + "/factors");
+    const std::string name = recipe + "/" + format;
+    const std::vector<float> factors = floats_of(file_, name + "/factors");
     std::vector<float> values;
-    for (const std::byte code : codes(recipe + "/" + format)) {
+    for (const std::byte code : codes(name)) {
       const int64_t at = std::ssize(values);
       const int64_t index =
           at / kSide / block.rows * ceil_div(kSide, block.columns) + at % kSide / block.columns;

@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,7 @@ EXTRA_FLAGS = ["-Wno-everything", "-Xclang", "-analyzer-config", "-Xclang", "mod
 class Source:
     path: str
     flags: tuple[str, ...]
-    config: str
+    config: Path
     stamp: Path
 
 
@@ -37,20 +38,26 @@ def describe(entry: dict[str, str], build: Path) -> Source:
     """The stamp covers the flags, the checks, and the text of every header that is included."""
     words = shlex.split(entry["command"])
     compiler, *flags = words[: words.index("-o")]
-    config = output_of(["clang-tidy", "--dump-config", entry["file"], "--"])
-    digest = hashlib.sha256(repr((flags, config, output_of(["clang-tidy", "--version"]))).encode())
+    candidates = [folder / ".clang-tidy" for folder in Path(entry["file"]).parents]
+    configs = [path for path in candidates if path.exists()]
+    digest = hashlib.sha256(repr((flags, output_of(["clang-tidy", "--version"]))).encode())
     listing = output_of([compiler, *flags, "-M", entry["file"]])
-    for header in shlex.split(listing.replace("\\\n", " "))[1:]:
-        digest.update(Path(header).read_bytes())
-    return Source(entry["file"], tuple(flags), config, build / "tidy-passed" / digest.hexdigest())
+    for path in [*configs, *map(Path, shlex.split(listing.replace("\\\n", " "))[1:])]:
+        digest.update(path.read_bytes())
+    stamp = build / "tidy-passed" / digest.hexdigest()
+    return Source(entry["file"], tuple(flags), configs[0], stamp)
 
 
 def passes(batch: list[Source]) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
+    stamps = batch[0].stamp.parent
+    stamps.mkdir(exist_ok=True)
+    # Within the repository, so that a nested configuration finds its parent.
+    with tempfile.TemporaryDirectory(dir=stamps) as folder:
+        shutil.copy(batch[0].config, folder)
         # The analyzer follows included source files only from a file with this name.
         unit = Path(folder, "UnifiedSource.cpp")
         unit.write_text("".join(f'#include "{source.path}"  // NOLINT\n' for source in batch))
-        command = ["clang-tidy", "--quiet", f"--config={batch[0].config}", str(unit), "--"]
+        command = ["clang-tidy", "--quiet", str(unit), "--"]
         command += [*batch[0].flags, *EXTRA_FLAGS]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     if len(batch) > 1 and "[clang-diagnostic-error" in done.stdout:
@@ -59,7 +66,6 @@ def passes(batch: list[Source]) -> bool:
         print(done.stdout + done.stderr, flush=True)
         return False
     for source in batch:
-        source.stamp.parent.mkdir(exist_ok=True)
         source.stamp.touch()
     return True
 
