@@ -66,20 +66,11 @@ void time_step(benchmark::State& state) {
   Gpt2Step model(backend::make_cpu_backend(), step);
   Roofline roofline(model.elements());
   const double traffic_share = bytes_per_element(step) / Roofline::kBytesPerElement;
-  std::vector<double> fractions;
-  std::vector<double> limits;
-  while (state.KeepRunning()) {
-    limits.push_back(seconds_of([&] { roofline.run(); }));
-    const double seconds = seconds_of([&] { model.optimizer().step(); });
-    fractions.push_back(limits.back() * traffic_share / seconds);
-    state.SetIterationTime(seconds);
-  }
-  state.counters["roofline_fraction"] = quantile(fractions, 0.5);
-  state.counters["lower_quartile"] = quantile(fractions, 0.25);
-  state.counters["upper_quartile"] = quantile(fractions, 0.75);
-  state.counters["roofline_GB/s"] = Roofline::kBytesPerElement *
-                                    static_cast<double>(model.elements()) / quantile(limits, 0.5) /
-                                    1e9;
+  measure_rounds(state, Roofline::kBytesPerElement * static_cast<double>(model.elements()),
+                 traffic_share, [&] {
+                   const double limit = seconds_of([&] { roofline.run(); });
+                   return Round{seconds_of([&] { model.optimizer().step(); }), limit};
+                 });
 }
 
 BENCHMARK(time_step)

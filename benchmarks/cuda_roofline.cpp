@@ -50,24 +50,15 @@ void time_step(benchmark::State& state) {
   Event start;
   Event copied;
   Event stepped;
-  std::vector<double> fractions;
-  std::vector<double> limits;
-  while (state.KeepRunning()) {
+  measure_rounds(state, traffic, 1, [&] {
     copy();  // keeps the GPU busy while the rest is queued, so that no launch latency is timed
     start.record();
     copy();
     copied.record();
     model.optimizer().queue_step();
     stepped.record();
-    const double seconds = stepped.seconds_since(copied);
-    limits.push_back(copied.seconds_since(start));
-    fractions.push_back(limits.back() / seconds);
-    state.SetIterationTime(seconds);
-  }
-  state.counters["roofline_fraction"] = quantile(fractions, 0.5);
-  state.counters["lower_quartile"] = quantile(fractions, 0.25);
-  state.counters["upper_quartile"] = quantile(fractions, 0.75);
-  state.counters["roofline_GB/s"] = traffic / quantile(limits, 0.5) / 1e9;
+    return Round{stepped.seconds_since(copied), copied.seconds_since(start)};
+  });
 }
 
 BENCHMARK(time_step)

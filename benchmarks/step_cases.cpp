@@ -7,6 +7,15 @@
 #include "lib/workload/weights.h"
 
 namespace optbench::benchmarks {
+namespace {
+
+// The value that `share` of the samples are below.
+double quantile(std::vector<double> samples, double share) {
+  std::sort(samples.begin(), samples.end());
+  return samples.at(static_cast<size_t>(share * static_cast<double>(samples.size() - 1)));
+}
+
+}  // namespace
 
 const std::vector<StepCase>& step_cases() {
   constexpr DType kF32 = DType::fp32;
@@ -65,9 +74,20 @@ Gpt2Step::Gpt2Step(const std::shared_ptr<backend::Backend>& backend, const StepC
   optimizer_->step();  // touches every page
 }
 
-double quantile(std::vector<double> samples, double share) {
-  std::sort(samples.begin(), samples.end());
-  return samples.at(static_cast<size_t>(share * static_cast<double>(samples.size() - 1)));
+void measure_rounds(benchmark::State& state, double roofline_bytes, double traffic_share,
+                    const std::function<Round()>& time_round) {
+  std::vector<double> fractions;
+  std::vector<double> limits;
+  while (state.KeepRunning()) {
+    const Round round = time_round();
+    limits.push_back(round.roofline);
+    fractions.push_back(round.roofline * traffic_share / round.step);
+    state.SetIterationTime(round.step);
+  }
+  state.counters["roofline_fraction"] = quantile(fractions, 0.5);
+  state.counters["lower_quartile"] = quantile(fractions, 0.25);
+  state.counters["upper_quartile"] = quantile(fractions, 0.75);
+  state.counters["roofline_GB/s"] = roofline_bytes / quantile(limits, 0.5) / 1e9;
 }
 
 }  // namespace optbench::benchmarks

@@ -1,6 +1,9 @@
 // The formats that the benchmarks time, on GPT-2's tensors with random weights and gradients.
 #pragma once
 
+#include <benchmark/benchmark.h>
+
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -34,7 +37,15 @@ class Gpt2Step {
   std::unique_ptr<optim::Optimizer> optimizer_;
 };
 
-// The value that `share` of the samples are below.
-double quantile(std::vector<double> samples, double share);
+// Seconds of a step, and of the roofline's turn just before it.
+struct Round {
+  double step;
+  double roofline;
+};
+
+// Times rounds until `state` has enough, and reports the quartiles of their ratios. The step moves
+// `traffic_share` of the roofline's `roofline_bytes`.
+void measure_rounds(benchmark::State& state, double roofline_bytes, double traffic_share,
+                    const std::function<Round()>& time_round);
 
 }  // namespace optbench::benchmarks
