@@ -3,12 +3,14 @@ project(optbench VERSION 0.1.0 LANGUAGES CXX)
 
 set(OPTBENCH_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 set(OPTBENCH_CUDA_ARCHITECTURES "80;90;100" CACHE STRING "Compute capabilities to compile for")
+set(OPTBENCH_MPI AUTO CACHE STRING "Build the MPI module: AUTO, ON or OFF")
 option(OPTBENCH_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(OPTBENCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(OPTBENCH_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/compiler.cmake)
 include(cmake/cuda.cmake)
+include(cmake/communicators.cmake)
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)

@@ -1,3 +1,5 @@
-add_executable(optbench_example_train train.cpp)
-target_link_libraries(optbench_example_train PRIVATE optbench::optim)
-add_test(NAME example.train COMMAND optbench_example_train)
+foreach(name train train_sharded)
+  add_executable(optbench_example_${name} ${name}.cpp)
+  target_link_libraries(optbench_example_${name} PRIVATE optbench::optim)
+  add_test(NAME example.${name} COMMAND optbench_example_${name})
+endforeach()

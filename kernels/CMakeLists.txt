@@ -6,7 +6,7 @@ target_compile_definitions(optbench_cpu_kernels PRIVATE HWY_COMPILE_ALL_ATTAINAB
                            "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 if(OPTBENCH_HAS_CUDA)
-  add_library(optbench_cuda_kernels OBJECT cuda/cast.cu cuda/norm.cu cuda/update.cu)
+  add_library(optbench_cuda_kernels OBJECT cuda/cast.cu cuda/norm.cu cuda/shards.cu cuda/update.cu)
   # ptxas reports any spill or local memory.
   target_compile_options(optbench_cuda_kernels PRIVATE
                          -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -lineinfo

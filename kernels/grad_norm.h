@@ -11,7 +11,18 @@ namespace optbench::kernels {
 struct NormRequest {
   double max_norm = 0;  // 0: no clipping
   double loss_scale = 1;
-  bool measure = true;  // false: no pass over the gradients, so no clipping and no skipping
+  // False: no pass over the gradients. The next two stand for it; zeros mean no clipping or
+  // skipping.
+  bool measure = true;
+  double sum_of_squares = 0;
+  int64_t zeros = 0;
+};
+
+// Of one rank's gradients.
+struct PartialNorm {
+  double sum_of_squares = 0;
+  int64_t depth = 0;  // the most additions that any term passed through
+  int64_t zeros = 0;
 };
 
 struct StepOutcome {
@@ -38,6 +49,7 @@ OPTBENCH_INLINE bool needs_exact_sum(double rounded_sum, int64_t depth, double l
 
 OPTBENCH_INLINE StepOutcome decide_step(double sum_of_squares, const NormRequest& request) {
   StepOutcome outcome;
+  outcome.zeros = request.zeros;
   outcome.grad_norm = norm_of(sum_of_squares, request.loss_scale);
   outcome.skipped = (bits_of(outcome.grad_norm) & kMagnitudeMask) >= kInfinityBits;
   double clip = 1;

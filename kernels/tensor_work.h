@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/formats.h"
+#include "kernels/index_map.h"
 
 namespace optbench::kernels {
 
@@ -30,8 +31,9 @@ struct TensorWork {
   void* param = nullptr;          // aligned to its element only
   StateArray state[kStateCount];  // state[kWeight] is the master, if there is one
   Formats formats;
-  int block = 0;    // elements per scale, under Scaling::block
-  uint32_t id = 0;  // keys the tensor's random streams
+  int block = 0;          // elements per scale, under Scaling::block
+  uint32_t id = 0;        // keys the tensor's random streams
+  IndexMap logical = {};  // and this gives their counters
 };
 
 // What may change from step to step.

@@ -2,14 +2,22 @@
 add_library(optbench_optim_objects OBJECT
   core/dtype.cpp core/file.cpp core/fp8_recipe.cpp core/group_json.cpp core/hasher.cpp core/host.cpp
   core/host_memory.cpp core/hyperparameters.cpp core/json.cpp core/loss_scaling.cpp core/name_pattern.cpp
-  core/precision.cpp core/safetensors.cpp core/schedule.cpp core/shape.cpp core/text.cpp
+  core/precision.cpp core/safetensors.cpp core/schedule.cpp core/shape.cpp core/tensor_shard.cpp core/text.cpp
   core/thread_pool.cpp core/version.cpp
-  backend/cpu_backend.cpp backend/cpu_casts.cpp backend/cpu_plan.cpp
+  backend/cpu_backend.cpp backend/cpu_casts.cpp backend/cpu_plan.cpp backend/cpu_shards.cpp
   optim/checkpoint_file.cpp optim/coefficients.cpp optim/engine.cpp optim/grouping.cpp
   optim/optimizer.cpp optim/parameter.cpp optim/reload.cpp optim/saved_state.cpp optim/scheduler.cpp
-  optim/state_access.cpp optim/state_layout.cpp)
+  optim/progress_metadata.cpp optim/state_access.cpp optim/state_layout.cpp
+  comm/communicator.cpp comm/host_values.cpp comm/meeting_place.cpp comm/mesh.cpp comm/mpi.cpp
+  comm/process_groups.cpp comm/staged.cpp comm/threads.cpp
+  optim/distributed/buffer_layout.cpp optim/distributed/fp8_shards.cpp
+  optim/distributed/global_norm.cpp optim/distributed/gradient_finaliser.cpp
+  optim/distributed/group_sum.cpp optim/distributed/optimizer.cpp
+  optim/distributed/rank_buffers.cpp optim/distributed/rank_cost.cpp optim/distributed/reshard.cpp
+  optim/distributed/sharded_files.cpp optim/distributed/sharded_state.cpp
+  optim/distributed/sharded_transfer.cpp)
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash PkgConfig::re2)
+target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash PkgConfig::re2 ${CMAKE_DL_LIBS})
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")
 
 add_library(optbench_optim SHARED)
@@ -26,33 +34,54 @@ else()
   target_sources(optbench_optim PRIVATE backend/no_cuda.cpp)
 endif()
 
+if(OPTBENCH_HAS_NCCL)
+  target_sources(optbench_optim PRIVATE comm/nccl.cpp comm/nccl_functions.cpp)
+  target_include_directories(optbench_optim SYSTEM PRIVATE ${OPTBENCH_NCCL_INCLUDE})
+  set_property(SOURCE comm/nccl_functions.cpp PROPERTY COMPILE_DEFINITIONS
+               OPTBENCH_NCCL_FOLDER="${OPTBENCH_NCCL_INCLUDE}/../lib")
+else()
+  target_sources(optbench_optim PRIVATE comm/no_nccl.cpp)
+endif()
+
+if(OPTBENCH_HAS_MPI)
+  add_library(optbench_mpi MODULE comm/mpi/module.cpp comm/mpi/watch.cpp)
+  target_link_libraries(optbench_mpi PRIVATE optbench_optim MPI::MPI_CXX fmt::fmt)
+endif()
+
 include(${PROJECT_SOURCE_DIR}/cmake/embed_suites.cmake)
 embed_suites(${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
              quick bitwise precision drift shapes edge-values groups schedules scaling chained
-             checkpoint fp8 convergence large)
+             checkpoint fp8 convergence topology reshard large)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
 add_library(optbench_harness STATIC
   reference/controller.cpp reference/fp8.cpp reference/grouping.cpp reference/norm.cpp
   reference/random.cpp reference/rounding.cpp reference/stored_state.cpp reference/update_rules.cpp
-  workload/architectures.cpp workload/distributions.cpp workload/gradients.cpp
-  workload/hugging_face_config.cpp workload/model.cpp workload/networks.cpp
-  workload/stored_model.cpp workload/weights.cpp
-  subject/digest.cpp subject/library_subject.cpp subject/live_run.cpp subject/mirrored_backend.cpp
-  subject/step.cpp subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
+  workload/architectures.cpp workload/distributions.cpp workload/gradient_tree.cpp
+  workload/gradients.cpp workload/hugging_face_config.cpp workload/mlp.cpp workload/model.cpp
+  workload/networks.cpp workload/parallel_roles.cpp workload/partition.cpp workload/stored_model.cpp
+  workload/weights.cpp
+  subject/digest.cpp subject/holdings.cpp subject/library_subject.cpp subject/live_run.cpp
+  subject/mirrored_backend.cpp subject/one_rank_run.cpp subject/rank_run.cpp
+  subject/rank_subject.cpp subject/step.cpp subject/step_gradients.cpp subject/topology.cpp
+  subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
   subject/training_baselines.cpp
   verify/convergence_check.cpp verify/drift_check.cpp verify/findings.cpp
   verify/first_step_checks.cpp verify/fp32_check.cpp verify/fp32_run.cpp verify/mismatches.cpp
-  verify/movement_check.cpp verify/param_cast.cpp verify/reference_check.cpp verify/resume_check.cpp
-  verify/step_bound.cpp verify/step_check.cpp verify/verifier.cpp
-  suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/case.cpp suite/case_plan.cpp
-  suite/case_result.cpp suite/domains.cpp suite/format_axes.cpp suite/list_domains.cpp
-  suite/memory_budget.cpp suite/recipe_axes.cpp suite/runner.cpp suite/selection.cpp suite/suite.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
+  verify/movement_check.cpp verify/param_cast.cpp verify/reference_check.cpp
+  verify/replicas_check.cpp verify/reshard_check.cpp verify/resume_check.cpp verify/step_bound.cpp
+  verify/step_check.cpp verify/topology_check.cpp verify/verifier.cpp
+  suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/case.cpp suite/case_config.cpp
+  suite/case_plan.cpp suite/case_result.cpp suite/case_workload.cpp suite/domains.cpp
+  suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp suite/list_domains.cpp
+  suite/memory_budget.cpp suite/one_rank_case.cpp suite/rank_case.cpp suite/rank_setup.cpp
+  suite/recipe_axes.cpp suite/runner.cpp suite/selection.cpp suite/suite.cpp suite/topology_axes.cpp
+  suite/topology_plan.cpp
   report/case_table.cpp report/catalogue.cpp report/destination.cpp report/environment.cpp
-  report/failure_text.cpp report/group_listing.cpp
-  report/json_report.cpp report/terminal.cpp report/text_layout.cpp)
+  report/failure_text.cpp report/group_listing.cpp report/json_report.cpp report/plan_report.cpp
+  report/running_report.cpp report/terminal.cpp report/text_layout.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen)
+target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen PkgConfig::re2)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -12,7 +12,9 @@ add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformanc
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 
 add_executable(optbench_tests
-  backend/real_targets.cpp core/files_test.cpp core/host_test.cpp kernels/codecs_test.cpp
+  backend/real_targets.cpp comm/groups_test.cpp comm/threads_test.cpp optim/distributed_test.cpp
+  optim/sharded_checkpoint_test.cpp suite/layouts_test.cpp verify/rank_checks_test.cpp
+  core/files_test.cpp core/host_test.cpp kernels/codecs_test.cpp
   kernels/exact_sum_test.cpp optim/optimizer_test.cpp optim/peers_test.cpp optim/rules_test.cpp
   optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
@@ -25,10 +27,11 @@ if(OPTBENCH_HAS_CUDA)
   set_property(SOURCE kernels/cuda_conversions_test.cpp PROPERTY COMPILE_OPTIONS -O2)
 endif()
 
-# The CUDA back end and kernels, compiled for the host. It needs no toolkit.
+# The CUDA back end, its kernels and the NCCL communicator, compiled for the host. It needs no toolkit.
 add_executable(optbench_stand_in_tests
   backend/stand_in_test.cpp backend/stand_in/fibers.cpp backend/stand_in/kernels.cpp
-  backend/stand_in/runtime.cpp ../lib/backend/cuda_backend.cpp ../lib/backend/cuda_plan.cpp)
+  backend/stand_in/runtime.cpp ../lib/backend/cuda_backend.cpp ../lib/backend/cuda_plan.cpp
+  comm/nccl_test.cpp backend/stand_in/nccl.cpp ../lib/comm/nccl.cpp)
 target_include_directories(optbench_stand_in_tests BEFORE PRIVATE backend/stand_in)
 target_compile_definitions(optbench_stand_in_tests PRIVATE OPTBENCH_CUDA_TARGETS="the host")
 target_link_libraries(optbench_stand_in_tests PRIVATE optbench_test_support optbench_optim_objects
@@ -38,6 +41,19 @@ set_property(SOURCE backend/stand_in/kernels.cpp PROPERTY COMPILE_OPTIONS -Og -f
 set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 gtest_discover_tests(optbench_tests ${discovery} TEST_FILTER "-Full*")
 gtest_discover_tests(optbench_stand_in_tests ${discovery})
+
+# The thread communicator alone is small enough to build once more, under ThreadSanitizer.
+if(NOT OPTBENCH_SANITIZE)
+  add_executable(optbench_race_tests comm/threads_test.cpp ../lib/comm/communicator.cpp
+                 ../lib/comm/host_values.cpp ../lib/comm/meeting_place.cpp ../lib/comm/threads.cpp)
+  target_compile_options(optbench_race_tests PRIVATE -fsanitize=thread)
+  target_link_options(optbench_race_tests PRIVATE -fsanitize=thread)
+  target_link_libraries(optbench_race_tests PRIVATE GTest::gmock_main fmt::fmt Threads::Threads)
+  # GCC's runtime cannot map its shadow where the kernel randomises addresses widely.
+  add_test(NAME ThreadsUnderTsan COMMAND sh -c "setarch -R true && exec setarch -R \"$0\" || exec \"$0\""
+           $<TARGET_FILE:optbench_race_tests>)
+endif()
+
 if(OPTBENCH_HAS_CUDA)
   add_test(NAME EveryFloatAgainstCuda COMMAND optbench_tests --gtest_filter=Full*)
   set_tests_properties(EveryFloatAgainstCuda PROPERTIES LABELS full)
@@ -52,6 +68,9 @@ endfunction()
 add_python_test(commands)
 add_python_test(reports)
 add_python_test(docs LABELS suite)
+add_python_test(layouts LABELS suite RUN_SERIAL ON)
+add_python_test(lost_ranks LABELS suite RUN_SERIAL ON)
+add_python_test(two_hosts LABELS full RUN_SERIAL ON)
 add_python_test(real_model LABELS full RUN_SERIAL ON)
 
 function(add_suite_test name label)
@@ -60,7 +79,7 @@ function(add_suite_test name label)
 endfunction()
 
 foreach(name quick bitwise precision drift shapes edge-values groups schedules scaling chained
-             checkpoint fp8 convergence)
+             checkpoint fp8 convergence reshard)
   add_suite_test(${name} suite)
 endforeach()
 add_suite_test(large full)

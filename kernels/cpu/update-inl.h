@@ -92,11 +92,26 @@ HWY_INLINE Values advance(const Window& w, const Formats& f, const StateScales& 
   return x;
 }
 
+// For a vector that straddles two runs of a shard, or a multiple of 2^32.
+inline HWY_NOINLINE void draw_one_by_one(uint64_t key, IndexMap map, int64_t at, uint32_t* bits) {
+  for (int64_t lane = 0; lane < lanes(); ++lane)
+    bits[lane] = draw(counter_at(key, locate(map, at + lane).index), 0);
+}
+
+HWY_INLINE Words draws_at(const Window& w, int state, int64_t at) {
+  const LogicalIndex place = locate(w.logical, at);
+  if (place.contiguous >= lanes() && place.index >> 32 == (place.index + lanes() - 1) >> 32)
+    return draws(counter_at(w.key[state], place.index));
+  HWY_ALIGN uint32_t bits[kMaxLanes];
+  draw_one_by_one(w.key[state], w.logical, at, bits);
+  return hn::Load(WordTag(), bits);
+}
+
 HWY_INLINE void store_state(const Window& w, const Formats& f, Codec codec, int state, void* codes,
                             const StateScales& scales, Floats value, int64_t at) {
   if (is_scaled(codec)) value = hn::Mul(value, floats(scales[state].encode));
   if (f.stochastic && codec != Codec::fp32) {
-    store_stochastic(codec, value, draws(counter_at(w.key[state], w.first + at)), codes, at);
+    store_stochastic(codec, value, draws_at(w, state, at), codes, at);
   } else {
     store_nearest(codec, value, codes, at);
   }

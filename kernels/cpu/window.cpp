@@ -16,6 +16,8 @@ Window window_at(const UpdateRange& range, int64_t first, int64_t length) {
   const Formats& formats = tensor.formats;
   Window window{};
   window.first = first;
+  window.logical = tensor.logical;
+  window.logical.first += first;
   window.length = length;
   window.block = tensor.block;
   window.param = static_cast<std::byte*>(tensor.param) + first * code_bytes(formats.param);

@@ -11,7 +11,8 @@ namespace optbench::kernels::cpu {
 
 // Every pointer is at the window's first element, or at its block's scale.
 struct Window {
-  int64_t first;  // index in the tensor, for the random draws
+  int64_t first;     // index in the tensor
+  IndexMap logical;  // from the window on, for the random draws
   int64_t length;
   int64_t block;
   void* param;

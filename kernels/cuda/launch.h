@@ -5,9 +5,11 @@
 
 #include <cstdint>
 
+#include "kernels/accumulation.h"
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
+#include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
 #include "kernels/update_rule.h"
 
@@ -54,6 +56,12 @@ struct CastArguments {
 cudaError_t launch_norm(const ChunkList& work, const NormRequest& request, NormScratch* scratch,
                         StepOutcome* outcome, cudaStream_t stream);
 
+// Only the sum of squares, into `scratch`: rounded, with the zeros, or exact.
+cudaError_t launch_sum(const ChunkList& work, bool exact, NormScratch* scratch,
+                       cudaStream_t stream);
+// The most additions that a term of the rounded sum passes through.
+int64_t depth_of_sum(const ChunkList& work);
+
 // The first pass, for chunks under Scaling::tensor.
 cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaStream_t stream);
 
@@ -61,6 +69,9 @@ cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaSt
 cudaError_t launch_update(int variant, const UpdateArguments& arguments, cudaStream_t stream);
 
 cudaError_t launch_casts(const CastArguments& arguments, cudaStream_t stream);
+
+cudaError_t launch_accumulation(const Accumulation& work, cudaStream_t stream);
+cudaError_t launch_shard_cast(const ShardCast& work, ShardPass pass, cudaStream_t stream);
 
 // Fails if this build holds no code for the current device.
 cudaError_t probe_kernels();

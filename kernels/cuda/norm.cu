@@ -65,9 +65,10 @@ __global__ void __launch_bounds__(kThreads)
 
 // Always queued, so that the host need not look at the rounded sum; it almost always exits at once.
 __global__ void __launch_bounds__(kThreads)
-    exact_sum_kernel(const ChunkList work, int64_t depth, double loss_scale, NormScratch* scratch) {
+    exact_sum_kernel(const ChunkList work, bool always, int64_t depth, double loss_scale,
+                     NormScratch* scratch) {
   __shared__ ExactSum block_sum;
-  if (!needs_exact_sum(scratch->rounded_sum, depth, loss_scale)) return;
+  if (!always && !needs_exact_sum(scratch->rounded_sum, depth, loss_scale)) return;
   if (threadIdx.x < kExactDigits) block_sum.digit[threadIdx.x] = 0;
   __syncthreads();
   for (uint32_t index = blockIdx.x; index < work.count; index += gridDim.x) {
@@ -90,6 +91,10 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void decide_kernel(int64_t depth, const NormRequest request, NormScratch* scratch,
                               StepOutcome* outcome) {
+  if (!request.measure) {
+    *outcome = decide_step(request.sum_of_squares, request);
+    return;
+  }
   const bool exact = needs_exact_sum(scratch->rounded_sum, depth, request.loss_scale);
   *outcome =
       decide_step(exact ? round_to_double(scratch->exact_sum) : scratch->rounded_sum, request);
@@ -99,19 +104,32 @@ __global__ void decide_kernel(int64_t depth, const NormRequest request, NormScra
 
 }  // namespace
 
+int64_t depth_of_sum(const ChunkList& work) {
+  const uint32_t blocks = lesser(work.count, kMaxBlocks);
+  // Additions in a thread, then in its block, then over the blocks.
+  return (work.count / greater(blocks, 1U) + 1) * (kChunkLength / kThreads) + kThreads + blocks;
+}
+
+cudaError_t launch_sum(const ChunkList& work, bool exact, NormScratch* scratch,
+                       cudaStream_t stream) {
+  const uint32_t blocks = lesser(work.count, kMaxBlocks);
+  const cudaError_t status = cudaMemsetAsync(scratch, 0, sizeof *scratch, stream);
+  if (status != cudaSuccess) return status;
+  return exact ? launch(&exact_sum_kernel, blocks, kThreads, stream, work, true, int64_t{0}, 1.0,
+                        scratch)
+               : launch(&rounded_sum_kernel, blocks, kThreads, stream, work, scratch);
+}
+
 cudaError_t launch_norm(const ChunkList& work, const NormRequest& request, NormScratch* scratch,
                         StepOutcome* outcome, cudaStream_t stream) {
-  const uint32_t blocks = request.measure ? lesser(work.count, kMaxBlocks) : 0;
-  // Additions in a thread, then in its block, then over the blocks.
-  const int64_t depth =
-      (work.count / greater(blocks, 1U) + 1) * (kChunkLength / kThreads) + kThreads + blocks;
-  cudaError_t status = cudaMemsetAsync(scratch, 0, sizeof *scratch, stream);
-  if (status != cudaSuccess) return status;
-  status = launch(&rounded_sum_kernel, blocks, kThreads, stream, work, scratch);
-  if (status != cudaSuccess) return status;
-  status =
-      launch(&exact_sum_kernel, blocks, kThreads, stream, work, depth, request.loss_scale, scratch);
-  if (status != cudaSuccess) return status;
+  const int64_t depth = depth_of_sum(work);
+  if (request.measure) {
+    cudaError_t status = launch_sum(work, false, scratch, stream);
+    if (status != cudaSuccess) return status;
+    status = launch(&exact_sum_kernel, lesser(work.count, kMaxBlocks), kThreads, stream, work,
+                    false, depth, request.loss_scale, scratch);
+    if (status != cudaSuccess) return status;
+  }
   return launch(&decide_kernel, 1, 1, stream, depth, request, scratch, outcome);
 }
 

@@ -99,6 +99,22 @@ __device__ __forceinline__ void rescale(const TensorWork& tensor, const Formats&
 }
 
 template <int kWidth>
+__device__ __forceinline__ void draw_for_run(uint64_t key, const IndexMap& map, int64_t first,
+                                             uint32_t (&draws)[kWidth]) {
+  const LogicalIndex start = locate(map, first);
+  int64_t index = start.index;
+  auto contiguous = static_cast<int>(lesser<int64_t>(start.contiguous, kWidth));
+  OPTBENCH_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    if (i == contiguous) {
+      index += map.stride - map.run;
+      contiguous += static_cast<int>(lesser<int64_t>(map.run, kWidth));
+    }
+    draws[i] = draw(counter_at(key, index + i), 0);
+  }
+}
+
+template <int kWidth>
 __device__ __forceinline__ void store_state(const TensorWork& tensor, const Formats& f,
                                             const Coefficients& c, int state,
                                             const TensorMaxima& maxima, const Run& run,
@@ -108,9 +124,10 @@ __device__ __forceinline__ void store_state(const TensorWork& tensor, const Form
   void* codes = in_param ? tensor.param : tensor.state[state].codes;
   if (is_scaled(codec)) rescale(tensor, f, state, maxima, run, values);
   if (f.stochastic && codec != Codec::fp32) {
-    const Counter counter = counter_at(rounding_key(c.seed, state, tensor.id, c.step), run.first);
+    uint32_t draws[kWidth];
+    draw_for_run(rounding_key(c.seed, state, tensor.id, c.step), tensor.logical, run.first, draws);
     store_packet<kWidth>(codec, codes, run, [&](Codec as, int i) {
-      return encode_stochastic(as, values[i], draw(counter, i));
+      return encode_stochastic(as, values[i], draws[i]);
     });
   } else {
     store_packet<kWidth>(codec, codes, run,

@@ -9,8 +9,11 @@
 #include <string>
 #include <vector>
 
+#include "kernels/accumulation.h"
+#include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
+#include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
 #include "kernels/update_rule.h"
 #include "lib/core/host_memory.h"
@@ -20,7 +23,8 @@ namespace optbench::backend {
 struct Description {
   std::string backend;  // "cpu" or "cuda"
   std::string device;
-  std::string isa;  // an instruction set, or a compute capability
+  std::string isa;         // an instruction set, or a compute capability
+  std::string place = {};  // tells a GPU from the others of its host
 };
 
 // A fixed list of tensors, cut into work once so that a step allocates nothing.
@@ -35,6 +39,10 @@ class StepPlan {
                       const kernels::NormRequest& norm) = 0;
   // The outcome of the last launch, once that has ended.
   virtual kernels::StepOutcome wait() = 0;
+
+  // For a norm over several ranks. Both wait. The second takes finite gradients only.
+  virtual kernels::PartialNorm sum_squares(std::span<const kernels::TensorInput> inputs) = 0;
+  virtual kernels::ExactSum sum_squares_exactly(std::span<const kernels::TensorInput> inputs) = 0;
 };
 
 // Copies are ordered after earlier launches, end before they return, and may come from any thread.
@@ -50,8 +58,11 @@ class Backend {
   virtual Memory allocate(size_t bytes) = 0;
   virtual void upload(const void* host, size_t bytes, void* device) = 0;
   virtual void download(const void* device, size_t bytes, void* host) = 0;
-  // Queued like a launch.
+  // These four are queued like a launch.
   virtual void clear(void* device, size_t bytes) = 0;
+  virtual void copy(const void* from, size_t bytes, void* to) = 0;
+  virtual void accumulate(const kernels::Accumulation& work) = 0;
+  virtual void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) = 0;
   // Casts one FP8 parameter from its master, outside a step.
   virtual void cast(const kernels::CastWork& work) = 0;
   // Marks a span of time for a profiler, where the back end has one. Ranges nest.

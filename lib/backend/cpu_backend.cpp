@@ -7,6 +7,7 @@
 #include "kernels/cpu/kernel_set.h"
 #include "lib/backend/cpu_casts.h"
 #include "lib/backend/cpu_plan.h"
+#include "lib/backend/cpu_shards.h"
 #include "lib/core/errors.h"
 #include "lib/core/host.h"
 #include "lib/core/text.h"
@@ -43,6 +44,14 @@ class CpuBackend final : public Backend {
 
   void clear(void* device, size_t bytes) override {
     if (bytes > 0) std::memset(device, 0, bytes);
+  }
+
+  void copy(const void* from, size_t bytes, void* to) override { upload(from, bytes, to); }
+  void accumulate(const kernels::Accumulation& work) override {
+    accumulate_on_cpu(kernels_, pool_, work);
+  }
+  void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) override {
+    cast_shard_on_cpu(work, pass);
   }
 
   void cast(const kernels::CastWork& work) override { CpuCasts(kernels_, pool_, {work}).run({}); }

@@ -60,7 +60,7 @@ class CpuPlan final : public StepPlan {
               const kernels::NormRequest& norm) override {
     inputs_ = inputs;
     rules_ = rules;
-    outcome_ = norm.measure ? measure_norm(norm) : kernels::decide_step(0, norm);
+    outcome_ = norm.measure ? measure_norm(norm) : kernels::decide_step(norm.sum_of_squares, norm);
     if (outcome_.skipped) return;
     if (!tensor_scaled_.empty()) renew_tensor_scales();
     for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
@@ -70,6 +70,48 @@ class CpuPlan final : public StepPlan {
   }
 
   kernels::StepOutcome wait() override { return outcome_; }
+
+  kernels::PartialNorm sum_squares(std::span<const kernels::TensorInput> inputs) override {
+    inputs_ = inputs;
+    std::fill(chunk_sums_.begin(), chunk_sums_.end(), kernels::cpu::GradientSums{});
+    for_each_chunk([&](const Chunk& chunk, size_t index, size_t /*thread*/) {
+      chunk_sums_[index] = kernels_.sum_squares(tensors_[chunk.tensor].formats.grad,
+                                                gradients_of(chunk), length_of(chunk));
+    });
+    kernels::PartialNorm total{.depth = kChunkLength + std::ssize(chunks_)};
+    for (const kernels::cpu::GradientSums& sums : chunk_sums_) {
+      total.sum_of_squares += sums.squares;
+      total.zeros += sums.zeros;
+    }
+    return total;
+  }
+
+  kernels::ExactSum sum_squares_exactly(std::span<const kernels::TensorInput> inputs) override {
+    inputs_ = inputs;
+    std::fill(exact_sums_.begin(), exact_sums_.end(), kernels::ExactSum{});
+    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t thread) {
+      const kernels::Codec codec = tensors_[chunk.tensor].formats.grad;
+      kernels::ExactSum sum = exact_sums_[thread];
+      std::array<float, 1024> values{};
+      for (int64_t at = 0; at < length_of(chunk); at += std::ssize(values)) {
+        const int64_t count = std::min<int64_t>(std::ssize(values), length_of(chunk) - at);
+        kernels_.widen(codec, gradients_of(chunk) + at * code_bytes(codec), count, 1,
+                       values.data());
+        for (const float value : std::span(values).first(static_cast<size_t>(count))) {
+          const kernels::SquareDigits square = kernels::square_digits(value);
+          for (int i = 0; i < 3; ++i) sum.digit[square.first + i] += square.digit[i];
+        }
+      }
+      kernels::propagate_carries(sum);
+      exact_sums_[thread] = sum;
+    });
+    kernels::ExactSum total{};
+    for (const kernels::ExactSum& sum : exact_sums_) {
+      for (int i = 0; i < kernels::kExactDigits; ++i) total.digit[i] += sum.digit[i];
+    }
+    kernels::propagate_carries(total);
+    return total;
+  }
 
  private:
   int64_t length_of(const Chunk& chunk) const {
@@ -105,48 +147,16 @@ class CpuPlan final : public StepPlan {
   }
 
   kernels::StepOutcome measure_norm(const kernels::NormRequest& norm) {
-    std::fill(chunk_sums_.begin(), chunk_sums_.end(), kernels::cpu::GradientSums{});
-    for_each_chunk([&](const Chunk& chunk, size_t index, size_t /*thread*/) {
-      chunk_sums_[index] = kernels_.sum_squares(tensors_[chunk.tensor].formats.grad,
-                                                gradients_of(chunk), length_of(chunk));
-    });
-    double rounded = 0;
-    int64_t zeros = 0;
-    for (const kernels::cpu::GradientSums& sums : chunk_sums_) {
-      rounded += sums.squares;
-      zeros += sums.zeros;
+    kernels::PartialNorm sum = sum_squares(inputs_);
+    const bool exact = kernels::needs_exact_sum(sum.sum_of_squares, sum.depth, norm.loss_scale);
+    if (exact) {
+      kernels::ExactSum digits = sum_squares_exactly(inputs_);
+      sum.sum_of_squares = kernels::round_to_double(digits);
     }
-    const bool exact =
-        kernels::needs_exact_sum(rounded, kChunkLength + std::ssize(chunks_), norm.loss_scale);
-    kernels::StepOutcome outcome = kernels::decide_step(exact ? sum_exactly() : rounded, norm);
+    kernels::StepOutcome outcome = kernels::decide_step(sum.sum_of_squares, norm);
     outcome.summed_exactly = exact;
-    outcome.zeros = zeros;
+    outcome.zeros = sum.zeros;
     return outcome;
-  }
-
-  double sum_exactly() {
-    std::fill(exact_sums_.begin(), exact_sums_.end(), kernels::ExactSum{});
-    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t thread) {
-      const kernels::Codec codec = tensors_[chunk.tensor].formats.grad;
-      kernels::ExactSum sum = exact_sums_[thread];
-      std::array<float, 1024> values{};
-      for (int64_t at = 0; at < length_of(chunk); at += std::ssize(values)) {
-        const int64_t count = std::min<int64_t>(std::ssize(values), length_of(chunk) - at);
-        kernels_.widen(codec, gradients_of(chunk) + at * code_bytes(codec), count, 1,
-                       values.data());
-        for (const float value : std::span(values).first(static_cast<size_t>(count))) {
-          const kernels::SquareDigits square = kernels::square_digits(value);
-          for (int i = 0; i < 3; ++i) sum.digit[square.first + i] += square.digit[i];
-        }
-      }
-      kernels::propagate_carries(sum);
-      exact_sums_[thread] = sum;
-    });
-    kernels::ExactSum total{};
-    for (const kernels::ExactSum& sum : exact_sums_) {
-      for (int i = 0; i < kernels::kExactDigits; ++i) total.digit[i] += sum.digit[i];
-    }
-    return kernels::round_to_double(total);
   }
 
   // Calls visit(codec, scale, maxima, state) for each state that has one scale for its tensor.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <nvtx3/nvToolsExt.h>
 
+#include <fmt/ranges.h>
 #include <algorithm>
 
 #include "kernels/cuda/launch.h"
@@ -40,14 +41,17 @@ std::string find_problem(int device) {
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const CudaOptions& options)
-      : device_(options.device), stream_(static_cast<cudaStream_t>(options.stream)) {
+      : device_(options.device),
+        stream_(static_cast<cudaStream_t>(options.stream)),
+        claims_threads_(options.claims_threads) {
     if (device_ < 0) check_cuda(cudaGetDevice(&device_), "get the current device");
   }
 
   Description describe() const override {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, device_), "describe the device");
-    return {"cuda", properties.name, fmt::format("sm_{}{}", properties.major, properties.minor)};
+    return {"cuda", properties.name, fmt::format("sm_{}{}", properties.major, properties.minor),
+            fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(properties.uuid.bytes)), ""))};
   }
 
   std::optional<uint64_t> free_device_bytes() const override {
@@ -69,17 +73,33 @@ class CudaBackend final : public Backend {
   }
 
   void upload(const void* host, size_t bytes, void* device) override {
-    copy(host, bytes, device, cudaMemcpyHostToDevice);
+    transfer(host, bytes, device, cudaMemcpyHostToDevice);
   }
 
   void download(const void* device, size_t bytes, void* host) override {
-    copy(device, bytes, host, cudaMemcpyDeviceToHost);
+    transfer(device, bytes, host, cudaMemcpyDeviceToHost);
   }
 
   void clear(void* device, size_t bytes) override {
     if (bytes == 0) return;
     const DeviceScope scope(device_);
     check_cuda(cudaMemsetAsync(device, 0, bytes, stream_), "clear memory");
+  }
+
+  void copy(const void* from, size_t bytes, void* to) override {
+    if (bytes == 0) return;
+    const DeviceScope scope(device_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_), "copy memory");
+  }
+
+  void accumulate(const kernels::Accumulation& work) override {
+    const DeviceScope scope(device_);
+    check_cuda(kernels::cuda::launch_accumulation(work, stream_), "launch a sum");
+  }
+
+  void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) override {
+    const DeviceScope scope(device_);
+    check_cuda(kernels::cuda::launch_shard_cast(work, pass, stream_), "launch an FP8 cast");
   }
 
   void cast(const kernels::CastWork& work) override {
@@ -98,8 +118,9 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  void copy(const void* from, size_t bytes, void* to, cudaMemcpyKind direction) const {
+  void transfer(const void* from, size_t bytes, void* to, cudaMemcpyKind direction) const {
     if (bytes == 0) return;
+    if (claims_threads_) choose_cuda_device(device_);
     const DeviceScope scope(device_);
     check_cuda(cudaMemcpyAsync(to, from, bytes, direction, stream_), "copy memory");
     check_cuda(cudaStreamSynchronize(stream_), "finish a copy");
@@ -107,6 +128,7 @@ class CudaBackend final : public Backend {
 
   int device_;
   cudaStream_t stream_;
+  bool claims_threads_;
 };
 
 }  // namespace
@@ -116,6 +138,15 @@ CudaStatus cuda_status() {
                       OPTBENCH_CUDA_TARGETS),
           find_problem(-1)};
 }
+
+int cuda_device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+void choose_cuda_device(int device) { check_cuda(cudaSetDevice(device), "select the device"); }
 
 std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& options) {
   const std::string problem = find_problem(options.device);

@@ -99,7 +99,30 @@ class CudaPlan final : public StepPlan {
     return *host_outcome_;
   }
 
+  kernels::PartialNorm sum_squares(std::span<const kernels::TensorInput> inputs) override {
+    const cuda::NormScratch sums = summed(inputs, false);
+    return {sums.rounded_sum, cuda::depth_of_sum(runs(0, kRunCount)),
+            static_cast<int64_t>(sums.zeros)};
+  }
+
+  kernels::ExactSum sum_squares_exactly(std::span<const kernels::TensorInput> inputs) override {
+    kernels::ExactSum sum = summed(inputs, true).exact_sum;
+    kernels::propagate_carries(sum);
+    return sum;
+  }
+
  private:
+  cuda::NormScratch summed(std::span<const kernels::TensorInput> inputs, bool exact) {
+    const DeviceScope scope(device_);
+    wait();
+    queue_copy(inputs, host_inputs_.get(), inputs_);
+    check_cuda(cuda::launch_sum(runs(0, kRunCount), exact, norm_scratch_, stream_),
+               "launch the norm");
+    cuda::NormScratch sums{};
+    owner_.download(norm_scratch_, sizeof sums, &sums);
+    return sums;
+  }
+
   template <class T>
   void queue_copy(std::span<const T> items, T* pinned, T* device) {
     if (items.empty()) return;

@@ -5,6 +5,10 @@ namespace optbench::backend {
 
 CudaStatus cuda_status() { return {"", "this is a CPU-only build, made without the CUDA toolkit"}; }
 
+int cuda_device_count() { return 0; }
+
+void choose_cuda_device(int /*device*/) { make_cuda_backend(); }
+
 std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& /*options*/) {
   throw ResourceError("cannot use CUDA: " + cuda_status().problem);
 }

@@ -66,6 +66,13 @@ std::string read_text(const std::filesystem::path& path, size_t max_bytes) {
   return text;
 }
 
+void sync_folder(const std::filesystem::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
 AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
   std::random_device entropy;
   draft_ = path_.parent_path() / fmt::format(".optbench-{:08x}{:08x}.part", entropy(), entropy());

@@ -7,18 +7,23 @@
 #include <system_error>
 
 #include "lib/core/errors.h"
+#include "lib/core/text.h"
 
 namespace optbench {
 
-// A fresh folder under TMPDIR, removed with all that it holds.
+// A fresh folder under `parent`, or else TMPDIR. It is removed with all that it holds.
 class TemporaryFolder {
  public:
-  TemporaryFolder() {
+  explicit TemporaryFolder(const std::filesystem::path& parent = {}) {
     std::error_code error;
-    std::string name = std::filesystem::temp_directory_path(error) / "optbench-XXXXXX";
+    std::string name =
+        (parent.empty() ? std::filesystem::temp_directory_path(error) : parent) / "optbench-XXXXXX";
     if (!error && mkdtemp(name.data()) == nullptr) error.assign(errno, std::generic_category());
-    if (error)
-      throw ResourceError("cannot make a temporary folder (set TMPDIR): " + error.message());
+    if (error) {
+      throw ResourceError("cannot make a temporary folder " +
+                          (parent.empty() ? "(set TMPDIR)" : "in " + quote(parent.string())) +
+                          ": " + error.message());
+    }
     path_ = name;
   }
   TemporaryFolder(const TemporaryFolder&) = delete;

@@ -3,9 +3,10 @@
 #include <fmt/format.h>
 
 #include "lib/core/errors.h"
-#include "lib/core/group_json.h"
 #include "lib/core/hasher.h"
+#include "lib/core/json.h"
 #include "lib/core/text.h"
+#include "lib/optim/progress_metadata.h"
 #include "lib/optim/saved_state.h"
 
 namespace optbench::optim {
@@ -13,62 +14,6 @@ namespace {
 
 constexpr const char* kVersionKey = "optbench_checkpoint";
 constexpr const char* kChecksumKey = "checksum";
-constexpr const char* kCommonStepKey = "common_step";
-
-Metadata metadata_of(const Progress& progress) {
-  Json groups = Json::array();
-  for (const ParamGroup& group : progress.param_groups) {
-    groups.push_back(to_json(group.values));
-    groups.back().update(
-        {{"min_lr", group.min_lr}, {"lr_mult", group.lr_mult}, {"wd_mult", group.wd_mult}});
-  }
-  Json tensors = Json::object();
-  for (const auto& [name, tensor] : progress.tensors) {
-    tensors[name] = {
-        {"group", tensor.group}, {"formats", tensor.formats}, {"step", tensor.step.value()}};
-  }
-  // Not to_json_text: a name that it mended would no longer match on loading.
-  Metadata metadata{{kVersionKey, "1"},
-                    {"param_groups", groups.dump()},
-                    {"params", tensors.dump()},
-                    {"applied_steps", std::to_string(progress.applied_steps)},
-                    {"seeds", Json(progress.seeds).dump()}};
-  if (progress.common_step) metadata[kCommonStepKey] = std::to_string(*progress.common_step);
-  if (const std::optional<ScalerState>& scaler = progress.grad_scaler) {
-    metadata["grad_scaler"] = Json{{"scale", scaler->scale},
-                                   {"growth_tracker", scaler->growth_tracker},
-                                   {"hysteresis_tracker", scaler->hysteresis_tracker}}
-                                  .dump();
-  }
-  return metadata;
-}
-
-Progress progress_from(const Metadata& metadata) {
-  const auto json = [&](const std::string& key) {
-    const auto found = metadata.find(key);
-    return found == metadata.end() ? Json()
-                                   : parse_json(found->second, fmt::format("key '{}'", key));
-  };
-  Progress progress;
-  for (const Json& group : json("param_groups")) {
-    progress.param_groups.push_back({hyperparameters_from(group, Algorithm::adam),
-                                     group.at("min_lr"), group.at("lr_mult"), group.at("wd_mult")});
-  }
-  const Json tensors = json("params");
-  for (auto tensor = tensors.begin(); tensor != tensors.end(); ++tensor) {
-    progress.tensors[tensor.key()] = {tensor->at("group"), tensor->at("formats"),
-                                      tensor->at("step").get<int64_t>()};
-  }
-  if (const Json step = json(kCommonStepKey); !step.is_null())
-    progress.common_step = step.get<int64_t>();
-  progress.applied_steps = json("applied_steps");
-  progress.seeds = json("seeds").get<std::vector<uint64_t>>();
-  if (const Json scaler = json("grad_scaler"); !scaler.is_null()) {
-    progress.grad_scaler = {scaler.at("scale"), scaler.at("growth_tracker"),
-                            scaler.at("hysteresis_tracker")};
-  }
-  return progress;
-}
 
 // It does not depend on where the arrays lie, so another program may rewrite the container.
 // common_step repeats the parameters' steps and is checked against them instead, so it may be null.
@@ -130,6 +75,7 @@ void save_checkpoint(const Engine& engine, const std::filesystem::path& path) {
     throw InputError(
         fmt::format("cannot save {}: a parameter's name is not UTF-8", quote(path.string())));
   }
+  metadata[kVersionKey] = "1";
   metadata[kChecksumKey] = checksum_of(metadata, arrays);
   SafetensorsWriter writer(path, entries, metadata);
   for (size_t entry = 0; entry < entries.size(); ++entry) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "lib/core/errors.h"
 #include "lib/core/ieee_mode.h"
@@ -43,13 +44,14 @@ void require_distinct(const std::vector<ManagedTensor*>& tensors) {
 
 std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
                                     const std::vector<Parameter>& parameters,
-                                    std::vector<ParamGroup> groups, const Options& options) {
+                                    std::vector<ParamGroup> groups, const Options& options,
+                                    const std::vector<PieceOfTensor>& pieces) {
   if (!backend) throw InputError("the optimizer needs a back end");
   for (const ParamGroup& group : groups) validate(group);
   for (const Parameter& parameter : parameters) validate(parameter);
   const IeeeMode ieee;
   auto member = std::make_shared<Member>();
-  member->state = lay_out_state(*backend, parameters, groups, options.formats, options.fp8);
+  member->state = lay_out_state(*backend, parameters, groups, options.formats, options.fp8, pieces);
   for (const ManagedTensor& tensor : member->state.tensors)
     StateAccess(*backend, tensor).adopt_param();
   member->backend = std::move(backend);
@@ -73,7 +75,7 @@ Engine::Engine(std::vector<std::shared_ptr<Member>> all_members, StepOptions ste
     if (member->backend != members.front()->backend)
       throw InputError("the members of a chain must share one back end");
     for (ManagedTensor& tensor : member->state.tensors) {
-      if (tensor.cast)
+      if (tensor.cast && !tensor.piece)
         casts.emplace_back(*tensor.cast).tensor = static_cast<uint32_t>(tensors.size());
       // Numbered over the whole chain, so that members do not share their random streams.
       work.emplace_back(tensor.work).id = tensor.parameter.id.value_or(tensors.size());
@@ -161,7 +163,10 @@ void Engine::launch(std::optional<double> loss) {
 }
 
 void Engine::launch_plan() {
-  plan_->launch(inputs_, rules_, {options.max_grad_norm, scaler.scale, measures_norm()});
+  kernels::NormRequest norm{options.max_grad_norm, scaler.scale, measures_norm()};
+  if (measure_over_ranks && std::exchange(norm.measure, false))
+    measure_over_ranks(*plan_, inputs_, norm);
+  plan_->launch(inputs_, rules_, norm);
   const Schedule& schedule = options.schedule;
   const bool has_progress = options.loss_scaling.dynamic || options.lr_function ||
                             schedule.style != LrStyle::constant || schedule.warmup_steps > 0 ||

@@ -26,7 +26,8 @@ struct Member {
 
 std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
                                     const std::vector<Parameter>& parameters,
-                                    std::vector<ParamGroup> groups, const Options& options);
+                                    std::vector<ParamGroup> groups, const Options& options,
+                                    const std::vector<PieceOfTensor>& pieces = {});
 
 class Engine {
  public:
@@ -52,6 +53,10 @@ class Engine {
   ScalerState scaler;
   int64_t applied_steps = 0;
   StepResult last_step;
+  // Set where the tensors are pieces: it fills in the sum and the zeros of all ranks.
+  std::function<void(backend::StepPlan&, std::span<const kernels::TensorInput>,
+                     kernels::NormRequest&)>
+      measure_over_ranks;
 
  private:
   struct GroupStep {

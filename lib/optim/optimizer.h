@@ -80,6 +80,8 @@ class Optimizer {
   void load_parameter_state(const std::filesystem::path& path);
 
  private:
+  friend class DistributedOptimizer;
+
   explicit Optimizer(std::unique_ptr<Engine> engine);
 
   Engine& settled() const;

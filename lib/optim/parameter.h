@@ -7,8 +7,21 @@
 
 #include "lib/core/dtype.h"
 #include "lib/core/shape.h"
+#include "lib/core/tensor_shard.h"
 
 namespace optbench::optim {
+
+// An embedding that is also the output layer is held by both ends of a pipeline.
+enum class Tie : uint8_t { none, original, copy };
+
+// How a parameter is spread over a mesh. By default every tp rank holds all of it.
+struct Placement {
+  std::optional<TensorShard> shard = std::nullopt;
+  // Each tp rank has only a part of its gradient, as a norm's under sequence parallelism.
+  bool is_partial_over_tp = false;
+  bool is_expert = false;
+  Tie tie = Tie::none;
+};
 
 // A view of a contiguous tensor and of its gradient. Both are the caller's, lie in the back end's
 // memory and outlive the optimizer. They need only be aligned to their element size.
@@ -29,6 +42,8 @@ struct Parameter {
   bool frozen = false;
   bool is_embedding_or_output = false;
   std::string mesh = {};  // any label of the devices that it is spread over
+
+  Placement placement = {};  // read by DistributedOptimizer alone
 };
 
 // Throws InputError, naming the parameter, for a missing or misaligned pointer.

@@ -55,7 +55,7 @@ void add_regions(const ManagedTensor& tensor, std::map<std::string, Region>& reg
   if (!tensor.cast) return;
   const Fp8Recipe& recipe = tensor.storage.fp8;
   regions[key(Slot::param, ".scales")] = {recipe.scaling == Fp8Scaling::mxfp8 ? "U8" : "F32",
-                                          recipe.scale_shape(parameter.shape),
+                                          recipe.scale_shape(tensor.cast_shape()),
                                           bytes_at(parameter.fp8_scales)};
   if (recipe.scaling == Fp8Scaling::delayed) {
     regions[key(Slot::param, ".delayed")] = {
@@ -198,11 +198,15 @@ Progress progress_of(const Engine& engine) {
   return progress;
 }
 
-void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays) {
+void require_fitting(const Engine& engine, const Progress& progress) {
   require_same_groups(engine, progress);
   require_same_scaler(engine, progress);
   require_same_tensors(engine, progress);
   require_count("applied_steps", progress.applied_steps);
+}
+
+void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays) {
+  require_fitting(engine, progress);
   std::map<std::string, Region> regions;
   std::vector<std::vector<float>> pending(engine.tensors.size());
   for (size_t index = 0; index < engine.tensors.size(); ++index) {
@@ -224,10 +228,14 @@ void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays
         engine.backend().upload(piece.data(), piece.size(), region.data + offset);
     });
   }
-  for (size_t index = 0; index < engine.tensors.size(); ++index) {
-    engine.tensors[index]->steps = step_of(progress, engine.tensors[index]->parameter.name);
+  for (size_t index = 0; index < engine.tensors.size(); ++index)
     engine.tensors[index]->pending_weights = std::move(pending[index]);
-  }
+  adopt_progress(engine, progress);
+}
+
+void adopt_progress(Engine& engine, const Progress& progress) {
+  for (ManagedTensor* tensor : engine.tensors)
+    tensor->steps = step_of(progress, tensor->parameter.name);
   for (size_t index = 0; index < engine.groups.size(); ++index)
     *engine.groups[index] = progress.param_groups[index];
   for (size_t index = 0; index < engine.members.size(); ++index)

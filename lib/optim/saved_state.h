@@ -38,5 +38,8 @@ void for_each_piece(size_t bytes, const std::function<void(size_t, std::span<std
 
 // Throws InputError with the first thing that does not fit, before it changes anything.
 void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays);
+// The same two halves, for all but the arrays.
+void require_fitting(const Engine& engine, const Progress& progress);
+void adopt_progress(Engine& engine, const Progress& progress);
 
 }  // namespace optbench::optim

@@ -74,7 +74,11 @@ void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const 
     if (array.codec == Codec::remainder) {
       read_split(begin + done, piece);
     } else if (slot == Slot::param && managed_.cast) {
-      read_fp8_param(begin + done, piece);
+      const int64_t first = begin + done;
+      const ElementMap in_grid = managed_.piece ? managed_.piece->in_grid : ElementMap{};
+      in_grid.from(first).for_each_run(piece, [&](int64_t cell, std::span<float> run) {
+        read_fp8_param(first + (run.data() - piece.data()), cell, run);
+      });
     } else {
       read_array(array, begin + done, piece);
     }
@@ -118,11 +122,11 @@ void StateAccess::read_split(int64_t begin, std::span<float> values) const {
   }
 }
 
-void StateAccess::read_fp8_param(int64_t begin, std::span<float> values) const {
+void StateAccess::read_fp8_param(int64_t element, int64_t begin, std::span<float> values) const {
   const kernels::CastWork& cast = managed_.cast.value();
   const int64_t end = begin + std::ssize(values);
   const auto codes = staging<uint8_t>(values.size());
-  backend_.download(cast.codes + begin, values.size(), codes.get());
+  backend_.download(cast.codes + element, values.size(), codes.get());
   const int64_t first_scale = scale_index(cast, begin / cast.columns, 0);
   const auto count = static_cast<size_t>(
       scale_index(cast, (end - 1) / cast.columns, cast.columns - 1) - first_scale + 1);
@@ -152,7 +156,7 @@ void StateAccess::write(Slot slot, const ValueSource& source) const {
   if (tensor_.length == 0) return;
   if (managed_.cast && (slot == Slot::param || slot == Slot::master)) {
     write_array(array_of(Slot::master), source);
-    backend_.cast(*managed_.cast);
+    if (!managed_.piece) backend_.cast(*managed_.cast);
     return;
   }
   const Array array = array_of(slot);
@@ -178,7 +182,8 @@ void StateAccess::adopt_param() const {
 
 void StateAccess::adopt_master(const ValueSource& source) const {
   write_array(array_of(Slot::master), source);
-  if (!managed_.cast || managed_.cast->scaling != kernels::CastScaling::delayed) return;
+  if (!managed_.cast || managed_.piece || managed_.cast->scaling != kernels::CastScaling::delayed)
+    return;
   uint32_t amax = 0;
   for_each_piece(tensor_.length, source, [&](int64_t /*begin*/, std::span<const float> values) {
     amax = std::max(amax, amax_bits(values));

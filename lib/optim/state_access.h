@@ -39,7 +39,8 @@ class StateAccess {
   int64_t scale_length(const Array& array) const;
   void read_array(const Array& array, int64_t begin, std::span<float> values) const;
   void read_split(int64_t begin, std::span<float> values) const;
-  void read_fp8_param(int64_t begin, std::span<float> values) const;
+  // `begin` is where that element lies in the matrix.
+  void read_fp8_param(int64_t element, int64_t begin, std::span<float> values) const;
   void write_array(const Array& array, const ValueSource& source) const;
   void write_split(const ValueSource& source) const;
 

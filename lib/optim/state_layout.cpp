@@ -72,7 +72,7 @@ kernels::CastScaling cast_scaling(const Fp8Recipe& recipe) {
 kernels::CastWork cast_of(const ManagedTensor& tensor, float* delayed_state) {
   const Fp8Recipe& recipe = tensor.storage.fp8;
   const int block = tensor.storage.format(Slot::master).block;
-  const BlockShape matrix = as_matrix(tensor.parameter.shape);
+  const BlockShape matrix = as_matrix(tensor.cast_shape());
   return {.rows = matrix.rows,
           .columns = matrix.columns,
           .master_codec = tensor.work.formats.master,
@@ -96,7 +96,7 @@ void place(backend::Backend& backend, ManagedTensor& tensor, std::byte* next) {
     tensor.work.state[state_index(slot)] = {next, reinterpret_cast<float*>(scales)};
     next = scales + scale_bytes(format, tensor.work.length);
   }
-  if (!tensor.storage.has_fp8_param() || tensor.work.length == 0) return;
+  if (!tensor.storage.has_fp8_param() || element_count(tensor.cast_shape()) == 0) return;
   tensor.cast = cast_of(tensor, reinterpret_cast<float*>(next));
   const float first_scale = 1;
   if (tensor.storage.fp8.scaling == Fp8Scaling::delayed)
@@ -121,25 +121,34 @@ size_t state_bytes(const Storage& storage, int64_t length) {
   return bytes;
 }
 
+Storage storage_for(const Parameter& parameter, const std::vector<ParamGroup>& groups,
+                    const StateFormats& formats, const Fp8Recipe& fp8) {
+  Precision precision{parameter.dtype, parameter.grad_dtype, formats, fp8};
+  // So that one optimizer can hold a model's 16-bit and fp32 tensors, whatever its master format.
+  if (parameter.dtype == DType::fp32) precision.state.master = MasterFormat::none;
+  try {
+    if (parameter.group >= groups.size())
+      throw InputError(
+          fmt::format("it is in group {}, but there are only {}", parameter.group, groups.size()));
+    element_count(parameter.shape);
+    return storage_of(precision, groups[parameter.group].values);
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("parameter {}: {}", quote(parameter.name), error.what()));
+  }
+}
+
 StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter>& parameters,
                           const std::vector<ParamGroup>& groups, const StateFormats& formats,
-                          const Fp8Recipe& fp8) {
+                          const Fp8Recipe& fp8, const std::vector<PieceOfTensor>& pieces) {
   StateLayout layout;
   for (const Parameter& parameter : parameters) {
     ManagedTensor tensor;
     tensor.parameter = parameter;
-    Precision precision{parameter.dtype, parameter.grad_dtype, formats, fp8};
-    // So that one optimizer can hold a model's 16-bit and fp32 tensors, whatever its master format.
-    if (parameter.dtype == DType::fp32) precision.state.master = MasterFormat::none;
-    try {
-      if (parameter.group >= groups.size())
-        throw InputError(fmt::format("it is in group {}, but there are only {}", parameter.group,
-                                     groups.size()));
-      tensor.storage = storage_of(precision, groups[parameter.group].values);
-      tensor.work.length = element_count(parameter.shape);
-    } catch (const InputError& error) {
-      throw InputError(fmt::format("parameter {}: {}", quote(parameter.name), error.what()));
-    }
+    tensor.storage = storage_for(parameter, groups, formats, fp8);
+    if (!pieces.empty())
+      tensor.work.logical =
+          index_map_of(tensor.piece.emplace(pieces[layout.tensors.size()]).logical);
+    tensor.work.length = element_count(parameter.shape);
     tensor.work.param = parameter.data;
     tensor.work.formats = formats_of(tensor.storage);
     tensor.work.block = formats.block;

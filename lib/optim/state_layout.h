@@ -20,15 +20,34 @@ size_t state_bytes(const Storage& storage, int64_t length);
 // Which of the kernels' states holds a slot other than the parameter.
 int state_index(Slot slot);
 
+// Throws InputError, naming the parameter.
+Storage storage_for(const Parameter& parameter, const std::vector<ParamGroup>& groups,
+                    const StateFormats& formats, const Fp8Recipe& fp8);
+
+inline kernels::IndexMap index_map_of(const ElementMap& map) {
+  return {map.stride, map.base, map.run, map.first};
+}
+
+// Of a parameter that is a flat piece of a larger tensor. An FP8 one shares its scales with other
+// ranks, so its casts are left to whoever made it.
+struct PieceOfTensor {
+  ElementMap logical;
+  Shape grid;  // the matrix that FP8 scales cover
+  ElementMap in_grid;
+};
+
 // One parameter and all that the optimizer knows of it.
 struct ManagedTensor {
   Parameter parameter;
   Storage storage;
   kernels::TensorWork work;
   std::optional<kernels::CastWork> cast;
+  std::optional<PieceOfTensor> piece;
   int64_t steps = 0;
   // Weights to start the next update from, where the parameter would have to change to hold them.
   std::vector<float> pending_weights;
+
+  const Shape& cast_shape() const { return piece ? piece->grid : parameter.shape; }
 };
 
 struct StateLayout {
@@ -38,8 +57,9 @@ struct StateLayout {
 };
 
 // The state starts as zeros. Throws InputError, naming the parameter, before it allocates.
+// `pieces` is empty, or has one for each parameter.
 StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter>& parameters,
                           const std::vector<ParamGroup>& groups, const StateFormats& formats,
-                          const Fp8Recipe& fp8);
+                          const Fp8Recipe& fp8, const std::vector<PieceOfTensor>& pieces = {});
 
 }  // namespace optbench::optim

@@ -21,6 +21,9 @@ class Fp8Quantiser {
   void measure(int64_t first, std::span<const float> values);
   void quantise(int64_t first, std::span<float> values) const;
   void next_cast();
+  // Of each block, so far; ranks that measured parts of the matrix must agree on them.
+  std::span<float> maxima() { return maxima_; }
+
   // All three, on the whole matrix.
   void cast(std::span<float> values);
   // Files what `earlier` has measured, as if that cast had been this quantiser's last.

@@ -44,13 +44,24 @@ RandomStream::RandomStream(uint64_t seed, Purpose purpose, uint64_t tensor, uint
   }
 }
 
+RandomStream RandomStream::through(const ElementMap& elements) const {
+  RandomStream stream = *this;
+  stream.elements_ = elements;
+  return stream;
+}
+
 uint32_t RandomStream::at(int64_t index) const {
-  const auto counter = static_cast<uint64_t>(index);
+  const auto counter = static_cast<uint64_t>(elements_.logical(index));
   return scramble_32(scramble_32(low_half(key_) + low_half(counter)) ^
                      (high_half(key_) + high_half(counter)));
 }
 
 void RandomStream::fill(int64_t first, std::span<uint32_t> bits) const {
+  elements_.from(first).for_each_run(
+      bits, [&](int64_t index, std::span<uint32_t> run) { fill_logical(index, run); });
+}
+
+void RandomStream::fill_logical(int64_t first, std::span<uint32_t> bits) const {
   for (auto counter = static_cast<uint64_t>(first); !bits.empty();) {
     const size_t count = std::min<uint64_t>(bits.size(), (uint64_t{1} << 32) - low_half(counter));
     fill_run(low_half(key_) + low_half(counter), high_half(key_) + high_half(counter),

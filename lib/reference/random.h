@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <span>
 
+#include "lib/core/tensor_shard.h"
+
 namespace optbench::reference {
 
 // The numbers are part of every digest.
@@ -24,6 +26,8 @@ enum class Purpose : uint8_t {
   bursts = 38,
   signal_radius = 39,
   signal_angle = 40,
+  gradient_part = 41,
+  token_counts = 42,
   batch_radius = 48,
   batch_angle = 49,
   batch_tokens = 50,
@@ -35,11 +39,17 @@ class RandomStream {
   RandomStream(uint64_t seed, Purpose purpose, uint64_t tensor, uint64_t step,
                uint64_t microbatch = 0);
 
+  // The same bits, indexed by the elements of a piece.
+  RandomStream through(const ElementMap& elements) const;
+
   uint32_t at(int64_t index) const;
   void fill(int64_t first, std::span<uint32_t> bits) const;
 
  private:
+  void fill_logical(int64_t first, std::span<uint32_t> bits) const;
+
   uint64_t key_ = 0;
+  ElementMap elements_;
 };
 
 }  // namespace optbench::reference

@@ -34,7 +34,7 @@ void StoredState::store(const Position& position, const PerSlot<float>& tensor_a
     if (!storage_.has(slot)) return;
     const RandomStream stream(position.seed, purpose, position.tensor,
                               static_cast<uint64_t>(position.step));
-    reference::store(storage_.format(slot), stream, position.first, tensor_amax[slot],
+    reference::store(storage_.format(slot), stream.through(position.elements), 0, tensor_amax[slot],
                      values_[slot]);
   };
   round(storage_.weight(), Purpose::weight_rounding);

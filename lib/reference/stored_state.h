@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lib/core/precision.h"
+#include "lib/core/tensor_shard.h"
 #include "lib/reference/update_rules.h"
 
 namespace optbench::reference {
@@ -18,7 +19,7 @@ struct Position {
   uint64_t seed = 0;
   uint64_t tensor = 0;
   int64_t step = 0;
-  int64_t first = 0;  // index in the tensor; the start of a block
+  ElementMap elements = {};  // they start a block
 };
 
 // An update is assign, advance, store. Between the last two, the values are unrounded. An FP8

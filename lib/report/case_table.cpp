@@ -5,10 +5,11 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <utility>
 
 #include "lib/core/text.h"
 #include "lib/report/text_layout.h"
-#include "lib/verify/fp32_check.h"
 
 namespace optbench::report {
 namespace {
@@ -20,24 +21,21 @@ constexpr size_t kNumberWidth = 4;
 constexpr size_t kStatusWidth = 7;
 constexpr size_t kTimeWidth = 6;
 
-constexpr std::array<CaseTable::CheckColumn, 8> kCheckColumns{{{"reference", "ref", 5},
-                                                               {"fp32", "fp32", 5},
-                                                               {"step", "step", 6},
-                                                               {"drift", "drift", 8},
-                                                               {"grad_norm", "norm", 4},
-                                                               {"loss", "loss", 4},
-                                                               {"convergence", "gap", 7},
-                                                               {"resume", "resume", 6}}};
-
-bool may_run(const suite::Case& test, std::string_view check) {
-  const suite::CaseConfig& config = test.config;
-  if (!config.checks.names.contains(std::string(check))) return false;
-  if (check == "fp32") return verify::should_equal_fp32(config.usual_storage());
-  if (check == "convergence") return !config.grads && config.checks.max_loss_gap;
-  return check != "loss" || !config.grads;
-}
+constexpr std::array<CaseTable::CheckColumn, verify::kChecks.size()> kCheckColumns{
+    {{"reference", "ref", 5},
+     {"fp32", "fp32", 5},
+     {"step", "step", 6},
+     {"drift", "drift", 8},
+     {"grad_norm", "norm", 4},
+     {"loss", "loss", 4},
+     {"convergence", "gap", 7},
+     {"resume", "resume", 6},
+     {"topology", "topo", 5},
+     {"replicas", "repl", 5}}};
 
 std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
+  const int microbatches = test.config.batching().microbatches;
+  if (axis.name == "microbatches" && microbatches > 1) return std::to_string(microbatches);
   return axis.name == "steps" ? std::to_string(test.steps) : test.values.at(axis.name);
 }
 
@@ -48,11 +46,11 @@ std::string check_text(const suite::CaseResult& result, std::string_view name) {
   if (check == checks.end() || check->status == Status::skip) return "-";
   const bool within = check->value <= check->limit;
   if (check->kind == "bitwise") return within ? "equal" : "diff!";
-  if (name == "grad_norm" || name == "loss") return within ? "ok" : "off!";
+  if (name == "grad_norm" || name == "loss" || name == "resume") return within ? "ok" : "off!";
   const std::string mark = within ? "" : "!";
   if (check->value == 0) return "0";
   if (name == "convergence") return fmt::format("{:.1f}%", 100 * check->value) + mark;
-  if (name == "step")
+  if (check->kind == "bound")
     return fmt::format(fmt::runtime(check->value < 100 ? "{:.2f}" : "{:.0e}"), check->value) + mark;
   return fmt::format("{:.1e}", check->value) + mark;
 }
@@ -71,7 +69,7 @@ CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
   fixed_width_ = kNumberWidth + 1 + kStatusWidth + kTimeWidth;
   for (const CheckColumn& column : kCheckColumns) {
     if (std::none_of(cases.begin(), cases.end(),
-                     [&](const suite::Case& test) { return may_run(test, column.name); }))
+                     [&](const suite::Case& test) { return test.config.applies(column.name); }))
       continue;
     checks_.push_back(column);
     fixed_width_ += column.width + 1;
@@ -80,12 +78,14 @@ CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
   for (const suite::Axis& axis : suite::axes()) {
     if (!axis.sets.empty()) continue;
     Column column{&axis, axis.label.size()};
-    bool varies = false;
+    std::map<std::string, size_t> uses;
+    column.usual = axis.fallback;
     for (const suite::Case& test : cases) {
-      varies = varies || shown_value(test, axis) != shown_value(cases.front(), axis);
-      column.width = std::max(column.width, std::min(shown_value(test, axis).size(), kWidestValue));
+      const std::string value = shown_value(test, axis);
+      if (2 * ++uses[value] > cases.size()) column.usual = value;
+      column.width = std::max(column.width, std::min(value.size(), kWidestValue));
     }
-    if (!varies) continue;
+    if (uses.size() == 1) continue;
     columns_.push_back(column);
     total += column.width + 1;
   }
@@ -101,6 +101,12 @@ std::string CaseTable::heading() const {
     const std::string value = shown_value(first, axis);
     if (value != axis.fallback || axis.name == "model")
       shared.push_back(fmt::format("{}={}", axis.name, value));
+  }
+  std::string lead = "unless noted ";
+  for (const Column& column : columns_) {
+    if (!fits_ && column.usual != column.axis->fallback)
+      shared.push_back(
+          fmt::format("{}{}={}", std::exchange(lead, ""), column.axis->name, column.usual));
   }
   const auto same_model = [&](const suite::Case& test) { return test.model == first.model; };
   if (std::all_of(cases_.begin(), cases_.end(), same_model)) {
@@ -125,7 +131,7 @@ std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool 
   for (const Column& column : columns_) {
     const std::string value = shown_value(*result.test, *column.axis);
     if (fits_) text += cell(value, column.width) + " ";
-    if (result.test->values.at(column.axis->name) != column.axis->fallback) {
+    if (value != column.usual) {
       settings.push_back(fmt::format("{}={}", column.axis->label,
                                      cell(value, std::min(value.size(), kWidestValue))));
     }
@@ -135,7 +141,7 @@ std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool 
   text += fmt::format("{:>{}.{}f}s", result.seconds, kTimeWidth - 1, result.seconds < 100 ? 1 : 0);
   if (fits_) return text + "\n";
   const std::string words =
-      settings.empty() ? "defaults" : fmt::format("{}", fmt::join(settings, " "));
+      settings.empty() ? "as usual" : fmt::format("{}", fmt::join(settings, " "));
   return text + paragraph(std::string(fixed_width_ + 2, ' '), words).substr(fixed_width_);
 }
 

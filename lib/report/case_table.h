@@ -27,13 +27,15 @@ class CaseTable {
   struct Column {
     const suite::Axis* axis;
     size_t width;
+    std::string usual = {};  // the value of over half the cases, or else the default
   };
 
   std::span<const suite::Case> cases_;
   std::vector<Column> columns_;
   std::vector<CheckColumn> checks_;
   size_t fixed_width_ = 0;  // of all but the axes
-  // With too many columns for the page, a row ends in the values that are not defaults instead.
+  // With too many columns for the page, a row ends in the values that are not the usual ones
+  // instead.
   bool fits_ = true;
 };
 

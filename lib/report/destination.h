@@ -14,6 +14,8 @@ class Destination {
   Destination(const std::string& name, const std::vector<std::filesystem::path>& inputs);
 
   bool is_standard_output() const { return standard_output_; }
+  bool is_replaceable() const { return !standard_output_ && !is_stream_; }
+
   // Throws ResourceError.
   void write(const std::string& text) const;
 

@@ -7,6 +7,8 @@
 
 #include "lib/backend/cpu_backend.h"
 #include "lib/backend/cuda_backend.h"
+#include "lib/comm/mpi.h"
+#include "lib/comm/nccl.h"
 #include "lib/core/host.h"
 #include "lib/core/text.h"
 #include "lib/core/version.h"
@@ -49,6 +51,9 @@ void print_environment(const Environment& environment, std::ostream& out) {
   line("memory", with_byte_unit(static_cast<double>(environment.free_memory)) + " free");
   line("cuda build", environment.cuda_build.empty() ? "none (CPU-only)" : environment.cuda_build);
   line("gpu", environment.gpu.empty() ? "none: " + environment.cuda_problem : environment.gpu);
+  for (const auto& [name, problem] :
+       {std::pair{"mpi", comm::mpi_problem()}, {"nccl", comm::nccl_problem()}})
+    line(name, problem.empty() ? "available" : "none: " + problem);
 }
 
 }  // namespace optbench::report

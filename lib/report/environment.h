@@ -19,7 +19,9 @@ struct Environment {
   std::string cuda_build;    // empty in a CPU-only build
   std::string cuda_problem;  // empty if there is a usable GPU
   std::string gpu;
-  std::string time;  // UTC, ISO 8601
+  std::string time;      // UTC, ISO 8601
+  std::string mpi = {};  // the library, in a job
+  int processes = 1;
 };
 
 Environment current_environment();

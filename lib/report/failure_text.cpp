@@ -17,7 +17,10 @@ std::string hexadecimal(double value) {
 std::string location_of(const verify::Failure& failure) {
   const std::string place =
       failure.tensor.empty() ? "" : fmt::format(" of {}[{}]", failure.tensor, failure.index);
-  return fmt::format("step {}, rank {}, {}{}", failure.step, failure.rank, failure.state, place);
+  const std::string against =
+      failure.against ? fmt::format(" against rank {}", *failure.against) : "";
+  return fmt::format("step {}, rank {}{}, {}{}", failure.step, failure.rank, against, failure.state,
+                     place);
 }
 
 std::string value_text(double value) {

@@ -4,6 +4,7 @@
 
 #include "lib/core/json.h"
 #include "lib/core/text.h"
+#include "lib/report/config_json.h"
 #include "lib/report/failure_text.h"
 
 namespace optbench::report {
@@ -33,19 +34,9 @@ Document environment_json(const Environment& environment) {
           {"isas", environment.isas},
           {"cuda_build", text_or_null(environment.cuda_build)},
           {"cuda_problem", text_or_null(environment.cuda_problem)},
-          {"gpu", text_or_null(environment.gpu)}};
-}
-
-Document config_json(const suite::AxisValues& values) {
-  Document config = Document::object();
-  for (const suite::Axis& axis : suite::axes()) {
-    if (!axis.sets.empty()) continue;
-    const std::string& value = values.at(axis.name);
-    const bool literal = axis.domain.type == suite::ValueType::boolean ||
-                         (axis.domain.type == suite::ValueType::number && parse_real(value));
-    config[axis.name] = literal ? Document::parse(value) : Document(value);
-  }
-  return config;
+          {"gpu", text_or_null(environment.gpu)},
+          {"mpi", text_or_null(environment.mpi)},
+          {"processes", environment.processes}};
 }
 
 Document failure_json(const verify::Failure& failure) {
@@ -59,6 +50,7 @@ Document failure_json(const verify::Failure& failure) {
                   {"actual", number(failure.actual)},
                   {"actual_hex", hexadecimal(failure.actual)}};
   if (failure.bound) result["bound"] = number(*failure.bound);
+  if (failure.against) result["against_rank"] = *failure.against;
   return result;
 }
 
@@ -91,7 +83,8 @@ Document metrics_json(const suite::CaseResult& result) {
   Document metrics{{"elements", result.test->model->elements()},
                    {"tensors", result.test->model->tensors.size()},
                    {"wall_seconds", result.seconds}};
-  if (result.status == Status::error) return metrics;
+  if (result.status == Status::error || result.allocated_bytes.empty()) return metrics;
+  metrics["allocated_bytes"] = result.allocated_bytes;
   metrics["state_bytes_per_param"] = result.state_bytes_per_element;
   metrics["skipped_steps"] = findings.skipped_steps;
   metrics["clipped_steps"] = findings.clipped_steps;
@@ -124,7 +117,7 @@ Document metrics_json(const suite::CaseResult& result) {
 Document case_json(const suite::CaseResult& result) {
   Document entry{{"id", result.test->id},
                  {"suite", result.test->suite},
-                 {"config", config_json(result.resolved)},
+                 {"config", config_json(result.resolved, result.test->config)},
                  {"status", name_of(result.status)}};
   if (!result.reason.empty()) entry["reason"] = result.reason;
   entry["tested"] = nullptr;
@@ -133,7 +126,7 @@ Document case_json(const suite::CaseResult& result) {
                        {"backend", result.tested->backend},
                        {"device", result.tested->device},
                        {"isa", result.tested->isa},
-                       {"communicator", "none"}};
+                       {"communicator", result.tested->communicator}};
   }
   entry["digest"] = text_or_null(result.digest.value_or(""));
   entry["repro"] = result.repro;
@@ -143,6 +136,7 @@ Document case_json(const suite::CaseResult& result) {
   for (const verify::CheckResult& check : result.findings.checks)
     entry["checks"].push_back(check_json(check));
   entry["metrics"] = metrics_json(result);
+  if (result.test->config.has_ranks()) entry["exceptions"] = result.findings.exceptions;
   entry["warnings"] = result.findings.warnings;
   return entry;
 }
@@ -161,9 +155,7 @@ std::string json_report(const Environment& environment, const suite::Selection& 
     report["summary"][std::string(name_of(status))] = summary.count(status);
   }
   report["exit_status"] = static_cast<int>(exit_status);
-  report["dropped"] = Document::array();
-  for (const auto& [reason, count] : selection.dropped)
-    report["dropped"].push_back({{"reason", reason}, {"count", count}});
+  report["dropped"] = dropped_json(selection);
   report["cases"] = Document::array();
   for (const suite::CaseResult& result : results) report["cases"].push_back(case_json(result));
   return to_json_text(report, 1) + "\n";

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 #include "lib/core/text.h"
 #include "lib/report/failure_text.h"
@@ -68,9 +69,11 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
   if (results.empty()) counts.emplace_back("no case ran");
   if (summary.warned > 0) counts.push_back(fmt::format("{} with warnings", summary.warned));
   std::vector<std::string> subjects;
+  std::set<std::string> communicators;
   for (const CaseResult& result : results) {
     if (!result.tested) continue;
     const subject::SubjectDescription& tested = *result.tested;
+    if (tested.communicator != "none") communicators.insert(tested.communicator);
     const std::string subject =
         fmt::format("{} on {} ({}, {})", tested.subject, tested.backend, tested.device, tested.isa);
     if (std::find(subjects.begin(), subjects.end(), subject) == subjects.end())
@@ -79,8 +82,11 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
   std::string_view word = exit_status == suite::ExitStatus::passed ? "PASS" : "NO VERDICT";
   if (exit_status == suite::ExitStatus::failed) word = "FAIL";
   std::string text = fmt::format("\n{}: {}\n", word, fmt::join(counts, ", "));
+  const std::string ranks = communicators.empty()
+                                ? "no communicator"
+                                : fmt::format("ranks over {}", fmt::join(communicators, " and "));
   if (!subjects.empty())
-    text += paragraph("Tested: ", fmt::format("{}; no communicator", fmt::join(subjects, "; ")));
+    text += paragraph("Tested: ", fmt::format("{}; {}", fmt::join(subjects, "; "), ranks));
   return text;
 }
 
@@ -131,13 +137,17 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   RowsByText warnings;
   RowsByText skips;
   RowsByText expected;
+  RowsByText exceptions;
+  RowsByText unfinished;
   std::string failures;
   for (size_t row = 1; row <= results.size(); ++row) {
     const CaseResult& result = results[row - 1];
     for (const std::string& warning : result.findings.warnings) warnings.add(warning, row);
     if (result.status == Status::skip) skips.add(result.reason, row);
     if (result.status == Status::xfail) expected.add(result.reason, row);
-    if (result.status == Status::fail || result.status == Status::error)
+    for (const std::string& exception : result.findings.exceptions) exceptions.add(exception, row);
+    if (!result.started) unfinished.add(result.reason, row);
+    if (result.status == Status::fail || (result.status == Status::error && result.started))
       failures += failure_text(row, result);
   }
   const std::string_view legend = results.empty()
@@ -145,7 +155,8 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
                                       : "equal: bit for bit. step: worst error / bound. drift: "
                                         "update error. !: over the limit.\n";
   return std::string(legend) + dropped_text(selection) + expected.section("Expected failures") +
-         skips.section("Skipped") + warnings.section("Warnings") + failures +
+         exceptions.section("Declared exceptions to equal bits") + skips.section("Skipped") +
+         unfinished.section("Not run") + warnings.section("Warnings") + failures +
          verdict_text(results, exit_status);
 }
 

@@ -220,10 +220,12 @@ std::unique_ptr<Subject> make_library_subject(std::shared_ptr<backend::Backend> 
                                           std::move(setup));
 }
 
-size_t library_subject_bytes(const Storage& storage, const Shape& shape, int view_offset) {
-  return param_extent(storage, shape).bytes(view_offset) +
-         grad_extent(storage, shape).bytes(view_offset) + scale_extent(storage, shape).bytes(0) +
-         optim::state_bytes(storage, element_count(shape));
+void add_library_bytes(const Storage& storage, const Shape& shape, int view_offset,
+                       optim::RankCost& cost) {
+  cost.parameters += param_extent(storage, shape).bytes(view_offset);
+  cost.fp8_scales += scale_extent(storage, shape).bytes(0);
+  cost.gradients += grad_extent(storage, shape).bytes(view_offset);
+  cost.state += optim::state_bytes(storage, element_count(shape));
 }
 
 }  // namespace optbench::subject

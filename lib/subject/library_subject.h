@@ -5,6 +5,7 @@
 
 #include "lib/backend/backend.h"
 #include "lib/core/grouping_rules.h"
+#include "lib/optim/distributed/rank_cost.h"
 #include "lib/optim/options.h"
 #include "lib/subject/subject.h"
 
@@ -32,7 +33,8 @@ struct LibrarySetup {
 std::unique_ptr<Subject> make_library_subject(std::shared_ptr<backend::Backend> backend,
                                               const RunLayout& layout, LibrarySetup setup);
 
-// What that allocates on its back end for one tensor.
-size_t library_subject_bytes(const Storage& storage, const Shape& shape, int view_offset);
+// Adds what that allocates on its back end for one tensor.
+void add_library_bytes(const Storage& storage, const Shape& shape, int view_offset,
+                       optim::RankCost& cost);
 
 }  // namespace optbench::subject

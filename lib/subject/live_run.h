@@ -1,16 +1,15 @@
-// Drives a subject through a workload, and hands out its steps.
+// Hands out the steps of a subject that is driven through a workload.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "lib/core/host_memory.h"
 #include "lib/core/thread_pool.h"
 #include "lib/reference/controller.h"
-#include "lib/reference/norm.h"
-#include "lib/subject/recipe.h"
+#include "lib/subject/step_gradients.h"
 #include "lib/subject/subject.h"
 #include "lib/subject/training_baselines.h"
+#include "lib/workload/weights.h"
 
 namespace optbench::subject {
 
@@ -20,51 +19,54 @@ struct Workload {
   TrainingBaselines* baselines = nullptr;  // of a trained workload
 };
 
-// Everything that it is given must outlive it.
-class LiveRun final : public StepSource {
- public:
-  LiveRun(const RunLayout& layout, Recipe recipe, const Workload& workload, Subject& subject,
-          ThreadPool& pool);
+// A tensor's first weights, as its dtype holds them; or their negatives, to start a reload from.
+void make_weights(const workload::Weights& weights, size_t tensor, const Storage& storage,
+                  const ElementMap& elements, bool negated, std::span<float> values);
 
-  const RunLayout& layout() const override { return layout_; }
-  const StepHeader* next() override;
-  void sweep(const SliceVisitor& visit, bool last) override;
+// Everything that it is given must outlive it.
+class LiveRun : public StepSource {
+ public:
+  const RunLayout& layout() const final { return layout_; }
+  const StepHeader* next() final;
+  void sweep(const SliceVisitor& visit, bool last) final;
+
+ protected:
+  LiveRun(const RunLayout& layout, Recipe recipe, const Workload& workload,
+          const StateReader& state, ThreadPool& pool, GradientReader read_reduced = nullptr);
+
+  // Has the subject take the step that the header plans, and sets its reports and norms.
+  virtual void take_step(StepHeader& header) = 0;
+  // A copy whose state each slice is to carry beside the subject's.
+  virtual const StateReader* resumed() const { return nullptr; }
+
+  // Calls `visit` with each slice's range and gradients, from several threads.
+  void for_each_gradient(const SliceVisitor& visit);
+
+  const RunLayout& layout_;
+  const Recipe recipe_;
+  const Workload workload_;
+  ThreadPool& pool_;
+  StepGradients gradients_;
 
  private:
   struct Workspace {
     std::vector<float> weights;
     std::vector<float> negated_weights;
-    std::vector<float> unnarrowed_grad;
-    std::vector<float> grad;
     PerSlot<std::vector<float>> after;
     PerSlot<std::vector<float>> resumed;
     reference::StoredState replayed;
-    reference::SumOfSquares unnarrowed_squares;
-    reference::SumOfSquares stored_squares;
-    int64_t zeros = 0;
   };
 
-  void give_weights();
   void keep_first_state();
-  bool is_withheld(int64_t iteration, size_t tensor) const;
-  std::span<const float> make_weights(const SliceRange& range, Workspace& space) const;
-  std::span<const float> make_negated_weights(const SliceRange& range, Workspace& space) const;
-  std::span<const float> make_gradient(const StepHeader& header, const SliceRange& range,
-                                       Workspace& space) const;
   void plan_step();
-  void feed_gradients(Subject& subject, bool measures);
-  TrueNorms collect_norms();
+  StepSlice slice_at(size_t index, size_t thread) const;
+  std::span<const float> first_weights(const StepSlice& slice, bool negated);
   std::span<float> kept(Slot slot, const SliceRange& range) const;
-  StateView state_before(const SliceRange& range, Workspace& space) const;
-  StateView state_of(const Subject& subject, const SliceRange& range,
+  StateView state_before(const StepSlice& slice);
+  StateView state_of(const StateReader& state, const SliceRange& range,
                      PerSlot<std::vector<float>>& buffers) const;
 
-  const RunLayout& layout_;
-  Recipe recipe_;
-  Workload workload_;
-  Subject& subject_;
-  std::unique_ptr<Subject> resumed_;
-  ThreadPool& pool_;
+  const StateReader& state_;
   reference::Controller controller_;
   std::vector<Workspace> workspaces_;
   PerSlot<FloatArray> previous_;

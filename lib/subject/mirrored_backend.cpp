@@ -5,21 +5,18 @@
 #include <mutex>
 #include <vector>
 
+#include "lib/subject/forwarding_backend.h"
+
 namespace optbench::subject {
 namespace {
 
-class MirroredBackend final : public backend::Backend,
+class MirroredBackend final : public ForwardingBackend,
                               public std::enable_shared_from_this<MirroredBackend> {
  public:
-  explicit MirroredBackend(std::shared_ptr<Backend> device) : device_(std::move(device)) {}
-
-  backend::Description describe() const override { return device_->describe(); }
-  std::optional<uint64_t> free_device_bytes() const override {
-    return device_->free_device_bytes();
-  }
+  using ForwardingBackend::ForwardingBackend;
 
   Memory allocate(size_t bytes) override {
-    Memory memory = device_->allocate(bytes);
+    Memory memory = ForwardingBackend::allocate(bytes);
     const std::lock_guard lock(mutex_);
     if (bytes == 0 || mirrored_bytes_ + bytes > kMirrorBytes) return memory;
     mirrors_[memory.get()].host.resize(bytes);
@@ -32,7 +29,7 @@ class MirroredBackend final : public backend::Backend,
     if (std::byte* mirror = mirror_of(device, bytes, State::ahead)) {
       std::memcpy(mirror, host, bytes);
     } else {
-      device_->upload(host, bytes, device);
+      ForwardingBackend::upload(host, bytes, device);
     }
   }
 
@@ -40,26 +37,14 @@ class MirroredBackend final : public backend::Backend,
     if (const std::byte* mirror = mirror_of(device, bytes, State::equal)) {
       std::memcpy(host, mirror, bytes);
     } else {
-      device_->download(device, bytes, host);
+      ForwardingBackend::download(device, bytes, host);
     }
   }
 
-  void clear(void* device, size_t bytes) override {
-    hand_over();
-    device_->clear(device, bytes);
-  }
-
-  void cast(const kernels::CastWork& work) override {
-    hand_over();
-    device_->cast(work);
-  }
-
-  void begin_range(const char* name) override { device_->begin_range(name); }
-  void end_range() override { device_->end_range(); }
-
   std::unique_ptr<backend::StepPlan> plan(std::vector<kernels::TensorWork> tensors,
                                           std::vector<kernels::CastWork> casts) override {
-    return std::make_unique<Plan>(*this, device_->plan(std::move(tensors), std::move(casts)));
+    return std::make_unique<Plan>(*this,
+                                  ForwardingBackend::plan(std::move(tensors), std::move(casts)));
   }
 
  private:
@@ -79,11 +64,21 @@ class MirroredBackend final : public backend::Backend,
     void launch(std::span<const kernels::TensorInput> inputs,
                 std::span<const kernels::Coefficients> rules,
                 const kernels::NormRequest& norm) override {
-      owner_.hand_over();
+      owner_.before_work();
       plan_->launch(inputs, rules, norm);
     }
 
     kernels::StepOutcome wait() override { return plan_->wait(); }
+
+    kernels::PartialNorm sum_squares(std::span<const kernels::TensorInput> inputs) override {
+      owner_.before_work();
+      return plan_->sum_squares(inputs);
+    }
+
+    kernels::ExactSum sum_squares_exactly(std::span<const kernels::TensorInput> inputs) override {
+      owner_.before_work();
+      return plan_->sum_squares_exactly(inputs);
+    }
 
    private:
     MirroredBackend& owner_;
@@ -99,17 +94,16 @@ class MirroredBackend final : public backend::Backend,
     auto& [base, mirror] = *--entry;
     if (first + bytes > base + mirror.host.size()) return nullptr;
     if (mirror.state == State::behind)
-      device_->download(base, mirror.host.size(), mirror.host.data());
+      ForwardingBackend::download(base, mirror.host.size(), mirror.host.data());
     mirror.state = std::max(mirror.state, becomes);
     return mirror.host.data() + (first - base);
   }
 
-  // Before the device works on its memory.
-  void hand_over() {
+  void before_work() override {
     const std::lock_guard lock(mutex_);
     for (auto& [base, mirror] : mirrors_) {
       if (mirror.state == State::ahead)
-        device_->upload(mirror.host.data(), mirror.host.size(), base);
+        ForwardingBackend::upload(mirror.host.data(), mirror.host.size(), base);
       mirror.state = State::behind;
     }
   }
@@ -119,7 +113,6 @@ class MirroredBackend final : public backend::Backend,
     mirrored_bytes_ -= mirrors_.extract(base).mapped().host.size();
   }
 
-  std::shared_ptr<Backend> device_;
   std::mutex mutex_;
   std::map<std::byte*, Mirror, std::less<>> mirrors_;
   size_t mirrored_bytes_ = 0;

@@ -28,6 +28,10 @@ struct Recipe {
   // Keep no copy of the state: make each slice's `before` by running the reference from the start.
   // Time grows with the square of the steps, and no scale may cover more than a block.
   bool low_memory = false;
+
+  bool withholds(int64_t iteration, size_t tensor) const {
+    return intermittent[tensor] && (static_cast<size_t>(iteration) + tensor) % 3 == 0;
+  }
 };
 
 }  // namespace optbench::subject

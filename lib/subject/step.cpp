@@ -10,7 +10,7 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
       iterations(iteration_count),
       threads(static_cast<size_t>(thread_count)) {
   for (TensorRecord& tensor : tensors) {
-    tensor.length = element_count(tensor.shape);
+    tensor.length = tensor.piece ? tensor.piece->length : element_count(tensor.shape);
     tensor.offset = elements;
     elements += tensor.length;
   }

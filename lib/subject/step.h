@@ -10,9 +10,11 @@
 #include <string>
 #include <vector>
 
+#include "lib/comm/host_values.h"
 #include "lib/core/hyperparameters.h"
 #include "lib/core/precision.h"
 #include "lib/core/shape.h"
+#include "lib/core/tensor_shard.h"
 #include "lib/reference/stored_state.h"
 
 namespace optbench::subject {
@@ -27,6 +29,10 @@ struct TensorRecord {
   bool frozen = false;  // it has a parameter, and nothing else
   int64_t length = 0;   // set by RunLayout, like `offset`
   int64_t offset = 0;   // of its first element, with all tensors laid end to end
+  // Where ranks share the work: the part of the tensor that this one's slices cover.
+  std::optional<Piece> piece = std::nullopt;
+
+  ElementMap elements() const { return piece ? piece->elements : ElementMap{}; }
 };
 
 // Starts at a multiple of every block size.
@@ -49,6 +55,12 @@ struct RunLayout {
     });
   }
 
+  // Collective, where there are peers.
+  template <class T>
+  std::vector<T> from_each_rank(std::string_view what, const T& own) const {
+    return peers == nullptr ? std::vector<T>{own} : comm::gather_values(*peers, what, own);
+  }
+
   std::vector<TensorRecord> tensors;
   std::vector<SliceRange> slices;
   int64_t elements = 0;
@@ -57,6 +69,13 @@ struct RunLayout {
   uint64_t seed = 0;
   DType math = DType::fp32;         // what each of the subject's operations rounds to
   bool loss_scale_is_exact = true;  // a power of two, so scaling a gradient does not round it
+  int microbatches = 1;
+
+  // The ranks that share the work, if any do. Each has the same tensors and steps, with its own
+  // pieces.
+  comm::Communicator* peers = nullptr;
+  // Set where they do not sum gradients in the fixed tree: the most roundings that a leaf meets.
+  std::optional<int> summation_depth;
 };
 
 // What the subject says of a step.
@@ -95,7 +114,9 @@ struct StepHeader {
   bool dynamic_scale = false;  // so overflows are part of the recipe
   std::optional<TrueNorms> norms;
   std::optional<OtherLosses> losses;
-  StepReport report;
+  int rank = 0;
+  StepReport report;                         // over ranks, rank 0's
+  std::optional<StepReport> own_report;      // this rank's, if it has an optimizer
   std::optional<StepReport> resumed_report;  // of the copy that was loaded from a checkpoint
 
   bool updates(size_t tensor) const { return !skipped && steps[tensor] > 0; }
@@ -103,6 +124,16 @@ struct StepHeader {
   reference::Update update(const TensorRecord& record, size_t tensor) const {
     return {groups[record.group], steps[tensor], grad_scale};
   }
+};
+
+// A gradient that the subject summed over ranks, and what it should be.
+struct Reduction {
+  std::span<const float> reduced;
+  std::span<const float> one_rank;
+  // With a summation depth: the sums of the leaves and of their magnitudes, both divided.
+  std::span<const double> exact;
+  std::span<const double> magnitude;
+  double divisor = 1;
 };
 
 // Values are decoded to fp32, which holds every one of them exactly.
@@ -121,6 +152,9 @@ struct StepSlice {
   std::span<const float> initial_weights;
   std::span<const float> initial_model;  // where the parameter was meant to start elsewhere
 
+  Reduction reduction;
+
+  ElementMap elements() const { return tensor->elements().from(range.begin); }
   int64_t flat_begin() const { return tensor->offset + range.begin; }
 };
 

@@ -17,6 +17,16 @@ struct SubjectDescription {
   std::string backend;
   std::string device;
   std::string isa;
+  std::string communicator = "none";
+};
+
+class StateReader {
+ public:
+  virtual ~StateReader() = default;
+
+  // Decoded and unscaled.
+  virtual void read_state(size_t tensor, Slot slot, int64_t begin,
+                          std::span<float> values) const = 0;
 };
 
 // Writes a step's gradients, and gives the loss if the workload has one.
@@ -27,10 +37,8 @@ using WeightsOf = std::function<std::vector<float>(size_t tensor)>;
 
 // Values pass as fp32 that the tensor's dtype holds exactly (for an FP8 parameter, bf16). The
 // functions that take a tensor are called from several threads, for ranges that do not overlap.
-class Subject {
+class Subject : public StateReader {
  public:
-  virtual ~Subject() = default;
-
   virtual SubjectDescription describe() const = 0;
   virtual void write_weights(size_t tensor, int64_t begin, std::span<const float> values) = 0;
   // Called once, after all weights are written.
@@ -42,9 +50,6 @@ class Subject {
   virtual void reload(const WeightsOf& weights) = 0;
   // Saves its state, and loads it into a fresh optimizer.
   virtual std::unique_ptr<Subject> resumed_copy() const = 0;
-  // Decoded and unscaled.
-  virtual void read_state(size_t tensor, Slot slot, int64_t begin,
-                          std::span<float> values) const = 0;
 };
 
 }  // namespace optbench::subject

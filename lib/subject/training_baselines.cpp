@@ -6,14 +6,16 @@
 #include "lib/reference/fp8.h"
 #include "lib/reference/norm.h"
 #include "lib/reference/rounding.h"
-#include "lib/workload/networks.h"
+#include "lib/workload/gradient_tree.h"
 
 namespace optbench::subject {
 
 TrainingBaselines::TrainingBaselines(const RunLayout& layout, const std::string& model,
-                                     const Fp8Recipe& recipe, const workload::Weights& weights)
+                                     const workload::NetworkOptions& options,
+                                     const workload::Weights& weights)
     : layout_(layout),
-      network_(workload::make_network(model, {}, layout.seed)),
+      network_(workload::make_network(
+          model, {.seed = options.seed, .batching = {1, options.batching.per_token}})),
       states_(layout.tensors.size()) {
   const auto first_parameters = [&](size_t index, std::span<float> values) {
     const TensorRecord& tensor = layout.tensors[index];
@@ -25,15 +27,18 @@ TrainingBaselines::TrainingBaselines(const RunLayout& layout, const std::string&
     }
     states_[index].start(all_fp32, values, 0);
     if (tensor.storage.has_fp8_param())
-      reference::Fp8Quantiser(recipe, reference::Operand::weight, as_matrix(tensor.shape))
+      reference::Fp8Quantiser(options.recipe, reference::Operand::weight, as_matrix(tensor.shape))
           .cast(values);
   };
-  first_fp32_state_loss_ =
-      workload::make_network(model, recipe, layout.seed)->prepare(1, first_parameters).value();
+  // A recipe's scales depend on how the operands are cut, so only without one may the cuts differ.
+  const std::unique_ptr<workload::GradientSource> quantised =
+      workload::make_network(model, options);
+  first_fp32_state_loss_ = (options.recipe.scaling == Fp8Scaling::none ? network_ : quantised)
+                               ->prepare(1, first_parameters)
+                               .value();
 }
 
-OtherLosses TrainingBaselines::advance(const StepHeader& header,
-                                       const std::vector<bool>& withheld) {
+OtherLosses TrainingBaselines::advance(const StepHeader& header, const Recipe& recipe) {
   const auto read = [&](size_t tensor, std::span<float> values) {
     std::copy_n(states_[tensor][Slot::param].begin(), values.size(), values.begin());
   };
@@ -42,10 +47,14 @@ OtherLosses TrainingBaselines::advance(const StepHeader& header,
 
   std::vector<std::vector<float>> gradients(states_.size());
   reference::SumOfSquares squares;
+  workload::GradientTree tree(*network_);
   for (size_t tensor = 0; tensor < states_.size(); ++tensor) {
     if (header.steps[tensor] == 0) continue;
-    gradients[tensor].resize(static_cast<size_t>(layout_.tensors[tensor].length));
-    if (!withheld[tensor]) network_->fill(header.iteration, tensor, 0, gradients[tensor]);
+    gradients[tensor].resize(static_cast<size_t>(element_count(layout_.tensors[tensor].shape)));
+    if (!recipe.withholds(header.iteration, tensor)) {
+      tree.sum_all({header.iteration, tensor, {}, gradients[tensor].size()});
+      std::copy(tree.stored().begin(), tree.stored().end(), gradients[tensor].begin());
+    }
     squares.add(gradients[tensor]);
   }
   // It sits out a dynamic scale's overflows, but not steps that a narrow gradient lost.

@@ -5,20 +5,23 @@
 #include <string>
 #include <vector>
 
+#include "lib/subject/recipe.h"
 #include "lib/subject/step.h"
 #include "lib/workload/gradient_source.h"
+#include "lib/workload/networks.h"
 #include "lib/workload/weights.h"
 
 namespace optbench::subject {
 
 class TrainingBaselines {
  public:
-  TrainingBaselines(const RunLayout& layout, const std::string& model, const Fp8Recipe& recipe,
-                    const workload::Weights& weights);
+  // The unquantised run is never cut into chunks or microbatches, so it also checks that cutting.
+  TrainingBaselines(const RunLayout& layout, const std::string& model,
+                    const workload::NetworkOptions& options, const workload::Weights& weights);
 
   // The losses on this iteration's batch. The unquantised run then takes the step that the header
-  // describes, from its own gradients; `withheld` tensors get zeros in their place.
-  OtherLosses advance(const StepHeader& header, const std::vector<bool>& withheld);
+  // describes, from its own gradients; withheld tensors get zeros in their place.
+  OtherLosses advance(const StepHeader& header, const Recipe& recipe);
 
  private:
   const RunLayout& layout_;

@@ -13,6 +13,7 @@ std::vector<Axis> schedule_axes();
 std::vector<Axis> step_axes();
 std::vector<Axis> format_axes();
 std::vector<Axis> fp8_axes();
+std::vector<Axis> topology_axes();
 std::vector<Axis> workload_axes();
 std::vector<Axis> harness_axes();
 

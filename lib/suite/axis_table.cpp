@@ -77,7 +77,8 @@ std::vector<Axis> workload_axes() {
        count_domain(0, UINT64_MAX, [](CaseConfig& c, uint64_t v) { c.seed = v; })},
       {"view_offset", "offset", "0",
        "elements by which parameters and gradients miss their alignment",
-       count_domain(0, 63, [](CaseConfig& c, uint64_t v) { c.view_offset = static_cast<int>(v); })},
+       count_domain(0, 63, [](CaseConfig& c, uint64_t v) { c.view_offset = static_cast<int>(v); }),
+       [](const CaseConfig& c) { return !c.has_ranks(); }},
   };
 }
 
@@ -117,6 +118,7 @@ const std::vector<Axis>& axes() {
                                         {"The step", step_axes()},
                                         {"Formats", format_axes()},
                                         {"FP8", fp8_axes()},
+                                        {"Topology", topology_axes()},
                                         {"Workload", workload_axes()},
                                         {"Checks and devices", harness_axes()}}) {
       for (const Axis& axis : part) all.emplace_back(axis).section = section;

@@ -15,11 +15,19 @@ const std::string& cuda_problem() {
 
 }  // namespace
 
+bool wants_gpu(const CaseConfig& config) {
+  return config.backend == "auto" ? config.isa.empty() && cuda_problem().empty()
+                                  : config.backend == "cuda";
+}
+
+void choose_gpu(int index_on_host) {
+  if (const int count = backend::cuda_device_count(); count > 0)
+    backend::choose_cuda_device(index_on_host % count);
+}
+
 std::shared_ptr<backend::Backend> make_backend(const CaseConfig& config) {
-  const bool wants_gpu = config.backend == "auto" ? config.isa.empty() && cuda_problem().empty()
-                                                  : config.backend == "cuda";
-  return wants_gpu ? backend::make_cuda_backend()
-                   : backend::make_cpu_backend({config.threads, config.isa});
+  return wants_gpu(config) ? backend::make_cuda_backend({.claims_threads = true})
+                           : backend::make_cpu_backend({config.threads, config.isa});
 }
 
 std::string unused_gpu_note() {

@@ -8,6 +8,11 @@
 
 namespace optbench::suite {
 
+bool wants_gpu(const CaseConfig& config);
+
+// Deals the visible GPUs, if there are any, to the ranks of a host in turn. It sets this thread's.
+void choose_gpu(int index_on_host);
+
 // Throws ResourceError if the case asks for a back end that is missing.
 std::shared_ptr<backend::Backend> make_backend(const CaseConfig& config);
 

@@ -54,7 +54,40 @@ void require_possible_reload(const CaseConfig& config) {
   }
 }
 
+void require_possible_ranks(const CaseConfig& config) {
+  validate(config.mesh);
+  if (config.distributed.overlap_param_gather && !config.distributed.sharded)
+    throw InputError("--overlap-param-gather needs --use-distributed-optimizer");
+  if (config.has_ranks() && config.reload == subject::Reload::state_dict)
+    throw InputError("a distributed optimizer reloads from the model, not from a state dict");
+  if (!config.reshard_to) return;
+  validate(*config.reshard_to);
+  optim::require_reshardable(config.sharding_type, config.mesh, *config.reshard_to);
+  const bool has_file =
+      config.checkpoint == CheckpointKind::automatic || config.checkpoint == CheckpointKind::file;
+  if (!has_file || !config.checks.names.contains("resume") || config.steps == 1)
+    throw InputError("--reshard-to needs the resume check, two steps and a checkpoint file");
+}
+
 }  // namespace
+
+AxisValues with_world_applied(AxisValues given) {
+  const auto world = given.extract("world");
+  if (world.empty() || is_default("world", world.mapped())) return given;
+  const auto factor = [&](const char* axis) {
+    return given.contains(axis) ? std::stoll(given.at(axis)) : 1;
+  };
+  const int64_t wanted = std::stoll(world.mapped());
+  const int64_t others = factor("tp") * factor("cp") * factor("pp");
+  if (wanted % others != 0)
+    throw InputError(
+        fmt::format("tp x cp x pp is {}, which does not divide --world {}", others, wanted));
+  given.emplace("dp", std::to_string(wanted / others));
+  if (factor("dp") != wanted / others)
+    throw InputError(
+        fmt::format("tp x cp x dp x pp is {}, not --world {}", others * factor("dp"), wanted));
+  return given;
+}
 
 AxisValues with_defaults(const AxisValues& given) {
   AxisValues values = given;
@@ -73,6 +106,7 @@ CaseConfig config_of(const AxisValues& values) {
   const Storage storage = config.usual_storage();
   require_possible_workload(config);
   require_possible_reload(config);
+  require_possible_ranks(config);
   if (config.backend == "cuda" && !config.isa.empty())
     throw InputError("--isa is for the cpu back end, not cuda");
   if (config.low_memory) {
@@ -108,7 +142,9 @@ int64_t steps_of(const CaseConfig& config, int64_t elements) {
 
 std::string command_for(const Case& test, const AxisValues& resolved) {
   const bool through_suite = !test.expected_failures.empty();
-  const AxisValues& values = through_suite ? test.values : resolved;
+  AxisValues values = through_suite ? test.values : resolved;
+  // The other cases of its run chose this, and the command has none of them.
+  values["microbatches"] = resolved.at("microbatches");
   std::string command = "optbench run";
   if (through_suite)
     command += fmt::format(" {} --filter {}", shell_word(test.suite_argument), shell_word(test.id));

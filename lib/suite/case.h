@@ -23,6 +23,10 @@ struct Case {
   std::vector<ExpectedFailure> expected_failures;
 };
 
+// Without `world`, and with the dp that it implies. Throws InputError if the layout has another
+// size.
+AxisValues with_world_applied(AxisValues given);
+
 // The defaults, under `given`.
 AxisValues with_defaults(const AxisValues& given);
 

@@ -7,6 +7,8 @@
 
 #include "lib/core/grouping_rules.h"
 #include "lib/core/precision.h"
+#include "lib/optim/distributed/options.h"
+#include "lib/optim/distributed/sharded_state.h"
 #include "lib/subject/recipe.h"
 #include "lib/verify/verifier.h"
 #include "lib/workload/gradients.h"
@@ -59,11 +61,25 @@ struct CaseConfig {
   int64_t steps = 0;  // 0: auto
   uint64_t seed = 0;
   int view_offset = 0;
+  comm::Mesh mesh;
+  optim::DistributedOptions distributed;  // its microbatches are 0 until "auto" is resolved
+  bool sequence_parallel = false;
+  optim::ShardingType sharding_type{};
+  std::optional<comm::Mesh> reshard_to;
+
   verify::CheckSelection checks;
   bool low_memory = false;
   std::string backend;
   int threads = 0;  // 0: all
   std::string isa;  // empty: the best
+
+  // Whether it takes the distributed optimizer, and how many ranks the larger of its layouts has.
+  bool has_ranks() const { return mesh.world() > 1 || distributed.sharded || reshard_to; }
+  int ranks() const { return std::max(mesh.world(), reshard_to.value_or(mesh).world()); }
+  int fewest_microbatches() const;
+  workload::Batching batching() const;
+  // Whether a check is selected, and has something to judge in such a case.
+  bool applies(std::string_view check) const;
 
   bool uses_adam() const { return hyperparameters.algorithm == Algorithm::adam; }
   bool uses_sgd() const { return !uses_adam() || !sgd_params.empty(); }

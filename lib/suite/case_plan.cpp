@@ -8,6 +8,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/reference/grouping.h"
+#include "lib/suite/topology_plan.h"
 
 namespace optbench::suite {
 namespace {
@@ -105,8 +106,8 @@ subject::Recipe recipe_of(const CaseConfig& config, const Model& model, int64_t 
   recipe.schedule = schedule_of(config, steps);
   recipe.keeps_gradients = !config.set_to_none;
   recipe.reload = config.reload;
-  const bool affordable =
-      config.checkpoint != CheckpointKind::automatic || model.elements() <= kMostElementsToResume;
+  const bool affordable = config.checkpoint != CheckpointKind::automatic || config.reshard_to ||
+                          model.elements() <= kMostElementsToResume;
   recipe.resumes = config.checks.names.contains("resume") &&
                    config.checkpoint != CheckpointKind::none && affordable;
   recipe.low_memory = config.low_memory;
@@ -129,15 +130,28 @@ class Planner {
     if (std::none_of(plan_.tensors.begin(), plan_.tensors.end(), is_trained))
       throw InputError("every tensor is frozen");
     warn_of_idle_rules();
+    if (config_.has_ranks()) plan_ranks();
     if (!reaches_decay(plan_.recipe.schedule, steps_))
       plan_.warnings.emplace_back("lr decay not checked: the run ends before it starts");
     return std::move(plan_);
   }
 
  private:
+  void plan_ranks() {
+    const workload::Partition& partition =
+        plan_.topology.emplace(plan_topology(config_, model_, config_.mesh)).partition;
+    if (config_.reshard_to) plan_.resharded = plan_topology(config_, model_, *config_.reshard_to);
+    if (config_.mesh.tp > 1 && !partition.splits_any())
+      plan_.warnings.emplace_back(
+          "tp splits no tensor: none has the name of a known layer, so every rank holds all");
+    if (config_.mesh.tp > 1 && config_.sequence_parallel && !partition.sums_any_over_tp())
+      plan_.warnings.emplace_back(
+          "--sequence-parallel applies to no tensor: it takes norms, routers and row-parallel "
+          "biases");
+  }
+
   void add(const TensorSpec& tensor) {
-    subject::TensorRole role{tensor.flattened ? Shape{1, tensor.shape[0]} : tensor.shape,
-                             tensor.is_embedding_or_output(),
+    subject::TensorRole role{tensor.grouping_shape(), tensor.is_embedding_or_output(),
                              matches_any(config_.sgd_params, tensor.name) ? 1U : 0U};
     subject::TensorRecord record{tensor.name, tensor.shape, {}};
     record.frozen = matches_any(config_.frozen_params, tensor.name);

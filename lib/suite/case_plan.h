@@ -6,6 +6,7 @@
 
 #include "lib/subject/library_subject.h"
 #include "lib/subject/recipe.h"
+#include "lib/subject/topology.h"
 #include "lib/suite/case_config.h"
 
 namespace optbench::suite {
@@ -14,7 +15,9 @@ struct CasePlan {
   std::vector<subject::TensorRecord> tensors;
   subject::Recipe recipe;
   subject::LibrarySetup library;
-  std::vector<std::string> warnings;  // about patterns that pick nothing
+  std::optional<subject::Topology> topology;   // if it has ranks
+  std::optional<subject::Topology> resharded;  // what resume loads under, if that is another layout
+  std::vector<std::string> warnings;           // about patterns that pick nothing
 };
 
 // Throws InputError, with the reason, for settings that do not go together.

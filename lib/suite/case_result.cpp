@@ -23,13 +23,6 @@ void apply_expectation(const Case& test, verify::CheckResult& check) {
   }
 }
 
-std::string needs_of(const std::string& check) {
-  if (check == "fp32") return "it needs fp32 gradients and lossless state";
-  if (check == "loss") return "it needs --grads backprop";
-  if (check == "convergence") return "it needs --grads backprop and --max-loss-gap";
-  return "it needs two steps and a --checkpoint, which auto omits past 2^24 elements";
-}
-
 // A pass says which questions were never put.
 void note_absent_checks(CaseResult& result) {
   const Case& test = *result.test;
@@ -46,6 +39,9 @@ void note_absent_checks(CaseResult& result) {
   if (!ran("step"))
     findings.warnings.emplace_back(
         "step not checked: terms that are too small to show go unnoticed");
+  if (test.config.mesh.world() > 1 && !ran("replicas"))
+    findings.warnings.emplace_back(
+        "replicas not checked: only one copy of each value was judged, and no gathered parameter");
   for (const ExpectedFailure& expected : test.expected_failures) {
     if (!ran(expected.check))
       findings.warnings.push_back(fmt::format("{} did not run, and is expected to fail: {}",
@@ -56,10 +52,10 @@ void note_absent_checks(CaseResult& result) {
     if (ran(name)) continue;
     verify::CheckResult& skipped = findings.checks.emplace_back();
     skipped.name = name;
-    skipped.kind = verify::kind_of(name);
-    skipped.reason = needs_of(name);
-    // A lossy format is not meant to equal FP32, so nothing went unseen.
-    if (name != "fp32")
+    skipped.kind = verify::check_named(name).kind;
+    skipped.reason = fmt::format("it needs {}", verify::check_named(name).needs);
+    // A lossy format is not meant to equal FP32, nor has one rank a layout: nothing went unseen.
+    if (name != "fp32" && name != "topology" && name != "replicas")
       findings.warnings.push_back(fmt::format("{} not checked: {}", name, skipped.reason));
   }
 }
@@ -87,10 +83,9 @@ void settle_verdict(CaseResult& result) {
                                 status == Status::fail ? found->reason : found->expectation);
     return;
   }
-  // The norm and the first loss precede the update, and resume compares the subject with itself.
+
   const bool saw_update = std::any_of(checks.begin(), checks.end(), [](const auto& check) {
-    return check.status == Status::pass && check.name != "grad_norm" && check.name != "loss" &&
-           check.name != "resume";
+    return check.status == Status::pass && verify::check_named(check.name).sees_update;
   });
   result.status = saw_update ? Status::pass : Status::skip;
   if (!saw_update) result.reason = "none of the chosen checks could judge the update";

@@ -24,7 +24,10 @@ struct CaseResult {
   std::optional<std::string> digest;
   std::string repro;
   std::filesystem::path trace;
-  double state_bytes_per_element = 0;
+  double state_bytes_per_element = 0;   // on the fullest rank
+  std::vector<size_t> allocated_bytes;  // by each rank's subject, on its back end
+  bool started = true;
+  bool lost_rank = false;  // so the process must end without waiting for it
   double seconds = 0;
 };
 

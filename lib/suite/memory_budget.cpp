@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <numeric>
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/subject/library_subject.h"
 #include "lib/subject/mirrored_backend.h"
 #include "lib/suite/case_plan.h"
+#include "lib/suite/layout_cost.h"
 
 namespace optbench::suite {
 namespace {
@@ -17,18 +19,35 @@ constexpr double kBytesPerTensor = 2048;
 constexpr double kBookkeepingPerElement = 1.0 / 32;
 constexpr double kFixedBytes = 64 << 20;
 
+// Of one rank, if the case has several.
 struct MemoryNeed {
   double subject = 0;  // parameters, gradients and state, on the back end
   double harness = 0;  // always on the host
 };
 
+double peak_of(const LayoutCost& cost) {
+  return static_cast<double>(cost.ranks[cost.fullest_rank()].peak());
+}
+
+// The copy, and the saved state on its way: as read, and as put together.
+void add_resume(const CasePlan& plan, const CaseConfig& config, MemoryNeed& need) {
+  const double copy =
+      plan.resharded ? peak_of(cost_of_layout(plan, *plan.resharded)) : need.subject;
+  if (config.has_ranks()) {
+    need.harness += need.subject + copy;
+  } else if (!plan.library.resumes_from_file) {
+    need.harness += need.subject;
+  }
+  need.subject += copy;
+}
+
 MemoryNeed memory_need(const workload::Model& model, const CaseConfig& config, int64_t steps) {
   const CasePlan plan = plan_case(config, model, steps);
   Storage widest = config.usual_storage();
-  MemoryNeed need{0, kFixedBytes};
+  MemoryNeed need{peak_of(cost_of_case(plan)), kFixedBytes};
+  // The buffers for transfers are no larger than the model.
+  if (config.has_ranks()) need.harness = std::min(2 * kFixedBytes, kFixedBytes / 16 + need.subject);
   for (const subject::TensorRecord& tensor : plan.tensors) {
-    need.subject += static_cast<double>(
-        subject::library_subject_bytes(tensor.storage, tensor.shape, config.view_offset));
     need.harness += kBytesPerTensor;
     for (const Slot slot : kSlots) {
       if (!widest.has(slot)) widest.slots[slot] = tensor.storage.slots[slot];
@@ -41,21 +60,23 @@ MemoryNeed memory_need(const workload::Model& model, const CaseConfig& config, i
   per_element += config.fp8_param_gather || config.reload == subject::Reload::state_dict
                      ? 2 * sizeof(float)
                      : 0;
-  need.harness += per_element * static_cast<double>(model.elements());
-  if (plan.recipe.resumes) {
-    need.harness += plan.library.resumes_from_file ? 0 : need.subject;
-    need.subject *= 2;
-  }
+  need.harness += per_element * static_cast<double>(model.elements()) / config.mesh.world();
+  if (plan.recipe.resumes) add_resume(plan, config, need);
   return need;
 }
 
+double device_bytes(const MemoryNeed& need, const FreeMemory& free) {
+  return need.subject * free.ranks_on_device;
+}
+
 bool device_fits(const MemoryNeed& need, const FreeMemory& free) {
-  return !free.device || need.subject <= static_cast<double>(*free.device);
+  return !free.device || device_bytes(need, free) <= static_cast<double>(*free.device);
 }
 
 double host_bytes(const MemoryNeed& need, const FreeMemory& free) {
-  return need.harness +
-         (free.device ? std::min<double>(need.subject, subject::kMirrorBytes) : need.subject);
+  return free.ranks_on_host *
+         (need.harness +
+          (free.device ? std::min<double>(need.subject, subject::kMirrorBytes) : need.subject));
 }
 
 bool fits(const workload::Model& model, const CaseConfig& config, int64_t steps,
@@ -71,13 +92,15 @@ bool fits(const workload::Model& model, const CaseConfig& config, int64_t steps,
 // 0 if not even one layer fits.
 int64_t most_layers(const workload::Model& model, const CaseConfig& config, int64_t steps,
                     const FreeMemory& free) {
+  // The stages must divide them.
+  const int64_t unit = std::lcm(config.mesh.pp, config.reshard_to.value_or(config.mesh).pp);
   int64_t fitting = 0;
-  for (int64_t too_many = workload::count_layers(model) + 1; fitting + 1 < too_many;) {
+  for (int64_t too_many = workload::count_layers(model) / unit + 1; fitting + 1 < too_many;) {
     const int64_t middle = (fitting + too_many) / 2;
-    (fits(workload::first_layers(model, middle), config, steps, free) ? fitting : too_many) =
+    (fits(workload::first_layers(model, middle * unit), config, steps, free) ? fitting : too_many) =
         middle;
   }
-  return fitting;
+  return fitting * unit;
 }
 
 std::string remedies(const Case& test, const FreeMemory& free) {
@@ -113,7 +136,8 @@ void require_memory(const Case& test, const FreeMemory& free) {
   throw ResourceError(fmt::format(
       "this case ({}) needs {} of {} memory and {} is free; {}",
       counted(test.model->elements(), "element"),
-      with_byte_unit(on_device ? need.subject : host_bytes(need, free)), on_device ? "GPU" : "host",
+      with_byte_unit(on_device ? device_bytes(need, free) : host_bytes(need, free)),
+      on_device ? "GPU" : "host",
       with_byte_unit(static_cast<double>(on_device ? free.device.value_or(0) : free.host)),
       remedies(test, free)));
 }

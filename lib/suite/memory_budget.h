@@ -11,6 +11,9 @@ namespace optbench::suite {
 struct FreeMemory {
   uint64_t host = 0;
   std::optional<uint64_t> device;  // empty where the subject uses the host's
+  // Of a case's ranks, those that share this memory.
+  int ranks_on_host = 1;
+  int ranks_on_device = 1;
 };
 
 // Throws ResourceError with the size, and the changes that would make it fit.

@@ -2,108 +2,130 @@
 
 #include <fmt/format.h>
 
-#include <chrono>
+#include <atomic>
 
+#include "lib/comm/threads.h"
 #include "lib/core/errors.h"
-#include "lib/core/host.h"
-#include "lib/core/ieee_mode.h"
 #include "lib/core/text.h"
-#include "lib/core/version.h"
-#include "lib/optim/state_layout.h"
-#include "lib/reference/rounding.h"
-#include "lib/subject/digest.h"
-#include "lib/subject/library_subject.h"
-#include "lib/subject/live_run.h"
 #include "lib/subject/trace_format.h"
-#include "lib/suite/case_plan.h"
-#include "lib/suite/memory_budget.h"
-#include "lib/workload/networks.h"
+#include "lib/suite/one_rank_case.h"
+#include "lib/suite/rank_case.h"
 
 namespace optbench::suite {
 namespace {
 
 namespace fs = std::filesystem;
+using comm::Clock;
 
-class ProgressObserver final : public subject::StepObserver {
- public:
-  ProgressObserver(const subject::RunLayout& layout, ResultSink& sink)
-      : layout_(layout), sink_(sink) {}
-
-  void observe(const subject::StepHeader& header, const subject::StepSlice& slice) override {
-    if (slice.thread != 0) return;
-    const double of_step =
-        static_cast<double>(slice.index) / static_cast<double>(layout_.slices.size());
-    sink_.progress(header.iteration, (static_cast<double>(header.iteration - 1) + of_step) /
-                                         static_cast<double>(layout_.iterations));
-  }
-
- private:
-  const subject::RunLayout& layout_;
-  ResultSink& sink_;
-};
-
-double state_bytes_per_element(const subject::RunLayout& layout) {
-  double bytes = 0;
-  for (const subject::TensorRecord& tensor : layout.tensors)
-    bytes += static_cast<double>(optim::state_bytes(tensor.storage, tensor.length));
-  return bytes / static_cast<double>(layout.elements);
-}
-
-bool is_power_of_two(double value) { return reference::binade(value) == value; }
-
-verify::Findings drive(const Case& test, const subject::RunLayout& layout,
-                       const subject::Recipe& recipe, subject::Subject& subject, ThreadPool& pool,
-                       const std::vector<subject::StepObserver*>& observers) {
-  const CaseConfig& config = test.config;
-  const workload::Weights weights(*test.model, config.weights, config.seed);
-  std::unique_ptr<workload::GradientSource> gradients;
-  std::unique_ptr<subject::TrainingBaselines> baselines;
-  if (config.grads) {
-    gradients =
-        std::make_unique<workload::Gradients>(*test.model, *config.grads, config.seed, test.steps);
-  } else {
-    gradients = workload::make_network(config.model, config.precision.fp8, config.seed);
-    baselines = std::make_unique<subject::TrainingBaselines>(layout, config.model,
-                                                             config.precision.fp8, weights);
-  }
-  subject::LiveRun run(layout, recipe, {weights, *gradients, baselines.get()}, subject, pool);
-  return verify::verify(run, config.checks, observers);
-}
-
-void execute(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
-  const IeeeMode ieee;
-  const CaseConfig& config = test.config;
-  const std::shared_ptr<backend::Backend> backend = options.make_backend(config);
-  result.resolved["backend"] = backend->describe().backend;
-  require_memory(test, {available_memory(), backend->free_device_bytes()});
-
-  ThreadPool pool(config.threads > 0 ? config.threads : usable_cores());
-  CasePlan plan = plan_case(config, *test.model, test.steps);
-  subject::RunLayout layout(std::move(plan.tensors), test.steps, pool.threads());
-  layout.seed = config.seed;
-  const LossScaling& scaling = plan.recipe.loss_scaling;
-  layout.loss_scale_is_exact = is_power_of_two(scaling.scale) && is_power_of_two(scaling.min_scale);
-  ProgressObserver progress(layout, sink);
-  std::vector<subject::StepObserver*> observers{&progress};
-  std::optional<subject::TraceWriter> trace;
-  if (!result.trace.empty()) {
-    observers.push_back(&trace.emplace(layout, result.trace, options.trace_steps,
-                                       fmt::format("optbench {}", version())));
-  }
-
-  std::unique_ptr<subject::Subject> subject =
-      subject::make_library_subject(backend, layout, plan.library);
-  if (options.wrap_subject) subject = options.wrap_subject(std::move(subject));
-  result.tested = subject->describe();
+CaseResult blank_result(const Case& test) {
+  CaseResult result;
+  result.test = &test;
+  result.resolved = test.values;
+  result.resolved["steps"] = std::to_string(test.steps);
+  result.resolved["microbatches"] = std::to_string(test.config.batching().microbatches);
   result.repro = command_for(test, result.resolved);
-  result.resolved["threads"] = std::to_string(pool.threads());
-  result.resolved["isa"] = result.tested->isa;
+  return result;
+}
 
-  result.findings = drive(test, layout, plan.recipe, *subject, pool, observers);
-  // The order of a matrix product's sums depends on the machine.
-  if (config.grads) result.digest = subject::state_digest(*subject, layout);
-  result.state_bytes_per_element = state_bytes_per_element(layout);
-  settle_verdict(result);
+// Keeps what was learnt of how the case ran, and drops any verdict.
+void end_in_error(CaseResult& result, std::string reason) {
+  result.status = Status::error;
+  result.reason = std::move(reason);
+  result.findings = {};
+  result.digest.reset();
+}
+
+std::string cause_of(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) == nullptr ? error.what() : "out of memory";
+}
+
+void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink& sink,
+                         CaseResult& result) {
+  // A lost rank outlives this call, so the ranks work on copies.
+  struct Shared {
+    Case test;
+    RunOptions options;
+    CaseResult blank;
+    CaseResult first = {};
+    std::atomic<int64_t> step = 0;
+    std::atomic<double> done = 0;
+  };
+  const std::shared_ptr<Shared> shared(new Shared{test, options, result});
+  shared->blank.test = &shared->test;
+  const auto body = [shared](const comm::Group& world) {
+    CaseResult own = shared->blank;
+    const auto progress = [&](int64_t step, double done) {
+      if (world->rank() != 0) return;
+      shared->step = step;
+      shared->done = done;
+    };
+    run_rank_of_case(shared->test, shared->options, world, progress, own);
+    if (world->rank() == 0) shared->first = std::move(own);
+  };
+  comm::run_on_threads(test.config.ranks(), body, options.timeout, [&] {
+    if (shared->step > 0) sink.progress(shared->step, shared->done);
+  });
+  result = std::move(shared->first);
+  result.test = &test;
+}
+
+void run_alone(const Case& test, const RunOptions& options,
+               const ProgressObserver::Listener& progress, CaseResult& result) {
+  try {
+    run_one_rank_case(test, options, progress, result);
+  } catch (const std::exception& error) {
+    end_in_error(result, cause_of(error));
+  }
+}
+
+// The case takes the job's first ranks. The others cannot know how long it needs, so rank 0 tells
+// them now and then that it is alive.
+void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
+  comm::Communicator& job = *options.job;
+  const int ranks = test.config.ranks();
+  if (ranks > job.size()) {
+    result.status = Status::skip;
+    result.reason = fmt::format("it needs {} ranks, and the job has {}", ranks, job.size());
+    return;
+  }
+  const bool is_idle = job.rank() >= ranks;
+  const comm::Group world = job.split("the world", is_idle ? -1 : 0, job.rank());
+  const comm::Group waiting =
+      job.split("the idle ranks", is_idle || job.rank() == 0 ? 0 : -1, job.rank());
+  const auto has_ended = [&](bool ended) {
+    uint32_t flag = ended ? 1 : 0;
+    waiting->all_reduce("the wait for a case", &flag, 1, comm::Reduction::max_uint32);
+    return flag != 0;
+  };
+  if (is_idle) {
+    while (!has_ended(false)) {
+    }
+    return;
+  }
+  Clock::time_point told = Clock::now();
+  const auto progress = [&](int64_t step, double done) {
+    sink.progress(step, done);
+    if (job.rank() != 0 || Clock::now() - told < options.timeout / 8) return;
+    has_ended(false);
+    told = Clock::now();
+  };
+  if (test.config.has_ranks()) {
+    run_rank_of_case(test, options, world, progress, result);
+  } else {
+    run_alone(test, options, progress, result);
+  }
+  if (job.rank() == 0) has_ended(true);
+}
+
+void run_case(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
+  try {
+    if (options.job) return run_in_job(test, options, sink, result);
+    if (test.config.has_ranks()) return run_on_thread_ranks(test, options, sink, result);
+    run_alone(test, options, std::bind_front(&ResultSink::progress, &sink), result);
+  } catch (const std::exception& error) {
+    result.lost_rank = options.job || dynamic_cast<const comm::LostRank*>(&error) != nullptr;
+    end_in_error(result, options.job ? options.job->abort(cause_of(error)) : cause_of(error));
+  }
 }
 
 fs::path trace_folder(const RunOptions& options, size_t index, size_t count) {
@@ -111,53 +133,51 @@ fs::path trace_folder(const RunOptions& options, size_t index, size_t count) {
   return options.trace / fmt::format("case-{:04}", index + 1);
 }
 
+}  // namespace
+
 void require_recordable(const std::vector<Case>& cases, const RunOptions& options) {
   for (size_t index = 0; !options.trace.empty() && index < cases.size(); ++index) {
     const fs::path folder = trace_folder(options, index, cases.size());
     std::error_code ignored;
-    if (fs::exists(options.trace, ignored) && !fs::is_directory(options.trace, ignored)) {
+    if (cases[index].config.has_ranks())
+      throw InputError(fmt::format("--trace records cases with no ranks, and {} has some",
+                                   printable(cases[index].id)));
+    if (fs::exists(options.trace, ignored) && !fs::is_directory(options.trace, ignored))
       throw InputError(fmt::format("--trace: {} is not a folder", quote(options.trace.string())));
-    }
-    if (!subject::trace_files(folder).empty()) {
+    if (!subject::trace_files(folder).empty())
       throw InputError(fmt::format("--trace: {} already holds a trace, which is never overwritten",
                                    quote(folder.string())));
-    }
-    if (options.trace_steps.count_up_to(cases[index].steps) == 0) {
+    if (options.trace_steps.count_up_to(cases[index].steps) == 0)
       throw InputError(fmt::format("--trace-steps: {} has only {}", printable(cases[index].id),
                                    counted(cases[index].steps, "step")));
-    }
   }
 }
 
-}  // namespace
-
 std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
                                   ResultSink& sink) {
-  require_recordable(cases, options);
+  if (!options.job || options.job->rank() == 0) require_recordable(cases, options);
   std::vector<CaseResult> results;
   for (const Case& test : cases) {
-    const auto start = std::chrono::steady_clock::now();
+    const Clock::time_point start = Clock::now();
     sink.start_case(test);
-    CaseResult result;
-    result.test = &test;
-    result.resolved = test.values;
-    result.resolved["steps"] = std::to_string(test.steps);
-    result.repro = command_for(test, result.resolved);
+    CaseResult result = blank_result(test);
     result.trace = trace_folder(options, results.size(), cases.size());
-    try {
-      execute(test, options, sink, result);
-    } catch (const std::bad_alloc&) {
-      result.status = Status::error;
-      result.reason = "out of memory";
-    } catch (const std::exception& error) {
-      result.status = Status::error;
-      result.reason = error.what();
-    }
-    result.seconds =
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    run_case(test, options, sink, result);
+    result.seconds = comm::Seconds(Clock::now() - start).count();
     sink.finish_case(results.emplace_back(std::move(result)));
+    if (results.back().lost_rank) break;
   }
+  add_unfinished(cases, "it did not run: a rank was lost before it", results);
   return results;
+}
+
+void add_unfinished(const std::vector<Case>& cases, const std::string& reason,
+                    std::vector<CaseResult>& results) {
+  while (results.size() < cases.size()) {
+    CaseResult& result = results.emplace_back(blank_result(cases[results.size()]));
+    result.reason = reason;
+    result.started = false;
+  }
 }
 
 }  // namespace optbench::suite

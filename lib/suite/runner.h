@@ -1,14 +1,10 @@
 // Runs cases one after another, and tells a sink as it goes.
 #pragma once
 
-#include <filesystem>
-#include <functional>
-#include <memory>
 #include <vector>
 
-#include "lib/subject/trace_writer.h"
-#include "lib/suite/backend_choice.h"
 #include "lib/suite/case_result.h"
+#include "lib/suite/run_options.h"
 
 namespace optbench::suite {
 
@@ -23,19 +19,16 @@ class ResultSink {
   virtual void finish_case(const CaseResult& /*result*/) {}
 };
 
-struct RunOptions {
-  // One case records into it; several each get a numbered folder in it.
-  std::filesystem::path trace;
-  subject::IterationSet trace_steps;
-  std::function<std::shared_ptr<backend::Backend>(const CaseConfig&)> make_backend =
-      &suite::make_backend;
-  // Puts another subject in front of the library's.
-  std::function<std::unique_ptr<subject::Subject>(std::unique_ptr<subject::Subject>)> wrap_subject;
-};
+// Throws InputError for a trace that cannot be recorded.
+void require_recordable(const std::vector<Case>& cases, const RunOptions& options);
 
-// Throws InputError, before any case runs, for a trace that cannot be recorded. An exception within
-// a case becomes that case's error. The results point into `cases`.
+// It calls that first. An exception within a case becomes that case's error; if a rank is lost, the
+// later cases are errors too. The results point into `cases`. In a job, only rank 0's are whole.
 std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
                                   ResultSink& sink);
+
+// Adds an error, with that reason, for each case after the last result.
+void add_unfinished(const std::vector<Case>& cases, const std::string& reason,
+                    std::vector<CaseResult>& results);
 
 }  // namespace optbench::suite

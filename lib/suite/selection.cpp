@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
@@ -88,16 +89,26 @@ class Selector {
           fmt::format("two suites are named {}; give one another 'name'", quote(suite.name)));
     }
     if (!suite.file.empty()) selection_.inputs.push_back(suite.file);
+
     for (const AxisLists& product : suite.products) {
-      for (const AxisValues& point :
-           product_of(overlay(overlay(suite.shared, product), flags_), kMaxCases - ids_.size())) {
+      for (AxisValues& point :
+           product_of(overlay(overlay(suite.shared, product), flags_), kMaxCases - asked_.size())) {
+        try {
+          point = with_world_applied(point);
+        } catch (const InputError& error) {
+          ++selection_.dropped[error.what()];
+          continue;
+        }
         add_case(suite, with_defaults(point));
       }
     }
+    int most = 1;
+    for (const Case& test : candidates_) most = std::max(most, test.config.fewest_microbatches());
+    for (Case& test : std::exchange(candidates_, {})) settle(std::move(test), most);
   }
 
   Selection finish() {
-    if (possible_ == 0) {
+    if (ids_.empty()) {
       std::vector<std::string> reasons;
       for (const auto& entry : selection_.dropped) reasons.push_back(entry.first);
       throw InputError(fmt::format("impossible combination: {}", fmt::join(reasons, "; ")));
@@ -117,8 +128,7 @@ class Selector {
       next.flagged.insert(covered.begin(), covered.end());
       next.flagged.insert(flag.first);
     }
-    next.id = id_of(suite.name, values);
-    if (!ids_.insert(next.id).second) return;
+    if (!asked_.insert(id_of(suite.name, values)).second) return;
     // A model that cannot be read is bad input, not a combination to drop.
     const ModelPointer whole = whole_model(suite, values.at("model"));
     try {
@@ -130,8 +140,6 @@ class Selector {
       ++selection_.dropped[error.what()];
       return;
     }
-    ++possible_;
-    if (!passes_filters(next.id)) return;
     for (const Axis& axis : axes()) {
       if (axis.matters == nullptr || axis.matters(next.config) ||
           values.at(axis.name) == axis.fallback)
@@ -143,7 +151,19 @@ class Selector {
                  std::back_inserter(next.expected_failures),
                  [&](const ExpectedFailure& expected) { return applies(expected, values); });
     next.values = std::move(values);
-    selection_.cases.push_back(std::move(next));
+    candidates_.push_back(std::move(next));
+  }
+
+  // The id has the microbatches wherever the layout does not imply them, however they were chosen,
+  // so that it always stands for the same gradients.
+  void settle(Case test, int microbatches_if_auto) {
+    int& count = test.config.distributed.microbatches;
+    if (count == 0) count = microbatches_if_auto;
+    test.values["microbatches"] =
+        count == test.config.fewest_microbatches() ? "auto" : std::to_string(count);
+    test.id = id_of(test.suite, test.values);
+    if (ids_.insert(test.id).second && passes_filters(test.id))
+      selection_.cases.push_back(std::move(test));
   }
 
   ModelPointer whole_model(const Suite& suite, const std::string& name) {
@@ -179,12 +199,18 @@ class Selector {
   AxisLists flags_;
   std::map<std::string, std::filesystem::path> files_;  // by suite name
   std::map<std::pair<std::string, int64_t>, ModelPointer> models_;
-  std::set<std::string> ids_;
-  int64_t possible_ = 0;
+  std::set<std::string> asked_;
+  std::vector<Case> candidates_;  // of the current suite
+  std::set<std::string> ids_;     // of the possible cases
   Selection selection_;
 };
 
 }  // namespace
+
+Request or_defaults(Request request) {
+  if (request.suites.empty()) request.flags.emplace("optimizer", std::vector<std::string>{"adam"});
+  return request;
+}
 
 Selection select_cases(const Request& request) {
   Selector selector(request);

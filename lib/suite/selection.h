@@ -22,6 +22,9 @@ struct Selection {
   std::vector<std::filesystem::path> inputs;
 };
 
+// With nothing chosen, the one case of all defaults, instead of the quick suite.
+Request or_defaults(Request request);
+
 // Reads every suite and model header, so that bad input is an InputError before anything runs.
 Selection select_cases(const Request& request);
 

@@ -20,7 +20,7 @@ inline reference::Update update_of(const StepHeader& header, const StepSlice& sl
 // Sees steps and nothing else, so it judges a live subject and a trace alike.
 class Check : public subject::StepObserver {
  public:
-  // Called once, after the last step.
+  // Called once, after the last step; where the layout has peers, on all of them together.
   virtual void conclude(Findings& findings) const = 0;
 };
 

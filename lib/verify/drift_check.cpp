@@ -9,6 +9,7 @@
 
 #include "lib/core/text.h"
 #include "lib/core/vectorised.h"
+#include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
 namespace {
@@ -237,15 +238,29 @@ class DriftCheck final : public Check {
   }
 
   Sums total() const {
+    Sums own;
+    for (const Sums& sums : sums_) own.add(sums);
     Sums all;
-    for (const Sums& sums : sums_) all.add(sums);
+    for (const Sums& sums : layout_.from_each_rank("the drift", own)) all.add(sums);
     return all;
   }
 
   std::vector<std::pair<std::string, DriftMetrics>> by_tensor() const {
+    struct OfTensor {
+      size_t tensor = 0;
+      Sums sums = {};
+    };
+    std::vector<OfTensor> own;
+    for (size_t slice = 0; slice < sums_.size(); ++slice) {
+      if (layout_.slices[slice].begin == 0) own.push_back({layout_.slices[slice].tensor});
+      own.back().sums.add(sums_[slice]);
+    }
     std::vector<Sums> tensors(layout_.tensors.size());
-    for (size_t slice = 0; slice < sums_.size(); ++slice)
-      tensors[layout_.slices[slice].tensor].add(sums_[slice]);
+    for (const std::vector<OfTensor>& list :
+         layout_.peers == nullptr ? std::vector<std::vector<OfTensor>>{own}
+                                  : comm::gather_lists(*layout_.peers, "the tensors' drift", own)) {
+      for (const OfTensor& part : list) tensors[part.tensor].add(part.sums);
+    }
     std::vector<std::pair<std::string, DriftMetrics>> result;
     for (size_t index = 0; index < tensors.size(); ++index) {
       if (tensors[index].compared > 0)
@@ -254,20 +269,24 @@ class DriftCheck final : public Check {
     return result;
   }
 
-  Failure worst_failure() const {
+  std::optional<Failure> worst_failure() const {
     const auto worst =
         std::max_element(worst_.begin(), worst_.end(),
                          [](const auto& a, const auto& b) { return a.error < b.error; });
+    const std::vector<double> errors =
+        layout_.from_each_rank("the worst drift", worst_.empty() ? -1 : worst->error);
+    const auto rank =
+        static_cast<int>(std::max_element(errors.begin(), errors.end()) - errors.begin());
+    if (worst_.empty()) return failure_of_rank(layout_, std::nullopt, rank);
     const subject::SliceRange& range = layout_.slices[static_cast<size_t>(worst - worst_.begin())];
     const subject::TensorRecord& tensor = layout_.tensors[range.tensor];
-    return {layout_.iterations,
-            0,
-            tensor.name,
-            range.begin + static_cast<int64_t>(worst->offset),
-            std::string(name_of(tensor.storage.weight())),
-            worst->expected,
-            worst->actual,
-            std::nullopt};
+    return failure_of_rank(
+        layout_,
+        Failure{layout_.iterations, rank, tensor.name,
+                tensor.elements().logical(range.begin + static_cast<int64_t>(worst->offset)),
+                std::string(name_of(tensor.storage.weight())), worst->expected, worst->actual,
+                std::nullopt},
+        rank);
   }
 
   void warn(std::vector<std::string>& warnings) const {

@@ -3,6 +3,8 @@
 #include <array>
 #include <utility>
 
+#include "lib/verify/check_table.h"
+
 namespace optbench::verify {
 
 std::string_view name_of(Status status) {
@@ -10,15 +12,8 @@ std::string_view name_of(Status status) {
   return kNames.at(static_cast<size_t>(status));
 }
 
-std::string kind_of(std::string_view check) {
-  if (check == "step") return "bound";
-  return check == "reference" || check == "fp32" || check == "resume" || check == "movement"
-             ? "bitwise"
-             : "tolerance";
-}
-
 CheckResult judge(std::string name, double value, double limit, int64_t compared) {
-  std::string kind = kind_of(name);
+  std::string kind(check_named(name).kind);
   CheckResult result{
       std::move(name), std::move(kind), Status::fail, value, limit, compared, {}, {}, {}};
   if (value <= limit) result.status = compared > 0 ? Status::pass : Status::skip;

@@ -24,6 +24,7 @@ struct Failure {
   double expected = 0;
   double actual = 0;
   std::optional<double> bound;
+  std::optional<int> against = std::nullopt;  // the rank that has the expected value, if one has
 };
 
 struct CheckResult {
@@ -37,9 +38,6 @@ struct CheckResult {
   std::optional<Failure> failure;
   std::string expectation;  // why its suite expects it to fail, if it does
 };
-
-// "bitwise", "bound" or "tolerance".
-std::string kind_of(std::string_view check);
 
 // The only way to a pass: something was compared, and value <= limit, which NaN is not.
 CheckResult judge(std::string name, double value, double limit, int64_t compared);
@@ -81,6 +79,8 @@ struct Training {
 struct Findings {
   std::vector<CheckResult> checks;
   std::vector<std::string> warnings;
+  // Why bits may differ from one rank's, and what they are held to instead.
+  std::vector<std::string> exceptions;
   std::optional<Drift> drift;
   std::optional<Training> training;
   std::optional<double> first_grad_norm;

@@ -7,7 +7,8 @@ namespace {
 
 class Fp32Check final : public Check {
  public:
-  Fp32Check(const Fp32Run& run, ParamCast& cast) : run_(run), cast_(cast) {}
+  Fp32Check(const RunLayout& layout, const Fp32Run& run, ParamCast& cast)
+      : layout_(layout), run_(run), cast_(cast) {}
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
     const Storage& storage = slice.tensor->storage;
@@ -25,10 +26,11 @@ class Fp32Check final : public Check {
   }
 
   void conclude(Findings& findings) const override {
-    findings.checks.push_back(mismatches_.bitwise_result("fp32"));
+    findings.checks.push_back(mismatches_.bitwise_result("fp32", layout_));
   }
 
  private:
+  const RunLayout& layout_;
   const Fp32Run& run_;
   ParamCast& cast_;
   Mismatches mismatches_;
@@ -40,8 +42,9 @@ bool should_equal_fp32(const Storage& storage) {
   return storage.grad == DType::fp32 && storage.lossless_state();
 }
 
-std::unique_ptr<Check> make_fp32_check(const Fp32Run& run, ParamCast& cast) {
-  return std::make_unique<Fp32Check>(run, cast);
+std::unique_ptr<Check> make_fp32_check(const RunLayout& layout, const Fp32Run& run,
+                                       ParamCast& cast) {
+  return std::make_unique<Fp32Check>(layout, run, cast);
 }
 
 }  // namespace optbench::verify

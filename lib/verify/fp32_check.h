@@ -11,6 +11,7 @@ namespace optbench::verify {
 bool should_equal_fp32(const Storage& storage);
 
 // `fp32`: the weight and moments equal the FP32 run's, and the parameter is their cast.
-std::unique_ptr<Check> make_fp32_check(const Fp32Run& run, ParamCast& cast);
+std::unique_ptr<Check> make_fp32_check(const RunLayout& layout, const Fp32Run& run,
+                                       ParamCast& cast);
 
 }  // namespace optbench::verify

@@ -16,21 +16,43 @@ bool same_bits(float a, float b) {
          (std::isnan(a) && std::isnan(b));
 }
 
-Failure failure_at(const StepHeader& header, const StepSlice& slice, Slot slot, size_t offset,
-                   double expected, double actual) {
+Failure failure_at(const StepHeader& header, const StepSlice& slice, std::string_view state,
+                   size_t offset, double expected, double actual) {
   return {header.iteration,
-          0,
+          header.rank,
           slice.tensor->name,
-          slice.range.begin + static_cast<int64_t>(offset),
-          std::string(name_of(slot)),
+          slice.elements().logical(static_cast<int64_t>(offset)),
+          std::string(state),
           expected,
           actual,
           std::nullopt};
 }
 
-void Mismatches::compare(const StepHeader& header, const StepSlice& slice, Slot slot,
-                         std::span<const float> expected, std::span<const float> actual,
-                         std::string_view when) {
+std::optional<Failure> failure_of_rank(const RunLayout& layout, const std::optional<Failure>& own,
+                                       int rank) {
+  if (layout.peers == nullptr) return own;
+  struct Numbers {
+    int64_t step;
+    int rank;
+    int64_t index;
+    double expected;
+    double actual;
+    std::optional<double> bound;
+    std::optional<int> against;
+  };
+  const auto from = static_cast<size_t>(rank);
+  const Failure sent = rank == layout.peers->rank() ? own.value() : Failure{};
+  const Numbers n =
+      layout.from_each_rank("a failure", Numbers{sent.step, sent.rank, sent.index, sent.expected,
+                                                 sent.actual, sent.bound, sent.against})[from];
+  std::string tensor = comm::gather_texts(*layout.peers, "a failure", sent.tensor)[from];
+  std::string state = comm::gather_texts(*layout.peers, "a failure", sent.state)[from];
+  return Failure{n.step,     n.rank,   std::move(tensor), n.index,  std::move(state),
+                 n.expected, n.actual, n.bound,           n.against};
+}
+
+void Mismatches::compare(std::span<const float> expected, std::span<const float> actual,
+                         size_t order, const std::function<Failure(size_t)>& failure_for) {
   if (expected.size() != actual.size()) throw std::logic_error("compared slices differ in length");
   add_compared(std::ssize(expected));
   if (expected.empty() || std::memcmp(expected.data(), actual.data(), expected.size_bytes()) == 0)
@@ -40,34 +62,74 @@ void Mismatches::compare(const StepHeader& header, const StepSlice& slice, Slot 
   for (size_t i = 0; i < expected.size(); ++i) {
     if (!same_bits(expected[i], actual[i]) && count++ == 0) first = i;
   }
-  if (count == 0) return;
-  Failure failure = failure_at(header, slice, slot, first, expected[first], actual[first]);
-  failure.state.insert(0, when);
-  add_wrong(slice.index, count, failure);
+  if (count > 0) add_wrong(order, count, failure_for(first));
+}
+
+void Mismatches::compare(const StepHeader& header, const StepSlice& slice, std::string_view state,
+                         std::span<const float> expected, std::span<const float> actual,
+                         std::string_view when) {
+  const auto failure_for = [&](size_t i) {
+    return failure_at(header, slice, fmt::format("{}{}", when, state), i, expected[i], actual[i]);
+  };
+  compare(expected, actual, slice.index, std::cref(failure_for));
 }
 
 void Mismatches::compare(const StepHeader& header, std::string_view what, double expected,
                          double actual) {
   if (expected == actual || (std::isnan(expected) && std::isnan(actual))) return;
-  add_wrong(0, 1, {header.iteration, 0, "", 0, std::string(what), expected, actual, std::nullopt});
+  add_wrong(
+      0, 1,
+      {header.iteration, header.rank, "", 0, std::string(what), expected, actual, std::nullopt});
 }
 
-void Mismatches::add_wrong(size_t slice, int64_t count, const Failure& first) {
+void Mismatches::compare(const StepHeader& header, const subject::StepReport& expected,
+                         const subject::StepReport& actual, const std::string& when) {
+  compare(header, when + "loss_scale", expected.loss_scale.value_or(1),
+          actual.loss_scale.value_or(1));
+  compare(header, when + "skipped", expected.skipped ? 1 : 0, actual.skipped ? 1 : 0);
+  compare(header, when + "grad_norm", expected.grad_norm.value_or(0), actual.grad_norm.value_or(0));
+  compare(header, when + "num_zeros", static_cast<double>(expected.num_zeros.value_or(0)),
+          static_cast<double>(actual.num_zeros.value_or(0)));
+}
+
+void Mismatches::add_wrong(size_t order, int64_t count, const Failure& first) {
   const std::lock_guard lock(mutex_);
   wrong_ += count;
-  const std::pair place(first.step, static_cast<int64_t>(slice));
+  const std::pair place(first.step, static_cast<int64_t>(order));
   if (!first_ || place < first_place_) {
     first_place_ = place;
     first_ = first;
   }
 }
 
-CheckResult Mismatches::bitwise_result(std::string name) const {
-  CheckResult result = judge(std::move(name), static_cast<double>(wrong_), 0, compared_);
-  result.failure = first_;
-  if (first_)
+Mismatches::Total Mismatches::total(const RunLayout& layout) const {
+  struct Counts {
+    int64_t compared;
+    int64_t wrong;
+    int64_t first_step;
+  };
+  Total total;
+  std::optional<std::pair<int64_t, int>> earliest;
+  int rank = 0;
+  for (const Counts& counts :
+       layout.from_each_rank("a check's counts", Counts{compared_, wrong_, first_place_.first})) {
+    total.compared += counts.compared;
+    total.wrong += counts.wrong;
+    if (counts.wrong > 0 && (!earliest || counts.first_step < earliest->first))
+      earliest = {counts.first_step, rank};
+    ++rank;
+  }
+  if (earliest) total.first = failure_of_rank(layout, first_, earliest->second);
+  return total;
+}
+
+CheckResult Mismatches::bitwise_result(std::string name, const RunLayout& layout) const {
+  const Total all = total(layout);
+  CheckResult result = judge(std::move(name), static_cast<double>(all.wrong), 0, all.compared);
+  result.failure = all.first;
+  if (all.first)
     result.reason =
-        fmt::format("{} of {} differ", with_commas(wrong_), counted(compared_, "value"));
+        fmt::format("{} of {} differ", with_commas(all.wrong), counted(all.compared, "value"));
   return result;
 }
 

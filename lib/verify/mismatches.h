@@ -1,11 +1,12 @@
-// Collects wrong values from several threads, and keeps the same first one whatever their timing.
+// Collects wrong values from several threads and ranks, and keeps the same first one whatever their
+// timing.
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <span>
-#include <tuple>
 
 #include "lib/verify/check.h"
 
@@ -14,32 +15,50 @@ namespace optbench::verify {
 // Equal bits, or both NaN.
 bool same_bits(float a, float b);
 
-Failure failure_at(const StepHeader& header, const StepSlice& slice, Slot slot, size_t offset,
-                   double expected, double actual);
+Failure failure_at(const StepHeader& header, const StepSlice& slice, std::string_view state,
+                   size_t offset, double expected, double actual);
+
+// Gives all ranks the failure that one of them has.
+std::optional<Failure> failure_of_rank(const RunLayout& layout, const std::optional<Failure>& own,
+                                       int rank);
 
 class Mismatches {
  public:
-  // Bit for bit. `when` is put before the slot's name in a failure.
-  void compare(const StepHeader& header, const StepSlice& slice, Slot slot,
+  struct Total {
+    int64_t compared = 0;
+    int64_t wrong = 0;
+    std::optional<Failure> first;
+  };
+
+  // Bit for bit. Within a step, the failure with the lowest `order` is the first.
+  void compare(std::span<const float> expected, std::span<const float> actual, size_t order,
+               const std::function<Failure(size_t index)>& failure_for);
+  // `when` is put before the state's name in a failure.
+  void compare(const StepHeader& header, const StepSlice& slice, std::string_view state,
                std::span<const float> expected, std::span<const float> actual,
                std::string_view when = "");
-  // For a value of the whole step; call it between sweeps.
+  void compare(const StepHeader& header, const StepSlice& slice, Slot slot,
+               std::span<const float> expected, std::span<const float> actual,
+               std::string_view when = "") {
+    compare(header, slice, name_of(slot), expected, actual, when);
+  }
+  // These two are for values of the whole step; call them between sweeps.
   void compare(const StepHeader& header, std::string_view what, double expected, double actual);
+  void compare(const StepHeader& header, const subject::StepReport& expected,
+               const subject::StepReport& actual, const std::string& when);
 
   void add_compared(int64_t count) { compared_ += count; }
-  void add_wrong(size_t slice, int64_t count, const Failure& first);
+  void add_wrong(size_t order, int64_t count, const Failure& first);
 
-  int64_t compared() const { return compared_; }
-  int64_t wrong() const { return wrong_; }
-  const std::optional<Failure>& first() const { return first_; }
-  // Passes only if none was wrong.
-  CheckResult bitwise_result(std::string name) const;
+  // Both are over all ranks. The result passes only if none was wrong.
+  Total total(const RunLayout& layout) const;
+  CheckResult bitwise_result(std::string name, const RunLayout& layout) const;
 
  private:
   std::atomic<int64_t> compared_ = 0;
   std::mutex mutex_;
   int64_t wrong_ = 0;
-  std::pair<int64_t, int64_t> first_place_;  // step and slice
+  std::pair<int64_t, int64_t> first_place_;  // step and order
   std::optional<Failure> first_;
 };
 

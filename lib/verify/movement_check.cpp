@@ -49,14 +49,25 @@ class MovementCheck final : public Check {
   }
 
   void conclude(Findings& findings) const override {
+    struct Seen {
+      int64_t non_finite = 0;
+      int64_t weights = 0;
+      bool moved = false;
+      bool should_move = false;
+    } all;
+    for (const Seen& seen : layout_.from_each_rank(
+             "the movement check", Seen{non_finite_, layout_.elements, moved_, should_move_})) {
+      all = {all.non_finite + seen.non_finite, all.weights + seen.weights, all.moved || seen.moved,
+             all.should_move || seen.should_move};
+    }
     findings.skipped_steps = skipped_;
     findings.clipped_steps = clipped_;
     findings.final_loss_scale = loss_scale_;
-    findings.non_finite_weights = non_finite_;
-    if (non_finite_ > 0) {
+    findings.non_finite_weights = all.non_finite;
+    if (all.non_finite > 0) {
       findings.warnings.push_back(
           fmt::format("{} of {} ended infinite or NaN, so their updates were not measured",
-                      with_commas(non_finite_), counted(layout_.elements, "weight")));
+                      with_commas(all.non_finite), counted(all.weights, "weight")));
     }
     if (skipped_ == iterations_) {
       fail(findings, "every step was skipped for a gradient norm that is not finite");
@@ -69,9 +80,9 @@ class MovementCheck final : public Check {
     }
     if (dynamic_scale_ && !scale_changed_)
       findings.warnings.emplace_back("dynamic loss scaling not checked: the scale never changed");
-    if (!moved_ && should_move_)
+    if (!all.moved && all.should_move)
       fail(findings, "no weight moved to a finite value, although the updates were not zero");
-    if (!moved_ && !should_move_)
+    if (!all.moved && !all.should_move)
       findings.warnings.emplace_back("the update was not verified: it is zero for every weight");
     if (max_norm_ > 0 && clipped_ == 0) {
       findings.warnings.push_back(

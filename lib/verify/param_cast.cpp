@@ -1,10 +1,12 @@
 #include "lib/verify/param_cast.h"
 
+#include <cstring>
+
 #include "lib/reference/rounding.h"
 
 namespace optbench::verify {
 
-ParamCast::ParamCast(const RunLayout& layout) : buffers_(layout.threads) {
+ParamCast::ParamCast(const RunLayout& layout) : peers_(layout.peers), buffers_(layout.threads) {
   for (size_t index = 0; index < layout.tensors.size(); ++index) {
     const subject::TensorRecord& tensor = layout.tensors[index];
     if (!tensor.storage.has_fp8_param()) continue;
@@ -27,14 +29,41 @@ void ParamCast::survey(const StepHeader& header, const StepSlice& slice) {
   const auto measure = [&](reference::Fp8Quantiser& quantiser, std::span<const float> master) {
     const std::span<const float> values = as_bf16(slice, master);
     const std::lock_guard lock(mutex_);
-    quantiser.measure(slice.range.begin, values);
+    slice.elements().for_each_run(
+        values, [&](int64_t first, std::span<const float> run) { quantiser.measure(first, run); });
   };
   if (header.iteration == 1) measure(matrix.first, slice.before[Slot::master]);
   if (is_updated(header, slice)) measure(matrix.current, slice.after[Slot::master]);
 }
 
+// Magnitudes order as their bits do.
+void ParamCast::agree_on_maxima(reference::Fp8Quantiser Matrix::*which) {
+  if (peers_ == nullptr) return;
+  constexpr size_t kMostAtOnce = 1 << 22;
+  for (auto& entry : matrices_) {
+    for (std::span<float> rest = (entry.second.*which).maxima(); !rest.empty();) {
+      const size_t count = std::min(kMostAtOnce, rest.size());
+      std::vector<uint32_t> bits(count);
+      std::memcpy(bits.data(), rest.data(), count * sizeof(float));
+      peers_->all_reduce("the reference's FP8 maxima", bits.data(), count,
+                         comm::Reduction::max_uint32);
+      std::memcpy(rest.data(), bits.data(), count * sizeof(float));
+      rest = rest.subspan(count);
+    }
+  }
+}
+
+std::span<const float> ParamCast::quantised(const reference::Fp8Quantiser& quantiser,
+                                            const StepSlice& slice, std::span<float> values) {
+  slice.elements().for_each_run(
+      values, [&](int64_t first, std::span<float> run) { quantiser.quantise(first, run); });
+  return values;
+}
+
 void ParamCast::end_survey(const StepHeader& header) {
+  agree_on_maxima(&Matrix::current);
   if (header.iteration != 1) return;
+  agree_on_maxima(&Matrix::first);
   for (auto& entry : matrices_) entry.second.current.remember(entry.second.first);
 }
 
@@ -50,15 +79,12 @@ std::span<const float> ParamCast::of(const StepSlice& slice, std::span<const flo
     reference::cast_to_param(slice.tensor->storage, master, buffers_[slice.thread]);
     return buffers_[slice.thread];
   }
-  const std::span<float> values = as_bf16(slice, master);
-  matrices_.at(slice.range.tensor).current.quantise(slice.range.begin, values);
-  return values;
+  return quantised(matrices_.at(slice.range.tensor).current, slice, as_bf16(slice, master));
 }
 
 std::span<const float> ParamCast::initial(const StepSlice& slice) {
-  const std::span<float> values = as_bf16(slice, slice.before[Slot::master]);
-  matrices_.at(slice.range.tensor).first.quantise(slice.range.begin, values);
-  return values;
+  return quantised(matrices_.at(slice.range.tensor).first, slice,
+                   as_bf16(slice, slice.before[Slot::master]));
 }
 
 }  // namespace optbench::verify

@@ -34,6 +34,11 @@ class ParamCast final : public subject::StepObserver {
 
   std::span<float> as_bf16(const StepSlice& slice, std::span<const float> master);
 
+  void agree_on_maxima(reference::Fp8Quantiser Matrix::*which);
+  static std::span<const float> quantised(const reference::Fp8Quantiser& quantiser,
+                                          const StepSlice& slice, std::span<float> values);
+
+  comm::Communicator* peers_;
   std::mutex mutex_;
   std::map<size_t, Matrix> matrices_;        // by tensor
   std::vector<std::vector<float>> buffers_;  // one per thread

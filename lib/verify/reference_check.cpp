@@ -12,9 +12,11 @@ constexpr std::array kCausalOrder{Slot::exp_avg,         Slot::exp_avg_sq, Slot:
 
 class ReferenceCheck final : public Check {
  public:
-  ReferenceCheck(const RunLayout& layout, ParamCast& cast)
-      : cast_(cast),
-        seed_(layout.seed),
+  ReferenceCheck(const RunLayout& layout, ParamCast& cast, Mismatches& mismatches, bool reports)
+      : layout_(layout),
+        cast_(cast),
+        mismatches_(mismatches),
+        reports_(reports),
         states_(layout.threads),
         initial_maxima_(layout),
         maxima_(layout) {}
@@ -57,8 +59,9 @@ class ReferenceCheck final : public Check {
       return;
     }
     reference::StoredState& state = advanced(header, slice);
-    state.store({seed_, slice.range.tensor, header.steps[slice.range.tensor], slice.range.begin},
-                maxima_.of(slice));
+    state.store(
+        {layout_.seed, slice.range.tensor, header.steps[slice.range.tensor], slice.elements()},
+        maxima_.of(slice));
     subject::StateView expected = state.view();
     if (slice.tensor->storage.has_fp8_param())
       expected[Slot::param] = cast_.of(slice, expected[Slot::master]);
@@ -66,7 +69,7 @@ class ReferenceCheck final : public Check {
   }
 
   void conclude(Findings& findings) const override {
-    findings.checks.push_back(mismatches_.bitwise_result("reference"));
+    if (reports_) findings.checks.push_back(mismatches_.bitwise_result("reference", layout_));
   }
 
  private:
@@ -84,18 +87,20 @@ class ReferenceCheck final : public Check {
     }
   }
 
+  const RunLayout& layout_;
   ParamCast& cast_;
-  uint64_t seed_;
+  Mismatches& mismatches_;
+  bool reports_;
   std::vector<reference::StoredState> states_;  // one per thread
   TensorMaxima initial_maxima_;
   TensorMaxima maxima_;
-  Mismatches mismatches_;
 };
 
 }  // namespace
 
-std::unique_ptr<Check> make_reference_check(const RunLayout& layout, ParamCast& cast) {
-  return std::make_unique<ReferenceCheck>(layout, cast);
+std::unique_ptr<Check> make_reference_check(const RunLayout& layout, ParamCast& cast,
+                                            Mismatches& mismatches, bool reports) {
+  return std::make_unique<ReferenceCheck>(layout, cast, mismatches, reports);
 }
 
 }  // namespace optbench::verify

@@ -7,15 +7,13 @@ namespace {
 
 class ResumeCheck final : public Check {
  public:
+  explicit ResumeCheck(const RunLayout& layout) : layout_(layout) {}
+
   void begin_step(const StepHeader& header) override {
     if (!header.resumed_report) return;
     resumed_ = true;
     updated_ = updated_ || !header.skipped;
-    const subject::StepReport& resumed = *header.resumed_report;
-    mismatches_.compare(header, "resumed loss_scale", header.report.loss_scale.value_or(1),
-                        resumed.loss_scale.value_or(1));
-    mismatches_.compare(header, "resumed skipped", header.report.skipped ? 1 : 0,
-                        resumed.skipped ? 1 : 0);
+    mismatches_.compare(header, header.report, *header.resumed_report, "resumed ");
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
@@ -26,13 +24,14 @@ class ResumeCheck final : public Check {
 
   void conclude(Findings& findings) const override {
     if (!resumed_) return;
-    findings.checks.push_back(mismatches_.bitwise_result("resume"));
+    findings.checks.push_back(mismatches_.bitwise_result("resume", layout_));
     if (!updated_)
       findings.warnings.emplace_back(
           "resume saw no update: every step after the checkpoint was skipped");
   }
 
  private:
+  const RunLayout& layout_;
   bool resumed_ = false;
   bool updated_ = false;
   Mismatches mismatches_;
@@ -40,6 +39,8 @@ class ResumeCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_resume_check() { return std::make_unique<ResumeCheck>(); }
+std::unique_ptr<Check> make_resume_check(const RunLayout& layout) {
+  return std::make_unique<ResumeCheck>(layout);
+}
 
 }  // namespace optbench::verify

@@ -7,6 +7,6 @@
 namespace optbench::verify {
 
 // `resume`: a fresh optimizer that loaded a checkpoint goes on exactly as the one that saved it.
-std::unique_ptr<Check> make_resume_check();
+std::unique_ptr<Check> make_resume_check(const RunLayout& layout);
 
 }  // namespace optbench::verify

@@ -60,12 +60,22 @@ bool param_is_cast_of_stored(const Storage& storage) {
          (storage.format(Slot::master).lossless() || storage.has_fp8_param());
 }
 
-// One thread's share of the results, and its scratch space.
 struct Tally {
   double worst = 0;
   int64_t unbounded = 0;
   bool decay_seen = false;
   UpdateCounts updates;
+
+  void add(const Tally& other) {
+    worst = std::max(worst, other.worst);
+    unbounded += other.unbounded;
+    decay_seen = decay_seen || other.decay_seen;
+    updates = {updates.asked + other.updates.asked, updates.visible + other.updates.visible};
+  }
+};
+
+// One thread's share of the results, and its scratch space.
+struct ThreadTally : Tally {
   TileEstimates tile{};
   Estimates param{};
 };
@@ -74,7 +84,7 @@ struct Tally {
 class TileJudge {
  public:
   TileJudge(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& tensor_amax,
-            DType math, const StepBound& bound, Tally& tally, Mismatches& mismatches)
+            DType math, const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
       : header_(header),
         slice_(slice),
         storage_(slice.tensor->storage),
@@ -150,7 +160,8 @@ class TileJudge {
       }
       tally_.worst = std::max(tally_.worst, *ratio);
       if (*ratio > 1 && wrong++ == 0) {
-        first = failure_at(header_, slice_, slot, begin_ + i, estimates.value[i], actual[i]);
+        first =
+            failure_at(header_, slice_, name_of(slot), begin_ + i, estimates.value[i], actual[i]);
         first.bound = estimates.bound[i];
       }
     }
@@ -217,7 +228,7 @@ class TileJudge {
   const PerSlot<float>& tensor_amax_;
   DType math_;
   const StepBound& bound_;
-  Tally& tally_;
+  ThreadTally& tally_;
   Mismatches& mismatches_;
   size_t begin_ = 0;
   size_t count_ = 0;
@@ -248,7 +259,7 @@ class StepCheck final : public Check {
         exact_.compare(header, slice, slot, slice.before[slot], slice.after[slot]);
       return;
     }
-    Tally& tally = tallies_[slice.thread];
+    ThreadTally& tally = tallies_[slice.thread];
     const StepBound bound(update_of(header, slice), layout_.math);
     TileJudge tile(header, slice, maxima_.of(slice), layout_.math, bound, tally, bounded_);
     int64_t compared = 0;
@@ -263,35 +274,30 @@ class StepCheck final : public Check {
   }
 
   void conclude(Findings& findings) const override {
-    double worst = exact_.wrong() > 0 ? kInfinity : 0;
-    for (const Tally& tally : tallies_) worst = std::max(worst, tally.worst);
-    CheckResult result = judge("step", worst, 1, bounded_.compared());
-    const auto& beyond = bounded_.first();
-    const auto& inexact = exact_.first();
+    Tally own;
+    for (const Tally& tally : tallies_) own.add(tally);
+    Tally all;
+    for (const Tally& tally : layout_.from_each_rank("the step check", own)) all.add(tally);
+    const Mismatches::Total bounded = bounded_.total(layout_);
+    const std::optional<Failure>& beyond = bounded.first;
+    const std::optional<Failure> inexact = exact_.total(layout_).first;
+    CheckResult result =
+        judge("step", std::max(all.worst, inexact ? kInfinity : 0), 1, bounded.compared);
     if (beyond && (!inexact || beyond->step <= inexact->step)) {
       result.failure = beyond;
-      result.reason =
-          fmt::format("{} of {} beyond the rounding bound", with_commas(bounded_.wrong()),
-                      counted(bounded_.compared(), "value"));
+      result.reason = fmt::format("{} of {} beyond the rounding bound", with_commas(bounded.wrong),
+                                  counted(bounded.compared, "value"));
     } else if (inexact) {
       result.failure = inexact;
       result.reason = "a parameter is not the cast of its master, or state changed with no update";
     }
     findings.checks.push_back(result);
-    if (bounded_.compared() > 0) warn(findings.warnings);
+    if (bounded.compared > 0) warn(all, findings.warnings);
   }
 
  private:
-  void warn(std::vector<std::string>& warnings) const {
-    UpdateCounts updates;
-    int64_t unbounded = 0;
-    bool decay_seen = false;
-    for (const Tally& tally : tallies_) {
-      updates.asked += tally.updates.asked;
-      updates.visible += tally.updates.visible;
-      unbounded += tally.unbounded;
-      decay_seen = decay_seen || tally.decay_seen;
-    }
+  void warn(const Tally& all, std::vector<std::string>& warnings) const {
+    const auto& [worst, unbounded, decay_seen, updates] = all;
     if (decay_asked_ && !decay_seen) {
       warnings.emplace_back(
           "weight decay not verified: it is smaller than the step bound everywhere");
@@ -315,7 +321,7 @@ class StepCheck final : public Check {
   const RunLayout& layout_;
   ParamCast& cast_;
   TensorMaxima maxima_;
-  std::vector<Tally> tallies_;
+  std::vector<ThreadTally> tallies_;
   bool decay_asked_ = false;
   Mismatches bounded_;
   Mismatches exact_;

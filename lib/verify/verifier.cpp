@@ -1,5 +1,6 @@
 #include "lib/verify/verifier.h"
 
+#include <algorithm>
 #include "lib/verify/convergence_check.h"
 #include "lib/verify/drift_check.h"
 #include "lib/verify/first_step_checks.h"
@@ -8,14 +9,9 @@
 #include "lib/verify/reference_check.h"
 #include "lib/verify/resume_check.h"
 #include "lib/verify/step_check.h"
+#include "lib/verify/topology_check.h"
 
 namespace optbench::verify {
-
-const std::vector<std::string>& check_names() {
-  static const std::vector<std::string> names{"reference", "fp32", "step",        "drift",
-                                              "grad_norm", "loss", "convergence", "resume"};
-  return names;
-}
 
 int bytes_per_element(const CheckSelection& selection, const Storage& storage) {
   if (selection.names.contains("drift"))
@@ -26,7 +22,8 @@ int bytes_per_element(const CheckSelection& selection, const Storage& storage) {
 }
 
 Findings verify(subject::StepSource& source, const CheckSelection& selection,
-                const std::vector<subject::StepObserver*>& others) {
+                const std::vector<subject::StepObserver*>& others,
+                std::vector<std::unique_ptr<Check>> extra) {
   const RunLayout& layout = source.layout();
   const auto selected = [&](const char* name) { return selection.names.contains(name); };
   const bool equals_fp32 =
@@ -41,15 +38,20 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
     observers.push_back(fp32_run.get());
   }
   std::vector<std::unique_ptr<Check>> checks;
-  if (selected("reference")) checks.push_back(make_reference_check(layout, cast));
-  if (equals_fp32) checks.push_back(make_fp32_check(*fp32_run, cast));
+  Mismatches from_reference;
+  const bool checks_topology = selected("topology") && layout.peers != nullptr;
+  if (selected("reference") || checks_topology)
+    checks.push_back(make_reference_check(layout, cast, from_reference, selected("reference")));
+  if (equals_fp32) checks.push_back(make_fp32_check(layout, *fp32_run, cast));
   if (selected("step")) checks.push_back(make_step_check(layout, cast));
   if (selected("drift")) checks.push_back(make_drift_check(layout, *fp32_run, selection.max_drift));
   if (selected("grad_norm")) checks.push_back(make_grad_norm_check());
   if (selected("loss")) checks.push_back(make_loss_check());
   checks.push_back(make_convergence_check(
       layout, selected("convergence") ? selection.max_loss_gap : std::nullopt));
-  if (selected("resume")) checks.push_back(make_resume_check());
+  if (selected("resume")) checks.push_back(make_resume_check(layout));
+  if (checks_topology) checks.push_back(make_topology_check(layout, from_reference));
+  std::move(extra.begin(), extra.end(), std::back_inserter(checks));
   checks.push_back(make_movement_check(layout));
   for (const std::unique_ptr<Check>& check : checks) observers.push_back(check.get());
   observers.insert(observers.end(), others.begin(), others.end());
@@ -57,6 +59,10 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
   subject::replay(source, observers);
   Findings findings;
   for (const std::unique_ptr<Check>& check : checks) check->conclude(findings);
+  std::stable_sort(findings.checks.begin(), findings.checks.end(),
+                   [](const CheckResult& a, const CheckResult& b) {
+                     return position_of(a.name) < position_of(b.name);
+                   });
   return findings;
 }
 

@@ -1,16 +1,15 @@
 // Puts a source's steps through the checks that apply to it.
 #pragma once
 
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "lib/verify/check.h"
+#include "lib/verify/check_table.h"
 
 namespace optbench::verify {
-
-// In the order that reports list them.
-const std::vector<std::string>& check_names();
 
 struct CheckSelection {
   std::set<std::string> names;
@@ -23,8 +22,10 @@ int bytes_per_element(const CheckSelection& selection, const Storage& storage);
 
 // A check is left out where it does not apply: `fp32` to lossy formats, `loss` with no loss,
 // `resume` with no checkpoint. `fp32` and `drift` need a source that knows the unnarrowed
-// gradients. `others` see each step after the checks.
+// gradients. `others` see each step after the checks. `extra` checks, which need more than
+// steps, are run with the rest.
 Findings verify(subject::StepSource& source, const CheckSelection& selection,
-                const std::vector<subject::StepObserver*>& others = {});
+                const std::vector<subject::StepObserver*>& others = {},
+                std::vector<std::unique_ptr<Check>> extra = {});
 
 }  // namespace optbench::verify

@@ -65,13 +65,20 @@ Model many_tensors() {
   return model;
 }
 
+Model with_heads(int64_t query_heads, int64_t key_heads, Model model) {
+  model.query_heads = query_heads;
+  model.key_heads = key_heads;
+  return model;
+}
+
 Model llama3(int64_t hidden, int64_t layers, int64_t feed_forward) {
-  return llama_model({.vocabulary = 128256,
-                      .hidden = hidden,
-                      .layers = layers,
-                      .feed_forward = feed_forward,
-                      .query_width = hidden,
-                      .key_width = 1024});
+  return with_heads(hidden / 128, 8,
+                    llama_model({.vocabulary = 128256,
+                                 .hidden = hidden,
+                                 .layers = layers,
+                                 .feed_forward = feed_forward,
+                                 .query_width = hidden,
+                                 .key_width = 1024}));
 }
 
 struct BuiltIn {
@@ -79,47 +86,63 @@ struct BuiltIn {
   Model (*make)();
 };
 
-constexpr std::array<BuiltIn, 11> kBuiltIns{{
+constexpr std::array<BuiltIn, 12> kBuiltIns{{
     {"tiny",
      [] {
-       return gpt2_model({.vocabulary = 136,
-                          .hidden = 32,
-                          .layers = 2,
-                          .feed_forward = 88,
-                          .tied_head = true,
-                          .positions = 24});
+       return with_heads(8, 8,
+                         gpt2_model({.vocabulary = 136,
+                                     .hidden = 32,
+                                     .layers = 2,
+                                     .feed_forward = 88,
+                                     .tied_head = true,
+                                     .positions = 24}));
+     }},
+    {"tiny-moe",
+     [] {
+       return with_heads(8, 8,
+                         llama_model({.vocabulary = 136,
+                                      .hidden = 16,
+                                      .layers = 4,
+                                      .feed_forward = 8,
+                                      .tied_head = true,
+                                      .query_width = 16,
+                                      .key_width = 16,
+                                      .experts = 8}));
      }},
     {"lenet", &lenet},
     {"gpt2",
      [] {
-       return gpt2_model({.vocabulary = 50257,
-                          .hidden = 768,
-                          .layers = 12,
-                          .feed_forward = 3072,
-                          .tied_head = true,
-                          .positions = 1024});
+       return with_heads(12, 12,
+                         gpt2_model({.vocabulary = 50257,
+                                     .hidden = 768,
+                                     .layers = 12,
+                                     .feed_forward = 3072,
+                                     .tied_head = true,
+                                     .positions = 1024}));
      }},
     {"smollm2-135m",
      [] {
-       return llama_model({.vocabulary = 49152,
-                           .hidden = 576,
-                           .layers = 30,
-                           .feed_forward = 1536,
-                           .tied_head = true,
-                           .query_width = 576,
-                           .key_width = 192});
+       return with_heads(9, 3,
+                         llama_model({.vocabulary = 49152,
+                                      .hidden = 576,
+                                      .layers = 30,
+                                      .feed_forward = 1536,
+                                      .tied_head = true,
+                                      .query_width = 576,
+                                      .key_width = 192}));
      }},
     {"llama3-8b", [] { return llama3(4096, 32, 14336); }},
     {"llama3-70b", [] { return llama3(8192, 80, 28672); }},
     {"mixtral-8x7b",
      [] {
-       return llama_model({.vocabulary = 32000,
-                           .hidden = 4096,
-                           .layers = 32,
-                           .feed_forward = 14336,
-                           .query_width = 4096,
-                           .key_width = 1024,
-                           .experts = 8});
+       return with_heads(32, 8,
+                         llama_model({.vocabulary = 32000,
+                                      .hidden = 4096,
+                                      .layers = 32,
+                                      .feed_forward = 14336,
+                                      .query_width = 4096,
+                                      .key_width = 1024,
+                                      .experts = 8}));
      }},
     {"ragged", &ragged},
     {"many", &many_tensors},

@@ -1,28 +1,72 @@
+// A step's gradient is a sum of leaves: for each microbatch, one for each part of it that another
+// rank may compute. Leaf number part x microbatches + microbatch is that part of that microbatch.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <optional>
 #include <span>
+
+#include "lib/core/tensor_shard.h"
 
 namespace optbench::workload {
 
 // Fills in all of a tensor's current weights.
 using WeightReader = std::function<void(size_t tensor, std::span<float> weights)>;
 
+// The parts of a gradient that sequence parallelism spreads over tp.
+inline constexpr int kSequenceParts = 8;
+
+struct Batching {
+  int microbatches = 1;
+  // The leaves are sums over uneven numbers of tokens, and the root is divided by all the tokens.
+  bool per_token = false;
+};
+
+struct Leaf {
+  std::optional<int> part = std::nullopt;  // empty: all of them
+  int microbatch = 0;
+};
+
+// Where the fixed pairwise tree divides leaves [first, end).
+inline int middle_of(int first, int end) { return first + (end - first + 1) / 2; }
+
 // `iteration` counts from 1.
 class GradientSource {
  public:
+  explicit GradientSource(const Batching& batching) : batching_(batching) {}
   virtual ~GradientSource() = default;
 
-  // Called once before each iteration's fills. Gives the loss, if the workload has one.
+  const Batching& batching() const { return batching_; }
+  virtual bool is_trained() const { return false; }
+  virtual int parts(size_t tensor) const = 0;
+  // Under a per-token loss.
+  virtual int64_t tokens(int64_t iteration, int microbatch) const = 0;
+
+  // Called once before each iteration's fills. Gives the loss, or a rank's share of it, if the
+  // workload has one.
   virtual std::optional<double> prepare(int64_t /*iteration*/, const WeightReader& /*read*/) {
     return std::nullopt;
   }
-  // Any run of elements, any number of times, from any thread.
-  virtual void fill(int64_t iteration, size_t tensor, int64_t first,
-                    std::span<float> values) const = 0;
+  // Any elements, any number of times, from any thread.
+  virtual void fill_leaf(int64_t iteration, size_t tensor, const Leaf& leaf,
+                         const ElementMap& elements, std::span<float> values) const = 0;
+
+  // The first microbatch's gradient.
+  void fill(int64_t iteration, size_t tensor, int64_t first, std::span<float> values) const {
+    fill_leaf(iteration, tensor, {}, {.first = first}, values);
+  }
+
+  // What the sum of the leaves is divided by.
+  int64_t divisor(int64_t iteration) const {
+    int64_t count = 0;
+    for (int microbatch = 0; microbatch < batching_.microbatches; ++microbatch)
+      count += batching_.per_token ? tokens(iteration, microbatch) : 1;
+    return std::max<int64_t>(count, 1);
+  }
+
+ private:
+  Batching batching_;
 };
 
 }  // namespace optbench::workload

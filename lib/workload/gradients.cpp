@@ -7,9 +7,11 @@
 #include <functional>
 #include <limits>
 #include <numbers>
+#include <utility>
 #include <vector>
 
 #include "lib/workload/distributions.h"
+#include "lib/workload/parallel_roles.h"
 
 namespace optbench::workload {
 namespace {
@@ -27,6 +29,7 @@ constexpr uint32_t kLiveElementOdds = 4;
 constexpr uint32_t kBurstStepOdds = 64;
 constexpr uint32_t kBurstElementOdds = 64;
 constexpr float kBurstGain = 1000;
+constexpr uint32_t kMostTokens = 16;
 
 // A value with the sign and fraction of `bits`, and the given biased exponent.
 float with_exponent(uint32_t bits, uint32_t exponent) {
@@ -44,36 +47,81 @@ float tie_near(float value, uint32_t bits) {
 struct Gradients::Request {
   uint64_t iteration;
   size_t tensor;
-  int64_t first;
+  int microbatch;
+  ElementMap elements;
   std::span<float> values;
 };
 
-Gradients::Gradients(const Model& model, GradientPattern pattern, uint64_t seed, int64_t iterations)
-    : model_(model),
+Gradients::Gradients(const Model& model, GradientPattern pattern, uint64_t seed, int64_t iterations,
+                     const Batching& batching)
+    : GradientSource(batching),
+      model_(model),
       pattern_(pattern),
       seed_(seed),
       iterations_(iterations),
-      deviation_(static_cast<float>(0.5 / std::sqrt(static_cast<double>(model.elements())))) {}
+      deviation_(static_cast<float>(0.5 / std::sqrt(static_cast<double>(model.elements())))) {
+  for (const ParallelRole& role : parallel_roles(model)) {
+    const int unless_tied = role.partial == ParallelRole::Partial::never ? 1 : kSequenceParts;
+    parts_.push_back(role.is_tied ? 2 : unless_tied);
+  }
+}
+
+RandomStream Gradients::stream(Purpose purpose, const Request& request) const {
+  return RandomStream(seed_, purpose, request.tensor, request.iteration,
+                      static_cast<uint64_t>(request.microbatch))
+      .through(request.elements);
+}
+
+// The same in every step and microbatch.
+RandomStream Gradients::lasting_stream(Purpose purpose, const Request& request) const {
+  return RandomStream(seed_, purpose, request.tensor, 0).through(request.elements);
+}
 
 // Replaces each value with change(value, fresh random bits).
 template <class Change>
-void Gradients::change_each(const Request& request, Change change) const {
+void Gradients::change_each(const Request& request, Change change, Purpose purpose) const {
   std::vector<uint32_t> bits(request.values.size());
-  RandomStream(seed_, Purpose::gradient_kind, request.tensor, request.iteration)
-      .fill(request.first, bits);
+  stream(purpose, request).fill(0, bits);
   std::transform(request.values.begin(), request.values.end(), bits.begin(), request.values.begin(),
                  change);
 }
 
-void Gradients::fill(int64_t iteration, size_t tensor, int64_t first,
-                     std::span<float> values) const {
-  const Request request{static_cast<uint64_t>(iteration), tensor, first, values};
+int64_t Gradients::tokens(int64_t iteration, int microbatch) const {
+  return 1 + RandomStream(seed_, Purpose::token_counts, 0, static_cast<uint64_t>(iteration))
+                     .at(microbatch) %
+                 kMostTokens;
+}
+
+void Gradients::fill_leaf(int64_t iteration, size_t tensor, const Leaf& leaf,
+                          const ElementMap& elements, std::span<float> values) const {
+  const Request request{static_cast<uint64_t>(iteration), tensor, leaf.microbatch, elements,
+                        values};
+  fill_microbatch(request);
+  if (batching().per_token) {
+    const auto count = static_cast<float>(tokens(iteration, leaf.microbatch));
+    for (float& value : values) value *= count;
+  }
+  if (!leaf.part || parts_[tensor] == 1) return;
+  const auto mask = static_cast<uint32_t>(parts_[tensor] - 1);
+  change_each(
+      request,
+      [&](float value, uint32_t bits) {
+        return std::cmp_equal(bits & mask, *leaf.part) ? value : -0.0F;
+      },
+      Purpose::gradient_part);
+}
+
+void Gradients::fill_microbatch(const Request& request) const {
+  const auto iteration = static_cast<int64_t>(request.iteration);
+  // Which elements are live, or burst, is the step's choice, so that averaging does not hide it.
+  Request of_step = request;
+  of_step.microbatch = 0;
   switch (pattern_) {
     case GradientPattern::gaussian:
       return fill_gaussian(request, 1);
     case GradientPattern::uniform:
-      return fill_uniform(RandomStream(seed_, Purpose::gradient_radius, tensor, request.iteration),
-                          first, deviation_ * std::numbers::sqrt3_v<float>, values);
+      return fill_uniform(stream(Purpose::gradient_radius, request), 0,
+                          deviation_ * std::numbers::sqrt3_v<float>, request.values);
     case GradientPattern::wide:
       fill_gaussian(request, kWideGain);
       return spread_widely(request);
@@ -81,11 +129,11 @@ void Gradients::fill(int64_t iteration, size_t tensor, int64_t first,
       return fill_gaussian(request, decay_at(iteration));
     case GradientPattern::sparse:
       fill_gaussian(request, std::sqrt(float{kLiveRowOdds * kLiveElementOdds}));
-      return thin_out(request);
+      return thin_out(of_step);
     case GradientPattern::spiky:
       fill_gaussian(request, 1);
       if (!bursts_at(iteration)) return;
-      return change_each(request, [](float value, uint32_t bits) {
+      return change_each(of_step, [](float value, uint32_t bits) {
         return bits % kBurstElementOdds == 0 ? value * kBurstGain : value;
       });
     case GradientPattern::noise:
@@ -117,24 +165,24 @@ void Gradients::fill_gaussian(const Request& request, float gain) const {
   const float noise_gain = gain / std::sqrt(1 + kSignal * kSignal);
   fill_noise(request, noise_gain);
   std::vector<float> means(request.values.size());
-  fill_normal(RandomStream(seed_, Purpose::signal_radius, request.tensor, 0),
-              RandomStream(seed_, Purpose::signal_angle, request.tensor, 0), request.first,
-              deviation_ * noise_gain * kSignal, means);
+  fill_normal(lasting_stream(Purpose::signal_radius, request),
+              lasting_stream(Purpose::signal_angle, request), 0, deviation_ * noise_gain * kSignal,
+              means);
   std::transform(means.begin(), means.end(), request.values.begin(), request.values.begin(),
                  std::plus());
 }
 
 void Gradients::fill_noise(const Request& request, float gain) const {
-  fill_normal(RandomStream(seed_, Purpose::gradient_radius, request.tensor, request.iteration),
-              RandomStream(seed_, Purpose::gradient_angle, request.tensor, request.iteration),
-              request.first, deviation_ * gain, request.values);
+  // Averaging M microbatches divides their noise by the root of M.
+  const float spread = std::sqrt(static_cast<float>(batching().microbatches));
+  fill_normal(stream(Purpose::gradient_radius, request), stream(Purpose::gradient_angle, request),
+              0, deviation_ * gain * spread, request.values);
 }
 
 void Gradients::spread_widely(const Request& request) const {
   std::vector<float> exponents(request.values.size());
-  fill_normal(RandomStream(seed_, Purpose::spread_radius, request.tensor, 0),
-              RandomStream(seed_, Purpose::spread_angle, request.tensor, 0), request.first,
-              kWideSigma, exponents);
+  fill_normal(lasting_stream(Purpose::spread_radius, request),
+              lasting_stream(Purpose::spread_angle, request), 0, kWideSigma, exponents);
   multiply_by_exp(exponents, request.values);
 }
 
@@ -144,23 +192,30 @@ void Gradients::thin_out(const Request& request) const {
   const Shape& shape = model_.tensors[request.tensor].shape;
   const int64_t row_length = shape.size() < 2 ? 1 : element_count(shape) / shape[0];
   const RandomStream rows(seed_, Purpose::live_rows, request.tensor, 0);
-  const int64_t end = request.first + std::ssize(request.values);
-  for (int64_t row = request.first / row_length; row * row_length < end; ++row) {
-    if (rows.at(row) % kLiveRowOdds == 0) continue;
-    std::fill(request.values.begin() + (std::max(row * row_length, request.first) - request.first),
-              request.values.begin() + (std::min((row + 1) * row_length, end) - request.first),
-              0.0F);
-  }
+  request.elements.for_each_run(request.values, [&](int64_t first, std::span<float> run) {
+    const int64_t end = first + std::ssize(run);
+    for (int64_t row = first / row_length; row * row_length < end; ++row) {
+      if (rows.at(row) % kLiveRowOdds == 0) continue;
+      std::fill(run.begin() + (std::max(row * row_length, first) - first),
+                run.begin() + (std::min((row + 1) * row_length, end) - first), 0.0F);
+    }
+  });
 }
 
-// Every third step, from the first, has one bad value: in turn at either end of each tensor.
+// Every third step, from the first, has one bad value: in turn at either end of each tensor,
+// and in one microbatch, so on one rank.
 void Gradients::poison(const Request& request) const {
   const uint64_t turn = request.iteration / 3;
   if (request.iteration % 3 != 1 || request.tensor != turn / 2 % model_.tensors.size()) return;
   const int64_t index = turn % 2 == 0 ? element_count(model_.tensors[request.tensor].shape) - 1 : 0;
-  if (index < request.first || index >= request.first + std::ssize(request.values)) return;
+  const int64_t length = std::ssize(request.values);
+  const int64_t at = request.elements.count_before(index, length);
+  const int microbatches = batching().microbatches;
+  if (index < 0 || at == length || request.elements.logical(at) != index ||
+      request.microbatch != microbatches - 1 - static_cast<int>(turn % microbatches))
+    return;
   using Limits = std::numeric_limits<float>;
-  request.values[static_cast<size_t>(index - request.first)] =
+  request.values[static_cast<size_t>(at)] =
       std::array{Limits::infinity(), Limits::quiet_NaN(), -Limits::infinity()}.at(turn % 3);
 }
 

@@ -91,6 +91,11 @@ Model llama_from(const Json& config, const std::string& type) {
   return llama_model(sizes);
 }
 
+void set_heads(const Json& config, Model& model) {
+  model.query_heads = size_at(config, "num_attention_heads", size_at(config, "n_head", 0));
+  model.key_heads = size_at(config, "num_key_value_heads", model.query_heads);
+}
+
 Model model_from(const Json& config) {
   const std::vector<std::string> known{"gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3"};
   const bool named = is_set(config, "model_type") && config["model_type"].is_string();
@@ -104,11 +109,22 @@ Model model_from(const Json& config) {
 
 }  // namespace
 
+void read_heads(const std::filesystem::path& path, Model& model) {
+  try {
+    const Json config = read_json_object(path);
+    model.inputs.push_back(path);
+    set_heads(config, model);
+  } catch (const InputError&) {
+    // The weights are all that a run needs.
+  }
+}
+
 Model load_config(const std::filesystem::path& path) {
   const Json config = read_json_object(path);
   try {
     Model model = model_from(config);
     model.inputs = {path};
+    set_heads(config, model);
     model.elements();  // refuses a size past the limit while the file's name is at hand
     return model;
   } catch (const InputError& error) {

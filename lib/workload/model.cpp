@@ -47,8 +47,8 @@ Model model_of_shapes(const std::string& text) {
       shape.push_back(number(extent));
     }
     for (int64_t copy = 0; copy < copies; ++copy) {
-      model.tensors.push_back(
-          {fmt::format("weight{}", model.tensors.size()), shape, shape.size() == 1});
+      model.tensors.push_back({fmt::format("weight{}", model.tensors.size()), shape,
+                               shape.size() == 1, nullptr, std::nullopt, true});
     }
   }
   if (model.tensors.size() == 1) model.tensors[0].name = "weight";
@@ -56,8 +56,11 @@ Model model_of_shapes(const std::string& text) {
 }
 
 Model model_in_folder(const fs::path& folder) {
-  if (const std::optional<fs::path> weights = find_weights(folder))
-    return load_stored_model(*weights);
+  if (const std::optional<fs::path> weights = find_weights(folder)) {
+    Model model = load_stored_model(*weights);
+    read_heads(folder / "config.json", model);
+    return model;
+  }
   std::error_code ignored;
   if (fs::exists(folder / "config.json", ignored)) return load_config(folder / "config.json");
   throw InputError(
@@ -144,8 +147,19 @@ Model load_model(const std::string& text) {
 
 int64_t count_layers(const Model& model) { return std::ssize(layers_of(model)); }
 
+std::vector<std::optional<int64_t>> layer_positions(const Model& model) {
+  const std::set<uint64_t> numbers = layers_of(model);
+  const std::vector<uint64_t> sorted(numbers.begin(), numbers.end());
+  std::vector<std::optional<int64_t>> positions(model.tensors.size());
+  for (size_t index = 0; index < positions.size(); ++index) {
+    if (const std::optional<uint64_t> layer = layer_of(model.tensors[index].name))
+      positions[index] = std::lower_bound(sorted.begin(), sorted.end(), *layer) - sorted.begin();
+  }
+  return positions;
+}
+
 Model first_layers(const Model& model, int64_t count) {
-  Model trimmed{{}, model.left_out, model.inputs};
+  Model trimmed{{}, model.left_out, model.inputs, model.query_heads, model.key_heads};
   std::set<uint64_t> layers = layers_of(model);
   if (std::ssize(layers) < count) {
     throw InputError(

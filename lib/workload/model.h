@@ -24,13 +24,19 @@ struct TensorSpec {
   std::shared_ptr<const SafetensorsReader> file = nullptr;
   std::optional<float> constant = std::nullopt;  // in place of random weights
 
+  bool is_bare_shape = false;  // it was given as a shape, so no name says how to split it
+
   bool is_embedding_or_output() const;
+  // As the rules for groups and for splitting see it.
+  Shape grouping_shape() const { return flattened ? Shape{1, shape[0]} : shape; }
 };
 
 struct Model {
   std::vector<TensorSpec> tensors;
   std::vector<std::string> left_out = {};          // stored tensors that no optimizer updates
   std::vector<std::filesystem::path> inputs = {};  // every file that it comes from
+  int64_t query_heads = 0;                         // 0: not known, like the next
+  int64_t key_heads = 0;
 
   int64_t elements() const;
 };
@@ -43,6 +49,8 @@ bool is_literal_model(const std::string& text);
 Model load_model(const std::string& text);
 
 int64_t count_layers(const Model& model);
+// For each tensor: which of those layers it is in, from 0.
+std::vector<std::optional<int64_t>> layer_positions(const Model& model);
 
 // Keeps the first `count` layers and everything outside the layers. Throws InputError if the model
 // has fewer.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "lib/comm/communicator.h"
 #include "lib/core/fp8_recipe.h"
 #include "lib/workload/gradient_source.h"
 #include "lib/workload/model.h"
@@ -12,15 +13,30 @@ namespace optbench::workload {
 
 // One 100x100 layer of ones, whose loss is the sum of its outputs for a random batch.
 Model linear_model();
+
 // Predicts the next token of a random language from the current one: an embedding, a norm, up and
 // down projections around a squared ReLU, a residual, a tied head and cross-entropy.
 Model mlp_model();
 
 bool has_network(const std::string& model);
 
-// Under `recipe`, the operands of the projections' products are quantised, and multiplied in fp32.
+struct NetworkOptions {
+  // The operands of the projections' products are quantised under it, and multiplied in fp32.
+  Fp8Recipe recipe = {};
+  uint64_t seed = 0;
+  Batching batching = {};
+  // mlp takes its vocabulary and inner width in eight fixed chunks, whichever ranks hold them. Its
+  // sums over tp then have one order under every layout.
+  bool is_chunked = false;
+  bool sequence_parallel = false;
+
+  // A rank computes only its own chunks, from its shards of the weights, and its own microbatches.
+  comm::Communicator* tp = nullptr;
+  std::optional<std::pair<int, int>> microbatches = std::nullopt;
+};
+
 // It fills gradients for the latest iteration only.
-std::unique_ptr<GradientSource> make_network(const std::string& model, const Fp8Recipe& recipe,
-                                             uint64_t seed);
+std::unique_ptr<GradientSource> make_network(const std::string& model,
+                                             const NetworkOptions& options);
 
 }  // namespace optbench::workload

@@ -9,6 +9,7 @@
 #include "tests/support/format_table.h"
 #include "tests/support/properties.h"
 #include "tests/support/run_case.h"
+#include "tests/support/temp_folder.h"
 
 namespace optbench::test {
 namespace {
@@ -65,6 +66,29 @@ TEST_P(Conformance, RaggedAndUnalignedTensorsEqualTheReference) {
 
 TEST_P(Conformance, EdgeValuesEqualTheReference) {
   EXPECT_EQ(problems_of("edge-values model=1031 steps=4"), "");
+}
+
+TEST_P(Conformance, RanksEqualOneRank) {
+  const TempFolder folder;
+  const std::string config =
+      folder.write("config.json", R"({"model_type": "gpt2", "vocab_size": 6, "n_embd": 6,
+      "n_layer": 1, "n_inner": 70, "n_positions": 2})");
+  suite::RunOptions options;
+  options.make_backend = [&](const suite::CaseConfig&) { return GetParam().make(); };
+  const std::string words =
+      "checks=reference,topology,replicas steps=2 clip_grad=0.1 tp=2 dp=2 "
+      "use_distributed_optimizer=true sequence_parallel=true model=" +
+      config;
+  // Runs of 3 and of 35 elements, so that vectors both straddle them and fit within them.
+  EXPECT_EQ(
+      test::Run(words + " main_grads_dtype=bf16,fp16 moment_dtype=fp8 rounding=stochastic", options)
+          .problems(),
+      "");
+  EXPECT_EQ(test::Run(words + " main_params_dtype=fp16 state_block=32 fp8_param_gather=true "
+                              "fp8_recipe=delayed,mxfp8",
+                      options)
+                .problems(),
+            "");
 }
 
 TEST_P(Conformance, EveryAlgorithmEqualsTheReference) {

@@ -18,6 +18,16 @@ class Docs(CommandTest):
         table = self.optbench("run").stdout.partition("Tested:")[0]
         self.assertIn(without_times(table), without_times((ROOT / "README.md").read_text()))
 
+    def test_the_cluster_page_shows_a_real_plan(self):
+        page = (ROOT / "docs/clusters.md").read_text()
+        self.assertIn(self.shell(re.search("^optbench plan .*", page, re.MULTILINE)[0]).stdout, page)
+
+    def test_every_layout_of_the_slurm_sweep_is_possible(self):
+        page = (ROOT / "docs/clusters.md").read_text()
+        axes = re.search(r"optbench run (--model llama3-8b.*?)--backend", page, re.DOTALL)[1]
+        listed = self.shell(f"for world in 8 16 32; do optbench list {axes} ; done")
+        self.assertEqual((len(listed.stdout.split()), listed.stderr.count("Dropped")), (23, 1))
+
     def test_the_example_suite_runs(self):
         example = re.search(r"```jsonc\n(.*?)```", (ROOT / "docs/suites.md").read_text(), re.DOTALL)
         (self.folder / "example.jsonc").write_text(example[1])

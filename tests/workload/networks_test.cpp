@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "lib/workload/gradient_tree.h"
 #include "lib/workload/weights.h"
 #include "tests/support/run_case.h"
 
@@ -33,7 +34,7 @@ struct Outcome {
 };
 
 Outcome run(const std::string& name, const Tensors& weights, const Fp8Recipe& recipe = {}) {
-  const std::unique_ptr<workload::GradientSource> network = workload::make_network(name, recipe, 0);
+  const std::unique_ptr<workload::GradientSource> network = workload::make_network(name, {recipe});
   const auto read = [&](size_t tensor, std::span<float> values) {
     std::copy(weights[tensor].begin(), weights[tensor].end(), values.begin());
   };
@@ -68,6 +69,35 @@ TEST(Networks, GradientsEqualFiniteDifferences) {
         EXPECT_NEAR((loss_at(kNudge) - loss_at(-kNudge)) / (2 * kNudge), dot(gradient, direction),
                     2e-4 * norm)
             << name << " " << tensor;
+      }
+    }
+  }
+}
+
+TEST(Networks, ChunksAndMicrobatchesAddUpToThePlainGradient) {
+  for (const std::string name : {"linear", "mlp"}) {
+    for (const bool per_token : {false, true}) {
+      const Tensors weights = weights_of(name, 0);
+      const auto read = [&](size_t tensor, std::span<float> values) {
+        std::ranges::copy(weights[tensor], values.begin());
+      };
+      const auto plain = workload::make_network(name, {.batching = {1, per_token}});
+      const auto cut = workload::make_network(
+          name, {.batching = {11, per_token}, .is_chunked = true, .sequence_parallel = true});
+      const double loss = plain->prepare(1, read).value();
+      // The linear loss is 800 outputs of about 2 that cancel, so its rounding scales with those.
+      EXPECT_NEAR(cut->prepare(1, read).value(), loss,
+                  1e-5 * (name == "linear" ? 2 * std::sqrt(800) : loss));
+      for (size_t tensor = 0; tensor < weights.size(); ++tensor) {
+        const auto gradient_of = [&](const workload::GradientSource& network) {
+          workload::GradientTree tree(network);
+          tree.sum_all({1, tensor, {}, weights[tensor].size()});
+          return std::vector(tree.stored().begin(), tree.stored().end());
+        };
+        const std::vector<float> expected = gradient_of(*plain);
+        EXPECT_THAT(
+            gradient_of(*cut),
+            testing::Pointwise(testing::FloatNear(1e-5F * std::ranges::max(expected)), expected));
       }
     }
   }

@@ -3,6 +3,8 @@
 
 build_packages=(g++ cmake ninja-build pkgconf libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev
   libxxhash-dev libre2-dev libeigen3-dev)
+# A site's own MPI wins.
+command -v mpicxx >/dev/null || build_packages+=(libopenmpi-dev openmpi-bin)
 test_packages=(libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3)
 lint_packages=(git clang-format clang-tidy shellcheck)
 venv=$root/build/venv

@@ -15,6 +15,14 @@ struct RunArguments {
   std::string trace;
   std::optional<std::string> trace_steps;
   bool strict = false;
+  std::string comm = "auto";
+  std::optional<std::string> timeout;
+  std::string checkpoint_dir;
+};
+
+struct PlanArguments {
+  suite::Request request;
+  std::optional<std::string> json;
 };
 
 struct ListArguments {
@@ -24,6 +32,7 @@ struct ListArguments {
 };
 
 suite::ExitStatus run(const RunArguments& arguments);
+suite::ExitStatus plan(const PlanArguments& arguments);
 suite::ExitStatus list(const ListArguments& arguments);
 suite::ExitStatus info();
 

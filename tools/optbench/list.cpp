@@ -16,11 +16,8 @@ suite::ExitStatus list(const ListArguments& arguments) {
              request.filters.empty()) {
     std::cout << report::suites_text() << '\n' << report::axes_text();
   } else {
-    suite::Request chosen = request;
-    // With nothing chosen, the groups of the defaults say more than those of each quick case.
-    if (arguments.groups && chosen.suites.empty())
-      chosen.flags.emplace("optimizer", std::vector<std::string>{"adam"});
-    const suite::Selection selection = suite::select_cases(chosen);
+    const suite::Selection selection =
+        suite::select_cases(arguments.groups ? suite::or_defaults(request) : request);
     for (const suite::Case& test : selection.cases)
       std::cout << printable(test.id) << '\n'
                 << (arguments.groups ? report::groups_text(test) : "");

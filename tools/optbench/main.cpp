@@ -57,6 +57,21 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
       ->type_name("LIST")
       ->needs(trace);
   command.add_flag("--strict", arguments.strict, "exits 3 on a warning or a skip");
+  command
+      .add_option(
+          "--comm,--communicator", arguments.comm,
+          "threads, mpi or nccl; auto is threads, but under mpirun or srun nccl or else mpi")
+      ->type_name("[auto]");
+  command
+      .add_option_function<std::string>(
+          "--timeout", [&arguments](const std::string& text) { arguments.timeout = text; },
+          "the seconds within which a lost rank ends the run")
+      ->type_name("[600]");
+  command
+      .add_option("--checkpoint-dir", arguments.checkpoint_dir,
+                  "a folder that all ranks see, for the resume check")
+      ->type_name("DIR")
+      ->check(not_empty);
 }
 
 // Lets a switch stand alone, as in Megatron, without taking the suite that follows it for its
@@ -108,6 +123,16 @@ ExitStatus dispatch(int argc, char** argv) {
       app.add_subcommand("run", "runs suites, or the product of the axis flags; quick by default");
   add_selection(*run_command, run_arguments.request);
   add_run_options(*run_command, run_arguments);
+  PlanArguments plan_arguments;
+  CLI::App* plan_command = app.add_subcommand(
+      "plan", "shows each rank's memory and traffic under a layout; allocates nothing");
+  add_selection(*plan_command, plan_arguments.request);
+  plan_command
+      ->add_option_function<std::string>(
+          "--json", [&plan_arguments](const std::string& text) { plan_arguments.json = text; },
+          "also writes the plan, with every rank; - is standard output")
+      ->type_name("FILE");
+
   ListArguments list_arguments;
   CLI::App* list_command =
       app.add_subcommand("list", "shows the suites and axes, or the cases that run would run");
@@ -128,6 +153,7 @@ ExitStatus dispatch(int argc, char** argv) {
   }
   refuse_unknown(app);
   if (run_command->parsed()) return run(run_arguments);
+  if (plan_command->parsed()) return plan(plan_arguments);
   if (list_command->parsed()) return list(list_arguments);
   if (info_command->parsed()) return info();
   std::cerr << app.help();

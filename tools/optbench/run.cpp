@@ -1,26 +1,31 @@
 #include <unistd.h>
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
 
+#include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/report/destination.h"
 #include "lib/report/json_report.h"
+#include "lib/report/running_report.h"
 #include "lib/report/terminal.h"
 #include "lib/report/text_layout.h"
+#include "lib/suite/job.h"
 #include "tools/optbench/commands.h"
 
 namespace optbench::cli {
 namespace {
 
-report::TerminalStyle style_for(int table_descriptor) {
+// A launcher gives its ranks a terminal of its own, wherever the output then goes.
+report::TerminalStyle style_for(int table_descriptor, bool is_launched) {
   const auto variable = [](const char* name) {
     const char* value = std::getenv(name);
     return std::string(value == nullptr ? "" : value);
   };
-  const bool capable = variable("TERM") != "dumb";
+  const bool capable = !is_launched && variable("TERM") != "dumb";
   return {.colour = capable && isatty(table_descriptor) == 1 && variable("NO_COLOR").empty(),
           .interactive = capable && isatty(STDERR_FILENO) == 1};
 }
@@ -32,32 +37,108 @@ void mention_unused_gpu(const std::vector<suite::Case>& cases) {
   if (!note.empty()) std::cerr << report::paragraph("Note: ", note);
 }
 
-}  // namespace
-
-suite::ExitStatus run(const RunArguments& arguments) {
+suite::RunOptions options_for(const RunArguments& arguments) {
   suite::RunOptions options;
   options.trace = arguments.trace;
   if (arguments.trace_steps) options.trace_steps = subject::IterationSet(*arguments.trace_steps);
-  const suite::Selection selection = suite::select_cases(arguments.request);
-  const report::Destination destination(arguments.json, selection.inputs);
-  const report::Environment environment = report::current_environment();
+  options.checkpoint_folder = arguments.checkpoint_dir;
+  std::error_code ignored;
+  if (!arguments.checkpoint_dir.empty() &&
+      !std::filesystem::is_directory(arguments.checkpoint_dir, ignored))
+    throw InputError(
+        fmt::format("--checkpoint-dir: {} is not a folder", quote(arguments.checkpoint_dir)));
+  if (!arguments.timeout) return options;
+  const double seconds = parse_real(*arguments.timeout).value_or(0);
+  if (!(seconds > 0 && seconds <= 1e8))
+    throw InputError(fmt::format("--timeout: {} is not a number of seconds, above 0 and up to 1e8",
+                                 quote(*arguments.timeout)));
+  options.timeout = comm::Seconds(seconds);
+  return options;
+}
+
+struct Prepared {
+  suite::Selection selection;
+  std::optional<report::Destination> destination;  // on the rank that reports
+};
+
+Prepared prepare(const RunArguments& arguments, const suite::RunOptions& options) {
+  Prepared prepared{suite::select_cases(arguments.request), std::nullopt};
+  if (options.job && options.job->rank() != 0) return prepared;
+  prepared.destination.emplace(arguments.json, prepared.selection.inputs);
+  suite::require_recordable(prepared.selection.cases, options);
+  return prepared;
+}
+
+suite::ExitStatus run_and_report(const RunArguments& arguments, const suite::RunOptions& options,
+                                 const Prepared& prepared, const comm::MpiJob* job) {
+  const suite::Selection& selection = prepared.selection;
+  const report::Destination& destination = prepared.destination.value();
+  report::Environment environment = report::current_environment();
   mention_unused_gpu(selection.cases);
 
   const bool aside = destination.is_standard_output();
   std::ostream& out = aside ? std::cerr : std::cout;
   report::Terminal terminal(selection, out, std::cerr,
-                            style_for(aside ? STDERR_FILENO : STDOUT_FILENO));
-  const std::vector<suite::CaseResult> results =
-      suite::run_cases(selection.cases, options, terminal);
-  const suite::ExitStatus status = exit_status(suite::Summary(results), arguments.strict);
+                            style_for(aside ? STDERR_FILENO : STDOUT_FILENO, job != nullptr));
+  std::optional<report::RunningReport> running;
+  suite::ResultSink* sink = &terminal;
+  if (job != nullptr) {
+    environment.mpi = job->library();
+    environment.processes = options.job->size();
+    sink = &running.emplace(environment, selection, destination, terminal);
+  }
+  const std::vector<suite::CaseResult> results = suite::run_cases(selection.cases, options, *sink);
+  suite::ExitStatus status = exit_status(suite::Summary(results), arguments.strict);
   out << report::closing_text(selection, results, status) << std::flush;
   try {
     destination.write(report::json_report(environment, selection, results, status));
+    if (!aside) out << "Report: " << printable(arguments.json) << '\n' << std::flush;
   } catch (const ResourceError& error) {
     std::cerr << report::paragraph("optbench: ", error.what());
-    return status == suite::ExitStatus::failed ? status : suite::ExitStatus::no_verdict;
+    if (status != suite::ExitStatus::failed) status = suite::ExitStatus::no_verdict;
   }
-  if (!aside) out << "Report: " << printable(arguments.json) << '\n';
+  // A lost thread may still run, so nothing that it uses may be destroyed.
+  const auto lost_rank = [](const suite::CaseResult& result) { return result.lost_rank; };
+  if (job == nullptr && std::any_of(results.begin(), results.end(), lost_rank))
+    std::_Exit(static_cast<int>(status));
+  return status;
+}
+
+// Rank 0 speaks for all, and its status is the job's.
+suite::ExitStatus run_as_rank(const RunArguments& arguments, const suite::RunOptions& options,
+                              const comm::MpiJob& job) {
+  comm::Communicator& world = *options.job;
+  const auto complain = [&](const std::string& cause, suite::ExitStatus status) {
+    if (world.rank() != 0) return suite::ExitStatus::passed;
+    std::cerr << "optbench: " << printable(cause) << '\n';
+    return status;
+  };
+  Prepared prepared;
+  try {
+    try {
+      comm::all_or_none(world, "the reading of the input",
+                        [&] { prepared = prepare(arguments, options); });
+      suite::require_same_cases(world, prepared.selection);
+    } catch (const InputError& error) {
+      return complain(error.what(), suite::ExitStatus::bad_input);
+    }
+    if (world.rank() == 0) return run_and_report(arguments, options, prepared, &job);
+    suite::ResultSink silent;
+    suite::run_cases(prepared.selection.cases, options, silent);
+    return suite::ExitStatus::passed;
+  } catch (const std::exception& error) {
+    return complain(world.abort(error.what()), suite::ExitStatus::no_verdict);
+  }
+}
+
+}  // namespace
+
+suite::ExitStatus run(const RunArguments& arguments) {
+  suite::RunOptions options = options_for(arguments);
+  const std::unique_ptr<comm::MpiJob> job = suite::start_job(arguments.comm, options);
+  if (!job) return run_and_report(arguments, options, prepare(arguments, options), nullptr);
+  const suite::ExitStatus status = run_as_rank(arguments, options, *job);
+  job->finish(static_cast<int>(status));
   return status;
 }
 

@@ -3,11 +3,13 @@
 // nvcc's code or speed.
 #pragma once
 
+#include <atomic>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -38,9 +40,10 @@ enum cudaError_t {
   cudaSuccess,
   cudaErrorInvalidValue,
   cudaErrorMemoryAllocation,
-  cudaErrorInsufficientDriver
+  cudaErrorInsufficientDriver,
+  cudaErrorNotReady
 };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 inline constexpr unsigned cudaEventDisableTiming = 2;
 
 using cudaStream_t = struct CUstream_st*;
@@ -52,6 +55,9 @@ struct cudaDeviceProp {
   const char* name;
   int major;
   int minor;
+  struct {
+    char bytes[16];
+  } uuid;
 };
 
 struct cudaLaunchConfig_t {
@@ -69,6 +75,14 @@ uint64_t exchange_in_warp(uint32_t mask, uint64_t value, int lane_xor);
 
 // "launch", "wait", and each NVTX range's name and "end", in the order of the calls.
 std::vector<std::string>& call_log();
+void log_call(const char* name);
+
+// The devices share one memory and one queue, but each thread has its own current device.
+int& device_count();
+bool is_device_memory(const void* data, size_t bytes);
+void queue_work(std::function<void()> work);
+// Collectives that keep this thread's stream busy until other ranks come.
+std::shared_ptr<std::atomic<int>> unfinished_on_stream();
 
 }  // namespace optbench::stand_in
 
@@ -87,6 +101,7 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t st
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamQuery(cudaStream_t stream);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);

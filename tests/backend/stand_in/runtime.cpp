@@ -18,6 +18,8 @@ namespace {
 constexpr size_t kDeviceBytes = size_t{1} << 30;
 constexpr std::align_val_t kAlignment{256};
 
+thread_local int current_device = 0;
+
 class Device {
  public:
   static Device& instance() {
@@ -44,7 +46,8 @@ class Device {
     const std::lock_guard lock(mutex_);
     const auto* first = static_cast<const std::byte*>(data);
     auto after = allocations_.upper_bound(first);
-    if (after-- == allocations_.begin()) return false;
+    if (after == allocations_.begin()) return false;
+    --after;
     return first + bytes <= after->first + after->second;
   }
 
@@ -56,7 +59,7 @@ class Device {
 
   cudaError_t drain() {
     const std::lock_guard lock(mutex_);
-    call_log().emplace_back("wait");
+    log_call("wait");
     for (const auto& [data, bytes] : allocations_) ASAN_UNPOISON_MEMORY_REGION(data, bytes);
     for (; !queue_.empty(); queue_.pop_front()) queue_.front()();
     for (const auto& [data, bytes] : allocations_) ASAN_POISON_MEMORY_REGION(data, bytes);
@@ -76,10 +79,32 @@ std::vector<std::string>& call_log() {
   return log;
 }
 
+void log_call(const char* name) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  call_log().emplace_back(name);
+}
+
+int& device_count() {
+  static int count = 1;
+  return count;
+}
+
+bool is_device_memory(const void* data, size_t bytes) {
+  return Device::instance().owns(data, bytes);
+}
+
+void queue_work(std::function<void()> work) { Device::instance().queue(std::move(work)); }
+
+std::shared_ptr<std::atomic<int>> unfinished_on_stream() {
+  thread_local const auto count = std::make_shared<std::atomic<int>>();
+  return count;
+}
+
 cudaError_t queue_kernel(const cudaLaunchConfig_t& config, std::function<void()> thread) {
   if (config.gridDim.x == 0 || config.blockDim.x == 0 || config.blockDim.x > 1024)
     return cudaErrorInvalidValue;
-  call_log().emplace_back("launch");
+  log_call("launch");
   return Device::instance().queue([config, thread = std::move(thread)] {
     run_grid(config.gridDim.x, config.blockDim.x, thread);
   });
@@ -87,7 +112,9 @@ cudaError_t queue_kernel(const cudaLaunchConfig_t& config, std::function<void()>
 
 }  // namespace optbench::stand_in
 
+using optbench::stand_in::current_device;
 using optbench::stand_in::Device;
+using optbench::stand_in::device_count;
 using optbench::stand_in::kDeviceBytes;
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
@@ -97,19 +124,23 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 1;
+  *count = device_count();
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = current_device;
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidValue; }
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= device_count()) return cudaErrorInvalidValue;
+  current_device = device;
+  return cudaSuccess;
+}
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
-  *properties = {"host stand-in, not a GPU", 0, 0};
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  *properties = {"host stand-in, not a GPU", 0, 0, {{static_cast<char>(device)}}};
   return cudaSuccess;
 }
 
@@ -146,14 +177,18 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t /*
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t /*stream*/) {
-  const bool upward = kind == cudaMemcpyHostToDevice;
-  if (Device::instance().owns(to, bytes) != upward ||
-      Device::instance().owns(from, bytes) == upward)
+  if (Device::instance().owns(to, bytes) != (kind != cudaMemcpyDeviceToHost) ||
+      Device::instance().owns(from, bytes) != (kind != cudaMemcpyHostToDevice))
     return cudaErrorInvalidValue;
   return Device::instance().queue([=] { std::memcpy(to, from, bytes); });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return Device::instance().drain(); }
+
+cudaError_t cudaStreamQuery(cudaStream_t /*stream*/) {
+  return *optbench::stand_in::unfinished_on_stream() > 0 ? cudaErrorNotReady
+                                                         : Device::instance().drain();
+}
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
   *event = new CUevent_st;

@@ -1,0 +1,94 @@
+// A group of ranks, and the collectives among them.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace optbench::comm {
+
+using Seconds = std::chrono::duration<double>;
+
+// Some rank failed, or did not come in time. No group of its world can be used again.
+class RankError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The order of a sum is the implementation's own.
+enum class Reduction : uint8_t { sum_fp32, sum_bf16, sum_fp16, max_uint32 };
+
+inline size_t bytes_of(Reduction reduction, size_t count) {
+  return count * (reduction == Reduction::sum_bf16 || reduction == Reduction::sum_fp16 ? 2 : 4);
+}
+
+struct Message {
+  int peer = 0;  // in the group; it may be the rank itself
+  void* data = nullptr;
+  size_t bytes = 0;
+};
+
+struct Membership {
+  std::string name;
+  int rank = 0;
+  std::vector<int> world_ranks;
+};
+
+class Communicator;
+using Group = std::shared_ptr<Communicator>;
+
+// Every member must make the same calls in the same order, from one thread. Each returns once its
+// buffers are done with, or throws RankError. `what` names the collective in such an error.
+class Communicator {
+ public:
+  explicit Communicator(Membership membership) : membership_(std::move(membership)) {}
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
+
+  const Membership& membership() const { return membership_; }
+  int rank() const { return membership_.rank; }
+  int size() const { return static_cast<int>(membership_.world_ranks.size()); }
+
+  // "threads", "mpi" or "nccl".
+  virtual std::string kind() const = 0;
+  // The same ranks, for host memory. One that takes host memory is its own.
+  virtual Communicator& host() { return *this; }
+
+  // The ranks with this color, ordered by key and then by rank. A negative color gives null.
+  virtual Group split(const std::string& name, int color, int key) = 0;
+
+  // A rank's messages to one peer match that peer's from it, in order. Either list may be empty.
+  virtual void exchange(std::string_view what, std::span<const Message> sends,
+                        std::span<const Message> receives) = 0;
+  // These three work in place. The first two take one equal part for each rank, end to end.
+  virtual void all_gather(std::string_view what, void* data, size_t part_bytes) = 0;
+  virtual void reduce_scatter(std::string_view what, void* data, size_t part_count,
+                              Reduction reduction) = 0;
+  virtual void all_reduce(std::string_view what, void* data, size_t count, Reduction reduction) = 0;
+
+  // Polls until `done`, under the same watch as a collective.
+  virtual void wait_until(std::string_view what, const std::function<bool()>& done) = 0;
+  // Makes every rank's collectives fail. Gives the first known cause, which may be another rank's.
+  virtual std::string abort(const std::string& cause) = 0;
+
+ protected:
+  // What `split` makes of this rank; it has no ranks if the color is negative. It is collective.
+  Membership agree_on_split(const std::string& name, int color, int key);
+  // As "the norm over dp_cp".
+  std::string describe(std::string_view what) const;
+
+ private:
+  Membership membership_;
+};
+
+// As "rank 3" and "ranks 1, 4, 5"; a long list is cut short.
+std::string rank_list(const std::vector<int>& ranks);
+
+}  // namespace optbench::comm

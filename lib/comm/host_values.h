@@ -1,0 +1,51 @@
+// Collectives on small values in host memory.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "lib/comm/communicator.h"
+
+namespace optbench::comm {
+
+// Each of these gives every rank's, in the group's order.
+template <class T>
+std::vector<T> gather_values(Communicator& group, std::string_view what, const T& own) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  std::vector<T> all(static_cast<size_t>(group.size()), own);
+  group.host().all_gather(what, all.data(), sizeof(T));
+  return all;
+}
+
+template <class T>
+std::vector<std::vector<T>> gather_lists(Communicator& group, std::string_view what,
+                                         const std::vector<T>& own) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  const std::vector<size_t> lengths = gather_values(group, what, own.size());
+  const size_t longest = *std::max_element(lengths.begin(), lengths.end());
+  std::vector<std::vector<T>> lists(lengths.size());
+  if (longest == 0) return lists;
+  std::vector<T> padded(longest * lengths.size());
+  std::copy(own.begin(), own.end(), padded.data() + longest * static_cast<size_t>(group.rank()));
+  group.host().all_gather(what, padded.data(), longest * sizeof(T));
+  for (size_t rank = 0; rank < lists.size(); ++rank)
+    lists[rank].assign(padded.data() + longest * rank,
+                       padded.data() + longest * rank + lengths[rank]);
+  return lists;
+}
+
+std::vector<std::string> gather_texts(Communicator& group, std::string_view what,
+                                      const std::string& own);
+
+// The same, but only the first rank gets them.
+std::vector<std::string> gather_at_first(Communicator& group, std::string_view what,
+                                         std::string own);
+
+// Runs `work`, which must make no collective call. If it throws an InputError or a ResourceError on
+// any rank, all throw the first, so that the group stays in step and can be used again.
+void all_or_none(Communicator& group, std::string_view what, const std::function<void()>& work);
+
+}  // namespace optbench::comm

@@ -1,0 +1,116 @@
+#include "lib/comm/mpi/watch.h"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "lib/core/text.h"
+
+namespace optbench::comm {
+namespace {
+
+constexpr int kInquirers = 2;
+constexpr int kNoVerdict = 3;
+
+}  // namespace
+
+MpiWatch::MpiWatch(Seconds timeout) : patience_(timeout) {
+  MPI_Comm_dup(MPI_COMM_WORLD, &alarm_);
+  MPI_Comm_set_errhandler(alarm_, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(alarm_, &rank_);
+  MPI_Comm_size(alarm_, &size_);
+}
+
+void MpiWatch::wait_until(const std::string& what, const std::function<bool()>& done) {
+  require_usable();
+  for (const Clock::time_point start = Clock::now(); !done(); rest_after(Clock::now() - start)) {
+    if (read_notes() || Clock::now() - start > patience_.wait)
+      throw RankError(hold_inquest(false, what));
+  }
+}
+
+std::string MpiWatch::abort(const std::string& cause) {
+  return failure_ ? *failure_ : hold_inquest(true, fmt::format("rank {} failed: {}", rank_, cause));
+}
+
+void MpiWatch::check(int code, const std::string& what) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  throw RankError(abort(fmt::format("MPI gave an error in {}: {}", what, text.data())));
+}
+
+void MpiWatch::require_usable() const {
+  if (failure_) throw RankError(*failure_);
+}
+
+void MpiWatch::end_all(int status) const {
+  // Rank 0 reports. If it does not end the job in time, rank 1 says what is known.
+  std::this_thread::sleep_for(rank_ == 0 ? Clock::duration()
+                                         : patience_.grace * (rank_ == 1 ? 3 : 4) / 2);
+  if (rank_ == 1) fmt::print(stderr, "optbench: {}\n", printable(failure_.value()));
+  std::fflush(nullptr);
+  const int code = rank_ == 0 && status != 0 ? status : kNoVerdict;
+  MPI_Abort(MPI_COMM_WORLD, code);
+  std::_Exit(code);
+}
+
+void MpiWatch::release() { MPI_Comm_free(&alarm_); }
+
+// Whether any has ever come.
+bool MpiWatch::read_notes() {
+  for (int waiting = 1; waiting != 0;) {
+    MPI_Status status;
+    if (MPI_Iprobe(MPI_ANY_SOURCE, 0, alarm_, &waiting, &status) != MPI_SUCCESS || waiting == 0)
+      break;
+    MPI_Recv(&notes_[status.MPI_SOURCE], sizeof(Note), MPI_BYTE, status.MPI_SOURCE, 0, alarm_,
+             MPI_STATUS_IGNORE);
+  }
+  return !notes_.empty();
+}
+
+void MpiWatch::send_notes(bool is_cause, const std::string& text) {
+  sent_.is_cause = is_cause;
+  text.copy(sent_.text.data(), sent_.text.size() - 1);
+  for (int peer = 0; peer < (rank_ < kInquirers ? size_ : kInquirers); ++peer) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (peer != rank_ &&
+        MPI_Isend(&sent_, sizeof sent_, MPI_BYTE, peer, 0, alarm_, &request) == MPI_SUCCESS)
+      MPI_Request_free(&request);
+  }
+}
+
+const std::string& MpiWatch::hold_inquest(bool is_cause, const std::string& text) {
+  send_notes(is_cause, text);
+  notes_[rank_] = sent_;
+  for (const Clock::time_point start = Clock::now(); Clock::now() - start < patience_.grace;
+       rest_after(Clock::now() - start)) {
+    read_notes();
+    if (rank_ == 0 && std::ssize(notes_) == size_) break;
+  }
+  return failure_.emplace(finding(text));
+}
+
+std::string MpiWatch::finding(const std::string& own_wait) const {
+  std::map<std::string, std::vector<int>> waiting;
+  for (const auto& [rank, note] : notes_) {
+    if (note.is_cause) return note.text.data();
+    waiting[note.text.data()].push_back(rank);
+  }
+  if (rank_ >= kInquirers)
+    return fmt::format("a rank was lost while rank {} waited in {}", rank_, own_wait);
+  std::vector<int> silent;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!notes_.contains(rank)) silent.push_back(rank);
+  }
+  std::string text = silent.empty() ? "no rank can go on"
+                                    : fmt::format("{} did not answer within {:.3g} s",
+                                                  rank_list(silent), patience_.waited_seconds());
+  for (const auto& [what, ranks] : waiting)
+    text += fmt::format("; {} waited in {}", rank_list(ranks), what);
+  return text;
+}
+
+}  // namespace optbench::comm

@@ -1,0 +1,112 @@
+#include "lib/optim/distributed/group_sum.h"
+
+#include <algorithm>
+
+namespace optbench::optim {
+namespace {
+
+comm::Reduction sum_of(DType dtype) {
+  if (dtype == DType::fp32) return comm::Reduction::sum_fp32;
+  return dtype == DType::bf16 ? comm::Reduction::sum_bf16 : comm::Reduction::sum_fp16;
+}
+
+}  // namespace
+
+kernels::Codec gradient_codec(DType dtype) {
+  if (dtype == DType::fp32) return kernels::Codec::fp32;
+  return dtype == DType::bf16 ? kernels::Codec::bf16 : kernels::Codec::fp16;
+}
+
+GroupSum::GroupSum(const RankBuffers& rank)
+    : backend_(*rank.backend),
+      options_(rank.options),
+      inbox_(backend_.allocate(rank.cost.inbox)),
+      packed_(backend_.allocate(rank.cost.packed)) {}
+
+void GroupSum::reduce_scatter(comm::Communicator& group, const char* what, const Values& values) {
+  const int ranks = group.size();
+  const int64_t part_length = values.length / ranks;
+  if (ranks == 1 || part_length == 0) return;
+  if (options_.reduce == ReduceOrder::native)
+    return group.reduce_scatter(what, values.data, static_cast<size_t>(part_length),
+                                sum_of(values.dtype));
+
+  // Each rank collects every rank's copy of its own part, so the order of the sum is its to choose.
+  const size_t part_bytes = byte_size(values.dtype, part_length);
+  const size_t round = round_bytes(part_bytes, ranks, options_);
+  for (size_t at = 0; at < part_bytes; at += round) {
+    const size_t bytes = std::min(round, part_bytes - at);
+    sends_.clear();
+    receives_.clear();
+    for (int peer = 0; peer < ranks; ++peer) {
+      sends_.push_back({peer, values.data + static_cast<size_t>(peer) * part_bytes + at, bytes});
+      receives_.push_back({peer, inbox_.get() + static_cast<size_t>(peer) * bytes, bytes});
+    }
+    group.exchange(what, sends_, receives_);
+    add_up({inbox_.get(), values.dtype, static_cast<int64_t>(bytes / byte_size(values.dtype, 1))},
+           0, ranks);
+    backend_.copy(inbox_.get(), bytes, sends_[static_cast<size_t>(group.rank())].data);
+  }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the logarithm of the ranks
+void GroupSum::add_up(const Values& part, int first, int end) {
+  if (end - first == 1) return;
+  const int middle = first + (end - first + 1) / 2;
+  add_up(part, first, middle);
+  add_up(part, middle, end);
+  backend_.accumulate({gradient_codec(part.dtype),
+                       part.data + byte_size(part.dtype, first * part.length),
+                       part.data + byte_size(part.dtype, middle * part.length), part.length});
+}
+
+void GroupSum::all_reduce(comm::Communicator& group, const char* what, const Values& values) {
+  if (group.size() == 1 || values.length == 0) return;
+  if (options_.reduce == ReduceOrder::native)
+    return group.all_reduce(what, values.data, static_cast<size_t>(values.length),
+                            sum_of(values.dtype));
+  reduce_scatter(group, what, values);
+  group.all_gather(what, values.data, byte_size(values.dtype, values.length / group.size()));
+}
+
+void GroupSum::all_reduce_packed(comm::Communicator& group, const char* what,
+                                 std::span<const Values> arrays) {
+  if (group.size() == 1) return;
+  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16})
+    all_reduce_alike(group, what, dtype, arrays);
+}
+
+void GroupSum::all_reduce_alike(comm::Communicator& group, const char* what, DType dtype,
+                                std::span<const Values> arrays) {
+  int64_t total = 0;
+  for (const Values& array : arrays) total += array.dtype == dtype ? array.length : 0;
+  const int64_t capacity = packed_length(total, dtype, group.size(), options_);
+  int64_t filled = 0;
+  const auto flush = [&] {
+    const int64_t padded = ceil_div(filled, group.size()) * group.size();
+    backend_.clear(packed_.get() + byte_size(dtype, filled), byte_size(dtype, padded - filled));
+    all_reduce(group, what, {packed_.get(), dtype, padded});
+    const std::byte* next = packed_.get();
+    for (const Values& part : in_round_) {
+      backend_.copy(next, byte_size(dtype, part.length), part.data);
+      next += byte_size(dtype, part.length);
+    }
+    in_round_.clear();
+    filled = 0;
+  };
+  for (const Values& array : arrays) {
+    for (int64_t at = 0; array.dtype == dtype && at < array.length;) {
+      const Values part{array.data + byte_size(dtype, at), dtype,
+                        std::min(array.length - at, capacity - filled)};
+      backend_.copy(part.data, byte_size(dtype, part.length),
+                    packed_.get() + byte_size(dtype, filled));
+      in_round_.push_back(part);
+      at += part.length;
+      filled += part.length;
+      if (filled == capacity) flush();
+    }
+  }
+  if (filled > 0) flush();
+}
+
+}  // namespace optbench::optim

@@ -1,0 +1,44 @@
+// Sums over a group of ranks, in a fixed order or in the communicator's own.
+#pragma once
+
+#include <span>
+
+#include "lib/optim/distributed/rank_buffers.h"
+
+namespace optbench::optim {
+
+kernels::Codec gradient_codec(DType dtype);
+
+class GroupSum {
+ public:
+  struct Values {
+    std::byte* data;
+    DType dtype;
+    int64_t length;
+  };
+
+  explicit GroupSum(const RankBuffers& rank);
+
+  // Both work in place, on a length that the group's size divides.
+  void reduce_scatter(comm::Communicator& group, const char* what, const Values& values);
+  void all_reduce(comm::Communicator& group, const char* what, const Values& values);
+  // For many short arrays of any length, which share their collectives.
+  void all_reduce_packed(comm::Communicator& group, const char* what,
+                         std::span<const Values> arrays);
+
+ private:
+  // Leaves the sum of the inbox's parts [first, end) in the first of them.
+  void add_up(const Values& part, int first, int end);
+  void all_reduce_alike(comm::Communicator& group, const char* what, DType dtype,
+                        std::span<const Values> arrays);
+
+  backend::Backend& backend_;
+  const DistributedOptions& options_;
+  Memory inbox_;
+  Memory packed_;
+  std::vector<comm::Message> sends_;
+  std::vector<comm::Message> receives_;
+  std::vector<Values> in_round_;
+};
+
+}  // namespace optbench::optim

@@ -1,0 +1,52 @@
+// One rank's share of a model: its groups, its layout, and the flat buffers that follow from it.
+#pragma once
+
+#include "lib/backend/backend.h"
+#include "lib/comm/process_groups.h"
+#include "lib/optim/distributed/rank_cost.h"
+#include "lib/optim/options.h"
+
+namespace optbench::optim {
+
+struct RankBuffers {
+  // It makes no collective call. Throws InputError, naming the parameter.
+  RankBuffers(std::shared_ptr<backend::Backend> on, const comm::ProcessGroups& process_groups,
+              std::vector<Parameter> shards, const std::vector<ParamGroup>& param_groups,
+              const Options& optimizer_options, DistributedOptions distributed_options);
+
+  comm::Communicator& group_of(const BufferLayout::Buffer& buffer) const {
+    return buffer.is_expert ? *groups.expt_dp : *groups.dp_cp;
+  }
+  Range owned(size_t parameter) const {
+    return layout.owned(parameter, layout.buffer_of(parameter).member_at(position));
+  }
+  bool is_counted(size_t parameter) const {
+    return layout.is_counted(parameter, parameters[parameter].placement, position);
+  }
+
+  std::byte* parameters_at(size_t buffer, int64_t element) const {
+    return parameter_memory[buffer].get() + byte_size(layout.buffers[buffer].dtype, element);
+  }
+  std::byte* gradients_at(size_t buffer, int64_t element) const {
+    return gradient_memory[buffer].get() + byte_size(layout.buffers[buffer].grad_dtype, element);
+  }
+
+  std::shared_ptr<backend::Backend> backend;
+  comm::ProcessGroups groups;  // for the back end's memory
+  DistributedOptions options;
+  Position position;
+  std::vector<Parameter> parameters;  // pointing to their shards
+  std::vector<Storage> storages;
+  BufferLayout layout;
+  RankCost cost;
+  std::vector<Memory> parameter_memory;  // one for each buffer, like the next
+  std::vector<Memory> gradient_memory;
+  Memory scale_memory;
+};
+
+// Collective. Throws InputError on all ranks if those that will sum or gather together were not
+// given the same parameters, groups and options, since they would mix unrelated values.
+void require_matching_ranks(const RankBuffers& rank, const std::vector<ParamGroup>& param_groups,
+                            const Options& options);
+
+}  // namespace optbench::optim

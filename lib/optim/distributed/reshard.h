@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "lib/optim/distributed/sharded_state.h"
+
+namespace optbench::optim {
+
+// Whether the two may have an element in common.
+bool may_overlap(const Piece& a, const Piece& b);
+
+// Fills in the arrays of `wanted` from saved pieces of its tensor. Codes and scales are copied
+// where each scale covers the same elements as before; elsewhere the values are rounded to nearest
+// under fresh scales. Throws InputError if the pieces are malformed or leave an element out.
+void assemble(const Storage& storage, std::span<const SavedPiece* const> saved, SavedPiece& wanted);
+
+}  // namespace optbench::optim

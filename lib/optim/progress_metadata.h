@@ -1,0 +1,15 @@
+// An optimizer's progress as the text that its checkpoints hold.
+#pragma once
+
+#include "lib/core/safetensors.h"
+#include "lib/optim/state_dict.h"
+
+namespace optbench::optim {
+
+inline constexpr const char* kCommonStepKey = "common_step";
+
+// Each throws InputError or one of the JSON library's exceptions.
+Metadata metadata_of(const Progress& progress);
+Progress progress_from(const Metadata& metadata);
+
+}  // namespace optbench::optim

@@ -1,0 +1,32 @@
+// What the report of a run and that of a plan both say of their cases.
+#pragma once
+
+#include "lib/core/json.h"
+#include "lib/core/text.h"
+#include "lib/suite/selection.h"
+
+namespace optbench::report {
+
+inline nlohmann::ordered_json config_json(const suite::AxisValues& values,
+                                          const suite::CaseConfig& typed) {
+  using Document = nlohmann::ordered_json;
+  Document config = Document::object();
+  for (const suite::Axis& axis : suite::axes()) {
+    if (!axis.sets.empty()) continue;
+    const std::string& value = values.at(axis.name);
+    const bool literal = axis.domain.type == suite::ValueType::boolean ||
+                         (axis.domain.type == suite::ValueType::number && parse_real(value));
+    config[axis.name] = literal ? Document::parse(value) : Document(value);
+  }
+  config["world"] = typed.mesh.world();
+  return config;
+}
+
+inline nlohmann::ordered_json dropped_json(const suite::Selection& selection) {
+  auto dropped = nlohmann::ordered_json::array();
+  for (const auto& [reason, count] : selection.dropped)
+    dropped.push_back({{"reason", reason}, {"count", count}});
+  return dropped;
+}
+
+}  // namespace optbench::report

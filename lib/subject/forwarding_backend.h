@@ -1,0 +1,48 @@
+#pragma once
+
+#include "lib/backend/backend.h"
+
+namespace optbench::subject {
+
+// Passes every call on to another back end, for wrappers that change a few.
+class ForwardingBackend : public backend::Backend {
+ public:
+  explicit ForwardingBackend(std::shared_ptr<Backend> inner) : inner_(std::move(inner)) {}
+
+  backend::Description describe() const override { return inner_->describe(); }
+  std::optional<uint64_t> free_device_bytes() const override { return inner_->free_device_bytes(); }
+  Memory allocate(size_t bytes) override { return inner_->allocate(bytes); }
+  void upload(const void* host, size_t bytes, void* device) override {
+    inner_->upload(host, bytes, device);
+  }
+  void download(const void* device, size_t bytes, void* host) override {
+    inner_->download(device, bytes, host);
+  }
+  void clear(void* device, size_t bytes) override { working().clear(device, bytes); }
+  void copy(const void* from, size_t bytes, void* to) override { working().copy(from, bytes, to); }
+  void accumulate(const kernels::Accumulation& work) override { working().accumulate(work); }
+  void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) override {
+    working().cast_shard(work, pass);
+  }
+  void cast(const kernels::CastWork& work) override { working().cast(work); }
+  void begin_range(const char* name) override { inner_->begin_range(name); }
+  void end_range() override { inner_->end_range(); }
+  std::unique_ptr<backend::StepPlan> plan(std::vector<kernels::TensorWork> tensors,
+                                          std::vector<kernels::CastWork> casts) override {
+    return inner_->plan(std::move(tensors), std::move(casts));
+  }
+
+ protected:
+  // Called before the device works on its own memory, other than through a plan.
+  virtual void before_work() {}
+
+ private:
+  Backend& working() {
+    before_work();
+    return *inner_;
+  }
+
+  std::shared_ptr<Backend> inner_;
+};
+
+}  // namespace optbench::subject

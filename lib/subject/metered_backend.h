@@ -1,0 +1,23 @@
+#pragma once
+
+#include "lib/subject/forwarding_backend.h"
+
+namespace optbench::subject {
+
+// Counts what is allocated through it. A back end's own tables are not among that.
+class MeteredBackend final : public ForwardingBackend {
+ public:
+  using ForwardingBackend::ForwardingBackend;
+
+  Memory allocate(size_t bytes) override {
+    allocated_ += bytes;
+    return ForwardingBackend::allocate(bytes);
+  }
+
+  size_t allocated() const { return allocated_; }
+
+ private:
+  size_t allocated_ = 0;
+};
+
+}  // namespace optbench::subject

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "lib/subject/live_run.h"
+
+namespace optbench::subject {
+
+// Drives a subject that holds the whole model, and is given the logical gradient.
+class OneRankRun final : public LiveRun {
+ public:
+  OneRankRun(const RunLayout& layout, Recipe recipe, const Workload& workload, Subject& subject,
+             ThreadPool& pool);
+
+ private:
+  void take_step(StepHeader& header) override;
+  const StateReader* resumed() const override { return resumed_.get(); }
+
+  void write_weights(bool negated);
+  void feed(const StepHeader& header, Subject& subject);
+
+  Subject& subject_;
+  std::unique_ptr<Subject> resumed_;
+};
+
+}  // namespace optbench::subject

@@ -1,0 +1,66 @@
+// One rank of the library's distributed optimizer, and the trainer around it.
+#pragma once
+
+#include "lib/optim/distributed/optimizer.h"
+#include "lib/subject/live_run.h"
+#include "lib/subject/topology.h"
+
+namespace optbench::subject {
+
+// Tensors are numbered as in the whole model. Its functions that change something are collective.
+class RankSubject final : public StateReader {
+ public:
+  // With no `world`, this rank is outside the layout, and holds nothing. The rest must outlive it.
+  RankSubject(std::shared_ptr<backend::Backend> backend, const comm::Group& world,
+              const std::vector<TensorRecord>& tensors, const LibrarySetup& setup,
+              const Topology& topology, const workload::Weights& weights);
+
+  const Topology& topology() const { return topology_; }
+  bool takes_part() const { return optimizer_.has_value(); }
+  optim::DistributedOptimizer& optimizer() { return optimizer_.value(); }
+
+  // Null if it has none of the tensor.
+  const TensorShard* shard(size_t tensor) const {
+    return held_[tensor] ? &held_[tensor]->shard : nullptr;
+  }
+  // The part of that shard whose state it has.
+  Piece piece(size_t tensor) const;
+
+  void start(Reload reload);
+  // Makes this rank's own leaves, from a source that is prepared, and steps.
+  StepReport step(const StepHeader& header, const Recipe& recipe,
+                  const workload::GradientSource& source, ThreadPool& pool);
+
+  // These two count from the piece's start, and the last from the shard's.
+  void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override;
+  void read_gradient(size_t tensor, int64_t begin, std::span<float> values) const;
+  void read_shard(size_t tensor, int64_t begin, std::span<float> values) const;
+
+ private:
+  struct Held {
+    TensorShard shard;
+    std::optional<size_t> position =
+        std::nullopt;  // among the optimizer's parameters, unless it is frozen
+  };
+  struct Stretch {
+    size_t position;
+    int64_t begin;
+    size_t length;
+  };
+
+  size_t tensor_at(size_t position) const { return optimizer_->parameter(position).id.value(); }
+  void upload(DType dtype, std::span<const float> values, void* array, int64_t begin) const;
+  void contribute(const StepHeader& header, const Recipe& recipe,
+                  const workload::GradientSource& source, ThreadPool& pool);
+
+  std::shared_ptr<backend::Backend> backend_;
+  const std::vector<TensorRecord>& tensors_;
+  const Topology& topology_;
+  const workload::Weights& weights_;
+  int rank_ = 0;
+  std::vector<std::optional<Held>> held_;
+  std::vector<Stretch> stretches_;  // of all its shards
+  std::optional<optim::DistributedOptimizer> optimizer_;
+};
+
+}  // namespace optbench::subject

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "lib/suite/case_result.h"
+#include "lib/suite/case_workload.h"
+#include "lib/suite/run_options.h"
+
+namespace optbench::suite {
+
+// One rank's part in a case with ranks; `world` has CaseConfig::ranks() of them. Each gets the same
+// findings, and rank 0 the digest. A case that cannot start here ends as an error on all. If it
+// throws, the world must be aborted.
+void run_rank_of_case(const Case& test, const RunOptions& options, const comm::Group& world,
+                      const ProgressObserver::Listener& progress, CaseResult& result);
+
+}  // namespace optbench::suite

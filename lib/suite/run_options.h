@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+
+#include "lib/comm/patience.h"
+#include "lib/subject/subject.h"
+#include "lib/subject/trace_writer.h"
+#include "lib/suite/backend_choice.h"
+
+namespace optbench::suite {
+
+enum class NcclUse : uint8_t { where_possible, always, never };
+
+struct RunOptions {
+  // One case records into it; several each get a numbered folder in it.
+  std::filesystem::path trace;
+  subject::IterationSet trace_steps;
+
+  // The ranks of an MPI job, which all make the same call. Null: a case's ranks are threads.
+  comm::Group job;
+  NcclUse nccl = NcclUse::never;
+  comm::Seconds timeout = comm::kDefaultTimeout;
+  // Where checkpoints over ranks are made for a moment; all ranks must see it. Empty: the temporary
+  // folder, or in a job the current one.
+  std::filesystem::path checkpoint_folder;
+
+  std::function<std::shared_ptr<backend::Backend>(const CaseConfig&)> make_backend =
+      &suite::make_backend;
+  // Puts another subject in front of the library's, in a case with no ranks.
+  std::function<std::unique_ptr<subject::Subject>(std::unique_ptr<subject::Subject>)> wrap_subject;
+  // In a case with ranks: changes what the library is given, but not what the checks use.
+  std::function<comm::Group(comm::Group)> wrap_world;
+  std::function<void(optim::GradientFinaliser&)> finalize_gradients;
+};
+
+}  // namespace optbench::suite

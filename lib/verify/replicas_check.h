@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include "lib/subject/holdings.h"
+#include "lib/verify/mismatches.h"
+
+namespace optbench::verify {
+
+// Collective. Each rank compares what it holds with the rank before it that holds the same: whole
+// parameter shards, and the state and, with a header that has them, the gradients of pieces.
+void compare_replicas(const RunLayout& layout, const subject::Holdings& holdings,
+                      const subject::RankSubject& subject, const StepHeader& header,
+                      bool with_gradients, Mismatches& mismatches);
+
+// That after every step, and every rank's report of the step.
+std::unique_ptr<Check> make_replicas_check(const RunLayout& layout,
+                                           const subject::Holdings& holdings,
+                                           const subject::RankSubject& subject);
+
+}  // namespace optbench::verify

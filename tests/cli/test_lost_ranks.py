@@ -1,0 +1,69 @@
+"""A process that dies or hangs ends an MPI job, and the finished cases stay."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from harness import PROGRAM
+from mpi_jobs import JobTest, mpirun
+
+# The second case would take days.
+SWEEP = ("--model", "2000", "--dp", "3", "--checkpoint", "none", "--steps", "2,1000000000")
+
+
+def process_of(launcher, rank):
+    for task in Path(f"/proc/{launcher.pid}/task").iterdir():
+        for child in (task / "children").read_text().split():
+            variables = Path(f"/proc/{child}/environ").read_bytes().split(b"\0")
+            if f"OMPI_COMM_WORLD_RANK={rank}".encode() in variables:
+                return int(child)
+    raise LookupError(rank)
+
+
+class LostRanks(JobTest):
+    def output_after(self, signal_number, rank):
+        with subprocess.Popen(
+            mpirun(4, *SWEEP, "--timeout", "6"),
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as launcher:
+            self.addCleanup(launcher.terminate)
+            next(line for line in launcher.stdout if " pass " in line)
+            os.kill(process_of(launcher, rank), signal_number)
+            try:
+                output = launcher.communicate(timeout=120)[0]
+            finally:
+                launcher.terminate()
+        report = self.latest()
+        self.assertNotEqual(launcher.returncode, 0)
+        self.assertEqual([case["status"] for case in report["cases"]], ["pass", "error"])
+        self.assertEqual(report["exit_status"], 3)
+        return " ".join(output.split())
+
+    def test_a_hung_rank_is_named_with_the_collective(self):
+        self.assertRegex(self.output_after(signal.SIGSTOP, 2), "rank 2 did not answer .* waited in ")
+        self.assertIn("rank 2 did not answer", self.latest()["cases"][1]["reason"])
+
+    def test_a_hung_rank_0_is_named_by_another(self):
+        self.assertIn("rank 0 did not answer", self.output_after(signal.SIGSTOP, 0))
+
+    def test_a_hung_idle_rank_ends_the_job_too(self):
+        self.assertIn("rank 3 did not answer", self.output_after(signal.SIGSTOP, 3))
+
+    def test_the_death_of_rank_0_loses_no_finished_case(self):
+        self.assertIn("rank 0", self.output_after(signal.SIGKILL, 0))
+
+    def test_bad_input_on_one_rank_is_said_once(self):
+        second = [":", "-n", "1", PROGRAM, "run", "--model", "absent.json"]
+        done = self.finish([*mpirun(1, "--dp", "2"), *second], 2)
+        self.assertEqual(done.stderr.count("optbench: rank 1: --model"), 1)
+        second[-2:] = ["--tp", "2"]
+        self.assertIn("other cases", self.finish([*mpirun(1, "--dp", "2"), *second], 2).stderr)
+
+    def test_a_launcher_that_mpi_does_not_see_is_an_error_and_not_many_runs(self):
+        isolated = "OMPI_MCA_ess_singleton_isolated=1 OMPI_MCA_btl=self"
+        done = self.shell(f"{isolated} PMI_SIZE=8 optbench run topology", status=3)
+        self.assertIn("started 8 ranks", done.stderr)

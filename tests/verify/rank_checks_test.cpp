@@ -1,0 +1,234 @@
+// Faults planted around the distributed optimizer, and the checks that must see them.
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "lib/optim/distributed/gradient_finaliser.h"
+#include "tests/support/run_case.h"
+#include "tests/support/watched_group.h"
+
+namespace optbench::test {
+namespace {
+
+using optim::GradientFinaliser;
+using testing::AllOf;
+using testing::Contains;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using verify::Status;
+
+const std::string kShort = "steps=2 backend=cpu use_distributed_optimizer=true layers=1 ";
+
+suite::RunOptions watched_by(const Watcher& watcher) {
+  suite::RunOptions options;
+  options.wrap_world = [watcher](comm::Group world) {
+    return std::make_shared<WatchedGroup>(std::move(world), watcher);
+  };
+  return options;
+}
+
+// Flips bits of the first word that one rank gets from a collective.
+suite::RunOptions flipping(std::string_view what, int rank, uint32_t bits = 1) {
+  return watched_by([=](const Call& call, const std::function<void()>& proceed) {
+    proceed();
+    if (call.what == what && call.world_rank == rank && call.result != nullptr)
+      *static_cast<uint32_t*>(call.result) ^= bits;
+  });
+}
+
+suite::RunOptions dropping(std::string_view what) {
+  return watched_by([=](const Call& call, const std::function<void()>& proceed) {
+    if (call.what != what) proceed();
+  });
+}
+
+verify::Failure topology_failure(const std::string& words, const suite::RunOptions& options) {
+  const test::Run run(words + " checks=topology", options);
+  EXPECT_EQ(run.result().status, Status::fail) << words;
+  return run.check("topology").failure.value_or(verify::Failure{});
+}
+
+TEST(TopologyCheck, SeesEachPartOfTheFinalisationThatIsLeftOut) {
+  const std::string words = kShort + "layers=2 tp=2 pp=2 dp=2 sequence_parallel=true";
+  for (const char* reduce : {" reduce=ordered", " reduce=native"}) {
+    std::vector<std::string> tensors;
+    for (int omitted = 0; omitted < 4; ++omitted) {
+      suite::RunOptions options;
+      options.finalize_gradients = [omitted](GradientFinaliser& gradients) {
+        if (omitted != 0) gradients.sum_over_data_parallel();
+        if (omitted != 1) gradients.sum_over_tensor_parallel();
+        if (omitted != 2) gradients.sum_tied_embeddings();
+        if (omitted != 3) gradients.scale(0.5);
+      };
+      const verify::Failure failure = topology_failure(words + reduce, options);
+      EXPECT_EQ(failure.state, "grad");
+      tensors.push_back(failure.tensor);
+    }
+    EXPECT_THAT(tensors[1], testing::AnyOf(HasSubstr("ln_"), HasSubstr("c_proj.bias")));
+    EXPECT_EQ(tensors[2], "wte.weight");
+  }
+}
+
+TEST(TopologyCheck, SeesAMeanOfMicrobatchesWhereTokensShouldCount) {
+  suite::RunOptions options;
+  options.finalize_gradients = [](GradientFinaliser& gradients) {
+    gradients.sum_over_data_parallel();
+    gradients.scale(0.5);
+  };
+  EXPECT_EQ(topology_failure(kShort + "dp=2 calculate_per_token_loss=true", options).state, "grad");
+}
+
+TEST(TopologyCheck, NamesTheRankAndTheLogicalElementOfOneWrongBit) {
+  // Rank 3 has the second half of rows 8 to 15.
+  const verify::Failure failure =
+      topology_failure("model=16x32 steps=1 backend=cpu use_distributed_optimizer=true tp=2 dp=2",
+                       flipping(optim::kGradientReduceScatter, 3, 1 << 8));
+  EXPECT_EQ(std::tuple(failure.step, failure.rank, failure.tensor, failure.index),
+            std::tuple(1, 3, "weight", 384));
+}
+
+TEST(TopologyCheck, SeesANormOrAnFp8ScaleThatIsNotReduced) {
+  EXPECT_EQ(topology_failure(kShort + "tp=2", dropping("the gradient norm")).state, "grad_norm");
+  for (const char* layout : {"tp=2", "dp=2"}) {
+    EXPECT_THAT(topology_failure(kShort + "fp8_recipe=tensorwise fp8_param_gather=true " + layout,
+                                 dropping(optim::kAmaxReduce))
+                    .state,
+                HasSubstr("param"));
+  }
+}
+
+TEST(TopologyCheck, ABoundAdmitsAnotherOrderButNotASmallError) {
+  const std::string words = kShort + "dp=4 microbatches=8 reduce=native ";
+  const test::Run honest(words + "checks=topology");
+  EXPECT_EQ(honest.check("topology").kind, "bound");
+  EXPECT_THAT(honest.check("topology").value, AllOf(testing::Gt(0), testing::Le(1)));
+  EXPECT_THAT(honest.result().findings.exceptions, Contains(HasSubstr("--reduce native")));
+  EXPECT_FALSE(honest.result().digest);
+  EXPECT_TRUE(topology_failure(words, flipping(optim::kGradientReduceScatter, 1, 1 << 12)).bound);
+  EXPECT_THAT(
+      test::Run(words + "model=64 layers=all microbatches=64 main_grads_dtype=bf16").warnings(),
+      HasSubstr("a lost microbatch could go unseen"));
+}
+
+TEST(TopologyCheck, SeesAWrongSumInATensorParallelNetwork) {
+  suite::RunOptions options;
+  options.finalize_gradients = [](GradientFinaliser&) {};
+  const std::string words = "grads=backprop steps=2 backend=cpu tp=2 ";
+  EXPECT_EQ(test::Run(words + "checks=topology", options).result().status, Status::pass);
+  EXPECT_EQ(topology_failure(words + "sequence_parallel=true", options).tensor, "norm.weight");
+}
+
+TEST(ReplicasCheck, SeesAGatheredParameterThatOnlyOneRankHasWrong) {
+  const test::Run run("model=1000 steps=2 backend=cpu use_distributed_optimizer=true dp=4",
+                      flipping(optim::kParameterGather, 2));
+  EXPECT_EQ(run.check("reference").status, Status::pass);
+  const verify::Failure failure = run.check("replicas").failure.value();
+  EXPECT_EQ(std::tuple(failure.rank, failure.against, failure.state, failure.index),
+            std::tuple(2, 1, "param", 0));
+}
+
+TEST(ReplicasCheck, SeesAnyReplicaWhoseGradientOrNormDiffers) {
+  const std::string words = "model=1000 steps=2 backend=cpu dp=2 reduce=native ";
+  EXPECT_EQ(test::Run(words, flipping(optim::kGradientAllReduce, 1))
+                .check("replicas")
+                .failure.value()
+                .state,
+            "grad");
+  const auto spoil_norm = watched_by([](const Call& call, const std::function<void()>& proceed) {
+    proceed();
+    if (call.what == "the gradient norm" && call.world_rank == 1)
+      *static_cast<double*>(call.result) *= 1.01;
+  });
+  EXPECT_EQ(test::Run(words, spoil_norm).check("replicas").failure.value().state, "grad_norm");
+  EXPECT_THAT(test::Run(words + "checks=reference").warnings(), HasSubstr("replicas not checked"));
+}
+
+TEST(ReshardCheck, SeesAStateThatALoadGotWrong) {
+  const std::string words =
+      "model=4096 steps=4 backend=cpu use_distributed_optimizer=true dp=2 reshard_to=dp4 "
+      "sharding_type=dp_zero_gather_scatter ";
+  const verify::Failure failure =
+      test::Run(words, flipping("the scatter of state", 3)).check("resume").failure.value();
+  EXPECT_EQ(std::tuple(failure.step, failure.rank, failure.state, failure.index),
+            std::tuple(2, 3, "resumed exp_avg", 3072));
+
+  const test::Run rescaled(words + "moment_dtype=fp8");
+  EXPECT_EQ(std::pair(rescaled.check("resume").status, rescaled.check("resume").kind),
+            std::pair(Status::pass, std::string("bound")));
+  EXPECT_THAT(rescaled.warnings(), HasSubstr("resume saw only the load"));
+  EXPECT_TRUE(test::Run(words + "moment_dtype=fp8", flipping("the scatter of state", 3, 8))
+                  .check("resume")
+                  .failure.value()
+                  .bound);
+}
+
+TEST(Exceptions, AreDeclaredExactlyWhereTheDigestMayChange) {
+  const std::string words =
+      "steps=2 backend=cpu microbatches=4 checks=reference moment_dtype=fp8 "
+      "use_distributed_optimizer=true ";
+  for (const auto& [formats, layout, exception] :
+       {std::tuple{"model=64x64 state_block=32", " tp=2 dp=2", ""},
+        {"state_block=32", " dp=4", ""},
+        {"state_block=32", " tp=2", "tp cuts the state's blocks"},
+        {"state_block=tensor", " dp=2", "a rank's piece"}}) {
+    const test::Run spread(words + formats + layout);
+    EXPECT_EQ(spread.result().status, Status::pass);
+    const bool is_same = spread.result().digest == test::Run(words + formats).result().digest;
+    EXPECT_EQ(is_same, *exception == 0) << formats << layout;
+    if (is_same) {
+      EXPECT_THAT(spread.result().findings.exceptions, IsEmpty());
+    } else {
+      EXPECT_THAT(spread.result().findings.exceptions, Contains(HasSubstr(exception)));
+    }
+  }
+}
+
+TEST(Drift, OverRanksIsThatOfOneRank) {
+  const std::string words =
+      "steps=20 backend=cpu microbatches=2 moment_dtype=bf16 checks=drift max_drift=1e-6 layers=1 ";
+  const test::Run one(words);
+  const test::Run spread(words + "tp=2 dp=2 use_distributed_optimizer=true");
+  EXPECT_NEAR(spread.check("drift").value, one.check("drift").value, 1e-12);
+  EXPECT_EQ(spread.check("drift").compared, one.check("drift").compared);
+  EXPECT_EQ(spread.check("drift").failure.value().index, one.check("drift").failure.value().index);
+  EXPECT_EQ(spread.result().findings.drift.value().tensors.size(),
+            one.result().findings.drift.value().tensors.size());
+}
+
+TEST(LostRanks, OneThatThrowsEndsItsCaseAndNoOther) {
+  const test::Run run("model=300 steps=2 backend=cpu dp=2,4,3",
+                      watched_by([](const Call& call, const std::function<void()>& proceed) {
+                        if (call.world_rank == 3 && call.what == "the gradient norm")
+                          throw std::runtime_error("a cable came loose");
+                        proceed();
+                      }));
+  EXPECT_EQ(run.results().at(0).status, Status::pass);
+  EXPECT_EQ(run.results().at(1).reason, "rank 3 failed: a cable came loose");
+  EXPECT_EQ(run.results().at(2).status, Status::pass);
+  EXPECT_THAT(run.problems(), HasSubstr("NO VERDICT"));
+}
+
+TEST(LostRanks, OneThatHangsEndsTheRunAndKeepsTheFinishedCases) {
+  const auto release = std::make_shared<std::promise<void>>();
+  suite::RunOptions options =
+      watched_by([release](const Call& call, const std::function<void()>& proceed) {
+        if (call.world_rank == 2 && call.what == optim::kGradientAllReduce)
+          release->get_future().wait();
+        proceed();
+      });
+  options.timeout = comm::Seconds(3);
+  {
+    const test::Run run("model=300 steps=2 backend=cpu checkpoint=none dp=2,3,1",
+                        std::exchange(options, {}));
+    EXPECT_EQ(run.results().at(0).status, Status::pass);
+    EXPECT_THAT(run.results().at(1).reason, AllOf(HasSubstr("rank 2 did not answer"),
+                                                  HasSubstr("the gradient all-reduce over dp_cp")));
+    EXPECT_EQ(run.results().at(2).status, Status::error);
+  }
+  // It wakes after all that the run had is gone, and must end without touching any of that.
+  release->set_value();
+  while (release.use_count() > 1) std::this_thread::yield();
+}
+
+}  // namespace
+}  // namespace optbench::test

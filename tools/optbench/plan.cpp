@@ -1,0 +1,33 @@
+#include <algorithm>
+#include <iostream>
+#include <optional>
+
+#include "lib/report/destination.h"
+#include "lib/report/plan_report.h"
+#include "lib/report/terminal.h"
+#include "tools/optbench/commands.h"
+
+namespace optbench::cli {
+
+suite::ExitStatus plan(const PlanArguments& arguments) {
+  const suite::Selection selection = suite::select_cases(suite::or_defaults(arguments.request));
+  std::optional<report::Destination> destination;
+  if (arguments.json) destination.emplace(*arguments.json, selection.inputs);
+  std::ostream& out = destination && destination->is_standard_output() ? std::cerr : std::cout;
+
+  std::vector<report::PlannedCase> plans;
+  for (const suite::Case& test : selection.cases) {
+    plans.push_back(
+        {&test, suite::cost_of_case(suite::plan_case(test.config, *test.model, test.steps))});
+    out << (plans.size() > 1 ? "\n" : "") << report::plan_text(plans.back()) << std::flush;
+  }
+  out << report::dropped_text(selection) << (plans.empty() ? "No case was planned.\n" : "");
+  if (destination) destination->write(report::plan_json(selection, plans));
+  const auto is_faulty = [](const report::PlannedCase& planned) {
+    return !planned.cost.fault.empty();
+  };
+  if (std::any_of(plans.begin(), plans.end(), is_faulty)) return suite::ExitStatus::failed;
+  return plans.empty() ? suite::ExitStatus::no_verdict : suite::ExitStatus::passed;
+}
+
+}  // namespace optbench::cli
