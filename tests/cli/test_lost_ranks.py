@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from harness import PROGRAM
@@ -22,7 +23,8 @@ def process_of(launcher, rank):
 
 
 class LostRanks(JobTest):
-    def output_after(self, signal_number, rank):
+    def output_after(self, signal_number, rank, delay=2):
+        """The delay lets the second case get past its splits, within which no rank can be named."""
         with subprocess.Popen(
             mpirun(4, *SWEEP, "--timeout", "6"),
             cwd=self.folder,
@@ -30,11 +32,11 @@ class LostRanks(JobTest):
             stderr=subprocess.STDOUT,
             text=True,
         ) as launcher:
-            self.addCleanup(launcher.terminate)
-            next(line for line in launcher.stdout if " pass " in line)
-            os.kill(process_of(launcher, rank), signal_number)
             try:
-                output = launcher.communicate(timeout=120)[0]
+                next(line for line in launcher.stdout if " pass " in line)
+                time.sleep(delay)
+                os.kill(process_of(launcher, rank), signal_number)
+                output = launcher.communicate(timeout=60)[0]
             finally:
                 launcher.terminate()
         report = self.latest()
@@ -50,8 +52,8 @@ class LostRanks(JobTest):
     def test_a_hung_rank_0_is_named_by_another(self):
         self.assertIn("rank 0 did not answer", self.output_after(signal.SIGSTOP, 0))
 
-    def test_a_hung_idle_rank_ends_the_job_too(self):
-        self.assertIn("rank 3 did not answer", self.output_after(signal.SIGSTOP, 3))
+    def test_an_idle_rank_that_hangs_as_a_case_starts_ends_the_job_too(self):
+        self.assertIn("did not answer", self.output_after(signal.SIGSTOP, 3, delay=0))
 
     def test_the_death_of_rank_0_loses_no_finished_case(self):
         self.assertIn("rank 0", self.output_after(signal.SIGKILL, 0))

@@ -15,6 +15,8 @@
 namespace optbench::comm {
 namespace {
 
+// A launcher starts its ranks at its own pace, whatever a step may take.
+constexpr Seconds kLeastToStart{60};
 // MPI 3 counts in int.
 constexpr size_t kLongestMessage = size_t{1} << 30;
 
@@ -57,15 +59,17 @@ class MpiCommunicator final : public Communicator {
   }
 
   ~MpiCommunicator() override {
-    if (!session_->finished && !session_->watch.has_failed()) MPI_Comm_free(&handle_);
+    if (session_->finished || session_->watch.has_failed()) return;
+    const Deadline deadline = session_->watch.while_blocked_in(describe("the end of a group"));
+    MPI_Comm_free(&handle_);
   }
 
   std::string kind() const override { return "mpi"; }
 
-  // MPI_Comm_split blocks, but only after every rank has come to the agreement.
   Group split(const std::string& name, int color, int key) override {
     Membership part = agree_on_split(name, color, key);
     MPI_Comm handle = MPI_COMM_NULL;
+    const Deadline deadline = session_->watch.while_blocked_in(describe("the split into " + name));
     session_->watch.check(MPI_Comm_split(handle_, color < 0 ? MPI_UNDEFINED : color, key, &handle),
                           describe("a split"));
     if (color < 0) return nullptr;
@@ -157,6 +161,8 @@ class MpiCommunicator final : public Communicator {
 class Job final : public MpiJob {
  public:
   explicit Job(Seconds timeout) {
+    const Deadline deadline(Patience(std::max(timeout, kLeastToStart)),
+                            "this one waited in the start of MPI");
     int was_started = 0;
     MPI_Initialized(&was_started);
     owns_mpi_ = was_started == 0;
@@ -187,12 +193,12 @@ class Job final : public MpiJob {
 
   void finish(int status) override {
     try {
-      // MPI_Finalize blocks, so all must be known to have come.
       uint32_t unused = 0;
       world_->all_reduce("the end of the job", &unused, 1, Reduction::max_uint32);
     } catch (const RankError&) {
       session_->watch.end_all(status);
     }
+    const Deadline deadline = session_->watch.while_blocked_in("the end of MPI");
     session_->finished = true;
     session_->watch.release();
     MPI_Op_free(&session_->sum_bf16);

@@ -11,7 +11,6 @@ namespace optbench::comm {
 namespace {
 
 constexpr int kInquirers = 2;
-constexpr int kNoVerdict = 3;
 
 }  // namespace
 
@@ -28,6 +27,10 @@ void MpiWatch::wait_until(const std::string& what, const std::function<bool()>& 
     if (read_notes() || Clock::now() - start > patience_.wait)
       throw RankError(hold_inquest(false, what));
   }
+}
+
+Deadline MpiWatch::while_blocked_in(const std::string& what) const {
+  return {patience_, fmt::format("rank {} waited in {}", rank_, what)};
 }
 
 std::string MpiWatch::abort(const std::string& cause) {

@@ -4,11 +4,11 @@
 #include <mpi.h>
 
 #include <array>
-#include <list>
+
 #include <map>
 #include <optional>
 
-#include "lib/comm/patience.h"
+#include "lib/comm/mpi/deadline.h"
 
 namespace optbench::comm {
 
@@ -20,6 +20,7 @@ class MpiWatch {
   explicit MpiWatch(Seconds timeout);
 
   void wait_until(const std::string& what, const std::function<bool()>& done);
+  Deadline while_blocked_in(const std::string& what) const;
   std::string abort(const std::string& cause);
   // Throws RankError unless the call succeeded.
   void check(int code, const std::string& what);
