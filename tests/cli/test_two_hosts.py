@@ -40,6 +40,8 @@ class TwoHosts(JobTest):
         agent.write_text(AGENT.format(namespace=second))
         agent.chmod(0o755)
         settings = {"plm_rsh_agent": agent, "btl": "self,tcp", "btl_tcp_if_include": "wire", "oob_tcp_if_include": "wire"}
+        # Open MPI cannot tell that the two hosts share their cores.
+        settings["mpi_yield_when_idle"] = "1"
         options = [word for name, value in settings.items() for word in ("--mca", name, value)]
         hosts = ("--host", ",".join(f"{address}:4" for address in ADDRESSES), "--bind-to", "none")
         sweep = ("topology", "reshard", "--world", "8")
