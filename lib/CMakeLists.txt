@@ -15,7 +15,7 @@ add_library(optbench_optim_objects OBJECT
   optim/distributed/group_sum.cpp optim/distributed/optimizer.cpp
   optim/distributed/rank_buffers.cpp optim/distributed/rank_cost.cpp optim/distributed/reshard.cpp
   optim/distributed/sharded_files.cpp optim/distributed/sharded_state.cpp
-  optim/distributed/sharded_transfer.cpp)
+  optim/distributed/rank_agreement.cpp optim/distributed/sharded_transfer.cpp)
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash PkgConfig::re2 ${CMAKE_DL_LIBS})
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")

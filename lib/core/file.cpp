@@ -66,11 +66,12 @@ std::string read_text(const std::filesystem::path& path, size_t max_bytes) {
   return text;
 }
 
-void sync_folder(const std::filesystem::path& folder) {
+bool sync_folder(const std::filesystem::path& folder) {
   const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  fsync(descriptor);
+  if (descriptor < 0) return false;
+  const bool synced = fsync(descriptor) == 0 || errno == EINVAL || errno == ENOTSUP;
   close(descriptor);
+  return synced;
 }
 
 AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {

@@ -31,8 +31,8 @@ class InputFile {
 // Also reads a pipe. Throws InputError past `max_bytes`.
 std::string read_text(const std::filesystem::path& path, size_t max_bytes);
 
-// Makes the names in a folder outlast a crash, where its file system can.
-void sync_folder(const std::filesystem::path& folder);
+// Makes the names in a folder outlast a crash, where its file system can. False on an error.
+bool sync_folder(const std::filesystem::path& folder);
 
 // Appears under its name whole or not at all. Every failure is a ResourceError that names it.
 class AtomicFile {

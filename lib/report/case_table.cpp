@@ -45,6 +45,10 @@ std::string check_text(const suite::CaseResult& result, std::string_view name) {
                                   [&](const auto& found) { return found.name == name; });
   if (check == checks.end() || check->status == Status::skip) return "-";
   const bool within = check->value <= check->limit;
+
+  if (name == "topology" && within && check->kind == "bitwise" &&
+      result.findings.differs_from_one_rank)
+    return "ok";
   if (check->kind == "bitwise") return within ? "equal" : "diff!";
   if (name == "grad_norm" || name == "loss" || name == "resume") return within ? "ok" : "off!";
   const std::string mark = within ? "" : "!";
@@ -82,7 +86,7 @@ CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
     column.usual = axis.fallback;
     for (const suite::Case& test : cases) {
       const std::string value = shown_value(test, axis);
-      if (2 * ++uses[value] > cases.size()) column.usual = value;
+      if (3 * ++uses[value] > 2 * cases.size()) column.usual = value;
       column.width = std::max(column.width, std::min(value.size(), kWidestValue));
     }
     if (uses.size() == 1) continue;

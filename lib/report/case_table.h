@@ -27,7 +27,7 @@ class CaseTable {
   struct Column {
     const suite::Axis* axis;
     size_t width;
-    std::string usual = {};  // the value of over half the cases, or else the default
+    std::string usual = {};  // that of over two cases in three, or else the default
   };
 
   std::span<const suite::Case> cases_;

@@ -171,6 +171,10 @@ class RankCase {
                                                   : "tp cuts the state's blocks");
       }
     }
+    findings.differs_from_one_rank = !covers.empty();
+    if (!covers.empty() && !config_.applies("drift"))
+      findings.warnings.emplace_back(
+          "drift not checked: only it can say what the layout's other scales cost");
     for (const std::string& cover : covers)
       findings.exceptions.push_back(
           cover + ": the state is bitwise the reference's with those ranges, but not one rank's");

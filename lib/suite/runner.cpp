@@ -135,7 +135,13 @@ fs::path trace_folder(const RunOptions& options, size_t index, size_t count) {
 
 }  // namespace
 
-void require_recordable(const std::vector<Case>& cases, const RunOptions& options) {
+void require_runnable(const std::vector<Case>& cases, const RunOptions& options) {
+  for (const Case& test : cases) {
+    if (options.job || test.config.ranks() <= comm::kMaxThreadRanks) continue;
+    throw InputError(fmt::format(
+        "{} needs {} ranks, and threads can stand for {}; use mpirun, or optbench plan",
+        printable(test.id), with_commas(test.config.ranks()), with_commas(comm::kMaxThreadRanks)));
+  }
   for (size_t index = 0; !options.trace.empty() && index < cases.size(); ++index) {
     const fs::path folder = trace_folder(options, index, cases.size());
     std::error_code ignored;
@@ -155,7 +161,7 @@ void require_recordable(const std::vector<Case>& cases, const RunOptions& option
 
 std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
                                   ResultSink& sink) {
-  if (!options.job || options.job->rank() == 0) require_recordable(cases, options);
+  if (!options.job || options.job->rank() == 0) require_runnable(cases, options);
   std::vector<CaseResult> results;
   for (const Case& test : cases) {
     const Clock::time_point start = Clock::now();

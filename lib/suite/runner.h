@@ -19,8 +19,8 @@ class ResultSink {
   virtual void finish_case(const CaseResult& /*result*/) {}
 };
 
-// Throws InputError for a trace that cannot be recorded.
-void require_recordable(const std::vector<Case>& cases, const RunOptions& options);
+// Throws InputError for a trace that cannot be recorded, or more ranks than threads can be.
+void require_runnable(const std::vector<Case>& cases, const RunOptions& options);
 
 // It calls that first. An exception within a case becomes that case's error; if a rank is lost, the
 // later cases are errors too. The results point into `cases`. In a job, only rank 0's are whole.

@@ -81,6 +81,7 @@ struct Findings {
   std::vector<std::string> warnings;
   // Why bits may differ from one rank's, and what they are held to instead.
   std::vector<std::string> exceptions;
+  bool differs_from_one_rank = false;  // in what its state's scales cover
   std::optional<Drift> drift;
   std::optional<Training> training;
   std::optional<double> first_grad_norm;

@@ -26,7 +26,7 @@ CheckResult judge_value(const Failure& value) {
   CheckResult result =
       judge(value.state, std::fabs(value.actual - value.expected), value.bound.value(), 1);
   if (result.status == Status::fail) {
-    result.reason = "it is not that of a run with FP32 state";
+    result.reason = "it is not that of a run with FP32 gradients and state";
     result.failure = value;
   }
   return result;

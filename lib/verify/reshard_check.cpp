@@ -56,18 +56,18 @@ class ReshardCheck final : public Check {
     CheckResult result = mismatches_.bitwise_result("resume", layout_);
     if (rescaled_ > 0) {
       result.kind = "bound";
-      findings.exceptions.push_back(
+      findings.exceptions.emplace_back(
           "loading rounds state again where its scales cover other elements; resume holds those "
-          "values to "
-          "one rounding, and does not follow their tensors further");
+          "values to one rounding, and does not follow their tensors further");
     }
     findings.checks.push_back(result);
     if (!resumption_.sums_alike) {
       findings.warnings.emplace_back(
           "resume saw only the load: the copy sums its gradients in another order");
-    } else if (followed_ == 0) {
-      findings.warnings.emplace_back(
-          "resume saw only the load: every tensor's scales cover other elements after it");
+    } else if (rescaled_ > followed_) {
+      findings.warnings.push_back(fmt::format(
+          "resume saw only the load of {}% of the elements: their scales cover others after it",
+          100 * rescaled_ / (rescaled_ + followed_)));
     } else if (!updated_) {
       findings.warnings.emplace_back(
           "resume saw no update: every step after the checkpoint was skipped");
@@ -89,7 +89,7 @@ class ReshardCheck final : public Check {
                                             [&](Slot slot) { return is_rescaled(tensor, slot); });
       if (record.frozen || (!has_just_loaded && (any_rescaled || !resumption_.sums_alike)))
         continue;
-      (any_rescaled ? rescaled_ : followed_) += element_count(record.shape);
+      if (has_just_loaded) (any_rescaled ? rescaled_ : followed_) += element_count(record.shape);
       for (const Slot slot : kSlots) {
         // An FP8 parameter is cast again from its master.
         const bool is_recast = slot == Slot::param && record.storage.has_fp8_param() &&

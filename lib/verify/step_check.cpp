@@ -281,8 +281,8 @@ class StepCheck final : public Check {
     const Mismatches::Total bounded = bounded_.total(layout_);
     const std::optional<Failure>& beyond = bounded.first;
     const std::optional<Failure> inexact = exact_.total(layout_).first;
-    CheckResult result =
-        judge("step", std::max(all.worst, inexact ? kInfinity : 0), 1, bounded.compared);
+    if (inexact) all.worst = kInfinity;
+    CheckResult result = judge("step", all.worst, 1, bounded.compared);
     if (beyond && (!inexact || beyond->step <= inexact->step)) {
       result.failure = beyond;
       result.reason = fmt::format("{} of {} beyond the rounding bound", with_commas(bounded.wrong),

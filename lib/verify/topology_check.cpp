@@ -65,7 +65,11 @@ class TopologyCheck final : public Check {
         std::ranges::max(layout_.from_each_rank("the worst gradient", std::ranges::max(worst_)));
     const bool is_bound = layout_.summation_depth.has_value();
     auto value = static_cast<double>(gradients.wrong + state.wrong);
-    if (is_bound) value = std::max(worst, value > 0 && worst <= 1 ? kInfinity : 0);
+    if (is_bound && (value == 0 || worst > 1)) {
+      value = worst;
+    } else if (is_bound) {
+      value = kInfinity;  // something that has no bound differs
+    }
     CheckResult result = judge("topology", value, is_bound ? 1 : 0,
                                gradients.compared > 0 ? gradients.compared + state.compared : 0);
     if (is_bound) result.kind = "bound";

@@ -39,7 +39,9 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
   }
   std::vector<std::unique_ptr<Check>> checks;
   Mismatches from_reference;
-  const bool checks_topology = selected("topology") && layout.peers != nullptr;
+  // Under a summation bound the other checks take the subject's gradient on trust, so it must run.
+  const bool checks_topology =
+      layout.peers != nullptr && (selected("topology") || layout.summation_depth);
   if (selected("reference") || checks_topology)
     checks.push_back(make_reference_check(layout, cast, from_reference, selected("reference")));
   if (equals_fp32) checks.push_back(make_fp32_check(layout, *fp32_run, cast));

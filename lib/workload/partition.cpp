@@ -72,6 +72,8 @@ Partition::Partition(const Model& model, const comm::Mesh& mesh, bool sequence_p
   }
   require_divides("pp", mesh.pp, layers, "layer", "tiny");
   require_divides("ep", mesh.ep, experts, "expert", "tiny-moe");
+  const int64_t layers_per_stage = std::max<int64_t>(layers / mesh.pp, 1);
+  const int64_t experts_per_rank = std::max<int64_t>(experts / mesh.ep, 1);
   for (const ParallelRole& role : roles) {
     const TensorSpec& spec = model.tensors[tensors_.size()];
     Tensor& tensor = tensors_.emplace_back();
@@ -82,9 +84,9 @@ Partition::Partition(const Model& model, const comm::Mesh& mesh, bool sequence_p
         mesh.tp > 1 && (role.partial == Partial::always ||
                         (sequence_parallel && role.partial == Partial::with_sequence_parallel));
     tensor.stage = role.is_input ? 0 : mesh.pp - 1;
-    if (role.layer) tensor.stage = static_cast<int>(*role.layer * mesh.pp / layers);
+    if (role.layer) tensor.stage = static_cast<int>(*role.layer / layers_per_stage);
     tensor.is_tied = role.is_tied && mesh.pp > 1;
-    if (role.expert) tensor.expert_rank = static_cast<int>(*role.expert * mesh.ep / experts);
+    if (role.expert) tensor.expert_rank = static_cast<int>(*role.expert / experts_per_rank);
   }
 }
 

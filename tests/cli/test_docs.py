@@ -20,7 +20,9 @@ class Docs(CommandTest):
 
     def test_the_cluster_page_shows_a_real_plan(self):
         page = (ROOT / "docs/clusters.md").read_text()
-        self.assertIn(self.shell(re.search("^optbench plan .*", page, re.MULTILINE)[0]).stdout, page)
+        self.assertIn(
+            self.shell(re.search("^optbench plan .*", page, re.MULTILINE)[0]).stdout, page
+        )
 
     def test_every_layout_of_the_slurm_sweep_is_possible(self):
         page = (ROOT / "docs/clusters.md").read_text()

@@ -4,9 +4,19 @@ import json
 from collections import defaultdict
 
 from harness import ROOT, CommandTest
-from mpi_jobs import JobTest, digests
+from mpi_jobs import JobTest, digests, mpirun
 
-NINE = {(1, 1, 1), (1, 2, 1), (2, 1, 1), (8, 1, 1), (2, 4, 1), (4, 2, 1), (1, 1, 8), (2, 1, 4), (2, 2, 2)}
+NINE = {
+    (1, 1, 1),
+    (1, 2, 1),
+    (2, 1, 1),
+    (8, 1, 1),
+    (2, 4, 1),
+    (4, 2, 1),
+    (1, 1, 8),
+    (2, 1, 4),
+    (2, 2, 2),
+}
 LAYOUT_AXES = {
     *("tp", "cp", "dp", "pp", "ep", "world", "use_distributed_optimizer", "ddp_bucket_size"),
     *("sequence_parallel", "overlap_param_gather", "threads"),
@@ -21,7 +31,9 @@ def assert_one_digest_for_each_format(test, report):
         test.assertEqual(case["status"], "pass", case["id"])
         if case["digest"] is None or "summation bound" in exceptions:
             continue
-        formats = json.dumps({key: config[key] for key in config.keys() - LAYOUT_AXES}, sort_keys=True)
+        formats = json.dumps(
+            {key: config[key] for key in config.keys() - LAYOUT_AXES}, sort_keys=True
+        )
         if exceptions:
             test.assertEqual((config["exp_avg_dtype"], config["tp"] > 1), ("fp8", True))
         found[formats, config["tp"] if exceptions else 1].add(case["digest"])
@@ -51,6 +63,7 @@ class Threads(CommandTest):
             (("--tp", "3"), "c_attn.weight"),
             (("--timeout", "soon"), "--timeout"),
             (("--timeout", "0"), "--timeout"),
+            (("--dp", "2000"), "threads can stand for 1,024"),
             (("--comm", "mip"), "auto, threads, mpi, nccl"),
             (("--checkpoint-dir", "absent"), "not a folder"),
         ]:
@@ -65,7 +78,6 @@ class Threads(CommandTest):
         self.assertEqual(max(case["ranks"]["peak_bytes"]), case["metrics"]["peak_bytes"])
         self.assertIn("exactly one owner", done.stderr)
         self.assertEqual(list(self.folder.iterdir()), [])
-
 
     def test_a_plan_is_still_that_of_version_1(self):
         (sample,) = json.loads((ROOT / "tests/data/plan-v1.json").read_text())["cases"]
@@ -90,12 +102,16 @@ class Mpi(JobTest):
         cases = self.job(3, *sweep)["cases"]
         self.assertEqual([case["status"] for case in cases], ["pass", "pass", "skip", "pass"])
         self.assertEqual(cases[2]["reason"], "it needs 4 ranks, and the job has 3")
-        self.assertEqual(self.job(2, "--dp", "4", status=3)["summary"]["skip"], 1)
+        self.assertIn("has two ranks", self.finish(mpirun(2, "--dp", "4"), 3).stderr)
 
     def test_a_case_that_cannot_start_does_not_end_the_job(self):
-        cases = self.job(2, "--dp", "2", "--steps", "2", "--model", "1000000000000,500", status=3)["cases"]
+        cases = self.job(2, "--dp", "2", "--steps", "2", "--model", "1000000000000,500", status=3)[
+            "cases"
+        ]
         self.assertIn("of host memory", cases[0]["reason"])
         self.assertEqual(cases[1]["status"], "pass")
 
     def test_a_failed_check_is_the_jobs_status(self):
-        self.job(2, "--dp", "2", "--steps", "9", "--moment-dtype", "bf16", "--max-drift", "0", status=1)
+        self.job(
+            2, "--dp", "2", "--steps", "9", "--moment-dtype", "bf16", "--max-drift", "0", status=1
+        )

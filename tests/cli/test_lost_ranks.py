@@ -46,7 +46,9 @@ class LostRanks(JobTest):
         return " ".join(output.split())
 
     def test_a_hung_rank_is_named_with_the_collective(self):
-        self.assertRegex(self.output_after(signal.SIGSTOP, 2), "rank 2 did not answer .* waited in ")
+        self.assertRegex(
+            self.output_after(signal.SIGSTOP, 2), "rank 2 did not answer .* waited in "
+        )
         self.assertIn("rank 2 did not answer", self.latest()["cases"][1]["reason"])
 
     def test_a_hung_rank_0_is_named_by_another(self):

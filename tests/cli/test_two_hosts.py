@@ -39,13 +39,34 @@ class TwoHosts(JobTest):
         agent = self.folder / "agent"
         agent.write_text(AGENT.format(namespace=second))
         agent.chmod(0o755)
-        settings = {"plm_rsh_agent": agent, "btl": "self,tcp", "btl_tcp_if_include": "wire", "oob_tcp_if_include": "wire"}
+        settings = {
+            "plm_rsh_agent": agent,
+            "btl": "self,tcp",
+            "btl_tcp_if_include": "wire",
+            "oob_tcp_if_include": "wire",
+        }
         # Open MPI cannot tell that the two hosts share their cores.
         settings["mpi_yield_when_idle"] = "1"
         options = [word for name, value in settings.items() for word in ("--mca", name, value)]
         hosts = ("--host", ",".join(f"{address}:4" for address in ADDRESSES), "--bind-to", "none")
         sweep = ("topology", "reshard", "--world", "8")
-        self.finish(["ip", "netns", "exec", first, *LAUNCHER, *options, *hosts, "-n", "8", PROGRAM, "run", *sweep], 0)
+        self.finish(
+            [
+                "ip",
+                "netns",
+                "exec",
+                first,
+                *LAUNCHER,
+                *options,
+                *hosts,
+                "-n",
+                "8",
+                PROGRAM,
+                "run",
+                *sweep,
+            ],
+            0,
+        )
         self.assertEqual(digests(self.latest()), digests(self.report(*sweep)))
         crossed = ip("netns", "exec", first, "cat", "/sys/class/net/wire/statistics/tx_bytes")
         self.assertGreater(int(crossed), 10_000_000)

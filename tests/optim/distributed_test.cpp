@@ -186,6 +186,54 @@ TEST(DistributedOptimizer, RanksThatWereGivenDifferentThingsAreRefusedTogether) 
   });
 }
 
+TEST(DistributedOptimizer, NamesShardsAndIdsThatWouldMixTensorsAreRefused) {
+  comm::run_on_threads(2, [](const Group& world) {
+    const auto refusal_of = [&](const comm::Mesh& mesh, const optim::Placement& placement,
+                                uint32_t id = 0) {
+      return refusal([&] {
+        optim::DistributedOptimizer(
+            backend::make_cpu_backend({1, ""}), comm::make_process_groups(world, mesh),
+            {{.name = "w", .shape = {8}, .id = id, .placement = placement}}, {{}});
+      });
+    };
+    const int rank = world->rank();
+    EXPECT_THAT(refusal_of({.pp = 2}, {}), HasSubstr("in parameter 'w', element 0 has two owners"));
+    EXPECT_THAT(refusal_of({.dp = 2, .ep = 2}, {.is_expert = true}), HasSubstr("two owners"));
+    EXPECT_THAT(refusal_of({.tp = 2}, {shard_of({8}, {0, 4}, 1)}),
+                HasSubstr("element 0 has no owner"));
+    const optim::Placement tied{.tie = rank == 0 ? optim::Tie::original : optim::Tie::copy};
+    EXPECT_THAT(refusal_of({.pp = 2}, tied, rank),
+                HasSubstr("the first and last stage were not given the same"));
+    EXPECT_EQ(refusal_of({.pp = 2}, tied), "(it was accepted)");
+  });
+  comm::run_on_threads(4, [](const Group& world) {
+    const comm::Mesh mesh{.tp = 2, .dp = 2};
+    comm::ProcessGroups swapped = comm::make_process_groups(world, mesh);
+    const TensorShard shard = shard_of({8}, {0, 4}, swapped.tp->rank());
+    std::swap(swapped.tp, swapped.dp_cp);
+    EXPECT_THAT(refusal([&] {
+                  optim::DistributedOptimizer(backend::make_cpu_backend({1, ""}), swapped,
+                                              {{.name = "w", .shape = {8}, .placement = {shard}}},
+                                              {{}});
+                }),
+                HasSubstr("dp_cp were not given the same"));
+  });
+}
+
+TEST(DistributedOptimizer, AParameterIsLeftOutOnAllOfItsRanksOrTheStepIsRefused) {
+  comm::run_on_threads(4, [](const Group& world) {
+    RankModel model(world, {.tp = 2, .dp = 2});
+    for (int leaving = 1; leaving < 15; ++leaving) {
+      if ((leaving >> world->rank()) % 2 == 1) model.optimizer.leave_out(0);
+      EXPECT_THAT(refusal([&] { model.step(); }), HasSubstr("only some of its ranks"));
+    }
+    model.optimizer.leave_out(0);
+    model.step();
+    EXPECT_EQ(std::pair(model.optimizer.local().steps_of(0), model.optimizer.local().steps_of(1)),
+              std::pair(0L, 1L));
+  });
+}
+
 TEST(DistributedOptimizer, UnifiedGroupsAreInTheModelsOrderAndMayBeEmpty) {
   comm::run_on_threads(2, [](const Group& world) {
     const bool last = world->rank() == 0;

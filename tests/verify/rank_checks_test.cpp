@@ -110,6 +110,16 @@ TEST(TopologyCheck, ABoundAdmitsAnotherOrderButNotASmallError) {
       HasSubstr("a lost microbatch could go unseen"));
 }
 
+TEST(TopologyCheck, CannotBeLeftOutWhereTheOtherChecksTrustTheSubjectsGradient) {
+  suite::RunOptions options;
+  options.finalize_gradients = [](GradientFinaliser&) {};
+  for (const char* layout : {"dp=3", "dp=2 reduce=native", "dp=2"})
+    EXPECT_EQ(
+        test::Run(kShort + "checks=reference,step,replicas " + layout, options).result().status,
+        Status::fail)
+        << layout;
+}
+
 TEST(TopologyCheck, SeesAWrongSumInATensorParallelNetwork) {
   suite::RunOptions options;
   options.finalize_gradients = [](GradientFinaliser&) {};
@@ -179,6 +189,7 @@ TEST(Exceptions, AreDeclaredExactlyWhereTheDigestMayChange) {
       EXPECT_THAT(spread.result().findings.exceptions, IsEmpty());
     } else {
       EXPECT_THAT(spread.result().findings.exceptions, Contains(HasSubstr(exception)));
+      EXPECT_THAT(spread.warnings(), HasSubstr("drift not checked"));
     }
   }
 }

@@ -37,6 +37,20 @@ void mention_unused_gpu(const std::vector<suite::Case>& cases) {
   if (!note.empty()) std::cerr << report::paragraph("Note: ", note);
 }
 
+void mention_unused_ranks(const std::vector<suite::Case>& cases, const suite::RunOptions& options) {
+  const std::optional<comm::Launch> launch = comm::detect_launch();
+  if (!options.job && launch && launch->ranks > 1)
+    std::cerr << report::paragraph("Note: ",
+                                   "with --comm threads, each of the launcher's processes runs "
+                                   "every case and writes a report");
+  const auto spans_ranks = [&](const suite::Case& test) {
+    return test.config.ranks() > 1 && test.config.ranks() <= options.job->size();
+  };
+  if (options.job && std::none_of(cases.begin(), cases.end(), spans_ranks))
+    std::cerr << report::paragraph(
+        "Note: ", "no case that fits this job has two ranks, so its communicator is not tested");
+}
+
 suite::RunOptions options_for(const RunArguments& arguments) {
   suite::RunOptions options;
   options.trace = arguments.trace;
@@ -65,7 +79,7 @@ Prepared prepare(const RunArguments& arguments, const suite::RunOptions& options
   Prepared prepared{suite::select_cases(arguments.request), std::nullopt};
   if (options.job && options.job->rank() != 0) return prepared;
   prepared.destination.emplace(arguments.json, prepared.selection.inputs);
-  suite::require_recordable(prepared.selection.cases, options);
+  suite::require_runnable(prepared.selection.cases, options);
   return prepared;
 }
 
@@ -75,6 +89,7 @@ suite::ExitStatus run_and_report(const RunArguments& arguments, const suite::Run
   const report::Destination& destination = prepared.destination.value();
   report::Environment environment = report::current_environment();
   mention_unused_gpu(selection.cases);
+  mention_unused_ranks(selection.cases, options);
 
   const bool aside = destination.is_standard_output();
   std::ostream& out = aside ? std::cerr : std::cout;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
@@ -10,6 +11,7 @@
 #include "lib/core/text.h"
 #include "lib/optim/distributed/fp8_shards.h"
 #include "lib/optim/distributed/global_norm.h"
+#include "lib/optim/distributed/rank_agreement.h"
 #include "lib/optim/distributed/sharded_files.h"
 #include "lib/optim/distributed/sharded_transfer.h"
 #include "lib/optim/engine.h"
@@ -200,6 +202,9 @@ StepResult DistributedOptimizer::step(const Closure& closure) {
   const std::optional<double> loss =
       closure ? std::optional(closure(local().loss_scale())) : std::nullopt;
   const IeeeMode ieee;
+  const std::vector<bool> left_out =
+      std::exchange(parts.left_out, std::vector<bool>(parts.shards.size()));
+  require_left_out_alike(rank, left_out);
   {
     const backend::ProfilerRange range(*rank.backend, "optbench gradients");
     rank.options.finalize_gradients ? rank.options.finalize_gradients(parts.finaliser)
@@ -209,15 +214,15 @@ StepResult DistributedOptimizer::step(const Closure& closure) {
     const Parameter& shard = rank.parameters[index];
     void* piece =
         static_cast<std::byte*>(shard.grad) + byte_size(shard.grad_dtype, rank.owned(index).begin);
-    parts.local.set_gradient(index, parts.left_out[index] ? nullptr : piece);
+    parts.local.set_gradient(index, left_out[index] ? nullptr : piece);
   }
   StepResult result = parts.local.step();
   result.loss = loss;
   if (result.success) {
-    parts.casts.cast([&](size_t index) { return !parts.left_out[index]; });
+    parts.casts.cast([&](size_t index) { return !left_out[index]; });
     publish_parameters();
   }
-  std::fill(parts.left_out.begin(), parts.left_out.end(), false);
+
   parts.finaliser.tokens_.reset();
   return result;
 }

@@ -24,7 +24,7 @@ using ShardWeights = std::function<void(size_t parameter, int64_t begin, std::sp
 class DistributedOptimizer {
  public:
   // The parameters that this rank has a shard of, with their logical shapes, their placements and
-  // no memory. They start as zeros.
+  // no memory. They start as zeros. A name must mean one tensor on all ranks.
   DistributedOptimizer(std::shared_ptr<backend::Backend> backend, const comm::ProcessGroups& groups,
                        const std::vector<Parameter>& parameters,
                        const std::vector<ParamGroup>& param_groups, const Options& options = {},
@@ -49,7 +49,7 @@ class DistributedOptimizer {
   void reload_model_params();
 
   // These three are local. The last two hold for one step; every rank that has a parameter must
-  // leave it out alike.
+  // leave it out alike, or the step is refused.
   void zero_grad();
   void set_token_count(int64_t tokens);
   void leave_out(size_t parameter);

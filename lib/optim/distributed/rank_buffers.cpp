@@ -1,12 +1,9 @@
 #include "lib/optim/distributed/rank_buffers.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
-#include "lib/comm/host_values.h"
 #include "lib/comm/staged.h"
 #include "lib/core/errors.h"
-#include "lib/core/hasher.h"
 #include "lib/core/text.h"
 #include "lib/optim/state_layout.h"
 
@@ -50,41 +47,6 @@ std::vector<Storage> storages_of(const std::vector<Parameter>& parameters,
   return storages;
 }
 
-// All that decides which collectives a rank calls, or what its replicas compute, but the schedule.
-std::string text_of(const Options& options, const DistributedOptions& distributed) {
-  const StateFormats& formats = options.formats;
-  const StepOptions& step = options.step;
-  return fmt::format(
-      "{} {} {}",
-      std::tuple(static_cast<int>(formats.master), traits(formats.exp_avg).name,
-                 traits(formats.exp_avg_sq).name, formats.block, static_cast<int>(formats.rounding),
-                 options.fp8.describe(), options.seed),
-      std::tuple(step.max_grad_norm, step.skip_non_finite, step.loss_scaling.dynamic,
-                 step.loss_scaling.scale),
-      std::tuple(distributed.sharded, static_cast<int>(distributed.reduce),
-                 distributed.microbatches, distributed.per_token_loss,
-                 distributed.overlap_param_gather, distributed.transfer_bytes));
-}
-
-template <class Picks>
-bool is_alike_over(comm::Communicator& group, const RankBuffers& rank, Picks picks) {
-  Hasher hash;
-  for (size_t index = 0; index < rank.parameters.size(); ++index) {
-    if (!picks(index)) continue;
-    const Parameter& parameter = rank.parameters[index];
-    const BufferLayout::Place& place = rank.layout.places[index];
-    const Range& bucket = rank.layout.buckets[place.bucket].range;
-    const std::string text = fmt::format(
-        "{} {} {} {} {} {} {} {} {};", parameter.name, to_text(parameter.shape), place.shard.room,
-        place.range.begin - bucket.begin, bucket.length, traits(parameter.dtype).name,
-        traits(parameter.grad_dtype).name, parameter.group, parameter.placement.is_partial_over_tp);
-    hash.add(std::as_bytes(std::span(text)));
-  }
-  const std::vector<std::string> hashes =
-      comm::gather_texts(group, "the check of the parameters", hash.hex());
-  return std::count(hashes.begin(), hashes.end(), hashes.front()) == std::ssize(hashes);
-}
-
 }  // namespace
 
 RankBuffers::RankBuffers(std::shared_ptr<backend::Backend> on,
@@ -117,34 +79,6 @@ RankBuffers::RankBuffers(std::shared_ptr<backend::Backend> on,
     scales += fp8_scale_bytes(cast_grid(parameter.shape, place.shard, optimizer_options.fp8),
                               optimizer_options.fp8);
   }
-}
-
-void require_matching_ranks(const RankBuffers& rank, const std::vector<ParamGroup>& param_groups,
-                            const Options& options) {
-  const auto is_expert = [&](size_t index) { return rank.layout.buffer_of(index).is_expert; };
-  const comm::ProcessGroups& groups = rank.groups;
-  std::string unlike;
-  if (!is_alike_over(*groups.dp_cp, rank, std::not_fn(is_expert))) unlike = "dp_cp";
-  if (!is_alike_over(*groups.expt_dp, rank, is_expert)) unlike = "expt_dp";
-  if (!is_alike_over(*groups.tp, rank, [](size_t) { return true; })) unlike = "tp";
-  const auto is_tied = [&](size_t index) {
-    return rank.parameters[index].placement.tie != Tie::none;
-  };
-  if (groups.embedding && !is_alike_over(*groups.embedding, rank, is_tied))
-    unlike = "the first and last stage";
-
-  const std::string own_options = text_of(options, rank.options);
-  const auto all_options =
-      comm::gather_texts(*groups.world, "the check of the options", own_options);
-  const auto all_groups =
-      comm::gather_lists(*groups.world, "the check of the groups", param_groups);
-  comm::all_or_none(*groups.world, "the check of the ranks", [&] {
-    if (own_options != all_options.front()) throw InputError("its options are not rank 0's");
-    if (param_groups != all_groups.front())
-      throw InputError("its parameter groups are not rank 0's; unify_groups makes them so");
-    if (!unlike.empty())
-      throw InputError(fmt::format("the ranks of {} were not given the same parameters", unlike));
-  });
 }
 
 }  // namespace optbench::optim

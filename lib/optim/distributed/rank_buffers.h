@@ -44,9 +44,4 @@ struct RankBuffers {
   Memory scale_memory;
 };
 
-// Collective. Throws InputError on all ranks if those that will sum or gather together were not
-// given the same parameters, groups and options, since they would mix unrelated values.
-void require_matching_ranks(const RankBuffers& rank, const std::vector<ParamGroup>& param_groups,
-                            const Options& options);
-
 }  // namespace optbench::optim

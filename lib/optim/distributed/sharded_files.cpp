@@ -121,14 +121,20 @@ std::string make_shards_folder(const fs::path& folder) {
 void commit(const fs::path& folder, const std::string& shards, const std::string& manifest) {
   AtomicFile file(folder / kManifest);
   file.write(0, std::as_bytes(std::span(manifest)));
-  sync_folder(folder / shards);
-  sync_folder(folder);
+  if (!sync_folder(folder / shards) || !sync_folder(folder))
+    throw ResourceError(fmt::format("cannot sync {}", quote(folder.string())));
   file.replace();
-  sync_folder(folder);
-  std::error_code ignored;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    const std::string name = entry.path().filename().string();
-    if (is_shards_name(name) && name != shards) fs::remove_all(entry.path(), ignored);
+}
+
+// They stay if the manifest that no longer names them might not outlast a crash.
+void remove_older_shards(const fs::path& folder, const std::string& shards) {
+  if (!sync_folder(folder)) return;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    std::error_code ignored;
+    if (is_shards_name(name) && name != shards) fs::remove_all(entry->path(), ignored);
   }
 }
 
@@ -206,6 +212,7 @@ void write_sharded_checkpoint(comm::Communicator& world, const ShardedStateDict&
   comm::all_or_none(world, "the start of a checkpoint",
                     [&] { shards = leads ? make_shards_folder(folder) : ""; });
   shards = comm::gather_texts(world, "the name of a checkpoint", shards).front();
+  bool is_committed = false;
   try {
     std::string part;
     comm::all_or_none(world, "the writing of a checkpoint", [&] {
@@ -221,13 +228,14 @@ void write_sharded_checkpoint(comm::Communicator& world, const ShardedStateDict&
     const std::vector<std::string> parts =
         comm::gather_at_first(world, "the listing of a checkpoint", std::move(part));
     comm::all_or_none(world, "the end of a checkpoint", [&] {
-      if (leads) commit(folder, shards, manifest_text(state, shards, parts));
+      if (!leads) return;
+      commit(folder, shards, manifest_text(state, shards, parts));
+      is_committed = true;
+      remove_older_shards(folder, shards);
     });
-  } catch (const comm::RankError&) {
-    throw;  // the save may have been committed, so its shards must stay
   } catch (const std::exception&) {
     std::error_code ignored;
-    if (leads) fs::remove_all(folder / shards, ignored);
+    if (leads && !is_committed) fs::remove_all(folder / shards, ignored);
     throw;
   }
 }
