@@ -6,6 +6,7 @@ set(OPTBENCH_CUDA_ARCHITECTURES "80;90;100" CACHE STRING "Compute capabilities t
 set(OPTBENCH_MPI AUTO CACHE STRING "Build the MPI module: AUTO, ON or OFF")
 option(OPTBENCH_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(OPTBENCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(OPTBENCH_BATCH "Compile several source files at a time" ON)
 option(OPTBENCH_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/compiler.cmake)

@@ -34,3 +34,9 @@ if(OPTBENCH_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${optbench_cxx_options}>")
 include_directories(${PROJECT_SOURCE_DIR})
+
+# Most of a file's time goes into library headers and their templates, which a batch compiles once.
+# So private names must differ within a target's namespace.
+function(compile_in_batches target size)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${OPTBENCH_BATCH} UNITY_BUILD_BATCH_SIZE ${size})
+endfunction()

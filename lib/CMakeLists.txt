@@ -18,6 +18,7 @@ add_library(optbench_optim_objects OBJECT
   optim/distributed/rank_agreement.cpp optim/distributed/sharded_transfer.cpp)
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash PkgConfig::re2 ${CMAKE_DL_LIBS})
+compile_in_batches(optbench_optim_objects 14)
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")
 
 add_library(optbench_optim SHARED)
@@ -83,5 +84,6 @@ add_library(optbench_harness STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen PkgConfig::re2)
+compile_in_batches(optbench_harness 14)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

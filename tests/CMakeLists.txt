@@ -20,6 +20,7 @@ add_executable(optbench_tests
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
   workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp)
 target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
+compile_in_batches(optbench_tests 6)
 target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 if(OPTBENCH_HAS_CUDA)
   target_sources(optbench_tests PRIVATE kernels/cuda_conversions_test.cpp)
@@ -46,6 +47,7 @@ gtest_discover_tests(optbench_stand_in_tests ${discovery})
 if(NOT OPTBENCH_SANITIZE)
   add_executable(optbench_race_tests comm/threads_test.cpp ../lib/comm/communicator.cpp
                  ../lib/comm/host_values.cpp ../lib/comm/meeting_place.cpp ../lib/comm/threads.cpp)
+  compile_in_batches(optbench_race_tests 5)
   target_compile_options(optbench_race_tests PRIVATE -fsanitize=thread)
   target_link_options(optbench_race_tests PRIVATE -fsanitize=thread)
   target_link_libraries(optbench_race_tests PRIVATE GTest::gmock_main fmt::fmt Threads::Threads)

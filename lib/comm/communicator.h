@@ -28,6 +28,8 @@ inline size_t bytes_of(Reduction reduction, size_t count) {
   return count * (reduction == Reduction::sum_bf16 || reduction == Reduction::sum_fp16 ? 2 : 4);
 }
 
+inline std::byte* bytes_at(void* data) { return static_cast<std::byte*>(data); }
+
 struct Message {
   int peer = 0;  // in the group; it may be the rank itself
   void* data = nullptr;

@@ -135,7 +135,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   void* own_part(void* data, size_t part_bytes) const {
-    return static_cast<std::byte*>(data) + static_cast<size_t>(rank()) * part_bytes;
+    return bytes_at(data) + static_cast<size_t>(rank()) * part_bytes;
   }
 
   void abort_handle() {

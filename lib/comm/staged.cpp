@@ -6,8 +6,6 @@
 namespace optbench::comm {
 namespace {
 
-std::byte* bytes_at(void* data) { return static_cast<std::byte*>(data); }
-
 class StagedCommunicator final : public Communicator {
  public:
   StagedCommunicator(Group host, std::shared_ptr<backend::Backend> backend, size_t staging_bytes)

@@ -12,8 +12,6 @@
 namespace optbench::comm {
 namespace {
 
-std::byte* bytes_at(void* data) { return static_cast<std::byte*>(data); }
-
 Parcel parcel_of(std::byte* data, size_t bytes) { return {{data, data + bytes}}; }
 
 class ThreadCommunicator final : public Communicator {

@@ -17,7 +17,6 @@ namespace {
 constexpr int64_t kSampledSteps = 20;
 // An error that grew by more than this over the second half of the run has not settled.
 constexpr double kStillRising = 1.25;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Over all steps, but for the magnitudes, which are the latest.
 struct StateSums {
@@ -95,7 +94,8 @@ OPTBENCH_VECTORISED void count_causes(std::span<const float> before,
     const float wanted = std::fabs(unrounded[i] - before[i]);
     const float missed = std::fabs(unrounded[i] - after[i]);
     const float stored = std::fabs(after[i]);
-    const int overflows = std::max(stored, std::fabs(unrounded[i])) == kInfinity ? 1 : 0;
+    const int overflows =
+        std::max(stored, std::fabs(unrounded[i])) == std::numeric_limits<float>::infinity() ? 1 : 0;
     const int vanishes = (stored == 0 ? 1 : 0) & (missed > 0 ? 1 : 0);
     saturated += overflows;
     underflowed += vanishes;

@@ -12,7 +12,6 @@ namespace {
 
 constexpr double kFp32Roundoff = 0x1p-24;
 constexpr double kFlushedToZero = 0x1p-126;
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // What fast math may add to a correctly rounded result: division is good to 2 ulps, and a square
 // root, as a reciprocal root and a multiplication, to as much.

@@ -4,12 +4,15 @@
 
 #include <array>
 #include <cstddef>
+#include <limits>
 #include <span>
 
 #include "lib/core/precision.h"
 #include "lib/reference/update_rules.h"
 
 namespace optbench::verify {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A whole number of blocks of any size.
 inline constexpr size_t kTileLength = 256;

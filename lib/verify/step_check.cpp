@@ -14,8 +14,6 @@
 namespace optbench::verify {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 // How many elements need a closer look: those with no finite bound, or further off than `ratio`
 // times theirs.
 OPTBENCH_VECTORISED int64_t count_beyond(const Estimates& estimates, std::span<const float> actual,

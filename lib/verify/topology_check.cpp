@@ -7,11 +7,10 @@
 #include <limits>
 
 #include "lib/core/text.h"
+#include "lib/verify/step_bound.h"
 
 namespace optbench::verify {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // In any order of summation, a leaf that passes through k roundings is off by at most (1 + u)^k - 1
 // of itself, and sums do not underflow. The division at the root rounds to fp32 and then to the

@@ -14,8 +14,6 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-suite::Selection select(const std::string& words) { return suite::select_cases(request_of(words)); }
-
 std::string refusal_of(const std::string& words) {
   return refusal([&] { select(words); });
 }

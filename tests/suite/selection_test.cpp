@@ -16,8 +16,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using verify::Status;
 
-suite::Selection select(const std::string& words) { return suite::select_cases(request_of(words)); }
-
 std::vector<std::string> ids_of(const std::string& words) {
   std::vector<std::string> ids;
   for (const suite::Case& test : select(words).cases) ids.push_back(test.id);

@@ -11,6 +11,10 @@ namespace optbench::test {
 // From words such as "quick steps=3 moment_dtype=bf16,fp8".
 suite::Request request_of(const std::string& words);
 
+inline suite::Selection select(const std::string& words) {
+  return suite::select_cases(request_of(words));
+}
+
 class Run {
  public:
   explicit Run(const std::string& words, const suite::RunOptions& options = {});

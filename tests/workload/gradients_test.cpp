@@ -8,6 +8,7 @@
 
 #include "lib/workload/distributions.h"
 #include "lib/workload/weights.h"
+#include "tests/support/dot.h"
 #include "tests/support/format_table.h"
 
 namespace optbench::test {
@@ -27,11 +28,6 @@ std::vector<float> gradient(GradientPattern pattern, int64_t iteration, uint64_t
   std::vector<float> values(kCount);
   workload::Gradients(square(), pattern, seed, 1000).fill(iteration, 0, 0, values);
   return values;
-}
-
-double dot(const std::vector<float>& a, const std::vector<float>& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus(),
-                            [](double x, double y) { return x * y; });
 }
 
 double norm(const std::vector<float>& values) { return std::sqrt(dot(values, values)); }

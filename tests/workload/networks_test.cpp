@@ -7,6 +7,7 @@
 
 #include "lib/workload/gradient_tree.h"
 #include "lib/workload/weights.h"
+#include "tests/support/dot.h"
 #include "tests/support/run_case.h"
 
 namespace optbench::test {
@@ -42,10 +43,6 @@ Outcome run(const std::string& name, const Tensors& weights, const Fp8Recipe& re
   for (size_t tensor = 0; tensor < weights.size(); ++tensor)
     network->fill(1, tensor, 0, outcome.gradients[tensor]);
   return outcome;
-}
-
-double dot(const std::vector<float>& a, const std::vector<float>& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
 TEST(Networks, GradientsEqualFiniteDifferences) {

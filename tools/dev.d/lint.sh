@@ -12,7 +12,8 @@ files_named() {
 lint() {
   cd "$root" || exit
   install_packages "${lint_packages[@]}"
-  configure_with_tests release
+  # Only for each file's own flags; nothing is built there.
+  configure_with_tests release -B build/lint -DOPTBENCH_BATCH=OFF
   install_python_packages tools/dev.d/requirements.txt
 
   files_named '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
@@ -20,6 +21,6 @@ lint() {
   "$venv/bin/ruff" check --quiet --no-cache .
   "$venv/bin/ruff" format --quiet --no-cache --diff .
   files_named '*.py' ':!tests' | xargs "$venv/bin/mypy" --strict --cache-dir build/mypy
-  files_named '*.cpp' | xargs "$venv/bin/python" tools/dev.d/tidy.py --build build --jobs "$jobs"
+  files_named '*.cpp' | xargs "$venv/bin/python" tools/dev.d/tidy.py --build build/lint --jobs "$jobs"
   echo "tools/dev: lint passed"
 }

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-BATCH_SIZE = 8
+BATCH_SIZE = 16
 # The flags are GCC's, and compiler warnings are the build's business.
 EXTRA_FLAGS = ["-Wno-everything", "-Xclang", "-analyzer-config", "-Xclang", "mode=shallow"]
 
@@ -76,9 +76,7 @@ def batches_of(sources: list[Source]) -> list[list[Source]]:
         alike[source.flags, source.config].append(source)
     batches = []
     for group in alike.values():
-        # Neighbours share a namespace, so they go to different batches.
-        count = -(-len(group) // BATCH_SIZE)
-        batches += [group[first::count] for first in range(count)]
+        batches += [group[first : first + BATCH_SIZE] for first in range(0, len(group), BATCH_SIZE)]
     return sorted(batches, key=len, reverse=True)
 
 

@@ -82,7 +82,7 @@ class MpiCommunicator final : public Communicator {
       for (const Message& message : messages) {
         for (size_t at = 0; at < message.bytes; at += kLongestMessage) {
           start(what, [&](MPI_Request* request) {
-            return post(static_cast<std::byte*>(message.data) + at,
+            return post(bytes_at(message.data) + at,
                         as_count(std::min(kLongestMessage, message.bytes - at)), MPI_BYTE,
                         message.peer, 0, handle_, request);
           });
@@ -112,8 +112,7 @@ class MpiCommunicator final : public Communicator {
                                        operation.first, operation.second, handle_, request);
     });
     finish(what);
-    std::copy(own.begin(), own.end(),
-              static_cast<std::byte*>(data) + own.size() * static_cast<size_t>(rank()));
+    std::copy(own.begin(), own.end(), bytes_at(data) + own.size() * static_cast<size_t>(rank()));
   }
 
   void all_reduce(std::string_view what, void* data, size_t count, Reduction reduction) override {
