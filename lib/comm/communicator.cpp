@@ -32,6 +32,10 @@ std::string Communicator::describe(std::string_view what) const {
   return fmt::format("{} over {}", what, membership_.name);
 }
 
+std::string blame(int rank, const std::string& cause) {
+  return cause.starts_with("rank ") ? cause : fmt::format("rank {} failed: {}", rank, cause);
+}
+
 std::string rank_list(const std::vector<int>& ranks) {
   constexpr size_t kMostNamed = 8;
   const std::span<const int> named = std::span(ranks).first(std::min(ranks.size(), kMostNamed));

@@ -90,6 +90,9 @@ class Communicator {
   Membership membership_;
 };
 
+// As "rank 3 failed: CAUSE", unless the cause came from another rank and already says so.
+std::string blame(int rank, const std::string& cause);
+
 // As "rank 3" and "ranks 1, 4, 5"; a long list is cut short.
 std::string rank_list(const std::vector<int>& ranks);
 

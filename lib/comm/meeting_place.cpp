@@ -61,7 +61,7 @@ void MeetingPlace::wait_until(int rank, const std::string& what,
 
 std::string MeetingPlace::abort(int rank, const std::string& cause) {
   const std::lock_guard lock(mutex_);
-  return fail(fmt::format("rank {} failed: {}", rank, cause));
+  return fail(blame(rank, cause));
 }
 
 void MeetingPlace::leave(int rank) {

@@ -89,7 +89,6 @@ class Selector {
           fmt::format("two suites are named {}; give one another 'name'", quote(suite.name)));
     }
     if (!suite.file.empty()) selection_.inputs.push_back(suite.file);
-
     for (const AxisLists& product : suite.products) {
       for (AxisValues& point :
            product_of(overlay(overlay(suite.shared, product), flags_), kMaxCases - asked_.size())) {

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 
-from harness import ROOT, CommandTest
+from harness import ROOT, SMALL, CommandTest
 from mpi_jobs import JobTest, digests, mpirun
 
 NINE = {
@@ -53,7 +53,7 @@ class Threads(CommandTest):
         self.assertEqual(many["digest"], self.report(*arguments[:4])["cases"][0]["digest"])
 
     def test_a_repro_line_gives_its_case_again(self):
-        case = self.report("--dp", "2,4", "--model", "500", "--steps", "2")["cases"][0]
+        case = self.report("--dp", "2,4", *SMALL)["cases"][0]
         again = json.loads(self.shell(f"{case['repro']} --json -").stdout)["cases"][0]
         for key in ("id", "digest", "config"):
             self.assertEqual(again[key], case[key])

@@ -60,6 +60,15 @@ class LostRanks(JobTest):
     def test_the_death_of_rank_0_loses_no_finished_case(self):
         self.assertIn("rank 0", self.output_after(signal.SIGKILL, 0))
 
+    def test_a_rank_that_throws_is_named_with_its_cause(self):
+        # The first rank of a host checks the memory, so only an allocation can find this limit.
+        sweep = ("--model", "300,40000000", "--dp", "2", "--steps", "2", "--checkpoint", "none")
+        limited = [":", "-n", "1", "prlimit", "--data=400000000", PROGRAM, "run", *sweep]
+        self.finish([*mpirun(1, *sweep), *limited], 3)
+        first, second = self.latest()["cases"]
+        self.assertEqual(first["status"], "pass")
+        self.assertRegex(second["reason"], "^rank 1.*allocate")
+
     def test_bad_input_on_one_rank_is_said_once(self):
         second = [":", "-n", "1", PROGRAM, "run", "--model", "absent.json"]
         done = self.finish([*mpirun(1, "--dp", "2"), *second], 2)

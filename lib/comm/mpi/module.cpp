@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <mpi.h>
 
+#include <algorithm>
 #include <climits>
 #include <cstring>
 #include <numeric>
@@ -187,6 +188,7 @@ class Job final : public MpiJob {
     std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
     int length = 0;
     MPI_Get_library_version(text.data(), &length);
+    std::replace(text.begin(), text.end(), '\t', ' ');
     return {text.data(), std::strcspn(text.data(), ",\n")};
   }
 

@@ -34,7 +34,7 @@ Deadline MpiWatch::while_blocked_in(const std::string& what) const {
 }
 
 std::string MpiWatch::abort(const std::string& cause) {
-  return failure_ ? *failure_ : hold_inquest(true, fmt::format("rank {} failed: {}", rank_, cause));
+  return failure_ ? *failure_ : hold_inquest(true, blame(rank_, cause));
 }
 
 void MpiWatch::check(int code, const std::string& what) {

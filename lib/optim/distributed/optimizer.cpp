@@ -222,7 +222,6 @@ StepResult DistributedOptimizer::step(const Closure& closure) {
     parts.casts.cast([&](size_t index) { return !left_out[index]; });
     publish_parameters();
   }
-
   parts.finaliser.tokens_.reset();
   return result;
 }
