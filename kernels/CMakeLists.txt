@@ -2,8 +2,13 @@ add_library(optbench_cpu_kernels OBJECT cpu/kernel_set.cpp cpu/window.cpp)
 target_link_libraries(optbench_cpu_kernels PUBLIC hwy::hwy)
 # The x86 targets that are left out would cost build time and run the same instructions. SVE vectors
 # cannot be members of a struct; Arm hosts use NEON.
+set(left_out "HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128")
+if(OPTBENCH_SANITIZE)
+  # Each instrumented target takes over a minute, and all have one source. AVX2 and scalar remain.
+  string(APPEND left_out "|HWY_SSE4|HWY_AVX3")
+endif()
 target_compile_definitions(optbench_cpu_kernels PRIVATE HWY_COMPILE_ALL_ATTAINABLE
-                           "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+                           "HWY_DISABLED_TARGETS=(${left_out})")
 
 if(OPTBENCH_HAS_CUDA)
   add_library(optbench_cuda_kernels OBJECT cuda/cast.cu cuda/norm.cu cuda/shards.cu cuda/update.cu)
