@@ -52,7 +52,7 @@ endif()
 include(${PROJECT_SOURCE_DIR}/cmake/embed_suites.cmake)
 embed_suites(${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
              quick bitwise precision drift shapes edge-values groups schedules scaling chained
-             checkpoint fp8 convergence topology reshard large)
+             checkpoint fp8 convergence topology reshard formats faults faults-large large)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
 add_library(optbench_harness STATIC
@@ -65,25 +65,37 @@ add_library(optbench_harness STATIC
   subject/digest.cpp subject/holdings.cpp subject/library_subject.cpp subject/live_run.cpp
   subject/mirrored_backend.cpp subject/one_rank_run.cpp subject/rank_run.cpp
   subject/rank_subject.cpp subject/step.cpp subject/step_gradients.cpp subject/topology.cpp
-  subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
-  subject/training_baselines.cpp
+  subject/training_baselines.cpp subject/variants.cpp
+  subject/declared_formats.cpp subject/extent.cpp subject/replay.cpp subject/trace.cpp
+  subject/trace_file.cpp subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
+  subject/child_process.cpp subject/foreign_subject.cpp subject/host_subject.cpp
+  subject/python_subject.cpp subject/scalar_subject.cpp
+  subject/faults/arithmetic_faults.cpp subject/faults/control_faults.cpp subject/faults/fault.cpp
+  subject/faults/library_faults.cpp
   verify/convergence_check.cpp verify/drift_check.cpp verify/findings.cpp
   verify/first_step_checks.cpp verify/fp32_check.cpp verify/fp32_run.cpp verify/mismatches.cpp
   verify/movement_check.cpp verify/param_cast.cpp verify/reference_check.cpp
   verify/replicas_check.cpp verify/reshard_check.cpp verify/resume_check.cpp verify/step_bound.cpp
   verify/step_check.cpp verify/topology_check.cpp verify/verifier.cpp
+  verify/diagnosis.cpp verify/evidence.cpp verify/fitting.cpp verify/formula_match.cpp
+  verify/guess.cpp verify/hazards.cpp verify/known_causes.cpp verify/rounding_check.cpp
+  verify/storage_bound.cpp verify/continuity_check.cpp verify/logical_norm.cpp verify/norm_check.cpp
+  verify/saved_comparison.cpp verify/trace_diff.cpp verify/trace_replicas_check.cpp
+  verify/trace_verifier.cpp
   suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/case.cpp suite/case_config.cpp
   suite/case_plan.cpp suite/case_result.cpp suite/case_workload.cpp suite/domains.cpp
   suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp suite/list_domains.cpp
   suite/memory_budget.cpp suite/one_rank_case.cpp suite/rank_case.cpp suite/rank_setup.cpp
   suite/recipe_axes.cpp suite/runner.cpp suite/selection.cpp suite/suite.cpp suite/topology_axes.cpp
-  suite/topology_plan.cpp
+  suite/topology_plan.cpp suite/foreign_case.cpp suite/planting.cpp suite/replay_case.cpp
+  suite/subject_axes.cpp suite/trace_case.cpp
   report/case_table.cpp report/catalogue.cpp report/destination.cpp report/environment.cpp
   report/failure_text.cpp report/group_listing.cpp report/json_report.cpp report/plan_report.cpp
   report/running_report.cpp report/terminal.cpp report/text_layout.cpp
+  report/fault_table.cpp report/format_ranking.cpp report/trace_text.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen PkgConfig::re2)
-compile_in_batches(optbench_harness 14)
+compile_in_batches(optbench_harness 20)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

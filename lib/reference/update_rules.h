@@ -19,6 +19,7 @@ struct Update {
   Hyperparameters values;
   int64_t t = 1;
   float gradient_scale = 1;
+  bool eps_is_corrected = false;  // so it shares the error of the second moment's correction
 };
 
 // Conditions are Reals, 0 or 1: a bool would keep GCC from vectorising a loop over a rule.

@@ -25,6 +25,7 @@ constexpr std::array<CaseTable::CheckColumn, verify::kChecks.size()> kCheckColum
     {{"reference", "ref", 5},
      {"fp32", "fp32", 5},
      {"step", "step", 6},
+     {"rounding", "noise", 5},
      {"drift", "drift", 8},
      {"grad_norm", "norm", 4},
      {"loss", "loss", 4},
@@ -39,6 +40,8 @@ std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
   return axis.name == "steps" ? std::to_string(test.steps) : test.values.at(axis.name);
 }
 
+}  // namespace
+
 std::string check_text(const suite::CaseResult& result, std::string_view name) {
   const std::vector<verify::CheckResult>& checks = result.findings.checks;
   const auto check = std::find_if(checks.begin(), checks.end(),
@@ -50,7 +53,8 @@ std::string check_text(const suite::CaseResult& result, std::string_view name) {
       result.findings.differs_from_one_rank)
     return "ok";
   if (check->kind == "bitwise") return within ? "equal" : "diff!";
-  if (name == "grad_norm" || name == "loss" || name == "resume") return within ? "ok" : "off!";
+  if (name == "grad_norm" || name == "loss" || name == "resume" || name == "rounding")
+    return within ? "ok" : "off!";
   const std::string mark = within ? "" : "!";
   if (check->value == 0) return "0";
   if (name == "convergence") return fmt::format("{:.1f}%", 100 * check->value) + mark;
@@ -66,8 +70,6 @@ std::string status_text(Status status, bool colour) {
   const std::string text = cell(kWords.at(index), kStatusWidth);
   return colour ? fmt::format("\x1b[{}m{}\x1b[0m", kColours.at(index), text) : text;
 }
-
-}  // namespace
 
 CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
   fixed_width_ = kNumberWidth + 1 + kStatusWidth + kTimeWidth;

@@ -8,6 +8,10 @@
 
 namespace optbench::report {
 
+// A check's value in a few characters, and a status in a cell.
+std::string check_text(const suite::CaseResult& result, std::string_view name);
+std::string status_text(verify::Status status, bool colour);
+
 // One suite's results, a row for each case. Only the axes that vary get a column.
 class CaseTable {
  public:

@@ -2,10 +2,13 @@
 
 #include <cmath>
 
+#include "lib/core/group_json.h"
 #include "lib/core/json.h"
 #include "lib/core/text.h"
 #include "lib/report/config_json.h"
 #include "lib/report/failure_text.h"
+#include "lib/report/format_ranking.h"
+#include "lib/subject/faults/fault.h"
 
 namespace optbench::report {
 namespace {
@@ -62,6 +65,7 @@ Document check_json(const verify::CheckResult& check) {
                   {"limit", number(check.limit)},
                   {"compared", check.compared}};
   if (!check.reason.empty()) result["reason"] = check.reason;
+  if (!check.cause.empty()) result["cause"] = check.cause;
   if (!check.expectation.empty()) result["expected_to_fail"] = check.expectation;
   if (check.failure) result["failure"] = failure_json(*check.failure);
   return result;
@@ -80,12 +84,21 @@ void add_drift(const verify::DriftMetrics& drift, Document& into) {
 
 Document metrics_json(const suite::CaseResult& result) {
   const verify::Findings& findings = result.findings;
-  Document metrics{{"elements", result.test->model->elements()},
-                   {"tensors", result.test->model->tensors.size()},
-                   {"wall_seconds", result.seconds}};
-  if (result.status == Status::error || result.allocated_bytes.empty()) return metrics;
-  metrics["allocated_bytes"] = result.allocated_bytes;
-  metrics["state_bytes_per_param"] = result.state_bytes_per_element;
+  const workload::Model* model = result.test->model.get();
+  const verify::Coverage size =
+      model == nullptr ? findings.coverage.value_or(verify::Coverage{})
+                       : verify::Coverage{std::ssize(model->tensors), model->elements()};
+  Document metrics{
+      {"elements", size.elements}, {"tensors", size.tensors}, {"wall_seconds", result.seconds}};
+  if (result.status == Status::error || findings.checks.empty()) return metrics;
+  if (!result.allocated_bytes.empty()) metrics["allocated_bytes"] = result.allocated_bytes;
+  if (model == nullptr) {
+    metrics["coverage"] =
+        size.elements == 0 ? 1
+                           : static_cast<double>(size.saved) / static_cast<double>(size.elements);
+  } else {
+    metrics["state_bytes_per_param"] = result.state_bytes_per_element;
+  }
   metrics["skipped_steps"] = findings.skipped_steps;
   metrics["clipped_steps"] = findings.clipped_steps;
   metrics["non_finite_weights"] = findings.non_finite_weights;
@@ -114,11 +127,55 @@ Document metrics_json(const suite::CaseResult& result) {
   return metrics;
 }
 
+Document trace_json(const subject::Trace& trace) {
+  return {{"trace", trace.place().string()},
+          {"optimizer", name_of(trace.algorithm)},
+          {"steps", trace.files().size()},
+          {"first_step", trace.files().begin()->first},
+          {"last_step", trace.files().rbegin()->first},
+          {"world", trace.world_size},
+          {"variants", trace.declared.declared()}};
+}
+
+Document fault_json(const subject::Fault& fault, const suite::FaultOutcome& outcome) {
+  return {{"name", fault.name},
+          {"mechanism", fault.mechanism},
+          {"recreated_from", fault.report},
+          {"check", fault.check},
+          {"caught", outcome.is_caught},
+          {"control", name_of(outcome.control)},
+          {"usual_test_sees", outcome.usual_test_sees}};
+}
+
+Document ranked_json(const FormatRanking::Entries& entries) {
+  Document list = Document::array();
+  for (const FormatRanking::Entry& entry : entries) {
+    list.push_back({{"format", entry.label},
+                    {"state_bytes_per_param", entry.result->state_bytes_per_element},
+                    {"update_error", number(entry.update_error)},
+                    {"safe", entry.is_safe()}});
+  }
+  return list;
+}
+
+Document ranking_json(const FormatRanking& ranking) {
+  Document result{{"trace", ranking.trace},
+                  {"formats", ranked_json(ranking.overall)},
+                  {"tensors", Document::array()}};
+  for (size_t index = 0; index < ranking.overall.size(); ++index)
+    result["formats"][index]["id"] = ranking.overall[index].result->test->id;
+  for (const auto& [name, entries] : ranking.tensors)
+    result["tensors"].push_back({{"name", name}, {"formats", ranked_json(entries)}});
+  return result;
+}
+
 Document case_json(const suite::CaseResult& result) {
-  Document entry{{"id", result.test->id},
-                 {"suite", result.test->suite},
-                 {"config", config_json(result.resolved, result.test->config)},
-                 {"status", name_of(result.status)}};
+  Document entry{
+      {"id", result.test->id},
+      {"suite", result.test->suite},
+      {"config", result.recorded != nullptr ? trace_json(*result.recorded)
+                                            : config_json(result.resolved, result.test->config)},
+      {"status", name_of(result.status)}};
   if (!result.reason.empty()) entry["reason"] = result.reason;
   entry["tested"] = nullptr;
   if (result.tested) {
@@ -131,7 +188,10 @@ Document case_json(const suite::CaseResult& result) {
   entry["digest"] = text_or_null(result.digest.value_or(""));
   entry["repro"] = result.repro;
   if (!result.trace.empty()) entry["trace"] = result.trace.string();
-  if (!result.test->model->left_out.empty()) entry["left_out"] = result.test->model->left_out;
+  if (!result.findings.formula.empty()) entry["formula"] = result.findings.formula;
+  if (result.fault) entry["fault"] = fault_json(*result.test->config.fault, *result.fault);
+  if (result.test->model && !result.test->model->left_out.empty())
+    entry["left_out"] = result.test->model->left_out;
   entry["checks"] = Document::array();
   for (const verify::CheckResult& check : result.findings.checks)
     entry["checks"].push_back(check_json(check));
@@ -158,6 +218,23 @@ std::string json_report(const Environment& environment, const suite::Selection& 
   report["dropped"] = dropped_json(selection);
   report["cases"] = Document::array();
   for (const suite::CaseResult& result : results) report["cases"].push_back(case_json(result));
+  for (const FormatRanking& ranking : format_rankings(results))
+    report["rankings"].push_back(ranking_json(ranking));
+  return to_json_text(report, 1) + "\n";
+}
+
+std::string diff_json(const subject::Trace& first, const subject::Trace& second,
+                      const verify::TraceDifference& difference) {
+  const Document report{{"format", "optbench-diff"},
+                        {"version", 1},
+                        {"traces", {trace_json(first), trace_json(second)}},
+                        {"changed", name_of(difference.kind)},
+                        {"first", difference.first ? failure_json(*difference.first) : Document()},
+                        {"explanation", text_or_null(difference.explanation)},
+                        {"steps", difference.steps},
+                        {"compared", difference.compared},
+                        {"complete", difference.is_complete},
+                        {"warnings", difference.warnings}};
   return to_json_text(report, 1) + "\n";
 }
 

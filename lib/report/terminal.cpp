@@ -8,6 +8,8 @@
 
 #include "lib/core/text.h"
 #include "lib/report/failure_text.h"
+#include "lib/report/fault_table.h"
+#include "lib/report/format_ranking.h"
 #include "lib/report/text_layout.h"
 
 namespace optbench::report {
@@ -42,10 +44,11 @@ class RowsByText {
 std::string failure_text(size_t row, const CaseResult& result) {
   std::string text = fmt::format("\n{} #{} {}\n", result.status == Status::fail ? "FAIL" : "ERROR",
                                  row, printable(result.test->id));
-  if (result.status == Status::error) text += paragraph("  ", result.reason);
+  if (result.status == Status::error || result.fault) text += paragraph("  ", result.reason);
   for (const verify::CheckResult& check : result.findings.checks) {
     if (check.status != Status::fail) continue;
     text += paragraph(fmt::format("  {}: ", check.name), check.reason);
+    if (!check.cause.empty()) text += paragraph("    cause: ", check.cause);
     if (!check.failure) continue;
     const verify::Failure& failure = *check.failure;
     text +=
@@ -73,9 +76,12 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
   for (const CaseResult& result : results) {
     if (!result.tested) continue;
     const subject::SubjectDescription& tested = *result.tested;
-    if (tested.communicator != "none") communicators.insert(tested.communicator);
-    const std::string subject =
-        fmt::format("{} on {} ({}, {})", tested.subject, tested.backend, tested.device, tested.isa);
+    if (tested.communicator != "none" && result.recorded == nullptr)
+      communicators.insert(tested.communicator);
+    const std::string subject = result.recorded != nullptr
+                                    ? "a trace of " + tested.subject
+                                    : fmt::format("{} on {} ({}, {})", tested.subject,
+                                                  tested.backend, tested.device, tested.isa);
     if (std::find(subjects.begin(), subjects.end(), subject) == subjects.end())
       subjects.push_back(subject);
   }
@@ -86,7 +92,9 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
                                 ? "no communicator"
                                 : fmt::format("ranks over {}", fmt::join(communicators, " and "));
   if (!subjects.empty())
-    text += paragraph("Tested: ", fmt::format("{}; {}", fmt::join(subjects, "; "), ranks));
+    text +=
+        paragraph("Tested: ", fmt::format("{}{}", fmt::join(subjects, "; "),
+                                          results.front().recorded == nullptr ? "; " + ranks : ""));
   return text;
 }
 
@@ -139,12 +147,15 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   RowsByText expected;
   RowsByText exceptions;
   RowsByText unfinished;
+  RowsByText formulas;
   std::string failures;
   for (size_t row = 1; row <= results.size(); ++row) {
     const CaseResult& result = results[row - 1];
     for (const std::string& warning : result.findings.warnings) warnings.add(warning, row);
     if (result.status == Status::skip) skips.add(result.reason, row);
-    if (result.status == Status::xfail) expected.add(result.reason, row);
+    if (result.status == Status::pass && !result.findings.formula.empty())
+      formulas.add(result.findings.formula, row);
+    if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
     for (const std::string& exception : result.findings.exceptions) exceptions.add(exception, row);
     if (!result.started) unfinished.add(result.reason, row);
     if (result.status == Status::fail || (result.status == Status::error && result.started))
@@ -154,10 +165,13 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
                                       ? ""
                                       : "equal: bit for bit. step: worst error / bound. drift: "
                                         "update error. !: over the limit.\n";
-  return std::string(legend) + dropped_text(selection) + expected.section("Expected failures") +
+  std::string rankings;
+  for (const FormatRanking& ranking : format_rankings(results)) rankings += ranking_text(ranking);
+  return std::string(legend) + dropped_text(selection) + formulas.section("Formula") +
+         expected.section("Expected failures") +
          exceptions.section("Declared exceptions to equal bits") + skips.section("Skipped") +
          unfinished.section("Not run") + warnings.section("Warnings") + failures +
-         verdict_text(results, exit_status);
+         fault_table(results) + rankings + verdict_text(results, exit_status);
 }
 
 }  // namespace optbench::report

@@ -14,7 +14,7 @@
 namespace optbench::subject {
 namespace {
 
-struct Extent {
+struct Footprint {
   DType dtype;
   int64_t length;
 
@@ -23,13 +23,13 @@ struct Extent {
   }
 };
 
-Extent param_extent(const Storage& storage, const Shape& shape) {
+Footprint param_footprint(const Storage& storage, const Shape& shape) {
   return {storage.format(Slot::param).dtype, element_count(shape)};
 }
-Extent grad_extent(const Storage& storage, const Shape& shape) {
+Footprint grad_footprint(const Storage& storage, const Shape& shape) {
   return {storage.grad, element_count(shape)};
 }
-Extent scale_extent(const Storage& storage, const Shape& shape) {
+Footprint scale_footprint(const Storage& storage, const Shape& shape) {
   return {DType::fp32, storage.has_fp8_param() ? element_count(storage.fp8.scale_shape(shape)) : 0};
 }
 
@@ -37,14 +37,15 @@ Extent scale_extent(const Storage& storage, const Shape& shape) {
 class FlatBuffer {
  public:
   FlatBuffer(backend::Backend& backend, const RunLayout& layout, int view_offset,
-             Extent (*extent_of)(const Storage&, const Shape&))
+             Footprint (*footprint_of)(const Storage&, const Shape&))
       : backend_(backend) {
     size_t bytes = 0;
     for (const TensorRecord& tensor : layout.tensors) {
-      const Extent extent = extent_of(tensor.storage, tensor.shape);
+      const Footprint footprint = footprint_of(tensor.storage, tensor.shape);
       views_.push_back(
-          {extent.dtype, bytes + byte_size(extent.dtype, extent.length == 0 ? 0 : view_offset)});
-      bytes += extent.bytes(view_offset);
+          {footprint.dtype,
+           bytes + byte_size(footprint.dtype, footprint.length == 0 ? 0 : view_offset)});
+      bytes += footprint.bytes(view_offset);
     }
     memory_ = backend.allocate(bytes);
   }
@@ -83,9 +84,9 @@ class LibrarySubject final : public Subject {
       : backend_(std::move(backend)),
         layout_(layout),
         setup_(std::move(setup)),
-        params_(*backend_, layout, setup_.view_offset, &param_extent),
-        grads_(*backend_, layout, setup_.view_offset, &grad_extent),
-        scales_(*backend_, layout, 0, &scale_extent),
+        params_(*backend_, layout, setup_.view_offset, &param_footprint),
+        grads_(*backend_, layout, setup_.view_offset, &grad_footprint),
+        scales_(*backend_, layout, 0, &scale_footprint),
         fp8_weights_(layout.tensors.size()),
         has_gradient_(layout.tensors.size()),
         positions_(layout.tensors.size()) {}
@@ -222,9 +223,9 @@ std::unique_ptr<Subject> make_library_subject(std::shared_ptr<backend::Backend> 
 
 void add_library_bytes(const Storage& storage, const Shape& shape, int view_offset,
                        optim::RankCost& cost) {
-  cost.parameters += param_extent(storage, shape).bytes(view_offset);
-  cost.fp8_scales += scale_extent(storage, shape).bytes(0);
-  cost.gradients += grad_extent(storage, shape).bytes(view_offset);
+  cost.parameters += param_footprint(storage, shape).bytes(view_offset);
+  cost.fp8_scales += scale_footprint(storage, shape).bytes(0);
+  cost.gradients += grad_footprint(storage, shape).bytes(view_offset);
   cost.state += optim::state_bytes(storage, element_count(shape));
 }
 

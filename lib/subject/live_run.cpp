@@ -48,6 +48,7 @@ void LiveRun::plan_step() {
   header_.steps.resize(layout_.tensors.size());
   for (size_t tensor = 0; tensor < layout_.tensors.size(); ++tensor) {
     const bool lacks_gradient =
+        !workload_.gradients.has_gradient(header_.iteration, tensor) ||
         layout_.tensors[tensor].frozen ||
         (!recipe_.keeps_gradients && recipe_.withholds(header_.iteration, tensor));
     header_.steps[tensor] = lacks_gradient ? 0 : controller_.updates_of(tensor) + 1;
@@ -56,6 +57,9 @@ void LiveRun::plan_step() {
   for (const ParamGroup& group : recipe_.groups)
     header_.groups.push_back(
         reference::values_in_force(group, recipe_.schedule, controller_.applied()));
+  header_.variants = recipe_.variants;
+  // Until its first update, the parameter is not what the master was reloaded to.
+  header_.edited = recipe_.reload == Reload::state_dict && header_.step == 1;
   header_.max_norm = recipe_.max_norm;
   header_.loss_scale = controller_.loss_scale();
   header_.dynamic_scale = recipe_.loss_scaling.dynamic;
@@ -72,10 +76,22 @@ const StepHeader* LiveRun::next() {
   header_.skipped = !std::isfinite(header_.norms->stored);
   header_.grad_scale =
       reference::gradient_scale(header_.norms->stored, header_.max_norm, header_.loss_scale);
+  if (layout_.is_foreign && !header_.skipped) follow_reported_norm();
   if (workload_.baselines != nullptr)
     header_.losses = workload_.baselines->advance(header_, recipe_);
   controller_.record(header_.skipped, header_.steps);
   return &header_;
+}
+
+// Another optimizer's norm has roundings of its own, which grad_norm bounds at every step.
+void LiveRun::follow_reported_norm() {
+  const std::optional<float> reported = header_.report.grad_norm;
+  if (overflows_in_fp32(std::pow(header_.norms->stored * header_.loss_scale, 2), reported)) {
+    header_.skipped = header_.report.skipped;
+    if (header_.max_norm > 0) header_.grad_scale = 0;
+  } else if (reported && std::isfinite(*reported)) {
+    header_.grad_scale = reference::gradient_scale(*reported, header_.max_norm, header_.loss_scale);
+  }
 }
 
 StepSlice LiveRun::slice_at(size_t index, size_t thread) const {

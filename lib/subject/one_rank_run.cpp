@@ -42,6 +42,8 @@ void OneRankRun::feed(const StepHeader& header, Subject& subject) {
 void OneRankRun::take_step(StepHeader& header) {
   if (recipe_.resumes && header.iteration > 1 && header.iteration - 1 == layout_.iterations / 2)
     resumed_ = subject_.resumed_copy();
+  const StepSettings settings{header.groups, header.max_norm, header.loss_scale};
+  subject_.set_settings(settings);
   header.report = subject_.step([&] {
     const std::optional<double> loss =
         workload_.gradients.prepare(header.iteration, [&](size_t tensor, std::span<float> values) {
@@ -52,6 +54,7 @@ void OneRankRun::take_step(StepHeader& header) {
     return loss;
   });
   if (!resumed_) return;
+  resumed_->set_settings(settings);
   header.resumed_report = resumed_->step([&] {
     feed(header, *resumed_);
     return header.report.loss;

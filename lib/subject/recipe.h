@@ -6,6 +6,7 @@
 #include "lib/core/hyperparameters.h"
 #include "lib/core/loss_scaling.h"
 #include "lib/core/schedule.h"
+#include "lib/subject/variants.h"
 
 namespace optbench::subject {
 
@@ -18,6 +19,7 @@ struct Recipe {
   double max_norm = 0;
   LossScaling loss_scaling;
   Schedule schedule;
+  Variants variants;
   // For each tensor: whether the workload withholds its gradient on one step in three.
   std::vector<bool> intermittent;
   // A withheld gradient is zeros, as after zero_grad(false), instead of none.

@@ -5,7 +5,8 @@
 
 namespace optbench::subject {
 
-RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count)
+RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count,
+                     int64_t slice_length)
     : tensors(std::move(records)),
       iterations(iteration_count),
       threads(static_cast<size_t>(thread_count)) {
@@ -15,7 +16,8 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
     elements += tensor.length;
   }
   // Short slices spread a small model over the cores; long ones mean fewer copies from a device.
-  const int64_t slice_length = elements < (1 << 22) ? 2048 : (elements < (1 << 28) ? 16384 : 65536);
+  if (slice_length == 0)
+    slice_length = elements < (1 << 22) ? 2048 : (elements < (1 << 28) ? 16384 : 65536);
   for (size_t index = 0; index < tensors.size(); ++index) {
     const int64_t length = tensors[index].length;
     for (int64_t begin = 0; begin < length; begin += slice_length) {
@@ -25,10 +27,10 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
 }
 
 void replay(StepSource& source, const std::vector<StepObserver*>& observers) {
-  std::vector<StepObserver*> surveyors;
-  std::copy_if(observers.begin(), observers.end(), std::back_inserter(surveyors),
-               [](const StepObserver* observer) { return observer->wants_survey(); });
   while (const StepHeader* header = source.next()) {
+    std::vector<StepObserver*> surveyors;
+    std::copy_if(observers.begin(), observers.end(), std::back_inserter(surveyors),
+                 [](const StepObserver* observer) { return observer->wants_survey(); });
     for (StepObserver* observer : observers) observer->begin_step(*header);
     if (!surveyors.empty()) {
       source.sweep(

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -16,6 +17,9 @@
 #include "lib/core/shape.h"
 #include "lib/core/tensor_shard.h"
 #include "lib/reference/stored_state.h"
+#include "lib/subject/arithmetic.h"
+#include "lib/subject/extent.h"
+#include "lib/subject/variants.h"
 
 namespace optbench::subject {
 
@@ -32,7 +36,15 @@ struct TensorRecord {
   // Where ranks share the work: the part of the tensor that this one's slices cover.
   std::optional<Piece> piece = std::nullopt;
 
+  Arithmetic arithmetic = {};
+  // In a trace: the part of the logical tensor that was saved, and which `shape` is the shape of.
+  std::shared_ptr<const Extent> extent = nullptr;
+  Shape strides = {};  // of the parameter in the subject's memory, if they are known
+
   ElementMap elements() const { return piece ? piece->elements : ElementMap{}; }
+  int64_t logical(int64_t index) const {
+    return extent ? extent->logical(index) : elements().logical(index);
+  }
 };
 
 // Starts at a multiple of every block size.
@@ -42,10 +54,11 @@ struct SliceRange {
   size_t length = 0;
 };
 
-// What all steps of a run share. The slices depend on the tensors alone, so a sum that is taken
-// slice by slice does not depend on the number of threads.
+// What all steps of a live run share; in a trace, each has its own. The slices depend on the
+// tensors alone, so a sum that is taken slice by slice does not depend on the number of threads.
 struct RunLayout {
-  RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count);
+  RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count,
+            int64_t slice_length = 0);
 
   // Of the tensors that are not frozen.
   template <class Predicate>
@@ -67,7 +80,8 @@ struct RunLayout {
   int64_t iterations = 0;
   size_t threads = 1;
   uint64_t seed = 0;
-  DType math = DType::fp32;         // what each of the subject's operations rounds to
+  bool is_recorded = false;
+  bool is_foreign = false;          // a live subject that does not promise the reference's bits
   bool loss_scale_is_exact = true;  // a power of two, so scaling a gradient does not round it
   int microbatches = 1;
 
@@ -86,6 +100,12 @@ struct StepReport {
   std::optional<double> loss = std::nullopt;
   std::optional<double> loss_scale = std::nullopt;  // that it asked the gradients to carry
 };
+
+// Whether a norm that was summed in fp32 may honestly be `reported`, since its squares overflow.
+inline bool overflows_in_fp32(double sum_of_squares, std::optional<float> reported) {
+  return reported && std::isinf(*reported) && std::isfinite(sum_of_squares) &&
+         sum_of_squares > traits(DType::fp32).max / 2;
+}
 
 // Exact norms, known only where the harness made the gradients.
 struct TrueNorms {
@@ -107,7 +127,9 @@ struct StepHeader {
   // The t of each tensor, which counts its own updates; 0 if it has no gradient.
   std::vector<int64_t> steps;
   bool skipped = false;
+  bool edited = false;  // the state was changed on purpose since the last step
   std::vector<Hyperparameters> groups;
+  Variants variants;
   float grad_scale = 1;
   double max_norm = 0;
   double loss_scale = 1;
@@ -122,7 +144,7 @@ struct StepHeader {
   bool updates(size_t tensor) const { return !skipped && steps[tensor] > 0; }
 
   reference::Update update(const TensorRecord& record, size_t tensor) const {
-    return {groups[record.group], steps[tensor], grad_scale};
+    return variants.applied_to({groups[record.group], steps[tensor], grad_scale});
   }
 };
 

@@ -29,6 +29,13 @@ class StateReader {
                           std::span<float> values) const = 0;
 };
 
+// What a trainer knows when it takes a step.
+struct StepSettings {
+  std::vector<Hyperparameters> groups;  // after any schedule and multipliers
+  double max_norm = 0;                  // 0: no clipping
+  double loss_scale = 1;                // that the gradients carry
+};
+
 // Writes a step's gradients, and gives the loss if the workload has one.
 using Closure = std::function<std::optional<double>()>;
 
@@ -44,6 +51,8 @@ class Subject : public StateReader {
   // Called once, after all weights are written.
   virtual void start() = 0;
   virtual void write_gradient(size_t tensor, int64_t begin, std::span<const float> values) = 0;
+  // Called before each step, for a subject that has no schedule or scaler of its own.
+  virtual void set_settings(const StepSettings& /*settings*/) {}
   // Drops the last gradients, calls `closure`, and steps. A tensor that got none has none.
   virtual StepReport step(const Closure& closure) = 0;
   // Resets the masters: to the weights last written, or if `weights` is set, to those.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "lib/comm/mesh.h"
 #include "lib/core/errors.h"
 #include "lib/core/group_json.h"
 #include "lib/core/text.h"
@@ -9,7 +10,10 @@
 namespace optbench::subject {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr std::string_view kPrefix = "step-";
+constexpr std::string_view kRankPrefix = "rank-";
 constexpr std::string_view kSuffix = ".safetensors";
 
 Json groups_json(const RunLayout& layout, const StepHeader& header) {
@@ -23,10 +27,11 @@ Json groups_json(const RunLayout& layout, const StepHeader& header) {
   return groups;
 }
 
-void add_storage(const Storage& storage, Json& slots) {
+Json storage_json(const TensorRecord& tensor) {
+  Json slots = Json::object();
   for (const Slot slot : kSlots) {
-    if (!storage.has(slot)) continue;
-    const SlotFormat& format = storage.format(slot);
+    if (!tensor.storage.has(slot)) continue;
+    const SlotFormat& format = tensor.storage.format(slot);
     const bool stochastic = format.rounding == Rounding::stochastic;
     if (!format.scaled && !format.split && !stochastic) continue;
     Json& entry = slots[std::string(name_of(slot))];
@@ -34,153 +39,75 @@ void add_storage(const Storage& storage, Json& slots) {
              {"rounding", stochastic ? "stochastic" : "nearest"}};
     if (format.scaled)
       entry["block"] = format.block == kPerTensor ? Json("tensor") : Json(format.block);
+    if (const Codebook* book = tensor.arithmetic.codebooks[slot].get())
+      entry.update({{"dtype", "codebook"},
+                    {"codes", book->codes},
+                    {"least_scale", book->least_scale},
+                    {"resolution", book->resolution}});
   }
+  return slots;
 }
 
-DType dtype_named(const std::string& name) {
-  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16, DType::fp8}) {
-    if (traits(dtype).name == name) return dtype;
+Json piece_json(const TensorRecord& tensor) {
+  const ElementMap elements = tensor.elements();
+  Ranges ranges;
+  for (int64_t done = 0; done < tensor.length;) {
+    const int64_t count =
+        std::min(tensor.length - done, elements.run - (elements.first + done) % elements.run);
+    ranges.emplace_back(elements.logical(done), elements.logical(done) + count);
+    done += count;
   }
-  throw InputError(fmt::format("unknown dtype {}; {}", quote(name),
-                               suggest(name, {"fp32", "bf16", "fp16", "fp8"})));
+  return {{"shape", tensor.shape}, {"shard_shape", tensor.shape}, {"ranges", ranges}};
 }
 
-const StoredTensor& float_tensor(const SafetensorsReader& file, const std::string& key,
-                                 const Shape* shape) {
-  const auto found = file.tensors().find(key);
-  if (found == file.tensors().end() || !found->second.float_dtype() ||
-      (shape != nullptr && found->second.shape != *shape)) {
-    throw InputError(
-        fmt::format("tensor {} must be F32, BF16 or F16, in its parameter's shape", quote(key)));
-  }
-  return found->second;
-}
-
-SlotFormat slot_format(DType saved, const Json& declared) {
-  SlotFormat format{.dtype = saved};
-  const std::string dtype = declared.value("dtype", std::string(traits(saved).name));
-  format.split = dtype == "remainder";
-  if (!format.split) format.dtype = dtype_named(dtype);
-  format.scaled = declared.contains("block") || format.dtype == DType::fp8;
-  if (format.scaled && declared.value("block", Json("tensor")) != "tensor") {
-    format.block = declared["block"].get<int>();
-    storage_of({.state = {.block = format.block}});  // refuses any other block length
-  }
-  if (declared.value("rounding", "nearest") == "stochastic") format.rounding = Rounding::stochastic;
-  return format;
-}
-
-TensorRecord parse_tensor(const SafetensorsReader& file, const std::string& name,
-                          const Hyperparameters& rule, bool skipped, const Json& declared) {
-  const auto has = [&](const std::string& key) { return file.tensors().contains(key); };
-  TensorRecord tensor{
-      name, float_tensor(file, state_key("before", Slot::param, name), nullptr).shape, {}};
-  const bool has_grad = has("grad/" + name);
-  if (has_grad)
-    tensor.storage.grad = float_tensor(file, "grad/" + name, &tensor.shape).float_dtype().value();
-  const Storage needed = storage_of({}, rule);
-  for (const Slot slot : kSlots) {
-    const std::string before = state_key("before", slot, name);
-    const std::string after = state_key("after", slot, name);
-    // An optimizer may make its moments only at their first update.
-    const bool may_lack = slot == Slot::master || !has_grad || skipped;
-    if (!needed.has(slot) || (slot != Slot::param && may_lack && !has(after) && !has(before)))
+// The library's formats are the same for every tensor that has the slot; another subject's vary.
+void add_tensor_metadata(const RunLayout& layout, Json& storage, Json& tensors) {
+  for (const TensorRecord& tensor : layout.tensors) {
+    if (tensor.piece) tensors[tensor.name] = piece_json(tensor);
+    if (!layout.is_foreign) {
+      storage.update(storage_json(tensor));
       continue;
-    if (slot == Slot::master || has(before)) float_tensor(file, before, &tensor.shape);
-    tensor.storage.slots[slot] =
-        slot_format(float_tensor(file, after, &tensor.shape).float_dtype().value(),
-                    declared.value(std::string(name_of(slot)), Json::object()));
+    }
+    Json& entry = tensors[tensor.name];
+    entry["storage"] = storage_json(tensor);
+    entry["math"] = traits(tensor.arithmetic.math).name;
+    if (tensor.arithmetic.scaling) entry["scaling"] = traits(*tensor.arithmetic.scaling).name;
   }
-  return tensor;
 }
 
-// Reads metadata, and remembers which key a failure belongs to.
-class MetadataReader {
- public:
-  explicit MetadataReader(const Metadata& metadata) : metadata_(metadata) {}
-
-  std::string word(const std::string& key, const char* fallback = nullptr) {
-    key_ = key;
-    if (const auto found = metadata_.find(key); found != metadata_.end()) return found->second;
-    if (fallback == nullptr) throw InputError("it is missing");
-    return fallback;
+void add_trace_file(const fs::path& path, TraceFiles& files) {
+  const std::string name = path.filename().string();
+  if (!name.starts_with(kPrefix) || !name.ends_with(kSuffix)) return;
+  const std::vector<std::string> parts = split(name.substr(kPrefix.size()), '.');
+  const std::optional<uint64_t> iteration = parse_unsigned(parts.front());
+  std::optional<uint64_t> rank = parts.size() == 2 ? std::optional<uint64_t>(0) : std::nullopt;
+  if (parts.size() == 3 && parts[1].starts_with(kRankPrefix))
+    rank = parse_unsigned(parts[1].substr(kRankPrefix.size()));
+  if (!iteration || !rank || *iteration > uint64_t{kMaxElements} ||
+      *rank >= uint64_t{comm::kMaxRanks}) {
+    throw InputError(fmt::format("{} is not named as {} or {}", quote(path.string()),
+                                 trace_file_name(17), trace_file_name(17, 3)));
   }
-
-  Json json(const std::string& key, const char* fallback = nullptr) {
-    return parse_json(word(key, fallback), "not JSON");
-  }
-
-  double real(const std::string& key, const char* fallback) {
-    const std::optional<double> value = parse_real(word(key, fallback));
-    if (!value) throw InputError("it must be a number");
-    return *value;
-  }
-
-  void require(const std::string& key, const char* only, const char* fallback = nullptr) {
-    const std::string value = word(key, fallback);
-    if (value != only)
-      throw InputError(fmt::format("it is {}; the only choice is {}", quote(value), only));
-  }
-
-  bool has(const std::string& key) const { return metadata_.contains(key); }
-  const std::string& last_key() const { return key_; }
-
- private:
-  const Metadata& metadata_;
-  std::string key_;
-};
-
-TraceStep parse_step(const SafetensorsReader& file, MetadataReader& metadata) {
-  metadata.require("optbench_trace", "1");
-  const Algorithm algorithm = algorithm_named(metadata.word("optimizer"));
-  metadata.require("fp8_params", "{}", "{}");
-  metadata.require("tensors", "{}", "{}");
-  metadata.require("world_size", "1", "1");
-  TraceStep step;
-  StepHeader& header = step.header;
-  header.step = metadata.json("step");
-  if (header.step < 1) throw InputError("it must be at least 1");
-  header.skipped = header.report.skipped = metadata.json("skipped", "false");
-  header.grad_scale = static_cast<float>(metadata.real("grad_scale", "1"));
-  header.max_norm = metadata.real("max_norm", "0");
-  header.loss_scale = metadata.real("loss_scale", "1");
-  if (metadata.has("grad_norm"))
-    header.report.grad_norm = static_cast<float>(metadata.real("grad_norm", nullptr));
-  step.math = dtype_named(metadata.word("math", "fp32"));
-  const Json declared = metadata.json("storage", "{}");
-  const Json steps = metadata.json("steps", "{}");
-  for (const Json& group : metadata.json("groups")) {
-    const Hyperparameters& rule =
-        header.groups.emplace_back(hyperparameters_from(group, algorithm));
-    for (const Json& entry : group.at("params")) {
-      const std::string name = entry;
-      step.tensors.push_back(parse_tensor(file, name, rule, header.skipped, declared));
-      step.tensors.back().group = header.groups.size() - 1;
-      const int64_t count = steps.value(name, header.step);
-      if (count < 1)
-        throw InputError(fmt::format("the step of {} must be at least 1", quote(name)));
-      header.steps.push_back(file.tensors().contains("grad/" + name) ? count : 0);
-    }
-  }
-  return step;
+  const auto [place, is_new] =
+      files[static_cast<int64_t>(*iteration)].emplace(static_cast<int>(*rank), path);
+  if (!is_new)
+    throw InputError(fmt::format("{} and {} are the same step and rank", quote(path.string()),
+                                 quote(place->second.string())));
 }
 
 }  // namespace
 
-std::string trace_file_name(int64_t iteration) {
-  return fmt::format("{}{:06}{}", kPrefix, iteration, kSuffix);
+std::string trace_file_name(int64_t iteration, std::optional<int> rank) {
+  return fmt::format("{}{:06}{}{}", kPrefix, iteration,
+                     rank ? fmt::format(".{}{}", kRankPrefix, *rank) : "", kSuffix);
 }
 
-std::map<int64_t, std::filesystem::path> trace_files(const std::filesystem::path& folder) {
-  std::map<int64_t, std::filesystem::path> files;
+TraceFiles trace_files(const fs::path& place) {
+  TraceFiles files;
   std::error_code missing;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, missing)) {
-    const std::string name = entry.path().filename().string();
-    if (!name.starts_with(kPrefix) || !name.ends_with(kSuffix)) continue;
-    const std::optional<uint64_t> iteration =
-        parse_unsigned(name.substr(kPrefix.size(), name.find('.') - kPrefix.size()));
-    if (iteration) files.emplace(static_cast<int64_t>(*iteration), entry.path());
-  }
+  if (fs::is_regular_file(place, missing)) add_trace_file(place, files);
+  for (const auto& entry : fs::directory_iterator(place, missing))
+    add_trace_file(entry.path(), files);
   return files;
 }
 
@@ -199,38 +126,29 @@ Metadata trace_metadata(const RunLayout& layout, const StepHeader& header,
                     {"grad_scale", exact(header.grad_scale)},
                     {"producer", producer}};
   if (header.skipped) metadata["skipped"] = "true";
-  if (header.report.grad_norm) metadata["grad_norm"] = exact(*header.report.grad_norm);
+  if (header.edited) metadata["edited"] = "true";
+  const StepReport& report = header.own_report.value_or(header.report);
+  if (report.grad_norm) metadata["grad_norm"] = exact(*report.grad_norm);
   if (header.max_norm > 0) metadata["max_norm"] = exact(header.max_norm);
-  Json storage = Json::object();
-  Json steps = Json::object();
-  Json fp8 = Json::object();
+  if (header.loss_scale != 1) metadata["loss_scale"] = exact(header.loss_scale);
+  if (layout.peers != nullptr) {
+    metadata["rank"] = std::to_string(header.rank);
+    metadata["world_size"] = std::to_string(layout.peers->size());
+  }
+  std::map<std::string, Json> parts{{"storage", Json::object()},
+                                    {"variants", header.variants.declared()}};
+  add_tensor_metadata(layout, parts["storage"], parts["tensors"]);
   for (size_t index = 0; index < layout.tensors.size(); ++index) {
     const TensorRecord& tensor = layout.tensors[index];
-    add_storage(tensor.storage, storage);
     if (header.steps[index] != 0 && header.steps[index] != header.step)
-      steps[tensor.name] = header.steps[index];
-    if (tensor.storage.has_fp8_param()) fp8[tensor.name] = tensor.storage.fp8.describe();
+      parts["steps"][tensor.name] = header.steps[index];
+    if (tensor.storage.has_fp8_param())
+      parts["fp8_params"][tensor.name] = tensor.storage.fp8.describe();
   }
-  if (!steps.empty()) metadata["steps"] = to_json_text(steps);
-  if (!fp8.empty()) metadata["fp8_params"] = to_json_text(fp8);
-  if (header.loss_scale != 1) metadata["loss_scale"] = exact(header.loss_scale);
-  if (!storage.empty()) metadata["storage"] = to_json_text(storage);
+  for (const auto& [key, value] : parts) {
+    if (!value.empty()) metadata[key] = to_json_text(value);
+  }
   return metadata;
-}
-
-TraceStep parse_trace_step(const SafetensorsReader& file) {
-  MetadataReader metadata(file.metadata());
-  const auto located = [&](std::string_view cause) {
-    return InputError(fmt::format("{}: key '{}': {}", printable(file.path().string()),
-                                  metadata.last_key(), printable(cause)));
-  };
-  try {
-    return parse_step(file, metadata);
-  } catch (const InputError& error) {
-    throw located(error.what());
-  } catch (const Json::exception& error) {
-    throw located(error.what());
-  }
 }
 
 }  // namespace optbench::subject

@@ -1,9 +1,10 @@
-// The names and metadata of a trace file; docs/reports.md describes them.
+// The names and metadata of a trace file; docs/traces.md describes them.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,10 +13,14 @@
 
 namespace optbench::subject {
 
-std::string trace_file_name(int64_t iteration);
+std::string trace_file_name(int64_t iteration, std::optional<int> rank = std::nullopt);
 
-// The folder's step files, by iteration. Empty if there is no such folder.
-std::map<int64_t, std::filesystem::path> trace_files(const std::filesystem::path& folder);
+// By iteration, and then by the rank in the file's name, or else 0.
+using TraceFiles = std::map<int64_t, std::map<int, std::filesystem::path>>;
+
+// Of a folder, or one file. Empty if there are none. Throws InputError for a safetensors file that
+// starts like a step's and is not named as one, so that none is passed over.
+TraceFiles trace_files(const std::filesystem::path& place);
 
 // As "before/exp_avg/NAME".
 std::string state_key(std::string_view when, Slot slot, const std::string& name);
@@ -27,14 +32,5 @@ inline DType saved_dtype(const SlotFormat& format) {
 
 Metadata trace_metadata(const RunLayout& layout, const StepHeader& header,
                         const std::string& producer);
-
-struct TraceStep {
-  StepHeader header;
-  std::vector<TensorRecord> tensors;  // in the order of their groups
-  DType math = DType::fp32;
-};
-
-// Throws InputError, naming the file and the key, for what is malformed or cannot be judged.
-TraceStep parse_trace_step(const SafetensorsReader& file);
 
 }  // namespace optbench::subject

@@ -1,69 +1,34 @@
 #include "lib/subject/trace_source.h"
 
-#include <fmt/format.h>
-
-#include <deque>
-#include <utility>
-
-#include "lib/core/errors.h"
-#include "lib/core/text.h"
-
 namespace optbench::subject {
-namespace {
 
-// Fills in what `known` lacks from `seen`: a gradient or a moment may be absent from some steps.
-// False if they disagree.
-bool merge(TensorRecord& known, bool& knows_grad, const TensorRecord& seen, bool has_grad) {
-  bool agree = known.name == seen.name && known.shape == seen.shape && known.group == seen.group;
-  if (has_grad && !std::exchange(knows_grad, true)) known.storage.grad = seen.storage.grad;
-  agree = agree && (!has_grad || known.storage.grad == seen.storage.grad) &&
-          known.storage.has(Slot::master) == seen.storage.has(Slot::master);
-  for (const Slot slot : kSlots) {
-    if (!known.storage.has(slot)) known.storage.slots[slot] = seen.storage.slots[slot];
-    agree =
-        agree && (!seen.storage.has(slot) || known.storage.slots[slot] == seen.storage.slots[slot]);
-  }
-  return agree;
-}
-
-RunLayout layout_of(const std::filesystem::path& folder,
-                    const std::map<int64_t, std::filesystem::path>& files, int threads) {
-  if (files.empty())
-    throw InputError(fmt::format("{} has no step-*.safetensors files", quote(folder.string())));
-  TraceStep first = parse_trace_step(SafetensorsReader(files.begin()->second));
-  std::deque<bool> knows_grad(first.tensors.size());
-  for (const auto& entry : files) {
-    const TraceStep step = parse_trace_step(SafetensorsReader(entry.second));
-    bool agree = step.math == first.math && step.tensors.size() == first.tensors.size();
-    for (size_t index = 0; agree && index < step.tensors.size(); ++index) {
-      agree = merge(first.tensors[index], knows_grad[index], step.tensors[index],
-                    step.header.steps[index] > 0);
-    }
-    if (!agree)
-      throw InputError(fmt::format("{}: its tensors or formats differ from an earlier step's",
-                                   printable(entry.second.string())));
-  }
-  for (size_t index = 0; index < first.tensors.size(); ++index)
-    first.tensors[index].frozen = !knows_grad[index];
-  RunLayout layout(std::move(first.tensors), files.rbegin()->first, threads);
-  layout.math = first.math;
-  return layout;
-}
-
-}  // namespace
-
-TraceSource::TraceSource(const std::filesystem::path& folder, ThreadPool& pool)
-    : unread_(trace_files(folder)),
+TraceSource::TraceSource(const Trace& trace, ThreadPool& pool)
+    : trace_(trace),
       pool_(pool),
-      layout_(layout_of(folder, unread_, pool.threads())) {}
+      layout_({}, 0, pool.threads()),
+      buffers_(static_cast<size_t>(pool.threads())) {
+  for (const auto& [iteration, ranks] : trace.files()) {
+    for (const auto& entry : ranks) order_.emplace_back(iteration, entry.first);
+  }
+  lay_out({});
+}
+
+void TraceSource::lay_out(std::vector<TensorRecord> tensors) {
+  constexpr int64_t kSliceLength = 16384;
+  layout_ = RunLayout(std::move(tensors), order_.back().first, pool_.threads(), kSliceLength);
+  layout_.is_recorded = true;
+}
 
 const StepHeader* TraceSource::next() {
-  if (unread_.empty()) return nullptr;
-  const auto entry = unread_.extract(unread_.begin());
-  file_ = std::make_unique<SafetensorsReader>(entry.mapped());
-  header_ = parse_trace_step(*file_).header;
-  header_.iteration = entry.key();
-  return &header_;
+  if (handed_out_ == order_.size()) return nullptr;
+  const auto [iteration, rank] = order_[handed_out_++];
+  file_ = trace_.open(iteration, rank);
+  lay_out(file_->tensors);
+  return &file_->header;
+}
+
+bool TraceSource::ends_iteration() const {
+  return handed_out_ == order_.size() || order_[handed_out_].first != file_->header.iteration;
 }
 
 void TraceSource::sweep(const SliceVisitor& visit, bool /*last*/) {
@@ -73,22 +38,20 @@ void TraceSource::sweep(const SliceVisitor& visit, bool /*last*/) {
     slice.thread = thread;
     slice.range = layout_.slices[index];
     slice.tensor = &layout_.tensors[slice.range.tensor];
-    std::vector<float> buffer((1 + 2 * kSlots.size()) * slice.range.length);
+    std::vector<float>& buffer = buffers_[thread];
+    buffer.resize(std::max(buffer.size(), (1 + 2 * kSlots.size()) * slice.range.length));
     size_t used = 0;
-    // A moment that is missing is a fresh one: zeros.
-    const auto read = [&](const std::string& key) {
+    const auto read = [&](SavedArray array) {
       const std::span<float> values =
           std::span(buffer).subspan(used++ * slice.range.length, slice.range.length);
-      const auto stored = file_->tensors().find(key);
-      if (stored != file_->tensors().end())
-        file_->read_floats(stored->second, slice.range.begin, values);
+      file_->read(slice.range.tensor, array, slice.range.begin, values);
       return values;
     };
-    if (header_.steps[slice.range.tensor] > 0) slice.grad = read("grad/" + slice.tensor->name);
+    if (!slice.tensor->frozen) slice.grad = read({});
     for (const Slot slot : kSlots) {
       if (!slice.tensor->storage.has(slot)) continue;
-      slice.before[slot] = read(state_key("before", slot, slice.tensor->name));
-      slice.after[slot] = read(state_key("after", slot, slice.tensor->name));
+      slice.before[slot] = read(SavedArray::before(slot));
+      slice.after[slot] = read(SavedArray::after(slot));
     }
     visit(slice);
   });

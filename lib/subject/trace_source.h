@@ -1,29 +1,37 @@
 #pragma once
 
-#include <filesystem>
-#include <map>
-#include <memory>
-
 #include "lib/core/thread_pool.h"
-#include "lib/subject/trace_format.h"
+#include "lib/subject/trace.h"
 
 namespace optbench::subject {
 
-// The steps recorded in a folder, for one rank, with the same tensors in each.
+// Hands out each file as a step, by iteration and then by rank. Each may hold other tensors, or
+// other parts of them, so the layout is that of the current one.
 class TraceSource final : public StepSource {
  public:
-  TraceSource(const std::filesystem::path& folder, ThreadPool& pool);
+  // Both must outlive it.
+  TraceSource(const Trace& trace, ThreadPool& pool);
 
   const RunLayout& layout() const override { return layout_; }
   const StepHeader* next() override;
   void sweep(const SliceVisitor& visit, bool last) override;
 
+  const Trace& trace() const { return trace_; }
+  ThreadPool& pool() const { return pool_; }
+  const std::shared_ptr<const TraceFile>& file() const { return file_; }
+  // Whether the current file is the last of its iteration.
+  bool ends_iteration() const;
+
  private:
-  std::map<int64_t, std::filesystem::path> unread_;
+  void lay_out(std::vector<TensorRecord> tensors);
+
+  const Trace& trace_;
   ThreadPool& pool_;
+  std::vector<std::pair<int64_t, int>> order_;
+  size_t handed_out_ = 0;
   RunLayout layout_;
-  std::unique_ptr<SafetensorsReader> file_;
-  StepHeader header_;
+  std::shared_ptr<const TraceFile> file_;
+  std::vector<std::vector<float>> buffers_;  // one per thread
 };
 
 }  // namespace optbench::subject

@@ -61,14 +61,14 @@ void TraceWriter::list_entries(const std::vector<int64_t>& steps) {
   for (const TensorRecord& tensor : layout_.tensors) {
     const bool has_grad = steps[first_entry_.size()] > 0;
     first_entry_.push_back(entries_.size());
+    const Shape shape = tensor.piece ? Shape{tensor.length} : tensor.shape;
     if (has_grad)
-      entries_.push_back(
-          {"grad/" + tensor.name, safetensors_name(tensor.storage.grad), tensor.shape});
+      entries_.push_back({"grad/" + tensor.name, safetensors_name(tensor.storage.grad), shape});
     for (const Slot slot : kSlots) {
       if (!tensor.storage.has(slot)) continue;
       const std::string dtype = safetensors_name(saved_dtype(tensor.storage.format(slot)));
       for (const char* when : {"before", "after"})
-        entries_.push_back({state_key(when, slot, tensor.name), dtype, tensor.shape});
+        entries_.push_back({state_key(when, slot, tensor.name), dtype, shape});
     }
   }
 }
@@ -92,9 +92,11 @@ void TraceWriter::require_disk_space() const {
 void TraceWriter::begin_step(const StepHeader& header) {
   if (!iterations_.contains(header.iteration)) return;
   list_entries(header.steps);
+  const std::optional<int> rank =
+      layout_.peers == nullptr ? std::nullopt : std::optional(header.rank);
   writer_ =
-      std::make_unique<SafetensorsWriter>(folder_ / trace_file_name(header.iteration), entries_,
-                                          trace_metadata(layout_, header, producer_));
+      std::make_unique<SafetensorsWriter>(folder_ / trace_file_name(header.iteration, rank),
+                                          entries_, trace_metadata(layout_, header, producer_));
 }
 
 void TraceWriter::observe(const StepHeader& /*header*/, const StepSlice& slice) {

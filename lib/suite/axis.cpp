@@ -42,7 +42,8 @@ std::vector<std::string> parse_values(const Axis& axis, const std::vector<std::s
   std::vector<std::string> values;
   for (const std::string& item : items) {
     std::error_code ignored;
-    const bool is_path = axis.name == "model" && std::filesystem::exists(item, ignored);
+    const bool is_path =
+        (axis.name == "model" || axis.name == "grads") && std::filesystem::exists(item, ignored);
     for (const std::string& part : is_path ? std::vector{item} : split(item, ',')) {
       std::string value = axis.domain.canonical(part);
       if (std::find(values.begin(), values.end(), value) == values.end())

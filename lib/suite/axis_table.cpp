@@ -30,6 +30,23 @@ Domain model_domain() {
           [](CaseConfig& c, const std::string& v) { c.model = v; }};
 }
 
+// A pattern's name wins over a folder's.
+Domain or_trace(const Domain& patterns) {
+  const auto is_trace = [patterns](const std::string& text) {
+    const std::vector<std::string> names = split(patterns.description, ',');
+    std::error_code ignored;
+    return std::find(names.begin(), names.end(), lowercase(text)) == names.end() &&
+           (text.find('/') != std::string::npos || std::filesystem::is_directory(text, ignored));
+  };
+  return {ValueType::text, patterns.description + ", or a trace folder",
+          [=](const std::string& text) { return is_trace(text) ? text : patterns.canonical(text); },
+          [=](CaseConfig& c, const std::string& v) {
+            if (!is_trace(v)) return patterns.apply(c, v);
+            c.grads = GradientPattern::recorded;
+            c.trace = v;
+          }};
+}
+
 Domain isa_domain() {
   std::vector<std::string> names = backend::cpu_isas();
   names.insert(names.begin(), "best");
@@ -54,7 +71,7 @@ std::vector<Axis> workload_axes() {
            [](CaseConfig& c, WeightPattern v) { c.weights = v; })},
       {"grads", "grads", "gaussian",
        "the gradient pattern; backprop trains linear, or by default mlp",
-       choice_domain<std::optional<GradientPattern>>(
+       or_trace(choice_domain<std::optional<GradientPattern>>(
            {{"gaussian", GradientPattern::gaussian},
             {"uniform", GradientPattern::uniform},
             {"wide", GradientPattern::wide},
@@ -68,7 +85,7 @@ std::vector<Axis> workload_axes() {
             {"ties", GradientPattern::ties},
             {"huge", GradientPattern::huge},
             {"nonfinite", GradientPattern::nonfinite}},
-           [](CaseConfig& c, std::optional<GradientPattern> v) { c.grads = v; })},
+           [](CaseConfig& c, std::optional<GradientPattern> v) { c.grads = v; }))},
       {"steps", "steps", "auto", "auto is long enough for drift to show",
        count_domain(
            1, 1'000'000'000, [](CaseConfig& c, uint64_t v) { c.steps = static_cast<int64_t>(v); },
@@ -120,6 +137,7 @@ const std::vector<Axis>& axes() {
                                         {"FP8", fp8_axes()},
                                         {"Topology", topology_axes()},
                                         {"Workload", workload_axes()},
+                                        {"Subject", subject_axes()},
                                         {"Checks and devices", harness_axes()}}) {
       for (const Axis& axis : part) all.emplace_back(axis).section = section;
     }

@@ -6,6 +6,8 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/subject/faults/fault.h"
+#include "lib/suite/replay_case.h"
 #include "lib/verify/drift_check.h"
 #include "lib/workload/networks.h"
 
@@ -18,20 +20,6 @@ constexpr int64_t kMostElementSteps = int64_t{1} << 30;
 
 bool is_default(const std::string& axis, const std::string& value) {
   return find_axis(axis)->fallback == value;
-}
-
-// A control character is written as an escape, so that the command can be shown in a terminal.
-std::string shell_word(const std::string& text) {
-  constexpr std::string_view kPlain =
-      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./,:@";
-  if (text.find_first_not_of(kPlain) == std::string::npos) return text;
-  const bool needs_escapes = printable(text) != text;
-  std::string word;
-  for (const char letter : text) {
-    if (needs_escapes && (letter == '\\' || letter == '\'')) word += '\\';
-    word += !needs_escapes && letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  }
-  return fmt::format("{}'{}'", needs_escapes ? "$" : "", printable(word));
 }
 
 void require_possible_workload(const CaseConfig& config) {
@@ -69,7 +57,47 @@ void require_possible_ranks(const CaseConfig& config) {
     throw InputError("--reshard-to needs the resume check, two steps and a checkpoint file");
 }
 
+void require_possible_subject(const CaseConfig& config) {
+  using Host = subject::Fault::Host;
+  if (!config.is_foreign() &&
+      (config.memory_format != "contiguous" || config.restart_memory_format != "none"))
+    throw InputError("memory formats are for another --subject: optbench takes contiguous tensors");
+  if (!config.is_foreign() && !config.variants.declared().empty())
+    throw InputError("--variant is for another --subject: optbench has none");
+  if (config.restart_memory_format != "none" && config.steps == 1)
+    throw InputError("a restart needs two steps");
+  if (!config.trace.empty() &&
+      (config.has_ranks() || config.distributed.microbatches > 1 ||
+       config.distributed.per_token_loss || config.low_memory || config.layers > 0))
+    throw InputError(
+        "a trace is replayed whole, on one rank, as one microbatch and without --low-memory");
+  if (config.fault == nullptr) return;
+  const Host host = config.fault->host;
+  if (config.subject != (host == Host::scalar ? "scalar" : "optbench") ||
+      config.backend == "cuda" || (host != Host::scalar && config.backend != "cpu") ||
+      config.has_ranks() != (host == Host::ranks))
+    throw InputError(
+        host == Host::scalar
+            ? "that fault needs --subject scalar, on one rank"
+            : fmt::format("that fault needs --subject optbench and --backend cpu, with {} ranks",
+                          host == Host::ranks ? "several" : "no"));
+}
+
 }  // namespace
+
+// A control character is written as an escape, so that the command can be shown in a terminal.
+std::string shell_word(const std::string& text) {
+  constexpr std::string_view kPlain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./,:@";
+  if (text.find_first_not_of(kPlain) == std::string::npos) return text;
+  const bool needs_escapes = printable(text) != text;
+  std::string word;
+  for (const char letter : text) {
+    if (needs_escapes && (letter == '\\' || letter == '\'')) word += '\\';
+    word += !needs_escapes && letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  }
+  return fmt::format("{}'{}'", needs_escapes ? "$" : "", printable(word));
+}
 
 AxisValues with_world_applied(AxisValues given) {
   const auto world = given.extract("world");
@@ -107,6 +135,13 @@ CaseConfig config_of(const AxisValues& values) {
   require_possible_workload(config);
   require_possible_reload(config);
   require_possible_ranks(config);
+  require_possible_subject(config);
+  if (config.is_foreign()) {
+    // It promises no bits. Its norm is always checked, where it reports one.
+    for (const char* name : {"reference", "fp32", "grad_norm"}) config.checks.names.erase(name);
+    // Another layout may round another way, so the step check judges the restart.
+    if (config.restart_memory_format != "none") config.checks.names.erase("resume");
+  }
   if (config.backend == "cuda" && !config.isa.empty())
     throw InputError("--isa is for the cpu back end, not cuda");
   if (config.low_memory) {
@@ -151,9 +186,10 @@ std::string command_for(const Case& test, const AxisValues& resolved) {
   for (const Axis& axis : axes()) {
     if (!axis.sets.empty()) continue;
     const std::string& value = values.at(axis.name);
-    // A default must be named where the suite has something else.
-    if (is_default(axis.name, value) && !(through_suite && test.flagged.contains(axis.name)))
-      continue;
+    // A default must be named where the suite or the trace has something else.
+    const bool is_overridden = (through_suite && test.flagged.contains(axis.name)) ||
+                               (test.config.replay && is_recorded_axis(axis.name));
+    if (is_default(axis.name, value) && !is_overridden) continue;
     command += fmt::format(" {}{}{}", flag_of(axis.name), value.starts_with('-') ? '=' : ' ',
                            shell_word(value));
   }

@@ -39,6 +39,8 @@ std::string id_of(const std::string& suite, const AxisValues& values);
 // Resolves `--steps auto`.
 int64_t steps_of(const CaseConfig& config, int64_t elements);
 
+std::string shell_word(const std::string& text);
+
 // A shell command that runs just this case, with `resolved` values. One that is expected to fail
 // goes through its suite instead, which holds the expectation.
 std::string command_for(const Case& test, const AxisValues& resolved);

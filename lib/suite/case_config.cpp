@@ -1,6 +1,7 @@
 #include "lib/suite/case_config.h"
 
 #include "lib/verify/fp32_check.h"
+#include "lib/verify/rounding_check.h"
 
 namespace optbench::suite {
 
@@ -15,8 +16,10 @@ workload::Batching CaseConfig::batching() const {
 }
 
 bool CaseConfig::applies(std::string_view check) const {
+  if (check == "grad_norm" && is_foreign()) return true;
   if (!checks.names.contains(std::string(check))) return false;
   if (check == "fp32") return verify::should_equal_fp32(usual_storage());
+  if (check == "rounding") return verify::has_judged_noise(usual_storage());
   if (check == "loss") return !grads;
   if (check == "convergence") return !grads && checks.max_loss_gap;
   if (check == "topology") return has_ranks();

@@ -14,6 +14,11 @@
 #include "lib/workload/gradients.h"
 #include "lib/workload/weights.h"
 
+namespace optbench::subject {
+class Replay;
+struct Fault;
+}  // namespace optbench::subject
+
 namespace optbench::suite {
 
 using Patterns = std::vector<NamePattern>;
@@ -54,6 +59,8 @@ struct CaseConfig {
   int64_t layers = 0;  // 0: all
   workload::WeightPattern weights{};
   std::optional<workload::GradientPattern> grads;  // empty: backprop
+  std::string trace;  // the folder of recorded gradients, and below, what it holds
+  std::shared_ptr<const subject::Replay> replay;
   Patterns missing_grads;
   bool set_to_none = true;
   subject::Reload reload{};
@@ -66,6 +73,12 @@ struct CaseConfig {
   bool sequence_parallel = false;
   optim::ShardingType sharding_type{};
   std::optional<comm::Mesh> reshard_to;
+
+  std::string subject;
+  subject::Variants variants;
+  std::string memory_format;
+  std::string restart_memory_format;
+  const subject::Fault* fault = nullptr;
 
   verify::CheckSelection checks;
   bool low_memory = false;
@@ -81,6 +94,7 @@ struct CaseConfig {
   // Whether a check is selected, and has something to judge in such a case.
   bool applies(std::string_view check) const;
 
+  bool is_foreign() const { return subject != "optbench"; }
   bool uses_adam() const { return hyperparameters.algorithm == Algorithm::adam; }
   bool uses_sgd() const { return !uses_adam() || !sgd_params.empty(); }
   // Of a tensor that takes the main optimizer and is not cast to FP8.

@@ -106,6 +106,7 @@ subject::Recipe recipe_of(const CaseConfig& config, const Model& model, int64_t 
   recipe.schedule = schedule_of(config, steps);
   recipe.keeps_gradients = !config.set_to_none;
   recipe.reload = config.reload;
+  recipe.variants = config.variants;
   const bool affordable = config.checkpoint != CheckpointKind::automatic || config.reshard_to ||
                           model.elements() <= kMostElementsToResume;
   recipe.resumes = config.checks.names.contains("resume") &&

@@ -17,7 +17,8 @@ void apply_expectation(const Case& test, verify::CheckResult& check) {
   check.expectation = expected->reason;
   if (check.status == Status::fail) {
     check.status = Status::xfail;
-  } else if (check.status == Status::pass) {
+  } else if (check.status == Status::pass && !test.config.is_foreign()) {
+    // Another subject may have other formats, and need not fail as these do.
     check.status = Status::fail;
     check.reason = fmt::format("it passed, but the suite expects it to fail: {}", expected->reason);
   }
@@ -43,7 +44,7 @@ void note_absent_checks(CaseResult& result) {
     findings.warnings.emplace_back(
         "replicas not checked: only one copy of each value was judged, and no gathered parameter");
   for (const ExpectedFailure& expected : test.expected_failures) {
-    if (!ran(expected.check))
+    if (!ran(expected.check) && !test.config.is_foreign())
       findings.warnings.push_back(fmt::format("{} did not run, and is expected to fail: {}",
                                               expected.check, expected.reason));
   }
@@ -55,7 +56,7 @@ void note_absent_checks(CaseResult& result) {
     skipped.kind = verify::check_named(name).kind;
     skipped.reason = fmt::format("it needs {}", verify::check_named(name).needs);
     // A lossy format is not meant to equal FP32, nor has one rank a layout: nothing went unseen.
-    if (name != "fp32" && name != "topology" && name != "replicas")
+    if (name != "fp32" && name != "rounding" && name != "topology" && name != "replicas")
       findings.warnings.push_back(fmt::format("{} not checked: {}", name, skipped.reason));
   }
 }
@@ -74,6 +75,11 @@ void settle_verdict(CaseResult& result) {
     }
   }
   note_absent_checks(result);
+  status_from_checks(result);
+}
+
+void status_from_checks(CaseResult& result) {
+  const std::vector<verify::CheckResult>& checks = result.findings.checks;
   for (const Status status : {Status::fail, Status::xfail}) {
     const auto found = std::find_if(checks.begin(), checks.end(),
                                     [&](const auto& check) { return check.status == status; });
@@ -81,6 +87,7 @@ void settle_verdict(CaseResult& result) {
     result.status = status;
     result.reason = fmt::format("{}: {}", found->name,
                                 status == Status::fail ? found->reason : found->expectation);
+    if (status == Status::fail && !found->cause.empty()) result.reason += ": " + found->cause;
     return;
   }
 

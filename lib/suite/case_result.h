@@ -10,9 +10,19 @@
 #include "lib/suite/case.h"
 #include "lib/verify/findings.h"
 
+namespace optbench::subject {
+class Trace;
+}  // namespace optbench::subject
+
 namespace optbench::suite {
 
 using verify::Status;
+
+struct FaultOutcome {
+  bool is_caught = false;
+  Status control = Status::error;  // of the same case with no fault
+  bool usual_test_sees = false;
+};
 
 struct CaseResult {
   const Case* test = nullptr;
@@ -24,8 +34,10 @@ struct CaseResult {
   std::optional<std::string> digest;
   std::string repro;
   std::filesystem::path trace;
-  double state_bytes_per_element = 0;   // on the fullest rank
-  std::vector<size_t> allocated_bytes;  // by each rank's subject, on its back end
+  double state_bytes_per_element = 0;        // on the fullest rank
+  std::vector<size_t> allocated_bytes;       // by each rank's subject, on its back end
+  const subject::Trace* recorded = nullptr;  // what was judged, in place of a run
+  std::optional<FaultOutcome> fault;
   bool started = true;
   bool lost_rank = false;  // so the process must end without waiting for it
   double seconds = 0;
@@ -33,6 +45,8 @@ struct CaseResult {
 
 // Applies the case's expected failures to its checks, and sets its status and reason from them.
 void settle_verdict(CaseResult& result);
+// The last part of that.
+void status_from_checks(CaseResult& result);
 
 struct Summary {
   explicit Summary(const std::vector<CaseResult>& results);

@@ -1,6 +1,7 @@
 #include "lib/suite/case_workload.h"
 
 #include "lib/reference/rounding.h"
+#include "lib/subject/replay.h"
 
 namespace optbench::suite {
 
@@ -8,6 +9,7 @@ subject::RunLayout run_layout(const Case& test, std::vector<subject::TensorRecor
                               const subject::Recipe& recipe, int threads) {
   const auto is_power_of_two = [](double value) { return reference::binade(value) == value; };
   subject::RunLayout layout(std::move(tensors), test.steps, threads);
+  layout.is_foreign = test.config.is_foreign();
   layout.seed = test.config.seed;
   layout.microbatches = test.config.batching().microbatches;
   layout.loss_scale_is_exact =
@@ -25,6 +27,10 @@ workload::NetworkOptions network_options(const CaseConfig& config) {
 CaseWorkload::CaseWorkload(const Case& test, const subject::RunLayout& layout)
     : weights_(*test.model, test.config.weights, test.config.seed) {
   const CaseConfig& config = test.config;
+  if (config.replay) {
+    gradients_ = config.replay->gradients();
+    return;
+  }
   if (config.grads) {
     gradients_ = std::make_unique<workload::Gradients>(*test.model, *config.grads, config.seed,
                                                        test.steps, config.batching());

@@ -8,8 +8,10 @@
 #include "lib/comm/nccl.h"
 #include "lib/core/errors.h"
 #include "lib/core/ieee_mode.h"
+#include "lib/core/version.h"
 #include "lib/subject/digest.h"
 #include "lib/subject/metered_backend.h"
+#include "lib/suite/planting.h"
 #include "lib/suite/rank_setup.h"
 #include "lib/verify/replicas_check.h"
 #include "lib/verify/reshard_check.h"
@@ -25,7 +27,8 @@ class RankCase {
            const comm::Group& world)
       : test_(test),
         config_(test.config),
-        plan_(with_finaliser(std::move(plan), options)),
+        options_(options),
+        plan_(with_hooks(std::move(plan), options)),
         setup_(setup),
         peers_(*world),
         data_world_(data_world(setup, options, world)),
@@ -54,7 +57,12 @@ class RankCase {
     if (config_.applies("replicas"))
       checks.push_back(verify::make_replicas_check(layout, holdings_, subject_));
     ProgressObserver progress(layout, listener);
-    result.findings = verify::verify(steps, config_.checks, {&progress}, std::move(checks));
+    std::vector<subject::StepObserver*> observers{&progress};
+    std::optional<subject::TraceWriter> trace;
+    if (!result.trace.empty())
+      observers.push_back(&trace.emplace(layout, result.trace, options_.trace_steps,
+                                         fmt::format("optbench {}", version())));
+    result.findings = verify::verify(steps, config_.checks, observers, std::move(checks));
     declare_exceptions(result.findings);
     const std::string digest =
         subject::state_digest(subject::GatheredState(peers_, holdings_, subject_), layout);
@@ -66,7 +74,9 @@ class RankCase {
   }
 
  private:
-  static CasePlan with_finaliser(CasePlan plan, const RunOptions& options) {
+  static CasePlan with_hooks(CasePlan plan, const RunOptions& options) {
+    if (options.change_setup)
+      options.change_setup(plan.library, plan.topology.value().partition.mesh());
     plan.topology.value().options.finalize_gradients = options.finalize_gradients;
     if (plan.resharded) plan.resharded->options.finalize_gradients = options.finalize_gradients;
     return plan;
@@ -145,8 +155,10 @@ class RankCase {
                                               part_of(*data_world_, topology.partition.mesh()),
                                               plan_.tensors, plan_.library, topology, weights_);
     if (!plan_.library.resumes_from_file) {
-      copy->optimizer().load_sharded_state_dict(
-          subject_.optimizer().sharded_state_dict(config_.sharding_type));
+      optim::ShardedStateDict state =
+          subject_.optimizer().sharded_state_dict(config_.sharding_type);
+      if (options_.change_checkpoint) options_.change_checkpoint(state);
+      copy->optimizer().load_sharded_state_dict(state);
       return copy;
     }
     if (subject_.takes_part())
@@ -182,6 +194,7 @@ class RankCase {
 
   const Case& test_;
   const CaseConfig& config_;
+  const RunOptions& options_;
   const CasePlan plan_;
   const RankSetup& setup_;
   comm::Communicator& peers_;
@@ -196,9 +209,10 @@ class RankCase {
 
 }  // namespace
 
-void run_rank_of_case(const Case& test, const RunOptions& options, const comm::Group& world,
+void run_rank_of_case(const Case& test, const RunOptions& shared_options, const comm::Group& world,
                       const ProgressObserver::Listener& progress, CaseResult& result) {
   const IeeeMode ieee;
+  const RunOptions options = with_fault(shared_options, test.config, world->rank());
   CasePlan plan = plan_case(test.config, *test.model, test.steps);
   std::optional<RankSetup> setup;
   try {

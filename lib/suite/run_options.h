@@ -4,6 +4,8 @@
 #include <functional>
 
 #include "lib/comm/patience.h"
+#include "lib/subject/library_subject.h"
+#include "lib/subject/python_subject.h"
 #include "lib/subject/subject.h"
 #include "lib/subject/trace_writer.h"
 #include "lib/suite/backend_choice.h"
@@ -25,6 +27,8 @@ struct RunOptions {
   // folder, or in a job the current one.
   std::filesystem::path checkpoint_folder;
 
+  std::shared_ptr<subject::Interpreter> python = std::make_shared<subject::Interpreter>();
+
   std::function<std::shared_ptr<backend::Backend>(const CaseConfig&)> make_backend =
       &suite::make_backend;
   // Puts another subject in front of the library's, in a case with no ranks.
@@ -32,6 +36,8 @@ struct RunOptions {
   // In a case with ranks: changes what the library is given, but not what the checks use.
   std::function<comm::Group(comm::Group)> wrap_world;
   std::function<void(optim::GradientFinaliser&)> finalize_gradients;
+  std::function<void(subject::LibrarySetup&, const comm::Mesh&)> change_setup;
+  std::function<void(optim::ShardedStateDict&)> change_checkpoint;  // of a state dict
 };
 
 }  // namespace optbench::suite

@@ -8,7 +8,9 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/subject/trace_format.h"
+#include "lib/suite/foreign_case.h"
 #include "lib/suite/one_rank_case.h"
+#include "lib/suite/planting.h"
 #include "lib/suite/rank_case.h"
 
 namespace optbench::suite {
@@ -73,6 +75,9 @@ void run_alone(const Case& test, const RunOptions& options,
                const ProgressObserver::Listener& progress, CaseResult& result) {
   try {
     run_one_rank_case(test, options, progress, result);
+  } catch (const subject::Unsupported& refusal) {
+    end_in_error(result, refusal.what());
+    result.status = Status::skip;
   } catch (const std::exception& error) {
     end_in_error(result, cause_of(error));
   }
@@ -119,13 +124,30 @@ void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, C
 
 void run_case(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
   try {
+    if (test.config.is_foreign()) require_supported(test.config);
     if (options.job) return run_in_job(test, options, sink, result);
     if (test.config.has_ranks()) return run_on_thread_ranks(test, options, sink, result);
     run_alone(test, options, std::bind_front(&ResultSink::progress, &sink), result);
+  } catch (const subject::Unsupported& refusal) {
+    result.status = Status::skip;
+    result.reason = refusal.what();
   } catch (const std::exception& error) {
     result.lost_rank = options.job || dynamic_cast<const comm::LostRank*>(&error) != nullptr;
     end_in_error(result, options.job ? options.job->abort(cause_of(error)) : cause_of(error));
   }
+}
+
+// All ranks of a job run all three, whatever rank 0 has seen so far.
+void run_with_controls(const Case& test, const RunOptions& options, ResultSink& sink,
+                       CaseResult& result) {
+  const std::array others{control_of(test), usual_test_of(test)};
+  std::array results{blank_result(others[0]), blank_result(others[1])};
+  run_case(test, options, sink, result);
+  for (size_t index = 0; index < others.size() && !result.lost_rank; ++index) {
+    run_case(others.at(index), options, sink, results.at(index));
+    result.lost_rank = results.at(index).lost_rank;
+  }
+  settle_fault(results[0], results[1], result);
 }
 
 fs::path trace_folder(const RunOptions& options, size_t index, size_t count) {
@@ -145,9 +167,6 @@ void require_runnable(const std::vector<Case>& cases, const RunOptions& options)
   for (size_t index = 0; !options.trace.empty() && index < cases.size(); ++index) {
     const fs::path folder = trace_folder(options, index, cases.size());
     std::error_code ignored;
-    if (cases[index].config.has_ranks())
-      throw InputError(fmt::format("--trace records cases with no ranks, and {} has some",
-                                   printable(cases[index].id)));
     if (fs::exists(options.trace, ignored) && !fs::is_directory(options.trace, ignored))
       throw InputError(fmt::format("--trace: {} is not a folder", quote(options.trace.string())));
     if (!subject::trace_files(folder).empty())
@@ -168,7 +187,9 @@ std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptio
     sink.start_case(test);
     CaseResult result = blank_result(test);
     result.trace = trace_folder(options, results.size(), cases.size());
-    run_case(test, options, sink, result);
+    (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
+    if (test.config.is_foreign() && options.python->program() != subject::Interpreter().program())
+      result.repro += " --subject-python " + shell_word(options.python->program());
     result.seconds = comm::Seconds(Clock::now() - start).count();
     sink.finish_case(results.emplace_back(std::move(result)));
     if (results.back().lost_rank) break;

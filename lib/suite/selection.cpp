@@ -10,7 +10,9 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/subject/python_subject.h"
 #include "lib/suite/case_plan.h"
+#include "lib/suite/replay_case.h"
 
 namespace optbench::suite {
 namespace {
@@ -92,13 +94,16 @@ class Selector {
     for (const AxisLists& product : suite.products) {
       for (AxisValues& point :
            product_of(overlay(overlay(suite.shared, product), flags_), kMaxCases - asked_.size())) {
+        // Like a model, a trace that cannot be read is bad input.
+        const ReplayPointer replay = replay_of(point);
         try {
           point = with_world_applied(point);
+          if (replay) point = with_recorded_defaults(point, *replay);
         } catch (const InputError& error) {
           ++selection_.dropped[error.what()];
           continue;
         }
-        add_case(suite, with_defaults(point));
+        add_case(suite, with_defaults(point), replay);
       }
     }
     int most = 1;
@@ -117,8 +122,21 @@ class Selector {
 
  private:
   using ModelPointer = std::shared_ptr<const workload::Model>;
+  using ReplayPointer = std::shared_ptr<const subject::Replay>;
 
-  void add_case(const Suite& suite, AxisValues values) {
+  ReplayPointer replay_of(const AxisValues& point) {
+    CaseConfig config;
+    if (point.contains("grads")) find_axis("grads")->domain.apply(config, point.at("grads"));
+    if (config.trace.empty()) return nullptr;
+    ReplayPointer& replay = replays_[config.trace];
+    if (replay) return replay;
+    replay = std::make_shared<subject::Replay>(config.trace);
+    const std::vector<std::filesystem::path>& inputs = replay->model()->inputs;
+    selection_.inputs.insert(selection_.inputs.end(), inputs.begin(), inputs.end());
+    return replay;
+  }
+
+  void add_case(const Suite& suite, AxisValues values, const ReplayPointer& replay) {
     Case next;
     next.suite = suite.name;
     next.suite_argument = suite.file.empty() ? suite.name : suite.file.string();
@@ -129,16 +147,23 @@ class Selector {
     }
     if (!asked_.insert(id_of(suite.name, values)).second) return;
     // A model that cannot be read is bad input, not a combination to drop.
-    const ModelPointer whole = whole_model(suite, values.at("model"));
+    const ModelPointer whole = replay ? replay->model() : whole_model(suite, values.at("model"));
     try {
       next.config = config_of(values);
       next.model = next.config.layers == 0 ? whole : trimmed_model(*whole, next.config);
-      next.steps = steps_of(next.config, next.model->elements());
+      next.config.replay = replay;
+      next.steps =
+          replay ? replay->steps(next.config.steps) : steps_of(next.config, next.model->elements());
       next.warnings = plan_case(next.config, *next.model, next.steps).warnings;
     } catch (const InputError& error) {
       ++selection_.dropped[error.what()];
       return;
     }
+    if (replay)
+      next.warnings.insert(next.warnings.end(), replay->warnings().begin(),
+                           replay->warnings().end());
+    if (const auto file = subject::factory_file(next.config.subject); !file.empty())
+      selection_.inputs.push_back(file);
     for (const Axis& axis : axes()) {
       if (axis.matters == nullptr || axis.matters(next.config) ||
           values.at(axis.name) == axis.fallback)
@@ -198,6 +223,7 @@ class Selector {
   AxisLists flags_;
   std::map<std::string, std::filesystem::path> files_;  // by suite name
   std::map<std::pair<std::string, int64_t>, ModelPointer> models_;
+  std::map<std::string, ReplayPointer> replays_;
   std::set<std::string> asked_;
   std::vector<Case> candidates_;  // of the current suite
   std::set<std::string> ids_;     // of the possible cases
@@ -214,7 +240,9 @@ Request or_defaults(Request request) {
 Selection select_cases(const Request& request) {
   Selector selector(request);
   for (const std::string& name : request.suites) selector.add(load_suite(name));
-  if (request.suites.empty()) {
+  if (request.suites.empty() && replays_every_format(parse_flags(request))) {
+    selector.add(load_suite("formats"));
+  } else if (request.suites.empty()) {
     selector.add(request.flags.empty() ? load_suite("quick")
                                        : Suite{"custom", {}, {}, {}, {AxisLists{}}, {}});
   }

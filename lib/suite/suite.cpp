@@ -7,6 +7,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/json.h"
 #include "lib/core/text.h"
+#include "lib/subject/python_subject.h"
 
 namespace optbench::suite {
 namespace {
@@ -88,6 +89,15 @@ class SuiteParser {
     }
   }
 
+  bool is_path(const Axis& axis, const std::string& text) const {
+    if (axis.name == "subject") return !subject::factory_file(text).empty();
+    if (axis.name == "model") return !text.empty() && !workload::is_literal_model(text);
+    const std::vector<std::string> patterns = split(axis.domain.description, ',');
+    std::error_code ignored;
+    return std::find(patterns.begin(), patterns.end(), lowercase(text)) == patterns.end() &&
+           !text.empty() && fs::is_directory(folder_ / text, ignored);
+  }
+
   std::vector<std::string> values_of(const Axis& axis, const Json& given) const {
     std::vector<std::string> items;
     if (given == Json::array() && axis.domain.description.starts_with("none, or one list"))
@@ -102,17 +112,15 @@ class SuiteParser {
             fmt::format("{} is not a value; it takes {}", excerpt(item), axis.domain.description));
       }
       std::string text = item.is_string() ? item.get<std::string>() : item.dump();
-      if (axis.name != "model") {
+      if (axis.name != "model" && axis.name != "grads" && axis.name != "subject") {
         items.push_back(text);
         continue;
       }
       // A path is relative to the suite file.
       std::error_code ignored;
       for (const std::string& part :
-           fs::exists(folder_ / text, ignored) ? std::vector{text} : split(text, ',')) {
-        const bool is_path = !part.empty() && !workload::is_literal_model(part);
-        items.push_back(is_path ? (folder_ / part).string() : part);
-      }
+           fs::exists(folder_ / text, ignored) ? std::vector{text} : split(text, ','))
+        items.push_back(is_path(axis, part) ? (folder_ / part).string() : part);
     }
     return parse_values(axis, items);
   }

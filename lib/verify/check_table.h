@@ -17,10 +17,11 @@ struct CheckEntry {
   std::string_view needs;  // empty if it always applies
 };
 
-inline constexpr std::array<CheckEntry, 10> kChecks{{
+inline constexpr std::array<CheckEntry, 11> kChecks{{
     {"reference", "bitwise", true, ""},
     {"fp32", "bitwise", true, "fp32 gradients and lossless state"},
     {"step", "bound", true, ""},
+    {"rounding", "tolerance", false, "stochastic rounding to an unscaled format"},
     {"drift", "tolerance", true, ""},
     {"grad_norm", "tolerance", false, ""},
     {"loss", "tolerance", false, "--grads backprop"},

@@ -37,7 +37,10 @@ struct CheckResult {
   std::string reason;
   std::optional<Failure> failure;
   std::string expectation;  // why its suite expects it to fail, if it does
+  std::string cause = {};   // of a failure, where the check looks for one
 };
+
+inline constexpr std::string_view kNoKnownCause = "no known cause fits";
 
 // The only way to a pass: something was compared, and value <= limit, which NaN is not.
 CheckResult judge(std::string name, double value, double limit, int64_t compared);
@@ -76,12 +79,21 @@ struct Training {
   std::vector<LossPoint> curve;
 };
 
+// Of a trace's last step.
+struct Coverage {
+  int64_t tensors = 0;
+  int64_t elements = 0;  // of the logical tensors
+  int64_t saved = 0;
+};
+
 struct Findings {
   std::vector<CheckResult> checks;
   std::vector<std::string> warnings;
   // Why bits may differ from one rank's, and what they are held to instead.
   std::vector<std::string> exceptions;
   bool differs_from_one_rank = false;  // in what its state's scales cover
+  std::string formula;  // which library's it follows, for another optimizer than ours
+  std::optional<Coverage> coverage;
   std::optional<Drift> drift;
   std::optional<Training> training;
   std::optional<double> first_grad_norm;

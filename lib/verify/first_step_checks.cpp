@@ -7,9 +7,6 @@
 namespace optbench::verify {
 namespace {
 
-constexpr double kRelativeTolerance = 1e-3;
-constexpr double kAbsoluteTolerance = 1e-5;
-
 Failure value_at(const StepHeader& header, const char* name, double expected,
                  std::optional<double> reported) {
   return {header.iteration,

@@ -8,6 +8,9 @@
 
 namespace optbench::verify {
 
+inline constexpr double kRelativeTolerance = 1e-3;
+inline constexpr double kAbsoluteTolerance = 1e-5;
+
 // `grad_norm`, at the first step whose norm is meant to be finite.
 std::unique_ptr<Check> make_grad_norm_check();
 // `loss`, of a trained workload.

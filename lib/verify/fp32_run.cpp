@@ -37,7 +37,8 @@ void Fp32Run::observe(const StepHeader& header, const StepSlice& slice) {
   for (const Slot slot : kMoments) {
     if (slice.tensor->storage.has(slot)) moments[slot] = values(slice, slot);
   }
-  reference::apply({header.groups[slice.tensor->group], steps_[slice.range.tensor], grad_scale_},
+  reference::apply(header.variants.applied_to({header.groups[slice.tensor->group],
+                                               steps_[slice.range.tensor], grad_scale_}),
                    slice.unnarrowed_grad, weights, moments);
 }
 

@@ -21,7 +21,7 @@ Failure failure_at(const StepHeader& header, const StepSlice& slice, std::string
   return {header.iteration,
           header.rank,
           slice.tensor->name,
-          slice.elements().logical(static_cast<int64_t>(offset)),
+          slice.tensor->logical(slice.range.begin + static_cast<int64_t>(offset)),
           std::string(state),
           expected,
           actual,
@@ -51,27 +51,28 @@ std::optional<Failure> failure_of_rank(const RunLayout& layout, const std::optio
                  n.expected, n.actual, n.bound,           n.against};
 }
 
-void Mismatches::compare(std::span<const float> expected, std::span<const float> actual,
+bool Mismatches::compare(std::span<const float> expected, std::span<const float> actual,
                          size_t order, const std::function<Failure(size_t)>& failure_for) {
   if (expected.size() != actual.size()) throw std::logic_error("compared slices differ in length");
   add_compared(std::ssize(expected));
   if (expected.empty() || std::memcmp(expected.data(), actual.data(), expected.size_bytes()) == 0)
-    return;
+    return false;
   int64_t count = 0;
   size_t first = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
     if (!same_bits(expected[i], actual[i]) && count++ == 0) first = i;
   }
   if (count > 0) add_wrong(order, count, failure_for(first));
+  return count > 0;
 }
 
-void Mismatches::compare(const StepHeader& header, const StepSlice& slice, std::string_view state,
+bool Mismatches::compare(const StepHeader& header, const StepSlice& slice, std::string_view state,
                          std::span<const float> expected, std::span<const float> actual,
                          std::string_view when) {
   const auto failure_for = [&](size_t i) {
     return failure_at(header, slice, fmt::format("{}{}", when, state), i, expected[i], actual[i]);
   };
-  compare(expected, actual, slice.index, std::cref(failure_for));
+  return compare(expected, actual, slice.index, std::cref(failure_for));
 }
 
 void Mismatches::compare(const StepHeader& header, std::string_view what, double expected,
@@ -95,7 +96,7 @@ void Mismatches::compare(const StepHeader& header, const subject::StepReport& ex
 void Mismatches::add_wrong(size_t order, int64_t count, const Failure& first) {
   const std::lock_guard lock(mutex_);
   wrong_ += count;
-  const std::pair place(first.step, static_cast<int64_t>(order));
+  const std::tuple place(first.step, first.rank, order);
   if (!first_ || place < first_place_) {
     first_place_ = place;
     first_ = first;
@@ -111,8 +112,8 @@ Mismatches::Total Mismatches::total(const RunLayout& layout) const {
   Total total;
   std::optional<std::pair<int64_t, int>> earliest;
   int rank = 0;
-  for (const Counts& counts :
-       layout.from_each_rank("a check's counts", Counts{compared_, wrong_, first_place_.first})) {
+  for (const Counts& counts : layout.from_each_rank(
+           "a check's counts", Counts{compared_, wrong_, std::get<0>(first_place_)})) {
     total.compared += counts.compared;
     total.wrong += counts.wrong;
     if (counts.wrong > 0 && (!earliest || counts.first_step < earliest->first))

@@ -30,17 +30,17 @@ class Mismatches {
     std::optional<Failure> first;
   };
 
-  // Bit for bit. Within a step, the failure with the lowest `order` is the first.
-  void compare(std::span<const float> expected, std::span<const float> actual, size_t order,
+  // Bit for bit; true if any differ. Within a step, the failure with the lowest `order` is first.
+  bool compare(std::span<const float> expected, std::span<const float> actual, size_t order,
                const std::function<Failure(size_t index)>& failure_for);
   // `when` is put before the state's name in a failure.
-  void compare(const StepHeader& header, const StepSlice& slice, std::string_view state,
+  bool compare(const StepHeader& header, const StepSlice& slice, std::string_view state,
                std::span<const float> expected, std::span<const float> actual,
                std::string_view when = "");
-  void compare(const StepHeader& header, const StepSlice& slice, Slot slot,
+  bool compare(const StepHeader& header, const StepSlice& slice, Slot slot,
                std::span<const float> expected, std::span<const float> actual,
                std::string_view when = "") {
-    compare(header, slice, name_of(slot), expected, actual, when);
+    return compare(header, slice, name_of(slot), expected, actual, when);
   }
   // These two are for values of the whole step; call them between sweeps.
   void compare(const StepHeader& header, std::string_view what, double expected, double actual);
@@ -58,7 +58,7 @@ class Mismatches {
   std::atomic<int64_t> compared_ = 0;
   std::mutex mutex_;
   int64_t wrong_ = 0;
-  std::pair<int64_t, int64_t> first_place_;  // step and order
+  std::tuple<int64_t, int, size_t> first_place_;  // step, rank and order
   std::optional<Failure> first_;
 };
 

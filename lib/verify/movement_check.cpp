@@ -20,6 +20,10 @@ class MovementCheck final : public Check {
   explicit MovementCheck(const RunLayout& layout) : layout_(layout) {}
 
   void begin_step(const StepHeader& header) override {
+    if (header.iteration == layout_.iterations) weights_ += layout_.elements;
+    // A trace has a step for each rank.
+    if (iterations_ > 0 && header.iteration == iteration_) return;
+    iteration_ = header.iteration;
     ++iterations_;
     scale_changed_ = scale_changed_ || (iterations_ > 1 && loss_scale_ != header.loss_scale);
     dynamic_scale_ = header.dynamic_scale;
@@ -29,7 +33,10 @@ class MovementCheck final : public Check {
       return;
     }
     max_norm_ = std::max(max_norm_, header.max_norm);
-    if (header.max_norm > 0 && header.grad_scale < static_cast<float>(1 / header.loss_scale))
+    const bool is_clipped_in_place =
+        layout_.is_recorded && header.report.grad_norm > header.max_norm;
+    if (header.max_norm > 0 &&
+        (is_clipped_in_place || header.grad_scale < static_cast<float>(1 / header.loss_scale)))
       ++clipped_;
   }
 
@@ -42,8 +49,8 @@ class MovementCheck final : public Check {
       if (before[i] != after[i] && std::isfinite(after[i])) moved_ = true;
     }
     const Hyperparameters& group = header.groups[slice.tensor->group];
-    if (group.lr > 0 &&
-        (any_nonzero(slice.grad) || (group.weight_decay > 0 && any_nonzero(before)))) {
+    if (group.lr > 0 && ((header.grad_scale != 0 && any_nonzero(slice.grad)) ||
+                         (group.weight_decay > 0 && any_nonzero(before)))) {
       should_move_ = true;
     }
   }
@@ -56,7 +63,7 @@ class MovementCheck final : public Check {
       bool should_move = false;
     } all;
     for (const Seen& seen : layout_.from_each_rank(
-             "the movement check", Seen{non_finite_, layout_.elements, moved_, should_move_})) {
+             "the movement check", Seen{non_finite_, weights_, moved_, should_move_})) {
       all = {all.non_finite + seen.non_finite, all.weights + seen.weights, all.moved || seen.moved,
              all.should_move || seen.should_move};
     }
@@ -69,7 +76,7 @@ class MovementCheck final : public Check {
           fmt::format("{} of {} ended infinite or NaN, so their updates were not measured",
                       with_commas(all.non_finite), counted(all.weights, "weight")));
     }
-    if (skipped_ == iterations_) {
+    if (skipped_ == iterations_ && !layout_.is_recorded) {
       fail(findings, "every step was skipped for a gradient norm that is not finite");
       return;
     }
@@ -106,6 +113,8 @@ class MovementCheck final : public Check {
 
   const RunLayout& layout_;
   std::atomic<int64_t> non_finite_ = 0;
+  int64_t weights_ = 0;
+  int64_t iteration_ = 0;
   int64_t iterations_ = 0;
   int64_t skipped_ = 0;
   int64_t clipped_ = 0;

@@ -6,10 +6,6 @@
 namespace optbench::verify {
 namespace {
 
-// Moments first: a wrong moment also makes a wrong weight, and is the better clue.
-constexpr std::array kCausalOrder{Slot::exp_avg,         Slot::exp_avg_sq, Slot::max_exp_avg_sq,
-                                  Slot::momentum_buffer, Slot::master,     Slot::param};
-
 class ReferenceCheck final : public Check {
  public:
   ReferenceCheck(const RunLayout& layout, ParamCast& cast, Mismatches& mismatches, bool reports)
@@ -25,6 +21,7 @@ class ReferenceCheck final : public Check {
 
   void begin_step(const StepHeader& header) override {
     maxima_.reset();
+    if (layout_.is_recorded) initial_maxima_.reset();
     if (!header.norms) return;
     mismatches_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
     if (header.report.grad_norm) {

@@ -1,5 +1,6 @@
 #include "lib/verify/resume_check.h"
 
+#include <fmt/format.h>
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -18,20 +19,37 @@ class ResumeCheck final : public Check {
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
     if (!header.resumed_report) return;
-    for (const Slot slot : kSlots)
-      mismatches_.compare(header, slice, slot, slice.after[slot], slice.resumed[slot], "resumed ");
+    for (const Slot slot : kCausalOrder) {
+      if (!mismatches_.compare(header, slice, slot, slice.after[slot], slice.resumed[slot],
+                               "resumed "))
+        continue;
+      if (slot != Slot::param && slot != Slot::master) note_moment(header.iteration);
+    }
   }
 
   void conclude(Findings& findings) const override {
     if (!resumed_) return;
     findings.checks.push_back(mismatches_.bitwise_result("resume", layout_));
+    if (const std::optional<Failure>& first = findings.checks.back().failure;
+        first && !first->tensor.empty())
+      findings.checks.back().cause =
+          first->step >= first_wrong_moment_
+              ? "the moments do not come back from the checkpoint as they were"
+              : "the moments survive, but the update differs: a weight, a count, a setting or a "
+                "running power of beta is not restored";
     if (!updated_)
       findings.warnings.emplace_back(
           "resume saw no update: every step after the checkpoint was skipped");
   }
 
  private:
+  // All threads are on one step.
+  void note_moment(int64_t iteration) {
+    first_wrong_moment_ = std::min(first_wrong_moment_.load(), iteration);
+  }
+
   const RunLayout& layout_;
+  std::atomic<int64_t> first_wrong_moment_ = INT64_MAX;
   bool resumed_ = false;
   bool updated_ = false;
   Mismatches mismatches_;

@@ -55,7 +55,7 @@ double gradient_error(const reference::GradientRule<double>& rule, const StepBou
                       double grad, double old_p, double g) {
   const double s = std::fabs(rule.s);
   const double coupled_error = t.rounding * (2 * rule.wd * old_p + g) + t.underflow * (2 + rule.wd);
-  return t.scaling * std::fabs(grad) * s + t.underflow * (1 + s) +
+  return t.scaling * std::fabs(grad) * s + t.grad_underflow * (1 + s) +
          (rule.coupled * rule.wd > 0 ? coupled_error : 0);
 }
 
@@ -140,6 +140,7 @@ struct Spacing {
   double least;     // the smallest normal magnitude
   double share;     // of a magnitude's binade that rounding can take
   double relative;  // from multiplying by scales in fp32
+  double most;      // times a magnitude, which rounding to nearest cannot pass: zero is a value too
 };
 
 OPTBENCH_VECTORISED void widen_all(const Spacing spacing, const double* __restrict value,
@@ -147,14 +148,15 @@ OPTBENCH_VECTORISED void widen_all(const Spacing spacing, const double* __restri
   for (size_t i = 0; i < bound.size(); ++i) {
     const double magnitude = std::fabs(value[i]) + bound[i];
     const double binade = spacing.scaled ? magnitude : reference::binade(magnitude);
-    bound[i] += std::max(binade, spacing.least) * spacing.share + magnitude * spacing.relative +
-                kFlushedToZero;
+    bound[i] +=
+        std::min(std::max(binade, spacing.least) * spacing.share, magnitude * spacing.most) +
+        magnitude * spacing.relative + kFlushedToZero;
   }
 }
 
 }  // namespace
 
-StepBound::StepBound(const reference::Update& update, DType math)
+StepBound::StepBound(const reference::Update& update, DType math, std::optional<DType> scaling)
     : is_adam_(update.values.algorithm == Algorithm::adam), adam_(update), sgd_(update) {
   const Hyperparameters& values = update.values;
   const double u = unit_roundoff(math) / (1 - kLongestChain * unit_roundoff(math));
@@ -166,15 +168,22 @@ StepBound::StepBound(const reference::Update& update, DType math)
     return values.bias_correction ? correction_error(beta, update.t) : 0;
   };
   const double k = adam_.k;
+  // The unscaling factor and its product; the norm's sum, reciprocal and two products; the
+  // clipping.
+  const double in_place =
+      scaling ? 7 * unit_roundoff(*scaling) / (1 - 7 * unit_roundoff(*scaling)) : 0;
+  const double underflow = math == DType::fp16 ? 0x1p-25 : kFlushedToZero;
   terms_ = {.rounding = u,
-            .underflow = math == DType::fp16 ? 0x1p-25 : kFlushedToZero,
-            .scaling = update.gradient_scale == 1 ? 0 : 3 * u,
+            .underflow = underflow,
+            .scaling = std::max(update.gradient_scale == 1 ? 0 : 3 * u, in_place),
+            .grad_underflow = scaling == DType::fp16 ? 0x1p-24 : underflow,
             .old_m = first.old_value,
             .new_g = first.new_value,
             .old_v = second.old_value,
             .new_g_squared = second.new_value,
             .denominator = 5 * u + 2 * kFastMath + correction(values.beta2) / 2,
-            .update = 7 * u + 2 * kFastMath + correction(values.beta1),
+            .update = 7 * u + 2 * kFastMath + correction(values.beta1) +
+                      (update.eps_is_corrected ? correction(values.beta2) / 2 : 0),
             .decay = k == 0 ? 0 : u + std::min(u, k) + 4 * u * k};
 }
 
@@ -197,7 +206,7 @@ void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t 
   if (format.lossless() || (format.dtype == math && !format.scaled && !stochastic)) return;
   const double u = unit_roundoff(format.dtype);
   Spacing spacing{format.scaled, std::ldexp(1.0, traits(format.dtype).min_exponent),
-                  stochastic ? 2 * u : u, 0};
+                  stochastic ? 2 * u : u, 0, stochastic ? std::numeric_limits<double>::max() : 1};
   if (format.scaled) {
     // The largest value lost at most 2u when it was stored; 4u also covers the scale's roundings.
     const double scale = amax / (reference::scaled_range(format.dtype) * (1 - 4 * u));

@@ -45,8 +45,9 @@ struct TileInputs {
 
 class StepBound {
  public:
-  // `math` is what each operation rounds to.
-  StepBound(const reference::Update& update, DType math);
+  // `math` is what each operation rounds to, and `scaling` what a trainer clips in, if one does.
+  StepBound(const reference::Update& update, DType math,
+            std::optional<DType> scaling = std::nullopt);
 
   // The bounds leave out the rounding to a storage format.
   void estimate(const TileInputs& inputs, TileEstimates& out) const;
@@ -54,15 +55,17 @@ class StepBound {
   // What the decay adds to the weight and to the first moment, as a share of the weight.
   double decay_in_weight() const;
   double decay_in_first() const;
+  double eps() const { return is_adam_ ? adam_.eps : 0; }
   // What an implementation may multiply the second moment by before it takes the root.
   double second_correction() const { return is_adam_ ? adam_.c * adam_.c : 0; }
 
   struct Terms {
-    double rounding;   // of one operation, relative
-    double underflow;  // of one operation, absolute
-    double scaling;    // of grad * s, relative
-    double old_m;      // what |m| before the step adds to the error of m
-    double new_g;      // what |g| adds
+    double rounding;        // of one operation, relative
+    double underflow;       // of one operation, absolute
+    double scaling;         // of grad * s, relative
+    double grad_underflow;  // of grad * s, absolute
+    double old_m;           // what |m| before the step adds to the error of m
+    double new_g;           // what |g| adds
     double old_v;
     double new_g_squared;
     double denominator;  // of sqrt(v) * c, relative, beyond that of v

@@ -7,8 +7,10 @@
 
 #include "lib/core/text.h"
 #include "lib/core/vectorised.h"
+#include "lib/verify/diagnosis.h"
 #include "lib/verify/mismatches.h"
 #include "lib/verify/step_bound.h"
+#include "lib/verify/storage_bound.h"
 #include "lib/verify/tensor_maxima.h"
 
 namespace optbench::verify {
@@ -52,12 +54,6 @@ OPTBENCH_VECTORISED UpdateCounts count_updates(std::span<const float> before,
   return {asked, visible};
 }
 
-// Otherwise it is rounded from a value that was never stored.
-bool param_is_cast_of_stored(const Storage& storage) {
-  return storage.has(Slot::master) &&
-         (storage.format(Slot::master).lossless() || storage.has_fp8_param());
-}
-
 struct Tally {
   double worst = 0;
   int64_t unbounded = 0;
@@ -76,18 +72,19 @@ struct Tally {
 struct ThreadTally : Tally {
   TileEstimates tile{};
   Estimates param{};
+  std::vector<uint8_t> wrong;  // of the current slice; empty while none is
 };
 
 // Judges the elements of one tile of a slice.
 class TileJudge {
  public:
   TileJudge(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& tensor_amax,
-            DType math, const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
+            const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
       : header_(header),
         slice_(slice),
         storage_(slice.tensor->storage),
         tensor_amax_(tensor_amax),
-        math_(math),
+
         bound_(bound),
         tally_(tally),
         mismatches_(mismatches) {}
@@ -99,9 +96,7 @@ class TileJudge {
     const Slot weight = storage_.weight();
     TileEstimates& tile = tally_.tile;
     const Slot first = storage_.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
-    bound_.estimate({part(slice_.grad), before(weight), before(first), before(Slot::exp_avg_sq),
-                     before(Slot::max_exp_avg_sq)},
-                    tile);
+    bound_.estimate(tile_inputs(storage_, slice_.grad, slice_.before, begin), tile);
 
     const bool judges_param = weight == Slot::master && !param_is_cast_of_stored(storage_);
     if (judges_param) tally_.param = tile.weight;
@@ -119,24 +114,9 @@ class TileJudge {
     return values.subspan(begin_, count_);
   }
 
-  const float* before(Slot slot) const {
-    static constexpr std::array<float, kTileLength> kZeros{};
-    return storage_.has(slot) ? part(slice_.before[slot]).data() : kZeros.data();
-  }
-
   void widen(Slot slot, Estimates& estimates) const {
-    const SlotFormat& format = storage_.format(slot);
-    const bool by_block = format.scaled && format.block != kPerTensor;
-    const size_t length = by_block ? static_cast<size_t>(format.block) : count_;
-    for (size_t first = 0; first < count_; first += length) {
-      const size_t end = std::min(first + length, count_);
-      // Taken from the subject: a wrong maximum would widen its neighbours' bounds, but fail its
-      // own.
-      const float amax = by_block ? reference::largest_finite_magnitude(
-                                        part(slice_.after[slot]).subspan(first, end - first))
-                                  : tensor_amax_[slot];
-      allow_for_storage(format, math_, amax, first, end, estimates);
-    }
+    widen_for_storage(storage_.format(slot), slice_.tensor->arithmetic, slot,
+                      part(slice_.after[slot]), tensor_amax_[slot], estimates);
   }
 
   int64_t judge_slot(Slot slot, Estimates& estimates) {
@@ -157,7 +137,10 @@ class TileJudge {
         continue;
       }
       tally_.worst = std::max(tally_.worst, *ratio);
-      if (*ratio > 1 && wrong++ == 0) {
+      if (*ratio <= 1) continue;
+      tally_.wrong.resize(slice_.range.length);
+      tally_.wrong[begin_ + i] = 1;
+      if (wrong++ == 0) {
         first =
             failure_at(header_, slice_, name_of(slot), begin_ + i, estimates.value[i], actual[i]);
         first.bound = estimates.bound[i];
@@ -173,6 +156,13 @@ class TileJudge {
     return ratio;
   }
 
+  // The arithmetic may make eps zero, and leave no bound. But eps is there to keep a weight finite.
+  bool loses_eps(size_t i, float weight) const {
+    const double most = traits(slice_.tensor->arithmetic.math).max;
+    return !std::isfinite(weight) && bound_.eps() > 0 && tally_.tile.first_peak[i] <= most &&
+           tally_.tile.second_peak[i] <= most && slice_.tensor->arithmetic.math == DType::fp16;
+  }
+
   // The error over its bound, never NaN; empty where no bound exists.
   std::optional<double> error_ratio(Slot slot, const Estimates& estimates, const Estimates& decayed,
                                     size_t i, float actual) const {
@@ -186,7 +176,7 @@ class TileJudge {
     }
     double ratio = ratio_to(estimates, i, actual);
     const TileEstimates& tile = tally_.tile;
-    const double math_max = traits(math_).max;
+    const double math_max = traits(slice_.tensor->arithmetic.math).max;
     const double correction = bound_.second_correction();
     const bool is_weight = slot == Slot::param || slot == Slot::master;
     if (is_weight && tile.second_peak[i] * correction > math_max)
@@ -194,7 +184,7 @@ class TileJudge {
     if (is_weight && std::isinf(tile.second_peak[i]))
       ratio = ratio_to(decayed, i, actual);
     else if (!std::isfinite(estimates.bound[i]))
-      return std::nullopt;
+      return is_weight && loses_eps(i, actual) ? std::optional(kInfinity) : std::nullopt;
     if (ratio <= 1) return ratio;
 
     const double peak = slot == Slot::exp_avg_sq || slot == Slot::max_exp_avg_sq
@@ -224,7 +214,7 @@ class TileJudge {
   const StepSlice& slice_;
   const Storage& storage_;
   const PerSlot<float>& tensor_amax_;
-  DType math_;
+
   const StepBound& bound_;
   ThreadTally& tally_;
   Mismatches& mismatches_;
@@ -241,6 +231,9 @@ class StepCheck final : public Check {
 
   void begin_step(const StepHeader& header) override {
     maxima_.reset();
+    evidence_.begin_step();
+    if (layout_.is_foreign)
+      exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
     for (const Hyperparameters& group : header.groups) {
       decay_asked_ = decay_asked_ || group.weight_decay > 0;
@@ -252,23 +245,35 @@ class StepCheck final : public Check {
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
+    const Storage& storage = slice.tensor->storage;
+    for (const Slot slot : {Slot::param, storage.weight()}) {
+      if (layout_.is_foreign && !slice.initial_weights.empty() &&
+          (slot == Slot::param || storage.format(slot).lossless()))
+        exact_.compare(header, slice, slot, slice.initial_weights, slice.before[slot], "initial ");
+    }
     if (!is_updated(header, slice)) {
+      bool changed = false;
       for (const Slot slot : kSlots)
-        exact_.compare(header, slice, slot, slice.before[slot], slice.after[slot]);
+        changed |= exact_.compare(header, slice, slot, slice.before[slot], slice.after[slot]);
+      if (changed) evidence_.add(header, slice, {}, {});
       return;
     }
     ThreadTally& tally = tallies_[slice.thread];
-    const StepBound bound(update_of(header, slice), layout_.math);
-    TileJudge tile(header, slice, maxima_.of(slice), layout_.math, bound, tally, bounded_);
+    tally.wrong.clear();
+    const subject::Arithmetic& arithmetic = slice.tensor->arithmetic;
+    const StepBound bound(update_of(header, slice), arithmetic.math, arithmetic.scaling);
+    TileJudge tile(header, slice, maxima_.of(slice), bound, tally, bounded_);
     int64_t compared = 0;
     for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)
       compared += tile.judge(begin);
     bounded_.add_compared(compared);
 
-    if (param_is_cast_of_stored(slice.tensor->storage)) {
-      exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
-                     slice.after[Slot::param]);
-    }
+    const bool is_miscast =
+        param_is_cast_of_stored(storage) &&
+        exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
+                       slice.after[Slot::param]);
+    if (is_miscast || !tally.wrong.empty())
+      evidence_.add(header, slice, maxima_.of(slice), tally.wrong);
   }
 
   void conclude(Findings& findings) const override {
@@ -287,13 +292,27 @@ class StepCheck final : public Check {
                                   counted(bounded.compared, "value"));
     } else if (inexact) {
       result.failure = inexact;
-      result.reason = "a parameter is not the cast of its master, or state changed with no update";
+      result.reason = "a value that must be exact is not";
     }
+    if (result.failure) result.cause = cause_of(*result.failure);
     findings.checks.push_back(result);
     if (bounded.compared > 0) warn(all, findings.warnings);
   }
 
  private:
+  // Collective.
+  std::string cause_of(const Failure& failure) const {
+    if (failure.state.starts_with("initial "))
+      return fmt::format("the {} is not the weights that were loaded", failure.state.substr(8));
+    if (failure.state == "skipped")
+      return failure.actual == 0 ? "a step that must be skipped is reported as applied"
+                                 : "a step with a finite gradient is skipped";
+    if (layout_.peers == nullptr) return diagnose(evidence_);
+    const std::string own = layout_.peers->rank() == failure.rank ? diagnose(evidence_) : "";
+    return comm::gather_texts(*layout_.peers, "a diagnosis", own)
+        .at(static_cast<size_t>(failure.rank));
+  }
+
   void warn(const Tally& all, std::vector<std::string>& warnings) const {
     const auto& [worst, unbounded, decay_seen, updates] = all;
     if (decay_asked_ && !decay_seen) {
@@ -323,6 +342,7 @@ class StepCheck final : public Check {
   bool decay_asked_ = false;
   Mismatches bounded_;
   Mismatches exact_;
+  Evidence evidence_;
 };
 
 }  // namespace

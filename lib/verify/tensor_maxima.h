@@ -15,12 +15,12 @@ namespace optbench::verify {
 class TensorMaxima {
  public:
   explicit TensorMaxima(const RunLayout& layout)
-      : needed_(
-            layout.any_storage([](const Storage& storage) { return storage.has_tensor_scale(); })),
-        maxima_(layout.tensors.size()) {}
+      : layout_(layout), maxima_(layout.tensors.size()) {}
 
-  bool needed() const { return needed_; }
-  void reset() { std::fill(maxima_.begin(), maxima_.end(), PerSlot<float>{}); }
+  bool needed() const {
+    return layout_.any_storage([](const Storage& storage) { return storage.has_tensor_scale(); });
+  }
+  void reset() { maxima_.assign(layout_.tensors.size(), {}); }
   const PerSlot<float>& of(const StepSlice& slice) const { return maxima_[slice.range.tensor]; }
 
   void raise(const StepSlice& slice, const subject::StateView& values) {
@@ -35,7 +35,7 @@ class TensorMaxima {
   }
 
  private:
-  bool needed_;
+  const RunLayout& layout_;
   std::mutex mutex_;
   std::vector<PerSlot<float>> maxima_;
 };

@@ -35,8 +35,10 @@ class TopologyCheck final : public Check {
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
     const subject::Reduction& sums = slice.reduction;
-    if (sums.exact.empty())
-      return gradients_.compare(header, slice, "grad", sums.one_rank, sums.reduced);
+    if (sums.exact.empty()) {
+      gradients_.compare(header, slice, "grad", sums.one_rank, sums.reduced);
+      return;
+    }
     const SumBound bound(slice.tensor->storage.grad, layout_.summation_depth.value());
     int64_t wrong = 0;
     Failure first;

@@ -4,10 +4,14 @@
 #include "lib/verify/convergence_check.h"
 #include "lib/verify/drift_check.h"
 #include "lib/verify/first_step_checks.h"
+#include "lib/verify/formula_match.h"
 #include "lib/verify/fp32_check.h"
+#include "lib/verify/hazards.h"
 #include "lib/verify/movement_check.h"
+#include "lib/verify/norm_check.h"
 #include "lib/verify/reference_check.h"
 #include "lib/verify/resume_check.h"
+#include "lib/verify/rounding_check.h"
 #include "lib/verify/step_check.h"
 #include "lib/verify/topology_check.h"
 
@@ -46,8 +50,14 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
     checks.push_back(make_reference_check(layout, cast, from_reference, selected("reference")));
   if (equals_fp32) checks.push_back(make_fp32_check(layout, *fp32_run, cast));
   if (selected("step")) checks.push_back(make_step_check(layout, cast));
+  if (selected("rounding")) checks.push_back(make_rounding_check(layout));
   if (selected("drift")) checks.push_back(make_drift_check(layout, *fp32_run, selection.max_drift));
-  if (selected("grad_norm")) checks.push_back(make_grad_norm_check());
+  // Another optimizer's step is judged with its own norm, so that must always be.
+  if (layout.is_foreign) {
+    checks.push_back(make_foreign_norm_check(layout));
+  } else if (selected("grad_norm")) {
+    checks.push_back(make_grad_norm_check());
+  }
   if (selected("loss")) checks.push_back(make_loss_check());
   checks.push_back(make_convergence_check(
       layout, selected("convergence") ? selection.max_loss_gap : std::nullopt));
@@ -55,6 +65,10 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
   if (checks_topology) checks.push_back(make_topology_check(layout, from_reference));
   std::move(extra.begin(), extra.end(), std::back_inserter(checks));
   checks.push_back(make_movement_check(layout));
+  if (layout.is_foreign || layout.is_recorded) {
+    checks.push_back(make_formula_match());
+    checks.push_back(make_hazard_warnings(layout));
+  }
   for (const std::unique_ptr<Check>& check : checks) observers.push_back(check.get());
   observers.insert(observers.end(), others.begin(), others.end());
 

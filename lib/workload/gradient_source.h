@@ -43,6 +43,8 @@ class GradientSource {
   // Under a per-token loss.
   virtual int64_t tokens(int64_t iteration, int microbatch) const = 0;
 
+  // Asked of every tensor before an iteration is prepared.
+  virtual bool has_gradient(int64_t /*iteration*/, size_t /*tensor*/) { return true; }
   // Called once before each iteration's fills. Gives the loss, or a rank's share of it, if the
   // workload has one.
   virtual std::optional<double> prepare(int64_t /*iteration*/, const WeightReader& /*read*/) {

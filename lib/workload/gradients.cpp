@@ -7,6 +7,7 @@
 #include <functional>
 #include <limits>
 #include <numbers>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -158,6 +159,8 @@ void Gradients::fill_microbatch(const Request& request) const {
     case GradientPattern::nonfinite:
       fill_gaussian(request, 1);
       return poison(request);
+    case GradientPattern::recorded:
+      throw std::logic_error("recorded gradients come from their trace");
   }
 }
 

@@ -23,6 +23,7 @@ enum class GradientPattern : uint8_t {
   ties,
   huge,
   nonfinite,
+  recorded,  // from a trace, and never asked of this class
 };
 
 // A function of its arguments alone: any run of elements can be made again, on any thread.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,6 +26,9 @@ struct TensorSpec {
   std::optional<float> constant = std::nullopt;  // in place of random weights
 
   bool is_bare_shape = false;  // it was given as a shape, so no name says how to split it
+
+  // In place of a file: fills in weights from an index on.
+  std::function<void(int64_t first, std::span<float> values)> read = nullptr;
 
   bool is_embedding_or_output() const;
   // As the rules for groups and for splitting see it.

@@ -31,7 +31,9 @@ constexpr std::array kEdgeWeights{0.0F,
 
 void Weights::fill(size_t tensor, int64_t first, std::span<float> values) const {
   const TensorSpec& spec = model_.tensors[tensor];
-  if (spec.file) {
+  if (spec.read) {
+    spec.read(first, values);
+  } else if (spec.file) {
     spec.file->read_floats(spec.file->tensors().at(spec.name), first, values);
   } else if (spec.constant) {
     std::fill(values.begin(), values.end(), *spec.constant);

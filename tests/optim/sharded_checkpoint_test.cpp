@@ -4,10 +4,10 @@
 #include <fstream>
 
 #include "lib/core/file.h"
+#include "lib/subject/watched_group.h"
 #include "tests/support/rank_model.h"
 #include "tests/support/refusal.h"
 #include "tests/support/temp_folder.h"
-#include "tests/support/watched_group.h"
 
 namespace optbench::test {
 namespace {
@@ -22,9 +22,9 @@ const optim::Options kOptions{.formats = {.exp_avg = DType::bf16, .rounding = Ro
 
 void save_after(int steps, const comm::Mesh& mesh, const fs::path& folder,
                 ShardingType type = ShardingType::fully_sharded_model_space,
-                const Watcher& watcher = nullptr) {
+                const subject::Watcher& watcher = nullptr) {
   comm::run_on_threads(mesh.world(), [&](const Group& world) {
-    RankModel model(watcher ? std::make_shared<WatchedGroup>(world, watcher) : world, mesh,
+    RankModel model(watcher ? std::make_shared<subject::WatchedGroup>(world, watcher) : world, mesh,
                     kOptions);
     for (int step = 0; step < steps; ++step) model.step();
     model.optimizer.save_checkpoint(folder, type);
@@ -91,7 +91,8 @@ TEST(ShardedCheckpointDeathTest, AKillAtAnyPointOfASaveLeavesOneWholeCheckpoint)
                                         "the listing of a checkpoint", "the end of a checkpoint"}) {
     const TempFolder folder;
     save_after(1, {.tp = 2}, folder.path());
-    const Watcher killer = [&](const Call& call, const std::function<void()>& proceed) {
+    const subject::Watcher killer = [&](const subject::Call& call,
+                                        const std::function<void()>& proceed) {
       if (call.what == moment && call.world_rank == 0) std::raise(SIGKILL);
       proceed();
     };
@@ -106,7 +107,8 @@ TEST(ShardedCheckpoint, OneRanksFailedWriteFailsTheSaveOnAllAndKeepsTheLast) {
   const TempFolder folder;
   save_after(1, {.tp = 2}, folder.path());
   const fs::path old_shards = shard_files(folder.path()).front().parent_path();
-  const Watcher obstruct = [&](const Call& call, const std::function<void()>& proceed) {
+  const subject::Watcher obstruct = [&](const subject::Call& call,
+                                        const std::function<void()>& proceed) {
     proceed();
     if (call.what != "the name of a checkpoint" || call.world_rank != 1) return;
     for (const fs::directory_entry& entry : fs::directory_iterator(folder.path())) {

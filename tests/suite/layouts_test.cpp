@@ -2,11 +2,11 @@
 
 #include <mutex>
 
+#include "lib/subject/watched_group.h"
 #include "lib/suite/layout_cost.h"
 #include "tests/support/refusal.h"
 #include "tests/support/run_case.h"
 #include "tests/support/temp_folder.h"
-#include "tests/support/watched_group.h"
 
 namespace optbench::test {
 namespace {
@@ -129,8 +129,8 @@ TEST(Plan, ItsBytesAreWhatARunAllocatesAndSends) {
       std::map<std::pair<int, std::string>, size_t> sent;
       suite::RunOptions options;
       options.wrap_world = [&](comm::Group world) {
-        return std::make_shared<WatchedGroup>(
-            std::move(world), [&](const Call& call, const std::function<void()>& proceed) {
+        return std::make_shared<subject::WatchedGroup>(
+            std::move(world), [&](const subject::Call& call, const std::function<void()>& proceed) {
               proceed();
               const std::lock_guard lock(mutex);
               sent[{call.world_rank, std::string(call.what)}] += call.sent_bytes;

@@ -4,8 +4,8 @@
 #include <future>
 
 #include "lib/optim/distributed/gradient_finaliser.h"
+#include "lib/subject/watched_group.h"
 #include "tests/support/run_case.h"
-#include "tests/support/watched_group.h"
 
 namespace optbench::test {
 namespace {
@@ -19,17 +19,17 @@ using verify::Status;
 
 const std::string kShort = "steps=2 backend=cpu use_distributed_optimizer=true layers=1 ";
 
-suite::RunOptions watched_by(const Watcher& watcher) {
+suite::RunOptions watched_by(const subject::Watcher& watcher) {
   suite::RunOptions options;
   options.wrap_world = [watcher](comm::Group world) {
-    return std::make_shared<WatchedGroup>(std::move(world), watcher);
+    return std::make_shared<subject::WatchedGroup>(std::move(world), watcher);
   };
   return options;
 }
 
 // Flips bits of the first word that one rank gets from a collective.
 suite::RunOptions flipping(std::string_view what, int rank, uint32_t bits = 1) {
-  return watched_by([=](const Call& call, const std::function<void()>& proceed) {
+  return watched_by([=](const subject::Call& call, const std::function<void()>& proceed) {
     proceed();
     if (call.what == what && call.world_rank == rank && call.result != nullptr)
       *static_cast<uint32_t*>(call.result) ^= bits;
@@ -37,7 +37,7 @@ suite::RunOptions flipping(std::string_view what, int rank, uint32_t bits = 1) {
 }
 
 suite::RunOptions dropping(std::string_view what) {
-  return watched_by([=](const Call& call, const std::function<void()>& proceed) {
+  return watched_by([=](const subject::Call& call, const std::function<void()>& proceed) {
     if (call.what != what) proceed();
   });
 }
@@ -144,11 +144,12 @@ TEST(ReplicasCheck, SeesAnyReplicaWhoseGradientOrNormDiffers) {
                 .failure.value()
                 .state,
             "grad");
-  const auto spoil_norm = watched_by([](const Call& call, const std::function<void()>& proceed) {
-    proceed();
-    if (call.what == "the gradient norm" && call.world_rank == 1)
-      *static_cast<double*>(call.result) *= 1.01;
-  });
+  const auto spoil_norm =
+      watched_by([](const subject::Call& call, const std::function<void()>& proceed) {
+        proceed();
+        if (call.what == "the gradient norm" && call.world_rank == 1)
+          *static_cast<double*>(call.result) *= 1.01;
+      });
   EXPECT_EQ(test::Run(words, spoil_norm).check("replicas").failure.value().state, "grad_norm");
   EXPECT_THAT(test::Run(words + "checks=reference").warnings(), HasSubstr("replicas not checked"));
 }
@@ -207,12 +208,13 @@ TEST(Drift, OverRanksIsThatOfOneRank) {
 }
 
 TEST(LostRanks, OneThatThrowsEndsItsCaseAndNoOther) {
-  const test::Run run("model=300 steps=2 backend=cpu dp=2,4,3",
-                      watched_by([](const Call& call, const std::function<void()>& proceed) {
-                        if (call.world_rank == 3 && call.what == "the gradient norm")
-                          throw std::runtime_error("a cable came loose");
-                        proceed();
-                      }));
+  const test::Run run(
+      "model=300 steps=2 backend=cpu dp=2,4,3",
+      watched_by([](const subject::Call& call, const std::function<void()>& proceed) {
+        if (call.world_rank == 3 && call.what == "the gradient norm")
+          throw std::runtime_error("a cable came loose");
+        proceed();
+      }));
   EXPECT_EQ(run.results().at(0).status, Status::pass);
   EXPECT_EQ(run.results().at(1).reason, "rank 3 failed: a cable came loose");
   EXPECT_EQ(run.results().at(2).status, Status::pass);
@@ -222,7 +224,7 @@ TEST(LostRanks, OneThatThrowsEndsItsCaseAndNoOther) {
 TEST(LostRanks, OneThatHangsEndsTheRunAndKeepsTheFinishedCases) {
   const auto release = std::make_shared<std::promise<void>>();
   suite::RunOptions options =
-      watched_by([release](const Call& call, const std::function<void()>& proceed) {
+      watched_by([release](const subject::Call& call, const std::function<void()>& proceed) {
         if (call.world_rank == 2 && call.what == optim::kGradientAllReduce)
           release->get_future().wait();
         proceed();

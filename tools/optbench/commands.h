@@ -18,6 +18,22 @@ struct RunArguments {
   std::string comm = "auto";
   std::optional<std::string> timeout;
   std::string checkpoint_dir;
+  std::string subject_python = "python3";
+};
+
+struct CheckArguments {
+  std::vector<std::string> traces;
+  std::vector<std::string> variants;
+  std::string json = "results/latest.json";
+  bool reference = false;
+  bool strict = false;
+};
+
+struct DiffArguments {
+  std::string first;
+  std::string second;
+  std::vector<std::string> variants;
+  std::optional<std::string> json;
 };
 
 struct PlanArguments {
@@ -32,6 +48,8 @@ struct ListArguments {
 };
 
 suite::ExitStatus run(const RunArguments& arguments);
+suite::ExitStatus check(const CheckArguments& arguments);
+suite::ExitStatus diff(const DiffArguments& arguments);
 suite::ExitStatus plan(const PlanArguments& arguments);
 suite::ExitStatus list(const ListArguments& arguments);
 suite::ExitStatus info();

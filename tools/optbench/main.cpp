@@ -1,6 +1,7 @@
 // The only file that includes CLI11, which is slow to compile.
 #include <fmt/format.h>
 
+#include <fmt/ranges.h>
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
@@ -38,14 +39,55 @@ void add_selection(CLI::App& command, suite::Request& request) {
   }
 }
 
-void add_run_options(CLI::App& command, RunArguments& arguments) {
-  const auto not_empty = [](const std::string& text) {
-    return std::string(text.empty() ? "it needs a name" : "");
-  };
-  command
-      .add_option("--json", arguments.json,
-                  "the report, or - for standard output [results/latest.json]")
+std::string not_empty(const std::string& text) { return text.empty() ? "it needs a name" : ""; }
+
+void add_verdict_options(CLI::App& command, std::string& json, bool& strict) {
+  command.add_option("--json", json, "the report, or - for standard output [results/latest.json]")
       ->type_name("FILE");
+  command.add_flag("--strict", strict, "exits 3 on a warning or a skip");
+}
+
+void add_optional_json(CLI::App& command, std::optional<std::string>& json,
+                       const std::string& help) {
+  command
+      .add_option_function<std::string>(
+          "--json", [&json](const std::string& text) { json = text; },
+          help + "; - is standard output")
+      ->type_name("FILE");
+}
+
+void add_variants(CLI::App& command, std::vector<std::string>& variants) {
+  command
+      .add_option("--variant", variants,
+                  fmt::format("declares a deliberate departure: {}",
+                              fmt::join(subject::variant_names(), ", ")))
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+}
+
+void add_check_options(CLI::App& command, CheckArguments& arguments) {
+  command.add_option("traces", arguments.traces, "folders of step files, or of such folders")
+      ->type_name("TRACE")
+      ->required();
+  add_variants(command, arguments.variants);
+  command.add_flag("--reference", arguments.reference, "also asks for the reference's bits");
+  add_verdict_options(command, arguments.json, arguments.strict);
+}
+
+void add_diff_options(CLI::App& command, DiffArguments& arguments) {
+  command.add_option("first", arguments.first)->type_name("TRACE")->required();
+  command.add_option("second", arguments.second)->type_name("TRACE")->required();
+  add_variants(command, arguments.variants);
+  add_optional_json(command, arguments.json, "also writes the result");
+}
+
+void add_run_options(CLI::App& command, RunArguments& arguments) {
+  add_verdict_options(command, arguments.json, arguments.strict);
+  command
+      .add_option("--subject-python", arguments.subject_python,
+                  "the interpreter of a PyTorch subject")
+      ->type_name("[python3]")
+      ->check(not_empty);
   CLI::Option* trace =
       command.add_option("--trace", arguments.trace, "records the steps in a folder")
           ->type_name("DIR")
@@ -56,7 +98,7 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
           "records only these, such as 1-3,300")
       ->type_name("LIST")
       ->needs(trace);
-  command.add_flag("--strict", arguments.strict, "exits 3 on a warning or a skip");
+
   command
       .add_option(
           "--comm,--communicator", arguments.comm,
@@ -65,7 +107,7 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
   command
       .add_option_function<std::string>(
           "--timeout", [&arguments](const std::string& text) { arguments.timeout = text; },
-          "the seconds within which a lost rank ends the run")
+          "the seconds within which a lost rank ends the run, and a hung subject its case")
       ->type_name("[600]");
   command
       .add_option("--checkpoint-dir", arguments.checkpoint_dir,
@@ -123,15 +165,19 @@ ExitStatus dispatch(int argc, char** argv) {
       app.add_subcommand("run", "runs suites, or the product of the axis flags; quick by default");
   add_selection(*run_command, run_arguments.request);
   add_run_options(*run_command, run_arguments);
+  CheckArguments check_arguments;
+  CLI::App* check_command =
+      app.add_subcommand("check", "judges steps that were recorded from any optimizer");
+  add_check_options(*check_command, check_arguments);
+  DiffArguments diff_arguments;
+  CLI::App* diff_command =
+      app.add_subcommand("diff", "shows where two recorded runs first part, and why");
+  add_diff_options(*diff_command, diff_arguments);
   PlanArguments plan_arguments;
   CLI::App* plan_command = app.add_subcommand(
       "plan", "shows each rank's memory and traffic under a layout; allocates nothing");
   add_selection(*plan_command, plan_arguments.request);
-  plan_command
-      ->add_option_function<std::string>(
-          "--json", [&plan_arguments](const std::string& text) { plan_arguments.json = text; },
-          "also writes the plan, with every rank; - is standard output")
-      ->type_name("FILE");
+  add_optional_json(*plan_command, plan_arguments.json, "also writes the plan, with every rank");
 
   ListArguments list_arguments;
   CLI::App* list_command =
@@ -153,6 +199,8 @@ ExitStatus dispatch(int argc, char** argv) {
   }
   refuse_unknown(app);
   if (run_command->parsed()) return run(run_arguments);
+  if (check_command->parsed()) return check(check_arguments);
+  if (diff_command->parsed()) return diff(diff_arguments);
   if (plan_command->parsed()) return plan(plan_arguments);
   if (list_command->parsed()) return list(list_arguments);
   if (info_command->parsed()) return info();

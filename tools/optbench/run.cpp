@@ -1,4 +1,4 @@
-#include <unistd.h>
+
 
 #include <fmt/format.h>
 #include <algorithm>
@@ -9,26 +9,16 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/report/destination.h"
-#include "lib/report/json_report.h"
+
 #include "lib/report/running_report.h"
 #include "lib/report/terminal.h"
 #include "lib/report/text_layout.h"
 #include "lib/suite/job.h"
 #include "tools/optbench/commands.h"
+#include "tools/optbench/output.h"
 
 namespace optbench::cli {
 namespace {
-
-// A launcher gives its ranks a terminal of its own, wherever the output then goes.
-report::TerminalStyle style_for(int table_descriptor, bool is_launched) {
-  const auto variable = [](const char* name) {
-    const char* value = std::getenv(name);
-    return std::string(value == nullptr ? "" : value);
-  };
-  const bool capable = !is_launched && variable("TERM") != "dumb";
-  return {.colour = capable && isatty(table_descriptor) == 1 && variable("NO_COLOR").empty(),
-          .interactive = capable && isatty(STDERR_FILENO) == 1};
-}
 
 void mention_unused_gpu(const std::vector<suite::Case>& cases) {
   const auto is_auto = [](const suite::Case& test) { return test.config.backend == "auto"; };
@@ -61,12 +51,14 @@ suite::RunOptions options_for(const RunArguments& arguments) {
       !std::filesystem::is_directory(arguments.checkpoint_dir, ignored))
     throw InputError(
         fmt::format("--checkpoint-dir: {} is not a folder", quote(arguments.checkpoint_dir)));
-  if (!arguments.timeout) return options;
-  const double seconds = parse_real(*arguments.timeout).value_or(0);
+  const double seconds =
+      arguments.timeout ? parse_real(*arguments.timeout).value_or(0) : options.timeout.count();
   if (!(seconds > 0 && seconds <= 1e8))
     throw InputError(fmt::format("--timeout: {} is not a number of seconds, above 0 and up to 1e8",
                                  quote(*arguments.timeout)));
   options.timeout = comm::Seconds(seconds);
+  options.python =
+      std::make_shared<subject::Interpreter>(arguments.subject_python, options.timeout);
   return options;
 }
 
@@ -91,10 +83,8 @@ suite::ExitStatus run_and_report(const RunArguments& arguments, const suite::Run
   mention_unused_gpu(selection.cases);
   mention_unused_ranks(selection.cases, options);
 
-  const bool aside = destination.is_standard_output();
-  std::ostream& out = aside ? std::cerr : std::cout;
-  report::Terminal terminal(selection, out, std::cerr,
-                            style_for(aside ? STDERR_FILENO : STDOUT_FILENO, job != nullptr));
+  report::Terminal terminal(selection, text_stream(destination), std::cerr,
+                            style_for(destination, job != nullptr));
   std::optional<report::RunningReport> running;
   suite::ResultSink* sink = &terminal;
   if (job != nullptr) {
@@ -103,15 +93,8 @@ suite::ExitStatus run_and_report(const RunArguments& arguments, const suite::Run
     sink = &running.emplace(environment, selection, destination, terminal);
   }
   const std::vector<suite::CaseResult> results = suite::run_cases(selection.cases, options, *sink);
-  suite::ExitStatus status = exit_status(suite::Summary(results), arguments.strict);
-  out << report::closing_text(selection, results, status) << std::flush;
-  try {
-    destination.write(report::json_report(environment, selection, results, status));
-    if (!aside) out << "Report: " << printable(arguments.json) << '\n' << std::flush;
-  } catch (const ResourceError& error) {
-    std::cerr << report::paragraph("optbench: ", error.what());
-    if (status != suite::ExitStatus::failed) status = suite::ExitStatus::no_verdict;
-  }
+  const suite::ExitStatus status =
+      conclude(environment, selection, results, destination, arguments.json, arguments.strict);
   // A lost thread may still run, so nothing that it uses may be destroyed.
   const auto lost_rank = [](const suite::CaseResult& result) { return result.lost_rank; };
   if (job == nullptr && std::any_of(results.begin(), results.end(), lost_rank))

@@ -1,15 +1,16 @@
-// A communicator that shows each collective to a test, which may spoil or count it.
+// A communicator that shows each collective to a watcher, which may spoil or count it.
 #pragma once
 
 #include "lib/comm/communicator.h"
 
-namespace optbench::test {
+namespace optbench::subject {
 
 struct Call {
   std::string_view what;
   int world_rank;
-  size_t sent_bytes;  // to other ranks, by a ring
-  void* result;       // the first that it receives, if any
+  size_t sent_bytes;                   // to other ranks, by a ring
+  void* result;                        // the first that it receives, if any
+  std::span<std::byte> own_part = {};  // of an all-gather
 };
 
 // It must call `proceed` for the collective to happen.
@@ -36,7 +37,8 @@ class WatchedGroup final : public comm::Communicator {
   }
 
   void all_gather(std::string_view what, void* data, size_t part_bytes) override {
-    watch(what, others() * part_bytes, data, [&] { inner_->all_gather(what, data, part_bytes); });
+    watch(what, others() * part_bytes, data, [&] { inner_->all_gather(what, data, part_bytes); },
+          {static_cast<std::byte*>(data) + static_cast<size_t>(rank()) * part_bytes, part_bytes});
   }
 
   void reduce_scatter(std::string_view what, void* data, size_t count,
@@ -63,12 +65,13 @@ class WatchedGroup final : public comm::Communicator {
   size_t others() const { return static_cast<size_t>(size() - 1); }
 
   void watch(std::string_view what, size_t bytes, void* result,
-             const std::function<void()>& proceed) const {
-    watcher_({what, membership().world_ranks[static_cast<size_t>(rank())], bytes, result}, proceed);
+             const std::function<void()>& proceed, std::span<std::byte> own_part = {}) const {
+    watcher_({what, membership().world_ranks[static_cast<size_t>(rank())], bytes, result, own_part},
+             proceed);
   }
 
   comm::Group inner_;
   Watcher watcher_;
 };
 
-}  // namespace optbench::test
+}  // namespace optbench::subject

@@ -1,0 +1,30 @@
+// What an optimizer declares of how it computes and rounds one tensor, beyond its storage formats.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "lib/core/precision.h"
+
+namespace optbench::subject {
+
+// A block's values are divided by their largest magnitude, and each becomes one of the codes.
+struct Codebook {
+  std::vector<float> codes;  // ascending, within [-1, 1]
+  double least_scale = 0;
+  double resolution =
+      0;  // the spacing of a table that values are looked up in, in place of a search
+};
+
+struct Arithmetic {
+  DType math = DType::fp32;  // what each operation rounds to
+  // Set where a trainer unscales and clips in place, in this dtype and by a factor of its own.
+  std::optional<DType> scaling = std::nullopt;
+  // Such a slot's format is scaled fp8, for its size and its block.
+  PerSlot<std::shared_ptr<const Codebook>> codebooks = {};
+  // Under one scale for a tensor that was sampled: the largest magnitude in all of it.
+  PerSlot<float> amax = {};
+};
+
+}  // namespace optbench::subject

@@ -1,0 +1,39 @@
+// A program that answers lines of text, and may crash or hang.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+#include "lib/comm/patience.h"
+#include "lib/core/temporary_folder.h"
+
+namespace optbench::subject {
+
+// The child has a socket as descriptor 3, and its own output goes to a file. It ends with this
+// object, or with the thread that made it.
+class ChildProcess {
+ public:
+  // Throws ResourceError.
+  explicit ChildProcess(const std::vector<std::string>& command);
+  ChildProcess(const ChildProcess&) = delete;
+  ChildProcess& operator=(const ChildProcess&) = delete;
+  ~ChildProcess() { end(); }
+
+  // Sends a line and gives the next. If the child dies or takes too long, it is ended, and a
+  // ResourceError says how, with the last of its output. `doing` is as "during step 3".
+  std::string ask(const std::string& line, comm::Seconds timeout, const std::string& doing);
+  bool is_alive() const { return pid_ > 0; }
+
+ private:
+  // Gives its wait status.
+  int end();
+  [[noreturn]] void fail(const std::string& what, const std::string& doing) const;
+
+  TemporaryFolder folder_;
+  pid_t pid_ = 0;
+  int socket_ = -1;
+};
+
+}  // namespace optbench::subject

@@ -1,0 +1,59 @@
+// Which elements of a logical tensor a trace file holds: runs of a box.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "lib/core/shape.h"
+
+namespace optbench::subject {
+
+using Ranges = std::vector<std::pair<int64_t, int64_t>>;
+
+class Extent {
+ public:
+  // Elements that are contiguous both in the logical tensor and in the file.
+  struct Run {
+    int64_t logical;
+    int64_t saved;
+    int64_t length;
+  };
+
+  // `ranges` are flat [begin, end) runs of the shard; without them, all of it was saved. A sampled
+  // shard of unknown shape is taken to be whole rows. Throws InputError.
+  Extent(Shape shape, Shape offset, std::optional<Shape> shard, std::optional<Ranges> ranges);
+
+  const Shape& shape() const { return shape_; }
+  const Shape& offset() const { return offset_; }
+  int64_t saved() const { return starts_.back(); }
+  std::optional<int64_t> shard_length() const;
+  bool holds_whole_shard() const { return shard_length() == saved(); }
+
+  int64_t logical(int64_t saved_index) const;
+  // Ascending.
+  std::vector<Run> runs() const;
+
+  bool operator==(const Extent&) const = default;
+
+ private:
+  int64_t logical_of_shard(int64_t index) const;
+
+  Shape shape_;
+  Shape offset_;
+  std::optional<Shape> shard_;
+  Ranges ranges_;
+  std::vector<int64_t> starts_;  // of each range among the saved values, and then their count
+};
+
+// Elements that two extents share, by their places among the saved values.
+struct Overlap {
+  int64_t first;
+  int64_t second;
+  int64_t length;
+};
+
+std::vector<Overlap> overlaps(const Extent& first, const Extent& second);
+
+}  // namespace optbench::subject

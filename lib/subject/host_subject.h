@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+
+#include "lib/subject/foreign_subject.h"
+
+namespace optbench::subject {
+
+// A base for a subject that shows its tensors as fp32 arrays on the host. A kernel on a device
+// copies them there and back in `update`.
+class HostSubject : public Subject {
+ public:
+  struct Tensor {
+    const TensorRecord* record = nullptr;
+    std::vector<float> grad;  // as it was made: with the loss scale, and not clipped
+    bool has_grad = false;
+    PerSlot<std::vector<float>> state;  // empty where the storage has no such slot
+    int64_t updates = 0;                // for the subject's own use
+  };
+
+  // Throws Unsupported for a case about memory formats or alignment, which these arrays hide.
+  explicit HostSubject(const SubjectRequest& request);
+
+  void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const final;
+  void write_weights(size_t tensor, int64_t begin, std::span<const float> values) final;
+  void write_gradient(size_t tensor, int64_t begin, std::span<const float> values) final;
+  void set_settings(const StepSettings& settings) final { settings_ = settings; }
+  StepReport step(const Closure& closure) final;
+  // Both set the masters to the parameters.
+  void start() override;
+  void reload(const WeightsOf& weights) override;
+
+ protected:
+  // It must skip a step whose gradient norm is not finite. If it clips, it must report the norm.
+  virtual StepReport update(const StepSettings& settings) = 0;
+
+  std::vector<Tensor> tensors_;
+
+ private:
+  StepSettings settings_;
+  bool keeps_gradients_;
+};
+
+}  // namespace optbench::subject

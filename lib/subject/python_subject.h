@@ -1,0 +1,33 @@
+// PyTorch optimizers, driven in a child process by tools/python/optbench/peer.
+#pragma once
+
+#include "lib/subject/child_process.h"
+#include "lib/subject/foreign_subject.h"
+
+namespace optbench::subject {
+
+const std::vector<std::string>& python_subject_names();
+
+// The file of a subject such as "file.py:factory"; empty for any other.
+std::filesystem::path factory_file(const std::string& subject);
+
+// Importing PyTorch takes seconds, so one child serves case after case, until one ends in an error.
+class Interpreter {
+ public:
+  explicit Interpreter(std::string program = "python3",
+                       comm::Seconds timeout = comm::kDefaultTimeout)
+      : program_(std::move(program)), timeout_(timeout) {}
+
+  const std::string& program() const { return program_; }
+  // Throws Unsupported or ResourceError. The subject must not outlive this.
+  std::unique_ptr<Subject> make_subject(const std::string& name, const SubjectRequest& request);
+
+ private:
+  class Peer;
+
+  std::string program_;
+  comm::Seconds timeout_;
+  std::unique_ptr<ChildProcess> child_;
+};
+
+}  // namespace optbench::subject

@@ -1,0 +1,83 @@
+#include "lib/subject/trace.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+
+namespace optbench::subject {
+
+Trace::Trace(std::filesystem::path place, const Variants& variants)
+    : place_(std::move(place)), variants_(variants), files_(trace_files(place_)) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(place_, ignored))
+    throw InputError(fmt::format("{} does not exist", quote(place_.string())));
+  if (files_.empty())
+    throw InputError(fmt::format("{} has no step-*.safetensors files", quote(place_.string())));
+  for (const auto& [iteration, ranks] : files_) {
+    std::shared_ptr<const TraceFile> first;
+    for (const auto& entry : ranks) {
+      const std::shared_ptr<const TraceFile> file = open(iteration, entry.first);
+      if (!first) first = file;
+      if (file->world_size != first->world_size || file->run_id != first->run_id)
+        throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
+                                     quote(first->path().string()), quote(file->path().string()),
+                                     file->run_id != first->run_id ? "run_id" : "world_size"));
+      warnings.insert(file->warnings.begin(), file->warnings.end());
+    }
+    const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
+    for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
+      if (!ranks.contains(rank)) missing_[iteration] = rank;
+    }
+    world_size = std::max(world_size, size);
+    producer = first->producer;
+    declared = first->header.variants;
+    if (!first->header.groups.empty()) algorithm = first->header.groups.front().algorithm;
+  }
+}
+
+std::vector<std::filesystem::path> Trace::paths() const {
+  std::vector<std::filesystem::path> all;
+  for (const auto& ranks : files_) {
+    for (const auto& entry : ranks.second) all.push_back(entry.second);
+  }
+  return all;
+}
+
+std::shared_ptr<const TraceFile> Trace::open(int64_t iteration, int rank) const {
+  const auto ranks = files_.find(iteration);
+  if (ranks == files_.end() || !ranks->second.contains(rank)) return nullptr;
+  return std::make_shared<TraceFile>(ranks->second.at(rank), iteration, rank, variants_);
+}
+
+Trace Trace::only(int64_t iteration) const {
+  Trace part = *this;
+  part.files_ = {*files_.find(iteration)};
+  return part;
+}
+
+std::string Trace::missing_ranks() const {
+  if (missing_.empty()) return "";
+  return fmt::format(
+      "step {} has no file of rank {}{}", missing_.begin()->first, missing_.begin()->second,
+      missing_.size() > 1
+          ? fmt::format(", and {} lack a rank in all", counted(std::ssize(missing_), "step"))
+          : "");
+}
+
+std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants) {
+  std::vector<Trace> traces;
+  for (const std::string& place : places) {
+    std::set<std::filesystem::path> inner;
+    std::error_code ignored;
+    for (const auto& entry : std::filesystem::directory_iterator(place, ignored)) {
+      if (entry.is_directory(ignored) && !trace_files(entry.path()).empty())
+        inner.insert(entry.path());
+    }
+    if (inner.empty() || !trace_files(place).empty()) traces.emplace_back(place, variants);
+    for (const std::filesystem::path& folder : inner) traces.emplace_back(folder, variants);
+  }
+  return traces;
+}
+
+}  // namespace optbench::subject

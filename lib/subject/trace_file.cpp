@@ -1,0 +1,314 @@
+#include "lib/subject/trace_file.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+#include <set>
+
+#include "lib/comm/mesh.h"
+#include "lib/core/errors.h"
+#include "lib/core/group_json.h"
+#include "lib/core/text.h"
+#include "lib/subject/declared_formats.h"
+#include "lib/subject/trace_format.h"
+
+namespace optbench::subject {
+namespace {
+
+// Python writes NaN and Infinity bare, which JSON does not allow. This makes them strings.
+std::string with_quoted_non_finite(std::string_view text) {
+  std::string result;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const std::string_view rest = text.substr(at);
+    if (!in_string && (rest.starts_with("NaN") || rest.starts_with("Infinity"))) {
+      result += rest[0] == 'N' ? "\"nan\"" : "\"inf\"";
+      at += rest[0] == 'N' ? 2 : 7;
+      continue;
+    }
+    result += text[at];
+    if (text[at] == '"') in_string = !in_string;
+    if (in_string && text[at] == '\\' && at + 1 < text.size()) result += text[++at];
+  }
+  return result;
+}
+
+std::optional<double> sum_at(const Json& entry, const char* key) {
+  const Json value = entry.value(key, Json());
+  if (value.is_null()) return std::nullopt;
+  const std::optional<double> sum =
+      value.is_string() ? parse_real(value.get<std::string>()) : value.get<double>();
+  if (!sum || *sum < 0) throw InputError(fmt::format("its {} must be a sum of squares", key));
+  return sum;
+}
+
+template <class T>
+std::optional<T> optional_at(const Json& entry, const char* key) {
+  const auto found = entry.find(key);
+  return found == entry.end() || found->is_null() ? std::nullopt : std::optional(found->get<T>());
+}
+
+}  // namespace
+
+class TraceParser {
+ public:
+  explicit TraceParser(TraceFile& file) : file_(file), header_(file.header) {}
+
+  void parse() {
+    try {
+      parse_header();
+      parse_groups();
+      require_all_used();
+    } catch (const InputError& error) {
+      throw located(error.what());
+    } catch (const Json::exception& error) {
+      throw located(error.what());
+    }
+  }
+
+ private:
+  InputError located(std::string_view cause) const {
+    return InputError{
+        fmt::format("{}: {}: {}", printable(file_.path().string()), place_, printable(cause))};
+  }
+
+  bool has(const std::string& key) const { return file_.reader_.metadata().contains(key); }
+
+  std::string word(const std::string& key, const char* fallback = nullptr) {
+    place_ = fmt::format("key '{}'", key);
+    if (has(key)) return file_.reader_.metadata().at(key);
+    if (fallback == nullptr) throw InputError("it is missing");
+    return fallback;
+  }
+
+  Json structure(const std::string& key, const Json& empty) {
+    Json value = parse_json(with_quoted_non_finite(word(key, "null")), "not JSON");
+    if (value.is_null()) return empty;
+    if (value.type() != empty.type())
+      throw InputError(fmt::format("it must be a JSON {}", empty.type_name()));
+    return value;
+  }
+
+  bool flag(const std::string& key) {
+    const std::string value = lowercase(word(key, "false"));
+    if (value != "true" && value != "false") throw InputError("it must be true or false");
+    return value == "true";
+  }
+
+  double real(const std::string& key, const char* fallback, bool must_be_finite) {
+    const std::optional<double> value = parse_real(word(key, fallback));
+    if (!value || *value < 0 || (must_be_finite && !(*value <= std::numeric_limits<float>::max())))
+      throw InputError("it must be a number from 0 to 3.4e38");
+    return *value;
+  }
+
+  static int64_t whole(std::optional<double> value, int64_t least, int64_t most) {
+    if (!value || !(*value >= static_cast<double>(least) && *value <= static_cast<double>(most)) ||
+        *value != std::floor(*value))
+      throw InputError(fmt::format("it must be a whole number from {} to {}", least, most));
+    return static_cast<int64_t>(*value);
+  }
+
+  void parse_header() {
+    if (const std::string version = word("optbench_trace"); version != "1")
+      throw InputError(fmt::format("it is {}; the only choice is 1", quote(version)));
+    algorithm_ = algorithm_named(word("optimizer"));
+    header_.skipped = header_.report.skipped = flag("skipped");
+    header_.edited = flag("edited");
+    header_.step = whole(parse_real(word("step")), header_.skipped ? 0 : 1, kMaxElements);
+    const double scale = real("grad_scale", "1", !header_.skipped);
+    header_.grad_scale = header_.skipped ? 1 : static_cast<float>(scale);
+    header_.max_norm = real("max_norm", "0", false);
+    if (!std::isfinite(header_.max_norm)) header_.max_norm = 0;
+    header_.loss_scale = real("loss_scale", "1", true);
+    if (header_.loss_scale == 0) throw InputError("it must not be 0");
+    if (has("grad_norm")) {
+      const double norm = real("grad_norm", nullptr, false);
+      header_.report.grad_norm = norm > std::numeric_limits<float>::max()
+                                     ? std::numeric_limits<float>::infinity()
+                                     : static_cast<float>(norm);
+    }
+    file_.guards_overflow = has("grad_norm") || has("loss_scale") || header_.max_norm > 0;
+    for (const Json& name : structure("variants", Json::array())) header_.variants.declare(name);
+    for (const Json& text : structure("warnings", Json::array())) file_.warnings.push_back(text);
+    file_.producer = word("producer", "");
+    file_.run_id = word("run_id", "");
+    if (has("world_size"))
+      file_.world_size =
+          static_cast<int>(whole(parse_real(word("world_size")), 1, comm::kMaxRanks));
+    if (has("world_size") && header_.rank >= file_.world_size)
+      throw InputError(fmt::format("it leaves no room for rank {}", header_.rank));
+    if (has("rank") && parse_real(word("rank")) != header_.rank)
+      throw InputError(fmt::format("the file's name makes it {}", header_.rank));
+  }
+
+  static DType math_named(const std::string& name) {
+    if (dtype_named(name) == DType::fp8) throw InputError("math must be fp32, bf16 or fp16");
+    return dtype_named(name);
+  }
+
+  void parse_groups() {
+    math_ = math_named(word("math", "fp32"));
+    storage_ = structure("storage", Json::object());
+    for (auto entry = storage_.begin(); entry != storage_.end(); ++entry) slot_named(entry.key());
+    for (const char* key : {"steps", "tensors", "fp8_params"})
+      by_name_[key] = structure(key, Json::object());
+    word("groups");
+    for (const Json& group : structure("groups", Json::array())) {
+      place_ = "key 'groups'";
+      header_.groups.push_back(hyperparameters_from(group, algorithm_));
+      if (!group.at("params").is_array()) throw InputError("'params' must be a list of names");
+      for (const std::string& name : group.at("params").get<std::vector<std::string>>()) {
+        place_ = "parameter " + quote(name);
+        if (!file_.positions_.emplace(name, file_.tensors.size()).second)
+          throw InputError("it is listed twice in the groups");
+        parse_tensor(name, header_.groups.back());
+      }
+    }
+    if (!by_name_["fp8_params"].empty())
+      file_.warnings.emplace_back("FP8 parameters were not compared with their masters");
+  }
+
+  // Null if the file has none.
+  const StoredTensor* array(const std::string& key, const Shape* shape, bool is_needed) {
+    const auto found = file_.reader_.tensors().find(key);
+    if (found == file_.reader_.tensors().end()) {
+      if (is_needed) throw InputError(fmt::format("tensor {} is missing", quote(key)));
+      return nullptr;
+    }
+    if (!found->second.float_dtype() || (shape != nullptr && found->second.shape != *shape))
+      throw InputError(
+          fmt::format("tensor {} must be F32, BF16 or F16, in its parameter's shape", quote(key)));
+    used_.insert(&found->second);
+    return &found->second;
+  }
+
+  void parse_tensor(const std::string& name, const Hyperparameters& rule) {
+    const Json entry = by_name_["tensors"].value(name, Json::object());
+    TensorRecord& tensor = file_.tensors.emplace_back();
+    SavedTensor& saved = file_.saved.emplace_back();
+    tensor.name = name;
+    tensor.group = header_.groups.size() - 1;
+    tensor.shape = array(state_key("before", Slot::param, name), nullptr, true)->shape;
+    saved.grad = array("grad/" + name, &tensor.shape, false);
+    tensor.frozen = saved.grad == nullptr;
+    if (saved.grad != nullptr) tensor.storage.grad = saved.grad->float_dtype().value();
+    tensor.arithmetic.math = entry.contains("math") ? math_named(entry["math"]) : math_;
+    if (entry.contains("scaling")) tensor.arithmetic.scaling = math_named(entry["scaling"]);
+    parse_slots(rule, entry.value("storage", storage_), tensor, saved);
+    parse_placement(entry, tensor, saved);
+
+    const bool updates = saved.grad != nullptr && !header_.skipped;
+    const int64_t count = by_name_["steps"].contains(name)
+                              ? whole(by_name_["steps"][name].get<double>(), 0, kMaxElements)
+                              : header_.step;
+    if (updates && count < 1) throw InputError("its step must be at least 1");
+    file_.counts.push_back(count);
+    // SGD's count says only whether its buffer is fresh.
+    const bool starts =
+        rule.algorithm == Algorithm::sgd && saved.before[Slot::momentum_buffer] == nullptr;
+    header_.steps.push_back(saved.grad == nullptr ? 0 : (starts ? 1 : std::max<int64_t>(count, 1)));
+  }
+
+  void parse_slots(const Hyperparameters& rule, const Json& declared, TensorRecord& tensor,
+                   SavedTensor& saved) {
+    const Storage needed = storage_of({}, rule);
+    const bool updates = saved.grad != nullptr && !header_.skipped;
+    for (const Slot slot : kSlots) {
+      saved.before[slot] = array(state_key("before", slot, tensor.name), &tensor.shape, false);
+      // An optimizer may make its moments and masters only at their first update.
+      const bool must_end =
+          needed.has(slot) && (saved.before[slot] != nullptr || (updates && slot != Slot::master));
+      saved.after[slot] = array(state_key("after", slot, tensor.name), &tensor.shape, must_end);
+      if (!needed.has(slot) || saved.after[slot] == nullptr) continue;
+      declare_slot(slot, saved.after[slot]->float_dtype().value(),
+                   declared.value(std::string(name_of(slot)), Json::object()), tensor);
+    }
+    header_.variants.apply_to(tensor.storage);
+    if (!by_name_["fp8_params"].contains(tensor.name)) return;
+    // Its scales depend on steps that a trace need not have, so the master stands in for it.
+    if (!tensor.storage.has(Slot::master)) throw InputError("an FP8 parameter needs a master");
+    saved.before[Slot::param] = saved.before[Slot::master];
+    saved.after[Slot::param] = saved.after[Slot::master];
+    tensor.storage.slots[Slot::param] = std::exchange(tensor.storage.slots[Slot::master], {});
+    if (saved.before[Slot::param] == nullptr) throw InputError("its master must exist before");
+  }
+
+  void parse_placement(const Json& entry, TensorRecord& tensor, SavedTensor& saved) const {
+    const std::optional<Ranges> ranges = optional_at<Ranges>(entry, "ranges");
+    if (ranges && !entry.contains("shape")) throw InputError("its ranges need a shape");
+    tensor.extent = std::make_shared<Extent>(
+        optional_at<Shape>(entry, "shape").value_or(tensor.shape),
+        optional_at<Shape>(entry, "offset").value_or(Shape{}),
+        ranges ? optional_at<Shape>(entry, "shard_shape") : tensor.shape, ranges);
+    if (tensor.extent->saved() != element_count(tensor.shape))
+      throw InputError(fmt::format("its ranges hold {}, and its tensors {}", tensor.extent->saved(),
+                                   counted(element_count(tensor.shape), "element")));
+    tensor.strides = optional_at<Shape>(entry, "strides").value_or(Shape{});
+    saved.replicas = optional_at<std::vector<int>>(entry, "replicas");
+    if (saved.replicas) {
+      saved.replicas->push_back(header_.rank);
+      const std::set<int> ranks(saved.replicas->begin(), saved.replicas->end());
+      if (*ranks.begin() < 0 || (has("world_size") && *ranks.rbegin() >= file_.world_size))
+        throw InputError("its replicas must be ranks of the world");
+      saved.replicas->assign(ranks.begin(), ranks.end());
+    }
+    saved.grad_sumsq = sum_at(entry, "grad_sumsq");
+    saved.clipped_sumsq = sum_at(entry, "clipped_sumsq");
+  }
+
+  // Whatever is in the file and not judged would be a silent pass.
+  void require_all_used() {
+    for (const auto& [key, tensor] : file_.reader_.tensors()) {
+      place_ = "tensor " + quote(key);
+      if (!used_.contains(&tensor))
+        throw InputError("it is not the gradient or a slot of a parameter that a group lists");
+    }
+    for (const auto& [key, entries] : by_name_) {
+      place_ = fmt::format("key '{}'", key);
+      for (auto entry = entries.begin(); entry != entries.end(); ++entry) {
+        if (!file_.find(entry.key()))
+          throw InputError(fmt::format("no group lists {}", quote(entry.key())));
+      }
+    }
+  }
+
+  TraceFile& file_;
+  StepHeader& header_;
+  std::string place_;
+  Algorithm algorithm_{};
+  DType math_{};
+  Json storage_;
+  std::map<std::string, Json> by_name_;
+  std::set<const StoredTensor*> used_;
+};
+
+TraceFile::TraceFile(const std::filesystem::path& path, int64_t iteration, int rank,
+                     const Variants& variants)
+    : reader_(path) {
+  header.iteration = iteration;
+  header.rank = rank;
+  header.variants = variants;
+  TraceParser(*this).parse();
+}
+
+std::optional<size_t> TraceFile::find(const std::string& name) const {
+  const auto found = positions_.find(name);
+  return found == positions_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void TraceFile::read(size_t tensor, SavedArray array, int64_t begin,
+                     std::span<float> values) const {
+  const StoredTensor* stored = saved[tensor].grad;
+  if (array.when != SavedArray::When::grad) {
+    const auto& slots =
+        array.when == SavedArray::When::before ? saved[tensor].before : saved[tensor].after;
+    stored = slots[array.slot];
+    if (stored == nullptr && array.slot == Slot::master) stored = slots[Slot::param];
+  }
+  if (stored == nullptr) return std::fill(values.begin(), values.end(), 0.0F);
+  reader_.read_floats(*stored, begin, values);
+}
+
+}  // namespace optbench::subject

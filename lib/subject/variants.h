@@ -1,0 +1,31 @@
+// Deliberate departures from the usual formula, which pass only where they are declared.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lib/reference/update_rules.h"
+
+namespace optbench::subject {
+
+struct Variants {
+  bool tensorflow_eps = false;  // eps is added before the second moment's correction
+  bool unscaled_decay = false;  // a decoupled decay is not multiplied by the lr
+  bool no_bias_correction = false;
+  bool ties_away = false;  // a parameter rounds from its master with ties away from zero
+
+  // Throws InputError, with the choices.
+  void declare(const std::string& name);
+  // The usual formula's settings that give the same update.
+  reference::Update applied_to(reference::Update update) const;
+  void apply_to(Storage& storage) const;
+  std::vector<std::string> declared() const;
+};
+
+// From comma lists. Throws InputError.
+Variants variants_named(const std::vector<std::string>& lists);
+std::vector<std::string> variant_names();
+
+}  // namespace optbench::subject

@@ -1,0 +1,19 @@
+// Makes the subject of a case that does not test the library.
+#pragma once
+
+#include "lib/suite/case_plan.h"
+#include "lib/suite/case_result.h"
+#include "lib/suite/run_options.h"
+
+namespace optbench::suite {
+
+// Throws Unsupported for what the harness asks of no other subject.
+void require_supported(const CaseConfig& config);
+
+// The plan's tensors get the subject's own formats, and must outlive it. Where those are not the
+// case's defaults, it adds a warning; where the case asks for others, it throws Unsupported.
+std::unique_ptr<subject::Subject> make_foreign_subject(const Case& test, const RunOptions& options,
+                                                       int threads, CasePlan& plan,
+                                                       std::vector<std::string>& warnings);
+
+}  // namespace optbench::suite

@@ -1,0 +1,50 @@
+#include "lib/suite/trace_case.h"
+
+#include <fmt/format.h>
+
+#include "lib/comm/patience.h"
+#include "lib/core/ieee_mode.h"
+#include "lib/verify/trace_verifier.h"
+
+namespace optbench::suite {
+
+Case case_of(const subject::Trace& trace) {
+  Case test;
+  test.suite = "check";
+  test.id = trace.place().string();
+  test.steps = std::ssize(trace.files());
+  return test;
+}
+
+CaseResult check_trace(const Case& test, const subject::Trace& trace, bool with_reference,
+                       const std::string& flags, ThreadPool& pool) {
+  const IeeeMode ieee;
+  const comm::Clock::time_point start = comm::Clock::now();
+  CaseResult result;
+  result.test = &test;
+  result.recorded = &trace;
+  result.repro =
+      fmt::format("optbench check {}{}",
+                  shell_word(test.id.starts_with('-') ? "./" + test.id : test.id), flags);
+  result.tested = {trace.producer.empty() ? "an unnamed optimizer" : trace.producer, "trace",
+                   "unknown", "unknown", trace.world_size > 1 ? "recorded" : "none"};
+  try {
+    result.findings = verify::verify_trace(trace, pool, with_reference);
+    status_from_checks(result);
+    if (result.status == Status::skip)
+      result.reason = "no recorded step updates anything that can be judged";
+    if (const std::string missing = trace.missing_ranks();
+        !missing.empty() && result.status == Status::fail) {
+      result.findings.warnings.push_back(missing);
+    } else if (!missing.empty()) {
+      result.status = Status::error;
+      result.reason = missing;
+    }
+  } catch (const std::exception& error) {
+    result.reason = error.what();
+  }
+  result.seconds = comm::Seconds(comm::Clock::now() - start).count();
+  return result;
+}
+
+}  // namespace optbench::suite

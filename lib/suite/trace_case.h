@@ -1,0 +1,15 @@
+// A recorded run as a case, so that it is reported like any other.
+#pragma once
+
+#include "lib/subject/trace.h"
+#include "lib/suite/case_result.h"
+
+namespace optbench::suite {
+
+Case case_of(const subject::Trace& trace);
+
+// Both must outlive the result. `flags` are those that its repro needs.
+CaseResult check_trace(const Case& test, const subject::Trace& trace, bool with_reference,
+                       const std::string& flags, ThreadPool& pool);
+
+}  // namespace optbench::suite

@@ -1,0 +1,122 @@
+#include "lib/verify/continuity_check.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "lib/reference/rounding.h"
+#include "lib/verify/mismatches.h"
+#include "lib/verify/param_cast.h"
+#include "lib/verify/saved_comparison.h"
+
+namespace optbench::verify {
+namespace {
+
+using subject::SavedArray;
+using subject::TraceFile;
+
+class ContinuityCheck final : public Check {
+ public:
+  explicit ContinuityCheck(const subject::TraceSource& source) : source_(source) {}
+
+  void begin_step(const StepHeader& header) override {
+    const TraceFile& file = *source_.file();
+    const std::shared_ptr<const TraceFile> last =
+        source_.trace().open(header.iteration - 1, header.rank);
+    std::map<std::string, int64_t>& counts = next_counts_[header.rank];
+    if (last && header.edited)
+      warnings_.emplace("resume not checked at the steps that are marked as edited");
+    if (last && !header.edited) {
+      compare_with(*last, file);
+    } else {
+      counts.clear();
+    }
+    for (size_t index = 0; !header.skipped && index < file.tensors.size(); ++index) {
+      const std::string& name = file.tensors[index].name;
+      // Libraries differ on whether a step with no gradient counts.
+      const auto known = counts.extract(name);
+      if (file.tensors[index].frozen) continue;
+      counts[name] = file.counts[index] + 1;
+      if (known.empty() || header.groups[file.tensors[index].group].algorithm == Algorithm::sgd)
+        continue;
+      verdict_.add_count(
+          header, name, "step", known.mapped(), file.counts[index],
+          fmt::format("the count goes from {} to {}", known.mapped() - 1, file.counts[index]));
+    }
+  }
+
+  void observe(const StepHeader& header, const StepSlice& slice) override {
+    if (header.edited || !param_is_cast_of_stored(slice.tensor->storage)) return;
+    std::vector<float> cast(slice.range.length);
+    reference::cast_to_param(slice.tensor->storage, slice.before[Slot::master], cast);
+    stale_.compare(header, slice, Slot::param, cast, slice.before[Slot::param], "initial ");
+  }
+
+  void conclude(Findings& findings) const override {
+    CheckResult result = verdict_.result("resume");
+    const CheckResult stale = stale_.bitwise_result("resume", source_.layout());
+    // A wrong cast within a step is the step check's to explain.
+    if (stale.failure && (!result.failure || stale.failure->step < result.failure->step)) {
+      result = stale;
+      result.cause =
+          "the step begins with a parameter that is not the cast of its master, and overwrites it";
+    }
+    if (verdict_.has_result() || result.failure) {
+      findings.checks.push_back(result);
+    } else if (warnings_.empty()) {
+      findings.warnings.emplace_back("resume not checked: no element is in two adjacent steps");
+    }
+    findings.warnings.insert(findings.warnings.end(), warnings_.begin(), warnings_.end());
+  }
+
+ private:
+  void compare_with(const TraceFile& last, const TraceFile& file) {
+    for (size_t old = 0; old < last.tensors.size(); ++old) {
+      const std::string& name = last.tensors[old].name;
+      const std::optional<size_t> now = file.find(name);
+      if (!now || last.extent(old).shape() != file.extent(*now).shape()) {
+        warnings_.emplace("resume not checked for tensors that leave the trace or change shape");
+        continue;
+      }
+      for (const Slot slot : kCausalOrder) {
+        if (!last.tensors[old].storage.has(slot) && !file.tensors[*now].storage.has(slot)) continue;
+        const SavedValues start{file, *now, SavedArray::before(slot)};
+        const SavedDifference difference =
+            compare_saved({last, old, SavedArray::after(slot)}, start,
+                          fmt::format("initial {}", name_of(slot)), source_.pool());
+        if (!verdict_.add(difference)) continue;
+        const bool is_undone =
+            compare_saved({last, old, SavedArray::before(slot)}, start, "", source_.pool()).wrong ==
+            0;
+        verdict_.cause =
+            cause_of(difference, fmt::format("{} of {}", name_of(slot), name), is_undone);
+      }
+    }
+  }
+
+  static std::string cause_of(const SavedDifference& difference, const std::string& what,
+                              bool is_undone) {
+    if (difference.is_bf16_rounding || difference.is_fp16_rounding)
+      return fmt::format("{} was rounded to {} between steps, as by a checkpoint in that dtype",
+                         what, difference.is_bf16_rounding ? "bf16" : "fp16");
+    if (difference.is_zeroed)
+      return what + " was reset between steps, as by a resume that loses the state";
+    if (is_undone) return what + " went back to where the step before began";
+    return fmt::format("{}; if {} was changed on purpose, mark the step as edited", kNoKnownCause,
+                       what);
+  }
+
+  const subject::TraceSource& source_;
+  SavedVerdict verdict_;
+  Mismatches stale_;
+  std::map<int, std::map<std::string, int64_t>> next_counts_;  // by rank and name
+  std::set<std::string> warnings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_continuity_check(const subject::TraceSource& source) {
+  return std::make_unique<ContinuityCheck>(source);
+}
+
+}  // namespace optbench::verify

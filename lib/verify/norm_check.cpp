@@ -1,0 +1,217 @@
+#include "lib/verify/norm_check.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <set>
+
+#include "lib/verify/first_step_checks.h"
+#include "lib/verify/logical_norm.h"
+
+namespace optbench::verify {
+namespace {
+
+// A norm of norms meets four roundings in its dtype, and a gradient that is clipped by it four
+// more.
+constexpr int kNormRoundings = 4;
+
+constexpr const char* kOverflowWarning =
+    "the norm is infinite where its squares overflow fp32, so such a step is lost, not clipped";
+
+using NormCauses = std::vector<std::pair<double, std::string>>;
+
+// Keeps the first failure, or else the comparison that came nearest to its limit.
+class NormVerdict {
+ public:
+  static double tolerance(double expected, DType dtype, int roundings) {
+    const double u = std::ldexp(1.0, -traits(dtype).mantissa_bits - 1);
+    return std::max(std::max(kRelativeTolerance, roundings * u) * expected, kAbsoluteTolerance);
+  }
+
+  // `causes` are the values that known mistakes would give.
+  void compare(const StepHeader& header, const std::string& what, double expected, double actual,
+               double limit, const NormCauses& causes = {}) {
+    CheckResult result = judge("grad_norm", std::fabs(actual - expected), limit, ++compared_);
+    if (result.status == Status::fail) {
+      result.failure = {header.iteration, header.rank, "", 0, what, expected, actual, limit};
+      result.reason = fmt::format("{} is {:.6g}, and the logical gradient makes it {:.6g}", what,
+                                  actual, expected);
+      const auto fits = [&](const auto& cause) {
+        return std::fabs(actual - cause.first) <= limit * cause.first / expected;
+      };
+      const auto cause = std::find_if(causes.begin(), causes.end(), fits);
+      result.cause = cause == causes.end() ? kNoKnownCause : cause->second;
+    }
+    keep(std::move(result));
+  }
+
+  void fail_to_skip(const StepHeader& header) {
+    CheckResult result = judge("grad_norm", 1, 0, ++compared_);
+    result.failure = {header.iteration, header.rank, "", 0, "skipped", 1, 0, std::nullopt};
+    result.reason = "the gradient is not finite";
+    result.cause = "the step is applied although it should be skipped";
+    keep(std::move(result));
+  }
+
+  void add_to(Findings& findings) const {
+    if (!kept_) return;
+    findings.checks.emplace_back(*kept_).compared = compared_;
+  }
+
+ private:
+  void keep(CheckResult result) {
+    if (kept_ && kept_->status == Status::fail) return;
+    if (!kept_ || result.status == Status::fail ||
+        result.value * kept_->limit > kept_->value * result.limit)
+      kept_ = std::move(result);
+  }
+
+  int64_t compared_ = 0;
+  std::optional<CheckResult> kept_;
+};
+
+class ForeignNormCheck final : public Check {
+ public:
+  explicit ForeignNormCheck(const RunLayout& layout) {
+    for (const subject::TensorRecord& tensor : layout.tensors) {
+      if (tensor.arithmetic.scaling.value_or(DType::fp32) != DType::fp32)
+        dtype_ = tensor.arithmetic.scaling.value();
+    }
+  }
+
+  void begin_step(const StepHeader& header) override {
+    const double norm = header.norms.value().stored;
+    const bool overflows =
+        subject::overflows_in_fp32(std::pow(norm * header.loss_scale, 2), header.report.grad_norm);
+    overflowed_ = overflowed_ || overflows;
+    if (header.skipped || !header.report.grad_norm || overflows) return;
+    const float reported = *header.report.grad_norm;
+    if (!first_) first_ = reported;
+    verdict_.compare(header, "grad_norm", norm, reported,
+                     NormVerdict::tolerance(norm, dtype_, kNormRoundings),
+                     {{norm * header.loss_scale, "the loss scale is not divided out"}});
+  }
+
+  void conclude(Findings& findings) const override {
+    verdict_.add_to(findings);
+    findings.first_grad_norm = first_;
+    if (overflowed_) findings.warnings.emplace_back(kOverflowWarning);
+  }
+
+ private:
+  DType dtype_ = DType::fp32;
+  NormVerdict verdict_;
+  std::optional<double> first_;
+  bool overflowed_ = false;
+};
+
+class TraceNormCheck final : public Check {
+ public:
+  explicit TraceNormCheck(const subject::TraceSource& source) : source_(source) {}
+
+  void begin_step(const StepHeader& /*header*/) override {
+    squares_.assign(source_.layout().slices.size(), 0);
+  }
+
+  void observe(const StepHeader& /*header*/, const StepSlice& slice) override {
+    if (!source_.file()->guards_overflow) return;
+    double sum = 0;
+    for (const double value : slice.grad) sum += value * value;
+    squares_[slice.index] = sum;
+  }
+
+  void end_step(const StepHeader& header) override {
+    const subject::TraceFile& file = *source_.file();
+    std::vector<double> sums(file.tensors.size());
+    for (size_t slice = 0; slice < squares_.size(); ++slice)
+      sums[source_.layout().slices[slice].tensor] += squares_[slice];
+    norm_.add(file, sums);
+    if (file.guards_overflow && !header.skipped) headers_.push_back(header);
+    if (!source_.ends_iteration()) return;
+    const LogicalNorm::Sums all = std::exchange(norm_, {}).sums();
+    for (const StepHeader& of_rank : std::exchange(headers_, {})) {
+      if (source_.trace().is_whole_at(header.iteration)) judge_rank(of_rank, all);
+    }
+  }
+
+  void conclude(Findings& findings) const override {
+    verdict_.add_to(findings);
+    findings.warnings.insert(findings.warnings.end(), warnings_.begin(), warnings_.end());
+  }
+
+ private:
+  void judge_rank(const StepHeader& header, const LogicalNorm::Sums& all) {
+    if (!std::isfinite(all.saved + all.before_clipping.value_or(0)))
+      return verdict_.fail_to_skip(header);
+    if (!header.report.grad_norm && header.max_norm == 0) return;
+    if (!all.before_clipping) {
+      warnings_.emplace(
+          "the norm and clipping not checked: the trace has only part of the gradient, and no "
+          "grad_sumsq for the rest");
+      return;
+    }
+    if (subject::overflows_in_fp32(*all.before_clipping, header.report.grad_norm)) {
+      warnings_.emplace(kOverflowWarning);
+      return;
+    }
+    // A gradient that was unscaled before the step no longer carries the loss scale.
+    const bool is_scaled =
+        header.grad_scale != 1 && header.grad_scale * header.loss_scale < 1 + kRelativeTolerance;
+    const double unit = is_scaled ? header.loss_scale : 1;
+    const double norm = std::sqrt(*all.before_clipping) / unit;
+    const double factor = header.grad_scale * unit;
+    const double limit = NormVerdict::tolerance(header.max_norm, all.dtype, 2 * kNormRoundings);
+    // Clipped in place, with no sum from before: only the right norm leaves exactly max_norm.
+    if (!all.is_declared && header.max_norm > 0 && factor == 1 &&
+        header.report.grad_norm > header.max_norm && std::fabs(norm - header.max_norm) <= limit)
+      return verdict_.compare(header, "the clipped norm", header.max_norm, norm, limit);
+    if (header.report.grad_norm) {
+      verdict_.compare(
+          header, "grad_norm", norm, *header.report.grad_norm,
+          NormVerdict::tolerance(norm, all.dtype, kNormRoundings),
+          {{std::sqrt(all.with_replicas) / unit,
+            "replicated tensors are counted once for each rank that holds them"},
+           {std::sqrt(all.of_rank.at(header.rank)) / unit, "the norm is not summed over ranks"},
+           {norm * header.loss_scale, "the loss scale is not divided out"},
+           {norm / header.loss_scale, "the loss scale is divided out twice"},
+           {norm * norm, "the square root is not taken"}});
+    }
+    if (header.max_norm > 0) judge_clipping(header, all, norm, unit);
+  }
+
+  void judge_clipping(const StepHeader& header, const LogicalNorm::Sums& all, double norm,
+                      double unit) {
+    const double expected = norm * std::min(1.0, header.max_norm / (norm + 1e-6));
+    const double limit = NormVerdict::tolerance(expected, all.dtype, 2 * kNormRoundings);
+    double used = std::sqrt(all.clipped.value_or(all.saved)) * header.grad_scale;
+    if (!all.clipped && (norm <= header.max_norm || header.grad_scale * unit < 1)) {
+      used = norm * unit * header.grad_scale;
+    } else if (!all.clipped && used <= expected + limit) {
+      warnings_.emplace(
+          "clipping not checked: the trace has only part of the clipped gradient, and no "
+          "clipped_sumsq");
+      return;
+    }
+    verdict_.compare(header, "the clipped norm", expected, used, limit,
+                     {{norm, "the gradient is not clipped"}});
+  }
+
+  const subject::TraceSource& source_;
+  std::vector<double> squares_;      // of each slice
+  LogicalNorm norm_;                 // of this iteration
+  std::vector<StepHeader> headers_;  // of its ranks
+  NormVerdict verdict_;
+  std::set<std::string> warnings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_foreign_norm_check(const RunLayout& layout) {
+  return std::make_unique<ForeignNormCheck>(layout);
+}
+
+std::unique_ptr<Check> make_trace_norm_check(const subject::TraceSource& source) {
+  return std::make_unique<TraceNormCheck>(source);
+}
+
+}  // namespace optbench::verify

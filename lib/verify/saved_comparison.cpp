@@ -1,0 +1,119 @@
+#include "lib/verify/saved_comparison.h"
+
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "lib/core/text.h"
+#include "lib/reference/rounding.h"
+#include "lib/verify/mismatches.h"
+
+namespace optbench::verify {
+namespace {
+
+constexpr int64_t kComparedAtOnce = 1 << 15;
+
+bool is_rounding_of(DType dtype, std::vector<float> exact, const std::vector<float>& rounded) {
+  reference::round_nearest(dtype, exact);
+  return std::equal(exact.begin(), exact.end(), rounded.begin(), &same_bits);
+}
+
+SavedDifference compare_part(const SavedValues& expected, const SavedValues& actual,
+                             const subject::Overlap& part, bool looks_closely) {
+  std::vector<float> a(static_cast<size_t>(part.length));
+  std::vector<float> b(a.size());
+  expected.file.read(expected.tensor, expected.array, part.first, a);
+  actual.file.read(actual.tensor, actual.array, part.second, b);
+  SavedDifference result;
+  result.compared = part.length;
+  if (!looks_closely && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0)
+    return result;
+  for (size_t i = 0; i < a.size(); ++i) {
+    result.squared_expected += double{a[i]} * a[i];
+    result.is_zeroed = result.is_zeroed && b[i] == 0;
+    if (same_bits(a[i], b[i])) continue;
+    result.squared_error += (double{a[i]} - b[i]) * (double{a[i]} - b[i]);
+    if (result.wrong++ > 0) continue;
+    result.first.index =
+        actual.file.extent(actual.tensor).logical(part.second + static_cast<int64_t>(i));
+    result.first.expected = a[i];
+    result.first.actual = b[i];
+  }
+  result.is_bf16_rounding = is_rounding_of(DType::bf16, a, b);
+  result.is_fp16_rounding = is_rounding_of(DType::fp16, a, b);
+  return result;
+}
+
+}  // namespace
+
+SavedDifference compare_saved(const SavedValues& expected, const SavedValues& actual,
+                              const std::string& state, ThreadPool& pool) {
+  std::vector<subject::Overlap> parts;
+  for (const subject::Overlap& shared :
+       overlaps(expected.file.extent(expected.tensor), actual.file.extent(actual.tensor))) {
+    for (int64_t done = 0; done < shared.length; done += kComparedAtOnce)
+      parts.push_back({shared.first + done, shared.second + done,
+                       std::min(kComparedAtOnce, shared.length - done)});
+  }
+  SavedDifference all;
+  // Equal arrays are the rule, and need none of the sums.
+  for (const bool looks_closely : {false, true}) {
+    if (looks_closely && all.wrong == 0) break;
+    std::vector<SavedDifference> results(parts.size());
+    pool.for_each(parts.size(), [&](size_t index, size_t /*thread*/) {
+      results[index] = compare_part(expected, actual, parts[index], looks_closely);
+    });
+    all = {};
+    for (const SavedDifference& part : results) {
+      if (all.wrong == 0) all.first = part.first;
+      all.compared += part.compared;
+      all.wrong += part.wrong;
+      all.squared_error += part.squared_error;
+      all.squared_expected += part.squared_expected;
+      all.is_zeroed = all.is_zeroed && part.is_zeroed;
+      all.is_bf16_rounding = all.is_bf16_rounding && part.is_bf16_rounding;
+      all.is_fp16_rounding = all.is_fp16_rounding && part.is_fp16_rounding;
+    }
+  }
+  all.first.step = actual.file.header.iteration;
+  all.first.rank = actual.file.header.rank;
+  all.first.tensor = actual.file.tensors[actual.tensor].name;
+  all.first.state = state;
+  return all;
+}
+
+bool SavedVerdict::add(const SavedDifference& difference) {
+  compared_ += difference.compared;
+  wrong_ += difference.wrong;
+  if (first_ || difference.wrong == 0) return false;
+  first_ = difference.first;
+  return true;
+}
+
+void SavedVerdict::add_count(const subject::StepHeader& header, const std::string& tensor,
+                             const std::string& state, int64_t expected, int64_t actual,
+                             const std::string& why) {
+  if (expected == actual) return;
+  SavedDifference difference;
+  difference.compared = difference.wrong = 1;
+  difference.first = {header.iteration,
+                      header.rank,
+                      tensor,
+                      0,
+                      state,
+                      static_cast<double>(expected),
+                      static_cast<double>(actual),
+                      std::nullopt};
+  if (add(difference)) cause = why;
+}
+
+CheckResult SavedVerdict::result(const std::string& check) const {
+  CheckResult result = judge(check, static_cast<double>(wrong_), 0, compared_);
+  if (!first_) return result;
+  result.failure = first_;
+  result.reason = fmt::format("{} of {} differ", with_commas(wrong_), counted(compared_, "value"));
+  result.cause = cause;
+  return result;
+}
+
+}  // namespace optbench::verify

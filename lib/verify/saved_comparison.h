@@ -1,0 +1,51 @@
+// Compares arrays of two trace files, on the elements that both hold.
+#pragma once
+
+#include "lib/core/thread_pool.h"
+#include "lib/subject/trace_file.h"
+#include "lib/verify/check.h"
+
+namespace optbench::verify {
+
+struct SavedValues {
+  const subject::TraceFile& file;
+  size_t tensor;
+  subject::SavedArray array;
+};
+
+struct SavedDifference {
+  int64_t compared = 0;
+  int64_t wrong = 0;
+  Failure first;  // at the actual file's step and rank
+  double squared_error = 0;
+  double squared_expected = 0;
+  // Whether every actual value is zero, or the expected one rounded to that dtype.
+  bool is_zeroed = true;
+  bool is_bf16_rounding = true;
+  bool is_fp16_rounding = true;
+};
+
+// Bit for bit. `state` names the array in the failure.
+SavedDifference compare_saved(const SavedValues& expected, const SavedValues& actual,
+                              const std::string& state, ThreadPool& pool);
+
+// A bitwise check's result over many comparisons. The first that differs is its failure.
+class SavedVerdict {
+ public:
+  // True if this is that one.
+  bool add(const SavedDifference& difference);
+  void add_count(const subject::StepHeader& header, const std::string& tensor,
+                 const std::string& state, int64_t expected, int64_t actual,
+                 const std::string& why);
+  bool has_result() const { return compared_ > 0 || first_; }
+  CheckResult result(const std::string& check) const;
+
+  std::string cause;
+
+ private:
+  int64_t compared_ = 0;
+  int64_t wrong_ = 0;
+  std::optional<Failure> first_;
+};
+
+}  // namespace optbench::verify

@@ -1,0 +1,21 @@
+// What storing a tile of values may add to their step bounds.
+#pragma once
+
+#include "lib/subject/step.h"
+#include "lib/verify/step_bound.h"
+
+namespace optbench::verify {
+
+// `stored` is the subject's own tile, and `tensor_amax` its largest magnitude where one scale
+// covers the tensor. A wrong maximum would widen its neighbours' bounds, but fail its own.
+void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arithmetic, Slot slot,
+                       std::span<const float> stored, float tensor_amax, Estimates& estimates);
+
+// The tile of a slice's inputs from `begin` on.
+TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
+                       const subject::StateView& before, size_t begin);
+
+// For any slot but a parameter that has a master.
+Estimates& estimates_of(Slot slot, TileEstimates& tile);
+
+}  // namespace optbench::verify

@@ -1,0 +1,246 @@
+"""The recorder, on real PyTorch."""
+
+import copy
+import functools
+import itertools
+import math
+import shutil
+import warnings
+
+import optbench
+import torch
+from optbench.trace_file import SavedStep
+from torch.optim import SGD, Adam, AdamW
+from training import RecorderTest, loss_of, network, train
+
+MODES = ({"foreach": False}, {"foreach": True}, {"fused": True})
+RULES = (
+    functools.partial(AdamW, lr=0.01, weight_decay=0.5),
+    functools.partial(Adam, lr=torch.tensor(0.01), weight_decay=0.1, amsgrad=True, maximize=True),
+    functools.partial(SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    functools.partial(SGD, lr=0.1, momentum=0.5, dampening=0.2),
+    functools.partial(SGD, lr=0.1),
+)
+
+
+def scaled_run(model, optimizer, scaler, clip=None, overflows=(2,), unscales=True):
+    for step in range(1, 6):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * (math.inf if step in overflows else 1)).backward()
+        if clip:
+            if unscales:
+                scaler.unscale_(optimizer)
+            clip(model.parameters(), 0.05)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+class Modes(RecorderTest):
+    def test_every_rule_passes_in_every_mode_but_fused_16_bit_sgd(self):
+        for rule, mode, dtype in itertools.product(RULES, MODES, (torch.float32, torch.bfloat16)):
+            if mode.get("foreach") and rule is RULES[1]:
+                mode = mode | {"lr": 0.01}  # noqa: PLW2901
+            with self.subTest(rule=rule, mode=mode, dtype=dtype):
+                folder = self.recorded(functools.partial(rule, **mode), dtype)
+                if rule.func is SGD and "fused" in mode and dtype == torch.bfloat16:
+                    self.assertIn("0.weight never changes", self.failure(folder)["cause"])
+                else:
+                    self.assertEqual(self.checked(folder)["checks"]["resume"]["status"], "pass")
+
+    def test_it_changes_no_bit_and_draws_no_random_number(self):
+        for mode in MODES:
+            results = []
+            for records in (False, True):
+                model, scaler = network(), torch.amp.GradScaler("cpu")
+                optimizer = AdamW(model.parameters(), **mode)
+                clip = torch.nn.utils.clip_grad_norm_
+                if records:
+                    clip = self.record(optimizer, model, scaler=scaler, max_elements=2048).clip_grad_norm_
+                scaled_run(model, optimizer, scaler, clip)
+                results.append([model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()])
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    def test_a_closure_schedulers_hooks_and_a_new_group(self):
+        model = network()
+        optimizer = AdamW(model[0].parameters(), lr=0.01)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            before = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            recorder = self.record(optimizer, model)
+            after = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+            for _ in range(3):
+                optimizer.zero_grad()
+                optimizer.step(lambda: loss_of(model).backward())
+                before.step()
+                after.step()
+        optimizer.add_param_group({"params": model[2].parameters(), "lr": 0.03})
+        optimizer.register_step_pre_hook(lambda *_: model[0].bias.grad.mul_(3) is None or None)
+        train(model, optimizer, 2)
+        self.assertEqual(self.checked(recorder.folder, "--strict")["metrics"]["tensors"], 4)
+
+    def test_missing_sparse_complex_empty_and_channels_last_tensors(self):
+        for rule in (RULES[0], RULES[3]):
+            torch.manual_seed(0)
+            params = {
+                "conv": torch.randn(4, 3, 3, 3).to(memory_format=torch.channels_last),
+                "complex": torch.randn(5, dtype=torch.complex64),
+                "empty": torch.zeros(0, 3),
+                "scalar": torch.tensor(1.0),
+                "rare": torch.randn(9, 2),
+            }
+            optimizer = rule(params.values())
+            recorder = self.record(optimizer, params, steps=[2, 3, 5])
+            for step in range(1, 6):
+                for param in params.values():
+                    param.grad = torch.randn_like(param)
+                rare = params["rare"].grad.to_sparse() if rule is RULES[3] else params["rare"].grad
+                params["rare"].grad = rare if step % 2 else None
+                optimizer.step()
+            self.assertEqual(self.checked(recorder.folder)["config"]["steps"], 3)
+
+
+class Scaling(RecorderTest):
+    def scaled(self, make_optimizer, clips, **options):
+        model, scaler = network(), torch.amp.GradScaler("cpu")
+        optimizer = make_optimizer(model.parameters())
+        recorder = self.record(optimizer, model, scaler=scaler, max_elements=2048)
+        scaled_run(model, optimizer, scaler, recorder.clip_grad_norm_ if clips else None, **options)
+        return recorder.folder
+
+    def test_skips_and_norms_are_seen(self):
+        for mode, clips in itertools.product(MODES, (False, True)):
+            case = self.checked(self.scaled(functools.partial(AdamW, **mode), clips, overflows=(1, 3)), "--strict")
+            self.assertEqual((case["metrics"]["skipped_steps"], case["metrics"]["clipped_steps"]), (2, 3 * clips))
+            self.assertEqual("grad_norm" in case["checks"], clips)
+
+    def test_clipping_before_unscaling_fails(self):
+        for mode in MODES:
+            folder = self.scaled(functools.partial(AdamW, **mode), True, unscales=False)
+            self.assertIn("grad_norm is", self.failure(folder, "grad_norm")["reason"])
+
+    def test_a_clip_that_does_nothing_fails_although_the_gradient_is_sampled(self):
+        model = network()
+        optimizer = AdamW(model.parameters())
+        recorder = self.record(optimizer, model, max_elements=2048)
+        loss_of(model).backward()
+        recorder.clipping(lambda params, _: torch.nn.utils.get_total_norm([p.grad for p in params]))(model.parameters(), 0.01)
+        optimizer.step()
+        self.assertIn("not clipped", self.failure(recorder.folder, "grad_norm")["cause"])
+
+    def test_counts_stay_right_over_skips_that_are_not_recorded(self):
+        for mode in MODES:
+            model, scaler = network(), torch.amp.GradScaler("cpu")
+            optimizer = AdamW(model.parameters(), **mode)
+            recorder = self.record(optimizer, model, steps=[5], scaler=scaler)
+            scaled_run(model, optimizer, scaler, overflows=(1, 3))
+            self.assertEqual(SavedStep(recorder.files[0]).value("step", None), 3)
+            self.checked(recorder.folder)
+
+
+class Resumes(RecorderTest):
+    def test_a_load_that_loses_the_count_is_caught_in_one_job_or_the_next(self):
+        for is_new_job, loses_count in itertools.product((False, True), repeat=2):
+            model = network()
+            optimizer = AdamW(model.parameters())
+            recorder = self.record(optimizer, model)
+            train(model, optimizer, 3)
+            saved = copy.deepcopy(optimizer.state_dict())
+            for state in saved["state"].values() if loses_count else ():
+                state["step"].zero_()
+            if is_new_job:
+                optimizer = AdamW(model.parameters())
+                optbench.record(optimizer, model, recorder.folder, 9)
+            optimizer.load_state_dict(saved)
+            train(model, optimizer, 2)
+            case = self.checked(recorder.folder, status=int(loses_count))
+            self.assertEqual(case["config"]["last_step"], 5)
+            self.assertEqual("the count was reset" in case.get("reason", ""), loses_count)
+
+    def test_start_gives_the_count_and_otherwise_the_optimizer_does(self):
+        for start, status in ((None, 0), (4, 0), (40, 1)):
+            model = network()
+            optimizer = AdamW(model.parameters())
+            train(model, optimizer, 4)
+            recorder = self.record(optimizer, model, start=start)
+            train(model, optimizer, 1)
+            self.assertEqual(self.checked(recorder.folder, status=status)["config"]["first_step"], (start or 0) + 1)
+
+    def test_another_run_in_the_folder_overwrites_nothing_and_is_not_joined(self):
+        folder = self.recorded(AdamW)
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        model = network()
+        optimizer = AdamW(model.parameters())
+        optbench.record(optimizer, model, folder, 2)
+        train(model, optimizer)
+        self.assertEqual({path: path.read_bytes() for path in before}, before)
+        self.assertEqual(self.checked(folder)["config"]["last_step"], 7)
+
+    def test_a_clamp_passes_once_it_is_declared(self):
+        for declares in (False, True):
+            model = network()
+            optimizer = AdamW(model.parameters())
+            with self.record(optimizer, model) as recorder:
+                train(model, optimizer, 2)
+                model[0].weight.data.clamp_(-0.1, 0.1)
+                if declares:
+                    recorder.edited()
+                train(model, optimizer, 2)
+            train(model, optimizer, 1)
+            self.assertEqual(self.checked(recorder.folder, status=int(not declares))["config"]["steps"], 4)
+
+
+class Sampling(RecorderTest):
+    def test_it_keeps_whole_blocks_the_ends_and_the_live_rows(self):
+        table = torch.nn.Embedding(5000, 33)
+        optimizer = AdamW(table.parameters())
+        recorder = self.record(optimizer, table, max_elements=4096)
+        for row in (1234, 4321):
+            optimizer.zero_grad()
+            table(torch.tensor([row])).sum().backward()
+            optimizer.step()
+        ranges = SavedStep(recorder.files[1]).value("tensors", {})["weight"]["ranges"]
+        self.assertEqual((ranges[0][0], ranges[-1][1]), (0, 165000))
+        self.assertEqual({begin % 256 for begin, _ in ranges}, {0})
+        for row in (1234, 4321):
+            self.assertTrue(any(begin <= 33 * row < end for begin, end in ranges))
+        self.assertEqual(self.checked(recorder.folder)["metrics"]["coverage"], recorder.coverage)
+        self.assertLessEqual(recorder.coverage, 4096 / 165000)
+
+
+class HomeMade(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1, beta=0.9):
+        super().__init__(params, {"lr": lr, "beta": beta})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                velocity = self.state[param].setdefault("velocity", torch.zeros_like(param))
+                param.sub_(group["lr"] * velocity.mul_(group["beta"]).add_(param.grad))
+
+
+class Refusals(RecorderTest):
+    def test_an_unknown_optimizer_is_refused_until_it_is_described(self):
+        for kind in (HomeMade, torch.optim.RAdam):
+            with self.assertRaisesRegex(optbench.UnknownOptimizerError, "optbench.describe"):
+                self.recorded(kind)
+        optbench.describe(HomeMade, optimizer="sgd", state={"momentum_buffer": "velocity"},
+                          settings=lambda group: {"momentum": group["beta"]})
+        self.checked(self.recorded(HomeMade), "--strict")
+
+    def test_bad_arguments_are_refused_at_once(self):
+        for options in ({"steps": []}, {"steps": "3-"}, {"max_elements": 5}, {"variants": "tf"}, {"start": -1}):
+            with self.assertRaises(ValueError):
+                self.recorded(AdamW, **options)
+        with self.assertRaisesRegex(TypeError, "float64"):
+            self.recorded(AdamW, torch.float64)
+        self.assertEqual(list(self.folder.iterdir()), [])
+
+    def test_a_folder_that_vanishes_does_not_end_the_training(self):
+        model = network()
+        optimizer = AdamW(model.parameters())
+        recorder = self.record(optimizer, model)
+        train(model, optimizer, 1)
+        shutil.rmtree(recorder.folder)
+        with self.assertWarnsRegex(RuntimeWarning, "cannot save"):
+            train(model, optimizer, 1)

@@ -1,0 +1,31 @@
+#include <iostream>
+
+#include "lib/core/host.h"
+#include "lib/core/ieee_mode.h"
+#include "lib/report/json_report.h"
+#include "lib/report/trace_text.h"
+#include "tools/optbench/commands.h"
+#include "tools/optbench/output.h"
+
+namespace optbench::cli {
+
+suite::ExitStatus diff(const DiffArguments& arguments) {
+  const IeeeMode ieee;
+  const subject::Variants variants = subject::variants_named(arguments.variants);
+  const subject::Trace first(arguments.first, variants);
+  const subject::Trace second(arguments.second, variants);
+  std::vector<std::filesystem::path> inputs = first.paths();
+  for (std::filesystem::path& path : second.paths()) inputs.push_back(std::move(path));
+  std::optional<report::Destination> destination;
+  if (arguments.json) destination.emplace(*arguments.json, inputs);
+
+  ThreadPool pool(usable_cores());
+  const verify::TraceDifference difference = verify::diff_traces(first, second, pool);
+  (destination ? text_stream(*destination) : std::cout)
+      << report::diff_text(difference) << std::flush;
+  if (destination) destination->write(report::diff_json(first, second, difference));
+  if (difference.first) return suite::ExitStatus::failed;
+  return difference.is_complete ? suite::ExitStatus::passed : suite::ExitStatus::no_verdict;
+}
+
+}  // namespace optbench::cli

@@ -1,0 +1,1 @@
+"""How each family of optimizers holds its settings and state."""

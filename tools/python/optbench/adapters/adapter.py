@@ -1,0 +1,118 @@
+"""The usual way, which is torch.optim's. Other families change parts of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.placement import local
+
+Group = dict[str, Any]
+Declaration = dict[str, Any]
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+@dataclass
+class Outcome:
+    """What an optimizer that skips and clips by itself says of a step."""
+
+    skipped: bool = False
+    warning: str | None = None
+
+
+class Adapter:
+    def __init__(self, optimizer: Any, algorithm: str = "adam") -> None:
+        self.optimizer = optimizer
+        self.algorithm = algorithm
+
+    def inner_optimizers(self) -> list[Any]:
+        """Those that `optimizer.step` calls once the gradients are final, if it is a wrapper."""
+        return []
+
+    def parameters(self) -> Iterator[tuple[Group, Tensor]]:
+        for group in self.optimizer.param_groups:
+            for param in group["params"]:
+                yield group, param
+
+    def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
+        """Adds names, by id, for what it updates in place of the model's parameters."""
+
+    def is_private(self) -> bool:
+        """Whether its ranks may hold different tensors under one name."""
+        return False
+
+    def is_decoupled(self, group: Group) -> bool:
+        return bool(group.get("decoupled_weight_decay", True))
+
+    def settings(self, group: Group, param: Tensor) -> Group:
+        """The values in force, under PyTorch's names."""
+        values: Group = {
+            "optimizer": self.algorithm,
+            "lr": float(group["lr"]),
+            "weight_decay": float(group.get("weight_decay", 0)),
+            "maximize": bool(group.get("maximize", False)),
+        }
+        if self.algorithm == "sgd":
+            return values | {
+                "momentum": float(group.get("momentum", 0)),
+                "dampening": float(group.get("dampening", 0)),
+                "nesterov": bool(group.get("nesterov", False)),
+            }
+        return values | {
+            "betas": [float(beta) for beta in group["betas"]],
+            "eps": float(group["eps"]),
+            "decoupled_weight_decay": self.is_decoupled(group),
+            "amsgrad": bool(group.get("amsgrad", False)),
+            "bias_correction": bool(group.get("bias_correction", True)),
+        }
+
+    def gradient(self, param: Tensor) -> Tensor | None:
+        return param.grad
+
+    def own_state(self, param: Tensor) -> dict[str, Any]:
+        # Indexing would add an entry, which some optimizers take for a sign of an earlier step.
+        return dict(self.optimizer.state.get(param, {}))
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        """This rank's part of each slot that exists, decoded."""
+        own = self.own_state(param)
+        moments = {slot: local(own[slot]) for slot in MOMENTS if own.get(slot) is not None}
+        return {"param": local(param)} | moments
+
+    def storage(self, param: Tensor) -> dict[str, Declaration]:
+        """The formats that the dtypes of `state` do not show."""
+        return {}
+
+    def math(self, group: Group, param: Tensor) -> str:
+        return "fp32"
+
+    def count(self, group: Group, param: Tensor) -> int:
+        """The updates that it believes it has applied."""
+        own = self.own_state(param)
+        if self.algorithm == "sgd":
+            return int("momentum_buffer" in self.state(param))
+        return int(own.get("step", group.get("step", 0) if own else 0))
+
+    def outcome(self, result: Any) -> Outcome:
+        return Outcome()
+
+
+class TorchAdapter(Adapter):
+    def is_decoupled(self, group: Group) -> bool:
+        is_adamw = isinstance(self.optimizer, torch.optim.AdamW)
+        return is_adamw or bool(group.get("decoupled_weight_decay"))
+
+    def math(self, group: Group, param: Tensor) -> str:
+        # Only the fused kernels keep 16-bit values wide from one operation to the next.
+        return "fp32" if group.get("fused") else DTYPE_NAMES.get(param.dtype, "fp32")
+
+
+class ApexStyleAdapter(Adapter):
+    """DeepSpeed's CPUAdam and FusedAdam, and Apex's FusedAdam."""
+
+    def is_decoupled(self, group: Group) -> bool:
+        return bool(self.optimizer.adam_w_mode)

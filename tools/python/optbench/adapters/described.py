@@ -1,0 +1,89 @@
+"""The hook for an optimizer that optbench does not know."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from optbench.adapters.adapter import MOMENTS, Adapter, Declaration, Group
+from optbench.placement import local
+
+StateReader = Callable[[Any, Tensor], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Description:
+    algorithm: str
+    state: Mapping[str, str | StateReader]
+    settings: Group | Callable[[Group], Group]
+    storage: Mapping[str, Declaration]
+    math: str
+    count: str
+
+
+DESCRIPTIONS: dict[type, Description] = {}
+
+
+def describe(
+    optimizer_class: type,
+    *,
+    optimizer: str = "adam",
+    state: Mapping[str, str | StateReader] | None = None,
+    settings: Group | Callable[[Group], Group] | None = None,
+    storage: Mapping[str, Declaration] | None = None,
+    math: str = "fp32",
+    count: str = "step",
+) -> None:
+    """Says how a class of optimizers keeps its state. Call it before `record`.
+
+    optimizer: the rule that it should follow, "adam" or "sgd".
+    state:     for each slot that it does not keep under PyTorch's name, its key in
+               `optimizer.state[param]`, or a function of (optimizer, param) that gives it decoded.
+    settings:  values that replace or add to a group's, such as {"decoupled_weight_decay": False};
+               or a function of the group that gives them.
+    storage:   the format of each slot that is decoded or rounded stochastically, as in a trace.
+    math:      what each operation rounds to.
+    count:     the key of its step count, which is read once, when recording starts.
+    """
+    if optimizer not in ("adam", "sgd"):
+        raise ValueError(f"optimizer must be 'adam' or 'sgd', not {optimizer!r}")
+    if math not in ("fp32", "bf16", "fp16"):
+        raise ValueError(f"math must be 'fp32', 'bf16' or 'fp16', not {math!r}")
+    slots = ("param", "master", *MOMENTS)
+    for slot in [*(state or {}), *(storage or {})]:
+        if slot not in slots:
+            raise ValueError(f"unknown slot {slot!r}; the choices are {', '.join(slots)}")
+    DESCRIPTIONS[optimizer_class] = Description(
+        optimizer, state or {}, settings or {}, storage or {}, math, count
+    )
+
+
+class DescribedAdapter(Adapter):
+    def __init__(self, optimizer: Any, description: Description) -> None:
+        super().__init__(optimizer, description.algorithm)
+        self.description = description
+
+    def settings(self, group: Group, param: Tensor) -> Group:
+        given = self.description.settings
+        return super().settings(group | (given(group) if callable(given) else given), param)
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        slots = super().state(param)
+        own = self.own_state(param)
+        for slot, source in self.description.state.items() if own else ():
+            values = source(self.optimizer, param) if callable(source) else own.get(source)
+            if values is not None:
+                slots[slot] = local(values)
+        return slots
+
+    def storage(self, param: Tensor) -> dict[str, Declaration]:
+        return {slot: dict(entry) for slot, entry in self.description.storage.items()}
+
+    def math(self, group: Group, param: Tensor) -> str:
+        return self.description.math
+
+    def count(self, group: Group, param: Tensor) -> int:
+        own = self.own_state(param)
+        key = self.description.count
+        return int(own[key]) if key in own else super().count(group, param)

@@ -1,0 +1,61 @@
+"""Finds an optimizer's adapter by the names of its classes, without importing their packages."""
+
+import sys
+from typing import Any
+
+import torch
+
+from optbench.adapters.adapter import Adapter, ApexStyleAdapter, TorchAdapter
+from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
+from optbench.adapters.low_bit import BitsandbytesAdapter, TorchaoAdapter
+from optbench.adapters.nvidia import MegatronAdapter, TransformerEngineAdapter
+
+APEX_STYLE = {("deepspeed", "DeepSpeedCPUAdam"), ("deepspeed", "FusedAdam"), ("apex", "FusedAdam")}
+
+
+class UnknownOptimizerError(TypeError):
+    pass
+
+
+def package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
+    name = (package_of(kind), kind.__name__)
+    if kind in DESCRIPTIONS:
+        return DescribedAdapter(optimizer, DESCRIPTIONS[kind])
+    if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        return TorchAdapter(optimizer, "sgd" if kind is torch.optim.SGD else "adam")
+    if name == ("torchao", "_AdamBase"):
+        return TorchaoAdapter(optimizer)
+    if name[0] == "bitsandbytes" and getattr(optimizer, "optimizer_name", "") in ("adam", "momentum"):
+        return BitsandbytesAdapter(optimizer)
+    if name in APEX_STYLE:
+        return ApexStyleAdapter(optimizer)
+    if name == ("transformer_engine", "FusedAdam"):
+        return TransformerEngineAdapter(optimizer)
+    if name == ("megatron", "MegatronOptimizer"):
+        return MegatronAdapter(optimizer, adapter_for)
+    return None
+
+
+def adapter_for(optimizer: Any) -> Adapter:
+    for kind in type(optimizer).__mro__:
+        if adapter := _known_adapter(optimizer, kind):
+            return adapter
+    name = type(optimizer).__name__
+    raise UnknownOptimizerError(
+        f"optbench does not know the optimizer {name}. If it wraps another, record that one. If it "
+        f"is meant to be Adam or SGD, first say where it keeps its state: optbench.describe({name}, "
+        'optimizer="adam", state={"exp_avg": "m", "exp_avg_sq": "v"})'
+    )
+
+
+def producer_of(optimizer: Any) -> str:
+    """As "torch 2.13.0 AdamW fused"."""
+    package = package_of(type(optimizer))
+    version = getattr(sys.modules.get(package), "__version__", None)
+    defaults = getattr(optimizer, "defaults", {})
+    modes = [mode for mode in ("fused", "foreach", "capturable") if defaults.get(mode)]
+    return " ".join([*([package, str(version)] if version else []), type(optimizer).__name__, *modes])

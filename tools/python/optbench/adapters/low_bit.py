@@ -1,0 +1,84 @@
+"""torchao and bitsandbytes, whose moments are codes under a scale for each block."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.adapters.adapter import Adapter, Declaration, Group
+from optbench.placement import local
+
+BITSANDBYTES_BLOCK = 256
+# Its CPU kernel looks codes up in a table of 65,536 values from -1 to 1. Its CUDA kernel searches,
+# and then moves a first moment off zero by one code, to keep its sign.
+BITSANDBYTES_RESOLUTIONS = {"cpu": 2 / 65535, "cuda": 5.5e-7}
+
+
+def codebook(codes: Tensor, block: int, **more: Any) -> Declaration:
+    return {"dtype": "codebook", "codes": codes.tolist(), "block": block, **more}
+
+
+class TorchaoAdapter(Adapter):
+    def is_decoupled(self, group: Group) -> bool:
+        return bool(self.optimizer.is_adamw)
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        slots = super().state(param)
+        return {
+            slot: values.dequantize(torch.float32) if hasattr(values, "codes") else values
+            for slot, values in slots.items()
+        }
+
+    def storage(self, param: Tensor) -> dict[str, Declaration]:
+        formats = {
+            slot: codebook(self._codes(values), values.block_size, least_scale=1e-12)
+            for slot, values in super().state(param).items()
+            if hasattr(values, "codes")
+        }
+        if self.optimizer.bf16_stochastic_round and param.dtype == torch.bfloat16:
+            formats["param"] = {"rounding": "stochastic"}
+        return formats
+
+    @staticmethod
+    def _codes(values: Tensor) -> Tensor:
+        if hasattr(values, "qmap"):
+            return values.qmap
+        every = torch.arange(256, dtype=torch.uint8).view(values.codes.dtype).float()
+        finite = every[every.isfinite()]
+        return finite / finite.max()
+
+
+class BitsandbytesAdapter(Adapter):
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer, "adam" if optimizer.optimizer_name == "adam" else "sgd")
+        self.slots = ["exp_avg", "exp_avg_sq"] if self.algorithm == "adam" else ["momentum_buffer"]
+
+    def is_decoupled(self, group: Group) -> bool:
+        return any("AdamW" in kind.__name__ for kind in type(self.optimizer).__mro__)
+
+    def settings(self, group: Group, param: Tensor) -> Group:
+        group = group | self.optimizer.mng.pid2config.get(id(param), {})
+        if self.algorithm == "sgd":
+            group = group | {"momentum": group["betas"][0], "dampening": group["betas"][1]}
+        return super().settings(group, param)
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        own = self.own_state(param)
+        slots = {"param": local(param)}
+        for number, slot in enumerate(self.slots if own else [], 1):
+            values = local(own[f"state{number}"])
+            if values.dtype == torch.uint8:
+                scales = own[f"absmax{number}"].repeat_interleave(BITSANDBYTES_BLOCK)
+                codes = own[f"qmap{number}"][values.reshape(-1).int()]
+                values = (codes * scales[: values.numel()]).view(values.shape)
+            slots[slot] = values
+        return slots
+
+    def storage(self, param: Tensor) -> dict[str, Declaration]:
+        own = self.own_state(param)
+        resolution = BITSANDBYTES_RESOLUTIONS.get(param.device.type, 0)
+        return {
+            slot: codebook(own[f"qmap{number}"], BITSANDBYTES_BLOCK, resolution=resolution)
+            for number, slot in enumerate(self.slots, 1)
+            if f"qmap{number}" in own
+        }

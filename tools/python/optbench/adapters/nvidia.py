@@ -1,0 +1,116 @@
+"""Transformer Engine's FusedAdam and Megatron's wrappers. Both need a GPU."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.adapters.adapter import Adapter, ApexStyleAdapter, Declaration, Group, Outcome
+from optbench.placement import local
+
+ENGINE_SLOTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "master_param": "master"}
+ENGINE_FORMATS: dict[Any, Declaration] = {
+    torch.bfloat16: {"dtype": "bf16"},
+    torch.float16: {"dtype": "fp16", "block": "tensor"},
+    torch.uint8: {"dtype": "fp8", "block": "tensor"},
+}
+
+
+def joined(param: Tensor, remainder: Tensor) -> Tensor:
+    """The parameter was rounded up wherever the remainder is negative."""
+    return (param.view(torch.int16).int() * 65536 + remainder.int()).view(torch.float32)
+
+
+class TransformerEngineAdapter(ApexStyleAdapter):
+    def gradient(self, param: Tensor) -> Tensor | None:
+        if self.optimizer.use_decoupled_grad:
+            return getattr(param, "decoupled_grad", None)
+        return param.grad
+
+    def _names(self, param: Tensor) -> list[str]:
+        # An fp32 parameter gets a master too, which is never updated.
+        unused = "master_param" if param.dtype == torch.float32 else None
+        return [name for name in ENGINE_SLOTS if name in self.own_state(param) and name != unused]
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        slots = {"param": local(param)}
+        for name in self._names(param):
+            values = local(self.optimizer.get_unscaled_state(param, name))
+            is_remainder = values.dtype == torch.int16
+            slots[ENGINE_SLOTS[name]] = joined(slots["param"], values) if is_remainder else values
+        return slots
+
+    def storage(self, param: Tensor) -> dict[str, Declaration]:
+        formats = {}
+        for name in self._names(param):
+            dtype = self.optimizer.name_to_dtype_map[name]
+            if self.own_state(param)[name].dtype == torch.int16:
+                formats["master"] = {"dtype": "remainder"}
+            elif dtype in ENGINE_FORMATS:
+                formats[ENGINE_SLOTS[name]] = dict(ENGINE_FORMATS[dtype])
+        return formats
+
+
+class MegatronAdapter(Adapter):
+    """It is seen from the optimizers that it wraps, so after it has unscaled and clipped."""
+
+    def __init__(self, optimizer: Any, adapter_for: Callable[[Any], Adapter]) -> None:
+        members = getattr(optimizer, "chained_optimizers", [optimizer])
+        self.members = [
+            adapter_for(member.optimizer)
+            for member in members
+            if not getattr(member, "is_stub_optimizer", False)
+        ]
+        super().__init__(optimizer, self.members[0].algorithm if self.members else "adam")
+        self.owners = {
+            id(param): member for member in self.members for _, param in member.parameters()
+        }
+        self.model_params: dict[int, Tensor] = {}
+
+    def inner_optimizers(self) -> list[Any]:
+        return [member.optimizer for member in self.members]
+
+    def parameters(self) -> Iterator[tuple[Group, Tensor]]:
+        for member in self.members:
+            yield from member.parameters()
+
+    def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
+        for key, param in params.items():
+            main = getattr(param, "main_param", None)
+            if main is None:
+                continue
+            names[id(main)] = names[key]
+            if main.shape == param.shape and not getattr(param, "main_param_sharded", False):
+                self.model_params[id(main)] = param
+
+    def is_private(self) -> bool:
+        return True
+
+    def settings(self, group: Group, param: Tensor) -> Group:
+        return self.owners[id(param)].settings(group, param)
+
+    def gradient(self, param: Tensor) -> Tensor | None:
+        return self.owners[id(param)].gradient(param)
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        slots = self.owners[id(param)].state(param)
+        if id(param) not in self.model_params:
+            return slots
+        return slots | {"master": slots["param"], "param": local(self.model_params[id(param)])}
+
+    def storage(self, param: Tensor) -> dict[str, Declaration]:
+        return self.owners[id(param)].storage(param)
+
+    def math(self, group: Group, param: Tensor) -> str:
+        return self.owners[id(param)].math(group, param)
+
+    def count(self, group: Group, param: Tensor) -> int:
+        return self.owners[id(param)].count(group, param)
+
+    def outcome(self, result: Any) -> Outcome:
+        return Outcome(
+            skipped=not result[0],
+            warning="the norm, clipping and replicas not checked: Megatron's step is recorded "
+            "after them, rank by rank",
+        )

@@ -1,0 +1,1 @@
+"""The child process of `optbench run --subject`, which drives a PyTorch optimizer."""

@@ -1,0 +1,125 @@
+"""Answers the harness, a line of JSON at a time. Tensors pass through memory that both map."""
+
+import dataclasses
+import faulthandler
+import json
+import math
+import mmap
+import os
+import platform
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.adapters.lookup import producer_of
+from optbench.peer.case import Case, TensorCase, UnsupportedError
+from optbench.peer.trainer import Trainer
+
+PROTOCOL = 1
+SOCKET = 3
+# Each tensor's arrays, in the order of the shared memory.
+ARRAYS = ("grad", "param", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+
+Message = dict[str, Any]
+
+
+class Instance:
+    """A trainer, and the memory in which it shows its state."""
+
+    def __init__(self, trainer: Trainer, path: str) -> None:
+        self.trainer = trainer
+        with open(path, "r+b") as file:
+            memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32)
+        shapes = [tensor.shape for tensor in trainer.case.tensors]
+        parts = memory.split([len(ARRAYS) * math.prod(shape) for shape in shapes])
+        self.arrays: list[dict[str, Tensor]] = [
+            dict(zip(ARRAYS, part.view(len(ARRAYS), *shape).unbind(), strict=True))
+            for part, shape in zip(parts, shapes, strict=True)
+        ]
+
+    def show_state(self) -> None:
+        for weight, arrays in zip(self.trainer.weights, self.arrays, strict=True):
+            state = self.trainer.state(weight)
+            state.setdefault("master", state["param"])
+            for slot in weight.case.slots:
+                arrays[slot].copy_(state.get(slot, 0))
+
+
+class Server:
+    def __init__(self) -> None:
+        self.instances: dict[str, Instance] = {}  # by the paths of their memory
+
+    def open(self, request: Message) -> Message:
+        if request["protocol"] != PROTOCOL:
+            raise RuntimeError(f"{Path(__file__).parents[1]} is of another version of optbench")
+        self.instances.clear()
+        fields = {field.name: request[field.name] for field in dataclasses.fields(Case)}
+        case = Case(**fields | {"tensors": [TensorCase(**entry) for entry in request["tensors"]]})
+        torch.set_num_threads(case.threads)
+        # The formats show only once the state exists, so a trainer of its own takes a step.
+        probe = Trainer(case, case.memory_format)
+        grads = [None if t.group is None else torch.full(t.shape, 2**-10) for t in case.tensors]
+        probe.step(case.groups, grads, 1.0)
+        on_gpu = probe.device == "cuda"
+        answer = {
+            "subject": f"{case.subject} ({producer_of(probe.optimizer)})",
+            "backend": probe.device,
+            "device": torch.cuda.get_device_name() if on_gpu else platform.machine(),
+            "isa": "sm_{}{}".format(*torch.cuda.get_device_capability()) if on_gpu
+            else torch.backends.cpu.get_cpu_capability().lower(),
+            "tensors": [None if w.case.group is None else probe.declaration(w) for w in probe.weights],
+        }
+        del probe
+        self.instances[request["memory"]] = Instance(Trainer(case, case.memory_format), request["memory"])
+        return answer
+
+    def answer(self, request: Message) -> Message:
+        call = request["call"]
+        if call == "open":
+            return self.open(request)
+        instance = self.instances[request["memory"]]
+        trainer = instance.trainer
+        answer: Message = {}
+        if call == "start":
+            trainer.set_weights([arrays["param"] for arrays in instance.arrays])
+        elif call == "copy":
+            copy = trainer.resumed(trainer.memory_format)
+            self.instances[request["into"]] = Instance(copy, request["into"])
+        elif call == "restart":
+            instance.trainer = trainer.resumed(request["memory_format"])
+        else:
+            given = zip(instance.arrays, request["has_gradient"], strict=True)
+            grads = [arrays["grad"] if has_gradient else None for arrays, has_gradient in given]
+            answer = trainer.step(request["groups"], grads, request["loss_scale"])
+        if call in ("start", "step"):
+            instance.show_state()
+        return answer
+
+
+def _answer_or_refusal(server: Server, line: str) -> Message:
+    try:
+        return server.answer(json.loads(line))
+    except (UnsupportedError, NotImplementedError) as error:
+        return {"unsupported": str(error).partition("\n")[0] or "it is not implemented"}
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        text = " ".join(str(error).split())[:600]
+        return {"error": f"{type(error).__name__}: {text} ({place.filename}, line {place.lineno})"}
+
+
+def serve() -> None:
+    faulthandler.enable(all_threads=False)
+    # Some subjects compile an extension, with tools that were installed beside this interpreter.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    # Memory that was never initialised then holds NaN, and not zeros by luck.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    os.set_inheritable(SOCKET, False)
+    server = Server()
+    with socket.socket(fileno=SOCKET) as channel, channel.makefile(encoding="utf-8") as requests:
+        for line in requests:
+            channel.sendall(json.dumps(_answer_or_refusal(server, line)).encode() + b"\n")

@@ -1,0 +1,180 @@
+"""The loop around a subject's optimizer: masters, GradScaler, clipping and checkpoints."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.adapters.adapter import DTYPE_NAMES, Adapter
+from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
+from optbench.peer.case import DTYPES, Case, TensorCase, UnsupportedError
+from optbench.peer.factories import USUAL_FLAGS, keeps_own_masters, make_optimizer, numbers_of
+from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out
+
+
+@dataclass
+class Weight:
+    case: TensorCase
+    param: Tensor
+    stepped: Tensor  # what the optimizer is given: the parameter, or a master that the trainer keeps
+    grad_dtype: Any
+
+
+def _adapter_of(optimizer: Any) -> Adapter:
+    """One that is not known is held to the case's rule, with its state under PyTorch's names."""
+    try:
+        return adapter_for(optimizer)
+    except UnknownOptimizerError:
+        defaults = getattr(optimizer, "defaults", {})
+        if "betas" not in defaults and "momentum" not in defaults:
+            raise
+        return Adapter(optimizer, "adam" if "betas" in defaults else "sgd")
+
+
+class Trainer:
+    def __init__(self, case: Case, memory_format: str) -> None:
+        self.case = case
+        self.memory_format = memory_format
+        self.device = case.device
+        self.steps = 0
+        self.weights = [self._make_weight(tensor) for tensor in case.tensors]
+        groups = [
+            {"params": [weight.stepped for weight in self.weights if weight.case.group == index],
+             "lr": settings["lr"], "weight_decay": settings["weight_decay"]}
+            for index, settings in enumerate(case.groups)
+        ]
+        self.optimizer = make_optimizer(case, groups)
+        self.adapter = _adapter_of(self.optimizer)
+        self._require_same_rule()
+
+    def _make_weight(self, tensor: TensorCase) -> Weight:
+        def make(dtype: Any) -> Tensor:
+            values = laid_out(tensor.shape, dtype, self.device, self.memory_format, self.case.view_offset)
+            return torch.nn.Parameter(values, requires_grad=tensor.group is not None)
+
+        param = make(DTYPES[tensor.slots["param"]["dtype"]])
+        master = tensor.dtype_of("master")
+        if keeps_own_masters(self.case) or tensor.group is None:
+            return Weight(tensor, param, param, DTYPES[tensor.grad])
+        if master not in (None, "fp32"):
+            raise UnsupportedError(f"it has no {master} masters")
+        stepped = make(torch.float32) if master else param
+        if stepped.dtype not in (torch.float32, DTYPES[tensor.grad]):
+            raise UnsupportedError("with no master, it needs --main-grads-dtype to be --params-dtype")
+        return Weight(tensor, param, stepped, stepped.dtype)
+
+    def _require_same_rule(self) -> None:
+        group, param = next(self.adapter.parameters())
+        own = self.adapter.settings(group, param)
+        for key in ("optimizer", *USUAL_FLAGS):
+            asked = self.case.settings.get(key)
+            is_idle = key == "decoupled_weight_decay" and not any(g["weight_decay"] for g in self.case.groups)
+            if own.get(key) != asked and not is_idle:
+                raise UnsupportedError(f"it has {key}={own.get(key)}, and the case asks for {asked}")
+
+    @torch.no_grad()
+    def set_weights(self, values: list[Tensor]) -> None:
+        for weight, source in zip(self.weights, values, strict=True):
+            weight.param.copy_(source)
+            weight.stepped.copy_(source)
+
+    def state(self, weight: Weight) -> dict[str, Tensor]:
+        slots = self.adapter.state(weight.stepped)
+        if weight.stepped is weight.param:
+            return slots
+        return slots | {"master": slots["param"], "param": weight.param.detach()}
+
+    def declaration(self, weight: Weight) -> dict[str, Any]:
+        """After a step, when the state exists."""
+        state = self.state(weight)
+        if missing := weight.case.slots.keys() - state.keys():
+            raise UnknownOptimizerError(
+                f"after a step, its state has no {', '.join(sorted(missing))}; in the factory's "
+                "file, say where that is with optbench.describe"
+            )
+        declared = self.adapter.storage(weight.stepped)
+        group = self.optimizer.param_groups[weight.case.group]
+        entry = {
+            "math": self.adapter.math(group, weight.stepped),
+            "strides": weight.stepped.stride(),
+            "storage": {
+                slot: {"dtype": DTYPE_NAMES[state[slot].dtype]} | declared.get(slot, {})
+                for slot in weight.case.slots
+            },
+        }
+        if self.case.max_norm > 0 or self.case.scales_loss:
+            entry["scaling"] = DTYPE_NAMES[weight.grad_dtype]
+        return entry
+
+    def _set_groups(self, groups: list[dict[str, Any]]) -> None:
+        for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
+            for key, value in numbers_of(settings).items():
+                if isinstance(group.get(key), Tensor):
+                    group[key].fill_(value)
+                elif key in group:
+                    group[key] = value
+
+    def _holders_of(self, grads: list[Tensor | None]) -> list[Tensor]:
+        """Gives each weight its gradient; and the tensors whose `.grad` those are."""
+        memory_format = GRADIENT_FORMATS.get(self.memory_format, self.memory_format)
+        holders = []
+        for weight, source in zip(self.weights, grads, strict=True):
+            grad = None
+            if source is not None:
+                grad = laid_out(weight.case.shape, weight.grad_dtype, self.device, memory_format, self.case.view_offset)
+                grad.copy_(source)
+            holder = weight.stepped
+            if keeps_own_masters(self.case):
+                weight.stepped.decoupled_grad = grad
+                holder = holder if grad is None else grad.detach()
+            holder.grad = grad
+            if grad is not None:
+                holders.append(holder)
+        return holders
+
+    @torch.no_grad()
+    def step(self, groups: list[dict[str, Any]], grads: list[Tensor | None], loss_scale: float) -> dict[str, Any]:
+        self.steps += 1
+        # A copy that was resumed must draw the same rounding noise.
+        torch.manual_seed((self.case.seed + self.steps) % 2**63)
+        self._set_groups(groups)
+        holders = self._holders_of(grads)
+        overflows = not all(bool(holder.grad.isfinite().all()) for holder in holders)
+        scaler = torch.amp.GradScaler(self.device, init_scale=loss_scale, enabled=bool(holders) and (self.case.scales_loss or overflows))
+        if scaler.is_enabled() and holders[0].dtype == torch.float16:
+            raise UnsupportedError("GradScaler takes no fp16 gradients without fp32 masters")
+        scaler.scale(torch.zeros((), device=self.device))
+        # GradScaler looks only at `.grad`, so decoupled gradients need a stand-in.
+        is_decoupled = keeps_own_masters(self.case) and bool(holders)
+        scaled = torch.optim.SGD(holders, lr=0) if is_decoupled else self.optimizer
+        answer: dict[str, Any] = {}
+        if self.case.max_norm > 0 or is_decoupled:
+            scaler.unscale_(scaled)
+        if self.case.max_norm > 0:
+            answer["grad_norm"] = repr(float(torch.nn.utils.clip_grad_norm_(holders, self.case.max_norm)))
+        if not is_decoupled:
+            scaler.step(self.optimizer)
+        elif not overflows:
+            self.optimizer.step()
+        scaler.update()
+        answer["skipped"] = scaler.is_enabled() and scaler.get_scale() < 0.75 * loss_scale
+        for weight in self.weights:
+            if weight.stepped is not weight.param:
+                weight.param.copy_(weight.stepped)
+        return answer
+
+    @torch.no_grad()
+    def resumed(self, memory_format: str) -> "Trainer":
+        """A fresh one that has loaded this one's checkpoint."""
+        copy = Trainer(self.case, memory_format)
+        copy.steps = self.steps
+        for mine, theirs in zip(self.weights, copy.weights, strict=True):
+            theirs.param.copy_(mine.param)
+            theirs.stepped.copy_(mine.stepped)
+        file = io.BytesIO()
+        torch.save(self.optimizer.state_dict(), file)
+        file.seek(0)
+        copy.optimizer.load_state_dict(torch.load(file, weights_only=False))
+        return copy

@@ -1,0 +1,88 @@
+"""The safetensors container, written here so that a training job needs no further package."""
+
+import ctypes
+import json
+import os
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+def file_name(iteration: int, rank: int, world: int) -> str:
+    return f"step-{iteration:06}{f'.rank-{rank}' if world > 1 else ''}.safetensors"
+
+
+def files_of(folder: Path, rank: int) -> dict[int, Path]:
+    """By iteration."""
+    pattern = re.compile(r"step-(\d+)(?:\.rank-(\d+))?\.safetensors")
+    matches = [pattern.fullmatch(path.name) for path in folder.iterdir()]
+    return {int(m[1]): folder / m[0] for m in matches if m and int(m[2] or 0) == rank}
+
+
+def bytes_of(values: Tensor) -> bytes:
+    """Of a contiguous tensor on the host."""
+    return ctypes.string_at(values.data_ptr(), values.nbytes) if values.numel() else b""
+
+
+def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:
+    """The file appears whole or not at all, and never in place of another."""
+    header: dict[str, Any] = {
+        "__metadata__": {
+            key: value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+            for key, value in metadata.items()
+        }
+    }
+    # Widest first, so that each is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    end = 0
+    for name, values in ordered:
+        offsets = [end, end := end + values.nbytes]
+        header[name] = {"dtype": DTYPES[values.dtype], "shape": values.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            for _, values in ordered:
+                for piece in values.reshape(-1).split(1 << 26):
+                    file.write(bytes_of(piece))
+        _publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except OSError:
+        if path.exists():
+            raise
+        draft.rename(path)  # Some file systems have no hard links.
+
+
+class SavedStep:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            self.header: dict[str, Any] = json.loads(file.read(length))
+        self.start = 8 + length
+
+    def value(self, key: str, default: Any) -> Any:
+        metadata = self.header["__metadata__"]
+        return json.loads(metadata[key]) if key in metadata else default
+
+    def data(self, name: str) -> bytes | None:
+        if name not in self.header:
+            return None
+        begin, end = self.header[name]["data_offsets"]
+        with self.path.open("rb") as file:
+            file.seek(self.start + begin)
+            return file.read(end - begin)
