@@ -25,7 +25,9 @@ def main() -> None:
     tokens = torch.tensor(tokenizer(arguments.text.read_text(), verbose=False).input_ids)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
-    recorder = optbench.record(optimizer, model, arguments.trace, arguments.steps, max_elements=8192)
+    recorder = optbench.record(
+        optimizer, model, arguments.trace, arguments.steps, max_elements=8192
+    )
 
     for step in range(1, arguments.steps + 1):
         starts = torch.randint(len(tokens) - 64, (2,))

@@ -4,8 +4,10 @@ target_link_libraries(optbench_cpu_kernels PUBLIC hwy::hwy)
 # cannot be members of a struct; Arm hosts use NEON.
 set(left_out "HWY_SSSE3|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128")
 if(OPTBENCH_SANITIZE)
-  # Each instrumented target takes over a minute, and all have one source. AVX2 and scalar remain.
+  # Each instrumented target takes half a minute, and all have one source. AVX2 and scalar remain.
   string(APPEND left_out "|HWY_SSE4|HWY_AVX3")
+  # Poisoning each inlined vector's slot takes three quarters of the file's build.
+  target_compile_options(optbench_cpu_kernels PRIVATE -fno-sanitize-address-use-after-scope)
 endif()
 target_compile_definitions(optbench_cpu_kernels PRIVATE HWY_COMPILE_ALL_ATTAINABLE
                            "HWY_DISABLED_TARGETS=(${left_out})")

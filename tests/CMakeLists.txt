@@ -61,27 +61,50 @@ if(OPTBENCH_HAS_CUDA)
   set_tests_properties(EveryFloatAgainstCuda PROPERTIES LABELS full)
 endif()
 
-function(add_python_test name)
-  add_test(NAME cli.${name} COMMAND Python3::Interpreter -B -m unittest test_${name}
+function(add_test_in interpreter name)
+  add_test(NAME cli.${name} COMMAND ${interpreter} -B -m unittest test_${name}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
-  set_tests_properties(cli.${name} PROPERTIES ENVIRONMENT OPTBENCH=$<TARGET_FILE:optbench> ${ARGN})
+  set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
+                       "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/python")
 endfunction()
 
-add_python_test(commands)
-add_python_test(reports)
+function(add_python_test name)
+  add_test_in(Python3::Interpreter ${name} ${ARGN})
+endfunction()
+
+foreach(name commands reports check causes diff replay faults)
+  add_python_test(${name})
+endforeach()
 add_python_test(docs LABELS suite)
 add_python_test(layouts LABELS suite RUN_SERIAL ON)
 add_python_test(lost_ranks LABELS suite RUN_SERIAL ON)
 add_python_test(two_hosts LABELS full RUN_SERIAL ON)
 add_python_test(real_model LABELS full RUN_SERIAL ON)
 
+if(OPTBENCH_TORCH_PYTHON)
+  foreach(name recorder recorder_ranks recorder_nvidia subjects)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
+  endforeach()
+  foreach(name low_bit fine_tune)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
+  endforeach()
+else()
+  message(STATUS "The recorder is not tested: OPTBENCH_TORCH_PYTHON names no Python with PyTorch")
+endif()
+
 function(add_suite_test name label)
   add_test(NAME suite.${name} COMMAND optbench run ${name} --json ${name}.json)
   set_tests_properties(suite.${name} PROPERTIES LABELS ${label} RUN_SERIAL ON)
 endfunction()
 
-foreach(name quick bitwise precision drift shapes edge-values groups schedules scaling chained
-             checkpoint fp8 convergence reshard)
+# Their models are too small to keep two threads busy, so they run beside other tests.
+foreach(name precision drift convergence)
+  add_test(NAME suite.${name} COMMAND optbench run ${name} --threads 1 --json ${name}.json)
+  set_tests_properties(suite.${name} PROPERTIES LABELS suite COST 1000)
+endforeach()
+
+foreach(name quick bitwise shapes edge-values groups schedules scaling chained checkpoint fp8 reshard)
   add_suite_test(${name} suite)
 endforeach()
+add_suite_test(faults-large full)
 add_suite_test(large full)

@@ -21,8 +21,9 @@ class ContinuityCheck final : public Check {
 
   void begin_step(const StepHeader& header) override {
     const TraceFile& file = *source_.file();
-    const std::shared_ptr<const TraceFile> last =
-        source_.trace().open(header.iteration - 1, header.rank);
+    std::shared_ptr<const TraceFile> last = std::exchange(latest_, source_.file());
+    if (!last || last->header.iteration != header.iteration - 1 || last->header.rank != header.rank)
+      last = source_.trace().open(header.iteration - 1, header.rank);
     std::map<std::string, int64_t>& counts = next_counts_[header.rank];
     if (last && header.edited)
       warnings_.emplace("resume not checked at the steps that are marked as edited");
@@ -107,6 +108,7 @@ class ContinuityCheck final : public Check {
   }
 
   const subject::TraceSource& source_;
+  std::shared_ptr<const TraceFile> latest_;
   SavedVerdict verdict_;
   Mismatches stale_;
   std::map<int, std::map<std::string, int64_t>> next_counts_;  // by rank and name

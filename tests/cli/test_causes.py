@@ -48,10 +48,15 @@ class Causes(TraceTest):
             (really(eps=1e-6), "eps is 1e-06, not 1e-08"),
             (really(weight_decay=0.03), "weight decay is 0.03, not 0.1"),
             (lambda h, t, g, *rest: adam(h, t, g / 8, *rest), "multiplied by 0.125, not 1"),
-            (really(betas=[0.8, 0.98], eps=1e-5), "beta1 is 0.8, not 0.9; beta2 is 0.98, not 0.999; eps is 1e-05"),
+            (
+                really(betas=[0.8, 0.98], eps=1e-5),
+                "beta1 is 0.8, not 0.9; beta2 is 0.98, not 0.999; eps is 1e-05",
+            ),
         ]:
             self.assertIn(words, self.cause(rule=rule))
-        self.assertIn("was reset", self.cause([40, 41], counting(lambda t: t if t < 40 else t - 39)))
+        self.assertIn(
+            "was reset", self.cause([40, 41], counting(lambda t: t if t < 40 else t - 39))
+        )
 
     def test_sgd_has_its_own(self):
         for rule, words in [
@@ -68,7 +73,9 @@ class Causes(TraceTest):
         def drops_tail(h, t, g, p, state):
             return (p, state) if next(index) in (129, 130, 131) else adam(h, t, g, p, state)
 
-        self.assertEqual(self.cause(rule=drops_tail), "the last 3 elements of fc.weight never change")
+        self.assertEqual(
+            self.cause(rule=drops_tail), "the last 3 elements of fc.weight never change"
+        )
 
     def test_wrong_casts_and_formats_are_told_apart(self):
         self.assertIn("truncated", self.cause(cast=lambda value: bf16(value, 0)))

@@ -14,7 +14,10 @@ SAMPLES = ROOT / "tests/data/traces"
 def skipped(step):
     step.metadata["skipped"] = True
     for key in [key for key in step.tensors if key.startswith("before/")]:
-        step.tensors[key.replace("before", "after")] = (step.tensors[key][0], list(step.values(key)))
+        step.tensors[key.replace("before", "after")] = (
+            step.tensors[key][0],
+            list(step.values(key)),
+        )
     return step
 
 
@@ -38,6 +41,10 @@ class Samples(TraceTest):
         self.assertIn("decay is applied after the update", late["cause"])
         self.assertEqual(late["failure"]["tensor"], "fc.weight")
 
+    def test_a_version_1_trace_of_the_recorder_still_opens(self):
+        case = self.checked(SAMPLES / "recorder-v1", "--strict")
+        self.assertEqual(list(case["checks"]), ["step", "grad_norm", "resume", "replicas"])
+
     def test_a_hazard_is_a_warning_that_strict_heeds(self):
         case = self.checked(SAMPLES / "ok-contract-bf16-moments", "--strict", status=3)
         self.assertIn("bf16 second moment cannot decay", case["warnings"][0])
@@ -58,8 +65,11 @@ class Continuity(TraceTest):
             (bf16, "was rounded to bf16"),
             (lambda value: 2 * value, "mark the step as edited"),
         ]:
+
             def changed(h, t, g, p, state, change=change):
-                return adam(h, t, g, p, state | {"exp_avg": change(state["exp_avg"])} if t == 3 else state)
+                return adam(
+                    h, t, g, p, state | {"exp_avg": change(state["exp_avg"])} if t == 3 else state
+                )
 
             steps = train(rule=changed)
             for name in ("fc.weight", "fc.bias"):
@@ -99,7 +109,9 @@ class Skips(TraceTest):
         self.assertIn("skipped step", self.failure(self.save(steps))["cause"])
 
     def test_only_skipped_steps_are_no_verdict(self):
-        self.assertEqual(self.checked(self.save(map(skipped, train([1]))), status=3)["status"], "skip")
+        self.assertEqual(
+            self.checked(self.save(map(skipped, train([1]))), status=3)["status"], "skip"
+        )
 
     def test_a_tensor_with_no_gradient_must_not_change(self):
         (step,) = train([1])
@@ -145,7 +157,9 @@ class Ranks(TraceTest):
 
     def test_a_missing_rank_is_no_verdict_but_a_failure_outranks_it(self):
         ranks = over_two_ranks(train())[:-1]
-        self.assertIn("step 3 has no file of rank 1", self.checked(self.save(ranks), status=3)["reason"])
+        self.assertIn(
+            "step 3 has no file of rank 1", self.checked(self.save(ranks), status=3)["reason"]
+        )
         ranks[0].values("after/param/fc.weight")[0] += 1
         self.failure(self.save(ranks))
 
@@ -154,7 +168,9 @@ class Ranks(TraceTest):
         norm = math.sqrt(squares(step))
         clip = {"grad_norm": norm, "max_norm": norm / 2}
         self.checked(self.save(train([1], grad_scale=norm / 2 / (norm + 1e-6), **clip)))
-        self.assertIn("not clipped", self.failure(self.save(train([1], **clip)), "grad_norm")["cause"])
+        self.assertIn(
+            "not clipped", self.failure(self.save(train([1], **clip)), "grad_norm")["cause"]
+        )
         # In place: what was saved is what was left.
         self.checked(self.save(train([1], grad_norm=2 * norm, max_norm=norm)))
         self.failure(self.save(train([1], grad_norm=3 * norm, max_norm=2 * norm)), "grad_norm")
@@ -169,8 +185,28 @@ class Ranks(TraceTest):
         self.checked(self.save([step]))
 
     def test_a_run_over_ranks_records_what_check_passes(self):
-        self.optbench("run", "--tp", "2", "--dp", "2", "--use-distributed-optimizer", "--steps", "2", "--layers", "1",
-                      "--clip-grad", "0.25", "--moment-dtype", "fp8", "--backend", "cpu", "--checks", "step", "--trace", "t")
+        self.optbench(
+            "run",
+            "--tp",
+            "2",
+            "--dp",
+            "2",
+            "--use-distributed-optimizer",
+            "--steps",
+            "2",
+            "--layers",
+            "1",
+            "--clip-grad",
+            "0.25",
+            "--moment-dtype",
+            "fp8",
+            "--backend",
+            "cpu",
+            "--checks",
+            "step",
+            "--trace",
+            "t",
+        )
         case = self.checked("t", "--reference")
         self.assertEqual((case["config"]["world"], case["metrics"]["coverage"]), (4, 1))
         self.assertEqual(case["checks"]["grad_norm"]["status"], "pass")
@@ -180,16 +216,29 @@ class Noise(TraceTest):
     def rounded(self, carry):
         shapes = {"a": [600], "b": [600]}
         storage = {"param": {"dtype": "bf16", "rounding": "stochastic"}}
-        return self.save(train(range(1, 7), shapes=shapes, store=lambda p: bf16(p, carry()), storage=storage))
+        return self.save(
+            train(range(1, 7), shapes=shapes, store=lambda p: bf16(p, carry()), storage=storage)
+        )
 
     def test_stochastic_rounding_must_be_unbiased_and_independent(self):
         draw = random.Random(1)
-        self.assertEqual(self.checked(self.rounded(lambda: draw.getrandbits(16)))["checks"]["rounding"]["status"], "pass")
+        self.assertEqual(
+            self.checked(self.rounded(lambda: draw.getrandbits(16)))["checks"]["rounding"][
+                "status"
+            ],
+            "pass",
+        )
         for carry, cause in [
             (lambda: draw.getrandbits(15), "biased toward zero"),
-            (iter([c for _ in range(6) for c in 2 * draw.choices(range(65536), k=600)]).__next__, "different tensors"),
+            (
+                iter([c for _ in range(6) for c in 2 * draw.choices(range(65536), k=600)]).__next__,
+                "different tensors",
+            ),
             (iter(6 * draw.choices(range(65536), k=1200)).__next__, "successive steps"),
-            (iter([c for c in draw.choices(range(65536), k=900) for _ in range(8)]).__next__, "neighbouring"),
+            (
+                iter([c for c in draw.choices(range(65536), k=900) for _ in range(8)]).__next__,
+                "neighbouring",
+            ),
         ]:
             self.assertIn(cause, self.failure(self.rounded(carry), "rounding")["cause"])
 
@@ -216,7 +265,10 @@ class BadInput(TraceTest):
             ({"steps": {"fc.wieght": 2}}, "no group lists 'fc.wieght'"),
             ({"storage": {"exp_avg": {"dtpye": "bf16"}}}, "unknown key 'dtpye'"),
             ({"storage": {"exp_avg": {"dtype": "fp8", "block": 100}}}, "power of two"),
-            ({"storage": {"exp_avg": {"dtype": "codebook", "codes": [0], "block": 32}}}, "2 to 256"),
+            (
+                {"storage": {"exp_avg": {"dtype": "codebook", "codes": [0], "block": 32}}},
+                "2 to 256",
+            ),
             ({"tensors": {"fc.bias": {"shape": [12], "offset": [1]}}}, "do not lie within"),
             ({"tensors": {"fc.bias": {"shape": [99], "ranges": [[0, 5]]}}}, "ranges hold 5"),
             ({"tensors": {"fc.bias": {"shape": [99], "ranges": [[6, 12], [0, 6]]}}}, "ascend"),
@@ -239,5 +291,7 @@ class BadInput(TraceTest):
         self.assertFalse((self.folder / "results").exists())
 
     def test_a_name_cannot_drive_the_terminal(self):
-        steps = train([1], shapes={"a\x1b[2J": [40]}, rule=lambda h, t, g, p, s: (p, s), producer="\x1b[2J")
+        steps = train(
+            [1], shapes={"a\x1b[2J": [40]}, rule=lambda h, t, g, p, s: (p, s), producer="\x1b[2J"
+        )
         self.assertNotIn("\x1b", self.optbench("check", self.save(steps), status=1).stdout)

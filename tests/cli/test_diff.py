@@ -23,7 +23,9 @@ class Diff(TraceTest):
         ranks[5].values("after/exp_avg/fc.weight")[7] *= 1 + 2**-23
         result = self.against_honest(ranks)
         place = [result["first"][key] for key in ("step", "rank", "tensor", "index", "state")]
-        self.assertEqual((result["changed"], place), ("rounding", [3, 1, "fc.weight", 19, "exp_avg"]))
+        self.assertEqual(
+            (result["changed"], place), ("rounding", [3, 1, "fc.weight", 19, "exp_avg"])
+        )
 
     def test_settings_gradients_and_starts_are_inputs(self):
         other_gradient = train()
@@ -42,7 +44,10 @@ class Diff(TraceTest):
     def test_another_formula_is_mathematics_with_its_cause(self):
         result = self.against_honest(train(rule=lambda h, t, *rest: adam(h, min(t, 2), *rest)))
         self.assertEqual((result["changed"], result["first"]["step"]), ("mathematics", 3))
-        self.assertIn("the second is beyond the rounding bound: update 3 behaves as step 2", result["explanation"])
+        self.assertIn(
+            "the second is beyond the rounding bound: update 3 behaves as step 2",
+            result["explanation"],
+        )
 
     def test_rounding_does_not_hide_later_mathematics(self):
         steps = train(rule=lambda h, t, *rest: adam(h, min(t, 2), *rest))
@@ -56,6 +61,9 @@ class Diff(TraceTest):
 
     def test_the_version_1_sample_is_still_what_it_writes(self):
         data = ROOT / "tests/data"
-        done = self.shell(f"cd {data} && optbench diff traces/ok-float-betas traces/bad-step-stuck-at-256 --json -", 1)
+        done = self.shell(
+            f"cd {data} && optbench diff traces/ok-float-betas traces/bad-step-stuck-at-256 --json -",
+            1,
+        )
         sample = json.loads((data / "diff-v1.json").read_text())
         self.assertEqual({key: json.loads(done.stdout)[key] for key in sample}, sample)

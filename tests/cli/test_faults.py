@@ -7,23 +7,32 @@ class Faults(CommandTest):
     def test_all_are_caught_and_the_page_lists_what_was_seen(self):
         report = self.report("faults", "--strict")
         faults = [case["fault"] for case in report["cases"] if "fault" in case]
-        self.assertEqual(sorted(fault["name"][:3] for fault in faults), [f"B{n:02}" for n in range(2, 46)])
+        self.assertEqual(
+            sorted(fault["name"][:3] for fault in faults), [f"B{n:02}" for n in range(2, 46)]
+        )
         self.assertEqual((report["summary"]["xfail"], report["summary"]["pass"]), (44, 4))
         page = (ROOT / "docs/faults.md").read_text()
         for fault in faults:
             link = "https://github.com/" + fault["recreated_from"].replace("#", "/issues/")
             usual = "sees" if fault["usual_test_sees"] else "misses"
-            self.assertIn(f"| [{fault['name'][:3]}]({link}) | {fault['mechanism']} | `{fault['check']}` | {usual} |", page)
+            self.assertIn(
+                f"| [{fault['name'][:3]}]({link}) | {fault['mechanism']} | `{fault['check']}` | {usual} |",
+                page,
+            )
 
     def test_a_fault_that_is_not_triggered_fails_its_case(self):
-        (case,) = self.report("--subject", "scalar", "--fault", "b10", "--model", "64", "--steps", "9", status=1)["cases"]
+        (case,) = self.report(
+            "--subject", "scalar", "--fault", "b10", "--model", "64", "--steps", "9", status=1
+        )["cases"]
         self.assertIn("step misses the planted fault", case["reason"])
 
     def test_so_does_one_whose_check_is_left_out(self):
         self.report("faults", "--filter", "*B07*", "--checks", "drift", status=1)
 
     def test_so_does_one_whose_control_fails(self):
-        (case,) = self.report("faults", "--filter", "*B14*", "--moment-dtype", "bf16", "--max-drift", "0", status=1)["cases"]
+        (case,) = self.report(
+            "faults", "--filter", "*B14*", "--moment-dtype", "bf16", "--max-drift", "0", status=1
+        )["cases"]
         self.assertEqual((case["fault"]["caught"], case["fault"]["control"]), (True, "fail"))
 
     def test_a_fault_needs_its_host(self):

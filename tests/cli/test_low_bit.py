@@ -12,15 +12,29 @@ from training import RecorderTest
 
 class Packages(RecorderTest):
     def test_torchao(self):
-        for kind in (torchao.optim.AdamW8bit, torchao.optim.AdamW4bit, torchao.optim.AdamWFp8, torchao.optim.Adam8bit):
+        for kind in (
+            torchao.optim.AdamW8bit,
+            torchao.optim.AdamW4bit,
+            torchao.optim.AdamWFp8,
+            torchao.optim.Adam8bit,
+        ):
             with self.subTest(kind):
-                self.checked(self.recorded(functools.partial(kind, weight_decay=0.1), max_elements=2048))
+                self.checked(
+                    self.recorded(functools.partial(kind, weight_decay=0.1), max_elements=2048)
+                )
         stochastic = functools.partial(torchao.optim.AdamW8bit, bf16_stochastic_round=True)
-        self.assertEqual(self.checked(self.recorded(stochastic, torch.bfloat16))["checks"]["rounding"]["status"], "pass")
+        self.assertEqual(
+            self.checked(self.recorded(stochastic, torch.bfloat16))["checks"]["rounding"]["status"],
+            "pass",
+        )
 
     def test_bitsandbytes(self):
         optim = bitsandbytes.optim
-        for make in (optim.AdamW8bit, optim.AdamW32bit, functools.partial(optim.SGD8bit, lr=0.1, momentum=0.9)):
+        for make in (
+            optim.AdamW8bit,
+            optim.AdamW32bit,
+            functools.partial(optim.SGD8bit, lr=0.1, momentum=0.9),
+        ):
             with self.subTest(make):
                 self.checked(self.recorded(make))
         coupled = self.recorded(functools.partial(optim.Adam8bit, weight_decay=0.1))
@@ -33,6 +47,18 @@ class Packages(RecorderTest):
 
     def test_each_as_a_subject(self):
         subjects = "torchao-8bit,bitsandbytes-8bit,deepspeed-cpu"
-        report = self.report("--subject", subjects, "--subject-python", sys.executable, "--backend", "cpu",
-                             "--model", "64x64", "--steps", "6", "--checks", "step")
+        report = self.report(
+            "--subject",
+            subjects,
+            "--subject-python",
+            sys.executable,
+            "--backend",
+            "cpu",
+            "--model",
+            "64x64",
+            "--steps",
+            "6",
+            "--checks",
+            "step",
+        )
         self.assertEqual(report["summary"]["pass"], 3)

@@ -55,9 +55,13 @@ class Modes(RecorderTest):
                 optimizer = AdamW(model.parameters(), **mode)
                 clip = torch.nn.utils.clip_grad_norm_
                 if records:
-                    clip = self.record(optimizer, model, scaler=scaler, max_elements=2048).clip_grad_norm_
+                    clip = self.record(
+                        optimizer, model, scaler=scaler, max_elements=2048
+                    ).clip_grad_norm_
                 scaled_run(model, optimizer, scaler, clip)
-                results.append([model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()])
+                results.append(
+                    [model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()]
+                )
             torch.testing.assert_close(*results, rtol=0, atol=0)
 
     def test_a_closure_schedulers_hooks_and_a_new_group(self):
@@ -109,8 +113,12 @@ class Scaling(RecorderTest):
 
     def test_skips_and_norms_are_seen(self):
         for mode, clips in itertools.product(MODES, (False, True)):
-            case = self.checked(self.scaled(functools.partial(AdamW, **mode), clips, overflows=(1, 3)), "--strict")
-            self.assertEqual((case["metrics"]["skipped_steps"], case["metrics"]["clipped_steps"]), (2, 3 * clips))
+            case = self.checked(
+                self.scaled(functools.partial(AdamW, **mode), clips, overflows=(1, 3)), "--strict"
+            )
+            self.assertEqual(
+                (case["metrics"]["skipped_steps"], case["metrics"]["clipped_steps"]), (2, 3 * clips)
+            )
             self.assertEqual("grad_norm" in case["checks"], clips)
 
     def test_clipping_before_unscaling_fails(self):
@@ -123,7 +131,9 @@ class Scaling(RecorderTest):
         optimizer = AdamW(model.parameters())
         recorder = self.record(optimizer, model, max_elements=2048)
         loss_of(model).backward()
-        recorder.clipping(lambda params, _: torch.nn.utils.get_total_norm([p.grad for p in params]))(model.parameters(), 0.01)
+        recorder.clipping(
+            lambda params, _: torch.nn.utils.get_total_norm([p.grad for p in params])
+        )(model.parameters(), 0.01)
         optimizer.step()
         self.assertIn("not clipped", self.failure(recorder.folder, "grad_norm")["cause"])
 
@@ -163,7 +173,10 @@ class Resumes(RecorderTest):
             train(model, optimizer, 4)
             recorder = self.record(optimizer, model, start=start)
             train(model, optimizer, 1)
-            self.assertEqual(self.checked(recorder.folder, status=status)["config"]["first_step"], (start or 0) + 1)
+            self.assertEqual(
+                self.checked(recorder.folder, status=status)["config"]["first_step"],
+                (start or 0) + 1,
+            )
 
     def test_another_run_in_the_folder_overwrites_nothing_and_is_not_joined(self):
         folder = self.recorded(AdamW)
@@ -186,7 +199,9 @@ class Resumes(RecorderTest):
                     recorder.edited()
                 train(model, optimizer, 2)
             train(model, optimizer, 1)
-            self.assertEqual(self.checked(recorder.folder, status=int(not declares))["config"]["steps"], 4)
+            self.assertEqual(
+                self.checked(recorder.folder, status=int(not declares))["config"]["steps"], 4
+            )
 
 
 class Sampling(RecorderTest):
@@ -224,12 +239,22 @@ class Refusals(RecorderTest):
         for kind in (HomeMade, torch.optim.RAdam):
             with self.assertRaisesRegex(optbench.UnknownOptimizerError, "optbench.describe"):
                 self.recorded(kind)
-        optbench.describe(HomeMade, optimizer="sgd", state={"momentum_buffer": "velocity"},
-                          settings=lambda group: {"momentum": group["beta"]})
+        optbench.describe(
+            HomeMade,
+            optimizer="sgd",
+            state={"momentum_buffer": "velocity"},
+            settings=lambda group: {"momentum": group["beta"]},
+        )
         self.checked(self.recorded(HomeMade), "--strict")
 
     def test_bad_arguments_are_refused_at_once(self):
-        for options in ({"steps": []}, {"steps": "3-"}, {"max_elements": 5}, {"variants": "tf"}, {"start": -1}):
+        for options in (
+            {"steps": []},
+            {"steps": "3-"},
+            {"max_elements": 5},
+            {"variants": "tf"},
+            {"start": -1},
+        ):
             with self.assertRaises(ValueError):
                 self.recorded(AdamW, **options)
         with self.assertRaisesRegex(TypeError, "float64"):

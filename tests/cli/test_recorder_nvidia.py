@@ -11,15 +11,25 @@ from training import RecorderTest, loss_of, network
 class FusedAdam(torch.optim.Optimizer):
     __module__ = "transformer_engine.pytorch.optimizers.fused_adam"
     adam_w_mode = use_decoupled_grad = True
-    name_to_dtype_map = {"exp_avg": torch.float16, "exp_avg_sq": torch.bfloat16, "master_param": torch.float32}
+    name_to_dtype_map = {
+        "exp_avg": torch.float16,
+        "exp_avg_sq": torch.bfloat16,
+        "master_param": torch.float32,
+    }
 
     def __init__(self, params):
-        super().__init__(params, {"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1})
+        super().__init__(
+            params, {"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+        )
         self.masters = {}
 
     def get_unscaled_state(self, param, name):
         values = self.state[param][name]
-        return values if name == "master_param" else values.float() * self.state[param].get(f"{name} scale", 1)
+        return (
+            values
+            if name == "master_param"
+            else values.float() * self.state[param].get(f"{name} scale", 1)
+        )
 
     @torch.no_grad()
     def step(self):
@@ -27,13 +37,20 @@ class FusedAdam(torch.optim.Optimizer):
         t = group["step"] = group.get("step", 0) + 1
         for param in group["params"]:
             state, g = self.state[param], param.decoupled_grad
-            m, v = (self.get_unscaled_state(param, n) if state else 0 for n in ("exp_avg", "exp_avg_sq"))
+            m, v = (
+                self.get_unscaled_state(param, n) if state else 0 for n in ("exp_avg", "exp_avg_sq")
+            )
             m, v = 0.9 * m + 0.1 * g, 0.95 * v + 0.05 * g * g
             master = self.masters.setdefault(param, param.float())
             master -= 0.01 * (m / (1 - 0.9**t) / ((v / (1 - 0.95**t)).sqrt() + 1e-8) + 0.1 * master)
             bits, scale = master.view(torch.int32), m.abs().max() / 32752
             param.copy_((bits + 0x8000 >> 16).short().view(torch.bfloat16))
-            state |= {"exp_avg": (m / scale).half(), "exp_avg scale": scale, "exp_avg_sq": v.bfloat16(), "master_param": bits.short()}
+            state |= {
+                "exp_avg": (m / scale).half(),
+                "exp_avg scale": scale,
+                "exp_avg_sq": v.bfloat16(),
+                "master_param": bits.short(),
+            }
 
 
 class MegatronOptimizer:

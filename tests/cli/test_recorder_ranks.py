@@ -29,7 +29,9 @@ def job(rank, folder):
     }
     for name, model in models.items():
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-        recorder = optbench.record(optimizer, model, folder / name, 3, max_elements=2048 if name == "tp" else None)
+        recorder = optbench.record(
+            optimizer, model, folder / name, 3, max_elements=2048 if name == "tp" else None
+        )
         torch.manual_seed(0 if name == "tp" else rank)
         for _ in range(3):
             optimizer.zero_grad()
@@ -53,11 +55,15 @@ class TwoRanks(TraceTest):
     def test_each_layout_passes_with_its_norm(self):
         for name in ("ddp", "fsdp", "tp"):
             case = self.checked(self.traces / name, "--strict")
-            self.assertEqual((case["metrics"]["elements"], case["checks"]["grad_norm"]["compared"]), (5443, 12))
+            self.assertEqual(
+                (case["metrics"]["elements"], case["checks"]["grad_norm"]["compared"]), (5443, 12)
+            )
             self.assertEqual("replicas" in case["checks"], name != "fsdp")
 
     def test_ranks_that_do_not_reduce_fail(self):
-        self.assertIn("not summed", self.failure(self.traces / "unsynchronised", "replicas")["cause"])
+        self.assertIn(
+            "not summed", self.failure(self.traces / "unsynchronised", "replicas")["cause"]
+        )
 
     def test_diff_lines_shards_up_with_whole_tensors(self):
         done = self.optbench("diff", self.traces / "ddp", self.traces / "tp", status=1)

@@ -47,12 +47,18 @@ class Subjects(CommandTest):
     def test_the_unfused_paths_pass(self):
         suites = ("quick", "groups", "edge-values", "--steps", "4", "--model", "99+8x9")
         self.failures(*suites, "--subject", "torch-foreach", status=0)
-        self.failures(*LAYOUTS[:2], *OVERFLOWS, *LAYOUTS[2:], "--subject", "torch,torch-foreach", status=0)
+        self.failures(
+            *LAYOUTS[:2], *OVERFLOWS, *LAYOUTS[2:], "--subject", "torch,torch-foreach", status=0
+        )
 
     def test_the_general_suites_find_the_defects_of_the_fused_path(self):
         reasons = {
-            tuple(case["config"][key] for key in ("optimizer", "restart_memory_format", "grads")): case
-            for case in self.failures(*LAYOUTS[:2], *OVERFLOWS, *LAYOUTS[2:], "--subject", "torch-fused")
+            tuple(
+                case["config"][key] for key in ("optimizer", "restart_memory_format", "grads")
+            ): case
+            for case in self.failures(
+                *LAYOUTS[:2], *OVERFLOWS, *LAYOUTS[2:], "--subject", "torch-fused"
+            )
         }
         layout = reasons["adam", "channels_last", "gaussian"]
         self.assertIn("pairs the channels-last weight and gradient", layout["reason"])
@@ -66,9 +72,17 @@ class Subjects(CommandTest):
         (self.folder / "mine.py").write_text(FACTORIES)
         names = ("crashes", "raises", "ignores_beta2", "absent", "honest")
         subjects = ",".join(f"mine.py:{name}" for name in names)
-        cases = self.report("--subject", subjects, "--model", "300", "--steps", "4", *PYTHON, status=1)["cases"]
-        self.assertEqual([case["status"] for case in cases], ["error", "error", "fail", "error", "pass"])
-        for case, words in zip(cases, ["signal 11", "ZeroDivisionError", "beta2 is 0.95, not 0.999", "no function 'absent'"], strict=False):
+        cases = self.report(
+            "--subject", subjects, "--model", "300", "--steps", "4", *PYTHON, status=1
+        )["cases"]
+        self.assertEqual(
+            [case["status"] for case in cases], ["error", "error", "fail", "error", "pass"]
+        )
+        for case, words in zip(
+            cases,
+            ["signal 11", "ZeroDivisionError", "beta2 is 0.95, not 0.999", "no function 'absent'"],
+            strict=False,
+        ):
             self.assertIn(words, case["reason"])
         self.assertIn("PyTorch's formula", cases[-1]["formula"])
         self.assertIsNone(cases[-1]["digest"])
@@ -82,12 +96,29 @@ class Subjects(CommandTest):
         self.assertIn("no answer for 0.5 s", cases[0]["reason"])
         self.assertIn("thinking", cases[0]["reason"])
         self.assertEqual(cases[1]["status"], "pass")
-        self.assertIn("cannot run", self.report(*flags, "--subject-python", "absent", status=3)["cases"][0]["reason"])
+        self.assertIn(
+            "cannot run",
+            self.report(*flags, "--subject-python", "absent", status=3)["cases"][0]["reason"],
+        )
 
     def test_what_it_cannot_do_is_a_skip_with_the_reason(self):
-        (self.folder / "s.jsonc").write_text(json.dumps({"model": 300, "steps": 2, "cases": [
-            {"moment_dtype": "bf16"}, {"main_params_dtype": "remainder"}, {"bias_correction": False}, {"dp": 2}]}))
+        (self.folder / "s.jsonc").write_text(
+            json.dumps(
+                {
+                    "model": 300,
+                    "steps": 2,
+                    "cases": [
+                        {"moment_dtype": "bf16"},
+                        {"main_params_dtype": "remainder"},
+                        {"bias_correction": False},
+                        {"dp": 2},
+                    ],
+                }
+            )
+        )
         cases = self.report("s.jsonc", "--subject", "torch", *PYTHON, status=3)["cases"]
-        for case, words in zip(cases, ["not as bf16", "remainder", "bias_correction", "ranks"], strict=True):
+        for case, words in zip(
+            cases, ["not as bf16", "remainder", "bias_correction", "ranks"], strict=True
+        ):
             self.assertEqual(case["status"], "skip")
             self.assertIn(words, case["reason"])

@@ -43,7 +43,11 @@ class Step:
             if is_narrow:
                 packed = b"".join(packed[i + 2 : i + 4] for i in range(0, len(packed), 4))
             offsets = [len(data), len(data) + len(packed)]
-            header[key] = {"dtype": "BF16" if is_narrow else "F32", "shape": shape, "data_offsets": offsets}
+            header[key] = {
+                "dtype": "BF16" if is_narrow else "F32",
+                "shape": shape,
+                "data_offsets": offsets,
+            }
             data += packed
         text = json.dumps(header).encode()
         rank = "" if self.rank is None else f".rank-{self.rank}"
@@ -69,7 +73,9 @@ def sgd(h, t, g, p, state):
     return p - h["lr"] * (g + h["momentum"] * b if h["nesterov"] else b), {"momentum_buffer": b}
 
 
-def train(numbers=(1, 2, 3), rule=None, declared=ADAM, shapes=SHAPES, cast=None, store=fp32, **metadata):
+def train(
+    numbers=(1, 2, 3), rule=None, declared=ADAM, shapes=SHAPES, cast=None, store=fp32, **metadata
+):
     """`rule` is what really happens, `cast` makes a parameter from a master, and `store` rounds."""
     is_adam = "betas" in declared
     rule = rule or (adam if is_adam else sgd)
@@ -84,12 +90,20 @@ def train(numbers=(1, 2, 3), rule=None, declared=ADAM, shapes=SHAPES, cast=None,
     for t in range(1, max(numbers) + 1):
         group = declared | {"params": list(shapes)}
         header = {"optbench_trace": "1", "optimizer": "adam" if is_adam else "sgd", "step": t}
-        step = Step(t, header | {"groups": [group]} | metadata, bf16_slots=("param",) if cast else ())
+        step = Step(
+            t, header | {"groups": [group]} | metadata, bf16_slots=("param",) if cast else ()
+        )
         for name, shape in shapes.items():
             old = state[name]
             grad = [fp32(draw.gauss(0, 1e-3)) for _ in old["param"]]
             results = [
-                rule(declared, t, g * metadata.get("grad_scale", 1), p, {m: old[m][i] for m in moments})
+                rule(
+                    declared,
+                    t,
+                    g * metadata.get("grad_scale", 1),
+                    p,
+                    {m: old[m][i] for m in moments},
+                )
                 for i, (g, p) in enumerate(zip(grad, old[weight], strict=True))
             ]
             new = {m: [fp32(result[1][m]) for result in results] for m in moments}
@@ -98,7 +112,9 @@ def train(numbers=(1, 2, 3), rule=None, declared=ADAM, shapes=SHAPES, cast=None,
                 new["param"] = [cast(value) for value in new["master"]]
             step.tensors[f"grad/{name}"] = (shape, grad)
             for when, slots in (("before", old), ("after", new)):
-                step.tensors |= {f"{when}/{slot}/{name}": (shape, list(v)) for slot, v in slots.items()}
+                step.tensors |= {
+                    f"{when}/{slot}/{name}": (shape, list(v)) for slot, v in slots.items()
+                }
             state[name] = new
         if t in numbers:
             steps.append(step)
@@ -123,7 +139,10 @@ def over_two_ranks(steps):
             for key, (shape, values) in step.tensors.items():
                 part.tensors[key] = (shape, list(values))
                 if key.endswith("weight"):
-                    part.tensors[key] = ([12, len(columns)], [values[11 * r + c] for r in range(12) for c in columns])
+                    part.tensors[key] = (
+                        [12, len(columns)],
+                        [values[11 * r + c] for r in range(12) for c in columns],
+                    )
             ranks.append(part)
     return ranks
 

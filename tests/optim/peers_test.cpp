@@ -28,7 +28,8 @@ class PyTorch : public testing::TestWithParam<std::string> {
 
 TEST_P(PyTorch, EachOfItsStepsIsWithinTheBound) {
   ThreadPool pool(1);
-  subject::TraceSource source(folder(), pool);
+  const subject::Trace trace(folder());
+  subject::TraceSource source(trace, pool);
   const verify::CheckResult result = verify::verify(source, {{"step"}, 0}).checks.at(0);
   EXPECT_EQ(result.status, verify::Status::pass) << result.value;
   EXPECT_GT(result.value, 0.25);
@@ -38,7 +39,7 @@ TEST_P(PyTorch, EachOfItsStepsIsWithinTheBound) {
 // counts, norm, clipping and cosine schedule.
 TEST_P(PyTorch, TheLibraryFollowsItsWholeRun) {
   const SafetensorsReader first(folder() / subject::trace_file_name(1));
-  const subject::TraceStep start = subject::parse_trace_step(first);
+  const subject::TraceFile start(first.path(), 1, 0, {});
   const std::shared_ptr<backend::Backend> cpu = backend::make_cpu_backend();
   DeviceModel model(cpu);
   for (const subject::TensorRecord& tensor : start.tensors) {
@@ -50,8 +51,8 @@ TEST_P(PyTorch, TheLibraryFollowsItsWholeRun) {
       {.step = {.max_grad_norm = 0.5, .schedule = {.style = LrStyle::cosine, .decay_steps = 8}}});
   int clipped = 0;
   for (const auto& entry : subject::trace_files(folder())) {
-    const SafetensorsReader file(entry.second);
-    const subject::StepHeader header = subject::parse_trace_step(file).header;
+    const SafetensorsReader file(entry.second.at(0));
+    const subject::StepHeader header = subject::TraceFile(file.path(), entry.first, 0, {}).header;
     optimizer.zero_grad();
     for (size_t index = 0; index < start.tensors.size(); ++index) {
       if (header.steps[index] == 0) continue;

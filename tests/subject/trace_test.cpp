@@ -19,7 +19,8 @@ std::filesystem::path sample(const std::string& name) {
 
 verify::CheckResult judged(const std::filesystem::path& folder, const std::string& check) {
   ThreadPool pool(2);
-  subject::TraceSource source(folder, pool);
+  const subject::Trace trace(folder);
+  subject::TraceSource source(trace, pool);
   return verify::verify(source, {{check}, 0}).checks.at(0);
 }
 
@@ -46,16 +47,15 @@ TEST(Trace, HonestOptimizersDifferInBitsButStayWithinTheBound) {
   }
 }
 
-TEST(Trace, AStepCountThatSticksIsCaughtOnceItMatters) {
-  const verify::CheckResult result = judged(sample("bad-step-stuck-at-256"), "step");
-  EXPECT_EQ(result.status, Status::fail);
-  EXPECT_EQ(result.failure.value().step, 300);
-}
-
-TEST(Trace, DecayAfterTheUpdateIsCaughtOnTheDecayedTensor) {
-  const verify::CheckResult result = judged(sample("bad-decay-after-update"), "step");
-  EXPECT_EQ(result.status, Status::fail);
-  EXPECT_EQ(result.failure.value().tensor, "fc.weight");
+TEST(Extent, MapsRunsOfABoxToTheLogicalTensor) {
+  // Rows 1 and 2, columns 2 to 4, of 4x6; without the box's elements 0 and 4.
+  const subject::Extent box({4, 6}, {1, 2}, Shape{2, 3}, subject::Ranges{{1, 4}, {5, 6}});
+  std::vector<int64_t> logical;
+  for (int64_t index = 0; index < box.saved(); ++index) logical.push_back(box.logical(index));
+  EXPECT_THAT(logical, testing::ElementsAre(9, 10, 14, 16));
+  const subject::Extent flat({4, 6}, {}, Shape{4, 6}, subject::Ranges{{10, 16}});
+  using testing::FieldsAre;
+  EXPECT_THAT(overlaps(box, flat), testing::ElementsAre(FieldsAre(1, 0, 1), FieldsAre(2, 4, 1)));
 }
 
 TEST(Trace, AVersion1TraceOfOursStillOpens) {

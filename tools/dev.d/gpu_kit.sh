@@ -11,6 +11,7 @@ make_gpu_kit() {
   rm -rf "$kit"
   mkdir -p "$kit/bin" "$kit/lib" "$kit/glibc"
   cp "$root/tools/gpu-kit/run" "$kit"
+  cp -rL "$root/build/lib/python" "$kit/lib"
   for program in "${programs[@]}"; do
     strip -o "$kit/bin/$program" "$root/build/bin/$program"
     ldd "$root/build/bin/$program" | grep -o '/.* (' | sed 's/ ($//' | while read -r library; do

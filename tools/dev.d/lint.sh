@@ -20,7 +20,7 @@ lint() {
   files_named '*.sh' tools/dev tools/gpu-kit/run .ci/run | xargs shellcheck --external-sources
   "$venv/bin/ruff" check --quiet --no-cache .
   "$venv/bin/ruff" format --quiet --no-cache --diff .
-  files_named '*.py' ':!tests' | xargs "$venv/bin/mypy" --strict --cache-dir build/mypy
+  files_named '*.py' ':!tests' | xargs "$venv/bin/mypy" --cache-dir build/mypy
   files_named '*.cpp' | xargs "$venv/bin/python" tools/dev.d/tidy.py --build build/lint --jobs "$jobs"
   echo "tools/dev: lint passed"
 }

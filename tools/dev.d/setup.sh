@@ -8,6 +8,7 @@ command -v mpicxx >/dev/null || build_packages+=(libopenmpi-dev openmpi-bin)
 test_packages=(libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3)
 lint_packages=(git clang-format clang-tidy shellcheck)
 venv=$root/build/venv
+torch_python=${OPTBENCH_TORCH_PYTHON:-$root/build/torch/bin/python}
 
 fail() {
   echo "tools/dev: $1" >&2
@@ -37,10 +38,28 @@ install_packages() {
     fail "could not install ${missing[*]}; optbench needs Debian 12, Ubuntu 24.04 or later"
 }
 
-install_python_packages() {
-  if [[ ! -x $venv/bin/pip ]]; then
-    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-    python3 -m venv "$venv"
+make_venv() {
+  [[ ! -x $1/bin/pip ]] || return 0
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  python3 -m venv "$1"
+}
+
+# The tests expect this version's defects. conda-forge's build is a fraction of PyPI's size.
+install_torch() {
+  "$torch_python" -c 'import torch' 2>/dev/null && return
+  [[ -z ${OPTBENCH_TORCH_PYTHON:-} ]] || fail "$torch_python cannot import torch"
+  echo "tools/dev: installing PyTorch 2.13 in build/torch" >&2
+  rm -rf "$root/build/torch"
+  if command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$root/build/torch" --override-channels \
+      --channel conda-forge python=3.12 pytorch-cpu=2.13 numpy pip
+  else
+    make_venv "$root/build/torch"
+    "$torch_python" -m pip install --quiet --disable-pip-version-check 'torch==2.13.*' numpy
   fi
+}
+
+install_python_packages() {
+  make_venv "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
 }

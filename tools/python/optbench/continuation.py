@@ -15,7 +15,9 @@ def counts_after(path: Path, adapter: Adapter, tracked: list[Tracked]) -> dict[i
     steps = last.value("steps", {})
     counts = {}
     for item in tracked:
-        weights = sample(adapter.state(item.param)["param"], entries.get(item.name, {}).get("ranges"))
+        weights = sample(
+            adapter.state(item.param)["param"], entries.get(item.name, {}).get("ranges")
+        )
         if last.data(f"after/param/{item.name}") != bytes_of(weights):
             return None
         was_updated = f"grad/{item.name}" in last.header and not last.value("skipped", False)

@@ -17,7 +17,9 @@ class Patches:
         # A scheduler expects a bound method, and looks for its own mark on it.
         @functools.wraps(original)
         def method(_owner: Any, *args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if self.is_active else original(*args, **kwargs)
+            return (
+                around(original, *args, **kwargs) if self.is_active else original(*args, **kwargs)
+            )
 
         setattr(owner, name, types.MethodType(method, owner))
 

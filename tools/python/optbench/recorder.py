@@ -104,7 +104,9 @@ class Recorder:
             norm = clip(params, max_norm, *args, **kwargs)
             if float(kwargs.get("norm_type", args[0] if args else 2)) == 2 and norm is not None:
                 value = float(norm.full_tensor() if is_dtensor(norm) else norm)
-                self._clippings.append((Clipping(float(max_norm), value, sums), self._carried_scale()))
+                self._clippings.append(
+                    (Clipping(float(max_norm), value, sums), self._carried_scale())
+                )
             else:
                 self._warnings.append("the norm and clipping not checked: there is no L2 norm")
             return norm
@@ -174,7 +176,9 @@ class Recorder:
         self._is_unscaled |= optimizer is self._adapter.optimizer
         return unscale(optimizer)
 
-    def _scaler_step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scaler_step(
+        self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         attempts = self._attempts
         result = step(optimizer, *args, **kwargs)
         # An unfused skip never reaches the optimizer.
@@ -246,7 +250,9 @@ class Recorder:
             self._sampler.start_stretch()
         self._loss_scale = self._carried_scale()
         needs_sums = bool(self._clippings) or self._scaler is not None
-        self._snapshot = Snapshot(self._adapter, self._tracked(), self._sampler, self._replicas, needs_sums)
+        self._snapshot = Snapshot(
+            self._adapter, self._tracked(), self._sampler, self._replicas, needs_sums
+        )
 
     def _join_earlier_trace(self) -> None:
         files = trace_file.files_of(self.folder, self._rank)
@@ -297,10 +303,16 @@ class Recorder:
             "warnings": self._warnings + ([outcome.warning] if outcome.warning else []),
         }
         metadata |= {key: value for key, value in optional.items() if value}
-        metadata |= {"producer": producer_of(self._adapter.optimizer), "rank": self._rank, "world_size": self._world}
+        metadata |= {
+            "producer": producer_of(self._adapter.optimizer),
+            "rank": self._rank,
+            "world_size": self._world,
+        }
         if self._loss_scale not in (0, 1):
             metadata |= {"loss_scale": self._loss_scale, "grad_scale": 1 / self._loss_scale}
-        path = self.folder / trace_file.file_name(self._base + self._attempts, self._rank, self._world)
+        path = self.folder / trace_file.file_name(
+            self._base + self._attempts, self._rank, self._world
+        )
         try:
             trace_file.write(path, snapshot.tensors, metadata)
         except OSError as error:

@@ -43,7 +43,11 @@ def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> N
     end = 0
     for name, values in ordered:
         offsets = [end, end := end + values.nbytes]
-        header[name] = {"dtype": DTYPES[values.dtype], "shape": values.shape, "data_offsets": offsets}
+        header[name] = {
+            "dtype": DTYPES[values.dtype],
+            "shape": values.shape,
+            "data_offsets": offsets,
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     draft = path.with_name(f".{path.name}.{os.getpid()}")

@@ -29,7 +29,10 @@ def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
         return TorchAdapter(optimizer, "sgd" if kind is torch.optim.SGD else "adam")
     if name == ("torchao", "_AdamBase"):
         return TorchaoAdapter(optimizer)
-    if name[0] == "bitsandbytes" and getattr(optimizer, "optimizer_name", "") in ("adam", "momentum"):
+    if name[0] == "bitsandbytes" and getattr(optimizer, "optimizer_name", "") in (
+        "adam",
+        "momentum",
+    ):
         return BitsandbytesAdapter(optimizer)
     if name in APEX_STYLE:
         return ApexStyleAdapter(optimizer)
@@ -58,4 +61,6 @@ def producer_of(optimizer: Any) -> str:
     version = getattr(sys.modules.get(package), "__version__", None)
     defaults = getattr(optimizer, "defaults", {})
     modes = [mode for mode in ("fused", "foreach", "capturable") if defaults.get(mode)]
-    return " ".join([*([package, str(version)] if version else []), type(optimizer).__name__, *modes])
+    return " ".join(
+        [*([package, str(version)] if version else []), type(optimizer).__name__, *modes]
+    )

@@ -32,13 +32,21 @@ TORCH_MODES = {
 
 def numbers_of(settings: dict[str, Any]) -> dict[str, Any]:
     keys = ("lr", "betas", "eps", "weight_decay", "momentum")
-    return {key: tuple(settings[key]) if key == "betas" else settings[key] for key in keys if key in settings}
+    return {
+        key: tuple(settings[key]) if key == "betas" else settings[key]
+        for key in keys
+        if key in settings
+    }
 
 
 def _arguments(case: Case, takes: set[str] | None = None, has_sgd: bool = True) -> dict[str, Any]:
     """The numbers, and the flags that are not as usual. It must take each of those."""
     settings = case.settings
-    flags = {key: settings[key] for key, usual in USUAL_FLAGS.items() if settings.get(key, usual) != usual}
+    flags = {
+        key: settings[key]
+        for key, usual in USUAL_FLAGS.items()
+        if settings.get(key, usual) != usual
+    }
     if settings["optimizer"] == "sgd" and not has_sgd:
         raise UnsupportedError("it has no SGD")
     for key, value in flags.items():
@@ -59,7 +67,9 @@ def _torchao(case: Case, groups: Groups) -> Any:
     module = importlib.import_module("torchao.optim")
     arguments = _arguments(case, {"amsgrad", "decoupled_weight_decay"}, has_sgd=False)
     kind = module.AdamW8bit if arguments.pop("decoupled_weight_decay", True) else module.Adam8bit
-    return kind(groups, **arguments, bf16_stochastic_round=case.first_trained.slots["param"]["stochastic"])
+    return kind(
+        groups, **arguments, bf16_stochastic_round=case.first_trained.slots["param"]["stochastic"]
+    )
 
 
 def _bitsandbytes(case: Case, groups: Groups) -> Any:
@@ -123,12 +133,19 @@ def _users_own(case: Case, groups: Groups) -> Any:
     function = _function_at(case.subject)
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    arguments = {key: value for key, value in _arguments(case).items() if takes_any or key in parameters}
+    arguments = {
+        key: value for key, value in _arguments(case).items() if takes_any or key in parameters
+    }
     try:
         return function(groups, **arguments)
     except TypeError as error:
         # Without a setting that it might lack, this is a fault of its own.
-        if "argument" in str(error) and _arguments(case).keys() != {"lr", "betas", "eps", "weight_decay"}:
+        if "argument" in str(error) and _arguments(case).keys() != {
+            "lr",
+            "betas",
+            "eps",
+            "weight_decay",
+        }:
             raise UnsupportedError(f"it does not take these settings: {error}") from error
         raise
 

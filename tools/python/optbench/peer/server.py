@@ -70,12 +70,17 @@ class Server:
             "subject": f"{case.subject} ({producer_of(probe.optimizer)})",
             "backend": probe.device,
             "device": torch.cuda.get_device_name() if on_gpu else platform.machine(),
-            "isa": "sm_{}{}".format(*torch.cuda.get_device_capability()) if on_gpu
+            "isa": "sm_{}{}".format(*torch.cuda.get_device_capability())
+            if on_gpu
             else torch.backends.cpu.get_cpu_capability().lower(),
-            "tensors": [None if w.case.group is None else probe.declaration(w) for w in probe.weights],
+            "tensors": [
+                None if w.case.group is None else probe.declaration(w) for w in probe.weights
+            ],
         }
         del probe
-        self.instances[request["memory"]] = Instance(Trainer(case, case.memory_format), request["memory"])
+        self.instances[request["memory"]] = Instance(
+            Trainer(case, case.memory_format), request["memory"]
+        )
         return answer
 
     def answer(self, request: Message) -> Message:
@@ -115,7 +120,9 @@ def _answer_or_refusal(server: Server, line: str) -> Message:
 def serve() -> None:
     faulthandler.enable(all_threads=False)
     # Some subjects compile an extension, with tools that were installed beside this interpreter.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    os.environ["PATH"] = os.pathsep.join(
+        [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    )
     # Memory that was never initialised then holds NaN, and not zeros by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
     os.set_inheritable(SOCKET, False)

@@ -18,7 +18,9 @@ from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out
 class Weight:
     case: TensorCase
     param: Tensor
-    stepped: Tensor  # what the optimizer is given: the parameter, or a master that the trainer keeps
+    stepped: (
+        Tensor  # what the optimizer is given: the parameter, or a master that the trainer keeps
+    )
     grad_dtype: Any
 
 
@@ -41,8 +43,11 @@ class Trainer:
         self.steps = 0
         self.weights = [self._make_weight(tensor) for tensor in case.tensors]
         groups = [
-            {"params": [weight.stepped for weight in self.weights if weight.case.group == index],
-             "lr": settings["lr"], "weight_decay": settings["weight_decay"]}
+            {
+                "params": [weight.stepped for weight in self.weights if weight.case.group == index],
+                "lr": settings["lr"],
+                "weight_decay": settings["weight_decay"],
+            }
             for index, settings in enumerate(case.groups)
         ]
         self.optimizer = make_optimizer(case, groups)
@@ -51,7 +56,9 @@ class Trainer:
 
     def _make_weight(self, tensor: TensorCase) -> Weight:
         def make(dtype: Any) -> Tensor:
-            values = laid_out(tensor.shape, dtype, self.device, self.memory_format, self.case.view_offset)
+            values = laid_out(
+                tensor.shape, dtype, self.device, self.memory_format, self.case.view_offset
+            )
             return torch.nn.Parameter(values, requires_grad=tensor.group is not None)
 
         param = make(DTYPES[tensor.slots["param"]["dtype"]])
@@ -62,7 +69,9 @@ class Trainer:
             raise UnsupportedError(f"it has no {master} masters")
         stepped = make(torch.float32) if master else param
         if stepped.dtype not in (torch.float32, DTYPES[tensor.grad]):
-            raise UnsupportedError("with no master, it needs --main-grads-dtype to be --params-dtype")
+            raise UnsupportedError(
+                "with no master, it needs --main-grads-dtype to be --params-dtype"
+            )
         return Weight(tensor, param, stepped, stepped.dtype)
 
     def _require_same_rule(self) -> None:
@@ -70,9 +79,13 @@ class Trainer:
         own = self.adapter.settings(group, param)
         for key in ("optimizer", *USUAL_FLAGS):
             asked = self.case.settings.get(key)
-            is_idle = key == "decoupled_weight_decay" and not any(g["weight_decay"] for g in self.case.groups)
+            is_idle = key == "decoupled_weight_decay" and not any(
+                g["weight_decay"] for g in self.case.groups
+            )
             if own.get(key) != asked and not is_idle:
-                raise UnsupportedError(f"it has {key}={own.get(key)}, and the case asks for {asked}")
+                raise UnsupportedError(
+                    f"it has {key}={own.get(key)}, and the case asks for {asked}"
+                )
 
     @torch.no_grad()
     def set_weights(self, values: list[Tensor]) -> None:
@@ -123,7 +136,13 @@ class Trainer:
         for weight, source in zip(self.weights, grads, strict=True):
             grad = None
             if source is not None:
-                grad = laid_out(weight.case.shape, weight.grad_dtype, self.device, memory_format, self.case.view_offset)
+                grad = laid_out(
+                    weight.case.shape,
+                    weight.grad_dtype,
+                    self.device,
+                    memory_format,
+                    self.case.view_offset,
+                )
                 grad.copy_(source)
             holder = weight.stepped
             if keeps_own_masters(self.case):
@@ -135,14 +154,20 @@ class Trainer:
         return holders
 
     @torch.no_grad()
-    def step(self, groups: list[dict[str, Any]], grads: list[Tensor | None], loss_scale: float) -> dict[str, Any]:
+    def step(
+        self, groups: list[dict[str, Any]], grads: list[Tensor | None], loss_scale: float
+    ) -> dict[str, Any]:
         self.steps += 1
         # A copy that was resumed must draw the same rounding noise.
         torch.manual_seed((self.case.seed + self.steps) % 2**63)
         self._set_groups(groups)
         holders = self._holders_of(grads)
         overflows = not all(bool(holder.grad.isfinite().all()) for holder in holders)
-        scaler = torch.amp.GradScaler(self.device, init_scale=loss_scale, enabled=bool(holders) and (self.case.scales_loss or overflows))
+        scaler = torch.amp.GradScaler(
+            self.device,
+            init_scale=loss_scale,
+            enabled=bool(holders) and (self.case.scales_loss or overflows),
+        )
         if scaler.is_enabled() and holders[0].dtype == torch.float16:
             raise UnsupportedError("GradScaler takes no fp16 gradients without fp32 masters")
         scaler.scale(torch.zeros((), device=self.device))
@@ -153,7 +178,9 @@ class Trainer:
         if self.case.max_norm > 0 or is_decoupled:
             scaler.unscale_(scaled)
         if self.case.max_norm > 0:
-            answer["grad_norm"] = repr(float(torch.nn.utils.clip_grad_norm_(holders, self.case.max_norm)))
+            answer["grad_norm"] = repr(
+                float(torch.nn.utils.clip_grad_norm_(holders, self.case.max_norm))
+            )
         if not is_decoupled:
             scaler.step(self.optimizer)
         elif not overflows:
