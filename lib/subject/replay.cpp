@@ -136,6 +136,8 @@ void Replay::find_tensors() {
       own.push_back({tensor.name, entry.first, tensor.extent});
     for (const int64_t iteration : iterations_) {
       const std::shared_ptr<const TraceFile> file = trace_.open(iteration, entry.first);
+      for (size_t index = 0; file && index < file->tensors.size(); ++index)
+        lengths_[file->tensors[index].name] = element_count(file->extent(index).shape());
       std::erase_if(own, [&](const Tensor& tensor) { return !file || !file->find(tensor.name); });
       for (Tensor& tensor : own) {
         const Extent& extent = file->extent(file->find(tensor.name).value());
@@ -160,12 +162,12 @@ void Replay::make_model() {
   workload::Model model;
   model.inputs = trace_.paths();
   std::shared_ptr<const TraceFile> file;
-  std::map<std::string, int64_t> lengths;
+  std::set<std::string> names;
   for (const Tensor& tensor : tensors_) {
     if (!file || file->header.rank != tensor.rank)
       file = trace_.open(iterations_.front(), tensor.rank);
     const Extent& extent = *tensor.extent;
-    const bool is_first = lengths.emplace(tensor.name, element_count(extent.shape())).second;
+    const bool is_first = names.insert(tensor.name).second;
     workload::TensorSpec& spec = model.tensors.emplace_back();
     spec.name = is_first ? tensor.name : fmt::format("rank{}.{}", tensor.rank, tensor.name);
     const bool is_whole = extent.saved() == element_count(extent.shape());
@@ -175,7 +177,15 @@ void Replay::make_model() {
         PartReader(file, file->find(tensor.name).value(), SavedArray::before(Slot::master), extent);
   }
   int64_t logical = 0;
-  for (const auto& entry : lengths) logical += entry.second;
+  std::vector<std::string> left_out;
+  for (const auto& [name, length] : lengths_) {
+    if (names.contains(name)) logical += length;
+    if (!names.contains(name) && length > 0) left_out.push_back(name);
+  }
+  if (!left_out.empty())
+    warnings_.push_back(fmt::format("{} left out, such as {}: not every step has them",
+                                    counted(std::ssize(left_out), "tensor"),
+                                    quote(left_out.front())));
   if (model.elements() < logical)
     warnings_.push_back(fmt::format(
         "the trace holds {:.3g}% of the model, so a scale for a whole tensor sees a narrower range "

@@ -44,6 +44,7 @@ class Replay {
   std::vector<int64_t> iterations_;
   std::optional<std::pair<int64_t, int64_t>> gap_;  // the iterations on either side
   std::vector<Tensor> tensors_;
+  std::map<std::string, int64_t> lengths_;  // of each logical tensor that any step has
   std::shared_ptr<const workload::Model> model_;
   Hyperparameters settings_;
   std::vector<std::string> warnings_;

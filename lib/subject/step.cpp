@@ -17,7 +17,7 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
   }
   // Short slices spread a small model over the cores; long ones mean fewer copies from a device.
   if (slice_length == 0)
-    slice_length = elements < (1 << 22) ? 2048 : (elements < (1 << 28) ? 16384 : 65536);
+    slice_length = elements < (1 << 22) ? 2048 : (elements < (1 << 28) ? kLongSlice : 65536);
   for (size_t index = 0; index < tensors.size(); ++index) {
     const int64_t length = tensors[index].length;
     for (int64_t begin = 0; begin < length; begin += slice_length) {

@@ -47,6 +47,8 @@ struct TensorRecord {
   }
 };
 
+inline constexpr int64_t kLongSlice = 16384;
+
 // Starts at a multiple of every block size.
 struct SliceRange {
   size_t tensor = 0;

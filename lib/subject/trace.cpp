@@ -24,6 +24,14 @@ Trace::Trace(std::filesystem::path place, const Variants& variants)
                                      quote(first->path().string()), quote(file->path().string()),
                                      file->run_id != first->run_id ? "run_id" : "world_size"));
       warnings.insert(file->warnings.begin(), file->warnings.end());
+      for (const TensorRecord& tensor : file->tensors) {
+        const Shape& offset = tensor.extent->offset();
+        const auto is_inner = [&](const int64_t& start) {
+          return &start != offset.data() && start > 0;
+        };
+        if (!tensor.extent->shard_length() && std::any_of(offset.begin(), offset.end(), is_inner))
+          unplaced.insert(tensor.name);
+      }
     }
     const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
     for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {

@@ -31,6 +31,8 @@ class Trace {
   Algorithm algorithm{};
   Variants declared;  // by the caller, or by the last file
   std::set<std::string> warnings;
+  // Tensors with a sampled shard that is not whole rows, and whose shape is not given.
+  std::set<std::string> unplaced;
 
  private:
   std::filesystem::path place_;

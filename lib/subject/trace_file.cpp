@@ -16,6 +16,19 @@
 namespace optbench::subject {
 namespace {
 
+// Each ends in those that other programs write, and that change nothing.
+constexpr std::string_view kMetadataKeys =
+    "optbench_trace optimizer step groups steps skipped edited grad_scale grad_norm max_norm "
+    "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "
+    "format";
+constexpr std::string_view kGroupKeys =
+    "params optimizer lr weight_decay maximize betas eps decoupled_weight_decay amsgrad "
+    "bias_correction momentum dampening nesterov foreach fused capturable differentiable "
+    "initial_lr max_lr min_lr param_names";
+constexpr std::string_view kTensorKeys =
+    "shape offset ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
+    "scaling";
+
 // Python writes NaN and Infinity bare, which JSON does not allow. This makes them strings.
 std::string with_quoted_non_finite(std::string_view text) {
   std::string result;
@@ -148,7 +161,31 @@ class TraceParser {
     return dtype_named(name);
   }
 
+  // A misspelt key would otherwise leave its subject unchecked without a word.
+  void note_unknown(const std::string& key, std::string_view known) {
+    const size_t at = fmt::format(" {} ", known).find(fmt::format(" {} ", key));
+    if (at == std::string::npos || key.find(' ') != std::string::npos)
+      file_.warnings.push_back(fmt::format("the unknown key {} is ignored", quote(key)));
+  }
+
+  Hyperparameters parse_settings(Json group) {
+    if (!group.is_object()) throw InputError("each group must be an object");
+    for (auto entry = group.begin(); entry != group.end(); ++entry)
+      note_unknown(entry.key(), kGroupKeys);
+    const bool is_adam =
+        algorithm_named(group.value("optimizer", name_of(algorithm_))) == Algorithm::adam;
+    if (group.value("weight_decay", Json()) == 0) group.emplace("decoupled_weight_decay", true);
+    for (const std::string& key :
+         split(is_adam ? "params lr weight_decay betas eps decoupled_weight_decay"
+                       : "params lr weight_decay momentum",
+               ' ')) {
+      if (!group.contains(key)) throw InputError(fmt::format("a group has no '{}'", key));
+    }
+    return hyperparameters_from(group, algorithm_);
+  }
+
   void parse_groups() {
+    for (const auto& entry : file_.reader_.metadata()) note_unknown(entry.first, kMetadataKeys);
     math_ = math_named(word("math", "fp32"));
     storage_ = structure("storage", Json::object());
     for (auto entry = storage_.begin(); entry != storage_.end(); ++entry) slot_named(entry.key());
@@ -157,7 +194,7 @@ class TraceParser {
     word("groups");
     for (const Json& group : structure("groups", Json::array())) {
       place_ = "key 'groups'";
-      header_.groups.push_back(hyperparameters_from(group, algorithm_));
+      header_.groups.push_back(parse_settings(group));
       if (!group.at("params").is_array()) throw InputError("'params' must be a list of names");
       for (const std::string& name : group.at("params").get<std::vector<std::string>>()) {
         place_ = "parameter " + quote(name);
@@ -186,6 +223,8 @@ class TraceParser {
 
   void parse_tensor(const std::string& name, const Hyperparameters& rule) {
     const Json entry = by_name_["tensors"].value(name, Json::object());
+    for (auto item = entry.begin(); item != entry.end() && entry.is_object(); ++item)
+      note_unknown(item.key(), kTensorKeys);
     TensorRecord& tensor = file_.tensors.emplace_back();
     SavedTensor& saved = file_.saved.emplace_back();
     tensor.name = name;

@@ -14,8 +14,7 @@ TraceSource::TraceSource(const Trace& trace, ThreadPool& pool)
 }
 
 void TraceSource::lay_out(std::vector<TensorRecord> tensors) {
-  constexpr int64_t kSliceLength = 16384;
-  layout_ = RunLayout(std::move(tensors), order_.back().first, pool_.threads(), kSliceLength);
+  layout_ = RunLayout(std::move(tensors), order_.back().first, pool_.threads(), kLongSlice);
   layout_.is_recorded = true;
 }
 

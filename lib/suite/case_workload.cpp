@@ -8,7 +8,9 @@ namespace optbench::suite {
 subject::RunLayout run_layout(const Case& test, std::vector<subject::TensorRecord> tensors,
                               const subject::Recipe& recipe, int threads) {
   const auto is_power_of_two = [](double value) { return reference::binade(value) == value; };
-  subject::RunLayout layout(std::move(tensors), test.steps, threads);
+  // A mix-up of memory layouts can be named only in a tensor that one slice holds.
+  subject::RunLayout layout(std::move(tensors), test.steps, threads,
+                            test.config.is_foreign() ? subject::kLongSlice : 0);
   layout.is_foreign = test.config.is_foreign();
   layout.seed = test.config.seed;
   layout.microbatches = test.config.batching().microbatches;

@@ -31,8 +31,10 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace, bool with_
   try {
     result.findings = verify::verify_trace(trace, pool, with_reference);
     status_from_checks(result);
-    if (result.status == Status::skip)
-      result.reason = "no recorded step updates anything that can be judged";
+    for (const verify::CheckResult& check : result.findings.checks) {
+      if (result.status == Status::skip && check.name == "step")
+        result.reason = "step not checked: " + check.reason;
+    }
     if (const std::string missing = trace.missing_ranks();
         !missing.empty() && result.status == Status::fail) {
       result.findings.warnings.push_back(missing);

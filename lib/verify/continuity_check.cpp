@@ -32,6 +32,7 @@ class ContinuityCheck final : public Check {
     } else {
       counts.clear();
     }
+    look_for_lost_moments(file);
     for (size_t index = 0; !header.skipped && index < file.tensors.size(); ++index) {
       const std::string& name = file.tensors[index].name;
       // Libraries differ on whether a step with no gradient counts.
@@ -71,6 +72,27 @@ class ContinuityCheck final : public Check {
   }
 
  private:
+  // This sees across gaps too: a moment that a run once had is never fresh again.
+  void look_for_lost_moments(const TraceFile& file) {
+    auto& [run_id, names] = with_moments_[file.header.rank];
+    if (std::exchange(run_id, file.run_id) != file.run_id) names.clear();
+    for (size_t index = 0; index < file.tensors.size(); ++index) {
+      const subject::TensorRecord& tensor = file.tensors[index];
+      const Slot slot = tensor.storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
+      if (!tensor.storage.has(slot) || !file.header.updates(index)) continue;
+      const bool is_new = names.insert(tensor.name).second;
+      if (file.saved[index].before[slot] != nullptr || file.counts[index] <= 1 ||
+          file.header.edited)
+        continue;
+      if (is_new)
+        warnings_.emplace(
+            "some moments are fresh although their count is past 1: the state may have been lost");
+      verdict_.add_count(file.header, tensor.name, "the moments kept", 1, is_new ? 1 : 0,
+                         fmt::format("{} of {} is fresh at update {}, so the state was lost",
+                                     name_of(slot), tensor.name, file.counts[index]));
+    }
+  }
+
   void compare_with(const TraceFile& last, const TraceFile& file) {
     for (size_t old = 0; old < last.tensors.size(); ++old) {
       const std::string& name = last.tensors[old].name;
@@ -112,6 +134,8 @@ class ContinuityCheck final : public Check {
   SavedVerdict verdict_;
   Mismatches stale_;
   std::map<int, std::map<std::string, int64_t>> next_counts_;  // by rank and name
+  std::map<int, std::pair<std::string, std::set<std::string>>>
+      with_moments_;  // by rank: in which run
   std::set<std::string> warnings_;
 };
 

@@ -158,6 +158,17 @@ std::string mixed_layouts(const Specimen& specimen, double limit) {
   return "";
 }
 
+std::string layout_hint(const subject::TensorRecord& tensor) {
+  int64_t dense = 1;
+  for (size_t axis = tensor.strides.size() == tensor.shape.size() ? tensor.shape.size() : 0;
+       axis-- > 0; dense *= tensor.shape[axis]) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != dense)
+      return fmt::format("; note that {} is not contiguous: its strides are ({})", tensor.name,
+                         fmt::join(tensor.strides, ", "));
+  }
+  return "";
+}
+
 std::string spoilt_values(const Specimen& specimen) {
   const size_t i = specimen.first_wrong;
   const Storage& storage = specimen.tensor.storage;
@@ -251,7 +262,7 @@ std::string diagnose(const Evidence& evidence) {
     const double limit = std::clamp(worst_ratio({&first}, as_declared, 8) / 4, 1.0, 2.0);
     if (words.empty()) words = wrong_formula(specimens, limit);
   }
-  return words.empty() ? std::string(kNoKnownCause) : words;
+  return words.empty() ? std::string(kNoKnownCause) + layout_hint(first.tensor) : words;
 }
 
 }  // namespace optbench::verify

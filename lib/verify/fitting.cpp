@@ -188,19 +188,22 @@ std::string fit_step_count(const Specimens& specimens, double limit) {
   const auto fits = [&](const Change& change) {
     return worst_ratio(specimens, change, limit) <= limit;
   };
-  const int64_t t = best.second;
-  const std::string words = fmt::format("update {} behaves as step {}", declared, t);
   const bool spans_counts = specimens.back()->update.t != declared;
-  if (fits([t](Guess& guess) { guess.update.t = t; }))
-    return words + (spans_counts ? ": the count is stuck" : "");
-  if (!fits([&](Guess& guess) {
-        guess.update.t = std::max<int64_t>(guess.update.t + t - declared, 1);
-      }))
-    return "";
-  return fmt::format(
-      "{}: the count {}", words,
-      t == 1 ? "was reset"
-             : fmt::format("is {} {}", std::abs(t - declared), t > declared ? "ahead" : "behind"));
+  // In a narrow format many counts may fit, so the likely ones go first.
+  for (const int64_t t :
+       {declared + 1, std::max<int64_t>(declared - 1, 1), int64_t{1}, best.second}) {
+    const std::string words = fmt::format("update {} behaves as step {}", declared, t);
+    if (fits([t](Guess& guess) { guess.update.t = t; }))
+      return words + (spans_counts ? ": the count is stuck" : "");
+    if (!fits([&](Guess& guess) {
+          guess.update.t = std::max<int64_t>(guess.update.t + t - declared, 1);
+        }))
+      continue;
+    if (t == 1 && declared > 2) return words + ": the count was reset";
+    return fmt::format("{}: the count is {} {}", words, std::abs(t - declared),
+                       t > declared ? "ahead" : "behind");
+  }
+  return "";
 }
 
 std::string fit_one_setting(const Specimens& specimens, double limit) {

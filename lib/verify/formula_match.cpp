@@ -170,6 +170,10 @@ class FormulaMatch final : public Check {
   void observe(const StepHeader& header, const StepSlice& slice) override {
     if (steps_ > kStepsMatched || slice.index >= kSlicesMatched || !is_updated(header, slice))
       return;
+    // The weights alone agree under almost any formula.
+    const auto& formats = slice.tensor->storage.slots.items;
+    const auto is_scaled = [](const auto& format) { return format && format->scaled; };
+    if (std::any_of(formats.begin(), formats.end(), is_scaled)) return;
     const Operands operands(update_of(header, slice), slice.tensor->arithmetic.math);
     const TileInputs in = tile_inputs(slice.tensor->storage, slice.grad, slice.before, 0);
     const float factor =
@@ -222,8 +226,7 @@ class FormulaMatch final : public Check {
                                {Slot::exp_avg_sq, next.v}}) {
       if (!storage.has(slot)) continue;
       const SlotFormat& format = storage.format(slot);
-      if (format.scaled || (format.rounding == Rounding::stochastic && !format.lossless()))
-        continue;
+      if (format.rounding == Rounding::stochastic && !format.lossless()) continue;
       reference::round_nearest(format.dtype, {&value, 1});
       ++compared;
       equal += same_bits(value, slice.after[slot][i]) ? 1 : 0;

@@ -37,6 +37,11 @@ class Prediction {
     return specimen_.before[slot].empty() ? 0 : specimen_.before[slot][i];
   }
 
+  double decay_of(size_t i, double p) const {
+    return guess_.decay_sign * h_.weight_decay *
+           (guess_.decays_parameter ? old(Slot::param, i) : p);
+  }
+
   double used(Slot slot, size_t i, const PerSlot<double>& next) const {
     if (guess_.uses_old_moments) return old(slot, i);
     const bool is_stored = guess_.uses_stored_moments && !specimen_.after[slot].empty();
@@ -44,26 +49,28 @@ class Prediction {
   }
 
   double adam(size_t i, double g, double p, PerSlot<double>& next) const {
-    if (!h_.decoupled_weight_decay) g += h_.weight_decay * p;
+    if (!h_.decoupled_weight_decay) g += decay_of(i, p);
     next[Slot::exp_avg] = h_.beta1 * old(Slot::exp_avg, i) + (1 - h_.beta1) * g;
     next[Slot::exp_avg_sq] = h_.beta2 * old(Slot::exp_avg_sq, i) + (1 - h_.beta2) * g * g;
     next[Slot::max_exp_avg_sq] = std::max(old(Slot::max_exp_avg_sq, i), next[Slot::exp_avg_sq]);
     const double v =
         used(h_.amsgrad ? Slot::max_exp_avg_sq : Slot::exp_avg_sq, i, next) / second_correction_;
     const double d = guess_.eps_in_root ? std::sqrt(v + h_.eps) : std::sqrt(v) + h_.eps;
-    const double update = h_.lr / first_correction_ * used(Slot::exp_avg, i, next) / d;
-    const double k = h_.decoupled_weight_decay ? h_.lr * h_.weight_decay : 0;
-    return p - update - k * (guess_.decays_after_update ? p - update : p);
+    const double update =
+        guess_.update_sign * h_.lr / first_correction_ * used(Slot::exp_avg, i, next) / d;
+    const double decay = decay_of(i, guess_.decays_after_update ? p - update : p);
+    return p - update - (h_.decoupled_weight_decay ? h_.lr * decay : 0);
   }
 
   double sgd(size_t i, double g, double p, PerSlot<double>& next) const {
     const double outside = guess_.decays_outside_momentum ? h_.weight_decay * p : 0;
-    g += h_.weight_decay * p - outside;
+    g += decay_of(i, p) - outside;
     const bool remembers = h_.momentum != 0 && (guess_.update.t > 1 || guess_.dampens_first_step);
     next[Slot::momentum_buffer] =
         remembers ? h_.momentum * old(Slot::momentum_buffer, i) + (1 - h_.dampening) * g : g;
     const double buffer = used(Slot::momentum_buffer, i, next);
-    return p - h_.lr * ((h_.nesterov ? g + h_.momentum * buffer : buffer) + outside);
+    return p - guess_.update_sign * h_.lr *
+                   ((h_.nesterov ? g + h_.momentum * buffer : buffer) + outside);
   }
 
   const Guess& guess_;

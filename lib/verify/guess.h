@@ -22,6 +22,9 @@ struct Guess {
   std::optional<double> correction_beta1 = std::nullopt;
   std::optional<double> correction_beta2 = std::nullopt;
   std::optional<DType> grad_rounding = std::nullopt;
+  double update_sign = 1;
+  double decay_sign = 1;
+  bool decays_parameter = false;  // in place of its master
   bool eps_in_root = false;
   bool decays_after_update = false;
   bool decays_outside_momentum = false;  // SGD

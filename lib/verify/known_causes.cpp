@@ -186,6 +186,11 @@ std::vector<KnownCause> formula_causes(const Specimen& specimen) {
   } else {
     add_sgd_causes(h, causes);
   }
+  causes.push_back(
+      {"the update is added to the weight, not subtracted", [](Guess& g) { g.update_sign = -1; }});
+  causes.push_back({"decay has the wrong sign", [](Guess& g) { g.decay_sign = -1; }});
+  causes.push_back({"decay is taken from the parameter, not from its master",
+                    [](Guess& g) { g.decays_parameter = true; }});
   add_scaling_causes(specimen, causes);
   add_narrow_settings(h, causes);
   causes.push_back({"the update uses the moments of the step before",

@@ -81,9 +81,9 @@ class MovementCheck final : public Check {
       return;
     }
     if (2 * skipped_ > iterations_) {
-      findings.warnings.push_back(
-          fmt::format("{} of {} were skipped for a gradient norm that is not finite",
-                      with_commas(skipped_), counted(iterations_, "step")));
+      findings.warnings.push_back(fmt::format(
+          "{} of {} were skipped{}", with_commas(skipped_), counted(iterations_, "step"),
+          layout_.is_recorded ? "" : " for a gradient norm that is not finite"));
     }
     if (dynamic_scale_ && !scale_changed_)
       findings.warnings.emplace_back("dynamic loss scaling not checked: the scale never changed");

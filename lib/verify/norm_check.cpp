@@ -14,6 +14,8 @@ namespace {
 // A norm of norms meets four roundings in its dtype, and a gradient that is clipped by it four
 // more.
 constexpr int kNormRoundings = 4;
+// What 2^26 squares that are flushed to zero in fp32 can take from a norm.
+constexpr double kFlushedNorm = 0x1p-50;
 
 constexpr const char* kOverflowWarning =
     "the norm is infinite where its squares overflow fp32, so such a step is lost, not clipped";
@@ -25,7 +27,8 @@ class NormVerdict {
  public:
   static double tolerance(double expected, DType dtype, int roundings) {
     const double u = std::ldexp(1.0, -traits(dtype).mantissa_bits - 1);
-    return std::max(std::max(kRelativeTolerance, roundings * u) * expected, kAbsoluteTolerance);
+    return std::max(std::max(kRelativeTolerance, roundings * u) * expected,
+                    dtype == DType::fp16 ? kAbsoluteTolerance : kFlushedNorm);
   }
 
   // `causes` are the values that known mistakes would give.
@@ -126,7 +129,7 @@ class TraceNormCheck final : public Check {
     for (size_t slice = 0; slice < squares_.size(); ++slice)
       sums[source_.layout().slices[slice].tensor] += squares_[slice];
     norm_.add(file, sums);
-    if (file.guards_overflow && !header.skipped) headers_.push_back(header);
+    if (file.guards_overflow) headers_.push_back(header);
     if (!source_.ends_iteration()) return;
     const LogicalNorm::Sums all = std::exchange(norm_, {}).sums();
     for (const StepHeader& of_rank : std::exchange(headers_, {})) {
@@ -141,8 +144,13 @@ class TraceNormCheck final : public Check {
 
  private:
   void judge_rank(const StepHeader& header, const LogicalNorm::Sums& all) {
-    if (!std::isfinite(all.saved + all.before_clipping.value_or(0)))
-      return verdict_.fail_to_skip(header);
+    const bool is_finite = std::isfinite(all.saved + all.before_clipping.value_or(0));
+    if (header.skipped && is_finite && all.before_clipping &&
+        !subject::overflows_in_fp32(*all.before_clipping, header.report.grad_norm))
+      warnings_.emplace("a step is skipped although its gradient is finite");
+    if (header.skipped) return;
+    if (!is_finite) return verdict_.fail_to_skip(header);
+    if (header.max_norm == 0 && header.loss_scale != 1) judge_unscaling(header);
     if (!header.report.grad_norm && header.max_norm == 0) return;
     if (!all.before_clipping) {
       warnings_.emplace(
@@ -172,11 +180,28 @@ class TraceNormCheck final : public Check {
           {{std::sqrt(all.with_replicas) / unit,
             "replicated tensors are counted once for each rank that holds them"},
            {std::sqrt(all.of_rank.at(header.rank)) / unit, "the norm is not summed over ranks"},
-           {norm * header.loss_scale, "the loss scale is not divided out"},
-           {norm / header.loss_scale, "the loss scale is divided out twice"},
+           {norm * header.loss_scale,
+            "the norm carries the loss scale, as when clipping comes before unscaling"},
+           {norm / header.loss_scale,
+            is_scaled ? "the loss scale is divided out twice"
+                      : "the loss scale is divided out of the norm, but not of the gradient"},
            {norm * norm, "the square root is not taken"}});
     }
     if (header.max_norm > 0) judge_clipping(header, all, norm, unit);
+  }
+
+  // With no max_norm, any factor beyond the loss scale's could be a clip's; but not just that
+  // again.
+  void judge_unscaling(const StepHeader& header) {
+    const double factor = header.grad_scale * header.loss_scale;
+    if (header.grad_scale == 1 || std::fabs(factor - 1) < kRelativeTolerance) return;
+    if (std::fabs(factor * header.loss_scale - 1) > kRelativeTolerance) {
+      warnings_.emplace(
+          "grad_scale not checked: it is not 1 / loss_scale, and there is no max_norm");
+      return;
+    }
+    verdict_.compare(header, "grad_scale times loss_scale", 1, factor, kRelativeTolerance,
+                     {{factor, "the loss scale is divided out twice"}});
   }
 
   void judge_clipping(const StepHeader& header, const LogicalNorm::Sums& all, double norm,
@@ -193,7 +218,8 @@ class TraceNormCheck final : public Check {
       return;
     }
     verdict_.compare(header, "the clipped norm", expected, used, limit,
-                     {{norm, "the gradient is not clipped"}});
+                     {{norm, "the gradient is not clipped"},
+                      {expected / header.loss_scale, "the loss scale is divided out twice"}});
   }
 
   const subject::TraceSource& source_;

@@ -232,6 +232,12 @@ class StepCheck final : public Check {
   void begin_step(const StepHeader& header) override {
     maxima_.reset();
     evidence_.begin_step();
+    for (const subject::TensorRecord& tensor : layout_.tensors) {
+      const SlotFormat& weight = tensor.storage.format(tensor.storage.weight());
+      is_stochastic_ =
+          is_stochastic_ || (weight.rounding == Rounding::stochastic && !weight.lossless());
+      may_underflow_ = may_underflow_ || tensor.arithmetic.math == DType::fp16;
+    }
     if (layout_.is_foreign)
       exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
@@ -295,6 +301,13 @@ class StepCheck final : public Check {
       result.reason = "a value that must be exact is not";
     }
     if (result.failure) result.cause = cause_of(*result.failure);
+    // Where nothing else judges the weights, a bound that hides every update is no verdict.
+    const bool stands_alone = layout_.is_recorded || layout_.is_foreign;
+    if (stands_alone && result.status == Status::pass && all.updates.asked > 0 &&
+        all.updates.visible == 0 && !is_stochastic_) {
+      result.status = Status::skip;
+      result.reason = "no weight's update is larger than its bound";
+    }
     findings.checks.push_back(result);
     if (bounded.compared > 0) warn(all, findings.warnings);
   }
@@ -320,13 +333,11 @@ class StepCheck final : public Check {
           "weight decay not verified: it is smaller than the step bound everywhere");
     }
     if (2 * updates.visible < updates.asked) {
-      const bool stochastic = layout_.any_storage([](const Storage& storage) {
-        return storage.format(storage.weight()).rounding == Rounding::stochastic;
-      });
+      const char* fate = is_stochastic_ ? "move only by chance" : "cannot move";
       warnings.push_back(
           fmt::format("{}% of weights {}: their updates are smaller than the step bound",
                       100 * (updates.asked - updates.visible) / updates.asked,
-                      stochastic ? "move only by chance" : "cannot move"));
+                      may_underflow_ ? "were not verified" : fate));
     }
     if (unbounded > 0) {
       warnings.push_back(
@@ -340,6 +351,8 @@ class StepCheck final : public Check {
   TensorMaxima maxima_;
   std::vector<ThreadTally> tallies_;
   bool decay_asked_ = false;
+  bool is_stochastic_ = false;  // some weight is rounded so
+  bool may_underflow_ = false;  // which widens the bound far beyond a weight's spacing
   Mismatches bounded_;
   Mismatches exact_;
   Evidence evidence_;

@@ -30,7 +30,8 @@ std::optional<CheckResult> failed_step_check(const Trace& trace, ThreadPool& poo
 // Compares one iteration, rank with rank.
 class StepComparison {
  public:
-  explicit StepComparison(ThreadPool& pool) : pool_(pool) {}
+  StepComparison(const Trace& one, const Trace& other, ThreadPool& pool)
+      : one_(one), other_(other), pool_(pool) {}
 
   void add(const TraceFile& a, const TraceFile& b) {
     for (const subject::TensorRecord& tensor : a.tensors)
@@ -40,6 +41,11 @@ class StepComparison {
       state.in_second |= b.extent(here).saved() > 0;
       const std::optional<size_t> there = a.find(b.tensors[here].name);
       if (!there || overlaps(a.extent(*there), b.extent(here)).empty()) continue;
+      // Such a shard's elements are known only against the same shard's.
+      const size_t unplaced =
+          one_.unplaced.count(b.tensors[here].name) + other_.unplaced.count(b.tensors[here].name);
+      if (unplaced == 1 || (unplaced == 2 && a.extent(*there).offset() != b.extent(here).offset()))
+        continue;
       state.is_compared = true;
       compare_settings(a, *there, b, here);
       compare_arrays(a, *there, b, here);
@@ -113,6 +119,8 @@ class StepComparison {
     }
   }
 
+  const Trace& one_;
+  const Trace& other_;
   ThreadPool& pool_;
 };
 
@@ -163,7 +171,7 @@ TraceDifference diff_traces(const Trace& first, const Trace& second, ThreadPool&
     if (!second.files().contains(iteration)) continue;
     ++shared;
     if (result.first) continue;
-    StepComparison step(pool);
+    StepComparison step(first, second, pool);
     for (const auto& own : ranks) {
       const std::shared_ptr<const TraceFile> file = first.open(iteration, own.first);
       for (const auto& other : second.files().at(iteration))
@@ -177,9 +185,9 @@ TraceDifference diff_traces(const Trace& first, const Trace& second, ThreadPool&
     if (step.stage != Stage::equal) explain(step, {&first, &second}, pool, result);
   }
   if (!uncompared.empty())
-    result.warnings.push_back(
-        fmt::format("{} not compared, such as {}: the traces share no element of them",
-                    counted(std::ssize(uncompared), "tensor"), quote(*uncompared.begin())));
+    result.warnings.push_back(fmt::format(
+        "{} not compared, such as {}: the traces share no element of them whose place is known",
+        counted(std::ssize(uncompared), "tensor"), quote(*uncompared.begin())));
   if (const int64_t alone = std::ssize(first.files()) + std::ssize(second.files()) - 2 * shared;
       alone > 0)
     result.warnings.push_back(fmt::format("{} in only one of the traces", counted(alone, "step")));

@@ -24,6 +24,7 @@ class TraceReplicasCheck final : public Check {
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
       const std::optional<std::vector<int>>& listed = file.saved[index].replicas;
+      add_shard(file, index);
       if (tensor.extent->saved() == 0) continue;
       const int holder =
           holders_.try_emplace({tensor.name, tensor.extent->offset()}, header.rank).first->second;
@@ -40,8 +41,12 @@ class TraceReplicasCheck final : public Check {
     }
   }
 
-  void end_step(const StepHeader& /*header*/) override {
+  void end_step(const StepHeader& header) override {
     if (!source_.ends_iteration()) return;
+    for (const auto& [name, spread] : std::exchange(spreads_, {})) {
+      if (source_.file()->world_size > 1 && source_.trace().is_whole_at(header.iteration))
+        judge_spread(header, name, spread);
+    }
     holders_.clear();
     files_.clear();
     skipped_.reset();
@@ -52,6 +57,52 @@ class TraceReplicasCheck final : public Check {
   }
 
  private:
+  // Of one tensor, over the ranks so far.
+  struct Spread {
+    int64_t length = 0;
+    bool is_known = true;                         // every shard's shape is
+    std::map<Shape, int64_t> shards;              // their lengths, by offset
+    std::map<std::vector<int>, int64_t> holders;  // of each list of replicas
+    std::optional<std::tuple<Shape, int64_t, float, Hyperparameters>> first_update;
+  };
+
+  void add_shard(const TraceFile& file, size_t index) {
+    const subject::TensorRecord& tensor = file.tensors[index];
+    const subject::Extent& extent = *tensor.extent;
+    Spread& spread = spreads_[tensor.name];
+    if (file.saved[index].replicas) ++spread.holders[file.saved[index].replicas.value()];
+    const int64_t length = element_count(extent.shape());
+    spread.is_known =
+        spread.is_known && extent.shard_length() && (spread.length == 0 || spread.length == length);
+    spread.length = length;
+    int64_t& held = spread.shards[extent.offset()];
+    held = std::max(held, extent.shard_length().value_or(0));
+    if (!file.header.updates(index) || extent.saved() == 0) return;
+    const Hyperparameters& values = file.header.groups[tensor.group];
+    if (!spread.first_update)
+      spread.first_update = {extent.offset(), file.counts[index], file.header.grad_scale, values};
+    const auto& [offset, count, scale, settings] = *spread.first_update;
+    if (offset == extent.offset()) return;
+    verdict_.add_count(file.header, tensor.name, "step", count, file.counts[index],
+                       "the shards of one tensor have different counts");
+    verdict_.add_count(
+        file.header, tensor.name, "the same settings", 1,
+        scale == file.header.grad_scale && settings == values ? 1 : 0,
+        "the shards of one tensor have different hyperparameters or gradient scales");
+  }
+
+  void judge_spread(const StepHeader& header, const std::string& name, const Spread& spread) {
+    for (const auto& [ranks, count] : spread.holders)
+      verdict_.add_count(header, name, "replicas", std::ssize(ranks), count,
+                         "a rank that is listed as a replica does not hold the shard");
+    int64_t held = 0;
+    for (const auto& shard : spread.shards) held += shard.second;
+    if (spread.is_known)
+      verdict_.add_count(
+          header, name, "elements held", spread.length, held,
+          held < spread.length ? "no rank holds some of the tensor" : "the ranks' shards overlap");
+  }
+
   std::shared_ptr<const TraceFile> open(int64_t iteration, int rank) {
     if (files_.size() == kMostOpenFiles && !files_.contains(rank)) files_.clear();
     std::shared_ptr<const TraceFile>& file = files_[rank];
@@ -104,7 +155,8 @@ class TraceReplicasCheck final : public Check {
 
   const subject::TraceSource& source_;
   SavedVerdict verdict_;
-  // These three are of the current iteration.
+  // These four are of the current iteration.
+  std::map<std::string, Spread> spreads_;
   std::map<std::pair<std::string, Shape>, int> holders_;
   std::map<int, std::shared_ptr<const TraceFile>> files_;
   std::optional<bool> skipped_;

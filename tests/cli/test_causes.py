@@ -27,6 +27,8 @@ class Causes(TraceTest):
     def test_known_mistakes_are_named(self):
         for rule, words in [
             (really(weight_decay=0), "weight decay is not applied"),
+            (really(weight_decay=-0.1), "decay has the wrong sign"),
+            (really(lr=-0.01, weight_decay=-0.1), "the update is added"),
             (really(decoupled_weight_decay=False), "decay is added to the gradient"),
             (really(betas=[0.9, 0.99609375]), "beta2 is 0.99609, its bf16 rounding"),
             (really(betas=[0.999, 0.9]), "swapped"),

@@ -108,6 +108,20 @@ class Skips(TraceTest):
         steps[2].values("after/exp_avg_sq/fc.bias")[0] *= 2
         self.assertIn("skipped step", self.failure(self.save(steps))["cause"])
 
+    def test_a_finite_gradient_that_is_skipped_is_a_warning(self):
+        steps = train(loss_scale=1)
+        case = self.checked(self.save([*steps[:2], skipped(steps[2])]))
+        self.assertEqual(case["warnings"], ["a step is skipped although its gradient is finite"])
+
+    def test_unscaling_twice_fails_with_no_clipping_too(self):
+        self.checked(self.save(train(loss_scale=16, grad_scale=1 / 16)), "--strict")
+        twice = self.save(train(loss_scale=16, grad_scale=1 / 256))
+        self.assertIn("twice", self.failure(twice, "grad_norm")["cause"])
+
+    def test_a_bound_that_hides_every_update_is_no_verdict(self):
+        steps = train([1], declared=ADAM | {"lr": 1e-6}, math="bf16")
+        self.assertIn("larger than its bound", self.checked(self.save(steps), status=3)["reason"])
+
     def test_only_skipped_steps_are_no_verdict(self):
         self.assertEqual(
             self.checked(self.save(map(skipped, train([1]))), status=3)["status"], "skip"
@@ -149,6 +163,25 @@ class Ranks(TraceTest):
                 del step.metadata["tensors"]["fc.bias"]
             failure = self.failure(self.save(ranks), "replicas")["failure"]
             self.assertEqual([failure[key] for key in ("rank", "against_rank", "index")], [1, 0, 5])
+
+    def test_shards_must_tile_their_tensor_and_step_alike(self):
+        def moved(ranks):
+            ranks[1].metadata["tensors"]["fc.weight"]["shape"] = [13, 11]
+            ranks[0].metadata["tensors"]["fc.weight"]["shape"] = [13, 11]
+
+        def absent(ranks):
+            ranks[1].metadata["groups"] = [ADAM | {"params": ["fc.weight"]}]
+            del ranks[1].metadata["tensors"]["fc.bias"]
+            ranks[1].tensors = {k: v for k, v in ranks[1].tensors.items() if k.endswith("weight")}
+
+        for change, cause in [
+            (moved, "no rank holds some"),
+            (absent, "listed as a replica"),
+            (lambda ranks: ranks[1].metadata.update(steps={"fc.weight": 7}), "different counts"),
+        ]:
+            ranks = over_two_ranks(train([1]))
+            change(ranks)
+            self.assertIn(cause, self.failure(self.save(ranks), "replicas")["cause"])
 
     def test_a_shards_failure_has_its_logical_index(self):
         ranks = over_two_ranks(train([1]))
@@ -257,6 +290,7 @@ class BadInput(TraceTest):
             ({"groups": "["}, "key 'groups'"),
             ({"groups": [group | {"params": ["fc.weight"]}]}, "fc.bias"),
             ({"groups": [group, group]}, "listed twice"),
+            ({"groups": [{"params": [], "lr": 1}]}, "a group has no 'weight_decay'"),
             ({"groups": [group | {"amsgrad": True}]}, "max_exp_avg_sq"),
             ({"groups": [group | {"betas": [0.9, 1]}]}, "beta2"),
             ({"grad_scale": "nan"}, "key 'grad_scale'"),
@@ -278,6 +312,15 @@ class BadInput(TraceTest):
             (step,) = train([1])
             step.metadata |= metadata
             self.assertIn(words, self.refusal(self.save([step])), metadata)
+
+    def test_an_unknown_key_is_a_warning(self):
+        case = self.checked(
+            self.save(train(declared=ADAM | {"amsgard": True, "fused": True}, max_grad_norm=1))
+        )
+        self.assertEqual(
+            case["warnings"],
+            [f"the unknown key '{key}' is ignored" for key in ("amsgard", "max_grad_norm")],
+        )
 
     def test_nothing_is_judged_if_any_file_is_bad(self):
         folder = self.save(train(declared=SGD))

@@ -59,11 +59,19 @@ class Diff(TraceTest):
         for steps in (train([5]), renamed, over_two_ranks(train())[:-1]):
             self.assertFalse(self.against_honest(steps, 3)["complete"])
 
+    def test_sampled_columns_with_no_shape_are_compared_only_with_their_like(self):
+        ranks = over_two_ranks(train())
+        for step in ranks:
+            step.metadata["tensors"]["fc.weight"]["ranges"] = [[0, 20]]
+            step.tensors |= {
+                k: ([20], v[:20]) for k, (_, v) in step.tensors.items() if k.endswith("weight")
+            }
+        self.against_honest(ranks, 3)
+        self.diff(self.save(ranks), self.save(ranks), 0)
+
     def test_the_version_1_sample_is_still_what_it_writes(self):
         data = ROOT / "tests/data"
-        done = self.shell(
-            f"cd {data} && optbench diff traces/ok-float-betas traces/bad-step-stuck-at-256 --json -",
-            1,
-        )
+        traces = "traces/ok-float-betas traces/bad-step-stuck-at-256"
+        done = self.shell(f"cd {data} && optbench diff {traces} --json -", 1)
         sample = json.loads((data / "diff-v1.json").read_text())
         self.assertEqual({key: json.loads(done.stdout)[key] for key in sample}, sample)

@@ -15,10 +15,8 @@ class Faults(CommandTest):
         for fault in faults:
             link = "https://github.com/" + fault["recreated_from"].replace("#", "/issues/")
             usual = "sees" if fault["usual_test_sees"] else "misses"
-            self.assertIn(
-                f"| [{fault['name'][:3]}]({link}) | {fault['mechanism']} | `{fault['check']}` | {usual} |",
-                page,
-            )
+            row = f"[{fault['name'][:3]}]({link}) | {fault['mechanism']} | `{fault['check']}`"
+            self.assertIn(f"| {row} | {usual} |", page)
 
     def test_a_fault_that_is_not_triggered_fails_its_case(self):
         (case,) = self.report(

@@ -7,6 +7,7 @@ import bitsandbytes
 import torch
 import torchao.optim
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from reproducers import run_reproducers
 from training import RecorderTest
 
 
@@ -44,6 +45,9 @@ class Packages(RecorderTest):
         for decoupled in (True, False):
             make = functools.partial(DeepSpeedCPUAdam, weight_decay=0.1, adamw_mode=decoupled)
             self.assertIn("DeepSpeed's", self.checked(self.recorded(make))["formula"])
+
+    def test_the_manuals_reproducers_show_what_it_says(self):
+        run_reproducers(self, of_pytorch=False)
 
     def test_each_as_a_subject(self):
         subjects = "torchao-8bit,bitsandbytes-8bit,deepspeed-cpu"

@@ -4,7 +4,9 @@ import copy
 import functools
 import itertools
 import math
+import pickle
 import shutil
+import types
 import warnings
 
 import optbench
@@ -64,6 +66,14 @@ class Modes(RecorderTest):
                 )
             torch.testing.assert_close(*results, rtol=0, atol=0)
 
+    def test_copies_of_the_scaler_and_the_optimizer_are_their_own(self):
+        model, scaler = network(), torch.amp.GradScaler("cpu")
+        optimizer = AdamW(model.parameters())
+        recorder = self.record(optimizer, model, scaler=scaler)
+        for duplicate in (copy.deepcopy, lambda job: pickle.loads(pickle.dumps(job))):
+            scaled_run(*duplicate((model, optimizer, scaler)))
+        self.assertEqual(recorder.files, [])
+
     def test_a_closure_schedulers_hooks_and_a_new_group(self):
         model = network()
         optimizer = AdamW(model[0].parameters(), lr=0.01)
@@ -78,9 +88,31 @@ class Modes(RecorderTest):
                 before.step()
                 after.step()
         optimizer.add_param_group({"params": model[2].parameters(), "lr": 0.03})
-        optimizer.register_step_pre_hook(lambda *_: model[0].bias.grad.mul_(3) is None or None)
+
+        def triple(*_):
+            model[0].bias.grad *= 3
+
+        optimizer.register_step_pre_hook(triple)
         train(model, optimizer, 2)
-        self.assertEqual(self.checked(recorder.folder, "--strict")["metrics"]["tensors"], 4)
+        case = self.checked(recorder.folder)
+        self.assertEqual(case["metrics"]["tensors"], 4)
+        (warning,) = case["warnings"]
+        self.assertIn("such as 2.weight, are in none", warning)
+
+    def test_a_compiled_step_stays_compiled_once(self):
+        graphs = []
+        model = network()
+        optimizer = AdamW(model.parameters(), lr=torch.tensor(0.01))
+        recorder = self.record(optimizer, model, [2, 5, 6])
+        step = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)
+        counts = []
+        for _ in range(7):
+            optimizer.zero_grad()
+            loss_of(model).backward()
+            step()
+            counts.append(len(graphs))
+        self.assertEqual(self.checked(recorder.folder)["config"]["steps"], 3)
+        self.assertEqual((counts[0] > 0, counts[2]), (True, counts[-1]))
 
     def test_missing_sparse_complex_empty_and_channels_last_tensors(self):
         for rule in (RULES[0], RULES[3]):
@@ -124,7 +156,7 @@ class Scaling(RecorderTest):
     def test_clipping_before_unscaling_fails(self):
         for mode in MODES:
             folder = self.scaled(functools.partial(AdamW, **mode), True, unscales=False)
-            self.assertIn("grad_norm is", self.failure(folder, "grad_norm")["reason"])
+            self.assertIn("before unscaling", self.failure(folder, "grad_norm")["cause"])
 
     def test_a_clip_that_does_nothing_fails_although_the_gradient_is_sampled(self):
         model = network()
@@ -136,6 +168,25 @@ class Scaling(RecorderTest):
         )(model.parameters(), 0.01)
         optimizer.step()
         self.assertIn("not clipped", self.failure(recorder.folder, "grad_norm")["cause"])
+
+    def test_clipping_in_a_closure_belongs_to_that_step(self):
+        model = network()
+        optimizer = AdamW(model.parameters())
+        recorder = self.record(optimizer, model, [1])
+        optimizer.step(
+            lambda: (loss_of(model).backward(), recorder.clip_grad_norm_(model.parameters(), 0.01))
+        )
+        self.assertEqual(self.checked(recorder.folder)["metrics"]["clipped_steps"], 1)
+
+    def test_the_scaler_may_be_given_a_wrapper(self):
+        model, scaler = network(), torch.amp.GradScaler("cpu")
+        inner = AdamW(model.parameters())
+        recorder = self.record(inner, model, scaler=scaler)
+        wrapper = types.SimpleNamespace(
+            param_groups=inner.param_groups, zero_grad=inner.zero_grad, step=inner.step
+        )
+        scaled_run(model, wrapper, scaler)
+        self.assertEqual(self.checked(recorder.folder)["metrics"]["skipped_steps"], 1)
 
     def test_counts_stay_right_over_skips_that_are_not_recorded(self):
         for mode in MODES:
@@ -187,6 +238,41 @@ class Resumes(RecorderTest):
         train(model, optimizer)
         self.assertEqual({path: path.read_bytes() for path in before}, before)
         self.assertEqual(self.checked(folder)["config"]["last_step"], 7)
+
+    def test_an_edit_keeps_the_count_unless_it_gives_another(self):
+        for start, status in ((None, 1), (1, 0)):
+            model = network()
+            optimizer = AdamW(model.parameters())
+            recorder = self.record(optimizer, model)
+            train(model, optimizer, 1)
+            saved = copy.deepcopy(optimizer.state_dict())
+            train(model, optimizer, 2)
+            optimizer.load_state_dict(saved)
+            recorder.edited(start)
+            train(model, optimizer, 1)
+            self.checked(recorder.folder, status=status)
+
+    def test_start_leaves_a_gap_and_spares_a_parameter_that_was_frozen(self):
+        model, scaler = network(), torch.amp.GradScaler("cpu")
+        model[2].requires_grad_(False)
+        optimizer = AdamW(model.parameters())
+        with self.record(optimizer, model, 3, scaler=scaler) as first:
+            scaled_run(model, optimizer, scaler, overflows=(1, 2))
+        model[2].requires_grad_(True)
+        optbench.record(optimizer, model, first.folder, 2, start=3)
+        train(model, optimizer, 2)
+        self.assertEqual(self.checked(first.folder)["config"]["last_step"], 6)
+
+    def test_momentum_that_is_lost_between_samples_is_caught(self):
+        model = network()
+        optimizer = SGD(model.parameters(), 0.1, 0.9)
+        recorder = self.record(optimizer, model, [1, 4])
+        train(model, optimizer, 3)
+        optimizer.state.clear()
+        train(model, optimizer, 1)
+        self.assertIn("the state was lost", self.failure(recorder.folder, "resume")["cause"])
+        recorder.files[0].unlink()
+        self.assertIn("may have been lost", " ".join(self.checked(recorder.folder)["warnings"]))
 
     def test_a_clamp_passes_once_it_is_declared(self):
         for declares in (False, True):
@@ -260,6 +346,16 @@ class Refusals(RecorderTest):
         with self.assertRaisesRegex(TypeError, "float64"):
             self.recorded(AdamW, torch.float64)
         self.assertEqual(list(self.folder.iterdir()), [])
+
+    def test_two_optimizers_cannot_share_a_folder(self):
+        model = network()
+        optimizers = [AdamW(model[layer].parameters()) for layer in (0, 2)]
+        (self.folder / "step-000001.safetensors").write_bytes(b"cut")
+        for optimizer in optimizers:
+            optbench.record(optimizer, model, self.folder)
+        with self.assertRaisesRegex(RuntimeError, "its own folder"):
+            for optimizer in 2 * optimizers:
+                train(model, optimizer, 1)
 
     def test_a_folder_that_vanishes_does_not_end_the_training(self):
         model = network()

@@ -60,6 +60,11 @@ class Replay(TraceTest):
             "no --model", self.optbench("run", "--grads", whole, "--model", "9", status=2).stderr
         )
 
+    def test_it_names_tensors_that_some_steps_lack(self):
+        steps = train([1], shapes={"fc.weight": [12, 11]}) + train([2])
+        (case,) = self.report("--grads", self.save(steps), *FP32)["cases"]
+        self.assertIn("1 tensor left out, such as 'fc.bias'", " ".join(case["warnings"]))
+
     def test_it_takes_replicas_once_and_only_what_every_sample_has(self):
         for steps, elements in [
             (over_two_ranks(train()), 144),

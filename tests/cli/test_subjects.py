@@ -4,6 +4,7 @@ import json
 import sys
 
 from harness import CommandTest
+from reproducers import run_reproducers
 
 PYTHON = ("--subject-python", sys.executable, "--backend", "cpu", "--threads", "1")
 LAYOUTS = ("shapes", "checkpoint", "--filter", "*memory_format=*")
@@ -19,18 +20,25 @@ def ignores_beta2(params, lr, eps):
     class Mine(torch.optim.Optimizer):
         def step(self):
             for group in self.param_groups:
-                inner = torch.optim.AdamW(group["params"], group["lr"], (0.9, 0.95), eps, group["weight_decay"])
+                inner = torch.optim.AdamW([group | {"betas": (0.9, 0.95)}])
                 inner.state = self.state
                 inner.step()
     return Mine(params, {"lr": lr, "betas": (0.9, 0.999), "eps": eps})
 
 def _at_second_step(params, action):
     optimizer = torch.optim.AdamW(params)
-    optimizer.register_step_pre_hook(lambda o, *_: action() if o.state else None)
+    def hook(*_):
+        if optimizer.state:
+            action()
+    optimizer.register_step_pre_hook(hook)
     return optimizer
 
 def crashes(params):
     return _at_second_step(params, lambda: ctypes.string_at(0))
+
+def overruns(params):
+    weight = params[0]["params"][0]
+    return _at_second_step(params, lambda: weight.data.as_strided([1], [1], 0).fill_(1))
 
 def raises(params):
     print("noise on standard output")
@@ -68,19 +76,37 @@ class Subjects(CommandTest):
         again = json.loads(self.shell(f"{layout['repro']} --json -", 1).stdout)
         self.assertEqual(again["cases"][0]["reason"], layout["reason"])
 
+    def test_the_manuals_reproducers_show_what_it_says(self):
+        run_reproducers(self, of_pytorch=True)
+
     def test_a_users_factory_is_judged_and_its_accidents_stay_in_their_case(self):
         (self.folder / "mine.py").write_text(FACTORIES)
-        names = ("crashes", "raises", "ignores_beta2", "absent", "honest")
+        names = ("crashes", "raises", "overruns", "ignores_beta2", "absent", "honest")
         subjects = ",".join(f"mine.py:{name}" for name in names)
         cases = self.report(
-            "--subject", subjects, "--model", "300", "--steps", "4", *PYTHON, status=1
+            "--subject",
+            subjects,
+            "--view-offset",
+            "1",
+            "--model",
+            "300",
+            "--steps",
+            "4",
+            *PYTHON,
+            status=1,
         )["cases"]
         self.assertEqual(
-            [case["status"] for case in cases], ["error", "error", "fail", "error", "pass"]
+            [case["status"] for case in cases], ["error", "error", "error", "fail", "error", "pass"]
         )
         for case, words in zip(
             cases,
-            ["signal 11", "ZeroDivisionError", "beta2 is 0.95, not 0.999", "no function 'absent'"],
+            [
+                "signal 11",
+                "ZeroDivisionError",
+                "wrote outside",
+                "beta2 is 0.95, not 0.999",
+                "no function 'absent'",
+            ],
             strict=False,
         ):
             self.assertIn(words, case["reason"])

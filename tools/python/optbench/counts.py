@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from optbench.adapters.adapter import Adapter
+
 MOST_PENDING = 64
 
 
@@ -9,6 +11,22 @@ class Counts:
     def __init__(self) -> None:
         self.applied: dict[int, int] = {}  # by id
         self.pending: list[tuple[list[int], Tensor]] = []
+
+    def with_gradients(self, adapter: Adapter, start: int | None) -> list[int]:
+        """Their ids. A parameter that is new gets the optimizer's count; or `start`, if it has kept
+        up with the others."""
+        updated: dict[int, None] = {}
+        new = {}
+        for group, param in adapter.parameters():
+            if id(param) not in self.applied:
+                new[id(param)] = adapter.count(group, param)
+            if adapter.gradient(param) is not None:
+                updated[id(param)] = None
+        most = max(new.values(), default=0)
+        for key, count in new.items():
+            has_kept_up = count == most and (count > 0 or key in updated)
+            self.applied[key] = start if start is not None and has_kept_up else count
+        return list(updated)
 
     def advance(self, updated: list[int], overflow: Tensor | None) -> None:
         """Reading a fused step's overflow flag waits for the GPU, so that is put off."""

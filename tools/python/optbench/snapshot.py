@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +25,8 @@ class Tracked:
 class Clipping:
     max_norm: float
     norm: float
-    sums: dict[int, float] = field(default_factory=dict)  # of squares before it, by id
+    carried_scale: float  # the loss scale in the gradients at that time
+    sums: dict[int, float]  # of their squares before it, by id
 
 
 def _json_number(value: float) -> float | str:
@@ -87,12 +88,15 @@ class Snapshot:
             if storage:
                 entry["storage"] = storage
 
+    @property
+    def coverage(self) -> float:
+        return self.saved / self.elements if self.elements else 1.0
+
     def has_overflow(self) -> bool:
         return not math.isfinite(sum(self.sums.values()))
 
-    def add_sums(self, clipping: Clipping, unit: float) -> None:
-        """`unit` is the loss scale that the gradients still carried when they were clipped, over
-        that which they carry now."""
+    def add_sums(self, clipping: Clipping, carried_scale: float) -> None:
+        unit = clipping.carried_scale / carried_scale
         for item in self.tracked:
             if (key := id(item.param)) in self.sums:
                 self.entries[item.name].update(

@@ -95,7 +95,8 @@ class Adapter:
         own = self.own_state(param)
         if self.algorithm == "sgd":
             return int("momentum_buffer" in self.state(param))
-        return int(own.get("step", group.get("step", 0) if own else 0))
+        # Some keep one count for a whole group.
+        return int((group | own).get("step", 0)) if own else 0
 
     def outcome(self, result: Any) -> Outcome:
         return Outcome()

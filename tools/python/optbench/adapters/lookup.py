@@ -50,8 +50,8 @@ def adapter_for(optimizer: Any) -> Adapter:
     name = type(optimizer).__name__
     raise UnknownOptimizerError(
         f"optbench does not know the optimizer {name}. If it wraps another, record that one. If it "
-        f"is meant to be Adam or SGD, first say where it keeps its state: optbench.describe({name}, "
-        'optimizer="adam", state={"exp_avg": "m", "exp_avg_sq": "v"})'
+        "is meant to be Adam or SGD, first say where it keeps its state: optbench.describe("
+        f'{name}, optimizer="adam", state={{"exp_avg": "m", "exp_avg_sq": "v"}})'
     )
 
 

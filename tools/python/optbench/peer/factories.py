@@ -98,7 +98,8 @@ def _transformer_engine(case: Case, groups: Groups) -> Any:
     module = importlib.import_module("transformer_engine.pytorch.optimizers")
     arguments = _arguments(case, {"bias_correction", "decoupled_weight_decay"}, has_sgd=False)
     decoupled = arguments.pop("decoupled_weight_decay", True)
-    dtypes = {**DTYPES, "fp8": torch.uint8, "remainder": torch.float32, None: torch.float32}
+    dtypes: dict[str | None, Any] = {None: torch.float32, "remainder": torch.float32}
+    dtypes.update([*DTYPES.items(), ("fp8", torch.uint8)])
     tensor = case.first_trained
     return module.FusedAdam(
         groups,

@@ -21,4 +21,13 @@ def laid_out(shape: list[int], dtype: Any, device: str, memory_format: str, offs
     for axis in fastest_first:
         strides[axis] = span
         span *= max(shape[axis], 1)
-    return torch.zeros(offset + span, dtype=dtype, device=device).as_strided(shape, strides, offset)
+    memory = torch.zeros(2 * offset + span, dtype=dtype, device=device)
+    return memory.as_strided(shape, strides, offset)
+
+
+def require_margins(name: str, view: Tensor) -> None:
+    """A view at an offset has as many zeros after it as before it."""
+    if margin := view.storage_offset():
+        memory = view.detach().new_empty(0).set_(view.untyped_storage())
+        if memory[:margin].any() or memory[-margin:].any():
+            raise RuntimeError(f"the optimizer wrote outside {name}")

@@ -59,7 +59,8 @@ class Server:
             raise RuntimeError(f"{Path(__file__).parents[1]} is of another version of optbench")
         self.instances.clear()
         fields = {field.name: request[field.name] for field in dataclasses.fields(Case)}
-        case = Case(**fields | {"tensors": [TensorCase(**entry) for entry in request["tensors"]]})
+        fields["tensors"] = [TensorCase(**entry) for entry in request["tensors"]]
+        case = Case(**fields)
         torch.set_num_threads(case.threads)
         # The formats show only once the state exists, so a trainer of its own takes a step.
         probe = Trainer(case, case.memory_format)
@@ -125,6 +126,7 @@ def serve() -> None:
     )
     # Memory that was never initialised then holds NaN, and not zeros by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_grad_enabled(False)
     os.set_inheritable(SOCKET, False)
     server = Server()
     with socket.socket(fileno=SOCKET) as channel, channel.makefile(encoding="utf-8") as requests:

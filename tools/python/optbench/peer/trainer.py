@@ -11,7 +11,7 @@ from optbench.adapters.adapter import DTYPE_NAMES, Adapter
 from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
 from optbench.peer.case import DTYPES, Case, TensorCase, UnsupportedError
 from optbench.peer.factories import USUAL_FLAGS, keeps_own_masters, make_optimizer, numbers_of
-from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out
+from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
 
 
 @dataclass
@@ -36,6 +36,8 @@ def _adapter_of(optimizer: Any) -> Adapter:
 
 
 class Trainer:
+    """It expects autograd to be off."""
+
     def __init__(self, case: Case, memory_format: str) -> None:
         self.case = case
         self.memory_format = memory_format
@@ -87,7 +89,6 @@ class Trainer:
                     f"it has {key}={own.get(key)}, and the case asks for {asked}"
                 )
 
-    @torch.no_grad()
     def set_weights(self, values: list[Tensor]) -> None:
         for weight, source in zip(self.weights, values, strict=True):
             weight.param.copy_(source)
@@ -153,7 +154,6 @@ class Trainer:
                 holders.append(holder)
         return holders
 
-    @torch.no_grad()
     def step(
         self, groups: list[dict[str, Any]], grads: list[Tensor | None], loss_scale: float
     ) -> dict[str, Any]:
@@ -188,11 +188,11 @@ class Trainer:
         scaler.update()
         answer["skipped"] = scaler.is_enabled() and scaler.get_scale() < 0.75 * loss_scale
         for weight in self.weights:
+            require_margins(weight.case.name, weight.stepped)
             if weight.stepped is not weight.param:
                 weight.param.copy_(weight.stepped)
         return answer
 
-    @torch.no_grad()
     def resumed(self, memory_format: str) -> "Trainer":
         """A fresh one that has loaded this one's checkpoint."""
         copy = Trainer(self.case, memory_format)

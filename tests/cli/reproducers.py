@@ -1,0 +1,21 @@
+"""Runs the reproducers of docs/peers.md."""
+
+import re
+import subprocess
+import sys
+
+from harness import PROGRAM, ROOT
+
+
+def run_reproducers(test, of_pytorch):
+    page = (ROOT / "docs/peers.md").read_text()
+    rows = re.findall(r"\| `(--subject .*?)` \| (.*?) \|$", page, re.MULTILINE)
+    rows = [row for row in rows if bool(re.match("--subject torch[ -]", row[0])) == of_pytorch]
+    test.assertGreater(len(rows), 4)
+    for arguments, words in rows:
+        flags = [*arguments.split(), "--subject-python", sys.executable, "--backend", "cpu"]
+        done = subprocess.run(
+            [PROGRAM, "run", *flags], cwd=test.folder, capture_output=True, text=True, check=False
+        )
+        with test.subTest(arguments):
+            test.assertIn(words, " ".join(done.stdout.split()))

@@ -1,0 +1,130 @@
+"""Finds the moments of a step: when it begins, when its gradients are final, and when it ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.adapters.adapter import Adapter, Outcome
+from optbench.patches import Patches
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Follower:
+    """For each attempt it calls `on_inputs` at least once, and then `on_end`: with None if the
+    step raised an exception."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        scaler: Any,
+        on_inputs: Callable[[], None],
+        on_end: Callable[[Outcome | None], None],
+    ) -> None:
+        self.adapter = adapter
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.ended = 0  # attempts
+        self.on_inputs = on_inputs
+        self.on_end = on_end
+        self.is_stepping = self.has_inputs = self.is_unscaled = False
+        self.hook: Any = None
+        # Under torch.compile, the optimizer's step must still be compiled, and nothing of ours.
+        self.see_inputs = torch.compiler.disable(self._see_inputs)
+        self.begin = torch.compiler.disable(self._begin)
+        self.end = torch.compiler.disable(self._end)
+        self.patches = Patches()
+        self.patches.wrap(adapter.optimizer, "step", self._step)
+        for inner in adapter.inner_optimizers():
+            self.patches.wrap(inner, "step", self._inner_step)
+        if self.scaler is not None:
+            self.patches.wrap(scaler, "step", self._scaler_step)
+            self.patches.wrap(scaler, "unscale_", self._unscale)
+
+    def loss_scale(self) -> float:
+        if self.scaler is not None:
+            return float(self.scaler.get_scale())
+        scale = getattr(self.adapter.optimizer, "grad_scale", None)
+        return float(scale) if isinstance(scale, Tensor) else 1.0
+
+    def carried_scale(self) -> float:
+        """What the gradients are multiplied by now."""
+        return 1.0 if self.is_unscaled else self.loss_scale()
+
+    def _is_ours(self, optimizer: Any) -> bool:
+        """Or a wrapper around ours."""
+        first = next((param for _, param in self.adapter.parameters()), None)
+        return any(param is first for group in optimizer.param_groups for param in group["params"])
+
+    def _unscale(self, unscale: Callable[..., Any], optimizer: Any) -> Any:
+        self.is_unscaled |= self._is_ours(optimizer)
+        return unscale(optimizer)
+
+    def _scaler_step(
+        self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        ended = self.ended
+        result = step(optimizer, *args, **kwargs)
+        # An unfused skip never reaches the optimizer.
+        if self.ended == ended and self._is_ours(optimizer):
+            self.end(None, is_whole=True)
+        return result
+
+    def _inner_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.see_inputs(again=False)
+        return step(*args, **kwargs)
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.is_stepping:
+            return step(*args, **kwargs)
+        result, is_whole = None, False
+        try:
+            args, kwargs = self.begin(args, kwargs)
+            result, is_whole = step(*args, **kwargs), True
+        finally:
+            self.end(result, is_whole)
+        return result
+
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self.is_stepping = True
+        optimizer = self.adapter.optimizer
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = self._then_see_inputs(kwargs["closure"])
+        elif args and callable(args[0]):
+            args = (self._then_see_inputs(args[0]), *args[1:])
+        elif getattr(optimizer, "_optimizer_step_pre_hooks", None):
+            # The user's hooks may still change the gradients, so this one goes last.
+            self.hook = optimizer.register_step_pre_hook(lambda *_: self.see_inputs(again=False))
+        elif not self.adapter.inner_optimizers():
+            self._see_inputs(again=False)
+        return args, kwargs
+
+    def _then_see_inputs(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def followed() -> Any:
+            loss = closure()
+            self.see_inputs(again=True)
+            return loss
+
+        return followed
+
+    def _see_inputs(self, again: bool) -> None:
+        if self.is_stepping and (again or not self.has_inputs):
+            self.has_inputs = True
+            self.on_inputs()
+
+    def _end(self, result: Any, is_whole: bool) -> None:
+        try:
+            outcome = None
+            if is_whole and self.has_inputs:
+                outcome = self.adapter.outcome(result)
+            elif is_whole:
+                self.on_inputs()
+                outcome = Outcome(skipped=True)
+            self.on_end(outcome)
+        finally:
+            self.ended += 1
+            self.is_stepping = self.has_inputs = self.is_unscaled = False
+            if self.hook is not None:
+                self.hook.remove()
+                self.hook = None

@@ -1,0 +1,24 @@
+"""The names of a model's parameters."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def named_parameters(model: Any) -> list[tuple[str, Tensor]]:
+    if isinstance(model, Mapping):
+        return list(model.items())
+    if isinstance(model, list | tuple):
+        return [
+            (f"{number}.{name}", param)
+            for number, part in enumerate(model)
+            for name, param in named_parameters(part)
+        ]
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    if not hasattr(model, "named_parameters"):
+        raise TypeError("model must be a module, a list of them, or a dict of tensors")
+    # torch.compile's wrapper is no part of a name.
+    return [(name.replace("_orig_mod.", ""), param) for name, param in model.named_parameters()]
