@@ -81,7 +81,7 @@ add_library(optbench_harness STATIC
   verify/guess.cpp verify/hazards.cpp verify/known_causes.cpp verify/rounding_check.cpp
   verify/storage_bound.cpp verify/continuity_check.cpp verify/logical_norm.cpp verify/norm_check.cpp
   verify/saved_comparison.cpp verify/trace_diff.cpp verify/trace_replicas_check.cpp
-  verify/trace_verifier.cpp
+  verify/trace_verifier.cpp verify/slice_judge.cpp
   suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/case.cpp suite/case_config.cpp
   suite/case_plan.cpp suite/case_result.cpp suite/case_workload.cpp suite/domains.cpp
   suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp suite/list_domains.cpp

@@ -8,7 +8,8 @@
 
 namespace optbench::subject {
 
-Extent::Extent(Shape shape, Shape offset, std::optional<Shape> shard, std::optional<Ranges> ranges)
+Extent::Extent(Shape shape, Shape offset, std::optional<Shape> shard,
+               const std::optional<Ranges>& ranges)
     : shape_(std::move(shape)), offset_(std::move(offset)), shard_(std::move(shard)), starts_{0} {
   int64_t room = element_count(shape_);
   if (offset_.empty()) offset_.resize(shape_.size());

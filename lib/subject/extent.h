@@ -23,7 +23,8 @@ class Extent {
 
   // `ranges` are flat [begin, end) runs of the shard; without them, all of it was saved. A sampled
   // shard of unknown shape is taken to be whole rows. Throws InputError.
-  Extent(Shape shape, Shape offset, std::optional<Shape> shard, std::optional<Ranges> ranges);
+  Extent(Shape shape, Shape offset, std::optional<Shape> shard,
+         const std::optional<Ranges>& ranges);
 
   const Shape& shape() const { return shape_; }
   const Shape& offset() const { return offset_; }

@@ -23,15 +23,7 @@ Trace::Trace(std::filesystem::path place, const Variants& variants)
         throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
                                      quote(first->path().string()), quote(file->path().string()),
                                      file->run_id != first->run_id ? "run_id" : "world_size"));
-      warnings.insert(file->warnings.begin(), file->warnings.end());
-      for (const TensorRecord& tensor : file->tensors) {
-        const Shape& offset = tensor.extent->offset();
-        const auto is_inner = [&](const int64_t& start) {
-          return &start != offset.data() && start > 0;
-        };
-        if (!tensor.extent->shard_length() && std::any_of(offset.begin(), offset.end(), is_inner))
-          unplaced.insert(tensor.name);
-      }
+      take_notes(*file);
     }
     const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
     for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
@@ -41,6 +33,18 @@ Trace::Trace(std::filesystem::path place, const Variants& variants)
     producer = first->producer;
     declared = first->header.variants;
     if (!first->header.groups.empty()) algorithm = first->header.groups.front().algorithm;
+  }
+}
+
+void Trace::take_notes(const TraceFile& file) {
+  warnings.insert(file.warnings.begin(), file.warnings.end());
+  for (const TensorRecord& tensor : file.tensors) {
+    const Shape& offset = tensor.extent->offset();
+    const auto is_inner = [&](const int64_t& start) {
+      return &start != offset.data() && start > 0;
+    };
+    if (!tensor.extent->shard_length() && std::any_of(offset.begin(), offset.end(), is_inner))
+      unplaced.insert(tensor.name);
   }
 }
 

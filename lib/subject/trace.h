@@ -35,6 +35,8 @@ class Trace {
   std::set<std::string> unplaced;
 
  private:
+  void take_notes(const TraceFile& file);
+
   std::filesystem::path place_;
   Variants variants_;
   TraceFiles files_;

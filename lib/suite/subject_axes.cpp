@@ -62,7 +62,7 @@ Domain variant_domain() {
   return domain;
 }
 
-Domain layout_domain(std::vector<std::string> words, std::string CaseConfig::*field) {
+Domain layout_domain(const std::vector<std::string>& words, std::string CaseConfig::*field) {
   return word_domain(words,
                      [words, field](CaseConfig& c, size_t index) { c.*field = words[index]; },
                      {{"channels-last", "channels_last"}});

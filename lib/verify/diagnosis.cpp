@@ -230,7 +230,7 @@ std::string wrong_formula(const Specimens& all, double limit) {
   const std::vector<Specimens> scopes = narrowing_scopes(all);
   for (const Specimens& scope : scopes) {
     for (const auto& attempt : attempts) {
-      const std::string words = attempt(scope, limit);
+      std::string words = attempt(scope, limit);
       if (words.empty()) continue;
       if (scope.size() == all.size()) return words;
       const bool one_tensor = scope.back()->tensor.name == first.tensor.name;

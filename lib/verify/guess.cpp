@@ -190,7 +190,8 @@ std::vector<double> Residuals::of(const Change& change) const {
 double Residuals::squared(const Change& change) const {
   double sum = 0;
   for (const double error : of(change)) sum += error * error;
-  return std::isnan(sum) ? kInfinity : sum;
+  if (std::isnan(sum)) return kInfinity;
+  return sum;
 }
 
 }  // namespace optbench::verify

@@ -20,10 +20,11 @@ std::string to_declare(std::string_view variant) {
 void add_adam_causes(const Hyperparameters& h, CauseList& causes) {
   causes.push_back({"decay is applied after the update, so it shrinks the update too",
                     [](Guess& g) { g.decays_after_update = true; }});
-  causes.push_back({h.decoupled_weight_decay
-                        ? "decay is added to the gradient (L2), not decoupled as declared"
-                        : "decay is decoupled (AdamW), not added to the gradient as declared",
-                    [](Guess& g) { g.values().decoupled_weight_decay ^= true; }});
+  causes.push_back(
+      {h.decoupled_weight_decay
+           ? "decay is added to the gradient (L2), not decoupled as declared"
+           : "decay is decoupled (AdamW), not added to the gradient as declared",
+       [](Guess& g) { g.values().decoupled_weight_decay = !g.values().decoupled_weight_decay; }});
   const auto add_variant = [&](const std::string& words, const std::string& name) {
     subject::Variants variants;
     variants.declare(name);
@@ -48,7 +49,7 @@ void add_adam_causes(const Hyperparameters& h, CauseList& causes) {
 
 void add_sgd_causes(const Hyperparameters& h, CauseList& causes) {
   causes.push_back({h.nesterov ? "Nesterov momentum is not applied" : "the momentum is Nesterov's",
-                    [](Guess& g) { g.values().nesterov ^= true; }});
+                    [](Guess& g) { g.values().nesterov = !g.values().nesterov; }});
   causes.push_back(
       {"the first step is dampened too: the buffer starts from zero, not from the gradient",
        [](Guess& g) { g.dampens_first_step = true; }});
@@ -78,7 +79,7 @@ void add_scaling_causes(const Specimen& specimen, CauseList& causes) {
                       [](Guess& g) { g.scale *= g.scale; }});
   }
   causes.push_back({"the gradient has the wrong sign, as if maximize were the opposite",
-                    [](Guess& g) { g.values().maximize ^= true; }});
+                    [](Guess& g) { g.values().maximize = !g.values().maximize; }});
 }
 
 double narrowed(double value, DType dtype, bool truncates) {

@@ -166,7 +166,8 @@ class TraceNormCheck final : public Check {
     const bool is_scaled =
         header.grad_scale != 1 && header.grad_scale * header.loss_scale < 1 + kRelativeTolerance;
     const double unit = is_scaled ? header.loss_scale : 1;
-    const double norm = std::sqrt(*all.before_clipping) / unit;
+    const double norm =
+        std::sqrt(*all.before_clipping) / (has_scaled_sums(header, all) ? header.loss_scale : unit);
     const double factor = header.grad_scale * unit;
     const double limit = NormVerdict::tolerance(header.max_norm, all.dtype, 2 * kNormRoundings);
     // Clipped in place, with no sum from before: only the right norm leaves exactly max_norm.
@@ -188,6 +189,15 @@ class TraceNormCheck final : public Check {
            {norm * norm, "the square root is not taken"}});
     }
     if (header.max_norm > 0) judge_clipping(header, all, norm, unit);
+  }
+
+  // A producer may take grad_sumsq before it unscales in place. Then the saved gradient is no
+  // larger than the unscaled norm, which one that still carried the scale would be.
+  static bool has_scaled_sums(const StepHeader& header, const LogicalNorm::Sums& all) {
+    const double norm = std::sqrt(all.before_clipping.value()) / header.loss_scale;
+    const double limit = NormVerdict::tolerance(norm, all.dtype, kNormRoundings);
+    return all.is_declared && std::sqrt(all.clipped.value_or(all.saved)) <= norm + limit &&
+           std::fabs(header.report.grad_norm.value_or(0) - norm) <= limit;
   }
 
   // With no max_norm, any factor beyond the loss scale's could be a clip's; but not just that

@@ -192,6 +192,17 @@ void StepBound::estimate(const TileInputs& inputs, TileEstimates& out) const {
   estimate_all(sgd_, terms_, inputs, &out);
 }
 
+StepBound::Shift StepBound::shift_from_stored(const TileEstimates& exact, size_t i, double first,
+                                              double second) const {
+  const auto update = [&](double m, double v) {
+    if (!is_adam_) return sgd_.lr * (sgd_.nesterov > 0 ? sgd_.mu : 1) * m;
+    return adam_.a * m / (std::sqrt(v) * adam_.c + adam_.eps);
+  };
+  const double shift = update(exact.first.value[i], is_adam_ ? exact.second_max.value[i] : 0) -
+                       update(first, second);
+  return {shift, std::fabs(shift) * (terms_.update + terms_.denominator)};
+}
+
 double StepBound::decay_in_weight() const {
   return is_adam_ ? adam_.k : sgd_.lr * decay_in_first();
 }

@@ -52,6 +52,14 @@ class StepBound {
   // The bounds leave out the rounding to a storage format.
   void estimate(const TileInputs& inputs, TileEstimates& out) const;
 
+  // How much further the weight moves if the update takes the moments as they were stored, and what
+  // that adds to its bound. `second` is the one that it divides by.
+  struct Shift {
+    double value;
+    double bound;
+  };
+  Shift shift_from_stored(const TileEstimates& exact, size_t i, double first, double second) const;
+
   // What the decay adds to the weight and to the first moment, as a share of the weight.
   double decay_in_weight() const;
   double decay_in_first() const;

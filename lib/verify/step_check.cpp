@@ -2,225 +2,13 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
-#include <limits>
-
 #include "lib/core/text.h"
-#include "lib/core/vectorised.h"
 #include "lib/verify/diagnosis.h"
-#include "lib/verify/mismatches.h"
-#include "lib/verify/step_bound.h"
-#include "lib/verify/storage_bound.h"
+#include "lib/verify/slice_judge.h"
 #include "lib/verify/tensor_maxima.h"
 
 namespace optbench::verify {
 namespace {
-
-// How many elements need a closer look: those with no finite bound, or further off than `ratio`
-// times theirs.
-OPTBENCH_VECTORISED int64_t count_beyond(const Estimates& estimates, std::span<const float> actual,
-                                         double ratio) {
-  int64_t count = 0;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    const double bound = estimates.bound[i] < kInfinity ? estimates.bound[i] : -kInfinity;
-    count += std::fabs(actual[i] - estimates.value[i]) <= ratio * bound ? 0 : 1;
-  }
-  return count;
-}
-
-// How many of the terms factor * values[i] exceed their bound.
-OPTBENCH_VECTORISED int64_t count_visible(double factor, std::span<const float> values,
-                                          const Estimates& estimates) {
-  int64_t count = 0;
-  for (size_t i = 0; i < values.size(); ++i)
-    count += factor * std::fabs(values[i]) > estimates.bound[i] ? 1 : 0;
-  return count;
-}
-
-struct UpdateCounts {
-  int64_t asked = 0;
-  int64_t visible = 0;
-};
-
-OPTBENCH_VECTORISED UpdateCounts count_updates(std::span<const float> before,
-                                               const Estimates& after) {
-  int64_t asked = 0;
-  int64_t visible = 0;
-  for (size_t i = 0; i < before.size(); ++i) {
-    const double update = std::fabs(after.value[i] - before[i]);
-    asked += update > 0 ? 1 : 0;
-    visible += update > after.bound[i] ? 1 : 0;
-  }
-  return {asked, visible};
-}
-
-struct Tally {
-  double worst = 0;
-  int64_t unbounded = 0;
-  bool decay_seen = false;
-  UpdateCounts updates;
-
-  void add(const Tally& other) {
-    worst = std::max(worst, other.worst);
-    unbounded += other.unbounded;
-    decay_seen = decay_seen || other.decay_seen;
-    updates = {updates.asked + other.updates.asked, updates.visible + other.updates.visible};
-  }
-};
-
-// One thread's share of the results, and its scratch space.
-struct ThreadTally : Tally {
-  TileEstimates tile{};
-  Estimates param{};
-  std::vector<uint8_t> wrong;  // of the current slice; empty while none is
-};
-
-// Judges the elements of one tile of a slice.
-class TileJudge {
- public:
-  TileJudge(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& tensor_amax,
-            const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
-      : header_(header),
-        slice_(slice),
-        storage_(slice.tensor->storage),
-        tensor_amax_(tensor_amax),
-
-        bound_(bound),
-        tally_(tally),
-        mismatches_(mismatches) {}
-
-  // Gives the number of values that it compared.
-  int64_t judge(size_t begin) {
-    begin_ = begin;
-    count_ = std::min(kTileLength, slice_.range.length - begin);
-    const Slot weight = storage_.weight();
-    TileEstimates& tile = tally_.tile;
-    const Slot first = storage_.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
-    bound_.estimate(tile_inputs(storage_, slice_.grad, slice_.before, begin), tile);
-
-    const bool judges_param = weight == Slot::master && !param_is_cast_of_stored(storage_);
-    if (judges_param) tally_.param = tile.weight;
-    int64_t compared = judge_slot(first, tile.first);
-    compared += judge_slot(Slot::exp_avg_sq, tile.second);
-    compared += judge_slot(Slot::max_exp_avg_sq, tile.second_max);
-    compared += judge_slot(weight, tile.weight);
-    if (judges_param) compared += judge_slot(Slot::param, tally_.param);
-    note_what_is_visible(storage_.has(first));
-    return compared;
-  }
-
- private:
-  std::span<const float> part(std::span<const float> values) const {
-    return values.subspan(begin_, count_);
-  }
-
-  void widen(Slot slot, Estimates& estimates) const {
-    widen_for_storage(storage_.format(slot), slice_.tensor->arithmetic, slot,
-                      part(slice_.after[slot]), tensor_amax_[slot], estimates);
-  }
-
-  int64_t judge_slot(Slot slot, Estimates& estimates) {
-    if (!storage_.has(slot)) return 0;
-    widen(slot, estimates);
-    const std::span<const float> actual = part(slice_.after[slot]);
-    auto compared = static_cast<int64_t>(count_);
-    if (count_beyond(estimates, actual, std::min(tally_.worst, 1.0)) == 0) return compared;
-    Estimates decayed = tally_.tile.decayed_weight;
-    if (slot == Slot::param || slot == Slot::master) widen(slot, decayed);
-    int64_t wrong = 0;
-    Failure first;
-    for (size_t i = 0; i < count_; ++i) {
-      const std::optional<double> ratio = error_ratio(slot, estimates, decayed, i, actual[i]);
-      if (!ratio) {
-        ++tally_.unbounded;
-        --compared;
-        continue;
-      }
-      tally_.worst = std::max(tally_.worst, *ratio);
-      if (*ratio <= 1) continue;
-      tally_.wrong.resize(slice_.range.length);
-      tally_.wrong[begin_ + i] = 1;
-      if (wrong++ == 0) {
-        first =
-            failure_at(header_, slice_, name_of(slot), begin_ + i, estimates.value[i], actual[i]);
-        first.bound = estimates.bound[i];
-      }
-    }
-    if (wrong > 0) mismatches_.add_wrong(slice_.index, wrong, first);
-    return compared;
-  }
-
-  static double ratio_to(const Estimates& estimates, size_t i, double actual) {
-    const double ratio = std::fabs(actual - estimates.value[i]) / estimates.bound[i];
-    if (std::isnan(ratio)) return kInfinity;
-    return ratio;
-  }
-
-  // The arithmetic may make eps zero, and leave no bound. But eps is there to keep a weight finite.
-  bool loses_eps(size_t i, float weight) const {
-    const double most = traits(slice_.tensor->arithmetic.math).max;
-    return !std::isfinite(weight) && bound_.eps() > 0 && tally_.tile.first_peak[i] <= most &&
-           tally_.tile.second_peak[i] <= most && slice_.tensor->arithmetic.math == DType::fp16;
-  }
-
-  // The error over its bound, never NaN; empty where no bound exists.
-  std::optional<double> error_ratio(Slot slot, const Estimates& estimates, const Estimates& decayed,
-                                    size_t i, float actual) const {
-    const double expected = estimates.value[i];
-    const SlotFormat& format = storage_.format(slot);
-    const bool saturates = format.dtype == DType::fp8;
-    if (!std::isfinite(expected)) {
-      // Honest orders of operations disagree on infinity against NaN, but never give a number.
-      if (saturates && std::isinf(expected)) return std::nullopt;
-      return std::isfinite(actual) ? kInfinity : 0;
-    }
-    double ratio = ratio_to(estimates, i, actual);
-    const TileEstimates& tile = tally_.tile;
-    const double math_max = traits(slice_.tensor->arithmetic.math).max;
-    const double correction = bound_.second_correction();
-    const bool is_weight = slot == Slot::param || slot == Slot::master;
-    if (is_weight && tile.second_peak[i] * correction > math_max)
-      ratio = std::min(ratio, ratio_to(decayed, i, actual));
-    if (is_weight && std::isinf(tile.second_peak[i]))
-      ratio = ratio_to(decayed, i, actual);
-    else if (!std::isfinite(estimates.bound[i]))
-      return is_weight && loses_eps(i, actual) ? std::optional(kInfinity) : std::nullopt;
-    if (ratio <= 1) return ratio;
-
-    const double peak = slot == Slot::exp_avg_sq || slot == Slot::max_exp_avg_sq
-                            ? tile.second_peak[i]
-                            : tile.first_peak[i];
-    const double stored_max =
-        format.scaled ? math_max : std::min(math_max, traits(format.dtype).max);
-    const bool may_overflow =
-        peak > math_max || std::fabs(expected) + estimates.bound[i] > stored_max;
-    if (may_overflow && std::isinf(actual) && (actual > 0) == (expected > 0)) return 0;
-    if (may_overflow && saturates) return std::nullopt;
-    return ratio;
-  }
-
-  void note_what_is_visible(bool has_first) {
-    const std::span<const float> weights = part(slice_.before[storage_.weight()]);
-    const UpdateCounts updates = count_updates(weights, tally_.tile.weight);
-    tally_.updates.asked += updates.asked;
-    tally_.updates.visible += updates.visible;
-    tally_.decay_seen =
-        tally_.decay_seen ||
-        count_visible(bound_.decay_in_weight(), weights, tally_.tile.weight) > 0 ||
-        (has_first && count_visible(bound_.decay_in_first(), weights, tally_.tile.first) > 0);
-  }
-
-  const StepHeader& header_;
-  const StepSlice& slice_;
-  const Storage& storage_;
-  const PerSlot<float>& tensor_amax_;
-
-  const StepBound& bound_;
-  ThreadTally& tally_;
-  Mismatches& mismatches_;
-  size_t begin_ = 0;
-  size_t count_ = 0;
-};
 
 class StepCheck final : public Check {
  public:
@@ -265,15 +53,8 @@ class StepCheck final : public Check {
       return;
     }
     ThreadTally& tally = tallies_[slice.thread];
-    tally.wrong.clear();
-    const subject::Arithmetic& arithmetic = slice.tensor->arithmetic;
-    const StepBound bound(update_of(header, slice), arithmetic.math, arithmetic.scaling);
-    TileJudge tile(header, slice, maxima_.of(slice), bound, tally, bounded_);
-    int64_t compared = 0;
-    for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)
-      compared += tile.judge(begin);
-    bounded_.add_compared(compared);
-
+    judge_slice(header, slice, maxima_.of(slice), layout_.is_foreign || layout_.is_recorded, tally,
+                bounded_);
     const bool is_miscast =
         param_is_cast_of_stored(storage) &&
         exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
@@ -327,7 +108,11 @@ class StepCheck final : public Check {
   }
 
   void warn(const Tally& all, std::vector<std::string>& warnings) const {
-    const auto& [worst, unbounded, decay_seen, updates] = all;
+    const auto& [worst, unbounded, decay_seen, from_stored, updates] = all;
+    if (from_stored > 0)
+      warnings.emplace_back(
+          "the update takes the moments after they are rounded for storage, which adds their error "
+          "to it");
     if (decay_asked_ && !decay_seen) {
       warnings.emplace_back(
           "weight decay not verified: it is smaller than the step bound everywhere");

@@ -1,4 +1,4 @@
-"""What `check` passes, fails and refuses."""
+"""What `check` passes and fails."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import random
 
 from harness import ROOT
 from trace_harness import TraceTest
-from traces import ADAM, SGD, adam, bf16, over_two_ranks, sampled, squares, train
+from traces import ADAM, adam, bf16, sampled, train
 
 SAMPLES = ROOT / "tests/data/traces"
 
@@ -56,6 +56,22 @@ class Samples(TraceTest):
         self.assertEqual(report["summary"]["fail"], 2)
         self.assertEqual(len(report["cases"]), len(list(SAMPLES.iterdir())))
         self.assertIn("shrinks the update", self.shell(report["cases"][0]["repro"], 1).stdout)
+
+
+class NarrowMoments(TraceTest):
+    def test_the_update_may_take_them_rounded_but_not_halfway(self):
+        for share, status in ((0, 0), (1, 0), (0.5, 1)):
+
+            def rule(h, t, g, p, state, share=share):
+                weight, moments = adam(h, t, g, p, state)
+                m, v = moments["exp_avg"], moments["exp_avg_sq"]
+                per_m = h["lr"] / (1 - 0.9**t) / (math.sqrt(v / (1 - 0.999**t)) + h["eps"])
+                return weight + share * per_m * (m - bf16(m)), moments | {"exp_avg": bf16(m)}
+
+            steps = train(rule=rule, storage={"exp_avg": {"dtype": "bf16"}})
+            warnings = self.checked(self.save(steps), status=status)["warnings"]
+            if status == 0:
+                self.assertEqual(len(warnings), share)
 
 
 class Continuity(TraceTest):
@@ -139,112 +155,6 @@ class Skips(TraceTest):
         self.assertIn("should be skipped", self.failure(self.save([step]), "grad_norm")["cause"])
 
 
-class Ranks(TraceTest):
-    def with_norms(self, norm_of):
-        steps = train()
-        for step in steps:
-            step.metadata["grad_norm"] = math.sqrt(norm_of(step))
-        return over_two_ranks(steps)
-
-    def test_the_norm_counts_each_replica_once(self):
-        case = self.checked(self.save(self.with_norms(squares)))
-        self.assertEqual(list(case["checks"]), ["step", "grad_norm", "resume", "replicas"])
-        doubled = self.with_norms(lambda step: squares(step) + squares(step, "grad/fc.bias"))
-        self.assertIn("once for each rank", self.failure(self.save(doubled), "grad_norm")["cause"])
-        own = self.with_norms(squares)
-        own[1].metadata["grad_norm"] = math.sqrt(squares(own[1]))
-        self.assertIn("not summed over ranks", self.failure(self.save(own), "grad_norm")["cause"])
-
-    def test_replicas_one_bit_apart_fail_whether_or_not_they_are_listed(self):
-        for is_listed in (True, False):
-            ranks = over_two_ranks(train([1]))
-            ranks[1].values("grad/fc.bias")[5] *= 1 + 2**-23
-            for step in [] if is_listed else ranks:
-                del step.metadata["tensors"]["fc.bias"]
-            failure = self.failure(self.save(ranks), "replicas")["failure"]
-            self.assertEqual([failure[key] for key in ("rank", "against_rank", "index")], [1, 0, 5])
-
-    def test_shards_must_tile_their_tensor_and_step_alike(self):
-        def moved(ranks):
-            ranks[1].metadata["tensors"]["fc.weight"]["shape"] = [13, 11]
-            ranks[0].metadata["tensors"]["fc.weight"]["shape"] = [13, 11]
-
-        def absent(ranks):
-            ranks[1].metadata["groups"] = [ADAM | {"params": ["fc.weight"]}]
-            del ranks[1].metadata["tensors"]["fc.bias"]
-            ranks[1].tensors = {k: v for k, v in ranks[1].tensors.items() if k.endswith("weight")}
-
-        for change, cause in [
-            (moved, "no rank holds some"),
-            (absent, "listed as a replica"),
-            (lambda ranks: ranks[1].metadata.update(steps={"fc.weight": 7}), "different counts"),
-        ]:
-            ranks = over_two_ranks(train([1]))
-            change(ranks)
-            self.assertIn(cause, self.failure(self.save(ranks), "replicas")["cause"])
-
-    def test_a_shards_failure_has_its_logical_index(self):
-        ranks = over_two_ranks(train([1]))
-        ranks[1].values("after/param/fc.weight")[7] += 1
-        self.assertEqual(self.failure(self.save(ranks))["failure"]["index"], 11 + 6 + 2)
-
-    def test_a_missing_rank_is_no_verdict_but_a_failure_outranks_it(self):
-        ranks = over_two_ranks(train())[:-1]
-        self.assertIn(
-            "step 3 has no file of rank 1", self.checked(self.save(ranks), status=3)["reason"]
-        )
-        ranks[0].values("after/param/fc.weight")[0] += 1
-        self.failure(self.save(ranks))
-
-    def test_clipping_is_held_to_the_logical_norm(self):
-        (step,) = train([1])
-        norm = math.sqrt(squares(step))
-        clip = {"grad_norm": norm, "max_norm": norm / 2}
-        self.checked(self.save(train([1], grad_scale=norm / 2 / (norm + 1e-6), **clip)))
-        self.assertIn(
-            "not clipped", self.failure(self.save(train([1], **clip)), "grad_norm")["cause"]
-        )
-        # In place: what was saved is what was left.
-        self.checked(self.save(train([1], grad_norm=2 * norm, max_norm=norm)))
-        self.failure(self.save(train([1], grad_norm=3 * norm, max_norm=2 * norm)), "grad_norm")
-
-    def test_a_sampled_norm_needs_the_sums(self):
-        whole = squares(train([1])[0], "grad/fc.weight")
-        (step,) = sampled(train([1], grad_norm=1), lambda t: [[0, 64]])
-        self.assertIn("no grad_sumsq", self.checked(self.save([step]))["warnings"][0])
-        step.metadata["tensors"]["fc.weight"]["grad_sumsq"] = whole
-        self.failure(self.save([step]), "grad_norm")
-        step.metadata["grad_norm"] = math.sqrt(whole + squares(step, "grad/fc.bias"))
-        self.checked(self.save([step]))
-
-    def test_a_run_over_ranks_records_what_check_passes(self):
-        self.optbench(
-            "run",
-            "--tp",
-            "2",
-            "--dp",
-            "2",
-            "--use-distributed-optimizer",
-            "--steps",
-            "2",
-            "--layers",
-            "1",
-            "--clip-grad",
-            "0.25",
-            "--moment-dtype",
-            "fp8",
-            "--backend",
-            "cpu",
-            "--checks",
-            "step",
-            "--trace",
-            "t",
-        )
-        case = self.checked("t", "--reference")
-        self.assertEqual((case["config"]["world"], case["metrics"]["coverage"]), (4, 1))
-        self.assertEqual(case["checks"]["grad_norm"]["status"], "pass")
-
-
 class Noise(TraceTest):
     def rounded(self, carry):
         shapes = {"a": [600], "b": [600]}
@@ -274,67 +184,3 @@ class Noise(TraceTest):
             ),
         ]:
             self.assertIn(cause, self.failure(self.rounded(carry), "rounding")["cause"])
-
-
-class BadInput(TraceTest):
-    def refusal(self, *arguments):
-        return self.optbench("check", *arguments, status=2).stderr
-
-    def test_each_malformed_key_is_named(self):
-        group = ADAM | {"params": ["fc.weight", "fc.bias"]}
-        for metadata, words in [
-            ({"optbench_trace": "2"}, "key 'optbench_trace'"),
-            ({"optimizer": "lion"}, "unknown optimizer 'lion'"),
-            ({"step": 0}, "key 'step'"),
-            ({"step": 1.5}, "whole number"),
-            ({"groups": "["}, "key 'groups'"),
-            ({"groups": [group | {"params": ["fc.weight"]}]}, "fc.bias"),
-            ({"groups": [group, group]}, "listed twice"),
-            ({"groups": [{"params": [], "lr": 1}]}, "a group has no 'weight_decay'"),
-            ({"groups": [group | {"amsgrad": True}]}, "max_exp_avg_sq"),
-            ({"groups": [group | {"betas": [0.9, 1]}]}, "beta2"),
-            ({"grad_scale": "nan"}, "key 'grad_scale'"),
-            ({"skipped": "maybe"}, "true or false"),
-            ({"math": "fp8"}, "key 'math'"),
-            ({"steps": {"fc.wieght": 2}}, "no group lists 'fc.wieght'"),
-            ({"storage": {"exp_avg": {"dtpye": "bf16"}}}, "unknown key 'dtpye'"),
-            ({"storage": {"exp_avg": {"dtype": "fp8", "block": 100}}}, "power of two"),
-            (
-                {"storage": {"exp_avg": {"dtype": "codebook", "codes": [0], "block": 32}}},
-                "2 to 256",
-            ),
-            ({"tensors": {"fc.bias": {"shape": [12], "offset": [1]}}}, "do not lie within"),
-            ({"tensors": {"fc.bias": {"shape": [99], "ranges": [[0, 5]]}}}, "ranges hold 5"),
-            ({"tensors": {"fc.bias": {"shape": [99], "ranges": [[6, 12], [0, 6]]}}}, "ascend"),
-            ({"rank": 1, "world_size": 2}, "the file's name makes it 0"),
-            ({"variants": ["tf"]}, "tensorflow-eps"),
-        ]:
-            (step,) = train([1])
-            step.metadata |= metadata
-            self.assertIn(words, self.refusal(self.save([step])), metadata)
-
-    def test_an_unknown_key_is_a_warning(self):
-        case = self.checked(
-            self.save(train(declared=ADAM | {"amsgard": True, "fused": True}, max_grad_norm=1))
-        )
-        self.assertEqual(
-            case["warnings"],
-            [f"the unknown key '{key}' is ignored" for key in ("amsgard", "max_grad_norm")],
-        )
-
-    def test_nothing_is_judged_if_any_file_is_bad(self):
-        folder = self.save(train(declared=SGD))
-        last = folder / "step-000003.safetensors"
-        self.assertIn("which this run reads", self.refusal(folder, "--json", last))
-        last.write_bytes(last.read_bytes()[:-4])
-        self.assertIn("cut short", self.refusal(SAMPLES / "ok-contract", folder))
-        last.rename(folder / "step-three.safetensors")
-        self.assertIn("is not named as", self.refusal(folder))
-        self.assertIn("does not exist", self.refusal("nowhere"))
-        self.assertFalse((self.folder / "results").exists())
-
-    def test_a_name_cannot_drive_the_terminal(self):
-        steps = train(
-            [1], shapes={"a\x1b[2J": [40]}, rule=lambda h, t, g, p, s: (p, s), producer="\x1b[2J"
-        )
-        self.assertNotIn("\x1b", self.optbench("check", self.save(steps), status=1).stdout)

@@ -1,5 +1,7 @@
 """A small PyTorch job, for the tests of the recorder."""
 
+import math
+
 import optbench
 import torch
 from trace_harness import TraceTest
@@ -20,6 +22,18 @@ def train(model, optimizer, steps=4):
         optimizer.zero_grad()
         loss_of(model).backward()
         optimizer.step()
+
+
+def scaled_run(model, optimizer, scaler, clip=None, overflows=(2,), unscales=True):
+    for step in range(1, 6):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * (math.inf if step in overflows else 1)).backward()
+        if clip:
+            if unscales:
+                scaler.unscale_(optimizer)
+            clip(model.parameters(), 0.05)
+        scaler.step(optimizer)
+        scaler.update()
 
 
 class RecorderTest(TraceTest):
