@@ -163,7 +163,8 @@ TEST_F(SuiteFile, AMistakeNamesTheFileTheKeyAndTheChoices) {
       {R"({"format": "optbench-report"})", "the only choice is optbench-suite"},
       {R"({"model": "nowhere"})", "key 'model': "},
       {R"({"xfail": [{"check": "drift"}]})", "key 'xfail[0].reason'"},
-      {R"({"xfail": [{"check": "drfit", "reason": "r"}]})", "reference, fp32, step, rounding, drift"},
+      {R"({"xfail": [{"check": "drfit", "reason": "r"}]})",
+       "reference, fp32, step, rounding, drift"},
       {R"({"xfail": [{"check": "drift", "reason": "r", "lr": 1}]})",
        "key 'xfail[0].lr': unknown key"}};
   for (const auto& mistake : mistakes) {
