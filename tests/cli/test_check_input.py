@@ -1,6 +1,5 @@
 """What `check` refuses."""
 
-
 from harness import ROOT
 from trace_harness import TraceTest
 from traces import ADAM, SGD, train
