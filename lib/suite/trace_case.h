@@ -1,6 +1,7 @@
 // A recorded run as a case, so that it is reported like any other.
 #pragma once
 
+#include "lib/core/thread_pool.h"
 #include "lib/subject/trace.h"
 #include "lib/suite/case_result.h"
 
