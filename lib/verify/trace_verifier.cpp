@@ -13,7 +13,7 @@ class CoverageCount final : public Check {
   explicit CoverageCount(const RunLayout& layout) : layout_(layout) {}
 
   void begin_step(const StepHeader& header) override {
-    if (std::exchange(iteration_, header.iteration) != header.iteration) tensors_.clear();
+    if (header.iteration != layout_.iterations) return;
     for (const subject::TensorRecord& tensor : layout_.tensors) {
       Held& held = tensors_[tensor.name];
       held.length = element_count(tensor.extent->shape());
@@ -22,12 +22,15 @@ class CoverageCount final : public Check {
     }
   }
 
-  void end_step(const StepHeader& /*header*/) override {
-    current_ = {std::ssize(tensors_), 0, 0};
-    if (iteration_ == layout_.iterations) measure();
+  void conclude(Findings& findings) const override {
+    Coverage& coverage = findings.coverage.emplace(Coverage{std::ssize(tensors_)});
+    for (const auto& entry : tensors_) {
+      int64_t saved = 0;
+      for (const auto& shard : entry.second.shards) saved += std::get<2>(shard);
+      coverage.elements += entry.second.length;
+      coverage.saved += std::min(saved, entry.second.length);
+    }
   }
-
-  void conclude(Findings& findings) const override { findings.coverage = current_; }
 
  private:
   struct Held {
@@ -35,19 +38,9 @@ class CoverageCount final : public Check {
     std::set<std::tuple<Shape, int64_t, int64_t>> shards;  // each distinct offset, start and length
   };
 
-  void measure() {
-    for (const auto& entry : tensors_) {
-      int64_t saved = 0;
-      for (const auto& shard : entry.second.shards) saved += std::get<2>(shard);
-      current_.elements += entry.second.length;
-      current_.saved += std::min(saved, entry.second.length);
-    }
-  }
-
   const RunLayout& layout_;
-  int64_t iteration_ = -1;
+
   std::map<std::string, Held> tensors_;
-  Coverage current_;
 };
 
 }  // namespace
