@@ -15,6 +15,8 @@ namespace {
 using subject::SavedArray;
 using subject::TraceFile;
 
+constexpr const char* kEditedWarning = "resume not checked at the steps that are marked as edited";
+
 class ContinuityCheck final : public Check {
  public:
   explicit ContinuityCheck(const subject::TraceSource& source) : source_(source) {}
@@ -25,8 +27,7 @@ class ContinuityCheck final : public Check {
     if (!last || last->header.iteration != header.iteration - 1 || last->header.rank != header.rank)
       last = source_.trace().open(header.iteration - 1, header.rank);
     std::map<std::string, int64_t>& counts = next_counts_[header.rank];
-    if (last && header.edited)
-      warnings_.emplace("resume not checked at the steps that are marked as edited");
+    if (last && header.edited) warnings_.emplace(kEditedWarning);
     if (last && !header.edited) {
       compare_with(*last, file);
     } else {
@@ -65,7 +66,7 @@ class ContinuityCheck final : public Check {
     }
     if (verdict_.has_result() || result.failure) {
       findings.checks.push_back(result);
-    } else if (warnings_.empty()) {
+    } else if (!warnings_.contains(kEditedWarning)) {
       findings.warnings.emplace_back("resume not checked: no element is in two adjacent steps");
     }
     findings.warnings.insert(findings.warnings.end(), warnings_.begin(), warnings_.end());

@@ -74,6 +74,19 @@ class NarrowMoments(TraceTest):
                 self.assertEqual(len(warnings), share)
 
 
+class Codebooks(TraceTest):
+    def test_the_nearest_code_passes_and_the_next_one_fails(self):
+        storage = {"exp_avg": {"dtype": "codebook", "block": 256}}
+        storage["exp_avg"]["codes"] = [code / 8 for code in range(-8, 9)]
+        for choose, status in ((round, 0), (math.floor, 1)):
+            (step,) = train([1], storage=storage)
+            for name in ("fc.weight", "fc.bias"):
+                values = step.values(f"after/exp_avg/{name}")
+                scale = max(map(abs, values))
+                values[:] = [choose(8 * value / scale) / 8 * scale for value in values]
+            self.checked(self.save([step]), status=status)
+
+
 class Continuity(TraceTest):
     def test_state_that_changes_between_steps_fails_unless_it_is_edited(self):
         for change, cause in [
@@ -109,6 +122,16 @@ class Continuity(TraceTest):
 
     def test_steps_apart_are_not_joined(self):
         self.assertIn("resume not checked", self.checked(self.save(train([1, 3])))["warnings"][0])
+
+    def test_another_warning_does_not_hide_that(self):
+        (step,) = train([1])
+        step.metadata["step"] = 10**6
+        for key in list(step.tensors):
+            if key.startswith("before/exp_avg"):
+                del step.tensors[key]
+        warnings = " ".join(self.checked(self.save([step]), status=1)["warnings"])
+        self.assertIn("may have been lost", warnings)
+        self.assertIn("resume not checked", warnings)
 
     def test_samples_may_move_and_a_failure_has_its_logical_index(self):
         steps = sampled(train(), lambda t: [[0, 10], [20 + t, 40 + t], [130, 132]])

@@ -40,6 +40,11 @@ def overruns(params):
     weight = params[0]["params"][0]
     return _at_second_step(params, lambda: weight.data.as_strided([1], [1], 0).fill_(1))
 
+def misreports(params):
+    clip = torch.nn.utils.clip_grad_norm_
+    torch.nn.utils.clip_grad_norm_ = lambda *arguments: 1.01 * clip(*arguments)
+    return torch.optim.AdamW(params)
+
 def raises(params):
     print("noise on standard output")
     return _at_second_step(params, lambda: 1 / 0)
@@ -112,6 +117,13 @@ class Subjects(CommandTest):
             self.assertIn(words, case["reason"])
         self.assertIn("PyTorch's formula", cases[-1]["formula"])
         self.assertIsNone(cases[-1]["digest"])
+
+    def test_a_wrong_norm_fails_although_the_step_is_right(self):
+        (self.folder / "mine.py").write_text(FACTORIES)
+        flags = ("--subject", "mine.py:misreports", "--model", "300", "--steps", "1")
+        (case,) = self.report(*flags, *PYTHON, status=1)["cases"]
+        failed = [check["name"] for check in case["checks"] if check["status"] == "fail"]
+        self.assertEqual(failed, ["grad_norm"])
 
     def test_a_hang_ends_its_case(self):
         silent = self.folder / "silent"
