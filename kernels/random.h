@@ -26,10 +26,13 @@ OPTBENCH_INLINE uint64_t rounding_key(uint64_t seed, int state, uint64_t tensor,
   return absorb(absorb(absorb(purpose, tensor), step), microbatch);
 }
 
-OPTBENCH_INLINE uint32_t mix(uint32_t x) {
-  x = (x ^ (x >> 16)) * kMixFirst;
-  x = (x ^ (x >> 15)) * kMixSecond;
-  return x ^ (x >> 16);
+// A draw is the top of mix(mix(low) ^ high), with mix(x) = fold(scramble(fold(x))). A fold is
+// linear and undoes itself, so the two in the middle leave only a fold of `high`.
+OPTBENCH_INLINE uint32_t fold(uint32_t x) { return x ^ (x >> 16); }
+
+OPTBENCH_INLINE uint32_t scramble(uint32_t x) {
+  x *= kMixFirst;
+  return (x ^ (x >> 15)) * kMixSecond;
 }
 
 // The two words that, with a lane's offset added to `low`, give the draws from `index` on. A run
@@ -45,7 +48,8 @@ OPTBENCH_INLINE Counter counter_at(uint64_t key, int64_t index) {
 }
 
 OPTBENCH_INLINE uint32_t draw(Counter counter, uint32_t lane) {
-  return mix(mix(counter.low + lane) ^ counter.high) >> (32 - kDrawBits);
+  return fold(scramble(scramble(fold(counter.low + lane)) ^ fold(counter.high))) >>
+         (32 - kDrawBits);
 }
 
 }  // namespace optbench::kernels

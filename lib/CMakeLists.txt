@@ -52,7 +52,8 @@ endif()
 include(${PROJECT_SOURCE_DIR}/cmake/embed_suites.cmake)
 embed_suites(${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
              quick bitwise precision drift shapes edge-values groups schedules scaling chained
-             checkpoint fp8 convergence topology reshard formats faults faults-large large)
+             checkpoint fp8 convergence topology reshard formats faults faults-large large
+             speed speed-peers speed-sizes speed-many-tensors speed-topology)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
 add_library(optbench_harness STATIC
@@ -65,7 +66,7 @@ add_library(optbench_harness STATIC
   subject/digest.cpp subject/holdings.cpp subject/library_subject.cpp subject/live_run.cpp
   subject/mirrored_backend.cpp subject/one_rank_run.cpp subject/rank_run.cpp
   subject/rank_subject.cpp subject/step.cpp subject/step_gradients.cpp subject/topology.cpp
-  subject/training_baselines.cpp subject/variants.cpp
+  subject/training_baselines.cpp subject/variants.cpp subject/step_times.cpp
   subject/declared_formats.cpp subject/extent.cpp subject/replay.cpp subject/trace.cpp
   subject/trace_file.cpp subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
   subject/child_process.cpp subject/foreign_subject.cpp subject/host_subject.cpp
@@ -93,9 +94,16 @@ add_library(optbench_harness STATIC
   report/failure_text.cpp report/group_listing.cpp report/json_report.cpp report/plan_report.cpp
   report/running_report.cpp report/terminal.cpp report/text_layout.cpp
   report/fault_table.cpp report/format_ranking.cpp report/trace_text.cpp
+  report/timing_json.cpp report/timing_text.cpp
+  bench/memory_gauge.cpp bench/roofline.cpp bench/rounds.cpp bench/statistics.cpp
+  bench/stream_walk.cpp bench/throttling.cpp bench/timing.cpp bench/traffic.cpp
+  suite/bench_runner.cpp suite/timed_case.cpp suite/timed_checks.cpp suite/timed_field.cpp
+  suite/timed_rank.cpp suite/timed_threads.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen PkgConfig::re2)
+target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen PkgConfig::re2 hwy::hwy benchmark::benchmark)
+# Highway includes it once for each target.
+set_property(SOURCE bench/stream_walk.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 compile_in_batches(optbench_harness 20)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -8,11 +8,17 @@
 
 #include <hwy/highway.h>
 
-#include "kernels/cpu/codecs-inl.h"
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
+
+#ifndef TILE
+#define TILE 2
+#endif
+// What waits in L1 between two loops.
+inline constexpr int64_t kTileLength = int64_t{TILE} * kLargestBlock;
 
 HWY_INLINE uint32_t code_at(Codec codec, const void* codes, int64_t at) {
   if (codec == Codec::fp32) return bits_of(static_cast<const float*>(codes)[at]);
@@ -20,22 +26,76 @@ HWY_INLINE uint32_t code_at(Codec codec, const void* codes, int64_t at) {
   return static_cast<const uint16_t*>(codes)[at];
 }
 
-inline void widen(Codec codec, const void* codes, int64_t count, float scale, float* values) {
-  const bool scaled = is_scaled(codec);
-  int64_t at = 0;
-  for (; at + lanes() <= count; at += lanes()) {
-    const Floats value = load(codec, codes, at);
-    hn::StoreU(scaled ? hn::Mul(value, floats(scale)) : value, FloatTag(), values + at);
+// These two take whole pairs. Each `span` elements have the next of `scales`, if there are any.
+inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t count,
+                                     const float* scales, int64_t span, float* values) {
+  with_codec(codec, [=](auto known) OPTBENCH_LAMBDA {
+    if (scales == nullptr || known == Codec::fp32 || known == Codec::bf16) {
+      for (int64_t at = 0; at < count; at += pair_lanes())
+        store_tame(Codec::fp32, load(known, codes, at), values, at);
+      return;
+    }
+    const float* next = scales;
+    for (int64_t at = 0; at < count;) {
+      const Floats scale = floats(*next++);
+      for (const int64_t end = at + span; at < end; at += pair_lanes())
+        store_tame(Codec::fp32, times(load(known, codes, at), scale), values, at);
+    }
+  });
+}
+
+#ifdef OPTBENCH_HARDWARE_FP16
+// Two short loops are twice as fast as one with a long chain of latencies.
+HWY_INLINE void narrow_through_fp16(const float* values, int64_t count, const float* scales,
+                                    int64_t span, void* codes) {
+  HWY_ALIGN uint16_t halves[kTileLength];
+  for (int64_t at = 0; at < count;) {
+    const Floats scale = floats(*scales++);
+    for (const int64_t end = at + span; at < end; at += pair_lanes())
+      store_toward_fp8(times(load(Codec::fp32, values, at), scale), halves + at);
   }
+  for (int64_t at = 0; at < count; at += pair_lanes()) store_bytes(fp8_of(halves + at), codes, at);
+}
+#endif
+
+// At most a tile. With `drawn`, the rounding is stochastic.
+inline HWY_NOINLINE void narrow_spans(Codec codec, const float* values, int64_t count,
+                                      const float* scales, int64_t span, const uint32_t* drawn,
+                                      void* codes) {
+#ifdef OPTBENCH_HARDWARE_FP16
+  if (codec == Codec::scaled_fp8 && drawn == nullptr)
+    return narrow_through_fp16(values, count, scales, span, codes);
+#endif
+  with_codec(codec, [=](auto known) OPTBENCH_LAMBDA {
+    const float* next = scales;
+    for (int64_t at = 0; at < count;) {
+      const Floats scale = floats(scales == nullptr ? 1 : *next++);
+      const auto scaled = [&]() OPTBENCH_LAMBDA {
+        const Pair x = load(Codec::fp32, values, at);
+        return known == Codec::fp32 || known == Codec::bf16 ? x : times(x, scale);
+      };
+      const int64_t end = at + span;
+      if (drawn != nullptr && known != Codec::fp32) {
+        for (; at < end; at += pair_lanes())
+          store_stochastic(known, scaled(), drawn + at, codes, at);
+      }
+      for (; at < end; at += pair_lanes()) store_nearest(known, scaled(), codes, at);
+    }
+  });
+}
+
+inline void widen(Codec codec, const void* codes, int64_t count, float scale, float* values) {
+  int64_t at = count & -pair_lanes();
+  widen_spans(codec, codes, at, is_scaled(codec) ? &scale : nullptr, at, values);
   for (; at < count; ++at) values[at] = decode(codec, code_at(codec, codes, at)) * scale;
 }
 
 inline void narrow(Codec codec, const float* values, int64_t count, float scale, void* codes) {
-  const bool scaled = is_scaled(codec);
   int64_t at = 0;
-  for (; at + lanes() <= count; at += lanes()) {
-    const Floats value = hn::LoadU(FloatTag(), values + at);
-    store_nearest(codec, scaled ? hn::Mul(value, floats(scale)) : value, codes, at);
+  while (const int64_t length = lesser(kTileLength, (count - at) & -pair_lanes())) {
+    narrow_spans(codec, values + at, length, is_scaled(codec) ? &scale : nullptr, length, nullptr,
+                 static_cast<std::byte*>(codes) + at * code_bytes(codec));
+    at += length;
   }
   for (; at < count; ++at) {
     const uint32_t code = encode_nearest(codec, values[at] * scale);
@@ -47,6 +107,11 @@ inline void narrow(Codec codec, const float* values, int64_t count, float scale,
       static_cast<uint16_t*>(codes)[at] = static_cast<uint16_t>(code);
     }
   }
+}
+
+// All bits set, which is -1.
+HWY_INLINE Words ones_where_zero(Floats value) {
+  return as_words(hn::VecFromMask(FloatTag(), hn::Eq(value, floats(0))));
 }
 
 // The square of an fp32 value is exact in double, so a fused multiply-add changes nothing.
@@ -62,11 +127,11 @@ GradientSums sum_squares_of(const void* codes, int64_t count) {
   auto sum1 = hn::Zero(wide);
   auto sum2 = hn::Zero(wide);
   auto sum3 = hn::Zero(wide);
-  for (; at + 2 * lanes() <= count; at += 2 * lanes()) {
-    const Floats first = load(kCodec, codes, at);
-    const Floats second = load(kCodec, codes, at + lanes());
-    zeros += hn::CountTrue(FloatTag(), hn::Eq(first, floats(0))) +
-             hn::CountTrue(FloatTag(), hn::Eq(second, floats(0)));
+  Words counts = words(0);
+  for (; at + pair_lanes() <= count; at += pair_lanes()) {
+    const auto [first, second] =
+        kCodec == Codec::bf16 ? load_alternate(codes, at) : load(kCodec, codes, at);
+    counts = hn::Sub(counts, hn::Add(ones_where_zero(first), ones_where_zero(second)));
     const auto x0 = hn::PromoteTo(wide, hn::LowerHalf(half, first));
     const auto x1 = hn::PromoteTo(wide, hn::UpperHalf(half, first));
     const auto x2 = hn::PromoteTo(wide, hn::LowerHalf(half, second));
@@ -76,6 +141,7 @@ GradientSums sum_squares_of(const void* codes, int64_t count) {
     sum2 = hn::MulAdd(x2, x2, sum2);
     sum3 = hn::MulAdd(x3, x3, sum3);
   }
+  zeros = hn::GetLane(hn::SumOfLanes(WordTag(), counts));
   sum = hn::GetLane(hn::SumOfLanes(wide, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
 #endif
   for (; at < count; ++at) {

@@ -10,12 +10,6 @@
 
 #include "kernels/codecs.h"
 
-// Highway's own conversions truncate bf16, and misround fp16 where F16C is missing.
-#undef OPTBENCH_HARDWARE_FP16
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
-#define OPTBENCH_HARDWARE_FP16
-#endif
-
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
@@ -63,21 +57,16 @@ HWY_INLINE Words load_codes(const void* codes, int64_t at) {
   return hn::PromoteTo(WordTag(), hn::LoadU(tag, static_cast<const Code*>(codes) + at));
 }
 
-template <class Code>
-HWY_INLINE void store_codes(Words value, void* codes, int64_t at) {
-  const hn::Rebind<Code, FloatTag> tag;
-  hn::StoreU(hn::TruncateTo(tag, value), tag, static_cast<Code*>(codes) + at);
+HWY_INLINE Words fold_lanes(Words x) { return hn::Xor(x, hn::ShiftRight<16>(x)); }
+
+HWY_INLINE Words scramble_lanes(Words x) {
+  x = hn::Mul(x, words(kMixFirst));
+  return hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), words(kMixSecond));
 }
 
-HWY_INLINE Words mix_lanes(Words x) {
-  x = hn::Mul(hn::Xor(x, hn::ShiftRight<16>(x)), words(kMixFirst));
-  x = hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), words(kMixSecond));
-  return hn::Xor(x, hn::ShiftRight<16>(x));
-}
-
-HWY_INLINE Words draws(Counter counter) {
-  const Words low = hn::Add(words(counter.low), hn::Iota(WordTag(), 0));
-  return hn::ShiftRight<32 - kDrawBits>(mix_lanes(hn::Xor(mix_lanes(low), words(counter.high))));
+HWY_INLINE Words draws(Words low, uint32_t high) {
+  const Words inner = hn::Xor(scramble_lanes(fold_lanes(low)), words(fold(high)));
+  return hn::ShiftRight<32 - kDrawBits>(fold_lanes(scramble_lanes(inner)));
 }
 
 template <class Format>
@@ -95,15 +84,12 @@ HWY_INLINE Floats decode_minifloat(Words code) {
   return as_floats(hn::Or(bits, hn::ShiftLeft<Format::kSignShift>(hn::Xor(code, magnitude))));
 }
 
-// `increment` is added to a normal value's dropped bits before they are cut off.
+// Clamps a code that may be too large, and gives it the value's sign or makes it a NaN.
 template <class Format>
-HWY_INLINE Words finish_minifloat(Floats value, Words increment, Words subnormal) {
+HWY_INLINE Words finish_minifloat(Floats value, Words code) {
   const Words magnitude = magnitude_bits(value);
-  Words code = hn::ShiftRight<Format::kDroppedBits>(
-      hn::Add(hn::Sub(magnitude, words(Format::kRebias)), increment));
-  code = hn::Min(code, words(Format::kOverflowCode));
-  code = hn::IfThenElse(below(magnitude, words(Format::kMinNormalBits)), subnormal, code);
-  code = hn::IfThenElse(below(words(kInfinityBits), magnitude), words(Format::kNanCode), code);
+  const Words nan = hn::VecFromMask(WordTag(), below(words(kInfinityBits), magnitude));
+  code = hn::Or(hn::Min(code, words(Format::kOverflowCode)), hn::And(nan, words(Format::kNanCode)));
   return hn::Or(code, hn::ShiftRight<Format::kSignShift>(hn::Xor(as_words(value), magnitude)));
 }
 
@@ -113,78 +99,50 @@ HWY_INLINE Words ties_to_even_increment(Words bits) {
                  hn::And(hn::ShiftRight<kDroppedBits>(bits), words(1)));
 }
 
+// A magnitude is cut at the smallest normal value. The part below gives a subnormal code, or that
+// value's own; the bits above it are rounded as integers, and the two codes add up.
+template <class Format>
+HWY_INLINE Words subnormal_part(Floats value) {
+  return hn::Min(magnitude_bits(value), words(Format::kMinNormalBits));
+}
+
 template <class Format>
 HWY_INLINE Words nearest_minifloat(Floats value) {
   const Floats anchor = floats(Format::kSubnormalAnchor);
+  const Words small = subnormal_part<Format>(value);
+  const Words above = hn::Sub(magnitude_bits(value), small);
+  const Words normal = hn::ShiftRight<Format::kDroppedBits>(
+      hn::Add(above, ties_to_even_increment<Format::kDroppedBits>(above)));
   return finish_minifloat<Format>(
-      value, ties_to_even_increment<Format::kDroppedBits>(as_words(value)),
-      hn::Sub(as_words(hn::Add(hn::Abs(value), anchor)), as_words(anchor)));
+      value,
+      hn::Add(normal, hn::Sub(as_words(hn::Add(as_floats(small), anchor)), as_words(anchor))));
 }
 
 template <class Format>
 HWY_INLINE Words stochastic_minifloat(Floats value, Words draw) {
-  // The clamp keeps lanes that will not be used within the range of the conversion.
-  const Floats small = as_floats(hn::Min(magnitude_bits(value), words(Format::kMinNormalBits)));
-  const Words fixed_point = hn::BitCast(
-      WordTag(), hn::ConvertTo(IntTag(), hn::Mul(small, floats(Format::kDrawsPerUnit))));
-  return finish_minifloat<Format>(value, hn::ShiftRight<kDrawBits - Format::kDroppedBits>(draw),
-                                  hn::ShiftRight<kDrawBits>(hn::Add(fixed_point, draw)));
-}
-
-// The values of the codes from `at` on, before any scale.
-HWY_INLINE Floats load(Codec codec, const void* codes, int64_t at) {
-  if (codec == Codec::fp32) return hn::LoadU(FloatTag(), static_cast<const float*>(codes) + at);
-  if (codec == Codec::bf16) return as_floats(hn::ShiftLeft<16>(load_codes<uint16_t>(codes, at)));
-  if (codec == Codec::scaled_fp8) return decode_minifloat<Fp8>(load_codes<uint8_t>(codes, at));
-#ifdef OPTBENCH_HARDWARE_FP16
-  const hn::Rebind<hwy::float16_t, FloatTag> half;
-  return hn::PromoteTo(FloatTag(), hn::LoadU(half, static_cast<const hwy::float16_t*>(codes) + at));
-#else
-  return decode_minifloat<Fp16>(load_codes<uint16_t>(codes, at));
-#endif
-}
-
-HWY_INLINE void store_nearest(Codec codec, Floats value, void* codes, int64_t at) {
-  if (codec == Codec::fp32) {
-    hn::StoreU(value, FloatTag(), static_cast<float*>(codes) + at);
-  } else if (codec == Codec::bf16) {
-    const Words bits = with_one_nan(value);
-    store_codes<uint16_t>(hn::ShiftRight<16>(hn::Add(bits, ties_to_even_increment<16>(bits))),
-                          codes, at);
-  } else if (codec == Codec::scaled_fp8) {
-    store_codes<uint8_t>(nearest_minifloat<Fp8>(value), codes, at);
+  const Words small = subnormal_part<Format>(value);
+  const Words above = hn::Sub(magnitude_bits(value), small);
+  const Floats units = hn::Mul(as_floats(small), floats(Format::kDrawsPerUnit));
+  if constexpr (Format::kDroppedBits == kDrawBits) {
+    // Both parts are in the draw's units, and the lower is at most 2^23.
+    const Floats anchor = floats(0x1p23F);
+    const Words fixed_point =
+        hn::Sub(as_words(hn::Add(hn::Floor(units), anchor)), as_words(anchor));
+    return finish_minifloat<Format>(
+        value, hn::ShiftRight<kDrawBits>(hn::Add(hn::Add(above, draw), fixed_point)));
   } else {
-#ifdef OPTBENCH_HARDWARE_FP16
-    const hn::Rebind<hwy::float16_t, FloatTag> half;
-    hn::StoreU(hn::DemoteTo(half, value), half, static_cast<hwy::float16_t*>(codes) + at);
-#else
-    store_codes<uint16_t>(nearest_minifloat<Fp16>(value), codes, at);
-#endif
+    // The part that is not in use is a whole code, which the draw cannot raise.
+    const Words fixed_point = hn::BitCast(WordTag(), hn::ConvertTo(IntTag(), units));
+    const Words normal = hn::ShiftRight<Format::kDroppedBits>(
+        hn::Add(above, hn::ShiftRight<kDrawBits - Format::kDroppedBits>(draw)));
+    return finish_minifloat<Format>(
+        value, hn::Add(normal, hn::ShiftRight<kDrawBits>(hn::Add(fixed_point, draw))));
   }
 }
 
-// Not for fp32, which has nothing to round.
-HWY_INLINE void store_stochastic(Codec codec, Floats value, Words draw, void* codes, int64_t at) {
-  if (codec == Codec::bf16) {
-    const Words bits = hn::Add(with_one_nan(value), hn::ShiftRight<kDrawBits - 16>(draw));
-    store_codes<uint16_t>(hn::ShiftRight<16>(bits), codes, at);
-  } else if (codec == Codec::scaled_fp8) {
-    store_codes<uint8_t>(stochastic_minifloat<Fp8>(value, draw), codes, at);
-  } else {
-    store_codes<uint16_t>(stochastic_minifloat<Fp16>(value, draw), codes, at);
-  }
-}
-
-HWY_INLINE Floats load_split(const void* params, const void* remainders, int64_t at) {
-  const Words low = load_codes<uint16_t>(remainders, at);
-  const Words high = hn::Sub(load_codes<uint16_t>(params, at), hn::ShiftRight<15>(low));
-  return as_floats(hn::Or(hn::ShiftLeft<16>(high), low));
-}
-
-HWY_INLINE void store_split(Floats master, void* params, void* remainders, int64_t at) {
-  const Words bits = with_one_nan(master);
-  store_codes<uint16_t>(hn::ShiftRight<16>(hn::Add(bits, words(0x8000))), params, at);
-  store_codes<uint16_t>(bits, remainders, at);
+// The upper half of the result is the nearest bf16. A NaN must be that of with_one_nan.
+HWY_INLINE Words toward_nearest_bf16(Words bits) {
+  return hn::Add(bits, ties_to_even_increment<16>(bits));
 }
 
 }  // namespace optbench::kernels::cpu::HWY_NAMESPACE

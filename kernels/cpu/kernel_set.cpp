@@ -24,6 +24,8 @@ HWY_EXPORT(widen);
 HWY_EXPORT(narrow);
 HWY_EXPORT(measure_patch);
 HWY_EXPORT(cast_patch);
+HWY_EXPORT(measure_run);
+HWY_EXPORT(cast_run);
 
 std::string isa_name(int64_t target) {
   if (target == HWY_AVX3) return "avx512";
@@ -45,7 +47,9 @@ KernelSet kernels_for(int64_t target) {
           HWY_DISPATCH_TABLE(widen)[index],
           HWY_DISPATCH_TABLE(narrow)[index],
           HWY_DISPATCH_TABLE(measure_patch)[index],
-          HWY_DISPATCH_TABLE(cast_patch)[index]};
+          HWY_DISPATCH_TABLE(cast_patch)[index],
+          HWY_DISPATCH_TABLE(measure_run)[index],
+          HWY_DISPATCH_TABLE(cast_run)[index]};
 }
 
 }  // namespace

@@ -15,11 +15,14 @@ namespace optbench::kernels::cpu {
 // unless it is the tensor's length.
 struct UpdateRange {
   const TensorWork* tensor;
+  int variant;  // of its formats
   const void* grad;
   const Coefficients* coefficients;
   float grad_scale;
   int64_t begin;
   int64_t end;
+  // A parameter that is only written goes around the cache, which saves reading it first.
+  bool streams_param = false;
 };
 
 struct GradientSums {
@@ -42,6 +45,9 @@ struct KernelSet {
   // Each gives the patch's maximum, where a scale covers the matrix.
   uint32_t (*measure_patch)(const CastWork& work, int64_t patch);
   uint32_t (*cast_patch)(const CastWork& work, int64_t patch, uint32_t matrix_amax_bits);
+  // The same for up to kPatchSide elements that share a scale, wherever they lie.
+  uint32_t (*measure_run)(const CastWork& work, int64_t first, int64_t length);
+  void (*cast_run)(const CastWork& work, int64_t first, int64_t length, float multiplier);
 };
 
 // Those that this processor runs, best first. Never empty.

@@ -6,233 +6,65 @@
 #define OPTBENCH_KERNELS_CPU_UPDATE_INL_H
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <utility>
 
-#include "kernels/cpu/codecs-inl.h"
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/tiles-inl.h"
 #include "kernels/cpu/window.h"
-#include "kernels/scales.h"
-
-// A lambda inherits neither the target of the function around it nor its need to be inlined.
-#undef OPTBENCH_LAMBDA
-#define OPTBENCH_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
-using StateScales = Scale[kStateCount];
-
-HWY_INLINE Floats load_state(const Window& w, Codec codec, int state, const StateScales& scales,
-                             int64_t at) {
-  const Floats value = load(codec, w.state[state].codes, at);
-  return is_scaled(codec) ? hn::Mul(value, floats(scales[state].decode)) : value;
-}
-
-// One vector of each state.
-struct Values {
-  Floats p;
-  Floats m;
-  Floats v;
-  Floats v_max;
-};
-
-// Calls visit(state, codec, value) for each moment that the formats have. Not a loop, so that the
-// values stay in registers.
-template <class Visit>
-HWY_INLINE void for_each_moment(const Formats& f, Values& x, Visit visit) {
-  if (f.exp_avg != Codec::none) visit(kExpAvg, f.exp_avg, x.m);
-  if (is_adam(f)) visit(kExpAvgSq, f.exp_avg_sq, x.v);
-  if (f.amsgrad) visit(kMaxExpAvgSq, f.exp_avg_sq, x.v_max);
-}
-
-// These two are kernels/update_rule.h on vectors.
-HWY_INLINE void apply_sgd(const Formats& f, const Coefficients& c, Floats g, Values& x) {
-  if (f.exp_avg != Codec::none) {
-    x.m = c.step == 1 ? g : hn::Add(hn::Mul(floats(c.old_m), x.m), hn::Mul(floats(c.new_m), g));
-    g = c.nesterov ? hn::Add(g, hn::Mul(floats(c.old_m), x.m)) : x.m;
-  }
-  x.p = hn::Sub(x.p, hn::Mul(floats(c.step_size), g));
-}
-
-HWY_INLINE void apply_adam(const Formats& f, const Coefficients& c, Floats g, Values& x) {
-  x.m = hn::Add(hn::Mul(floats(c.old_m), x.m), hn::Mul(floats(c.new_m), g));
-  x.v = hn::Add(hn::Mul(floats(c.old_v), x.v), hn::Mul(floats(c.new_v), hn::Mul(g, g)));
-  if (f.amsgrad)
-    x.v_max = hn::IfThenElse(hn::Or(hn::Gt(x.v, x.v_max), hn::IsNaN(x.v)), x.v, x.v_max);
-  const Floats root = hn::Sqrt(f.amsgrad ? x.v_max : x.v);
-  const Floats d = hn::Add(hn::Mul(root, floats(c.root_correction)), floats(c.eps));
-  x.p = hn::Sub(
-      x.p, hn::Add(hn::Mul(floats(c.step_size), hn::Div(x.m, d)), hn::Mul(floats(c.decay), x.p)));
-}
-
-// The new weight and moments, unrounded.
-HWY_INLINE Values advance(const Window& w, const Formats& f, const StateScales& scales,
-                          int64_t at) {
-  Values x{};
-  if (f.master == Codec::none) {
-    x.p = load(f.param, w.param, at);
-  } else if (f.master == Codec::remainder) {
-    x.p = load_split(w.param, w.state[kWeight].codes, at);
-  } else {
-    x.p = load_state(w, f.master, kWeight, scales, at);
-  }
-  for_each_moment(f, x, [&](int state, Codec codec, Floats& value) OPTBENCH_LAMBDA {
-    value = load_state(w, codec, state, scales, at);
-  });
+// Unscaled formats that round to nearest, from memory to memory through registers.
+HWY_INLINE void update_directly(const Window& w, const Formats& f) {
   const Coefficients& c = w.coefficients;
-  Floats g = hn::Mul(load(f.grad, w.grad, at), floats(w.grad_scale));
-  if (c.coupled) g = hn::Add(g, hn::Mul(floats(c.l2), x.p));
-  if (is_adam(f)) {
-    apply_adam(f, c, g, x);
-  } else {
-    apply_sgd(f, c, g, x);
-  }
-  return x;
-}
-
-// For a vector that straddles two runs of a shard, or a multiple of 2^32.
-inline HWY_NOINLINE void draw_one_by_one(uint64_t key, IndexMap map, int64_t at, uint32_t* bits) {
-  for (int64_t lane = 0; lane < lanes(); ++lane)
-    bits[lane] = draw(counter_at(key, locate(map, at + lane).index), 0);
-}
-
-HWY_INLINE Words draws_at(const Window& w, int state, int64_t at) {
-  const LogicalIndex place = locate(w.logical, at);
-  if (place.contiguous >= lanes() && place.index >> 32 == (place.index + lanes() - 1) >> 32)
-    return draws(counter_at(w.key[state], place.index));
-  HWY_ALIGN uint32_t bits[kMaxLanes];
-  draw_one_by_one(w.key[state], w.logical, at, bits);
-  return hn::Load(WordTag(), bits);
-}
-
-HWY_INLINE void store_state(const Window& w, const Formats& f, Codec codec, int state, void* codes,
-                            const StateScales& scales, Floats value, int64_t at) {
-  if (is_scaled(codec)) value = hn::Mul(value, floats(scales[state].encode));
-  if (f.stochastic && codec != Codec::fp32) {
-    store_stochastic(codec, value, draws_at(w, state, at), codes, at);
-  } else {
-    store_nearest(codec, value, codes, at);
-  }
-}
-
-HWY_INLINE void store_weight(const Window& w, const Formats& f, const StateScales& scales, Floats p,
-                             int64_t at) {
-  if (f.master == Codec::none) {
-    store_state(w, f, f.param, kWeight, w.param, scales, p, at);
-  } else if (f.master == Codec::remainder) {
-    store_split(p, w.param, w.state[kWeight].codes, at);
-  } else {
-    store_state(w, f, f.master, kWeight, w.state[kWeight].codes, scales, p, at);
-    if (f.param != Codec::none) store_nearest(f.param, p, w.param, at);
-  }
-}
-
-// Unscaled formats, and per-tensor scales once they are known.
-HWY_INLINE void update_directly(const Window& w, const Formats& f, const TensorMaxima& maxima) {
-  StateScales scales;
-  for (int state = 0; f.scaling == Scaling::tensor && state < kStateCount; ++state) {
-    scales[state] = {scale_for(state_codec(f, state), maxima.amax_bits[state]).encode,
-                     maxima.old_scale[state]};
-  }
-  for (int64_t at = 0; at < w.length; at += lanes()) {
-    Values x = advance(w, f, scales, at);
-    store_weight(w, f, scales, x.p, at);
-    for_each_moment(f, x, [&](int state, Codec codec, Floats value) OPTBENCH_LAMBDA {
-      store_state(w, f, codec, state, w.state[state].codes, scales, value, at);
-    });
-  }
-}
-
-// New values wait here, in L1, for their block's scale. A tile holds several blocks so that one
-// block's chain of reduction and divisions overlaps the next block's arithmetic.
-struct Tile {
-  static constexpr int64_t kLength = int64_t{2} * kLargestBlock;
-  HWY_ALIGN float value[kStateCount][kLength];
-  StateScales scales[kLength / kSmallestBlock];
-};
-
-HWY_INLINE void advance_block(const Window& w, const Formats& f, int64_t block, int64_t tile_start,
-                              Tile& tile, StateScales& scales) {
-  Values x{};
-  const auto for_each_scaled = [&](auto visit) OPTBENCH_LAMBDA {
-    if (is_scaled(f.master)) visit(kWeight, f.master, x.p);
-    for_each_moment(f, x, [&](int state, Codec codec, Floats value) OPTBENCH_LAMBDA {
-      if (is_scaled(codec)) visit(state, codec, value);
-    });
+  void* const master = w.state[kWeight].codes;
+  const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA {
+    if (f.master == Codec::remainder) return load_split(w.param, master, at);
+    return f.master == Codec::none ? load(f.param, w.param, at) : load(f.master, master, at);
   };
-  Words amax[kStateCount] = {words(0), words(0), words(0), words(0)};
-  for_each_scaled([&](int state, Codec, Floats)
-                      OPTBENCH_LAMBDA { scales[state].decode = w.state[state].scales[block]; });
-  for (int64_t at = block * w.block; at < (block + 1) * w.block; at += lanes()) {
-    x = advance(w, f, scales, at);
-    if (!is_scaled(f.master)) store_weight(w, f, scales, x.p, at);
-    for_each_moment(f, x, [&](int state, Codec codec, Floats value) OPTBENCH_LAMBDA {
-      if (!is_scaled(codec))
-        store_state(w, f, codec, state, w.state[state].codes, scales, value, at);
-    });
-    for_each_scaled([&](int state, Codec, Floats value) OPTBENCH_LAMBDA {
-      amax[state] = hn::Max(amax[state], finite_magnitudes(value));
-      hn::Store(value, FloatTag(), tile.value[state] + (at - tile_start));
-    });
-  }
-  for_each_scaled([&](int state, Codec codec, Floats) OPTBENCH_LAMBDA {
-    scales[state] = scale_for(codec, largest(amax[state]));
-    w.state[state].scales[block] = scales[state].decode;
-  });
-}
-
-HWY_INLINE void update_by_blocks(const Window& w, const Formats& f) {
-  Tile tile;
-  Values unused{};
-  const int64_t blocks = w.length / w.block;
-  const int64_t blocks_per_tile = Tile::kLength / w.block;
-  for (int64_t first = 0; first < blocks; first += blocks_per_tile) {
-    const int64_t count = lesser(blocks_per_tile, blocks - first);
-    const int64_t start = first * w.block;
-    for (int64_t b = 0; b < count; ++b) advance_block(w, f, first + b, start, tile, tile.scales[b]);
-    for (int64_t b = 0; b < count; ++b) {
-      for (int64_t i = b * w.block; i < (b + 1) * w.block; i += lanes()) {
-        if (is_scaled(f.master))
-          store_weight(w, f, tile.scales[b], hn::Load(FloatTag(), tile.value[kWeight] + i),
-                       start + i);
-        for_each_moment(f, unused, [&](int state, Codec codec, Floats) OPTBENCH_LAMBDA {
-          if (!is_scaled(codec)) return;
-          store_state(w, f, codec, state, w.state[state].codes, tile.scales[b],
-                      hn::Load(FloatTag(), tile.value[state] + i), start + i);
-        });
-      }
-    }
-  }
+  const bool alternates =
+      f.grad == Codec::bf16 && f.exp_avg == Codec::bf16 && f.exp_avg_sq == Codec::bf16;
+  const auto read = [&](Codec codec, const void* codes, int64_t at) OPTBENCH_LAMBDA {
+    return alternates ? load_alternate(codes, at) : load(codec, codes, at);
+  };
+  const auto write = [&](Codec codec, Pair x, void* codes, int64_t at) OPTBENCH_LAMBDA {
+    alternates ? store_alternate(x, codes, at) : store_tame(codec, x, codes, at);
+  };
+  const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
+    Pair g = times(read(f.grad, w.grad, at), floats(w.grad_scale));
+    if (HWY_UNLIKELY(c.coupled))
+      g = with_decay(c, g, alternates ? to_alternate(weight_at(at)) : weight_at(at));
+    Moments x{read(f.exp_avg, w.state[kExpAvg].codes, at), g, g};
+    if (is_adam(f)) x.v = read(f.exp_avg_sq, w.state[kExpAvgSq].codes, at);
+    const Quotient quotient = advance_moments(f, c, g, x);
+    if (f.exp_avg == Codec::bf16 && HWY_UNLIKELY(may_hold_nan(plus(x.m, x.v))))
+      x = {with_one_nan(x.m), with_one_nan(x.v), g};
+    write(f.exp_avg, x.m, w.state[kExpAvg].codes, at);
+    if (is_adam(f)) write(f.exp_avg_sq, x.v, w.state[kExpAvgSq].codes, at);
+    return quotient;
+  };
+  const auto finish = [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
+    Pair p = descend(f, c, weight_at(at), alternates ? from_alternate(direction) : direction);
+    if (f.param == Codec::bf16 && HWY_UNLIKELY(may_hold_nan(p))) p = with_one_nan(p);
+    if (f.master == Codec::remainder) return store_split(p, w.param, master, at);
+    if (f.master != Codec::none) store_tame(f.master, p, master, at);
+    store_tame(f.param, p, w.param, at, w.streams_param);
+  };
+  run_in_stages(f, c, w.length, start, finish);
 }
 
 template <int kVariant>
 HWY_NOINLINE void update_window(const Window& window, const TensorMaxima& maxima) {
-  // A copy that no store can alias, so that its fields stay in registers.
-  const Window w = window;
-  const Formats f = formats_of_variant<kVariant>(w.formats);
-  if (f.scaling == Scaling::block) {
-    update_by_blocks(w, f);
+  if constexpr (kVariant >= kGeneral || hot_formats(kVariant).scaling != Scaling::none) {
+    update_by_tiles(window, maxima);
   } else {
-    update_directly(w, f, maxima);
-  }
-}
-
-inline HWY_NOINLINE void measure_window(const Window& window, TensorMaxima& maxima) {
-  const Window w = window;
-  StateScales scales;
-  for (int state = 0; state < kStateCount; ++state) scales[state].decode = maxima.old_scale[state];
-  Words amax[kStateCount] = {words(0), words(0), words(0), words(0)};
-  for (int64_t at = 0; at < w.length; at += lanes()) {
-    Values x = advance(w, w.formats, scales, at);
-    amax[kWeight] = hn::Max(amax[kWeight], finite_magnitudes(x.p));
-    for_each_moment(w.formats, x, [&](int state, Codec, Floats value) OPTBENCH_LAMBDA {
-      amax[state] = hn::Max(amax[state], finite_magnitudes(value));
-    });
-  }
-  for (int state = 0; state < kStateCount; ++state) {
-    maxima.amax_bits[state] = greater(maxima.amax_bits[state], largest(amax[state]));
+    // A copy that no store can alias, so that its fields stay in registers.
+    const Window w = window;
+    update_directly(w, hot_formats(kVariant));
   }
 }
 
@@ -244,23 +76,23 @@ auto update_kernel(int variant, std::integer_sequence<int, kVariants...> /*all*/
 }
 
 inline void update(const UpdateRange& range, const TensorMaxima& maxima) {
-  const auto kernel = update_kernel(variant_of(range.tensor->formats),
-                                    std::make_integer_sequence<int, kVariantCount>());
-  const Window body = whole_units(range, kMaxLanes);
+  const auto kernel =
+      update_kernel(range.variant, std::make_integer_sequence<int, kVariantCount>());
+  const Window body = whole_units(range, pair_lanes());
   kernel(body, maxima);
+  if (body.streams_param) hwy::FlushStream();
   if (body.length < range.end - range.begin) {
-    PaddedTail tail(range, body, kMaxLanes);
+    PaddedTail tail(range, body, pair_lanes());
     kernel(tail.window(), maxima);
     tail.write_back();
   }
 }
 
 inline void measure(const UpdateRange& range, TensorMaxima& maxima) {
-  const Window body = whole_units(range, kMaxLanes);
-  measure_window(body, maxima);
-  if (body.length < range.end - range.begin) {
-    measure_window(PaddedTail(range, body, kMaxLanes).window(), maxima);
-  }
+  const Window body = whole_units(range, pair_lanes());
+  measure_by_tiles(body, maxima);
+  if (body.length < range.end - range.begin)
+    measure_by_tiles(PaddedTail(range, body, pair_lanes()).window(), maxima);
 }
 
 }  // namespace optbench::kernels::cpu::HWY_NAMESPACE

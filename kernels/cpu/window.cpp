@@ -1,5 +1,6 @@
 #include "kernels/cpu/window.h"
 
+#include <bit>
 #include <cstring>
 
 #include "kernels/random.h"
@@ -7,7 +8,7 @@
 namespace optbench::kernels::cpu {
 namespace {
 
-int64_t unit_length(const TensorWork& tensor, int vector_length) {
+int64_t unit_length(const TensorWork& tensor, int64_t vector_length) {
   return tensor.formats.scaling == Scaling::block ? tensor.block : vector_length;
 }
 
@@ -19,7 +20,7 @@ Window window_at(const UpdateRange& range, int64_t first, int64_t length) {
   window.logical = tensor.logical;
   window.logical.first += first;
   window.length = length;
-  window.block = tensor.block;
+  window.block_shift = std::countr_zero(static_cast<uint32_t>(tensor.block));
   window.param = static_cast<std::byte*>(tensor.param) + first * code_bytes(formats.param);
   window.grad = static_cast<const std::byte*>(range.grad) + first * code_bytes(formats.grad);
   window.formats = formats;
@@ -30,7 +31,7 @@ Window window_at(const UpdateRange& range, int64_t first, int64_t length) {
     window.state[state].codes =
         static_cast<std::byte*>(tensor.state[state].codes) + first * code_bytes(codec);
     if (is_scaled(codec) && formats.scaling == Scaling::block) {
-      window.state[state].scales = tensor.state[state].scales + first / tensor.block;
+      window.state[state].scales = tensor.state[state].scales + (first >> window.block_shift);
     }
     if (formats.stochastic) {
       window.key[state] =
@@ -46,12 +47,17 @@ void copy_codes(Codec codec, const void* from, int64_t count, void* to) {
 
 }  // namespace
 
-Window whole_units(const UpdateRange& range, int vector_length) {
+Window whole_units(const UpdateRange& range, int64_t vector_length) {
   const int64_t unit = unit_length(*range.tensor, vector_length);
-  return window_at(range, range.begin, (range.end - range.begin) & ~(unit - 1));
+  Window window = window_at(range, range.begin, (range.end - range.begin) & ~(unit - 1));
+  const Formats& f = window.formats;
+  window.streams_param = range.streams_param && f.param == Codec::bf16 && f.master != Codec::none &&
+                         f.master != Codec::remainder &&
+                         reinterpret_cast<uintptr_t>(window.param) % 64 == 0;
+  return window;
 }
 
-PaddedTail::PaddedTail(const UpdateRange& range, const Window& body, int vector_length)
+PaddedTail::PaddedTail(const UpdateRange& range, const Window& body, int64_t vector_length)
     : original_(window_at(range, body.first + body.length, range.end - body.first - body.length)),
       padded_(original_) {
   padded_.length = unit_length(*range.tensor, vector_length);

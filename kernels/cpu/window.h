@@ -1,5 +1,5 @@
 // Cuts a range into what the vector loops can take: whole units, and one padded unit for the rest.
-// A unit is a block under Scaling::block, and otherwise one vector.
+// A unit is a block under Scaling::block, and otherwise `vector_length` elements.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@ struct Window {
   int64_t first;     // index in the tensor
   IndexMap logical;  // from the window on, for the random draws
   int64_t length;
-  int64_t block;
+  int block_shift;  // the logarithm of its length
   void* param;
   const void* grad;
   StateArray state[kStateCount];
@@ -22,15 +22,16 @@ struct Window {
   Formats formats;
   Coefficients coefficients;
   float grad_scale;
+  bool streams_param;  // so it is bf16, only written, and aligned to a cache line
 };
 
-Window whole_units(const UpdateRange& range, int vector_length);
+Window whole_units(const UpdateRange& range, int64_t vector_length);
 
 // A copy of the elements after `body`, filled up with zeros. Zeros update to zero, or to NaN when
 // eps is 0, so they never raise a maximum.
 class PaddedTail {
  public:
-  PaddedTail(const UpdateRange& range, const Window& body, int vector_length);
+  PaddedTail(const UpdateRange& range, const Window& body, int64_t vector_length);
   PaddedTail(const PaddedTail&) = delete;
   PaddedTail& operator=(const PaddedTail&) = delete;
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kernels/accumulation.h"
@@ -25,6 +26,12 @@ struct Description {
   std::string device;
   std::string isa;         // an instruction set, or a compute capability
   std::string place = {};  // tells a GPU from the others of its host
+  size_t cache_bytes = 0;  // of the last level
+};
+
+struct TimedRange {
+  std::string_view name;
+  double seconds;
 };
 
 // A fixed list of tensors, cut into work once so that a step allocates nothing.
@@ -68,6 +75,10 @@ class Backend {
   // Marks a span of time for a profiler, where the back end has one. Ranges nest.
   virtual void begin_range(const char* /*name*/) {}
   virtual void end_range() {}
+  // Times the ranges between these two calls, on a GPU with events. The second waits for them, and
+  // gives them in the order that they began. Meanwhile only one thread may mark ranges.
+  virtual void start_timing() = 0;
+  virtual std::vector<TimedRange> stop_timing() = 0;
   // The plan must not outlive the back end.
   virtual std::unique_ptr<StepPlan> plan(std::vector<kernels::TensorWork> tensors,
                                          std::vector<kernels::CastWork> casts) = 0;

@@ -2,12 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <chrono>
 #include <cstring>
 
 #include "kernels/cpu/kernel_set.h"
 #include "lib/backend/cpu_casts.h"
 #include "lib/backend/cpu_plan.h"
 #include "lib/backend/cpu_shards.h"
+#include "lib/backend/range_log.h"
 #include "lib/core/errors.h"
 #include "lib/core/host.h"
 #include "lib/core/text.h"
@@ -24,13 +26,30 @@ const kernels::cpu::KernelSet& kernels_named(const std::string& isa) {
       fmt::format("this processor does not run {}; {}", quote(isa), suggest(isa, cpu_isas())));
 }
 
+class HostClock {
+ public:
+  void mark(size_t index) {
+    if (index == marks_.size()) marks_.emplace_back();
+    marks_[index] = std::chrono::steady_clock::now();
+  }
+  double seconds(size_t first, size_t last) const {
+    return std::chrono::duration<double>(marks_[last] - marks_[first]).count();
+  }
+
+ private:
+  std::vector<std::chrono::steady_clock::time_point> marks_;
+};
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const CpuOptions& options)
       : kernels_(kernels_named(options.isa)),
         pool_(options.threads > 0 ? options.threads : usable_cores()) {}
 
-  Description describe() const override { return {"cpu", processor_name(), kernels_.isa}; }
+  Description describe() const override {
+    static const size_t cache = cache_bytes();
+    return {"cpu", processor_name(), kernels_.isa, "", cache};
+  }
   std::optional<uint64_t> free_device_bytes() const override { return std::nullopt; }
   Memory allocate(size_t bytes) override { return allocate_host(bytes); }
 
@@ -51,19 +70,25 @@ class CpuBackend final : public Backend {
     accumulate_on_cpu(kernels_, pool_, work);
   }
   void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) override {
-    cast_shard_on_cpu(work, pass);
+    cast_shard_on_cpu(kernels_, work, pass);
   }
 
   void cast(const kernels::CastWork& work) override { CpuCasts(kernels_, pool_, {work}).run({}); }
 
+  void begin_range(const char* name) override { ranges_.begin(name); }
+  void end_range() override { ranges_.end(); }
+  void start_timing() override { ranges_.start(); }
+  std::vector<TimedRange> stop_timing() override { return ranges_.stop(); }
+
   std::unique_ptr<StepPlan> plan(std::vector<kernels::TensorWork> tensors,
                                  std::vector<kernels::CastWork> casts) override {
-    return make_cpu_plan(kernels_, pool_, std::move(tensors), std::move(casts));
+    return make_cpu_plan(*this, kernels_, pool_, std::move(tensors), std::move(casts));
   }
 
  private:
   const kernels::cpu::KernelSet& kernels_;
   ThreadPool pool_;
+  RangeLog<HostClock> ranges_;
 };
 
 }  // namespace

@@ -19,7 +19,6 @@ CpuCasts::CpuCasts(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
       amax_bits_(casts_.size()) {}
 
 void CpuCasts::run(std::span<const kernels::TensorInput> inputs) {
-  if (casts_.empty()) return;
   const auto is_due = [&](const CastWork& work) {
     return inputs.empty() || inputs[work.tensor].grad != nullptr;
   };

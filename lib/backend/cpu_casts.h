@@ -14,6 +14,7 @@ class CpuCasts {
   CpuCasts(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
            std::vector<kernels::CastWork> casts);
 
+  bool empty() const { return casts_.empty(); }
   // Those whose tensor has a gradient; with no inputs, all.
   void run(std::span<const kernels::TensorInput> inputs);
 

@@ -18,6 +18,8 @@ using kernels::Scaling;
 using kernels::TensorWork;
 
 constexpr int64_t kChunkLength = 32768;
+// The step of so many tasks moves over 64 MiB, so its parameters would not stay in a cache anyway.
+constexpr size_t kTasksBeyondCache = 128;
 static_assert(kChunkLength % kernels::kLargestBlock == 0);
 
 void raise_to(uint32_t& shared, uint32_t value) {
@@ -29,9 +31,10 @@ void raise_to(uint32_t& shared, uint32_t value) {
 
 class CpuPlan final : public StepPlan {
  public:
-  CpuPlan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool, std::vector<TensorWork> tensors,
-          std::vector<kernels::CastWork> casts)
-      : kernels_(kernels),
+  CpuPlan(Backend& owner, const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
+          std::vector<TensorWork> tensors, std::vector<kernels::CastWork> casts)
+      : owner_(owner),
+        kernels_(kernels),
         pool_(pool),
         tensors_(std::move(tensors)),
         casts_(kernels, pool, std::move(casts)),
@@ -52,7 +55,9 @@ class CpuPlan final : public StepPlan {
     task_starts_.push_back(chunks_.size());
     for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
       if (tensors_[tensor].formats.scaling == Scaling::tensor) tensor_scaled_.push_back(tensor);
+      variants_.push_back(static_cast<uint8_t>(kernels::variant_of(tensors_[tensor].formats)));
     }
+    streams_params_ = task_starts_.size() > kTasksBeyondCache;
   }
 
   void launch(std::span<const kernels::TensorInput> inputs,
@@ -62,10 +67,9 @@ class CpuPlan final : public StepPlan {
     rules_ = rules;
     outcome_ = norm.measure ? measure_norm(norm) : kernels::decide_step(norm.sum_of_squares, norm);
     if (outcome_.skipped) return;
-    if (!tensor_scaled_.empty()) renew_tensor_scales();
-    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
-      kernels_.update(range_of(chunk), maxima_[chunk.tensor]);
-    });
+    update();
+    if (casts_.empty()) return;
+    const ProfilerRange range(owner_, "optbench cast");
     casts_.run(inputs);
   }
 
@@ -123,11 +127,13 @@ class CpuPlan final : public StepPlan {
     const int64_t begin = chunk.index * kChunkLength;
     const kernels::TensorInput& input = inputs_[chunk.tensor];
     return {&tensor,
+            variants_[chunk.tensor],
             input.grad,
             &rules_[input.rule],
             outcome_.grad_scale,
             begin,
-            begin + length_of(chunk)};
+            begin + length_of(chunk),
+            streams_params_ && tensor.length >= kChunkLength};
   }
 
   const std::byte* gradients_of(const Chunk& chunk) const {
@@ -146,7 +152,16 @@ class CpuPlan final : public StepPlan {
     });
   }
 
+  void update() {
+    const ProfilerRange range(owner_, "optbench update");
+    if (!tensor_scaled_.empty()) renew_tensor_scales();
+    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
+      kernels_.update(range_of(chunk), maxima_[chunk.tensor]);
+    });
+  }
+
   kernels::StepOutcome measure_norm(const kernels::NormRequest& norm) {
+    const ProfilerRange range(owner_, "optbench norm");
     kernels::PartialNorm sum = sum_squares(inputs_);
     const bool exact = kernels::needs_exact_sum(sum.sum_of_squares, sum.depth, norm.loss_scale);
     if (exact) {
@@ -194,6 +209,7 @@ class CpuPlan final : public StepPlan {
         });
   }
 
+  Backend& owner_;
   const kernels::cpu::KernelSet& kernels_;
   ThreadPool& pool_;
   std::vector<TensorWork> tensors_;
@@ -203,6 +219,8 @@ class CpuPlan final : public StepPlan {
   std::vector<Chunk> chunks_;
   std::vector<size_t> task_starts_;  // into chunks_, with its size last
   std::vector<size_t> tensor_scaled_;
+  std::vector<uint8_t> variants_;
+  bool streams_params_ = false;
   std::vector<kernels::TensorMaxima> maxima_;
   std::vector<kernels::cpu::GradientSums> chunk_sums_;
   std::vector<kernels::ExactSum> exact_sums_;  // one per thread
@@ -211,10 +229,10 @@ class CpuPlan final : public StepPlan {
 
 }  // namespace
 
-std::unique_ptr<StepPlan> make_cpu_plan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
-                                        std::vector<TensorWork> tensors,
+std::unique_ptr<StepPlan> make_cpu_plan(Backend& owner, const kernels::cpu::KernelSet& kernels,
+                                        ThreadPool& pool, std::vector<TensorWork> tensors,
                                         std::vector<kernels::CastWork> casts) {
-  return std::make_unique<CpuPlan>(kernels, pool, std::move(tensors), std::move(casts));
+  return std::make_unique<CpuPlan>(owner, kernels, pool, std::move(tensors), std::move(casts));
 }
 
 }  // namespace optbench::backend

@@ -9,8 +9,8 @@
 
 namespace optbench::backend {
 
-std::unique_ptr<StepPlan> make_cpu_plan(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
-                                        std::vector<kernels::TensorWork> tensors,
+std::unique_ptr<StepPlan> make_cpu_plan(Backend& owner, const kernels::cpu::KernelSet& kernels,
+                                        ThreadPool& pool, std::vector<kernels::TensorWork> tensors,
                                         std::vector<kernels::CastWork> casts);
 
 }  // namespace optbench::backend

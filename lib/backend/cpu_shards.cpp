@@ -32,7 +32,8 @@ void accumulate_on_cpu(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
   });
 }
 
-void cast_shard_on_cpu(const kernels::ShardCast& work, kernels::ShardPass pass) {
+void cast_shard_on_cpu(const kernels::cpu::KernelSet& kernels, const kernels::ShardCast& work,
+                       kernels::ShardPass pass) {
   using kernels::ShardPass;
   if (pass == ShardPass::scale || pass == ShardPass::remember) {
     for (int64_t block = 0; block < work.blocks; ++block) scale_block(work, pass, block);
@@ -45,13 +46,12 @@ void cast_shard_on_cpu(const kernels::ShardCast& work, kernels::ShardPass pass) 
     const int64_t end = at + std::min({work.length - at, place.contiguous,
                                        work.matrix.columns - column, width - column % width});
     uint32_t& bits = *block_at(work, place.index);
-    for (; at < end; ++at) {
-      if (pass == ShardPass::quantise) {
-        quantise_element(work, at, bits);
-      } else {
-        bits = std::max(bits, kernels::magnitude_bits_unless_nan(value_to_cast(work.matrix, at)));
-      }
+    if (pass == ShardPass::quantise) {
+      kernels.cast_run(work.matrix, at, end - at, kernels::float_of(bits));
+    } else {
+      bits = std::max(bits, kernels.measure_run(work.matrix, at, end - at));
     }
+    at = end;
   }
 }
 

@@ -10,6 +10,7 @@ namespace optbench::backend {
 
 void accumulate_on_cpu(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
                        const kernels::Accumulation& work);
-void cast_shard_on_cpu(const kernels::ShardCast& work, kernels::ShardPass pass);
+void cast_shard_on_cpu(const kernels::cpu::KernelSet& kernels, const kernels::ShardCast& work,
+                       kernels::ShardPass pass);
 
 }  // namespace optbench::backend

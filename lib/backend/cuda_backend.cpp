@@ -10,6 +10,7 @@
 #include "lib/backend/cuda_calls.h"
 #include "lib/backend/cuda_casts.h"
 #include "lib/backend/cuda_plan.h"
+#include "lib/backend/range_log.h"
 #include "lib/core/text.h"
 
 namespace optbench::backend {
@@ -38,20 +39,56 @@ std::string find_problem(int device) {
   return status == cudaSuccess ? "" : cudaGetErrorString(status);
 }
 
+class EventClock {
+ public:
+  EventClock(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+
+  // A range ends in a destructor, so a failure waits for seconds().
+  void mark(size_t index) noexcept {
+    try {
+      const DeviceScope scope(device_);
+      while (index >= events_.size()) events_.push_back(create_event(cudaEventDefault));
+      check_cuda(cudaEventRecord(events_[index].get(), stream_), "record an event");
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+    }
+  }
+
+  double seconds(size_t first, size_t last) {
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+    float milliseconds = 0;
+    check_cuda(cudaEventSynchronize(events_[last].get()), "wait for an event");
+    check_cuda(cudaEventElapsedTime(&milliseconds, events_[first].get(), events_[last].get()),
+               "read an event");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  int device_;
+  cudaStream_t stream_;
+  std::vector<Event> events_;
+  std::exception_ptr failure_;
+};
+
+int chosen_or_current(int device) {
+  if (device < 0) check_cuda(cudaGetDevice(&device), "get the current device");
+  return device;
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const CudaOptions& options)
-      : device_(options.device),
+      : device_(chosen_or_current(options.device)),
         stream_(static_cast<cudaStream_t>(options.stream)),
-        claims_threads_(options.claims_threads) {
-    if (device_ < 0) check_cuda(cudaGetDevice(&device_), "get the current device");
-  }
+        claims_threads_(options.claims_threads),
+        ranges_(EventClock(device_, stream_)) {}
 
   Description describe() const override {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, device_), "describe the device");
     return {"cuda", properties.name, fmt::format("sm_{}{}", properties.major, properties.minor),
-            fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(properties.uuid.bytes)), ""))};
+            fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(properties.uuid.bytes)), "")),
+            static_cast<size_t>(properties.l2CacheSize)};
   }
 
   std::optional<uint64_t> free_device_bytes() const override {
@@ -109,8 +146,18 @@ class CudaBackend final : public Backend {
     check_cuda(cudaStreamSynchronize(stream_), "finish a cast");
   }
 
-  void begin_range(const char* name) override { nvtxRangePushA(name); }
-  void end_range() override { nvtxRangePop(); }
+  void begin_range(const char* name) override {
+    nvtxRangePushA(name);
+    ranges_.begin(name);
+  }
+
+  void end_range() override {
+    ranges_.end();
+    nvtxRangePop();
+  }
+
+  void start_timing() override { ranges_.start(); }
+  std::vector<TimedRange> stop_timing() override { return ranges_.stop(); }
 
   std::unique_ptr<StepPlan> plan(std::vector<kernels::TensorWork> tensors,
                                  std::vector<kernels::CastWork> casts) override {
@@ -129,6 +176,7 @@ class CudaBackend final : public Backend {
   int device_;
   cudaStream_t stream_;
   bool claims_threads_;
+  RangeLog<EventClock> ranges_;
 };
 
 }  // namespace

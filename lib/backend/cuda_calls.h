@@ -3,8 +3,10 @@
 
 #include <cuda_runtime.h>
 
+#include <memory>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "lib/core/errors.h"
 
@@ -14,6 +16,14 @@ inline void check_cuda(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the caller's next, unrelated check would see it
   throw ResourceError("CUDA failed to " + std::string(action) + ": " + cudaGetErrorString(status));
+}
+
+using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, cudaError_t (*)(cudaEvent_t)>;
+
+inline Event create_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, flags), "create an event");
+  return {event, &cudaEventDestroy};
 }
 
 // The current device belongs to the thread, and the caller's may be another.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <type_traits>
+
 #include <utility>
 
 #include "kernels/cuda/launch.h"
@@ -28,14 +28,6 @@ Pinned<T> allocate_pinned(size_t count) {
   return {static_cast<T*>(data), &cudaFreeHost};
 }
 
-using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, cudaError_t (*)(cudaEvent_t)>;
-
-Event create_event() {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  return {event, &cudaEventDestroy};
-}
-
 // The chunks are sorted into two runs for each variant: those that take one pass, then two.
 constexpr size_t kRunCount = size_t{2} * kernels::kVariantCount;
 
@@ -52,10 +44,11 @@ class CudaPlan final : public StepPlan {
         device_(device),
         stream_(stream),
         tensor_count_(tensors.size()),
+        has_casts_(!casts.empty()),
         host_inputs_(allocate_pinned<kernels::TensorInput>(tensors.size())),
         host_rules_(allocate_pinned<kernels::Coefficients>(tensors.size())),
         host_outcome_(allocate_pinned<kernels::StepOutcome>(1)),
-        finished_(create_event()),
+        finished_(create_event(cudaEventDisableTiming)),
         casts_(owner, casts),
         arrays_(owner),
         tensors_(arrays_.copy(tensors)),
@@ -86,6 +79,7 @@ class CudaPlan final : public StepPlan {
     queue_copy(rules, host_rules_.get(), rules_);
     queue_norm(norm);
     queue_update();
+    queue_casts();
     check_cuda(cudaMemcpyAsync(host_outcome_.get(), outcome_, sizeof *outcome_,
                                cudaMemcpyDeviceToHost, stream_),
                "copy the step's outcome");
@@ -141,7 +135,8 @@ class CudaPlan final : public StepPlan {
   }
 
   void queue_norm(const kernels::NormRequest& norm) {
-    const ProfilerRange range(owner_, "optbench norm");
+    std::optional<ProfilerRange> range;
+    if (norm.measure) range.emplace(owner_, "optbench norm");
     check_cuda(cuda::launch_norm(runs(0, kRunCount), norm, norm_scratch_, outcome_, stream_),
                "launch the norm");
   }
@@ -159,6 +154,11 @@ class CudaPlan final : public StepPlan {
       check_cuda(cuda::launch_update(variant, arguments_for(run, run + 2), stream_),
                  "launch the update");
     }
+  }
+
+  void queue_casts() {
+    if (!has_casts_) return;
+    const ProfilerRange range(owner_, "optbench cast");
     casts_.queue(outcome_, inputs_, stream_);
   }
 
@@ -166,6 +166,7 @@ class CudaPlan final : public StepPlan {
   int device_;
   cudaStream_t stream_;
   size_t tensor_count_;
+  bool has_casts_;
   Pinned<kernels::TensorInput> host_inputs_;
   Pinned<kernels::Coefficients> host_rules_;
   Pinned<kernels::StepOutcome> host_outcome_;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <sstream>
 #include <thread>
@@ -92,6 +93,32 @@ uint64_t available_memory(const fs::path& root) {
           number_in(root / "proc/self/status", "VmSize:").value_or(0) * kKiB);
   }
   return bytes;
+}
+
+uint64_t cache_bytes(const fs::path& root) {
+  std::map<uint64_t, std::map<std::string, uint64_t>> levels;  // by who shares each cache
+  std::error_code ignored;
+  for (const fs::directory_entry& cpu :
+       fs::directory_iterator(root / "sys/devices/system/cpu", ignored)) {
+    for (const fs::directory_entry& cache : fs::directory_iterator(cpu.path() / "cache", ignored)) {
+      const std::string size = line_after(cache.path() / "size", "");
+      if (!size.ends_with('K')) continue;
+      levels[number_in(cache.path() / "level").value_or(0)]
+            [line_after(cache.path() / "shared_cpu_list", "")] =
+                1024 * parse_unsigned(size.substr(0, size.size() - 1)).value_or(0);
+    }
+  }
+  uint64_t bytes = 0;
+  if (levels.empty()) return bytes;
+  for (const auto& entry : levels.rbegin()->second) bytes += entry.second;
+  return bytes;
+}
+
+uint64_t throttled_periods(const fs::path& root) {
+  uint64_t count = 0;
+  for (const fs::path& folder : cgroup_folders(root, "cpu"))
+    count += number_in(folder / "cpu.stat", "nr_throttled ").value_or(0);
+  return count;
 }
 
 std::string processor_name() {

@@ -10,6 +10,10 @@ namespace optbench {
 // `root` is where /proc and /sys are found.
 int usable_cores(const std::filesystem::path& root = "/");
 uint64_t available_memory(const std::filesystem::path& root = "/");
+// Of the last level, over all processors; 0 if it is not known.
+uint64_t cache_bytes(const std::filesystem::path& root = "/");
+// How often its cgroups have been held back by their quota.
+uint64_t throttled_periods(const std::filesystem::path& root = "/");
 std::string processor_name();
 
 }  // namespace optbench

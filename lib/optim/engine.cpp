@@ -129,8 +129,9 @@ void Engine::prepare_groups() {
   }
 }
 
-void Engine::prepare_inputs() {
+bool Engine::prepare_inputs() {
   rules_.clear();
+  bool has_pending_weights = false;
   for (size_t index = 0; index < tensors.size(); ++index) {
     const ManagedTensor& tensor = *tensors[index];
     GroupStep& group = group_steps_[group_of[index]];
@@ -140,22 +141,19 @@ void Engine::prepare_inputs() {
       rules_.push_back(coefficients_for(group.in_force, group.step, group.seed));
     }
     inputs_[index] = {tensor.parameter.grad, group.rule};
+    last_step.parameters_with_gradients += tensor.parameter.grad == nullptr ? 0 : 1;
+    has_pending_weights = has_pending_weights || !tensor.pending_weights.empty();
   }
+  return has_pending_weights;
 }
 
 void Engine::launch(std::optional<double> loss) {
   settle();
   const IeeeMode ieee;
   prepare_groups();
-  prepare_inputs();
   last_step = {};
   last_step.loss = loss;
-  last_step.parameters_with_gradients = std::count_if(
-      inputs_.begin(), inputs_.end(), [](const auto& input) { return input.grad != nullptr; });
-  const auto is_pending = [](const ManagedTensor* tensor) {
-    return !tensor->pending_weights.empty();
-  };
-  if (std::any_of(tensors.begin(), tensors.end(), is_pending)) {
+  if (prepare_inputs()) {
     launch_with_pending_weights();
   } else {
     launch_plan();

@@ -69,7 +69,8 @@ class Engine {
 
   bool measures_norm() const;
   void prepare_groups();
-  void prepare_inputs();
+  // Gives whether any tensor has pending weights.
+  bool prepare_inputs();
   void launch_with_pending_weights();
   void launch_plan();
   void book_outcome();

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
@@ -88,19 +89,26 @@ kernels::CastWork cast_of(const ManagedTensor& tensor, float* delayed_state) {
           .delayed_range = std::ldexp(448.0F, -recipe.margin)};
 }
 
-void place(backend::Backend& backend, ManagedTensor& tensor, std::byte* next) {
+// Each slot's arrays lie end to end, so that small tensors make one stream for the prefetcher.
+void place(backend::Backend& backend, std::vector<ManagedTensor>& tensors, std::byte* next) {
   for (const Slot slot : kStateSlots) {
-    if (!tensor.storage.has(slot)) continue;
-    const SlotFormat& format = tensor.storage.format(slot);
-    std::byte* scales = next + padded(format.code_bytes(tensor.work.length));
-    tensor.work.state[state_index(slot)] = {next, reinterpret_cast<float*>(scales)};
-    next = scales + scale_bytes(format, tensor.work.length);
+    for (ManagedTensor& tensor : tensors) {
+      if (!tensor.storage.has(slot)) continue;
+      const SlotFormat& format = tensor.storage.format(slot);
+      std::byte* scales = next + padded(format.code_bytes(tensor.work.length));
+      tensor.work.state[state_index(slot)] = {next, reinterpret_cast<float*>(scales)};
+      next = scales + scale_bytes(format, tensor.work.length);
+    }
   }
-  if (!tensor.storage.has_fp8_param() || element_count(tensor.cast_shape()) == 0) return;
-  tensor.cast = cast_of(tensor, reinterpret_cast<float*>(next));
-  const float first_scale = 1;
-  if (tensor.storage.fp8.scaling == Fp8Scaling::delayed)
-    backend.upload(&first_scale, sizeof first_scale, next);
+  for (ManagedTensor& tensor : tensors) {
+    std::byte* const delayed_state =
+        std::exchange(next, next + delayed_state_bytes(tensor.storage));
+    if (!tensor.storage.has_fp8_param() || element_count(tensor.cast_shape()) == 0) continue;
+    tensor.cast = cast_of(tensor, reinterpret_cast<float*>(delayed_state));
+    const float first_scale = 1;
+    if (tensor.storage.fp8.scaling == Fp8Scaling::delayed)
+      backend.upload(&first_scale, sizeof first_scale, delayed_state);
+  }
 }
 
 }  // namespace
@@ -157,11 +165,7 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
     layout.tensors.push_back(std::move(tensor));
   }
   layout.memory = backend.allocate(layout.bytes);
-  std::byte* next = layout.memory.get();
-  for (ManagedTensor& tensor : layout.tensors) {
-    place(backend, tensor, next);
-    next += state_bytes(tensor.storage, tensor.work.length);
-  }
+  place(backend, layout.tensors, layout.memory.get());
   return layout;
 }
 

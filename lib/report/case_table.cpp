@@ -10,6 +10,7 @@
 
 #include "lib/core/text.h"
 #include "lib/report/text_layout.h"
+#include "lib/report/timing_text.h"
 
 namespace optbench::report {
 namespace {
@@ -33,6 +34,10 @@ constexpr std::array<CaseTable::CheckColumn, verify::kChecks.size()> kCheckColum
      {"resume", "resume", 6},
      {"topology", "topo", 5},
      {"replicas", "repl", 5}}};
+
+std::string as_line(const std::string& text) {
+  return text.substr(0, text.find_last_not_of(' ') + 1) + "\n";
+}
 
 std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
   const int microbatches = test.config.batching().microbatches;
@@ -72,14 +77,16 @@ std::string status_text(Status status, bool colour) {
 }
 
 CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
-  fixed_width_ = kNumberWidth + 1 + kStatusWidth + kTimeWidth;
+  const bool is_timed = cases.front().is_timed;
+  if (is_timed) checks_.assign(kTimingColumns.begin(), kTimingColumns.end());
   for (const CheckColumn& column : kCheckColumns) {
-    if (std::none_of(cases.begin(), cases.end(),
-                     [&](const suite::Case& test) { return test.config.applies(column.name); }))
-      continue;
-    checks_.push_back(column);
-    fixed_width_ += column.width + 1;
+    if (!is_timed && std::any_of(cases.begin(), cases.end(), [&](const suite::Case& test) {
+          return test.config.applies(column.name);
+        }))
+      checks_.push_back(column);
   }
+  fixed_width_ = kNumberWidth + 1 + kStatusWidth + (is_timed ? 0 : kTimeWidth);
+  for (const CheckColumn& column : checks_) fixed_width_ += column.width + 1;
   size_t total = fixed_width_;
   for (const suite::Axis& axis : suite::axes()) {
     if (!axis.sets.empty()) continue;
@@ -127,7 +134,8 @@ std::string CaseTable::heading() const {
   for (const Column& column : columns_)
     text += fits_ ? cell(column.axis->label, column.width) + " " : "";
   for (const CheckColumn& column : checks_) text += cell(column.head, column.width) + " ";
-  return text + fmt::format("{:>{}}{}\n", "time", kTimeWidth, fits_ ? "" : "  case");
+  if (!first.is_timed) text += fmt::format("{:>{}}", "time", kTimeWidth);
+  return fits_ ? as_line(text) : text + "  case\n";
 }
 
 std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool colour) const {
@@ -143,9 +151,13 @@ std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool 
     }
   }
   for (const CheckColumn& column : checks_)
-    text += cell(check_text(result, column.name), column.width) + " ";
-  text += fmt::format("{:>{}.{}f}s", result.seconds, kTimeWidth - 1, result.seconds < 100 ? 1 : 0);
-  if (fits_) return text + "\n";
+    text += cell((result.test->is_timed ? timing_cell : check_text)(result, column.name),
+                 column.width) +
+            " ";
+  if (!result.test->is_timed)
+    text +=
+        fmt::format("{:>{}.{}f}s", result.seconds, kTimeWidth - 1, result.seconds < 100 ? 1 : 0);
+  if (fits_) return as_line(text);
   const std::string words =
       settings.empty() ? "as usual" : fmt::format("{}", fmt::join(settings, " "));
   return text + paragraph(std::string(fixed_width_ + 2, ' '), words).substr(fixed_width_);

@@ -15,7 +15,7 @@ std::string suites_text() {
   for (const suite::BuiltInSuite& built_in : suite::built_in_suites()) {
     const std::string name(built_in.name);
     const int64_t count = std::ssize(suite::select_cases({{name}, {}, {}}).cases);
-    text += paragraph(fmt::format("  {:<13}{:>9}  ", name, counted(count, "case")),
+    text += paragraph(fmt::format("  {:<19}{:>9}  ", name, counted(count, "case")),
                       suite::load_suite(name).description);
   }
   return text;

@@ -8,6 +8,7 @@
 #include "lib/report/config_json.h"
 #include "lib/report/failure_text.h"
 #include "lib/report/format_ranking.h"
+#include "lib/report/timing_json.h"
 #include "lib/subject/faults/fault.h"
 
 namespace optbench::report {
@@ -196,6 +197,7 @@ Document case_json(const suite::CaseResult& result) {
   for (const verify::CheckResult& check : result.findings.checks)
     entry["checks"].push_back(check_json(check));
   entry["metrics"] = metrics_json(result);
+  if (result.timing) add_timing(*result.timing, entry);
   if (result.test->config.has_ranks()) entry["exceptions"] = result.findings.exceptions;
   entry["warnings"] = result.findings.warnings;
   return entry;

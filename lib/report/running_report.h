@@ -16,6 +16,7 @@ class RunningReport final : public suite::ResultSink {
 
   void start_case(const suite::Case& test) override { next_.start_case(test); }
   void progress(int64_t step, double done) override { next_.progress(step, done); }
+  void note(const std::string& text) override { next_.note(text); }
   void finish_case(const suite::CaseResult& result) override;
 
  private:

@@ -5,12 +5,14 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "lib/core/text.h"
 #include "lib/report/failure_text.h"
 #include "lib/report/fault_table.h"
 #include "lib/report/format_ranking.h"
 #include "lib/report/text_layout.h"
+#include "lib/report/timing_text.h"
 
 namespace optbench::report {
 namespace {
@@ -104,6 +106,7 @@ void Terminal::start_case(const suite::Case& test) {
   const std::vector<suite::Case>& cases = selection_.cases;
   index_ = static_cast<size_t>(&test - cases.data());
   started_ = shown_ = Clock::now();
+  clear_progress();
   if (index_ > 0 && cases[index_ - 1].suite == test.suite) return;
   size_t end = index_;
   while (end < cases.size() && cases[end].suite == test.suite) ++end;
@@ -111,23 +114,39 @@ void Terminal::start_case(const suite::Case& test) {
        << table_.emplace(std::span(cases).subspan(index_, end - index_)).heading() << std::flush;
 }
 
+bool Terminal::is_time_to_show() {
+  if (Clock::now() - shown_ < std::chrono::milliseconds(style_.interactive ? 250 : 15'000))
+    return false;
+  shown_ = Clock::now();
+  return true;
+}
+
+void Terminal::show(const std::string& text) {
+  clear_progress();
+  progress_ << "     " << text << (style_.interactive ? "" : "\n") << std::flush;
+  has_open_line_ = style_.interactive;
+}
+
+void Terminal::clear_progress() {
+  if (std::exchange(has_open_line_, false)) progress_ << kClearLine << std::flush;
+}
+
+void Terminal::note(const std::string& text) {
+  if (style_.interactive || is_time_to_show()) show(printable(text));
+}
+
 void Terminal::progress(int64_t step, double done) {
-  const Clock::time_point now = Clock::now();
-  if (now - shown_ < std::chrono::milliseconds(style_.interactive ? 250 : 15'000)) return;
-  shown_ = now;
+  if (!is_time_to_show()) return;
   // Early on, setting up is most of the time so far, and would predict nonsense.
-  const double elapsed = std::chrono::duration<double>(now - started_).count();
+  const double elapsed = std::chrono::duration<double>(shown_ - started_).count();
   const std::string left =
       done < 0.05 ? "" : fmt::format(", about {:.0f} s left", elapsed * (1 - done) / done);
-  progress_ << (style_.interactive ? kClearLine : "")
-            << fmt::format("     case {} of {}: step {} of {}, {:.0f}%{}", index_ + 1,
-                           selection_.cases.size(), step, selection_.cases[index_].steps,
-                           100 * done, left)
-            << (style_.interactive ? "" : "\n") << std::flush;
+  show(fmt::format("case {} of {}: step {} of {}, {:.0f}%{}", index_ + 1, selection_.cases.size(),
+                   step, selection_.cases[index_].steps, 100 * done, left));
 }
 
 void Terminal::finish_case(const CaseResult& result) {
-  if (style_.interactive && shown_ != started_) progress_ << kClearLine << std::flush;
+  clear_progress();
   out_ << table_.value().row(index_ + 1, result, style_.colour) << std::flush;
 }
 
@@ -161,13 +180,13 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
     if (result.status == Status::fail || (result.status == Status::error && result.started))
       failures += failure_text(row, result);
   }
-  const std::string_view legend = results.empty()
-                                      ? ""
-                                      : "equal: bit for bit. step: worst error / bound. drift: "
-                                        "update error. !: over the limit.\n";
+  std::string legend = timing_details(results);
+  if (!results.empty() && !results.front().test->is_timed)
+    legend =
+        "equal: bit for bit. step: worst error / bound. drift: update error. !: over the limit.\n";
   std::string rankings;
   for (const FormatRanking& ranking : format_rankings(results)) rankings += ranking_text(ranking);
-  return std::string(legend) + dropped_text(selection) + formulas.section("Formula") +
+  return legend + dropped_text(selection) + formulas.section("Formula") +
          expected.section("Expected failures") +
          exceptions.section("Declared exceptions to equal bits") + skips.section("Skipped") +
          unfinished.section("Not run") + warnings.section("Warnings") + failures +

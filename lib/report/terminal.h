@@ -25,10 +25,15 @@ class Terminal final : public suite::ResultSink {
 
   void start_case(const suite::Case& test) override;
   void progress(int64_t step, double done) override;
+  void note(const std::string& text) override;
   void finish_case(const suite::CaseResult& result) override;
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  bool is_time_to_show();
+  void show(const std::string& text);
+  void clear_progress();
 
   const suite::Selection& selection_;
   std::ostream& out_;
@@ -37,7 +42,8 @@ class Terminal final : public suite::ResultSink {
   std::optional<CaseTable> table_;
   size_t index_ = 0;
   Clock::time_point started_;
-  Clock::time_point shown_;
+  Clock::time_point shown_ = Clock::now();
+  bool has_open_line_ = false;
 };
 
 // What was dropped, warnings, expected failures, failures with their causes, and the verdict.

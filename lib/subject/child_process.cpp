@@ -89,6 +89,10 @@ int ChildProcess::end() {
   return status;
 }
 
+void ChildProcess::pause() const {
+  if (is_alive()) kill(-pid_, SIGSTOP);
+}
+
 void ChildProcess::fail(const std::string& what, const std::string& doing) const {
   std::error_code ignored;
   const std::filesystem::path log = folder_.path() / "output";
@@ -100,6 +104,7 @@ void ChildProcess::fail(const std::string& what, const std::string& doing) const
 std::string ChildProcess::ask(const std::string& line, comm::Seconds timeout,
                               const std::string& doing) {
   if (!is_alive()) fail("had ended", doing);
+  kill(-pid_, SIGCONT);
   const std::string request = line + "\n";
   const comm::Clock::time_point start = comm::Clock::now();
   const auto waited = [&] { return comm::Seconds(comm::Clock::now() - start); };

@@ -24,6 +24,8 @@ class ChildProcess {
   // Sends a line and gives the next. If the child dies or takes too long, it is ended, and a
   // ResourceError says how, with the last of its output. `doing` is as "during step 3".
   std::string ask(const std::string& line, comm::Seconds timeout, const std::string& doing);
+  // Stops it until the next question, so that threads that spin after their work take no core.
+  void pause() const;
   bool is_alive() const { return pid_ > 0; }
 
  private:

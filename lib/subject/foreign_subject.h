@@ -33,6 +33,7 @@ struct SubjectRequest {
   // Unless it is "none", the job restarts halfway from its checkpoint, with its weights in this
   // one.
   std::string restart_memory_format;
+  bool is_timed = false;  // it takes one step, and then only repeats it
 };
 
 using SubjectFactory = std::function<std::unique_ptr<Subject>(const SubjectRequest&)>;

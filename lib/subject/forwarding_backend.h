@@ -27,6 +27,8 @@ class ForwardingBackend : public backend::Backend {
   void cast(const kernels::CastWork& work) override { working().cast(work); }
   void begin_range(const char* name) override { inner_->begin_range(name); }
   void end_range() override { inner_->end_range(); }
+  void start_timing() override { inner_->start_timing(); }
+  std::vector<backend::TimedRange> stop_timing() override { return inner_->stop_timing(); }
   std::unique_ptr<backend::StepPlan> plan(std::vector<kernels::TensorWork> tensors,
                                           std::vector<kernels::CastWork> casts) override {
     return inner_->plan(std::move(tensors), std::move(casts));

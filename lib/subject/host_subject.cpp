@@ -1,5 +1,7 @@
 #include "lib/subject/host_subject.h"
 
+#include <chrono>
+
 namespace optbench::subject {
 
 HostSubject::HostSubject(const SubjectRequest& request)
@@ -40,6 +42,13 @@ StepReport HostSubject::step(const Closure& closure) {
   StepReport report = update(settings_);
   report.loss = loss;
   return report;
+}
+
+std::optional<StepTimes> HostSubject::repeat_step() {
+  const auto start = std::chrono::steady_clock::now();
+  const bool skipped = update(settings_).skipped;
+  return StepTimes{
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), {}, skipped};
 }
 
 void HostSubject::start() {

@@ -26,6 +26,8 @@ class HostSubject : public Subject {
   void write_gradient(size_t tensor, int64_t begin, std::span<const float> values) final;
   void set_settings(const StepSettings& settings) final { settings_ = settings; }
   StepReport step(const Closure& closure) final;
+  // Times `update` by the host's clock, copies included. A kernel on a device should time itself.
+  std::optional<StepTimes> repeat_step() override;
   // Both set the masters to the parameters.
   void start() override;
   void reload(const WeightsOf& weights) override;

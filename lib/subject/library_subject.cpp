@@ -147,6 +147,17 @@ class LibrarySubject final : public Subject {
             has_loss ? result.loss : std::nullopt, report.loss_scale};
   }
 
+  std::optional<StepTimes> repeat_step() override {
+    // A GPU's outcome is read after its time, as a trainer would. A CPU's books are part of the
+    // step.
+    StepTimes times = time_on(*backend_, [&] {
+      optimizer_->queue_step();
+      if (is_on_host_) optimizer_->last_step();
+    });
+    times.skipped = !optimizer_->last_step().success;
+    return times;
+  }
+
   void reload(const WeightsOf& weights) override {
     if (!weights) return optimizer_->reload_model_params();
     optim::ModelStateDict model;
@@ -201,6 +212,7 @@ class LibrarySubject final : public Subject {
   }
 
   std::shared_ptr<backend::Backend> backend_;
+  bool is_on_host_ = !backend_->free_device_bytes();
   const RunLayout& layout_;
   LibrarySetup setup_;
   FlatBuffer params_;

@@ -9,7 +9,7 @@
 namespace optbench::subject {
 namespace {
 
-constexpr int kProtocol = 1;
+constexpr int kProtocol = 2;
 // Each tensor has its gradient and then each slot, as fp32.
 constexpr int64_t kArrays = 1 + kSlots.size();
 
@@ -69,6 +69,7 @@ Json case_of(const std::string& name, const SubjectRequest& request) {
           {"seed", request.seed},
           {"view_offset", request.view_offset},
           {"memory_format", request.memory_format},
+          {"is_timed", request.is_timed},
           {"max_norm", request.recipe.max_norm},
           {"scales_loss", scaling.dynamic || scaling.scale != 1}};
 }
@@ -106,6 +107,13 @@ class Interpreter::Peer final : public Subject {
   SubjectDescription describe() const override { return description_; }
 
   void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override {
+    if (request_.is_timed)
+      ask({{"call", "show"},
+           {"tensor", tensor},
+           {"slot", name_of(slot)},
+           {"begin", begin},
+           {"count", values.size()}},
+          "while it showed its state");
     std::copy_n(array(tensor, slot) + begin, values.size(), values.begin());
   }
 
@@ -125,7 +133,8 @@ class Interpreter::Peer final : public Subject {
   void set_settings(const StepSettings& settings) override { settings_ = settings; }
 
   StepReport step(const Closure& closure) override {
-    if (steps_++ == request_.steps / 2 && request_.restart_memory_format != "none")
+    if (steps_++ == request_.steps / 2 && !request_.is_timed &&
+        request_.restart_memory_format != "none")
       ask({{"call", "restart"}, {"memory_format", request_.restart_memory_format}},
           "while it restarted");
     for (size_t tensor = 0; tensor < has_gradient_.size(); ++tensor) {
@@ -148,6 +157,19 @@ class Interpreter::Peer final : public Subject {
       report.grad_norm =
           static_cast<float>(parse_real(answer["grad_norm"].get<std::string>()).value());
     return report;
+  }
+
+  std::optional<StepTimes> repeat_step() override {
+    if (repeats_++ == 0) memory_.discard();
+    const Json answer = ask({{"call", "repeat"}}, "during a timed step");
+    StepTimes times{answer.at("seconds"), {}, answer.at("skipped")};
+    for (const auto& [phase, seconds] : answer.at("phases").items()) times.add(phase, seconds);
+    return times;
+  }
+
+  std::optional<MemoryUse> memory_elsewhere() override {
+    const Json answer = ask({{"call", "memory"}}, "while it measured its memory");
+    return MemoryUse{answer.at("resting"), answer.at("peak")};
   }
 
   std::unique_ptr<Subject> resumed_copy() const override {
@@ -175,6 +197,7 @@ class Interpreter::Peer final : public Subject {
     Json answer = parse_json_object(
         interpreter_.child_->ask(to_json_text(request), interpreter_.timeout_, doing),
         "the subject's answer");
+    if (request_.is_timed) interpreter_.child_->pause();
     if (answer.contains("unsupported")) throw Unsupported(answer["unsupported"].get<std::string>());
     if (!answer.contains("error")) return answer;
     interpreter_.child_.reset();
@@ -190,12 +213,13 @@ class Interpreter::Peer final : public Subject {
   SubjectDescription description_;
   StepSettings settings_;
   int64_t steps_ = 0;
+  int64_t repeats_ = 0;
 };
 
 const std::vector<std::string>& python_subject_names() {
   static const std::vector<std::string> names{
-      "torch", "torch-foreach", "torch-fused", "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu",
-      "te"};
+      "torch",        "torch-foreach",     "torch-fused",   "torch-mixed",
+      "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu", "te"};
   return names;
 }
 

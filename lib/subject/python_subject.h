@@ -19,6 +19,10 @@ class Interpreter {
       : program_(std::move(program)), timeout_(timeout) {}
 
   const std::string& program() const { return program_; }
+  // The same program, with a child of its own.
+  std::shared_ptr<Interpreter> another() const {
+    return std::make_shared<Interpreter>(program_, timeout_);
+  }
   // Throws Unsupported or ResourceError. The subject must not outlive this.
   std::unique_ptr<Subject> make_subject(const std::string& name, const SubjectRequest& request);
 

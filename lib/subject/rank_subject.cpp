@@ -88,11 +88,11 @@ void RankSubject::contribute(const StepHeader& header, const Recipe& recipe,
     if (header.steps[tensor_at(position)] == 0) optimizer_->leave_out(position);
   }
   if (!source.batching().per_token) return;
-  int64_t tokens = 0;
+  tokens_ = 0;
   const auto [first, end] = topology_.partition.microbatches(source.batching().microbatches, rank_);
   for (int microbatch = first; microbatch < end; ++microbatch)
-    tokens += source.tokens(header.iteration, microbatch);
-  optimizer_->set_token_count(tokens);
+    tokens_ += source.tokens(header.iteration, microbatch);
+  optimizer_->set_token_count(tokens_);
 }
 
 StepReport RankSubject::step(const StepHeader& header, const Recipe& recipe,
@@ -108,11 +108,48 @@ StepReport RankSubject::step(const StepHeader& header, const Recipe& recipe,
   if (topology_.options.overlap_param_gather && header.iteration % 4 == 0) {
     optimizer_->disable_pre_hook();
     optimizer_->enable_pre_hook();
-  } else if (topology_.options.overlap_param_gather) {
-    for (size_t position = 0; position < optimizer_->local().parameter_count(); ++position)
-      optimizer_->pre_forward(position);
+  } else {
+    prepare_forward();
   }
   return {!result.success, result.grad_norm, result.num_zeros, std::nullopt, asked_scale};
+}
+
+void RankSubject::prepare_forward() {
+  if (!topology_.options.overlap_param_gather) return;
+  for (size_t position = 0; position < optimizer().local().parameter_count(); ++position)
+    optimizer().pre_forward(position);
+}
+
+size_t RankSubject::gradient_bytes(size_t position) const {
+  return byte_size(optimizer_->parameter(position).grad_dtype,
+                   shard(tensor_at(position))->length());
+}
+
+void RankSubject::keep_gradients(const StepHeader& header, const Recipe& recipe,
+                                 const workload::GradientSource& source, ThreadPool& pool) {
+  contribute(header, recipe, source, pool);
+  for (size_t position = 0; position < optimizer().local().parameter_count(); ++position) {
+    const size_t bytes = gradient_bytes(position);
+    backend_->copy(optimizer().parameter(position).grad, bytes,
+                   kept_gradients_.emplace_back(backend_->allocate(bytes)).get());
+  }
+}
+
+void RankSubject::restore_gradients() {
+  for (size_t position = 0; position < kept_gradients_.size(); ++position)
+    backend_->copy(kept_gradients_[position].get(), gradient_bytes(position),
+                   optimizer().parameter(position).grad);
+  optimizer().set_token_count(tokens_);
+}
+
+StepTimes RankSubject::repeat_step() {
+  bool success = false;
+  StepTimes times = time_on(*backend_, [&] {
+    success = optimizer().step().success;
+    prepare_forward();
+  });
+  times.skipped = !success;
+  return times;
 }
 
 void RankSubject::read_state(size_t tensor, Slot slot, int64_t begin,

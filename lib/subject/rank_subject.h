@@ -31,6 +31,12 @@ class RankSubject final : public StateReader {
   StepReport step(const StepHeader& header, const Recipe& recipe,
                   const workload::GradientSource& source, ThreadPool& pool);
 
+  // For bench. A step sums the gradients in place, so a copy is kept to put back before each.
+  void keep_gradients(const StepHeader& header, const Recipe& recipe,
+                      const workload::GradientSource& source, ThreadPool& pool);
+  void restore_gradients();
+  StepTimes repeat_step();
+
   // These two count from the piece's start, and the last from the shard's.
   void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override;
   void read_gradient(size_t tensor, int64_t begin, std::span<float> values) const;
@@ -48,6 +54,8 @@ class RankSubject final : public StateReader {
     size_t length;
   };
 
+  void prepare_forward();
+  size_t gradient_bytes(size_t position) const;
   size_t tensor_at(size_t position) const { return optimizer_->parameter(position).id.value(); }
   void upload(DType dtype, std::span<const float> values, void* array, int64_t begin) const;
   void contribute(const StepHeader& header, const Recipe& recipe,
@@ -61,6 +69,8 @@ class RankSubject final : public StateReader {
   std::vector<std::optional<Held>> held_;
   std::vector<Stretch> stretches_;  // of all its shards
   std::optional<optim::DistributedOptimizer> optimizer_;
+  std::vector<Memory> kept_gradients_;
+  int64_t tokens_ = 0;
 };
 
 }  // namespace optbench::subject

@@ -32,6 +32,8 @@ class SharedFloats {
   }
 
   std::string path() const { return fmt::format("/proc/{}/fd/{}", getpid(), descriptor_); }
+  // Gives the pages back, in the child too. They then read as zeros.
+  void discard() const { madvise(data_, bytes_, MADV_REMOVE); }
   float* data() const { return static_cast<float*>(data_); }
 
  private:

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "lib/subject/step.h"
+#include "lib/subject/step_times.h"
 
 namespace optbench::subject {
 
@@ -59,6 +60,11 @@ class Subject : public StateReader {
   virtual void reload(const WeightsOf& weights) = 0;
   // Saves its state, and loads it into a fresh optimizer.
   virtual std::unique_ptr<Subject> resumed_copy() const = 0;
+  // For bench: steps once more, with the last gradients and settings, and times that. Empty if it
+  // cannot.
+  virtual std::optional<StepTimes> repeat_step() { return std::nullopt; }
+  // After those steps, if its memory is not this process's.
+  virtual std::optional<MemoryUse> memory_elsewhere() { return std::nullopt; }
 };
 
 }  // namespace optbench::subject

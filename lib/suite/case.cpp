@@ -180,7 +180,7 @@ std::string command_for(const Case& test, const AxisValues& resolved) {
   AxisValues values = through_suite ? test.values : resolved;
   // The other cases of its run chose this, and the command has none of them.
   values["microbatches"] = resolved.at("microbatches");
-  std::string command = "optbench run";
+  std::string command = test.is_timed ? "optbench bench" : "optbench run";
   if (through_suite)
     command += fmt::format(" {} --filter {}", shell_word(test.suite_argument), shell_word(test.id));
   for (const Axis& axis : axes()) {

@@ -19,6 +19,7 @@ struct Case {
   CaseConfig config;
   std::shared_ptr<const workload::Model> model;
   int64_t steps = 0;
+  bool is_timed = false;
   std::vector<std::string> warnings;  // about settings that have no effect
   std::vector<ExpectedFailure> expected_failures;
 };

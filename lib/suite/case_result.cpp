@@ -63,6 +63,10 @@ void note_absent_checks(CaseResult& result) {
 
 }  // namespace
 
+std::string cause_of(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) == nullptr ? error.what() : "out of memory";
+}
+
 void settle_verdict(CaseResult& result) {
   result.findings.warnings.insert(result.findings.warnings.end(), result.test->warnings.begin(),
                                   result.test->warnings.end());
@@ -74,7 +78,8 @@ void settle_verdict(CaseResult& result) {
           fmt::format("{} not checked: {}", check.name, check.reason));
     }
   }
-  note_absent_checks(result);
+  // A benchmark claims no more than that the kernel is right.
+  if (!result.test->is_timed) note_absent_checks(result);
   status_from_checks(result);
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "lib/bench/timing.h"
 #include "lib/subject/subject.h"
 #include "lib/suite/case.h"
 #include "lib/verify/findings.h"
@@ -38,10 +39,14 @@ struct CaseResult {
   std::vector<size_t> allocated_bytes;       // by each rank's subject, on its back end
   const subject::Trace* recorded = nullptr;  // what was judged, in place of a run
   std::optional<FaultOutcome> fault;
+  std::optional<bench::Timing> timing;
   bool started = true;
   bool lost_rank = false;  // so the process must end without waiting for it
   double seconds = 0;
 };
+
+// As a case's reason gives it.
+std::string cause_of(const std::exception& error);
 
 // Applies the case's expected failures to its checks, and sets its status and reason from them.
 void settle_verdict(CaseResult& result);

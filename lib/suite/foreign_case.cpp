@@ -54,13 +54,20 @@ void require_supported(const CaseConfig& config) {
 
 std::unique_ptr<subject::Subject> make_foreign_subject(const Case& test, const RunOptions& options,
                                                        int threads, CasePlan& plan,
-                                                       std::vector<std::string>& warnings) {
+                                                       std::vector<std::string>& warnings,
+                                                       bool is_timed) {
   const CaseConfig& config = test.config;
   const std::vector<subject::TensorRecord> asked = plan.tensors;
-  const subject::SubjectRequest request{
-      plan.tensors,       plan.recipe,          test.steps,
-      config.seed,        config.backend,       threads,
-      config.view_offset, config.memory_format, config.restart_memory_format};
+  const subject::SubjectRequest request{plan.tensors,
+                                        plan.recipe,
+                                        test.steps,
+                                        config.seed,
+                                        config.backend,
+                                        threads,
+                                        config.view_offset,
+                                        config.memory_format,
+                                        config.restart_memory_format,
+                                        is_timed};
   const auto registered = subject::registered_subjects().find(config.subject);
   std::unique_ptr<subject::Subject> made;
   if (config.fault != nullptr) {

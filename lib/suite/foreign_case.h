@@ -14,6 +14,7 @@ void require_supported(const CaseConfig& config);
 // case's defaults, it adds a warning; where the case asks for others, it throws Unsupported.
 std::unique_ptr<subject::Subject> make_foreign_subject(const Case& test, const RunOptions& options,
                                                        int threads, CasePlan& plan,
-                                                       std::vector<std::string>& warnings);
+                                                       std::vector<std::string>& warnings,
+                                                       bool is_timed = false);
 
 }  // namespace optbench::suite

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <numeric>
+#include "lib/bench/roofline.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/subject/library_subject.h"
@@ -128,6 +129,16 @@ std::string remedies(const Case& test, const FreeMemory& free) {
 }
 
 }  // namespace
+
+bool has_room_to_time(const Case& test, FreeMemory free) {
+  // Another subject may keep a second copy of its gradients, and its state passes through five
+  // shared arrays. An interpreter with PyTorch takes half a GiB.
+  const uint64_t foreign = (uint64_t{1} << 29) + 24 * static_cast<uint64_t>(test.model->elements());
+  const auto take = [](uint64_t& from, uint64_t bytes) { from -= std::min(from, bytes); };
+  take(free.device ? *free.device : free.host, 2 * bench::kRooflineBytes);
+  if (test.config.is_foreign()) take(free.host, foreign);
+  return fits(*test.model, test.config, test.steps, free);
+}
 
 void require_memory(const Case& test, const FreeMemory& free) {
   if (fits(*test.model, test.config, test.steps, free)) return;

@@ -16,6 +16,9 @@ struct FreeMemory {
   int ranks_on_device = 1;
 };
 
+// Whether it can be checked and then timed, with room left for the roofline.
+bool has_room_to_time(const Case& test, FreeMemory free);
+
 // Throws ResourceError with the size, and the changes that would make it fit.
 void require_memory(const Case& test, const FreeMemory& free);
 

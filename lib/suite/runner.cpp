@@ -37,10 +37,6 @@ void end_in_error(CaseResult& result, std::string reason) {
   result.digest.reset();
 }
 
-std::string cause_of(const std::exception& error) {
-  return dynamic_cast<const std::bad_alloc*>(&error) == nullptr ? error.what() : "out of memory";
-}
-
 void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink& sink,
                          CaseResult& result) {
   // A lost rank outlives this call, so the ranks work on copies.

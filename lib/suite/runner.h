@@ -16,6 +16,8 @@ class ResultSink {
   virtual void start_case(const Case& /*test*/) {}
   // `done` is the share of the whole case, from 0 to 1.
   virtual void progress(int64_t /*step*/, double /*done*/) {}
+  // What is going on, where that is not one case's steps.
+  virtual void note(const std::string& /*text*/) {}
   virtual void finish_case(const CaseResult& /*result*/) {}
 };
 

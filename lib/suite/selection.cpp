@@ -13,6 +13,7 @@
 #include "lib/subject/python_subject.h"
 #include "lib/suite/case_plan.h"
 #include "lib/suite/replay_case.h"
+#include "lib/suite/timed_checks.h"
 
 namespace optbench::suite {
 namespace {
@@ -82,7 +83,7 @@ bool applies(const ExpectedFailure& expected, const AxisValues& values) {
 class Selector {
  public:
   explicit Selector(const Request& request)
-      : filters_(request.filters), flags_(parse_flags(request)) {}
+      : filters_(request.filters), flags_(parse_flags(request)), is_timed_(request.is_timed) {}
 
   void add(const Suite& suite) {
     const auto [earlier, is_new] = files_.emplace(suite.name, suite.file);
@@ -103,7 +104,7 @@ class Selector {
           ++selection_.dropped[error.what()];
           continue;
         }
-        add_case(suite, with_defaults(point), replay);
+        add_case(suite, with_defaults(point), replay, point.contains("model") || replay);
       }
     }
     int most = 1;
@@ -136,7 +137,8 @@ class Selector {
     return replay;
   }
 
-  void add_case(const Suite& suite, AxisValues values, const ReplayPointer& replay) {
+  void add_case(const Suite& suite, const AxisValues& values, const ReplayPointer& replay,
+                bool named_model) {
     Case next;
     next.suite = suite.name;
     next.suite_argument = suite.file.empty() ? suite.name : suite.file.string();
@@ -154,6 +156,8 @@ class Selector {
       next.config.replay = replay;
       next.steps =
           replay ? replay->steps(next.config.steps) : steps_of(next.config, next.model->elements());
+      next.values = values;
+      if (is_timed_) prepare_for_timing(next);
       next.warnings = plan_case(next.config, *next.model, next.steps).warnings;
     } catch (const InputError& error) {
       ++selection_.dropped[error.what()];
@@ -172,9 +176,13 @@ class Selector {
           fmt::format("{} has no effect with these settings", flag_of(axis.name)));
     }
     std::copy_if(suite.expected_failures.begin(), suite.expected_failures.end(),
-                 std::back_inserter(next.expected_failures),
-                 [&](const ExpectedFailure& expected) { return applies(expected, values); });
-    next.values = std::move(values);
+                 std::back_inserter(next.expected_failures), [&](const ExpectedFailure& expected) {
+                   return applies(expected, values) &&
+                          (!is_timed_ || next.config.checks.names.contains(expected.check));
+                 });
+    if (is_timed_ && !named_model)
+      next.warnings.emplace_back(
+          "the default model is so small that fixed costs are most of its time; try --model gpt2");
     candidates_.push_back(std::move(next));
   }
 
@@ -221,6 +229,7 @@ class Selector {
 
   std::vector<std::string> filters_;
   AxisLists flags_;
+  bool is_timed_;
   std::map<std::string, std::filesystem::path> files_;  // by suite name
   std::map<std::pair<std::string, int64_t>, ModelPointer> models_;
   std::map<std::string, ReplayPointer> replays_;
@@ -243,7 +252,7 @@ Selection select_cases(const Request& request) {
   if (request.suites.empty() && replays_every_format(parse_flags(request))) {
     selector.add(load_suite("formats"));
   } else if (request.suites.empty()) {
-    selector.add(request.flags.empty() ? load_suite("quick")
+    selector.add(request.flags.empty() ? load_suite(request.is_timed ? "speed" : "quick")
                                        : Suite{"custom", {}, {}, {}, {AxisLists{}}, {}});
   }
   return selector.finish();

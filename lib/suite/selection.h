@@ -14,6 +14,7 @@ struct Request {
   std::vector<std::string> suites;
   std::map<std::string, std::vector<std::string>> flags;  // as typed, by axis name
   std::vector<std::string> filters;                       // globs on the id; any may match
+  bool is_timed = false;
 };
 
 struct Selection {

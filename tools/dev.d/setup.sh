@@ -2,10 +2,10 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 
 build_packages=(g++ cmake ninja-build pkgconf libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev
-  libxxhash-dev libre2-dev libeigen3-dev)
+  libxxhash-dev libre2-dev libeigen3-dev libbenchmark-dev)
 # A site's own MPI wins.
 command -v mpicxx >/dev/null || build_packages+=(libopenmpi-dev openmpi-bin)
-test_packages=(libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev python3)
+test_packages=(libgtest-dev libgmock-dev librapidcheck-dev python3)
 lint_packages=(git clang-format clang-tidy shellcheck)
 venv=$root/build/venv
 torch_python=${OPTBENCH_TORCH_PYTHON:-$root/build/torch/bin/python}

@@ -21,6 +21,13 @@ struct RunArguments {
   std::string subject_python = "python3";
 };
 
+struct BenchArguments {
+  RunArguments run;
+  std::string rounds = "21";
+  std::optional<std::string> benchmark_json;
+  bool benchmark_medians = false;
+};
+
 struct CheckArguments {
   std::vector<std::string> traces;
   std::vector<std::string> variants;
@@ -48,6 +55,7 @@ struct ListArguments {
 };
 
 suite::ExitStatus run(const RunArguments& arguments);
+suite::ExitStatus bench(const BenchArguments& arguments);
 suite::ExitStatus check(const CheckArguments& arguments);
 suite::ExitStatus diff(const DiffArguments& arguments);
 suite::ExitStatus plan(const PlanArguments& arguments);

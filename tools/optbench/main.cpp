@@ -88,17 +88,6 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
                   "the interpreter of a PyTorch subject")
       ->type_name("[python3]")
       ->check(not_empty);
-  CLI::Option* trace =
-      command.add_option("--trace", arguments.trace, "records the steps in a folder")
-          ->type_name("DIR")
-          ->check(not_empty);
-  command
-      .add_option_function<std::string>(
-          "--trace-steps", [&arguments](const std::string& text) { arguments.trace_steps = text; },
-          "records only these, such as 1-3,300")
-      ->type_name("LIST")
-      ->needs(trace);
-
   command
       .add_option(
           "--comm,--communicator", arguments.comm,
@@ -114,6 +103,36 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
                   "a folder that all ranks see, for the resume check")
       ->type_name("DIR")
       ->check(not_empty);
+}
+
+void add_trace_options(CLI::App& command, RunArguments& arguments) {
+  CLI::Option* trace =
+      command.add_option("--trace", arguments.trace, "records the steps in a folder")
+          ->type_name("DIR")
+          ->check(not_empty);
+  command
+      .add_option_function<std::string>(
+          "--trace-steps", [&arguments](const std::string& text) { arguments.trace_steps = text; },
+          "records only these, such as 1-3,300")
+      ->type_name("LIST")
+      ->needs(trace);
+}
+
+void add_bench_options(CLI::App& command, BenchArguments& arguments) {
+  add_run_options(command, arguments.run);
+  command.add_option("--rounds", arguments.rounds, "the samples of each case")->type_name("[21]");
+  CLI::Option* json =
+      command
+          .add_option_function<std::string>(
+              "--benchmark-json",
+              [&arguments](const std::string& text) { arguments.benchmark_json = text; },
+              "also writes Google Benchmark's JSON, with a row for each round")
+          ->type_name("FILE")
+          ->check(not_empty);
+  command
+      .add_flag("--benchmark-medians", arguments.benchmark_medians,
+                "gives it one row for each case")
+      ->needs(json);
 }
 
 // Lets a switch stand alone, as in Megatron, without taking the suite that follows it for its
@@ -150,8 +169,9 @@ void refuse_unknown(const CLI::App& app) {
 }
 
 ExitStatus dispatch(int argc, char** argv) {
-  CLI::App app("Tells whether an optimizer is right, and whether its precision is enough.",
-               "optbench");
+  CLI::App app(
+      "Tells whether an optimizer is right, whether its precision is enough, and what it costs.",
+      "optbench");
   app.allow_extras();
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", fmt::format("optbench {}", version()));
@@ -165,6 +185,7 @@ ExitStatus dispatch(int argc, char** argv) {
       app.add_subcommand("run", "runs suites, or the product of the axis flags; quick by default");
   add_selection(*run_command, run_arguments.request);
   add_run_options(*run_command, run_arguments);
+  add_trace_options(*run_command, run_arguments);
   CheckArguments check_arguments;
   CLI::App* check_command =
       app.add_subcommand("check", "judges steps that were recorded from any optimizer");
@@ -173,6 +194,11 @@ ExitStatus dispatch(int argc, char** argv) {
   CLI::App* diff_command =
       app.add_subcommand("diff", "shows where two recorded runs first part, and why");
   add_diff_options(*diff_command, diff_arguments);
+  BenchArguments bench_arguments;
+  CLI::App* bench_command = app.add_subcommand(
+      "bench", "checks cases, then times them against the roofline; speed by default");
+  add_selection(*bench_command, bench_arguments.run.request);
+  add_bench_options(*bench_command, bench_arguments);
   PlanArguments plan_arguments;
   CLI::App* plan_command = app.add_subcommand(
       "plan", "shows each rank's memory and traffic under a layout; allocates nothing");
@@ -201,6 +227,7 @@ ExitStatus dispatch(int argc, char** argv) {
   if (run_command->parsed()) return run(run_arguments);
   if (check_command->parsed()) return check(check_arguments);
   if (diff_command->parsed()) return diff(diff_arguments);
+  if (bench_command->parsed()) return bench(bench_arguments);
   if (plan_command->parsed()) return plan(plan_arguments);
   if (list_command->parsed()) return list(list_arguments);
   if (info_command->parsed()) return info();

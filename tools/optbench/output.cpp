@@ -28,6 +28,18 @@ report::TerminalStyle style_for(const report::Destination& destination, bool is_
           .interactive = capable && isatty(STDERR_FILENO) == 1};
 }
 
+suite::ExitStatus write_or_complain(const report::Destination& destination, const std::string& text,
+                                    suite::ExitStatus status, const std::function<void()>& then) {
+  try {
+    destination.write(text);
+    if (then) then();
+  } catch (const ResourceError& error) {
+    std::cerr << report::paragraph("optbench: ", error.what());
+    if (status != suite::ExitStatus::failed) return suite::ExitStatus::no_verdict;
+  }
+  return status;
+}
+
 suite::ExitStatus conclude(const report::Environment& environment,
                            const suite::Selection& selection,
                            const std::vector<suite::CaseResult>& results,
@@ -36,15 +48,11 @@ suite::ExitStatus conclude(const report::Environment& environment,
   const suite::ExitStatus status = exit_status(suite::Summary(results), strict);
   std::ostream& out = text_stream(destination);
   out << report::closing_text(selection, results, status) << std::flush;
-  try {
-    destination.write(report::json_report(environment, selection, results, status));
-    if (!destination.is_standard_output())
-      out << "Report: " << printable(name) << '\n' << std::flush;
-  } catch (const ResourceError& error) {
-    std::cerr << report::paragraph("optbench: ", error.what());
-    if (status != suite::ExitStatus::failed) return suite::ExitStatus::no_verdict;
-  }
-  return status;
+  return write_or_complain(
+      destination, report::json_report(environment, selection, results, status), status, [&] {
+        if (!destination.is_standard_output())
+          out << "Report: " << printable(name) << '\n' << std::flush;
+      });
 }
 
 }  // namespace optbench::cli

@@ -44,6 +44,8 @@ void Fp8Shards::measure(const std::function<bool(size_t parameter)>& is_due) {
 }
 
 void Fp8Shards::cast(const std::function<bool(size_t parameter)>& is_due) {
+  if (casts_.empty()) return;
+  const backend::ProfilerRange range(*rank_.backend, "optbench cast");
   measure(is_due);
   for (const Cast& cast : casts_) {
     if (!is_due(cast.parameter)) continue;

@@ -8,6 +8,7 @@ namespace optbench::optim {
 
 void GlobalNorm::measure(backend::StepPlan& plan, std::span<const kernels::TensorInput> inputs,
                          kernels::NormRequest& request) {
+  const backend::ProfilerRange range(*rank_.backend, "optbench norm");
   counted_.assign(inputs.begin(), inputs.end());
   replicas_.assign(inputs.begin(), inputs.end());
   for (size_t index = 0; index < inputs.size(); ++index)

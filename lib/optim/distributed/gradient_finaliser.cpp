@@ -31,6 +31,9 @@ void GradientFinaliser::sum_over_data_parallel() {
     const BufferLayout::Buffer& buffer = rank_.layout.buffers[bucket.buffer];
     const GroupSum::Values values{rank_.gradients_at(bucket.buffer, bucket.range.begin),
                                   buffer.grad_dtype, bucket.range.length};
+    if (buffer.members == 1) continue;
+    const backend::ProfilerRange range(
+        *rank_.backend, rank_.layout.sharded ? "optbench reduce_scatter" : "optbench all_reduce");
     if (rank_.layout.sharded) {
       sums_.reduce_scatter(rank_.group_of(buffer), kGradientReduceScatter, values);
     } else {
@@ -40,15 +43,21 @@ void GradientFinaliser::sum_over_data_parallel() {
 }
 
 void GradientFinaliser::sum_over_tensor_parallel() {
+  if (partial_.empty()) return;
+  const backend::ProfilerRange range(*rank_.backend, "optbench gradients");
   sums_.all_reduce_packed(*rank_.groups.tp, kPartialSum, partial_);
 }
 
 void GradientFinaliser::sum_tied_embeddings() {
-  if (rank_.groups.embedding) sums_.all_reduce_packed(*rank_.groups.embedding, kTiedSum, tied_);
+  if (!rank_.groups.embedding) return;
+  const backend::ProfilerRange range(*rank_.backend, "optbench gradients");
+  sums_.all_reduce_packed(*rank_.groups.embedding, kTiedSum, tied_);
 }
 
 void GradientFinaliser::scale(double factor) {
   if (factor == 1) return;
+  const backend::ProfilerRange range(*rank_.backend, "optbench gradients");
+
   for (const BufferLayout::Bucket& bucket : rank_.layout.buckets) {
     const BufferLayout::Buffer& buffer = rank_.layout.buffers[bucket.buffer];
     const Range slice = rank_.layout.slice_of(bucket, buffer.member_at(rank_.position));

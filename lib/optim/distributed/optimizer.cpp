@@ -205,11 +205,8 @@ StepResult DistributedOptimizer::step(const Closure& closure) {
   const std::vector<bool> left_out =
       std::exchange(parts.left_out, std::vector<bool>(parts.shards.size()));
   require_left_out_alike(rank, left_out);
-  {
-    const backend::ProfilerRange range(*rank.backend, "optbench gradients");
-    rank.options.finalize_gradients ? rank.options.finalize_gradients(parts.finaliser)
-                                    : parts.finaliser.run_all();
-  }
+  rank.options.finalize_gradients ? rank.options.finalize_gradients(parts.finaliser)
+                                  : parts.finaliser.run_all();
   for (size_t index = 0; index < rank.parameters.size(); ++index) {
     const Parameter& shard = rank.parameters[index];
     void* piece =
@@ -233,11 +230,12 @@ void DistributedOptimizer::publish_parameters() {
 
 void DistributedOptimizer::gather_from(size_t bucket) {
   const RankBuffers& rank = parts_->rank;
-  const backend::ProfilerRange range(*rank.backend, "optbench gather");
+
   for (size_t& stale = parts_->stale_buckets; stale > bucket; --stale) {
     const BufferLayout::Bucket& next = rank.layout.buckets[stale - 1];
     const BufferLayout::Buffer& buffer = rank.layout.buffers[next.buffer];
     if (buffer.members == 1 || next.range.length == 0) continue;
+    const backend::ProfilerRange range(*rank.backend, "optbench all_gather");
     rank.group_of(buffer).all_gather(kParameterGather,
                                      rank.parameters_at(next.buffer, next.range.begin),
                                      byte_size(buffer.dtype, next.range.length / buffer.members));

@@ -10,7 +10,11 @@
 
 #include "tests/backend/stand_in/fibers.h"
 
-struct CUevent_st {};  // NOLINT(readability-identifier-naming)
+// The clock advances a millisecond for each piece of work, so that times can be checked exactly.
+struct CUevent_st {  // NOLINT(readability-identifier-naming)
+  bool keeps_time;
+  int64_t queued_before = -1;
+};
 
 namespace optbench::stand_in {
 namespace {
@@ -54,8 +58,11 @@ class Device {
   cudaError_t queue(std::function<void()> work) {
     const std::lock_guard lock(mutex_);
     queue_.push_back(std::move(work));
+    ++queued_;
     return cudaSuccess;
   }
+
+  int64_t queued() const { return queued_; }
 
   cudaError_t drain() {
     const std::lock_guard lock(mutex_);
@@ -70,6 +77,7 @@ class Device {
   std::mutex mutex_;
   std::map<const std::byte*, size_t> allocations_;
   std::deque<std::function<void()>> queue_;
+  std::atomic<int64_t> queued_ = 0;
 };
 
 }  // namespace
@@ -190,8 +198,8 @@ cudaError_t cudaStreamQuery(cudaStream_t /*stream*/) {
                                                          : Device::instance().drain();
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st;
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st{flags != cudaEventDisableTiming};
   return cudaSuccess;
 }
 
@@ -200,6 +208,16 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t /*event*/, cudaStream_t /*stream*/) { return cudaSuccess; }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t /*stream*/) {
+  event->queued_before = Device::instance().queued();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!start->keeps_time || !end->keeps_time || start->queued_before < 0 || end->queued_before < 0)
+    return cudaErrorInvalidValue;
+  *milliseconds = static_cast<float>(end->queued_before - start->queued_before);
+  return cudaSuccess;
+}
 
 cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { return Device::instance().drain(); }

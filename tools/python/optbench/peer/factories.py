@@ -27,6 +27,7 @@ TORCH_MODES = {
     "torch": {"foreach": False},
     "torch-foreach": {"foreach": True},
     "torch-fused": {"fused": True},
+    "torch-mixed": {"fused": True},
 }
 
 

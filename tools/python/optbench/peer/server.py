@@ -18,9 +18,10 @@ from torch import Tensor
 
 from optbench.adapters.lookup import producer_of
 from optbench.peer.case import Case, TensorCase, UnsupportedError
+from optbench.peer.meters import MemoryGauge
 from optbench.peer.trainer import Trainer
 
-PROTOCOL = 1
+PROTOCOL = 2
 SOCKET = 3
 # Each tensor's arrays, in the order of the shared memory.
 ARRAYS = ("grad", "param", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
@@ -31,8 +32,10 @@ Message = dict[str, Any]
 class Instance:
     """A trainer, and the memory in which it shows its state."""
 
-    def __init__(self, trainer: Trainer, path: str) -> None:
+    def __init__(self, trainer: Trainer, path: str, gauge: MemoryGauge | None = None) -> None:
         self.trainer = trainer
+        self.gauge = gauge
+        self.repeats = 0
         with open(path, "r+b") as file:
             memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32)
         shapes = [tensor.shape for tensor in trainer.case.tensors]
@@ -50,6 +53,24 @@ class Instance:
                 arrays[slot].copy_(state.get(slot, 0))
 
 
+def _answer_timed(instance: Instance, gauge: MemoryGauge, request: Message) -> Message:
+    trainer = instance.trainer
+    if request["call"] == "memory":
+        return {"resting": trainer.resting_bytes(), "peak": gauge.peak()}
+    if request["call"] == "repeat":
+        if instance.repeats == 0:
+            gauge.reset_peak()
+        instance.repeats += 1
+        return trainer.repeat_step()
+    index, slot = request["tensor"], request["slot"]
+    part = slice(request["begin"], request["begin"] + request["count"])
+    state = trainer.state(trainer.weights[index])
+    state.setdefault("master", state["param"])
+    shown = instance.arrays[index][slot].view(-1)[part]
+    shown.copy_(state[slot].reshape(-1)[part] if slot in state else 0)
+    return {}
+
+
 class Server:
     def __init__(self) -> None:
         self.instances: dict[str, Instance] = {}  # by the paths of their memory
@@ -62,6 +83,8 @@ class Server:
         fields["tensors"] = [TensorCase(**entry) for entry in request["tensors"]]
         case = Case(**fields)
         torch.set_num_threads(case.threads)
+        # Memory that was never initialised then holds NaN, and not zeros by luck; but that takes time.
+        torch.use_deterministic_algorithms(not case.is_timed, warn_only=True)
         # The formats show only once the state exists, so a trainer of its own takes a step.
         probe = Trainer(case, case.memory_format)
         grads = [None if t.group is None else torch.full(t.shape, 2**-10) for t in case.tensors]
@@ -78,9 +101,10 @@ class Server:
                 None if w.case.group is None else probe.declaration(w) for w in probe.weights
             ],
         }
-        del probe
+        del probe, grads
+        gauge = MemoryGauge(case.device) if case.is_timed else None
         self.instances[request["memory"]] = Instance(
-            Trainer(case, case.memory_format), request["memory"]
+            Trainer(case, case.memory_format), request["memory"], gauge
         )
         return answer
 
@@ -89,6 +113,8 @@ class Server:
         if call == "open":
             return self.open(request)
         instance = self.instances[request["memory"]]
+        if instance.gauge and call in ("memory", "repeat", "show"):
+            return _answer_timed(instance, instance.gauge, request)
         trainer = instance.trainer
         answer: Message = {}
         if call == "start":
@@ -102,7 +128,7 @@ class Server:
             given = zip(instance.arrays, request["has_gradient"], strict=True)
             grads = [arrays["grad"] if has_gradient else None for arrays, has_gradient in given]
             answer = trainer.step(request["groups"], grads, request["loss_scale"])
-        if call in ("start", "step"):
+        if call in ("start", "step") and not trainer.case.is_timed:
             instance.show_state()
         return answer
 
@@ -124,8 +150,6 @@ def serve() -> None:
     os.environ["PATH"] = os.pathsep.join(
         [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
     )
-    # Memory that was never initialised then holds NaN, and not zeros by luck.
-    torch.use_deterministic_algorithms(True, warn_only=True)
     torch.set_grad_enabled(False)
     os.set_inheritable(SOCKET, False)
     server = Server()

@@ -1,6 +1,7 @@
 """The loop around a subject's optimizer: masters, GradScaler, clipping and checkpoints."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
 from optbench.peer.case import DTYPES, Case, TensorCase, UnsupportedError
 from optbench.peer.factories import USUAL_FLAGS, keeps_own_masters, make_optimizer, numbers_of
 from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
+from optbench.peer.meters import Stopwatch, bytes_held
 
 
 @dataclass
@@ -43,6 +45,11 @@ class Trainer:
         self.memory_format = memory_format
         self.device = case.device
         self.steps = 0
+        self.was_skipped = False
+        # It keeps its fp32 gradients from step to step, and copies lists of tensors at a time.
+        self.is_mixed = case.subject == "torch-mixed"
+        self.grads: list[Tensor | None] = []  # as the model has them
+        self.widened: dict[int, Tensor] = {}
         self.weights = [self._make_weight(tensor) for tensor in case.tensors]
         groups = [
             {
@@ -130,29 +137,76 @@ class Trainer:
                 elif key in group:
                     group[key] = value
 
-    def _holders_of(self, grads: list[Tensor | None]) -> list[Tensor]:
-        """Gives each weight its gradient; and the tensors whose `.grad` those are."""
+    def _gradient(self, weight: Weight, dtype: Any) -> Tensor:
         memory_format = GRADIENT_FORMATS.get(self.memory_format, self.memory_format)
-        holders = []
-        for weight, source in zip(self.weights, grads, strict=True):
-            grad = None
-            if source is not None:
-                grad = laid_out(
-                    weight.case.shape,
-                    weight.grad_dtype,
-                    self.device,
-                    memory_format,
-                    self.case.view_offset,
-                )
-                grad.copy_(source)
-            holder = weight.stepped
+        return laid_out(weight.case.shape, dtype, self.device, memory_format, self.case.view_offset)
+
+    def _widen(self, index: int, grad: Tensor) -> Tensor:
+        weight = self.weights[index]
+        if self.is_mixed:
+            if index not in self.widened:
+                self.widened[index] = self._gradient(weight, weight.grad_dtype)
+            return self.widened[index]
+        if grad.storage_offset():
+            return self._gradient(weight, weight.grad_dtype).copy_(grad)
+        return grad.to(weight.grad_dtype)
+
+    def _hand_over(self) -> list[Tensor]:
+        """Gives each weight its gradient; and the tensors whose `.grad` those are."""
+        holders, sources, targets = [], [], []
+        for index, (weight, given) in enumerate(zip(self.weights, self.grads, strict=True)):
+            holder, grad = weight.stepped, given
+            holder.grad = None
+            if given is not None and given.dtype != weight.grad_dtype:
+                grad = self._widen(index, given)
+                sources.append(given)
+                targets.append(grad)
             if keeps_own_masters(self.case):
                 weight.stepped.decoupled_grad = grad
                 holder = holder if grad is None else grad.detach()
-            holder.grad = grad
             if grad is not None:
+                holder.grad = grad
                 holders.append(holder)
+        if self.is_mixed and targets:
+            torch._foreach_copy_(targets, sources)
         return holders
+
+    def _copy_back(self) -> bool:
+        """Gives whether there was anything to copy."""
+        copied = [weight for weight in self.weights if weight.stepped is not weight.param]
+        if self.is_mixed and copied:
+            torch._foreach_copy_([w.param for w in copied], [w.stepped for w in copied])
+        else:
+            for weight in copied:
+                weight.param.copy_(weight.stepped)
+        return bool(copied)
+
+    def _update(
+        self, holders: list[Tensor], scaler: Any, overflows: bool, lap: Callable[[str], None]
+    ) -> Tensor | None:
+        """Gives the norm, if it clips."""
+        # GradScaler looks only at `.grad`, so decoupled gradients need a stand-in.
+        is_decoupled = keeps_own_masters(self.case) and bool(holders)
+        if scaler.is_enabled() and (self.case.max_norm > 0 or is_decoupled):
+            scaler.unscale_(torch.optim.SGD(holders, lr=0) if is_decoupled else self.optimizer)
+        norm = None
+        if self.case.max_norm > 0:
+            norm = torch.nn.utils.clip_grad_norm_(holders, self.case.max_norm)
+            lap("norm")
+        if not is_decoupled:
+            scaler.step(self.optimizer)
+        elif not overflows:
+            self.optimizer.step()
+        scaler.update()
+        lap("update")
+        if self._copy_back():
+            lap("cast")
+        return norm
+
+    def _scaler(self, scale: float, enabled: bool) -> Any:
+        scaler = torch.amp.GradScaler(self.device, init_scale=scale, enabled=enabled)
+        scaler.scale(torch.zeros((), device=self.device))
+        return scaler
 
     def step(
         self, groups: list[dict[str, Any]], grads: list[Tensor | None], loss_scale: float
@@ -161,37 +215,49 @@ class Trainer:
         # A copy that was resumed must draw the same rounding noise.
         torch.manual_seed((self.case.seed + self.steps) % 2**63)
         self._set_groups(groups)
-        holders = self._holders_of(grads)
+        self.grads = [
+            None if grad is None else self._gradient(weight, DTYPES[weight.case.grad]).copy_(grad)
+            for weight, grad in zip(self.weights, grads, strict=True)
+        ]
+        holders = self._hand_over()
         overflows = not all(bool(holder.grad.isfinite().all()) for holder in holders)
-        scaler = torch.amp.GradScaler(
-            self.device,
-            init_scale=loss_scale,
-            enabled=bool(holders) and (self.case.scales_loss or overflows),
-        )
+        scaler = self._scaler(loss_scale, bool(holders) and (self.case.scales_loss or overflows))
         if scaler.is_enabled() and holders[0].dtype == torch.float16:
             raise UnsupportedError("GradScaler takes no fp16 gradients without fp32 masters")
-        scaler.scale(torch.zeros((), device=self.device))
-        # GradScaler looks only at `.grad`, so decoupled gradients need a stand-in.
-        is_decoupled = keeps_own_masters(self.case) and bool(holders)
-        scaled = torch.optim.SGD(holders, lr=0) if is_decoupled else self.optimizer
-        answer: dict[str, Any] = {}
-        if self.case.max_norm > 0 or is_decoupled:
-            scaler.unscale_(scaled)
-        if self.case.max_norm > 0:
-            answer["grad_norm"] = repr(
-                float(torch.nn.utils.clip_grad_norm_(holders, self.case.max_norm))
-            )
-        if not is_decoupled:
-            scaler.step(self.optimizer)
-        elif not overflows:
-            self.optimizer.step()
-        scaler.update()
-        answer["skipped"] = scaler.is_enabled() and scaler.get_scale() < 0.75 * loss_scale
+        norm = self._update(holders, scaler, overflows, lambda phase: None)
         for weight in self.weights:
             require_margins(weight.case.name, weight.stepped)
-            if weight.stepped is not weight.param:
-                weight.param.copy_(weight.stepped)
+        self.was_skipped = scaler.is_enabled() and scaler.get_scale() < 0.75 * loss_scale
+        answer: dict[str, Any] = {"skipped": self.was_skipped}
+        if norm is not None:
+            answer["grad_norm"] = repr(float(norm))
         return answer
+
+    def repeat_step(self) -> dict[str, Any]:
+        """Times the same work. Its scale is 1, since unscaling in place would wear them down."""
+        scaler = self._scaler(1, self.case.scales_loss)
+        widens = any(
+            grad is not None and grad.dtype != weight.grad_dtype
+            for weight, grad in zip(self.weights, self.grads, strict=True)
+        )
+        hands_over = widens or keeps_own_masters(self.case)
+        holders = [] if hands_over else self._hand_over()
+        stopwatch = Stopwatch(self.device)
+        if hands_over:
+            holders = self._hand_over()
+            stopwatch.lap("cast")
+        self._update(holders, scaler, False, stopwatch.lap)
+        return stopwatch.result() | {"skipped": self.was_skipped}
+
+    def resting_bytes(self) -> int:
+        states = getattr(self.optimizer, "state", {}).values()
+        held = [
+            *(tensor for weight in self.weights for tensor in (weight.param, weight.stepped)),
+            *self.grads,
+            *self.widened.values(),
+            *(value for state in states for value in state.values()),
+        ]
+        return bytes_held(tensor for tensor in held if isinstance(tensor, Tensor))
 
     def resumed(self, memory_format: str) -> "Trainer":
         """A fresh one that has loaded this one's checkpoint."""

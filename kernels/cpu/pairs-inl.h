@@ -1,0 +1,305 @@
+// Loads and stores of two vectors at a time, which fill one vector with 16-bit codes. Highway
+// includes this once per target.
+#if defined(OPTBENCH_KERNELS_CPU_PAIRS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef OPTBENCH_KERNELS_CPU_PAIRS_INL_H
+#undef OPTBENCH_KERNELS_CPU_PAIRS_INL_H
+#else
+#define OPTBENCH_KERNELS_CPU_PAIRS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <type_traits>
+
+#include "kernels/cpu/codecs-inl.h"
+
+// Highway's own conversions truncate bf16, and misround fp16 where F16C is missing.
+#undef OPTBENCH_HARDWARE_FP16
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+#define OPTBENCH_HARDWARE_FP16
+#endif
+
+// A lambda inherits neither the target of the function around it nor its need to be inlined.
+#undef OPTBENCH_LAMBDA
+#define OPTBENCH_LAMBDA HWY_ATTR __attribute__((always_inline))
+
+HWY_BEFORE_NAMESPACE();
+namespace optbench::kernels::cpu::HWY_NAMESPACE {
+
+struct Pair {
+  Floats low;
+  Floats high;
+};
+
+HWY_INLINE int64_t pair_lanes() { return 2 * lanes(); }
+
+HWY_INLINE Pair times(Pair x, Floats factor) {
+  return {hn::Mul(x.low, factor), hn::Mul(x.high, factor)};
+}
+
+HWY_INLINE Pair plus(Pair a, Pair b) { return {hn::Add(a.low, b.low), hn::Add(a.high, b.high)}; }
+
+// It may also be true of opposite infinities.
+HWY_INLINE bool may_hold_nan(Pair x) {
+  return !hn::AllFalse(FloatTag(), hn::IsNaN(hn::Add(x.low, x.high)));
+}
+
+HWY_INLINE Pair with_one_nan(Pair x) {
+  return {as_floats(with_one_nan(x.low)), as_floats(with_one_nan(x.high))};
+}
+
+// Turns a codec into a constant, so that the switch is taken once for a loop.
+template <class Action>
+HWY_INLINE void with_codec(Codec codec, Action action) {
+  if (codec == Codec::fp32) return action(std::integral_constant<Codec, Codec::fp32>());
+  if (codec == Codec::bf16) return action(std::integral_constant<Codec, Codec::bf16>());
+  if (codec == Codec::scaled_fp8) return action(std::integral_constant<Codec, Codec::scaled_fp8>());
+  action(std::integral_constant<Codec, Codec::fp16>());
+}
+
+#if HWY_TARGET == HWY_SCALAR
+
+template <class Code>
+HWY_INLINE void store_codes(Words low, Words high, void* codes, int64_t at) {
+  static_cast<Code*>(codes)[at] = static_cast<Code>(hn::GetLane(low));
+  static_cast<Code*>(codes)[at + 1] = static_cast<Code>(hn::GetLane(high));
+}
+
+HWY_INLINE void store_upper_halves(Words low, Words high, void* codes, int64_t at, bool = false) {
+  store_codes<uint16_t>(hn::ShiftRight<16>(low), hn::ShiftRight<16>(high), codes, at);
+}
+
+#else
+
+using ShortTag = hn::Repartition<uint16_t, FloatTag>;
+using SignedShortTag = hn::RebindToSigned<ShortTag>;
+using Shorts = hn::Vec<ShortTag>;
+
+HWY_INLINE Shorts shorts(uint16_t value) { return hn::Set(ShortTag(), value); }
+
+// Each must be below 256.
+HWY_INLINE void store_bytes(Shorts value, void* codes, int64_t at) {
+  const hn::Rebind<uint8_t, ShortTag> tag;
+  hn::StoreU(hn::DemoteTo(tag, hn::BitCast(SignedShortTag(), value)), tag,
+             static_cast<uint8_t*>(codes) + at);
+}
+
+template <class Code>
+HWY_INLINE void store_codes(Words low, Words high, void* codes, int64_t at) {
+  const ShortTag tag;
+  const Shorts both = hn::ConcatEven(tag, hn::BitCast(tag, high), hn::BitCast(tag, low));
+  if constexpr (sizeof(Code) == 1) {
+    store_bytes(both, codes, at);
+  } else {
+    hn::StoreU(both, tag, static_cast<uint16_t*>(codes) + at);
+  }
+}
+
+HWY_INLINE void store_upper_halves(Words low, Words high, void* codes, int64_t at,
+                                   bool streams = false) {
+  const ShortTag tag;
+  const Shorts both = hn::ConcatOdd(tag, hn::BitCast(tag, high), hn::BitCast(tag, low));
+  uint16_t* first = static_cast<uint16_t*>(codes) + at;
+  if (streams) {
+    hn::Stream(hn::BitCast(WordTag(), both), WordTag(), reinterpret_cast<uint32_t*>(first));
+  } else {
+    hn::StoreU(both, tag, first);
+  }
+}
+
+#endif
+
+#ifdef OPTBENCH_HARDWARE_FP16
+
+using Fp16Tag = hn::Rebind<hwy::float16_t, FloatTag>;
+
+HWY_INLINE Pair load_fp16(const void* codes, int64_t at) {
+  const auto* first = static_cast<const hwy::float16_t*>(codes) + at;
+  return {hn::PromoteTo(FloatTag(), hn::LoadU(Fp16Tag(), first)),
+          hn::PromoteTo(FloatTag(), hn::LoadU(Fp16Tag(), first + lanes()))};
+}
+
+HWY_INLINE void store_fp16(Pair x, void* codes, int64_t at) {
+  auto* first = static_cast<hwy::float16_t*>(codes) + at;
+  hn::StoreU(hn::DemoteTo(Fp16Tag(), x.low), Fp16Tag(), first);
+  hn::StoreU(hn::DemoteTo(Fp16Tag(), x.high), Fp16Tag(), first + lanes());
+}
+
+// An E4M3 magnitude, moved up by 7 bits, is the fp16 of its value / 256, subnormals included.
+HWY_INLINE Pair load_fp8(const void* codes, int64_t at) {
+  const hn::Rebind<int8_t, ShortTag> bytes;
+  const hn::Half<ShortTag> half;
+  const auto extended =
+      hn::PromoteTo(SignedShortTag(), hn::LoadU(bytes, static_cast<const int8_t*>(codes) + at));
+  Shorts bits = hn::And(hn::ShiftLeft<7>(hn::BitCast(ShortTag(), extended)), shorts(0xBF80));
+  // Only the NaN's magnitude carries into the top bit of the exponent.
+  bits = hn::Or(bits, hn::And(hn::Add(bits, shorts(0x80)), shorts(0x4000)));
+  return times({hn::PromoteTo(FloatTag(), hn::BitCast(Fp16Tag(), hn::LowerHalf(half, bits))),
+                hn::PromoteTo(FloatTag(), hn::BitCast(Fp16Tag(), hn::UpperHalf(half, bits)))},
+               floats(256));
+}
+
+// The fp16 of x / 256. Rounding to odd, at 6 bits after the point, makes the conversion exact
+// wherever that matters, so only the rounding in fp8_of counts.
+HWY_INLINE void store_toward_fp8(Pair x, uint16_t* halves) {
+  const auto to_odd = [](Floats value) OPTBENCH_LAMBDA {
+    const Words bits = as_words(hn::Mul(value, floats(0x1p-8F)));
+    const Words cut = words(0x1FFFF);
+    return as_floats(hn::AndNot(cut, hn::Or(bits, hn::Add(hn::And(bits, cut), cut))));
+  };
+  store_fp16({to_odd(x.low), to_odd(x.high)}, halves, 0);
+}
+
+HWY_INLINE Shorts fp8_of(const uint16_t* halves) {
+  const Shorts bits = hn::Load(ShortTag(), halves);
+  const Shorts magnitude = hn::And(bits, shorts(0x7FFF));
+  const Shorts increment = hn::Add(hn::And(hn::ShiftRight<7>(bits), shorts(1)), shorts(0x3F));
+  const Shorts finite =
+      hn::Min(hn::ShiftRight<7>(hn::Add(magnitude, increment)), shorts(Fp8::kOverflowCode));
+  const auto is_nan =
+      hn::Gt(hn::BitCast(SignedShortTag(), magnitude), hn::Set(SignedShortTag(), 0x7C00));
+  const Shorts code =
+      hn::Sub(finite, hn::BitCast(ShortTag(), hn::VecFromMask(SignedShortTag(), is_nan)));
+  return hn::Or(code, hn::ShiftRight<8>(hn::Xor(bits, magnitude)));
+}
+
+#else
+
+template <class Format, class Code>
+HWY_INLINE Pair load_minifloat(const void* codes, int64_t at) {
+  return {decode_minifloat<Format>(load_codes<Code>(codes, at)),
+          decode_minifloat<Format>(load_codes<Code>(codes, at + lanes()))};
+}
+
+HWY_INLINE Pair load_fp16(const void* codes, int64_t at) {
+  return load_minifloat<Fp16, uint16_t>(codes, at);
+}
+
+HWY_INLINE Pair load_fp8(const void* codes, int64_t at) {
+  return load_minifloat<Fp8, uint8_t>(codes, at);
+}
+
+HWY_INLINE void store_fp16(Pair x, void* codes, int64_t at) {
+  store_codes<uint16_t>(nearest_minifloat<Fp16>(x.low), nearest_minifloat<Fp16>(x.high), codes, at);
+}
+
+#endif
+
+// The values of the codes from `at` on, before any scale.
+HWY_INLINE Pair load(Codec codec, const void* codes, int64_t at) {
+  if (codec == Codec::fp32) {
+    const float* first = static_cast<const float*>(codes) + at;
+    return {hn::LoadU(FloatTag(), first), hn::LoadU(FloatTag(), first + lanes())};
+  }
+  if (codec == Codec::bf16) {
+    return {as_floats(hn::ShiftLeft<16>(load_codes<uint16_t>(codes, at))),
+            as_floats(hn::ShiftLeft<16>(load_codes<uint16_t>(codes, at + lanes())))};
+  }
+  return codec == Codec::scaled_fp8 ? load_fp8(codes, at) : load_fp16(codes, at);
+}
+
+// In alternate order a pair is the even elements and the odd ones. A word holds one bf16 code of
+// each, so they are parted and joined with no shuffle.
+#if HWY_TARGET == HWY_SCALAR
+
+HWY_INLINE Pair load_alternate(const void* codes, int64_t at) {
+  return load(Codec::bf16, codes, at);
+}
+HWY_INLINE Pair to_alternate(Pair x) { return x; }
+HWY_INLINE Pair from_alternate(Pair x) { return x; }
+
+HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
+  store_upper_halves(toward_nearest_bf16(as_words(x.low)), toward_nearest_bf16(as_words(x.high)),
+                     codes, at);
+}
+
+#else
+
+HWY_INLINE Pair load_alternate(const void* codes, int64_t at) {
+  const Words both =
+      hn::BitCast(WordTag(), hn::LoadU(ShortTag(), static_cast<const uint16_t*>(codes) + at));
+  return {as_floats(hn::ShiftLeft<16>(both)), as_floats(hn::And(both, words(0xFFFF0000)))};
+}
+
+HWY_INLINE Pair to_alternate(Pair x) {
+  return {hn::ConcatEven(FloatTag(), x.high, x.low), hn::ConcatOdd(FloatTag(), x.high, x.low)};
+}
+
+HWY_INLINE Pair from_alternate(Pair x) {
+  HWY_ALIGN float values[2 * kMaxLanes];
+  hn::StoreInterleaved2(x.low, x.high, FloatTag(), values);
+  return load(Codec::fp32, values, 0);
+}
+
+// Any NaN must be that of with_one_nan.
+HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
+  const ShortTag tag;
+  const Words even = hn::ShiftRight<16>(toward_nearest_bf16(as_words(x.low)));
+  const Words odd = toward_nearest_bf16(as_words(x.high));
+  hn::StoreU(hn::OddEven(hn::BitCast(tag, odd), hn::BitCast(tag, even)), tag,
+             static_cast<uint16_t*>(codes) + at);
+}
+
+#endif
+
+// Any NaN that goes to bf16 must be that of with_one_nan.
+HWY_INLINE void store_tame(Codec codec, Pair x, void* codes, int64_t at, bool streams = false) {
+  if (codec == Codec::fp32) {
+    float* first = static_cast<float*>(codes) + at;
+    hn::StoreU(x.low, FloatTag(), first);
+    hn::StoreU(x.high, FloatTag(), first + lanes());
+  } else if (codec == Codec::bf16) {
+    store_upper_halves(toward_nearest_bf16(as_words(x.low)), toward_nearest_bf16(as_words(x.high)),
+                       codes, at, streams);
+  } else if (codec == Codec::scaled_fp8) {
+    store_codes<uint8_t>(nearest_minifloat<Fp8>(x.low), nearest_minifloat<Fp8>(x.high), codes, at);
+  } else {
+    store_fp16(x, codes, at);
+  }
+}
+
+HWY_INLINE void store_nearest(Codec codec, Pair x, void* codes, int64_t at, bool streams = false) {
+  store_tame(codec, codec == Codec::bf16 ? with_one_nan(x) : x, codes, at, streams);
+}
+
+// Not for fp32, which has nothing to round.
+HWY_INLINE void store_stochastic(Codec codec, Pair x, const uint32_t* drawn, void* codes,
+                                 int64_t at) {
+  const Words low = hn::Load(WordTag(), drawn);
+  const Words high = hn::Load(WordTag(), drawn + lanes());
+  if (codec == Codec::bf16) {
+    store_upper_halves(hn::Add(with_one_nan(x.low), hn::ShiftRight<kDrawBits - 16>(low)),
+                       hn::Add(with_one_nan(x.high), hn::ShiftRight<kDrawBits - 16>(high)), codes,
+                       at);
+  } else if (codec == Codec::scaled_fp8) {
+    store_codes<uint8_t>(stochastic_minifloat<Fp8>(x.low, low),
+                         stochastic_minifloat<Fp8>(x.high, high), codes, at);
+  } else {
+    store_codes<uint16_t>(stochastic_minifloat<Fp16>(x.low, low),
+                          stochastic_minifloat<Fp16>(x.high, high), codes, at);
+  }
+}
+
+HWY_INLINE Pair load_split(const void* params, const void* remainders, int64_t at) {
+  const auto join = [&](int64_t first) OPTBENCH_LAMBDA {
+    const hn::Rebind<int16_t, FloatTag> tag;
+    const auto remainder =
+        hn::PromoteTo(IntTag(), hn::LoadU(tag, static_cast<const int16_t*>(remainders) + first));
+    return as_floats(hn::Add(hn::ShiftLeft<16>(load_codes<uint16_t>(params, first)),
+                             hn::BitCast(WordTag(), remainder)));
+  };
+  return {join(at), join(at + lanes())};
+}
+
+// Any NaN must be that of with_one_nan.
+HWY_INLINE void store_split(Pair master, void* params, void* remainders, int64_t at) {
+  const Words low = as_words(master.low);
+  const Words high = as_words(master.high);
+  store_upper_halves(hn::Add(low, words(0x8000)), hn::Add(high, words(0x8000)), params, at);
+  store_codes<uint16_t>(low, high, remainders, at);
+}
+
+}  // namespace optbench::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

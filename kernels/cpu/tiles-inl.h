@@ -1,0 +1,258 @@
+// The step for any formats: a tile is decoded into L1, updated and encoded, each by a loop that
+// knows one codec. Highway includes this once per target.
+#if defined(OPTBENCH_KERNELS_CPU_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef OPTBENCH_KERNELS_CPU_TILES_INL_H
+#undef OPTBENCH_KERNELS_CPU_TILES_INL_H
+#else
+#define OPTBENCH_KERNELS_CPU_TILES_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "kernels/cpu/arrays-inl.h"
+#include "kernels/cpu/rule-inl.h"
+#include "kernels/cpu/window.h"
+#include "kernels/scales.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace optbench::kernels::cpu::HWY_NAMESPACE {
+
+struct Tile {
+  int64_t start;  // in the window
+  int64_t length;
+  int64_t span;  // elements that share a scale
+  const void* grad;
+  // An fp32 array is used where it lies, unless the tile is only measured.
+  float* state[kStateCount];
+  HWY_ALIGN float buffer[kStateCount + 1][kTileLength];
+  HWY_ALIGN uint32_t drawn[kTileLength];
+};
+
+// Where the weight is read from, and a stochastic rounding of it goes.
+HWY_INLINE Codec codec_of(const Formats& f, int state) {
+  return state == kWeight && f.master == Codec::none ? f.param : state_codec(f, state);
+}
+
+HWY_INLINE void* codes_of(const Window& w, int state, int64_t at) {
+  void* codes =
+      state == kWeight && w.formats.master == Codec::none ? w.param : w.state[state].codes;
+  return static_cast<std::byte*>(codes) + at * code_bytes(codec_of(w.formats, state));
+}
+
+HWY_INLINE void decode_state(const Window& w, const TensorMaxima& maxima, int state, bool in_place,
+                             Tile& tile) {
+  const Codec codec = codec_of(w.formats, state);
+  void* codes = codes_of(w, state, tile.start);
+  float* values = tile.state[state] = tile.buffer[state];
+  if (codec == Codec::none) return;
+  if (codec == Codec::fp32 && in_place) {
+    tile.state[state] = static_cast<float*>(codes);
+  } else if (codec == Codec::remainder) {
+    const uint16_t* params = static_cast<const uint16_t*>(w.param) + tile.start;
+    for (int64_t at = 0, end = tile.length; at < end; at += pair_lanes())
+      store_tame(Codec::fp32, load_split(params, codes, at), values, at);
+  } else if (is_scaled(codec)) {
+    const float* scales = w.formats.scaling == Scaling::block
+                              ? w.state[state].scales + (tile.start >> w.block_shift)
+                              : &maxima.old_scale[state];
+    widen_spans(codec, codes, tile.length, scales, tile.span, values);
+  } else {
+    widen_spans(codec, codes, tile.length, nullptr, tile.length, values);
+  }
+}
+
+HWY_INLINE void open_tile(const Window& w, int64_t start, Tile& tile) {
+  tile.start = start;
+  tile.length = lesser(kTileLength, w.length - start);
+  tile.span = w.formats.scaling == Scaling::block ? int64_t{1} << w.block_shift : tile.length;
+  tile.grad = static_cast<const std::byte*>(w.grad) + start * code_bytes(w.formats.grad);
+}
+
+// Reads of the next tile are spread over this one's arithmetic.
+class Prefetcher {
+ public:
+  Prefetcher(const Window& w, const Tile& tile, bool with_weight) {
+    const int64_t next = tile.start + kTileLength;
+    streams_[kStateCount - 1] = {reinterpret_cast<uintptr_t>(w.grad), code_bytes(w.formats.grad)};
+    for (int state = 0; state < kStateCount - 1; ++state) {
+      const int bytes =
+          state == kWeight && !with_weight ? 0 : code_bytes(codec_of(w.formats, state));
+      streams_[state] = bytes == 0
+                            ? streams_[kStateCount - 1]
+                            : Stream{reinterpret_cast<uintptr_t>(codes_of(w, state, 0)), bytes};
+    }
+    for (Stream& stream : streams_) stream.address += static_cast<uintptr_t>(next * stream.bytes);
+  }
+
+  HWY_INLINE void fetch(int64_t at) const {
+    for (const Stream& stream : streams_) {
+      for (int64_t lane = 0; lane < pair_lanes(); lane += 16) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the array, as no pointer may
+        __builtin_prefetch(reinterpret_cast<const void*>(
+            stream.address + static_cast<uintptr_t>((at + lane) * stream.bytes)));
+      }
+    }
+  }
+
+ private:
+  struct Stream {
+    uintptr_t address;
+    int64_t bytes;
+  };
+
+  Stream streams_[kStateCount];
+};
+
+// `f` tells which moments there are, how tile.grad is stored, and whether to write a bf16
+// parameter. Without kMoves, the weight is neither read nor changed.
+template <bool kMoves>
+HWY_INLINE void advance_as(const Formats& f, const Window& w, Tile& tile) {
+  const Coefficients c = w.coefficients;
+  const Floats scale = floats(w.grad_scale);
+  const void* grad = tile.grad;
+  const Prefetcher ahead(w, tile, kMoves);
+  uint16_t* const param =
+      f.param == Codec::bf16 ? static_cast<uint16_t*>(w.param) + tile.start : nullptr;
+  const bool streams = w.streams_param;
+  float* const weight = tile.state[kWeight];
+  float* const first = tile.state[kExpAvg];
+  float* const second = tile.state[kExpAvgSq];
+  float* const maximum = tile.state[kMaxExpAvgSq];
+  const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
+    ahead.fetch(at);
+    Pair g = times(load(f.grad, grad, at), scale);
+    if (kMoves && HWY_UNLIKELY(c.coupled)) g = with_decay(c, g, load(Codec::fp32, weight, at));
+    Moments x{g, g, g};
+    if (f.exp_avg != Codec::none) x.m = load(Codec::fp32, first, at);
+    if (is_adam(f)) x.v = load(Codec::fp32, second, at);
+    if (f.amsgrad) x.v_max = load(Codec::fp32, maximum, at);
+    const Quotient quotient = advance_moments(f, c, g, x);
+    if (f.exp_avg != Codec::none) store_tame(Codec::fp32, x.m, first, at);
+    if (is_adam(f)) store_tame(Codec::fp32, x.v, second, at);
+    if (f.amsgrad) store_tame(Codec::fp32, x.v_max, maximum, at);
+    return quotient;
+  };
+  run_in_stages(f, c, tile.length, start, [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
+    if (!kMoves) return;
+    const Pair p = descend(f, c, load(Codec::fp32, weight, at), direction);
+    store_tame(Codec::fp32, p, weight, at);
+    if (f.param == Codec::bf16) store_nearest(Codec::bf16, p, param, at, streams);
+  });
+}
+
+template <bool kMoves>
+HWY_NOINLINE void advance(const Window& w, Tile& tile) {
+  const Formats& f = w.formats;
+  if (f.grad != Codec::fp32) {
+    widen_spans(f.grad, tile.grad, tile.length, nullptr, tile.length, tile.buffer[kStateCount]);
+    tile.grad = tile.buffer[kStateCount];
+  }
+  if (f.amsgrad) return advance_as<kMoves>({.amsgrad = true}, w, tile);
+  if (is_adam(f)) return advance_as<kMoves>({}, w, tile);
+  advance_as<kMoves>({.exp_avg = f.exp_avg, .exp_avg_sq = Codec::none}, w, tile);
+}
+
+// Adam's loop waits for the divider, which leaves room for the usual conversions.
+inline HWY_NOINLINE void advance_and_cast(const Window& w, Tile& tile) {
+  const Formats& f = w.formats;
+  const bool casts =
+      f.master != Codec::none && f.master != Codec::remainder && f.param != Codec::none;
+  if (casts && f.param == Codec::bf16 && f.grad != Codec::fp16 && is_adam(f) && !f.amsgrad) {
+    if (f.grad == Codec::bf16) return advance_as<true>({Codec::bf16, Codec::bf16}, w, tile);
+    return advance_as<true>({Codec::bf16, Codec::fp32}, w, tile);
+  }
+  advance<true>(w, tile);
+  if (!casts) return;
+  narrow_spans(f.param, tile.state[kWeight], tile.length, nullptr, tile.length, nullptr,
+               static_cast<std::byte*>(w.param) + tile.start * code_bytes(f.param));
+}
+
+// Of the finite ones. Others are rare, so they are looked for only once one has shown.
+HWY_INLINE uint32_t largest_finite(const float* values, int64_t count) {
+  Words amax = words(0);
+  for (int64_t at = 0; at < count; at += pair_lanes()) {
+    const Pair x = load(Codec::fp32, values, at);
+    amax = hn::Max(amax, hn::Max(magnitude_bits(x.low), magnitude_bits(x.high)));
+  }
+  if (const uint32_t bits = largest(amax); HWY_LIKELY(bits < kInfinityBits)) return bits;
+  amax = words(0);
+  for (int64_t at = 0; at < count; at += lanes())
+    amax = hn::Max(amax, finite_magnitudes(hn::Load(FloatTag(), values + at)));
+  return largest(amax);
+}
+
+// A run ends where a shard's does, or at a multiple of 2^32.
+inline HWY_NOINLINE void draw_for_tile(const Window& w, int state, Tile& tile) {
+  for (int64_t at = 0; at < tile.length;) {
+    const LogicalIndex place = locate(w.logical, tile.start + at);
+    const int64_t to_carry = (int64_t{1} << 32) - (place.index & 0xFFFFFFFF);
+    const int64_t end = at + lesser(tile.length - at, lesser(place.contiguous, to_carry));
+    const Counter counter = counter_at(w.key[state], place.index);
+    uint32_t lane = 0;
+    for (Words low = hn::Add(words(counter.low), hn::Iota(WordTag(), 0)); at + lanes() <= end;
+         at += lanes(), lane += static_cast<uint32_t>(lanes())) {
+      hn::StoreU(draws(low, counter.high), WordTag(), tile.drawn + at);
+      low = hn::Add(low, words(static_cast<uint32_t>(lanes())));
+    }
+    for (; at < end; ++at) tile.drawn[at] = draw(counter, lane++);
+  }
+}
+
+HWY_INLINE void encode_state(const Window& w, const TensorMaxima& maxima, int state, Tile& tile) {
+  const Codec codec = codec_of(w.formats, state);
+  if (codec == Codec::none || codec == Codec::fp32) return;
+  const float* values = tile.state[state];
+  void* codes = codes_of(w, state, tile.start);
+  if (codec == Codec::remainder) {
+    uint16_t* params = static_cast<uint16_t*>(w.param) + tile.start;
+    for (int64_t at = 0, end = tile.length; at < end; at += pair_lanes())
+      store_split(with_one_nan(load(Codec::fp32, values, at)), params, codes, at);
+    return;
+  }
+  float factors[kTileLength / kSmallestBlock];
+  if (is_scaled(codec) && w.formats.scaling == Scaling::block) {
+    float* scales = w.state[state].scales + (tile.start >> w.block_shift);
+    for (int64_t block = 0; block < tile.length >> w.block_shift; ++block) {
+      const Scale scale = scale_for(codec, largest_finite(values + block * tile.span, tile.span));
+      factors[block] = scale.encode;
+      scales[block] = scale.decode;
+    }
+  } else if (is_scaled(codec)) {
+    factors[0] = scale_for(codec, maxima.amax_bits[state]).encode;
+  }
+  if (w.formats.stochastic) draw_for_tile(w, state, tile);
+  narrow_spans(codec, values, tile.length, is_scaled(codec) ? factors : nullptr, tile.span,
+               w.formats.stochastic ? tile.drawn : nullptr, codes);
+}
+
+inline HWY_NOINLINE void update_by_tiles(const Window& w, const TensorMaxima& maxima) {
+  Tile tile;
+  for (int64_t start = 0; start < w.length; start += kTileLength) {
+    open_tile(w, start, tile);
+    for (int state = 0; state < kStateCount; ++state) decode_state(w, maxima, state, true, tile);
+    advance_and_cast(w, tile);
+    for (int state = 0; state < kStateCount; ++state) encode_state(w, maxima, state, tile);
+  }
+}
+
+inline HWY_NOINLINE void measure_by_tiles(const Window& w, TensorMaxima& maxima) {
+  const bool needs_weight = is_scaled(w.formats.master) || w.coefficients.coupled;
+  Tile tile;
+  tile.state[kWeight] = nullptr;
+  for (int64_t start = 0; start < w.length; start += kTileLength) {
+    open_tile(w, start, tile);
+    for (int state = needs_weight ? kWeight : kExpAvg; state < kStateCount; ++state)
+      decode_state(w, maxima, state, false, tile);
+    needs_weight ? advance<true>(w, tile) : advance<false>(w, tile);
+    for (int state = 0; state < kStateCount; ++state) {
+      if (!is_scaled(state_codec(w.formats, state))) continue;
+      maxima.amax_bits[state] =
+          greater(maxima.amax_bits[state], largest_finite(tile.state[state], tile.length));
+    }
+  }
+}
+
+}  // namespace optbench::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,29 @@
+// Rounds on Google Benchmark, and its JSON.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "lib/bench/timing.h"
+
+namespace optbench::bench {
+
+struct Contender {
+  int steps = 1;
+  std::function<subject::StepTimes()> step;
+};
+
+// Gives each contender a turn, and the mean of its steps. Odd rounds go backwards, so that none
+// always follows the same one. It rethrows a contender's exception.
+std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contenders, int64_t round);
+
+struct NamedTiming {
+  std::string name;
+  const Timing* timing;
+};
+
+// Each round is a repetition; or, with `medians`, each case has one row.
+std::string google_benchmark_json(const std::vector<NamedTiming>& cases, bool medians);
+
+}  // namespace optbench::bench

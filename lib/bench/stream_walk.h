@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "lib/bench/traffic.h"
+
+namespace optbench::bench {
+
+// A walk takes this many elements of each stream in turn: a cache line of the narrowest.
+inline constexpr int64_t kWalkUnit = 64;
+
+// Moves elements [begin, end) of each stream, with one operation on a vector. Both are multiples of
+// the unit, and `arrays` are aligned to it. What is only written goes around the caches.
+void walk_streams(const Pass& pass, std::span<std::byte* const> arrays, int64_t begin, int64_t end);
+
+}  // namespace optbench::bench

@@ -1,0 +1,53 @@
+// What is known of a case once it is timed.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/bench/statistics.h"
+#include "lib/subject/step_times.h"
+
+namespace optbench::bench {
+
+// Past this Spread::relative, a case is called noisy.
+inline constexpr double kNoisy = 0.05;
+
+struct Sample {
+  subject::StepTimes step;
+  double roofline_seconds = 0;  // 0: there is no roofline
+  bool throttled = false;
+};
+
+struct RelativeSpeed {
+  size_t position;  // of the other case, in the run
+  std::string id;
+  Spread ratio;  // of elements a second; above 1, this case is faster
+};
+
+struct Timing {
+  // Rounds are numbered through the run, and cases that share one took turns in it.
+  int64_t first_round = 0;
+  std::vector<Sample> samples;  // one for each round from then on
+  int steps_per_sample = 1;
+  bool flushes_caches = false;
+  int64_t elements = 0;    // of the model, that the step updates
+  double bytes_moved = 0;  // on all ranks, like the next
+  subject::MemoryUse memory;
+  std::array<double, subject::kPhases.size()> sent_bytes{};  // by the first rank, to the others
+  std::vector<RelativeSpeed> relative;
+
+  // The system counts pages in batches, so a small case's may come out below what it holds.
+  uint64_t peak_bytes() const { return std::max(memory.peak, memory.resting); }
+  Spread seconds() const;
+  // Empty if there is no such phase, or no roofline.
+  std::optional<Spread> phase_seconds(size_t phase) const;
+  std::optional<Spread> roofline_fraction() const;
+  // Over the rounds that both were in; empty if there are none.
+  std::optional<Spread> speed_relative_to(const Timing& other) const;
+  std::vector<std::string> warnings() const;
+};
+
+}  // namespace optbench::bench

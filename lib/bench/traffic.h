@@ -1,0 +1,36 @@
+// The least that a step must move between memory and the processor, for its formats. Scales, which
+// are at most 3% of it, are left out.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "lib/core/precision.h"
+
+namespace optbench::bench {
+
+enum class Access : uint8_t { read, update, write };
+
+struct Stream {
+  int bytes;  // for each element
+  Access access;
+
+  auto operator<=>(const Stream&) const = default;
+};
+
+// Arrays that are walked side by side.
+using Pass = std::vector<Stream>;
+
+struct Traffic {
+  std::map<Pass, int64_t> elements;  // that take each pass
+
+  void add_tensor(const Storage& storage, int64_t length, bool has_norm);
+  void add(const Traffic& other);
+  double bytes() const;
+  // Of the pass with the largest arrays.
+  double footprint() const;
+};
+
+}  // namespace optbench::bench

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "lib/suite/case.h"
+
+namespace optbench::suite {
+
+// Marks a case as one of `bench`. Where they are left to it, it gets just the checks and the steps
+// that tell a right kernel from a wrong one. Checks that were asked for are added to those.
+void prepare_for_timing(Case& test);
+
+}  // namespace optbench::suite
