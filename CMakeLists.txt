@@ -6,6 +6,7 @@ set(OPTBENCH_CUDA_ARCHITECTURES "80;90;100" CACHE STRING "Compute capabilities t
 set(OPTBENCH_MPI AUTO CACHE STRING "Build the MPI module: AUTO, ON or OFF")
 option(OPTBENCH_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 set(OPTBENCH_TORCH_PYTHON "" CACHE STRING "A Python with PyTorch 2.13, for the tests of the recorder")
+set(OPTBENCH_CUOBJDUMP "" CACHE STRING "A cuobjdump with nvdisasm beside it, for the test of the machine code")
 option(OPTBENCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(OPTBENCH_BATCH "Compile several source files at a time" ON)
 option(OPTBENCH_WERROR "Treat compiler warnings as errors" OFF)

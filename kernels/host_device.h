@@ -13,8 +13,10 @@
 // A device array stays in registers only if every loop over it is unrolled.
 #if defined(__CUDA_ARCH__)
 #define OPTBENCH_UNROLL _Pragma("unroll")
+#define OPTBENCH_KEEP_LOOP _Pragma("unroll 1")
 #else
 #define OPTBENCH_UNROLL
+#define OPTBENCH_KEEP_LOOP
 #endif
 
 namespace optbench::kernels {

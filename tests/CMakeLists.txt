@@ -18,10 +18,17 @@ add_executable(optbench_tests
   kernels/exact_sum_test.cpp optim/optimizer_test.cpp optim/peers_test.cpp optim/rules_test.cpp
   optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
-  workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp)
+  workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp
+  bench/figures_test.cpp suite/bench_test.cpp)
 target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
 compile_in_batches(optbench_tests 6)
-target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data"
+                           OPTBENCH_STAND_IN_NVML="$<TARGET_FILE:optbench_stand_in_nvml>")
+# In a folder that nothing searches: the test loads it by its path, and it then answers to its name.
+add_library(optbench_stand_in_nvml SHARED bench/stand_in_nvml.cpp)
+set_target_properties(optbench_stand_in_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
+add_dependencies(optbench_tests optbench_stand_in_nvml)
 if(OPTBENCH_HAS_CUDA)
   target_sources(optbench_tests PRIVATE kernels/cuda_conversions_test.cpp)
   target_link_libraries(optbench_tests PRIVATE CUDA::toolkit)
@@ -54,6 +61,10 @@ if(NOT OPTBENCH_SANITIZE)
   # GCC's runtime cannot map its shadow where the kernel randomises addresses widely.
   add_test(NAME ThreadsUnderTsan COMMAND sh -c "setarch -R true && exec setarch -R \"$0\" || exec \"$0\""
            $<TARGET_FILE:optbench_race_tests>)
+
+  add_executable(optbench_allocation_tests optim/allocation_test.cpp)
+  target_link_libraries(optbench_allocation_tests PRIVATE optbench::optim GTest::gmock_main)
+  gtest_discover_tests(optbench_allocation_tests ${discovery})
 endif()
 
 if(OPTBENCH_HAS_CUDA)
@@ -76,13 +87,19 @@ foreach(name commands reports check check_ranks check_input causes diff replay f
   add_python_test(${name})
 endforeach()
 add_python_test(docs LABELS suite)
+add_python_test(bench LABELS suite)
+if(OPTBENCH_HAS_CUDA AND OPTBENCH_CUOBJDUMP AND 90 IN_LIST OPTBENCH_CUDA_ARCHITECTURES)
+  add_python_test(machine_code ENVIRONMENT_MODIFICATION CUOBJDUMP=set:${OPTBENCH_CUOBJDUMP})
+elseif(OPTBENCH_HAS_CUDA)
+  message(STATUS "The machine code is not checked: that needs sm_90 and OPTBENCH_CUOBJDUMP")
+endif()
 add_python_test(layouts LABELS suite RUN_SERIAL ON)
 add_python_test(lost_ranks LABELS suite RUN_SERIAL ON)
 add_python_test(two_hosts LABELS full RUN_SERIAL ON)
 add_python_test(real_model LABELS full RUN_SERIAL ON)
 
 if(OPTBENCH_TORCH_PYTHON)
-  foreach(name recorder recorder_resumes recorder_ranks recorder_nvidia subjects)
+  foreach(name recorder recorder_resumes recorder_ranks recorder_nvidia subjects bench_peers)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   foreach(name low_bit fine_tune)

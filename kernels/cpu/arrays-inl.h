@@ -8,17 +8,12 @@
 
 #include <hwy/highway.h>
 
+#include "kernels/cpu/fp8-inl.h"
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
-
-#ifndef TILE
-#define TILE 2
-#endif
-// What waits in L1 between two loops.
-inline constexpr int64_t kTileLength = int64_t{TILE} * kLargestBlock;
 
 HWY_INLINE uint32_t code_at(Codec codec, const void* codes, int64_t at) {
   if (codec == Codec::fp32) return bits_of(static_cast<const float*>(codes)[at]);
@@ -26,9 +21,14 @@ HWY_INLINE uint32_t code_at(Codec codec, const void* codes, int64_t at) {
   return static_cast<const uint16_t*>(codes)[at];
 }
 
-// These two take whole pairs. Each `span` elements have the next of `scales`, if there are any.
+// These two take whole pairs, up to a tile. Each `span` elements have the next of `scales`, if
+// there are any.
 inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t count,
                                      const float* scales, int64_t span, float* values) {
+#ifdef OPTBENCH_HARDWARE_FP16
+  if (codec == Codec::scaled_fp8 && have_headroom(scales, count, span))
+    return widen_through_fp16(codes, count, scales, span, values);
+#endif
   with_codec(codec, [=](auto known) OPTBENCH_LAMBDA {
     if (scales == nullptr || known == Codec::fp32 || known == Codec::bf16) {
       for (int64_t at = 0; at < count; at += pair_lanes())
@@ -44,26 +44,12 @@ inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t cou
   });
 }
 
-#ifdef OPTBENCH_HARDWARE_FP16
-// Two short loops are twice as fast as one with a long chain of latencies.
-HWY_INLINE void narrow_through_fp16(const float* values, int64_t count, const float* scales,
-                                    int64_t span, void* codes) {
-  HWY_ALIGN uint16_t halves[kTileLength];
-  for (int64_t at = 0; at < count;) {
-    const Floats scale = floats(*scales++);
-    for (const int64_t end = at + span; at < end; at += pair_lanes())
-      store_toward_fp8(times(load(Codec::fp32, values, at), scale), halves + at);
-  }
-  for (int64_t at = 0; at < count; at += pair_lanes()) store_bytes(fp8_of(halves + at), codes, at);
-}
-#endif
-
-// At most a tile. With `drawn`, the rounding is stochastic.
+// With `drawn`, the rounding is stochastic.
 inline HWY_NOINLINE void narrow_spans(Codec codec, const float* values, int64_t count,
                                       const float* scales, int64_t span, const uint32_t* drawn,
                                       void* codes) {
 #ifdef OPTBENCH_HARDWARE_FP16
-  if (codec == Codec::scaled_fp8 && drawn == nullptr)
+  if (codec == Codec::scaled_fp8 && drawn == nullptr && have_headroom(scales, count, span))
     return narrow_through_fp16(values, count, scales, span, codes);
 #endif
   with_codec(codec, [=](auto known) OPTBENCH_LAMBDA {
@@ -85,8 +71,12 @@ inline HWY_NOINLINE void narrow_spans(Codec codec, const float* values, int64_t 
 }
 
 inline void widen(Codec codec, const void* codes, int64_t count, float scale, float* values) {
-  int64_t at = count & -pair_lanes();
-  widen_spans(codec, codes, at, is_scaled(codec) ? &scale : nullptr, at, values);
+  int64_t at = 0;
+  while (const int64_t length = lesser(kTileLength, (count - at) & -pair_lanes())) {
+    widen_spans(codec, static_cast<const std::byte*>(codes) + at * code_bytes(codec), length,
+                is_scaled(codec) ? &scale : nullptr, length, values + at);
+    at += length;
+  }
   for (; at < count; ++at) values[at] = decode(codec, code_at(codec, codes, at)) * scale;
 }
 

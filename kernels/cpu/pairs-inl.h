@@ -26,6 +26,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
+// What waits in L1 between two loops.
+inline constexpr int64_t kTileLength = int64_t{4} * kLargestBlock;
+
 struct Pair {
   Floats low;
   Floats high;
@@ -125,58 +128,11 @@ HWY_INLINE void store_fp16(Pair x, void* codes, int64_t at) {
   hn::StoreU(hn::DemoteTo(Fp16Tag(), x.high), Fp16Tag(), first + lanes());
 }
 
-// An E4M3 magnitude, moved up by 7 bits, is the fp16 of its value / 256, subnormals included.
-HWY_INLINE Pair load_fp8(const void* codes, int64_t at) {
-  const hn::Rebind<int8_t, ShortTag> bytes;
-  const hn::Half<ShortTag> half;
-  const auto extended =
-      hn::PromoteTo(SignedShortTag(), hn::LoadU(bytes, static_cast<const int8_t*>(codes) + at));
-  Shorts bits = hn::And(hn::ShiftLeft<7>(hn::BitCast(ShortTag(), extended)), shorts(0xBF80));
-  // Only the NaN's magnitude carries into the top bit of the exponent.
-  bits = hn::Or(bits, hn::And(hn::Add(bits, shorts(0x80)), shorts(0x4000)));
-  return times({hn::PromoteTo(FloatTag(), hn::BitCast(Fp16Tag(), hn::LowerHalf(half, bits))),
-                hn::PromoteTo(FloatTag(), hn::BitCast(Fp16Tag(), hn::UpperHalf(half, bits)))},
-               floats(256));
-}
-
-// The fp16 of x / 256. Rounding to odd, at 6 bits after the point, makes the conversion exact
-// wherever that matters, so only the rounding in fp8_of counts.
-HWY_INLINE void store_toward_fp8(Pair x, uint16_t* halves) {
-  const auto to_odd = [](Floats value) OPTBENCH_LAMBDA {
-    const Words bits = as_words(hn::Mul(value, floats(0x1p-8F)));
-    const Words cut = words(0x1FFFF);
-    return as_floats(hn::AndNot(cut, hn::Or(bits, hn::Add(hn::And(bits, cut), cut))));
-  };
-  store_fp16({to_odd(x.low), to_odd(x.high)}, halves, 0);
-}
-
-HWY_INLINE Shorts fp8_of(const uint16_t* halves) {
-  const Shorts bits = hn::Load(ShortTag(), halves);
-  const Shorts magnitude = hn::And(bits, shorts(0x7FFF));
-  const Shorts increment = hn::Add(hn::And(hn::ShiftRight<7>(bits), shorts(1)), shorts(0x3F));
-  const Shorts finite =
-      hn::Min(hn::ShiftRight<7>(hn::Add(magnitude, increment)), shorts(Fp8::kOverflowCode));
-  const auto is_nan =
-      hn::Gt(hn::BitCast(SignedShortTag(), magnitude), hn::Set(SignedShortTag(), 0x7C00));
-  const Shorts code =
-      hn::Sub(finite, hn::BitCast(ShortTag(), hn::VecFromMask(SignedShortTag(), is_nan)));
-  return hn::Or(code, hn::ShiftRight<8>(hn::Xor(bits, magnitude)));
-}
-
 #else
 
-template <class Format, class Code>
-HWY_INLINE Pair load_minifloat(const void* codes, int64_t at) {
-  return {decode_minifloat<Format>(load_codes<Code>(codes, at)),
-          decode_minifloat<Format>(load_codes<Code>(codes, at + lanes()))};
-}
-
 HWY_INLINE Pair load_fp16(const void* codes, int64_t at) {
-  return load_minifloat<Fp16, uint16_t>(codes, at);
-}
-
-HWY_INLINE Pair load_fp8(const void* codes, int64_t at) {
-  return load_minifloat<Fp8, uint8_t>(codes, at);
+  return {decode_minifloat<Fp16>(load_codes<uint16_t>(codes, at)),
+          decode_minifloat<Fp16>(load_codes<uint16_t>(codes, at + lanes()))};
 }
 
 HWY_INLINE void store_fp16(Pair x, void* codes, int64_t at) {
@@ -195,7 +151,9 @@ HWY_INLINE Pair load(Codec codec, const void* codes, int64_t at) {
     return {as_floats(hn::ShiftLeft<16>(load_codes<uint16_t>(codes, at))),
             as_floats(hn::ShiftLeft<16>(load_codes<uint16_t>(codes, at + lanes())))};
   }
-  return codec == Codec::scaled_fp8 ? load_fp8(codes, at) : load_fp16(codes, at);
+  if (codec != Codec::scaled_fp8) return load_fp16(codes, at);
+  return {decode_minifloat<Fp8>(load_codes<uint8_t>(codes, at)),
+          decode_minifloat<Fp8>(load_codes<uint8_t>(codes, at + lanes()))};
 }
 
 // In alternate order a pair is the even elements and the odd ones. A word holds one bf16 code of
@@ -231,7 +189,7 @@ HWY_INLINE Pair from_alternate(Pair x) {
   return load(Codec::fp32, values, 0);
 }
 
-// Any NaN must be that of with_one_nan.
+// No NaN may have bits in its lower half.
 HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
   const ShortTag tag;
   const Words even = hn::ShiftRight<16>(toward_nearest_bf16(as_words(x.low)));

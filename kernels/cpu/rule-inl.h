@@ -14,6 +14,19 @@
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
+// Coefficients, a lane each. Left to itself, the compiler would broadcast some in every iteration.
+struct Rule {
+  Floats grad_scale, l2, old_m, new_m, old_v, new_v, root_correction, eps, step_size, decay;
+  bool scales, coupled, nesterov, is_first;
+};
+
+inline HWY_NOINLINE void spread(const Coefficients& c, float grad_scale, Rule& rule) {
+  rule = {floats(grad_scale),  floats(c.l2),    floats(c.old_m),           floats(c.new_m),
+          floats(c.old_v),     floats(c.new_v), floats(c.root_correction), floats(c.eps),
+          floats(c.step_size), floats(c.decay), grad_scale != 1,           c.coupled,
+          c.nesterov,          c.step == 1};
+}
+
 // The moments are new, and unrounded.
 struct Moments {
   Pair m;
@@ -27,22 +40,20 @@ struct Quotient {
   Pair root;
 };
 
-HWY_INLINE Pair with_decay(const Coefficients& c, Pair g, Pair p) {
-  return plus(g, times(p, floats(c.l2)));
-}
+HWY_INLINE Pair with_decay(const Rule& c, Pair g, Pair p) { return plus(g, times(p, c.l2)); }
 
 // `g` is scaled and signed, and has any coupled decay. Moments that the formats lack are left
 // alone.
-HWY_INLINE Quotient advance_moments(const Formats& f, const Coefficients& c, Pair g, Moments& x) {
+HWY_INLINE Quotient advance_moments(const Formats& f, const Rule& c, Pair g, Moments& x) {
   if (f.exp_avg == Codec::none) return {g, g};
-  const Pair average = plus(times(x.m, floats(c.old_m)), times(g, floats(c.new_m)));
+  const Pair average = plus(times(x.m, c.old_m), times(g, c.new_m));
   if (!is_adam(f)) {
-    x.m = c.step == 1 ? g : average;
-    return {c.nesterov ? plus(g, times(x.m, floats(c.old_m))) : x.m, g};
+    x.m = c.is_first ? g : average;
+    return {c.nesterov ? plus(g, times(x.m, c.old_m)) : x.m, g};
   }
   x.m = average;
   const Pair square{hn::Mul(g.low, g.low), hn::Mul(g.high, g.high)};
-  x.v = plus(times(x.v, floats(c.old_v)), times(square, floats(c.new_v)));
+  x.v = plus(times(x.v, c.old_v), times(square, c.new_v));
   if (f.amsgrad) {
     const auto larger = [](Floats v, Floats most) OPTBENCH_LAMBDA {
       return hn::IfThenElse(hn::Or(hn::Gt(v, most), hn::IsNaN(v)), v, most);
@@ -53,15 +64,15 @@ HWY_INLINE Quotient advance_moments(const Formats& f, const Coefficients& c, Pai
   return {x.m, {hn::Sqrt(under_root.low), hn::Sqrt(under_root.high)}};
 }
 
-HWY_INLINE Pair direction_of(const Formats& f, const Coefficients& c, const Quotient& q) {
+HWY_INLINE Pair direction_of(const Formats& f, const Rule& c, const Quotient& q) {
   if (!is_adam(f)) return q.numerator;
-  const Pair d = plus(times(q.root, floats(c.root_correction)), {floats(c.eps), floats(c.eps)});
+  const Pair d = plus(times(q.root, c.root_correction), {c.eps, c.eps});
   return {hn::Div(q.numerator.low, d.low), hn::Div(q.numerator.high, d.high)};
 }
 
-HWY_INLINE Pair descend(const Formats& f, const Coefficients& c, Pair p, Pair direction) {
-  Pair change = times(direction, floats(c.step_size));
-  if (is_adam(f)) change = plus(change, times(p, floats(c.decay)));
+HWY_INLINE Pair descend(const Formats& f, const Rule& c, Pair p, Pair direction) {
+  Pair change = times(direction, c.step_size);
+  if (is_adam(f)) change = plus(change, times(p, c.decay));
   return {hn::Sub(p.low, change.low), hn::Sub(p.high, change.high)};
 }
 
@@ -69,7 +80,7 @@ HWY_INLINE Pair descend(const Formats& f, const Coefficients& c, Pair p, Pair di
 // processor's queues. So three pairs are under way, a stage apart: start(at) gives a Quotient, and
 // finish(at, direction) moves the weight.
 template <class Start, class Finish>
-HWY_INLINE void run_in_stages(const Formats& f, const Coefficients& c, int64_t length, Start start,
+HWY_INLINE void run_in_stages(const Formats& f, const Rule& c, int64_t length, Start start,
                               Finish finish) {
   const Pair ones{floats(1), floats(1)};
   Quotient quotient{ones, ones};

@@ -18,6 +18,7 @@ HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
 struct Tile {
+  Rule rule;
   int64_t start;  // in the window
   int64_t length;
   int64_t span;  // elements that share a scale
@@ -68,49 +69,13 @@ HWY_INLINE void open_tile(const Window& w, int64_t start, Tile& tile) {
   tile.grad = static_cast<const std::byte*>(w.grad) + start * code_bytes(w.formats.grad);
 }
 
-// Reads of the next tile are spread over this one's arithmetic.
-class Prefetcher {
- public:
-  Prefetcher(const Window& w, const Tile& tile, bool with_weight) {
-    const int64_t next = tile.start + kTileLength;
-    streams_[kStateCount - 1] = {reinterpret_cast<uintptr_t>(w.grad), code_bytes(w.formats.grad)};
-    for (int state = 0; state < kStateCount - 1; ++state) {
-      const int bytes =
-          state == kWeight && !with_weight ? 0 : code_bytes(codec_of(w.formats, state));
-      streams_[state] = bytes == 0
-                            ? streams_[kStateCount - 1]
-                            : Stream{reinterpret_cast<uintptr_t>(codes_of(w, state, 0)), bytes};
-    }
-    for (Stream& stream : streams_) stream.address += static_cast<uintptr_t>(next * stream.bytes);
-  }
-
-  HWY_INLINE void fetch(int64_t at) const {
-    for (const Stream& stream : streams_) {
-      for (int64_t lane = 0; lane < pair_lanes(); lane += 16) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the array, as no pointer may
-        __builtin_prefetch(reinterpret_cast<const void*>(
-            stream.address + static_cast<uintptr_t>((at + lane) * stream.bytes)));
-      }
-    }
-  }
-
- private:
-  struct Stream {
-    uintptr_t address;
-    int64_t bytes;
-  };
-
-  Stream streams_[kStateCount];
-};
-
 // `f` tells which moments there are, how tile.grad is stored, and whether to write a bf16
 // parameter. Without kMoves, the weight is neither read nor changed.
 template <bool kMoves>
 HWY_INLINE void advance_as(const Formats& f, const Window& w, Tile& tile) {
-  const Coefficients c = w.coefficients;
-  const Floats scale = floats(w.grad_scale);
+  const Rule& c = tile.rule;
   const void* grad = tile.grad;
-  const Prefetcher ahead(w, tile, kMoves);
+
   uint16_t* const param =
       f.param == Codec::bf16 ? static_cast<uint16_t*>(w.param) + tile.start : nullptr;
   const bool streams = w.streams_param;
@@ -119,8 +84,8 @@ HWY_INLINE void advance_as(const Formats& f, const Window& w, Tile& tile) {
   float* const second = tile.state[kExpAvgSq];
   float* const maximum = tile.state[kMaxExpAvgSq];
   const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
-    ahead.fetch(at);
-    Pair g = times(load(f.grad, grad, at), scale);
+    Pair g = load(f.grad, grad, at);
+    if (c.scales) g = times(g, c.grad_scale);
     if (kMoves && HWY_UNLIKELY(c.coupled)) g = with_decay(c, g, load(Codec::fp32, weight, at));
     Moments x{g, g, g};
     if (f.exp_avg != Codec::none) x.m = load(Codec::fp32, first, at);
@@ -212,8 +177,12 @@ HWY_INLINE void encode_state(const Window& w, const TensorMaxima& maxima, int st
   float factors[kTileLength / kSmallestBlock];
   if (is_scaled(codec) && w.formats.scaling == Scaling::block) {
     float* scales = w.state[state].scales + (tile.start >> w.block_shift);
-    for (int64_t block = 0; block < tile.length >> w.block_shift; ++block) {
-      const Scale scale = scale_for(codec, largest_finite(values + block * tile.span, tile.span));
+    const int64_t blocks = tile.length >> w.block_shift;
+    uint32_t amax_bits[kTileLength / kSmallestBlock];
+    for (int64_t block = 0; block < blocks; ++block)
+      amax_bits[block] = largest_finite(values + block * tile.span, tile.span);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const Scale scale = scale_for(codec, amax_bits[block]);
       factors[block] = scale.encode;
       scales[block] = scale.decode;
     }
@@ -227,6 +196,7 @@ HWY_INLINE void encode_state(const Window& w, const TensorMaxima& maxima, int st
 
 inline HWY_NOINLINE void update_by_tiles(const Window& w, const TensorMaxima& maxima) {
   Tile tile;
+  spread(w.coefficients, w.grad_scale, tile.rule);
   for (int64_t start = 0; start < w.length; start += kTileLength) {
     open_tile(w, start, tile);
     for (int state = 0; state < kStateCount; ++state) decode_state(w, maxima, state, true, tile);
@@ -238,6 +208,7 @@ inline HWY_NOINLINE void update_by_tiles(const Window& w, const TensorMaxima& ma
 inline HWY_NOINLINE void measure_by_tiles(const Window& w, TensorMaxima& maxima) {
   const bool needs_weight = is_scaled(w.formats.master) || w.coefficients.coupled;
   Tile tile;
+  spread(w.coefficients, w.grad_scale, tile.rule);
   tile.state[kWeight] = nullptr;
   for (int64_t start = 0; start < w.length; start += kTileLength) {
     open_tile(w, start, tile);

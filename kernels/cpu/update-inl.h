@@ -20,7 +20,8 @@ namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
 // Unscaled formats that round to nearest, from memory to memory through registers.
 HWY_INLINE void update_directly(const Window& w, const Formats& f) {
-  const Coefficients& c = w.coefficients;
+  Rule c;
+  spread(w.coefficients, w.grad_scale, c);
   void* const master = w.state[kWeight].codes;
   const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA {
     if (f.master == Codec::remainder) return load_split(w.param, master, at);
@@ -34,27 +35,39 @@ HWY_INLINE void update_directly(const Window& w, const Formats& f) {
   const auto write = [&](Codec codec, Pair x, void* codes, int64_t at) OPTBENCH_LAMBDA {
     alternates ? store_alternate(x, codes, at) : store_tame(codec, x, codes, at);
   };
+
   const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
-    Pair g = times(read(f.grad, w.grad, at), floats(w.grad_scale));
+    Pair g = read(f.grad, w.grad, at);
+    if (c.scales) g = times(g, c.grad_scale);
     if (HWY_UNLIKELY(c.coupled))
-      g = with_decay(c, g, alternates ? to_alternate(weight_at(at)) : weight_at(at));
+      g = with_one_nan(with_decay(c, g, alternates ? to_alternate(weight_at(at)) : weight_at(at)));
     Moments x{read(f.exp_avg, w.state[kExpAvg].codes, at), g, g};
     if (is_adam(f)) x.v = read(f.exp_avg_sq, w.state[kExpAvgSq].codes, at);
     const Quotient quotient = advance_moments(f, c, g, x);
-    if (f.exp_avg == Codec::bf16 && HWY_UNLIKELY(may_hold_nan(plus(x.m, x.v))))
+    // A NaN that came from bf16 operands, or is new, has no low bits to carry.
+    if (f.exp_avg == Codec::bf16 && !alternates && HWY_UNLIKELY(may_hold_nan(plus(x.m, x.v))))
       x = {with_one_nan(x.m), with_one_nan(x.v), g};
     write(f.exp_avg, x.m, w.state[kExpAvg].codes, at);
     if (is_adam(f)) write(f.exp_avg_sq, x.v, w.state[kExpAvgSq].codes, at);
     return quotient;
   };
-  const auto finish = [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
-    Pair p = descend(f, c, weight_at(at), alternates ? from_alternate(direction) : direction);
-    if (f.param == Codec::bf16 && HWY_UNLIKELY(may_hold_nan(p))) p = with_one_nan(p);
-    if (f.master == Codec::remainder) return store_split(p, w.param, master, at);
-    if (f.master != Codec::none) store_tame(f.master, p, master, at);
+  const auto cast = [&](int64_t at) OPTBENCH_LAMBDA {
+    Pair p = weight_at(at);
+    if (HWY_UNLIKELY(may_hold_nan(p))) p = with_one_nan(p);
     store_tame(f.param, p, w.param, at, w.streams_param);
   };
+  // A fourth stage.
+  const int64_t cast_lag = f.master == Codec::fp32 ? lesser(2 * pair_lanes(), w.length) : 0;
+  const auto finish = [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
+    const Pair p = descend(f, c, weight_at(at), alternates ? from_alternate(direction) : direction);
+    if (f.master == Codec::remainder)
+      return store_split(HWY_UNLIKELY(may_hold_nan(p)) ? with_one_nan(p) : p, w.param, master, at);
+    if (f.master == Codec::none) return store_nearest(f.param, p, w.param, at);
+    store_tame(f.master, p, master, at);
+    if (HWY_LIKELY(at >= cast_lag)) cast(at - cast_lag);
+  };
   run_in_stages(f, c, w.length, start, finish);
+  for (int64_t at = w.length - cast_lag; at < w.length; at += pair_lanes()) cast(at);
 }
 
 template <int kVariant>

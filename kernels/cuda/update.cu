@@ -157,10 +157,34 @@ __device__ __forceinline__ int64_t chunk_end(const TensorWork& tensor, const Chu
   return lesser(tensor.length, (chunk.index + int64_t{1}) * kChunkLength);
 }
 
+template <int kWidth>
+__device__ __forceinline__ void update_run(const TensorWork& tensor, const void* grad,
+                                           const Formats& f, const Coefficients& c,
+                                           float grad_scale, const TensorMaxima& maxima,
+                                           const Run& run) {
+  float scale[kStateCount] = {};
+  OPTBENCH_UNROLL
+  for (int state = 0; state < kStateCount; ++state) {
+    if (!is_scaled(state_codec(f, state)) || run.count == 0) continue;
+    scale[state] = f.scaling == Scaling::block
+                       ? tensor.state[state].scales[run.first >> (__ffs(tensor.block) - 1)]
+                       : maxima.old_scale[state];
+  }
+  Values<kWidth> x{};
+  advance(tensor, grad, f, c, grad_scale, scale, run, x);
+  store_weight(tensor, f, c, maxima, run, x.of[kWeight]);
+  OPTBENCH_UNROLL
+  for (int state = kExpAvg; state < kStateCount; ++state) {
+    if (state_codec(f, state) != Codec::none)
+      store_state(tensor, f, c, state, maxima, run, x.of[state]);
+  }
+}
+
 template <int kVariant>
 __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
     update_kernel(const UpdateArguments arguments) {
   constexpr int kWidth = width_of(kVariant);
+  constexpr int64_t kTile = int64_t{kThreads} * kWidth;
   if (arguments.outcome->skipped) return;
   const float grad_scale = arguments.outcome->grad_scale;
   const Chunk chunk = arguments.work.chunks[blockIdx.x];
@@ -172,27 +196,23 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
   const Coefficients& c = arguments.rules[input.rule];
   const bool aligned = is_aligned(tensor.param) && is_aligned(input.grad);
   const int64_t end = chunk_end(tensor, chunk);
+  const int64_t own = int64_t{threadIdx.x} * kWidth;
 
-  // The bounds are the same for the whole block: threads past the end still join the shuffles.
-  for (int64_t tile = chunk.index * kChunkLength; tile < end; tile += int64_t{kThreads} * kWidth) {
-    const Run run = run_at<kWidth>(tile + int64_t{threadIdx.x} * kWidth, end, aligned);
-    float scale[kStateCount] = {};
-    OPTBENCH_UNROLL
-    for (int state = 0; state < kStateCount; ++state) {
-      if (!is_scaled(state_codec(f, state)) || run.count == 0) continue;
-      scale[state] = f.scaling == Scaling::block
-                         ? tensor.state[state].scales[run.first >> (__ffs(tensor.block) - 1)]
-                         : maxima.old_scale[state];
-    }
-    Values<kWidth> x{};
-    advance(tensor, input.grad, f, c, grad_scale, scale, run, x);
-    store_weight(tensor, f, c, maxima, run, x.of[kWeight]);
-    OPTBENCH_UNROLL
-    for (int state = kExpAvg; state < kStateCount; ++state) {
-      if (state_codec(f, state) != Codec::none)
-        store_state(tensor, f, c, state, maxima, run, x.of[state]);
-    }
+  int64_t tile = chunk.index * kChunkLength;
+  if constexpr (kVariant < kGeneral) {
+    // Whole, aligned tiles have a loop with no narrow access. Copies that no store can alias keep
+    // its loads from waiting for their addresses.
+    const TensorWork held = tensor;
+    const Coefficients rule = c;
+    OPTBENCH_KEEP_LOOP
+    for (; aligned && tile + kTile <= end; tile += kTile)
+      update_run<kWidth>(held, input.grad, f, rule, grad_scale, maxima, {tile + own, kWidth, true});
   }
+  // The bounds are the same for the whole block: threads past the end still join the shuffles.
+  OPTBENCH_KEEP_LOOP
+  for (; tile < end; tile += kTile)
+    update_run<kWidth>(tensor, input.grad, f, c, grad_scale, maxima,
+                       run_at<kWidth>(tile + own, end, aligned));
 }
 
 template <int kVariant>

@@ -18,8 +18,8 @@ using kernels::Scaling;
 using kernels::TensorWork;
 
 constexpr int64_t kChunkLength = 32768;
-// The step of so many tasks moves over 64 MiB, so its parameters would not stay in a cache anyway.
-constexpr size_t kTasksBeyondCache = 128;
+// Their step moves over 64 MiB, so the parameters would not stay in a cache anyway.
+constexpr int64_t kElementsBeyondCache = int64_t{1} << 22;
 static_assert(kChunkLength % kernels::kLargestBlock == 0);
 
 void raise_to(uint32_t& shared, uint32_t value) {
@@ -43,21 +43,23 @@ class CpuPlan final : public StepPlan {
     append_chunks(
         tensors_, kChunkLength, [](const TensorWork&) { return true; }, chunks_);
     chunk_sums_.resize(chunks_.size());
-    // Small tensors share a task, so that the threads do not contend for the next one.
-    int64_t load = kChunkLength;
+    int64_t elements = 0;
+    for (const TensorWork& tensor : tensors_) elements += tensor.length;
+    streams_params_ = elements > kElementsBeyondCache;
+    int64_t room = 0;
     for (size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
-      if (load >= kChunkLength) {
+      if (room <= 0) {
         task_starts_.push_back(chunk);
-        load = 0;
+        room = task_length(elements, pool.threads());
       }
-      load += length_of(chunks_[chunk]);
+      room -= length_of(chunks_[chunk]);
+      elements -= length_of(chunks_[chunk]);
     }
     task_starts_.push_back(chunks_.size());
     for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
       if (tensors_[tensor].formats.scaling == Scaling::tensor) tensor_scaled_.push_back(tensor);
       variants_.push_back(static_cast<uint8_t>(kernels::variant_of(tensors_[tensor].formats)));
     }
-    streams_params_ = task_starts_.size() > kTasksBeyondCache;
   }
 
   void launch(std::span<const kernels::TensorInput> inputs,

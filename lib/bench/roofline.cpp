@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "kernels/random.h"
+#include "lib/backend/chunks.h"
 #include "lib/bench/stream_walk.h"
 #include "lib/core/host.h"
 #include "lib/core/shape.h"
@@ -13,9 +14,8 @@
 namespace optbench::bench {
 namespace {
 
-constexpr int64_t kWalkTask = 32768;
 // Between streams, so that they do not all fall on one set of the caches.
-constexpr int64_t kStagger = 4096 + 9 * 64;
+constexpr int64_t kStagger = int64_t{69} * 4096;
 
 size_t flush_bytes_for(const backend::Description& device) {
   return std::bit_ceil(std::max(size_t{64} << 20, 4 * device.cache_bytes));
@@ -23,9 +23,13 @@ size_t flush_bytes_for(const backend::Description& device) {
 
 void walk_on(ThreadPool& pool, const Pass& pass, std::span<std::byte* const> arrays,
              int64_t count) {
-  pool.for_each(static_cast<size_t>(ceil_div(count, kWalkTask)), [&](size_t task, size_t) {
-    const int64_t begin = static_cast<int64_t>(task) * kWalkTask;
-    walk_streams(pass, arrays, begin, std::min(count, begin + kWalkTask));
+  std::vector<int64_t> starts{0};
+  while (starts.back() < count) {
+    const int64_t length = backend::task_length(count - starts.back(), pool.threads());
+    starts.push_back(std::min(count, starts.back() + length / kWalkUnit * kWalkUnit));
+  }
+  pool.for_each(starts.size() - 1, [&](size_t task, size_t /*thread*/) {
+    walk_streams(pass, arrays, starts[task], starts[task + 1]);
   });
 }
 

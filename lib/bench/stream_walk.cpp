@@ -1,5 +1,7 @@
 #include "lib/bench/stream_walk.h"
 
+#include <algorithm>
+
 // foreach_target.h must precede the per-target headers.
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -14,23 +16,36 @@ namespace optbench::bench::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// The gradient, and each slot.
+constexpr size_t kMostStreams = 1 + kSlots.size();
+
 // It gives a sum of what it read, so that no load can be left out.
 inline uint32_t walk(const Pass& pass, std::span<std::byte* const> arrays, int64_t begin,
                      int64_t end) {
-  const hn::CappedTag<uint32_t, kWalkUnit / sizeof(uint32_t)> tag;
-  const size_t lanes = hn::Lanes(tag);
+  constexpr int64_t kLine = 64;
+  const hn::CappedTag<uint32_t, kLine / sizeof(uint32_t)> tag;
+  Stream streams[kMostStreams] = {};
+  std::byte* starts[kMostStreams] = {};
+  std::copy(pass.begin(), pass.end(), streams);
+  std::copy(arrays.begin(), arrays.end(), starts);
+  const size_t count = pass.size();
   auto sum = hn::Zero(tag);
-  for (int64_t at = begin; at < end; at += kWalkUnit) {
-    for (size_t index = 0; index < arrays.size(); ++index) {
-      const Stream stream = pass[index];
-      auto* word = reinterpret_cast<uint32_t*>(arrays[index] + at * stream.bytes);
-      const uint32_t* const last = word + kWalkUnit / sizeof(uint32_t) * stream.bytes;
-      if (stream.access == Access::read) {
-        for (; word < last; word += lanes) sum = hn::Add(sum, hn::Load(tag, word));
-      } else if (stream.access == Access::update) {
-        for (; word < last; word += lanes) hn::Store(hn::Not(hn::Load(tag, word)), tag, word);
-      } else {
-        for (; word < last; word += lanes) hn::Stream(sum, tag, word);
+  for (int64_t at = begin; at < end; at += kLine / sizeof(float)) {
+    // The first prefetcher follows instructions, so each stream needs its own.
+#pragma GCC unroll 8
+    for (size_t index = 0; index < kMostStreams; ++index) {
+      if (index >= count) break;
+      const int64_t offset = at * streams[index].bytes;
+      if (offset % kLine != 0) continue;
+      auto* line = reinterpret_cast<uint32_t*>(starts[index] + offset);
+      for (size_t lane = 0; lane < kLine / sizeof(uint32_t); lane += hn::Lanes(tag)) {
+        if (streams[index].access == Access::read) {
+          sum = hn::Add(sum, hn::Load(tag, line + lane));
+        } else if (streams[index].access == Access::update) {
+          hn::Store(hn::Not(hn::Load(tag, line + lane)), tag, line + lane);
+        } else {
+          hn::Stream(sum, tag, line + lane);
+        }
       }
     }
   }

@@ -8,7 +8,7 @@
 
 namespace optbench::bench {
 
-// A walk takes this many elements of each stream in turn: a cache line of the narrowest.
+// A cache line of the narrowest stream.
 inline constexpr int64_t kWalkUnit = 64;
 
 // Moves elements [begin, end) of each stream, with one operation on a vector. Both are multiples of

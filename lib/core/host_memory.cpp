@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstring>
 #include <new>
 
@@ -18,12 +19,19 @@ Memory allocate_host(size_t bytes) {
     return {static_cast<std::byte*>(small),
             [](void* data) { ::operator delete(data, kAlignment); }};
   }
-  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  // Arrays that lie a large power of two apart evict each other from L1, which can halve the speed.
+  static std::atomic<size_t> count = 0;
+  const size_t offset = count++ % 16 * 4096;
+  const size_t mapped = bytes + offset;
+  void* pages = mapped < bytes ? MAP_FAILED
+                               : mmap(nullptr, mapped, PROT_READ | PROT_WRITE,
+                                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) {
     throw ResourceError("cannot allocate " + with_byte_unit(static_cast<double>(bytes)));
   }
-  madvise(pages, bytes, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(pages), [bytes](void* data) { munmap(data, bytes); }};
+  madvise(pages, mapped, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(pages) + offset,
+          [pages, mapped](void*) { munmap(pages, mapped); }};
 }
 
 }  // namespace optbench

@@ -17,7 +17,11 @@ using kernels::Codec;
 constexpr std::array kStateSlots{Slot::master, Slot::exp_avg, Slot::exp_avg_sq,
                                  Slot::max_exp_avg_sq, Slot::momentum_buffer};
 
-size_t padded(size_t bytes) { return (bytes + 63) / 64 * 64; }
+// Arrays that lie a large power of two apart evict each other from L1, which can halve the speed.
+size_t padded(size_t bytes) {
+  constexpr size_t kRound = size_t{32} << 20;
+  return (bytes + 63) / 64 * 64 + (bytes > 0 && bytes % kRound == 0 ? 1024 : 0);
+}
 
 Codec codec_of(const std::optional<SlotFormat>& format) {
   if (!format) return Codec::none;

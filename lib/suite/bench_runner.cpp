@@ -118,6 +118,9 @@ class SuiteBench {
     } else if (result.status == Status::pass) {
       result.status = Status::skip;
       result.reason = "not timed: its check compared nothing";
+    } else if (result.status == Status::xfail) {
+      result.findings.warnings.emplace_back(
+          "not timed: a wrong kernel gets no figure, even if it is expected");
     }
   }
 

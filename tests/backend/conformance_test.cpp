@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <bit>
 #include "lib/optim/state_layout.h"
 #include "lib/reference/rounding.h"
 #include "tests/backend/targets.h"
@@ -66,6 +67,33 @@ TEST_P(Conformance, RaggedAndUnalignedTensorsEqualTheReference) {
 
 TEST_P(Conformance, EdgeValuesEqualTheReference) {
   EXPECT_EQ(problems_of("edge-values model=1031 steps=4"), "");
+}
+
+// Rounding such a NaN as a number would carry into its sign, and leave a zero.
+TEST_P(Conformance, ANanWithEveryBitSetStaysANanInBf16) {
+  const float nan = std::bit_cast<float>(0x7FFFFFFF);
+  for (const MasterFormat master :
+       {MasterFormat::fp32, MasterFormat::remainder, MasterFormat::none}) {
+    for (const DType grad : {DType::fp32, DType::bf16}) {
+      // An fp32 gradient brings it; or else the master does, through a coupled decay.
+      std::vector<float> values(100, 1);
+      DeviceModel model(backend_);
+      model.add(values, values, DType::bf16, grad);
+      optim::Optimizer optimizer =
+          model.optimizer({.decoupled_weight_decay = grad == DType::fp32},
+                          {{master, DType::bf16, DType::bf16}, {.skip_non_finite = false}});
+      values[1] = values[70] = values[99] = nan;
+      if (grad == DType::fp32) model.set_gradient(0, values);
+      if (grad != DType::fp32)
+        optimizer.write_state(0, master == MasterFormat::none ? Slot::param : Slot::master, values);
+      optimizer.step();
+      for (const Slot slot : {Slot::param, Slot::exp_avg, Slot::exp_avg_sq}) {
+        const std::vector<float> state = state_of(optimizer, 0, slot);
+        for (size_t i = 0; i < state.size(); ++i)
+          ASSERT_EQ(std::isnan(state[i]), std::isnan(values[i])) << name_of(slot) << i;
+      }
+    }
+  }
 }
 
 TEST_P(Conformance, RanksEqualOneRank) {

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/grid.cuh"
 #include "lib/backend/cuda_backend.h"
+#include "lib/suite/bench_runner.h"
 #include "tests/backend/targets.h"
 #include "tests/support/device_model.h"
 #include "tests/support/refusal.h"
@@ -37,6 +38,33 @@ TEST(CudaBackend, QueuesAStepOfManyTensorsAsOneUpdateWithoutWaiting) {
               ElementsAre("optbench closure", "end", "optbench step", "optbench norm", "launch",
                           "launch", "launch", "end", "optbench update", "launch", "end", "end"));
   EXPECT_EQ(optimizer.last_step().grad_norm, std::sqrt(150.0F));
+}
+
+TEST(CudaBackend, TimesAStepAndItsPhasesWithEventsOnTheStream) {
+  const std::shared_ptr<backend::Backend> gpu = backend::make_cuda_backend();
+  DeviceModel model(gpu);
+  model.add({1, 2, 3}, {1, 1, 1});
+  optim::Optimizer optimizer = model.optimizer({}, {.step = {.max_grad_norm = 1}});
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    // Each piece of work takes the stand-in 1 ms: the norm has 4, the update 1, and the copies 3.
+    const subject::StepTimes times = subject::time_on(*gpu, [&] { optimizer.queue_step(); });
+    EXPECT_DOUBLE_EQ(times.seconds, 8e-3);
+    EXPECT_THAT(times.phases, ElementsAre(0, 0, 0, 4e-3, 1e-3, 0, 0));
+  }
+}
+
+TEST(CudaBackend, IsBenchedAgainstACopy) {
+  suite::RunOptions options;
+  options.make_backend = [](const suite::CaseConfig&) { return backend::make_cuda_backend(); };
+  suite::Request request = request_of("model=300 clip_grad=0 backend=cuda");
+  request.is_timed = true;
+  const suite::Selection selection = suite::select_cases(request);
+  suite::ResultSink silent;
+  const suite::CaseResult result = suite::bench_cases(selection.cases, options, 1, silent).at(0);
+  ASSERT_TRUE(result.timing) << result.reason;
+  // Three copies of arguments and results, the decision and the update, against one copy.
+  EXPECT_DOUBLE_EQ(result.timing->seconds().median, 5e-3);
+  EXPECT_DOUBLE_EQ(result.timing->roofline_fraction().value().median, 0.2);
 }
 
 TEST(CudaBackend, TakesASecondPassOnlyForPerTensorScales) {

@@ -11,8 +11,8 @@ LAUNCHER = ("mpirun", "--allow-run-as-root", "--oversubscribe")
 ON_THIS_HOST = ("--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo")
 
 
-def mpirun(ranks, *arguments):
-    return [*LAUNCHER, *ON_THIS_HOST, "-n", str(ranks), PROGRAM, "run", *arguments]
+def mpirun(ranks, *arguments, command="run"):
+    return [*LAUNCHER, *ON_THIS_HOST, "-n", str(ranks), PROGRAM, command, *arguments]
 
 
 def digests(report):

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/scales.h"
 #include "lib/reference/rounding.h"
@@ -171,6 +172,33 @@ TEST(Scale, StaysFiniteForZeroTinyAndHugeBlocks) {
           kernels::decode(codec, kernels::encode_nearest(codec, amax * scale.encode)) *
           scale.decode;
       EXPECT_NEAR(back, amax, amax * 0x1p-20 + 0x1p-135) << amax;
+    }
+  }
+}
+
+TEST(Scale, OfAnySizeGivesTheScalarKernelsFp8OnEveryInstructionSet) {
+  constexpr kernels::Codec kFp8 = kernels::Codec::scaled_fp8;
+  std::vector<uint8_t> codes(256);
+  std::iota(codes.begin(), codes.end(), 0);
+  for (const kernels::cpu::KernelSet& set : kernels::cpu::kernel_sets()) {
+    for (int exponent = -127; exponent <= 127; ++exponent) {
+      const float scale = std::ldexp(1.2345679F, exponent);
+      std::vector<float> values(codes.size());
+      std::vector<float> expected;
+      set.widen(kFp8, codes.data(), 256, scale, values.data());
+      for (const uint8_t code : codes) expected.push_back(kernels::decode(kFp8, code) * scale);
+      ASSERT_EQ(first_difference(values, expected), -1) << set.isa << exponent;
+
+      // Midway between codes, where the last bit of the product decides.
+      for (size_t i = 0; i < 255; ++i)
+        values[i] = (kernels::decode(kFp8, i) + kernels::decode(kFp8, i + 1)) / 2 / scale;
+      std::vector<uint8_t> narrowed(codes.size());
+      set.narrow(kFp8, values.data(), 256, scale, narrowed.data());
+      for (size_t i = 0; i < 256; ++i) {
+        expected[i] = kernels::decode(kFp8, kernels::encode_nearest(kFp8, values[i] * scale));
+        values[i] = kernels::decode(kFp8, narrowed[i]);
+      }
+      ASSERT_EQ(first_difference(values, expected), -1) << set.isa << exponent;
     }
   }
 }

@@ -8,6 +8,7 @@
 #include "lib/backend/cpu_backend.h"
 #include "tests/support/device_model.h"
 #include "tests/support/refusal.h"
+#include "tests/support/run_case.h"
 
 namespace optbench::test {
 namespace {
@@ -122,6 +123,18 @@ TEST_F(Optimizer, AllocatesOnlyTheStateOfItsFormats) {
   EXPECT_EQ(bytes({}), 4096 * 12);
   EXPECT_EQ(bytes({MasterFormat::remainder, DType::bf16, DType::bf16}), 4096 * 6);
   EXPECT_EQ(bytes({MasterFormat::none, DType::fp8, DType::fp8, 128}), 2 * (4096 + 32 * 4));
+}
+
+// Only a model that no cache holds has its parameters written around the caches.
+TEST(LargeModel, EqualsTheReferenceOnEveryInstructionSet) {
+  for (const std::string& isa : backend::cpu_isas()) {
+    EXPECT_EQ(test::Run("model=4200007+3x11 steps=1 checks=reference main_grads_dtype=bf16 "
+                        "grads=noise moment_dtype=bf16,fp16 state_block=128 backend=cpu isa=" +
+                        isa)
+                  .problems(),
+              "")
+        << isa;
+  }
 }
 
 TEST_F(Optimizer, IgnoresAndRestoresTheCallersRoundingMode) {

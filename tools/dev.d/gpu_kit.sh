@@ -3,9 +3,9 @@
 
 make_gpu_kit() {
   local kit=$root/build/gpu-kit program library mebibytes
-  local programs=(optbench optbench_tests optbench_cuda_roofline)
+  local programs=(optbench optbench_tests )
   configure_with_tests release
-  grep -q optbench_cuda_roofline "$root/build/build.ninja" || fail "the GPU kit needs the CUDA toolkit"
+  grep -q optbench_cuda_kernels "$root/build/build.ninja" || fail "the GPU kit needs the CUDA toolkit"
   cmake --build "$root/build" -j "$jobs" --target "${programs[@]}"
 
   rm -rf "$kit"

@@ -63,3 +63,15 @@ install_python_packages() {
   make_venv "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
 }
+
+# Prints its path; or nothing, without a CUDA compiler. A minimal toolkit lacks it.
+install_cuobjdump() {
+  local nvcc
+  nvcc=$(PATH=$PATH:/usr/local/cuda/bin command -v "${CUDACXX:-nvcc}") || return 0
+  if [[ -x ${nvcc%/*}/cuobjdump && -x ${nvcc%/*}/nvdisasm ]]; then
+    echo "${nvcc%/*}/cuobjdump"
+  else
+    install_python_packages "$root/tests/cuda-requirements.txt" >&2 || fail "could not install cuobjdump"
+    find "$venv" -type f -name cuobjdump
+  fi
+}

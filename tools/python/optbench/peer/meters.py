@@ -81,7 +81,7 @@ class MemoryGauge:
 
 
 def bytes_held(tensors: Iterable[Tensor]) -> int:
-    """Each storage once. A subclass, such as an 8-bit state, counts as the tensors that it wraps."""
+    """Each storage once. A subclass, such as an 8-bit state, counts as what it wraps."""
     storages = {}
     waiting = list(tensors)
     while waiting:

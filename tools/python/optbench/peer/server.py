@@ -83,7 +83,7 @@ class Server:
         fields["tensors"] = [TensorCase(**entry) for entry in request["tensors"]]
         case = Case(**fields)
         torch.set_num_threads(case.threads)
-        # Memory that was never initialised then holds NaN, and not zeros by luck; but that takes time.
+        # Memory that was never initialised then holds NaN, not zeros by luck; that takes time.
         torch.use_deterministic_algorithms(not case.is_timed, warn_only=True)
         # The formats show only once the state exists, so a trainer of its own takes a step.
         probe = Trainer(case, case.memory_format)
