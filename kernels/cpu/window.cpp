@@ -50,10 +50,7 @@ void copy_codes(Codec codec, const void* from, int64_t count, void* to) {
 Window whole_units(const UpdateRange& range, int64_t vector_length) {
   const int64_t unit = unit_length(*range.tensor, vector_length);
   Window window = window_at(range, range.begin, (range.end - range.begin) & ~(unit - 1));
-  const Formats& f = window.formats;
-  window.streams_param = range.streams_param && f.param == Codec::bf16 && f.master != Codec::none &&
-                         f.master != Codec::remainder &&
-                         reinterpret_cast<uintptr_t>(window.param) % 64 == 0;
+  window.streams_param = may_stream(range);
   return window;
 }
 

@@ -22,8 +22,15 @@ struct Window {
   Formats formats;
   Coefficients coefficients;
   float grad_scale;
-  bool streams_param;  // so it is bf16, only written, and aligned to a cache line
+  bool streams_param;
 };
+
+// The parameter must be bf16, only written, and aligned to a cache line.
+inline bool may_stream(const UpdateRange& range) {
+  const Formats& f = range.tensor->formats;
+  return range.streams_param && f.param == Codec::bf16 && f.master != Codec::none &&
+         f.master != Codec::remainder && reinterpret_cast<uintptr_t>(range.tensor->param) % 64 == 0;
+}
 
 Window whole_units(const UpdateRange& range, int64_t vector_length);
 

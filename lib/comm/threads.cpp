@@ -33,6 +33,9 @@ class ThreadCommunicator final : public Communicator {
   void exchange(std::string_view what, std::span<const Message> sends,
                 std::span<const Message> receives) override {
     Parcel own;
+    size_t total = 0;
+    for (const Message& message : sends) total += message.bytes;
+    own.bytes.reserve(total);
     for (const Message& message : sends) {
       own.letters.push_back({message.peer, own.bytes.size(), message.bytes});
       own.bytes.insert(own.bytes.end(), bytes_at(message.data),

@@ -38,14 +38,15 @@ struct PieceOfTensor {
 
 // One parameter and all that the optimizer knows of it.
 struct ManagedTensor {
+  // Every step reads these two and the gradient's pointer, so they lie together.
+  int64_t steps = 0;
+  // Weights to start the next update from, where the parameter would have to change to hold them.
+  std::vector<float> pending_weights;
   Parameter parameter;
   Storage storage;
   kernels::TensorWork work;
   std::optional<kernels::CastWork> cast;
   std::optional<PieceOfTensor> piece;
-  int64_t steps = 0;
-  // Weights to start the next update from, where the parameter would have to change to hold them.
-  std::vector<float> pending_weights;
 
   const Shape& cast_shape() const { return piece ? piece->grid : parameter.shape; }
 };

@@ -52,7 +52,7 @@ class Bench(BenchTest):
         self.assertEqual(list(case["metrics"]["phases"]), ["update", "cast"])
 
     def test_a_planted_fault_gets_no_figure(self):
-        (case,) = self.cases("faults", "--filter", "*fault=b01*", "--rounds", "3")
+        (case,) = self.cases("faults", "--filter", "*fault=B02*", "--rounds", "3")
         self.assertEqual((case["status"], "samples" in case), ("xfail", False))
 
     def test_a_registered_subject_is_timed_beside_ours(self):
