@@ -115,10 +115,14 @@ function(add_suite_test name label)
 endfunction()
 
 # Their models are too small to keep two threads busy, so they run beside other tests.
+# Over thousands of steps, the step bound takes most of the time and adds little to the reference.
 foreach(name precision drift convergence)
-  add_test(NAME suite.${name} COMMAND optbench run ${name} --threads 1 --json ${name}.json)
+  add_test(NAME suite.${name} COMMAND optbench run ${name} --threads 1 --json ${name}.json
+           $<$<STREQUAL:${name},drift>:--checks=reference$<COMMA>drift> COMMAND_EXPAND_LISTS)
   set_tests_properties(suite.${name} PROPERTIES LABELS suite COST 1000)
 endforeach()
+add_test(NAME suite.drift-all-checks COMMAND optbench run drift --json drift-all-checks.json)
+set_tests_properties(suite.drift-all-checks PROPERTIES LABELS full RUN_SERIAL ON)
 
 foreach(name quick bitwise shapes edge-values groups schedules scaling chained checkpoint fp8 reshard)
   add_suite_test(${name} suite)

@@ -1,4 +1,4 @@
-// Whole-array conversions and the sum of squares. Highway includes this once per target.
+// Conversions of whole arrays. Highway includes this once per target.
 #if defined(OPTBENCH_KERNELS_CPU_ARRAYS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef OPTBENCH_KERNELS_CPU_ARRAYS_INL_H
 #undef OPTBENCH_KERNELS_CPU_ARRAYS_INL_H
@@ -97,55 +97,6 @@ inline void narrow(Codec codec, const float* values, int64_t count, float scale,
       static_cast<uint16_t*>(codes)[at] = static_cast<uint16_t>(code);
     }
   }
-}
-
-// All bits set, which is -1.
-HWY_INLINE Words ones_where_zero(Floats value) {
-  return as_words(hn::VecFromMask(FloatTag(), hn::Eq(value, floats(0))));
-}
-
-// The square of an fp32 value is exact in double, so a fused multiply-add changes nothing.
-template <Codec kCodec>
-GradientSums sum_squares_of(const void* codes, int64_t count) {
-  int64_t at = 0;
-  double sum = 0;
-  size_t zeros = 0;
-#if HWY_TARGET != HWY_SCALAR && HWY_HAVE_FLOAT64
-  const hn::Half<FloatTag> half;
-  const hn::Rebind<double, decltype(half)> wide;
-  auto sum0 = hn::Zero(wide);
-  auto sum1 = hn::Zero(wide);
-  auto sum2 = hn::Zero(wide);
-  auto sum3 = hn::Zero(wide);
-  Words counts = words(0);
-  for (; at + pair_lanes() <= count; at += pair_lanes()) {
-    const auto [first, second] =
-        kCodec == Codec::bf16 ? load_alternate(codes, at) : load(kCodec, codes, at);
-    counts = hn::Sub(counts, hn::Add(ones_where_zero(first), ones_where_zero(second)));
-    const auto x0 = hn::PromoteTo(wide, hn::LowerHalf(half, first));
-    const auto x1 = hn::PromoteTo(wide, hn::UpperHalf(half, first));
-    const auto x2 = hn::PromoteTo(wide, hn::LowerHalf(half, second));
-    const auto x3 = hn::PromoteTo(wide, hn::UpperHalf(half, second));
-    sum0 = hn::MulAdd(x0, x0, sum0);
-    sum1 = hn::MulAdd(x1, x1, sum1);
-    sum2 = hn::MulAdd(x2, x2, sum2);
-    sum3 = hn::MulAdd(x3, x3, sum3);
-  }
-  zeros = hn::GetLane(hn::SumOfLanes(WordTag(), counts));
-  sum = hn::GetLane(hn::SumOfLanes(wide, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
-#endif
-  for (; at < count; ++at) {
-    const double value = decode(kCodec, code_at(kCodec, codes, at));
-    sum += value * value;
-    zeros += value == 0 ? 1 : 0;
-  }
-  return {sum, static_cast<int64_t>(zeros)};
-}
-
-inline GradientSums sum_squares(Codec codec, const void* codes, int64_t count) {
-  if (codec == Codec::fp32) return sum_squares_of<Codec::fp32>(codes, count);
-  if (codec == Codec::bf16) return sum_squares_of<Codec::bf16>(codes, count);
-  return sum_squares_of<Codec::fp16>(codes, count);
 }
 
 }  // namespace optbench::kernels::cpu::HWY_NAMESPACE

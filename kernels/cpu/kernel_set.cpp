@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 #include "kernels/cpu/arrays-inl.h"
 #include "kernels/cpu/cast-inl.h"
+#include "kernels/cpu/squares-inl.h"
 #include "kernels/cpu/update-inl.h"
 // clang-format on
 

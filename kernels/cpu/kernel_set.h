@@ -37,7 +37,7 @@ struct KernelSet {
   void (*measure)(const UpdateRange& range, TensorMaxima& maxima);
   // Reads `maxima` under Scaling::tensor only, and leaves the tensor's own scale to the caller.
   void (*update)(const UpdateRange& range, const TensorMaxima& maxima);
-  // No term passes through more than `count` additions that round.
+  // No term passes through more than `count` additions that round. It takes at most 2^16.
   GradientSums (*sum_squares)(Codec codec, const void* codes, int64_t count);
   // values = decode(codes) * scale, and codes = encode_nearest(values * scale).
   void (*widen)(Codec codec, const void* codes, int64_t count, float scale, float* values);

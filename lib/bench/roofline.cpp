@@ -14,8 +14,10 @@
 namespace optbench::bench {
 namespace {
 
-// Between streams, so that they do not all fall on one set of the caches.
-constexpr int64_t kStagger = int64_t{69} * 4096;
+// Streams lie a round number of bytes and a stagger apart. Without the stagger, they could evict
+// each other from L1.
+constexpr int64_t kRound = int64_t{1} << 20;
+constexpr int64_t kStagger = int64_t{69} * 4096 + 1024;
 
 size_t flush_bytes_for(const backend::Description& device) {
   return std::bit_ceil(std::max(size_t{64} << 20, 4 * device.cache_bytes));
@@ -90,13 +92,14 @@ double Roofline::seconds_for(const Traffic& traffic, ThreadPool& pool) {
 double Roofline::seconds_of_pass(const Pass& pass, int64_t elements, ThreadPool& pool) {
   int64_t width = 0;
   for (const Stream& stream : pass) width += stream.bytes;
-  const int64_t room = (static_cast<int64_t>(bytes_) - std::ssize(pass) * kStagger) / width;
+  const int64_t room =
+      (static_cast<int64_t>(bytes_) - std::ssize(pass) * (kRound + kStagger)) / width;
   const int64_t count = std::min(ceil_div(elements, kWalkUnit), room / kWalkUnit) * kWalkUnit;
   std::vector<std::byte*> arrays;
   std::byte* next = memory_.get();
   for (const Stream& stream : pass) {
     arrays.push_back(next);
-    next += count * stream.bytes + kStagger;
+    next += ceil_div(count * stream.bytes, kRound) * kRound + kStagger;
   }
   const auto start = std::chrono::steady_clock::now();
   walk_on(pool, pass, arrays, count);

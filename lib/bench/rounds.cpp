@@ -24,7 +24,7 @@ class Collector final : public benchmark::BenchmarkReporter {
       subject::StepTimes& mean = means_.at(std::stoul(run.run_name.function_name));
       mean.seconds = run.real_accumulated_time / static_cast<double>(run.iterations);
       for (const auto& [name, counter] : run.counters) mean.add(name, counter.value);
-      mean.skipped = run.counters.contains("skipped");
+
       ++count_;
     }
   }
@@ -47,7 +47,6 @@ void take_turn(const Contender& contender, benchmark::State& state, std::excepti
     state.SetIterationTime(times.seconds);
     for (size_t phase = 0; phase < kPhases.size(); ++phase)
       state.counters[std::string(kPhases.at(phase))] += times.phases.at(phase) / contender.steps;
-    if (times.skipped) state.counters["skipped"] = 1;
   }
 }
 

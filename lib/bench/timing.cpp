@@ -7,6 +7,8 @@
 namespace optbench::bench {
 namespace {
 
+constexpr double kAboveRoofline = 1.15;
+
 template <class Value>
 std::optional<Spread> spread_if_any(const std::vector<Sample>& samples, Value value_of) {
   std::vector<double> values(samples.size());
@@ -57,6 +59,11 @@ std::vector<std::string> Timing::warnings() const {
                                        [](const Sample& sample) { return sample.throttled; });
   if (throttled > 0)
     texts.push_back(fmt::format("throttled in {} of {} samples", throttled, samples.size()));
+  if (roofline_fraction().value_or(Spread{}).lower > kAboveRoofline) {
+    texts.emplace_back(
+        "it is well above its roofline: it moves less than its formats need, or the roofline is no "
+        "limit here");
+  }
   if (!roofline_fraction()) texts.emplace_back("no roofline: this build cannot use that device");
   if (memory.peak == 0)
     texts.emplace_back("peak memory not measured: this system does not show it");

@@ -32,6 +32,7 @@ struct Timing {
   int64_t first_round = 0;
   std::vector<Sample> samples;  // one for each round from then on
   int steps_per_sample = 1;
+  int threads = 1;  // of this process
   bool flushes_caches = false;
   int64_t elements = 0;    // of the model, that the step updates
   double bytes_moved = 0;  // on all ranks, like the next

@@ -21,7 +21,7 @@ Memory allocate_host(size_t bytes) {
   }
   // Arrays that lie a large power of two apart evict each other from L1, which can halve the speed.
   static std::atomic<size_t> count = 0;
-  const size_t offset = count++ % 16 * 4096;
+  const size_t offset = count++ % 16 * 5120;
   const size_t mapped = bytes + offset;
   void* pages = mapped < bytes ? MAP_FAILED
                                : mmap(nullptr, mapped, PROT_READ | PROT_WRITE,

@@ -85,13 +85,16 @@ std::string timing_details(const std::vector<CaseResult>& results) {
     if (!timing) continue;
     const std::string lead = fmt::format("  #{}: ", row);
     const std::string phases = phases_text(*timing);
-    costs += paragraph(lead, phases + (phases.empty() ? "" : "; ") + bytes_text(*timing));
+    const std::string threads = results[row - 1].resolved.at("backend") == "cpu"
+                                    ? counted(timing->threads, "thread") + "; "
+                                    : "";
+    costs += paragraph(lead, threads + phases + (phases.empty() ? "" : "; ") + bytes_text(*timing));
     if (!timing->relative.empty()) speeds += paragraph(lead, relative_text(*timing, results));
   }
   if (costs.empty()) return "";
   return "step: the median. +-: to its quartiles. roof: share of the memory roofline. peak: "
          "measured.\n"
-         "\nPhases and bytes\n" +
+         "\nThreads of this process, phases and bytes\n" +
          costs +
          (speeds.empty()
               ? ""

@@ -33,7 +33,8 @@ struct SubjectRequest {
   // Unless it is "none", the job restarts halfway from its checkpoint, with its weights in this
   // one.
   std::string restart_memory_format;
-  bool is_timed = false;  // it takes one step, and then only repeats it
+  bool is_for_speed = false;  // so it takes the paths that it would in training
+  bool is_timed = false;      // it takes one step, and then only repeats it
 };
 
 using SubjectFactory = std::function<std::unique_ptr<Subject>(const SubjectRequest&)>;

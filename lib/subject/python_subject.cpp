@@ -69,6 +69,7 @@ Json case_of(const std::string& name, const SubjectRequest& request) {
           {"seed", request.seed},
           {"view_offset", request.view_offset},
           {"memory_format", request.memory_format},
+          {"is_for_speed", request.is_for_speed},
           {"is_timed", request.is_timed},
           {"max_norm", request.recipe.max_norm},
           {"scales_loss", scaling.dynamic || scaling.scale != 1}};

@@ -28,13 +28,15 @@ bool earns_timing(const CaseResult& result) {
       return false;
     has_passed = has_passed || (check.name == gate && check.status == Status::pass);
   }
-  return has_passed;
+  // The first update starts from zero moments, so it cannot show how they are read.
+  return has_passed && result.test->steps - result.findings.skipped_steps >= 2;
 }
 
 bool is_peer_of(const Case& peer, const Case& test) {
   const CaseConfig& own = test.config;
   return peer.config.is_foreign() && !own.is_foreign() && peer.model == test.model &&
-         (peer.config.clip_grad > 0) == (own.clip_grad > 0) && peer.config.threads == own.threads &&
+         (peer.config.clip_grad > 0) == (own.clip_grad > 0) &&
+         peer.config.scales_loss() == own.scales_loss() && peer.config.threads == own.threads &&
          peer.config.hyperparameters.algorithm == own.hyperparameters.algorithm && !own.has_ranks();
 }
 
@@ -117,7 +119,7 @@ class SuiteBench {
       ++added_;
     } else if (result.status == Status::pass) {
       result.status = Status::skip;
-      result.reason = "not timed: its check compared nothing";
+      result.reason = "not timed: its check saw fewer than two updates";
     } else if (result.status == Status::xfail) {
       result.findings.warnings.emplace_back(
           "not timed: a wrong kernel gets no figure, even if it is expected");
@@ -146,7 +148,8 @@ class SuiteBench {
       if (!is_peer_of(*other.test, *result.test) || !other.timing) continue;
       if (other.resolved.at("backend") == result.resolved.at("backend")) relate_to(other);
     }
-    if (result.timing->relative.empty() && !result.test->config.is_foreign())
+    if (result.timing->relative.empty() &&
+        result.test->config.is_foreign() == results_.front().test->config.is_foreign())
       relate_to(results_.front());
   }
 

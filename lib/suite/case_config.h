@@ -45,6 +45,7 @@ struct CaseConfig {
   Hyperparameters hyperparameters;
   double min_lr = 0;
   double clip_grad = 0;
+  bool skips_non_finite = true;  // no axis; only bench turns it off
   Patterns sgd_params;
   GroupingRules rules;  // but for its two conditions, which are the next two patterns
   Patterns no_weight_decay_cond;
@@ -94,6 +95,7 @@ struct CaseConfig {
   // Whether a check is selected, and has something to judge in such a case.
   bool applies(std::string_view check) const;
 
+  bool scales_loss() const { return loss_scaling.dynamic || loss_scaling.scale != 1; }
   bool is_foreign() const { return subject != "optbench"; }
   bool uses_adam() const { return hyperparameters.algorithm == Algorithm::adam; }
   bool uses_sgd() const { return !uses_adam() || !sgd_params.empty(); }

@@ -87,6 +87,7 @@ subject::LibrarySetup library_setup(const CaseConfig& config, const subject::Rec
   setup.rules.scale_lr_cond = condition_of(config.scale_lr_cond);
   setup.options = {.formats = config.precision.state,
                    .step = {.max_grad_norm = recipe.max_norm,
+                            .skip_non_finite = config.skips_non_finite,
                             .loss_scaling = recipe.loss_scaling,
                             .schedule = recipe.schedule},
                    .fp8 = config.precision.fp8,

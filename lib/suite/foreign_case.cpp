@@ -67,6 +67,7 @@ std::unique_ptr<subject::Subject> make_foreign_subject(const Case& test, const R
                                         config.view_offset,
                                         config.memory_format,
                                         config.restart_memory_format,
+                                        test.is_timed,
                                         is_timed};
   const auto registered = subject::registered_subjects().find(config.subject);
   std::unique_ptr<subject::Subject> made;

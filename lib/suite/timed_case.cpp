@@ -59,7 +59,7 @@ class TimedSubject final : public TimedCase {
       const subject::TensorRecord& tensor = layout.tensors[index];
       subject::add_library_bytes(tensor.storage, tensor.shape, test.config.view_offset, cost);
       if (header.steps[index] == 0) continue;
-      setup.traffic.add_tensor(tensor.storage, tensor.length, has_norm(plan_.recipe));
+      setup.traffic.add_tensor(tensor.storage, tensor.length, test.config.skips_non_finite);
       setup.timing.elements += tensor.length;
       if (tensor.length > longest) sampled_ = index;
       longest = std::max(longest, tensor.length);
@@ -78,14 +78,11 @@ class TimedSubject final : public TimedCase {
 
 CasePlan plan_timed_case(const Case& test) {
   CasePlan plan = plan_case(test.config, *test.model, test.steps);
-  plan.library.options.step.skip_non_finite = false;
+  plan.library.options.step.schedule = plan.recipe.schedule = {};
+  plan.recipe.intermittent.assign(plan.tensors.size(), false);
   plan.recipe.resumes = false;
   plan.recipe.low_memory = true;  // nothing is checked, so no copy of the state is kept
   return plan;
-}
-
-bool has_norm(const subject::Recipe& recipe) {
-  return recipe.max_norm > 0 || recipe.loss_scaling.dynamic;
 }
 
 std::vector<float> sample_of(const subject::StateReader& state, size_t tensor,

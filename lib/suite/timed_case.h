@@ -34,9 +34,8 @@ class TimedCase {
   TimedSetup setup;
 };
 
-// Unlike a run's, its step has no norm unless it clips or has a dynamic loss scale.
+// Every tensor has a gradient, and the learning rate stays at its peak.
 CasePlan plan_timed_case(const Case& test);
-bool has_norm(const subject::Recipe& recipe);
 
 // The start of each state of one tensor, of which `state` has `length` elements.
 std::vector<float> sample_of(const subject::StateReader& state, size_t tensor,

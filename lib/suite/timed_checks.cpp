@@ -5,7 +5,6 @@
 namespace optbench::suite {
 namespace {
 
-// The first step starts from zero moments, so it cannot show how they are read.
 constexpr int64_t kStepsBeforeTiming = 3;
 // Past this, a copy of the state would take the room of a case that could be timed beside it.
 constexpr int64_t kMostElementsToCopy = int64_t{1} << 26;
@@ -21,6 +20,12 @@ bool can_replay(AxisValues values) {
 
 }  // namespace
 
+bool has_edge_values(const CaseConfig& config) {
+  using workload::GradientPattern;
+  return config.weights == workload::WeightPattern::edge || config.grads == GradientPattern::huge ||
+         config.grads == GradientPattern::nonfinite;
+}
+
 void prepare_for_timing(Case& test) {
   test.is_timed = true;
   CaseConfig& config = test.config;
@@ -29,16 +34,22 @@ void prepare_for_timing(Case& test) {
   std::set<std::string>& checks = config.checks.names;
   if (test.values.at("checks") == "all") {
     checks.clear();
-    if (config.has_ranks()) checks = {"topology", "replicas"};
+
     if (!config.is_foreign() && test.model->elements() > kMostElementsToCopy &&
         can_replay(test.values))
       config.low_memory = true;
   }
   checks.insert(config.is_foreign() ? "step" : "reference");
+  if (config.has_ranks()) checks.insert({"topology", "replicas"});
+  // As in PyTorch, a step looks at its gradients first only if it has a reason to.
+  const bool may_overflow = !config.grads || config.replay || has_edge_values(config);
+  config.skips_non_finite =
+      config.clip_grad > 0 || config.scales_loss() ||
+      (!config.is_foreign() && (may_overflow || checks.contains("grad_norm")));
   const bool needs_time =
       checks.contains("drift") || checks.contains("convergence") || config.loss_scaling.dynamic;
   if (config.steps == 0 && !needs_time) test.steps = std::min(test.steps, kStepsBeforeTiming);
-  test.steps = config.replay ? test.steps : std::max<int64_t>(test.steps, 2);
+  test.steps = config.replay ? test.steps : std::max(test.steps, kStepsBeforeTiming);
 }
 
 }  // namespace optbench::suite

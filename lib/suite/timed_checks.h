@@ -8,4 +8,7 @@ namespace optbench::suite {
 // that tell a right kernel from a wrong one. Checks that were asked for are added to those.
 void prepare_for_timing(Case& test);
 
+// Whether its weights or gradients are meant to overflow.
+bool has_edge_values(const CaseConfig& config);
+
 }  // namespace optbench::suite

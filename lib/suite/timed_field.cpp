@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
+
 #include <deque>
 #include <map>
 #include <utility>
@@ -13,6 +13,7 @@
 #include "lib/comm/threads.h"
 #include "lib/core/errors.h"
 #include "lib/core/host.h"
+#include "lib/suite/timed_checks.h"
 #include "lib/suite/timed_ranks.h"
 
 namespace optbench::suite {
@@ -21,19 +22,19 @@ namespace {
 // A step on cold caches is short, so one sample is the mean of several.
 constexpr int kFlushedStepsPerSample = 5;
 
-// A step that does nothing is fast, and must not be given a figure.
-void require_honest_steps(const bench::Timing& timing, const std::vector<float>& first,
-                          const std::vector<float>& last) {
-  if (std::any_of(timing.samples.begin(), timing.samples.end(),
-                  [](const bench::Sample& sample) { return sample.step.skipped; }))
-    throw std::runtime_error("a timed step was skipped, since its gradients are not finite");
-  if (std::equal(first.begin(), first.end(), last.begin(), last.end(),
-                 [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }))
-    throw std::runtime_error("the timed steps changed no weight and no moment");
-  if (!std::all_of(timing.samples.begin(), timing.samples.end(), [](const bench::Sample& sample) {
-        return sample.step.seconds > 0 && std::isfinite(sample.step.seconds);
-      }))
-    throw std::runtime_error("it gave a time that is not above zero");
+// A step that does nothing is fast, and must not be given a figure. Empty if it was a real one.
+std::string doubt_of(const subject::StepTimes& times, const std::vector<float>& before,
+                     const std::vector<float>& after) {
+  if (times.skipped) return "a timed step was skipped, since its gradients are not finite";
+  if (!(times.seconds > 0 && std::isfinite(times.seconds)))
+    return "it gave a time that is not above zero";
+  bool has_changed = false;
+  for (size_t index = 0; index < after.size(); ++index) {
+    if (!std::isfinite(before.at(index))) continue;
+    if (!std::isfinite(after[index])) return "a timed step left state that is not finite";
+    has_changed = has_changed || after[index] != before[index];
+  }
+  return has_changed ? "" : "a timed step changed no weight and no moment";
 }
 
 }  // namespace
@@ -67,8 +68,13 @@ void TimedField::attempt(Entry& entry, const std::function<void()>& work) const 
 }
 
 void TimedField::add(CaseResult& result, std::shared_ptr<subject::Interpreter> python) {
-  const Case& test = *result.test;
-  Entry& entry = entries_.emplace_back(Entry{&result, options_});
+  // A dynamic scale starts with some room below where the check left it, since the gradients are
+  // made only once.
+  double scale = result.findings.final_loss_scale;
+  if (options_.job) scale = comm::gather_values(*options_.job, "the loss scale", scale).front();
+  Entry& entry = entries_.emplace_back(Entry{&result, *result.test, options_});
+  Case& test = entry.test;
+  test.config.initial_loss_scale = std::max(scale / 4, test.config.loss_scaling.min_scale);
   entry.options.python = std::move(python);
   const comm::Group& job = options_.job;
   const bool takes_part = !job || job->rank() < test.config.mesh.world();
@@ -83,7 +89,8 @@ void TimedField::add(CaseResult& result, std::shared_ptr<subject::Interpreter> p
                         : make_timed_threads(test, entry.options);
     }
     entry.timed->setup.timing.first_round = next_round_;
-    entry.first_state = entry.timed->sample_state();
+    entry.timed->setup.timing.threads = entry.timed->setup.threads;
+    entry.state = entry.timed->sample_state();
   });
   if (everywhere(!entry.has_failed)) {
     has_newcomer_ = true;
@@ -107,6 +114,11 @@ subject::StepTimes TimedField::step_of(Entry& entry, Device* device, bool flushe
     device->roofline.delay_device();
   if (entry.timed) attempt(entry, [&] { times = entry.timed->step(); });
   throttled = !everywhere(!is_throttled()) || throttled;
+  if (!entry.timed) return times;
+  attempt(entry, [&] {
+    const std::vector<float> before = std::exchange(entry.state, entry.timed->sample_state());
+    if (entry.doubt.empty()) entry.doubt = doubt_of(times, before, entry.state);
+  });
   return times;
 }
 
@@ -174,20 +186,15 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
 void TimedField::release(const std::function<bool(const CaseResult&)>& leaves) {
   entries_.remove_if([&](Entry& entry) {
     if (!leaves(*entry.result)) return false;
-    if (!entry.timed) return true;
-    std::vector<float> last_state;
-    attempt(entry, [&] { last_state = entry.timed->sample_state(); });
-    if (entry.has_failed) return true;
-    const bench::Timing& timing = entry.timed->setup.timing;
-    try {
-      require_honest_steps(timing, entry.first_state, last_state);
-      entry.result->timing = timing;
-      for (std::string& warning : timing.warnings())
-        entry.result->findings.warnings.push_back(std::move(warning));
-    } catch (const std::runtime_error& error) {
-      entry.result->status = Status::error;
-      entry.result->reason = std::string("not timed: ") + error.what();
+    if (!entry.timed || entry.has_failed) return true;
+    CaseResult& result = *entry.result;
+    if (!entry.doubt.empty()) {
+      result.status = has_edge_values(entry.test.config) ? Status::skip : Status::error;
+      result.reason = "not timed: " + entry.doubt;
+      return true;
     }
+    for (std::string& warning : result.timing.emplace(entry.timed->setup.timing).warnings())
+      result.findings.warnings.push_back(std::move(warning));
     return true;
   });
 }

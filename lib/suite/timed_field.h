@@ -28,9 +28,11 @@ class TimedField {
  private:
   struct Entry {
     CaseResult* result;
+    Case test;  // as it is timed
     RunOptions options;
     std::unique_ptr<TimedCase> timed = nullptr;  // null in a process that takes no part
-    std::vector<float> first_state = {};
+    std::vector<float> state = {};               // a sample, after the last step
+    std::string doubt = {};                      // why its times are not to be believed
     bool has_failed = false;
   };
   struct Device;

@@ -95,7 +95,8 @@ class TimedRank final : public TimedCase {
     for (size_t index = 0; index < plan_.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = plan_.tensors[index];
       if (tensor.frozen) continue;
-      traffic.add_tensor(tensor.storage, subject.piece(index).length, has_norm(plan_.recipe));
+      traffic.add_tensor(tensor.storage, subject.piece(index).length,
+                         plan_.library.options.step.skip_non_finite);
       timing.elements += element_count(tensor.shape);
     }
     if (counts_traffic_) setup.traffic = traffic;

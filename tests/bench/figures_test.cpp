@@ -42,11 +42,14 @@ TEST(Timing, RatiosArePairedByRoundSoThatDriftCancels) {
   EXPECT_FALSE(timing_of(5, {1}, 1).speed_relative_to(early));
 }
 
-TEST(Timing, WarnsOfNoiseAndOfThrottling) {
+TEST(Timing, WarnsOfNoiseThrottlingAndAnImpossibleSpeed) {
   EXPECT_THAT(timing_of(0, {100, 104, 96, 100, 300}, 1).warnings(), ElementsAre());
   bench::Timing noisy = timing_of(0, {100, 106, 94, 90, 110}, 1);
   noisy.samples[1].throttled = true;
   EXPECT_THAT(noisy.warnings(), ElementsAre(HasSubstr("noisy"), "throttled in 1 of 5 samples"));
+  bench::Timing too_fast = timing_of(0, {100}, 1);
+  too_fast.samples[0].roofline_seconds = 120;
+  EXPECT_THAT(too_fast.warnings(), ElementsAre(HasSubstr("above its roofline")));
 }
 
 TEST(Traffic, CountsEachPassThatTheFormatsNeed) {
@@ -94,7 +97,7 @@ TEST(Rounds, TakeTurnsInBothDirectionsAndGiveMeans) {
   const auto contender = [&](char name, int steps) {
     return bench::Contender{steps, [&, name] {
                               order += name;
-                              subject::StepTimes times{++next, {}, name == 'b'};
+                              subject::StepTimes times{++next};
                               times.add("norm", 2);
                               return times;
                             }};
@@ -102,7 +105,7 @@ TEST(Rounds, TakeTurnsInBothDirectionsAndGiveMeans) {
   const std::vector contenders{contender('a', 3), contender('b', 1)};
   const std::vector<subject::StepTimes> means = bench::run_round(contenders, 0);
   EXPECT_EQ(std::tuple(means[0].seconds, means[1].seconds), std::tuple(2, 4));
-  EXPECT_EQ(std::tuple(means[0].skipped, means[1].skipped), std::tuple(false, true));
+
   EXPECT_DOUBLE_EQ(means[0].phases[3], 2);
   EXPECT_EQ(bench::run_round(contenders, 1)[1].seconds, 5);
   EXPECT_EQ(order, "aaabbaaa");

@@ -61,7 +61,9 @@ class Bench(BenchTest):
         self.assertIn(("step", "pass"), [(c["name"], c["status"]) for c in theirs["checks"]])
 
     def test_collectives_have_their_bus_bandwidth(self):
-        (case,) = self.cases(*SHARDED)
+        (case,) = self.cases(*SHARDED, "--checks", "step")
+        names = [check["name"] for check in case["checks"]]
+        self.assertEqual(names, ["reference", "step", "topology", "replicas"])
         plan = json.loads(self.optbench("plan", *SHARDED[:5], "--json", "-").stdout)
         phases = case["metrics"]["phases"]
         for name in ("reduce_scatter", "all_gather"):

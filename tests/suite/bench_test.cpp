@@ -1,6 +1,7 @@
 // Which cases get a figure.
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include "lib/suite/bench_runner.h"
 #include "tests/support/run_case.h"
 
@@ -92,6 +93,47 @@ TEST_F(Bench, ALossyFormatGetsOneEvenWhereItsDriftFails) {
 TEST_F(Bench, StepsThatDoNothingGetNone) {
   expect_no_figure({.repeat = [](Subject&) { return StepTimes{1e-9}; }}, Status::error,
                    "changed no weight");
+}
+
+TEST_F(Bench, NorDoesASubjectThatStopsLate) {
+  const auto stops = [count = 0](Subject& honest) mutable {
+    return ++count < 7 ? honest.repeat_step() : StepTimes{1e-9};
+  };
+  expect_no_figure({.repeat = stops}, Status::error, "changed no weight");
+}
+
+TEST_F(Bench, NorOneWhoseStateTurnsToNan) {
+  const auto blows_up = [count = 0](Subject& honest) mutable {
+    if (++count == 7) honest.write_gradient(0, 0, std::vector{std::nanf("")});
+    return honest.repeat_step();
+  };
+  expect_no_figure({.repeat = blows_up}, Status::error, "not finite", "clip_grad=0");
+}
+
+TEST_F(Bench, ADynamicScaleStartsWhereTheCheckLeftIt) {
+  const suite::CaseResult& result =
+      bench("loss_scale=dynamic params_dtype=fp16 main_grads_dtype=fp16");
+  EXPECT_TRUE(result.timing) << result.reason;
+}
+
+TEST_F(Bench, OneUpdateIsTooFewToJudgeBy) {
+  int figures = 0;
+  for (int steps = 3; steps < 20 && figures == 0; ++steps) {
+    const suite::CaseResult& result = bench(
+        "loss_scale=dynamic initial_loss_scale=16777216 params_dtype=fp16 main_grads_dtype=fp16 "
+        "steps=" +
+        std::to_string(steps));
+    if (!result.timing) continue;
+    EXPECT_EQ(steps - result.findings.skipped_steps, 2);
+    ++figures;
+  }
+  EXPECT_EQ(figures, 1);
+}
+
+TEST_F(Bench, AStepHasANormOnlyWithAReason) {
+  constexpr size_t kNorm = 3;
+  EXPECT_FALSE(bench("clip_grad=0").timing.value().phase_seconds(kNorm));
+  EXPECT_TRUE(bench("clip_grad=0 loss_scale=1024").timing.value().phase_seconds(kNorm));
 }
 
 TEST_F(Bench, SkippedStepsGetNone) {

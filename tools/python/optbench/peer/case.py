@@ -34,6 +34,7 @@ class Case:
     seed: int
     view_offset: int
     memory_format: str
+    is_for_speed: bool
     is_timed: bool
     max_norm: float
     scales_loss: bool

@@ -84,7 +84,7 @@ class Server:
         case = Case(**fields)
         torch.set_num_threads(case.threads)
         # Memory that was never initialised then holds NaN, not zeros by luck; that takes time.
-        torch.use_deterministic_algorithms(not case.is_timed, warn_only=True)
+        torch.use_deterministic_algorithms(not case.is_for_speed, warn_only=True)
         # The formats show only once the state exists, so a trainer of its own takes a step.
         probe = Trainer(case, case.memory_format)
         grads = [None if t.group is None else torch.full(t.shape, 2**-10) for t in case.tensors]

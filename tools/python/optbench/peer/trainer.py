@@ -247,7 +247,7 @@ class Trainer:
             holders = self._hand_over()
             stopwatch.lap("cast")
         self._update(holders, scaler, False, stopwatch.lap)
-        return stopwatch.result() | {"skipped": self.was_skipped}
+        return stopwatch.result() | {"skipped": self.was_skipped or scaler.get_scale() < 1}
 
     def resting_bytes(self) -> int:
         states = getattr(self.optimizer, "state", {}).values()
