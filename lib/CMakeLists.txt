@@ -55,51 +55,60 @@ embed_suites(${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
              checkpoint fp8 convergence topology reshard formats faults faults-large large
              speed speed-peers speed-sizes speed-many-tensors speed-topology)
 
+include(${PROJECT_SOURCE_DIR}/cmake/embed_page.cmake)
+embed_page(${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
+
+# The part of the harness that touches no tensor. Optimising it fully would double its build.
+add_library(optbench_front OBJECT
+  suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/bench_runner.cpp suite/case.cpp
+  suite/case_config.cpp suite/case_plan.cpp suite/case_result.cpp suite/case_workload.cpp
+  suite/domains.cpp suite/foreign_case.cpp suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp
+  suite/list_domains.cpp suite/memory_budget.cpp suite/one_rank_case.cpp suite/planting.cpp
+  suite/rank_case.cpp suite/rank_setup.cpp suite/recipe_axes.cpp suite/replay_case.cpp
+  suite/runner.cpp suite/selection.cpp suite/shard.cpp suite/side_by_side.cpp suite/subject_axes.cpp
+  suite/suite.cpp suite/timed_case.cpp suite/timed_checks.cpp suite/timed_field.cpp
+  suite/timed_rank.cpp suite/timed_threads.cpp suite/topology_axes.cpp suite/topology_plan.cpp
+  suite/trace_case.cpp
+  report/case_table.cpp report/catalogue.cpp report/comparison.cpp report/comparison_text.cpp
+  report/csv.cpp report/destination.cpp report/environment.cpp report/escapes.cpp
+  report/failure_text.cpp report/fault_table.cpp report/format_ranking.cpp report/group_listing.cpp
+  report/html.cpp report/journal.cpp report/json_report.cpp report/junit.cpp report/merge.cpp
+  report/plan_report.cpp report/report_keeper.cpp report/run_key.cpp report/saved_report.cpp
+  report/speed_verdict.cpp report/terminal.cpp report/text_layout.cpp report/timing_json.cpp
+  report/timing_text.cpp report/trace_text.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
+target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json PkgConfig::re2)
+target_compile_options(optbench_front PRIVATE -Og)
+compile_in_batches(optbench_front 24)
+
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
-add_library(optbench_harness STATIC
+add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>
   reference/controller.cpp reference/fp8.cpp reference/grouping.cpp reference/norm.cpp
   reference/random.cpp reference/rounding.cpp reference/stored_state.cpp reference/update_rules.cpp
   workload/architectures.cpp workload/distributions.cpp workload/gradient_tree.cpp
   workload/gradients.cpp workload/hugging_face_config.cpp workload/mlp.cpp workload/model.cpp
   workload/networks.cpp workload/parallel_roles.cpp workload/partition.cpp workload/stored_model.cpp
   workload/weights.cpp
-  subject/digest.cpp subject/holdings.cpp subject/library_subject.cpp subject/live_run.cpp
-  subject/mirrored_backend.cpp subject/one_rank_run.cpp subject/rank_run.cpp
-  subject/rank_subject.cpp subject/step.cpp subject/step_gradients.cpp subject/topology.cpp
-  subject/training_baselines.cpp subject/variants.cpp subject/step_times.cpp
-  subject/declared_formats.cpp subject/extent.cpp subject/replay.cpp subject/trace.cpp
-  subject/trace_file.cpp subject/trace_format.cpp subject/trace_source.cpp subject/trace_writer.cpp
-  subject/child_process.cpp subject/foreign_subject.cpp subject/host_subject.cpp
-  subject/python_subject.cpp subject/scalar_subject.cpp
+  subject/child_process.cpp subject/declared_formats.cpp subject/digest.cpp subject/extent.cpp
   subject/faults/arithmetic_faults.cpp subject/faults/control_faults.cpp subject/faults/fault.cpp
-  subject/faults/library_faults.cpp
-  verify/convergence_check.cpp verify/drift_check.cpp verify/findings.cpp
-  verify/first_step_checks.cpp verify/fp32_check.cpp verify/fp32_run.cpp verify/mismatches.cpp
-  verify/movement_check.cpp verify/param_cast.cpp verify/reference_check.cpp
-  verify/replicas_check.cpp verify/reshard_check.cpp verify/resume_check.cpp verify/step_bound.cpp
-  verify/step_check.cpp verify/topology_check.cpp verify/verifier.cpp
-  verify/diagnosis.cpp verify/evidence.cpp verify/fitting.cpp verify/formula_match.cpp
-  verify/guess.cpp verify/hazards.cpp verify/known_causes.cpp verify/rounding_check.cpp
-  verify/storage_bound.cpp verify/continuity_check.cpp verify/logical_norm.cpp verify/norm_check.cpp
-  verify/saved_comparison.cpp verify/trace_diff.cpp verify/trace_replicas_check.cpp
-  verify/trace_verifier.cpp verify/slice_judge.cpp
-  suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/case.cpp suite/case_config.cpp
-  suite/case_plan.cpp suite/case_result.cpp suite/case_workload.cpp suite/domains.cpp
-  suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp suite/list_domains.cpp
-  suite/memory_budget.cpp suite/one_rank_case.cpp suite/rank_case.cpp suite/rank_setup.cpp
-  suite/recipe_axes.cpp suite/runner.cpp suite/selection.cpp suite/suite.cpp suite/topology_axes.cpp
-  suite/topology_plan.cpp suite/foreign_case.cpp suite/planting.cpp suite/replay_case.cpp
-  suite/subject_axes.cpp suite/trace_case.cpp
-  report/case_table.cpp report/catalogue.cpp report/destination.cpp report/environment.cpp
-  report/failure_text.cpp report/group_listing.cpp report/json_report.cpp report/plan_report.cpp
-  report/running_report.cpp report/terminal.cpp report/text_layout.cpp
-  report/fault_table.cpp report/format_ranking.cpp report/trace_text.cpp
-  report/timing_json.cpp report/timing_text.cpp
-  bench/memory_gauge.cpp bench/roofline.cpp bench/rounds.cpp bench/statistics.cpp
-  bench/stream_walk.cpp bench/throttling.cpp bench/timing.cpp bench/traffic.cpp
-  suite/bench_runner.cpp suite/timed_case.cpp suite/timed_checks.cpp suite/timed_field.cpp
-  suite/timed_rank.cpp suite/timed_threads.cpp
-  ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp)
+  subject/faults/library_faults.cpp subject/foreign_subject.cpp subject/holdings.cpp
+  subject/host_subject.cpp subject/library_subject.cpp subject/live_run.cpp
+  subject/mirrored_backend.cpp subject/one_rank_run.cpp subject/python_subject.cpp
+  subject/rank_run.cpp subject/rank_subject.cpp subject/replay.cpp subject/scalar_subject.cpp
+  subject/step.cpp subject/step_gradients.cpp subject/step_times.cpp subject/topology.cpp
+  subject/trace.cpp subject/trace_file.cpp subject/trace_format.cpp subject/trace_source.cpp
+  subject/trace_writer.cpp subject/training_baselines.cpp subject/variants.cpp
+  verify/continuity_check.cpp verify/convergence_check.cpp verify/diagnosis.cpp verify/drift_check.cpp
+  verify/evidence.cpp verify/findings.cpp verify/first_step_checks.cpp verify/fitting.cpp
+  verify/formula_match.cpp verify/fp32_check.cpp verify/fp32_run.cpp verify/guess.cpp
+  verify/hazards.cpp verify/known_causes.cpp verify/logical_norm.cpp verify/mismatches.cpp
+  verify/movement_check.cpp verify/norm_check.cpp verify/param_cast.cpp verify/reference_check.cpp
+  verify/replicas_check.cpp verify/reshard_check.cpp verify/resume_check.cpp verify/rounding_check.cpp
+  verify/saved_comparison.cpp verify/slice_judge.cpp verify/step_bound.cpp verify/step_check.cpp
+  verify/storage_bound.cpp verify/topology_check.cpp verify/trace_diff.cpp
+  verify/trace_replicas_check.cpp verify/trace_verifier.cpp verify/verifier.cpp
+  bench/calibration.cpp bench/memory_gauge.cpp bench/roofline.cpp bench/rounds.cpp bench/slowdown.cpp
+  bench/statistics.cpp bench/stream_walk.cpp bench/throttling.cpp bench/timing.cpp bench/traffic.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen PkgConfig::re2 hwy::hwy benchmark::benchmark)
 # Highway includes it once for each target.

@@ -19,7 +19,7 @@ add_executable(optbench_tests
   optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
   workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp
-  bench/figures_test.cpp suite/bench_test.cpp)
+  bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp)
 target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
 compile_in_batches(optbench_tests 6)
 target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data"
@@ -87,7 +87,12 @@ foreach(name commands reports check check_ranks check_input causes diff replay f
   add_python_test(${name})
 endforeach()
 add_python_test(docs LABELS suite)
-add_python_test(bench LABELS suite)
+foreach(name bench compare sweeps exports)
+  add_python_test(${name} LABELS suite)
+endforeach()
+add_python_test(page LABELS full)
+add_library(spoilt_kernel MODULE gate/spoilt_kernel.cpp)
+set_target_properties(spoilt_kernel PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 if(OPTBENCH_HAS_CUDA AND OPTBENCH_CUOBJDUMP AND 90 IN_LIST OPTBENCH_CUDA_ARCHITECTURES)
   add_python_test(machine_code ENVIRONMENT_MODIFICATION CUOBJDUMP=set:${OPTBENCH_CUOBJDUMP})
 elseif(OPTBENCH_HAS_CUDA)
@@ -109,23 +114,25 @@ else()
   message(STATUS "The recorder is not tested: OPTBENCH_TORCH_PYTHON names no Python with PyTorch")
 endif()
 
-function(add_suite_test name label)
-  add_test(NAME suite.${name} COMMAND optbench run ${name} --json ${name}.json)
-  set_tests_properties(suite.${name} PROPERTIES LABELS ${label} RUN_SERIAL ON)
+# Each is gated on its baseline, and leaves in reports/ what `tools/dev baselines` takes.
+function(add_suite_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 suite "" "" "FLAGS;PROPERTIES")
+  add_test(NAME suite.${name} COMMAND optbench run ${name} ${suite_FLAGS} --json reports/${name}.json
+           --baseline ${PROJECT_SOURCE_DIR}/results/baselines/${name}.json)
+  set_tests_properties(suite.${name} PROPERTIES LABELS suite ${suite_PROPERTIES})
 endfunction()
 
-# Their models are too small to keep two threads busy, so they run beside other tests.
-# Over thousands of steps, the step bound takes most of the time and adds little to the reference.
-foreach(name precision drift convergence)
-  add_test(NAME suite.${name} COMMAND optbench run ${name} --threads 1 --json ${name}.json
-           $<$<STREQUAL:${name},drift>:--checks=reference$<COMMA>drift> COMMAND_EXPAND_LISTS)
-  set_tests_properties(suite.${name} PROPERTIES LABELS suite COST 1000)
+# Their models are too small to keep two threads busy, so they run beside other tests. Over thousands
+# of steps, the step bound takes half of the time and adds little to the reference.
+add_suite_test(drift FLAGS --threads 1 --checks reference,drift PROPERTIES COST 1000)
+foreach(name precision convergence bitwise)
+  add_suite_test(${name} FLAGS --threads 1 PROPERTIES COST 1000)
 endforeach()
-add_test(NAME suite.drift-all-checks COMMAND optbench run drift --json drift-all-checks.json)
-set_tests_properties(suite.drift-all-checks PROPERTIES LABELS full RUN_SERIAL ON)
+foreach(name quick shapes edge-values groups schedules scaling chained checkpoint fp8 reshard)
+  add_suite_test(${name} PROPERTIES RUN_SERIAL ON)
+endforeach()
 
-foreach(name quick bitwise shapes edge-values groups schedules scaling chained checkpoint fp8 reshard)
-  add_suite_test(${name} suite)
+foreach(name drift faults-large large)
+  add_test(NAME whole.${name} COMMAND optbench run ${name} --json ${name}.json)
+  set_tests_properties(whole.${name} PROPERTIES LABELS full RUN_SERIAL ON)
 endforeach()
-add_suite_test(faults-large full)
-add_suite_test(large full)

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -8,12 +7,6 @@
 #include "kernels/tensor_work.h"
 
 namespace optbench::backend {
-
-// What a thread takes at a time. Each jump in memory restarts the prefetcher, so tasks are long;
-// but they shrink toward the end, so that the threads finish together.
-inline int64_t task_length(int64_t elements_left, int threads) {
-  return std::clamp<int64_t>(elements_left / (int64_t{4} * threads), 1 << 15, 1 << 20);
-}
 
 // Appends the chunks of each tensor that `wanted` accepts. An empty tensor has none.
 template <class Predicate>

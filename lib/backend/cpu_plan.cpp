@@ -22,6 +22,12 @@ constexpr int64_t kChunkLength = 32768;
 constexpr int64_t kElementsBeyondCache = int64_t{1} << 22;
 static_assert(kChunkLength % kernels::kLargestBlock == 0);
 
+// What a thread takes at a time. Each jump in memory restarts the prefetcher, so tasks are long;
+// but they shrink toward the end, so that the threads finish together.
+int64_t task_length(int64_t elements_left, int threads) {
+  return std::clamp<int64_t>(elements_left / (int64_t{4} * threads), 1 << 15, 1 << 20);
+}
+
 void raise_to(uint32_t& shared, uint32_t value) {
   const std::atomic_ref<uint32_t> target(shared);
   uint32_t seen = target.load();

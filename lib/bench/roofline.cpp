@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "kernels/random.h"
-#include "lib/backend/chunks.h"
+
 #include "lib/bench/stream_walk.h"
 #include "lib/core/host.h"
 #include "lib/core/shape.h"
@@ -27,7 +27,9 @@ void walk_on(ThreadPool& pool, const Pass& pass, std::span<std::byte* const> arr
              int64_t count) {
   std::vector<int64_t> starts{0};
   while (starts.back() < count) {
-    const int64_t length = backend::task_length(count - starts.back(), pool.threads());
+    // As the kernels' are; but not shared with them, or a gate would not see a change there.
+    const int64_t length =
+        std::clamp<int64_t>((count - starts.back()) / 4 / pool.threads(), 1 << 15, 1 << 20);
     starts.push_back(std::min(count, starts.back() + length / kWalkUnit * kWalkUnit));
   }
   pool.for_each(starts.size() - 1, [&](size_t task, size_t /*thread*/) {

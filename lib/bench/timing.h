@@ -19,6 +19,7 @@ struct Sample {
   subject::StepTimes step;
   double roofline_seconds = 0;  // 0: there is no roofline
   bool throttled = false;
+  double arithmetic_seconds = 0;  // of the calibration loop; 0 on a GPU
 };
 
 struct RelativeSpeed {
@@ -33,6 +34,8 @@ struct Timing {
   std::vector<Sample> samples;  // one for each round from then on
   int steps_per_sample = 1;
   int threads = 1;  // of this process
+  std::string processor;
+  int calibration = 0;  // its version
   bool flushes_caches = false;
   int64_t elements = 0;    // of the model, that the step updates
   double bytes_moved = 0;  // on all ranks, like the next

@@ -66,7 +66,7 @@ class Screening : public nlohmann::json_sax<Json> {
 
 }  // namespace
 
-Json parse_json(std::string_view text, std::string_view origin) {
+void screen_json(std::string_view text, std::string_view origin) {
   // The parser would take a zero byte for the end, and ignore the rest.
   if (text.find('\0') != std::string_view::npos) {
     throw InputError(
@@ -74,6 +74,10 @@ Json parse_json(std::string_view text, std::string_view origin) {
   }
   Screening screening(origin);
   Json::sax_parse(text, &screening, Json::input_format_t::json, true, true);
+}
+
+Json parse_json(std::string_view text, std::string_view origin) {
+  screen_json(text, origin);
   return Json::parse(text, nullptr, true, true);
 }
 

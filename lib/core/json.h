@@ -12,6 +12,7 @@ namespace optbench {
 using Json = nlohmann::json;
 
 // Each throws InputError, starting with `origin`, unless the text holds one JSON value.
+void screen_json(std::string_view text, std::string_view origin);
 Json parse_json(std::string_view text, std::string_view origin);
 Json parse_json_object(std::string_view text, std::string_view origin);
 Json read_json_object(const std::filesystem::path& path);

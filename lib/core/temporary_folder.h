@@ -3,6 +3,8 @@
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
+#include <mutex>
+#include <set>
 #include <string>
 #include <system_error>
 
@@ -25,17 +27,40 @@ class TemporaryFolder {
                           ": " + error.message());
     }
     path_ = name;
+    const std::lock_guard lock(in_use().mutex);
+    in_use().paths.insert(path_);
   }
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
   ~TemporaryFolder() {
     std::error_code ignored;
     std::filesystem::remove_all(path_, ignored);
+    const std::lock_guard lock(in_use().mutex);
+    in_use().paths.erase(path_);
+  }
+
+  // For a process that is about to end without unwinding. A thread that makes another then waits
+  // for good.
+  static void remove_all_in_use() {
+    in_use().mutex.lock();
+    std::error_code ignored;
+    for (const std::filesystem::path& path : in_use().paths)
+      std::filesystem::remove_all(path, ignored);
   }
 
   const std::filesystem::path& path() const { return path_; }
 
  private:
+  struct Registry {
+    std::mutex mutex;
+    std::set<std::filesystem::path> paths;
+  };
+
+  static Registry& in_use() {
+    static Registry registry;
+    return registry;
+  }
+
   std::filesystem::path path_;
 };
 

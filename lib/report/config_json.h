@@ -3,13 +3,12 @@
 
 #include "lib/core/json.h"
 #include "lib/core/text.h"
+#include "lib/report/document.h"
 #include "lib/suite/selection.h"
 
 namespace optbench::report {
 
-inline nlohmann::ordered_json config_json(const suite::AxisValues& values,
-                                          const suite::CaseConfig& typed) {
-  using Document = nlohmann::ordered_json;
+inline Document config_json(const suite::AxisValues& values, const suite::CaseConfig& typed) {
   Document config = Document::object();
   for (const suite::Axis& axis : suite::axes()) {
     if (!axis.sets.empty()) continue;
@@ -22,8 +21,8 @@ inline nlohmann::ordered_json config_json(const suite::AxisValues& values,
   return config;
 }
 
-inline nlohmann::ordered_json dropped_json(const suite::Selection& selection) {
-  auto dropped = nlohmann::ordered_json::array();
+inline Document dropped_json(const suite::Selection& selection) {
+  auto dropped = Document::array();
   for (const auto& [reason, count] : selection.dropped)
     dropped.push_back({{"reason", reason}, {"count", count}});
   return dropped;

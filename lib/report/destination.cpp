@@ -13,14 +13,16 @@ namespace optbench::report {
 
 namespace fs = std::filesystem;
 
-Destination::Destination(const std::string& name, const std::vector<fs::path>& inputs)
+Destination::Destination(const std::string& name, const std::vector<fs::path>& inputs,
+                         const std::string& flag)
     : path_(name), standard_output_(name == "-" || name == "/dev/stdout") {
   if (standard_output_) return;
   std::error_code error;
   for (const fs::path& input : inputs) {
     if (fs::equivalent(path_, input, error)) {
-      throw InputError(
-          fmt::format("the report would replace {}, which this run reads", quote(input.string())));
+      throw InputError(fmt::format(
+          "the report would replace {}, which this run reads; choose another place with {}",
+          quote(input.string()), flag));
     }
   }
   const fs::file_status status = fs::status(path_, error);
@@ -35,7 +37,7 @@ Destination::Destination(const std::string& name, const std::vector<fs::path>& i
   try {
     const AtomicFile trial(path_);
   } catch (const ResourceError& failure) {
-    throw InputError(fmt::format("{}; choose another place with --json", failure.what()));
+    throw InputError(fmt::format("{}; choose another place with {}", failure.what(), flag));
   }
 }
 

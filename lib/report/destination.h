@@ -11,8 +11,10 @@ class Destination {
  public:
   // Throws InputError now, rather than after the run, if it cannot be written or is one of
   // `inputs`.
-  Destination(const std::string& name, const std::vector<std::filesystem::path>& inputs);
+  Destination(const std::string& name, const std::vector<std::filesystem::path>& inputs,
+              const std::string& flag = "--json");
 
+  const std::filesystem::path& path() const { return path_; }
   bool is_standard_output() const { return standard_output_; }
   bool is_replaceable() const { return !standard_output_ && !is_stream_; }
 

@@ -5,6 +5,9 @@
 #include <bit>
 #include <cmath>
 
+#include "lib/core/text.h"
+#include "lib/report/text_layout.h"
+
 namespace optbench::report {
 
 std::string hexadecimal(double value) {
@@ -21,6 +24,28 @@ std::string location_of(const verify::Failure& failure) {
       failure.against ? fmt::format(" against rank {}", *failure.against) : "";
   return fmt::format("step {}, rank {}{}, {}{}", failure.step, failure.rank, against, failure.state,
                      place);
+}
+
+std::string failure_details(const suite::CaseResult& result, bool with_repro) {
+  std::string text;
+  for (const verify::CheckResult& check : result.findings.checks) {
+    if (check.status != verify::Status::fail) continue;
+    text += paragraph(fmt::format("  {}: ", check.name), check.reason);
+    if (!check.cause.empty()) text += paragraph("    cause: ", check.cause);
+    if (!check.failure) continue;
+    const verify::Failure& failure = *check.failure;
+    text +=
+        paragraph(check.name == "drift" ? "    worst at " : "    first at ", location_of(failure));
+    text += paragraph(
+        "    ", fmt::format("expected {}, got {}{}", value_text(failure.expected),
+                            value_text(failure.actual),
+                            failure.bound ? fmt::format(", bound {:.3g}", *failure.bound) : ""));
+  }
+  if (text.empty() || result.status != verify::Status::fail || result.fault)
+    text.insert(0, paragraph("  ", result.reason));
+  return with_repro && !result.repro.empty()
+             ? text + fmt::format("  repro: {}\n", printable(result.repro))
+             : text;
 }
 
 std::string value_text(double value) {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "lib/verify/findings.h"
+#include "lib/suite/case_result.h"
 
 namespace optbench::report {
 
@@ -11,6 +11,10 @@ std::string hexadecimal(double value);
 
 // As "step 3, rank 0, exp_avg of fc.weight[17]".
 std::string location_of(const verify::Failure& failure);
+
+// Its failed checks with their causes, or else its reason; in lines that fit the page, but for the
+// reproducer, which stays whole to be copied.
+std::string failure_details(const suite::CaseResult& result, bool with_repro = true);
 
 // In decimal and in hex.
 std::string value_text(double value);

@@ -8,21 +8,14 @@
 #include "lib/report/config_json.h"
 #include "lib/report/failure_text.h"
 #include "lib/report/format_ranking.h"
+#include "lib/report/run_key.h"
 #include "lib/report/timing_json.h"
 #include "lib/subject/faults/fault.h"
 
 namespace optbench::report {
 namespace {
 
-using Document = nlohmann::ordered_json;
 using verify::Status;
-
-// JSON has no way to write a number that is not finite.
-Document number(double value) {
-  if (std::isnan(value)) return "nan";
-  if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
-  return value;
-}
 
 Document text_or_null(const std::string& text) {
   return text.empty() ? Document() : Document(text);
@@ -30,6 +23,7 @@ Document text_or_null(const std::string& text) {
 
 Document environment_json(const Environment& environment) {
   return {{"optbench", environment.version},
+          {"build", build_key()},
           {"time", environment.time},
           {"compiler", environment.compiler},
           {"system", environment.system},
@@ -170,6 +164,8 @@ Document ranking_json(const FormatRanking& ranking) {
   return result;
 }
 
+}  // namespace
+
 Document case_json(const suite::CaseResult& result) {
   Document entry{
       {"id", result.test->id},
@@ -178,6 +174,7 @@ Document case_json(const suite::CaseResult& result) {
                                             : config_json(result.resolved, result.test->config)},
       {"status", name_of(result.status)}};
   if (!result.reason.empty()) entry["reason"] = result.reason;
+  if (!result.started) entry["finished"] = false;
   entry["tested"] = nullptr;
   if (result.tested) {
     entry["tested"] = {{"subject", result.tested->subject},
@@ -203,26 +200,56 @@ Document case_json(const suite::CaseResult& result) {
   return entry;
 }
 
-}  // namespace
-
-std::string json_report(const Environment& environment, const suite::Selection& selection,
-                        const std::vector<suite::CaseResult>& results,
-                        suite::ExitStatus exit_status) {
+Document report_head(const Environment& environment, const suite::Selection& selection) {
   Document report{{"format", "optbench-report"},
-                  {"version", 1},
-                  {"environment", environment_json(environment)}};
-  const suite::Summary summary(results);
+                  {"version", kReportVersion},
+                  {"environment", environment_json(environment)},
+                  {"summary", nullptr},
+                  {"exit_status", nullptr},
+                  {"complete", nullptr},
+                  {"dropped", dropped_json(selection)}};
+  if (const std::optional<suite::Shard>& shard = selection.shard)
+    report["shard"] = {{"index", shard->index},
+                       {"count", shard->count},
+                       {"sweep", shard->sweep},
+                       {"others", shard->others}};
+  report["cases"] = Document::array();
+  return report;
+}
+
+void sum_up(Document& report, bool strict) {
+  suite::Summary summary({});
+  std::string gap = text_in(report, "incomplete");
+  Document counts;
   for (const Status status :
        {Status::pass, Status::fail, Status::xfail, Status::skip, Status::error}) {
-    report["summary"][std::string(name_of(status))] = summary.count(status);
+    const std::string name(name_of(status));
+    const Document& cases = report.at("cases");
+    counts[name] = summary.counts.at(static_cast<size_t>(status)) =
+        std::count_if(cases.begin(), cases.end(),
+                      [&](const Document& entry) { return entry.at("status") == name; });
   }
-  report["exit_status"] = static_cast<int>(exit_status);
-  report["dropped"] = dropped_json(selection);
-  report["cases"] = Document::array();
-  for (const suite::CaseResult& result : results) report["cases"].push_back(case_json(result));
+  for (const Document& entry : report.at("cases")) {
+    summary.warned += member(entry, "warnings").empty() ? 0 : 1;
+    if (gap.empty() && member(entry, "finished") == false) gap = text_in(entry, "reason");
+  }
+  suite::ExitStatus status = exit_status(summary, strict);
+  if (!gap.empty() && status == suite::ExitStatus::passed) status = suite::ExitStatus::no_verdict;
+  report["summary"] = counts;
+  report["exit_status"] = static_cast<int>(status);
+  report["complete"] = gap.empty();
+  if (!gap.empty()) report["incomplete"] = gap;
+}
+
+void add_rankings(const std::vector<suite::CaseResult>& results, Document& report) {
   for (const FormatRanking& ranking : format_rankings(results))
     report["rankings"].push_back(ranking_json(ranking));
-  return to_json_text(report, 1) + "\n";
+}
+
+std::string report_text(const Document& report) { return to_json_text(report, 1) + "\n"; }
+
+std::string as_in_json(const std::string& text) {
+  return Document::parse(to_json_text(Document(text)));
 }
 
 std::string diff_json(const subject::Trace& first, const subject::Trace& second,

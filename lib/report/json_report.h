@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "lib/report/document.h"
 #include "lib/report/environment.h"
 #include "lib/suite/case_result.h"
 #include "lib/suite/selection.h"
@@ -11,9 +12,15 @@
 
 namespace optbench::report {
 
-std::string json_report(const Environment& environment, const suite::Selection& selection,
-                        const std::vector<suite::CaseResult>& results,
-                        suite::ExitStatus exit_status);
+// A report with no cases yet.
+Document report_head(const Environment& environment, const suite::Selection& selection);
+Document case_json(const suite::CaseResult& result);
+// Sets the summary, the exit status and whether it is complete, from its cases.
+void sum_up(Document& report, bool strict);
+void add_rankings(const std::vector<suite::CaseResult>& results, Document& report);
+std::string report_text(const Document& report);
+// As it is read back from a report, which has no invalid UTF-8.
+std::string as_in_json(const std::string& text);
 
 std::string diff_json(const subject::Trace& first, const subject::Trace& second,
                       const verify::TraceDifference& difference);

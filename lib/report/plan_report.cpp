@@ -12,7 +12,6 @@
 namespace optbench::report {
 namespace {
 
-using Document = nlohmann::ordered_json;
 using optim::RankCost;
 
 std::string bytes_text(size_t bytes) { return with_byte_unit(static_cast<double>(bytes)); }

@@ -44,23 +44,9 @@ class RowsByText {
 };
 
 std::string failure_text(size_t row, const CaseResult& result) {
-  std::string text = fmt::format("\n{} #{} {}\n", result.status == Status::fail ? "FAIL" : "ERROR",
-                                 row, printable(result.test->id));
-  if (result.status == Status::error || result.fault) text += paragraph("  ", result.reason);
-  for (const verify::CheckResult& check : result.findings.checks) {
-    if (check.status != Status::fail) continue;
-    text += paragraph(fmt::format("  {}: ", check.name), check.reason);
-    if (!check.cause.empty()) text += paragraph("    cause: ", check.cause);
-    if (!check.failure) continue;
-    const verify::Failure& failure = *check.failure;
-    text +=
-        paragraph(check.name == "drift" ? "    worst at " : "    first at ", location_of(failure));
-    text += paragraph(
-        "    ", fmt::format("expected {}, got {}{}", value_text(failure.expected),
-                            value_text(failure.actual),
-                            failure.bound ? fmt::format(", bound {:.3g}", *failure.bound) : ""));
-  }
-  return text + fmt::format("  repro: {}\n", result.repro);
+  const std::string lead =
+      fmt::format("{} #{} ", result.status == Status::fail ? "FAIL" : "ERROR", row);
+  return "\n" + paragraph(lead, result.test->id) + failure_details(result);
 }
 
 std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStatus exit_status) {
@@ -150,6 +136,20 @@ void Terminal::finish_case(const CaseResult& result) {
   out_ << table_.value().row(index_ + 1, result, style_.colour) << std::flush;
 }
 
+std::string saved_cases_text(const std::vector<CaseResult>& results, bool colour) {
+  std::string text;
+  for (size_t row = 1; row <= results.size(); ++row) {
+    const CaseResult& result = results[row - 1];
+    const std::string number = fmt::format("{:>4} ", row);
+    const std::string plain = number + status_text(result.status, false);
+    const std::string time =
+        result.timing ? ": " + duration_text(result.timing->seconds().median) : "";
+    text += number + status_text(result.status, colour) +
+            paragraph(plain, result.test->id + time).substr(plain.size());
+  }
+  return text;
+}
+
 std::string dropped_text(const suite::Selection& selection) {
   std::string text;
   for (const auto& [reason, count] : selection.dropped) {
@@ -181,7 +181,8 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
       failures += failure_text(row, result);
   }
   std::string legend = timing_details(results);
-  if (!results.empty() && !results.front().test->is_timed)
+  if (!results.empty() && !results.front().test->is_timed &&
+      (results.front().test->model || !results.front().is_saved))
     legend =
         "equal: bit for bit. step: worst error / bound. drift: update error. !: over the limit.\n";
   std::string rankings;
@@ -189,8 +190,8 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   return legend + dropped_text(selection) + formulas.section("Formula") +
          expected.section("Expected failures") +
          exceptions.section("Declared exceptions to equal bits") + skips.section("Skipped") +
-         unfinished.section("Not run") + warnings.section("Warnings") + failures +
-         fault_table(results) + rankings + verdict_text(results, exit_status);
+         unfinished.section("Not run") + fault_table(results) + rankings +
+         warnings.section("Warnings") + failures + verdict_text(results, exit_status);
 }
 
 }  // namespace optbench::report

@@ -51,6 +51,9 @@ std::string closing_text(const suite::Selection& selection,
                          const std::vector<suite::CaseResult>& results,
                          suite::ExitStatus exit_status);
 
+// A row for each, by its id.
+std::string saved_cases_text(const std::vector<suite::CaseResult>& results, bool colour);
+
 std::string dropped_text(const suite::Selection& selection);
 
 }  // namespace optbench::report

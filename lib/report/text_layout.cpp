@@ -28,15 +28,28 @@ std::string cell(std::string_view text, size_t width) {
 
 std::string paragraph(std::string_view lead, std::string_view text) {
   std::string result(lead);
-  size_t column = lead.size();
-  for (const std::string& word : split(printable(text), ' ')) {
-    if (column > lead.size() && column + 1 + length_of(word) > kPageWidth) {
-      result += "\n" + std::string(lead.size(), ' ');
-      column = lead.size();
+  const size_t room = kPageWidth - std::min(lead.size(), kPageWidth - 20);
+  size_t used = 0;
+  const auto break_line = [&] {
+    result += "\n" + std::string(lead.size(), ' ');
+    used = 0;
+  };
+  for (const std::string& whole : split(printable(text), ' ')) {
+    std::string_view word = whole;
+    if (used > 0 && used + 1 + length_of(word) > room) break_line();
+    // A word that is longer than a line, as an id may be, is broken after a comma if it has one.
+    while (length_of(word) > room) {
+      size_t end = room;
+      while (!starts_character(word[end])) --end;
+      if (const size_t comma = word.rfind(',', end - 1); comma != std::string_view::npos)
+        end = comma + 1;
+      result += word.substr(0, end);
+      word.remove_prefix(end);
+      break_line();
     }
-    const std::string spaced = (column > lead.size() ? " " : "") + word;
-    result += spaced;
-    column += length_of(spaced);
+    if (used > 0) result += ' ';
+    result += word;
+    used += (used > 0 ? 1 : 0) + length_of(word);
   }
   return result + "\n";
 }

@@ -17,12 +17,6 @@ std::string three_digits(double value) {
   return fmt::format("{:.{}f}", value, value < 9.995 ? 2 : (value < 99.95 ? 1 : 0));
 }
 
-std::string duration_text(double seconds) {
-  if (seconds >= 0.9995) return three_digits(seconds) + " s";
-  return seconds >= 0.9995e-3 ? three_digits(seconds * 1e3) + " ms"
-                              : three_digits(seconds * 1e6) + " us";
-}
-
 std::string rate_text(double rate) {
   if (rate >= 0.9995e9) return three_digits(rate / 1e9) + "G";
   return rate >= 0.9995e6 ? three_digits(rate / 1e6) + "M" : three_digits(rate / 1e3) + "K";
@@ -64,6 +58,12 @@ std::string relative_text(const bench::Timing& timing, const std::vector<CaseRes
 
 }  // namespace
 
+std::string duration_text(double seconds) {
+  if (seconds >= 0.9995) return three_digits(seconds) + " s";
+  return seconds >= 0.9995e-3 ? three_digits(seconds * 1e3) + " ms"
+                              : three_digits(seconds * 1e6) + " us";
+}
+
 std::string timing_cell(const CaseResult& result, std::string_view column) {
   if (!result.timing) return "-";
   const bench::Timing& timing = *result.timing;
@@ -82,7 +82,7 @@ std::string timing_details(const std::vector<CaseResult>& results) {
   std::string speeds;
   for (size_t row = 1; row <= results.size(); ++row) {
     const std::optional<bench::Timing>& timing = results[row - 1].timing;
-    if (!timing) continue;
+    if (!timing || results[row - 1].is_saved) continue;
     const std::string lead = fmt::format("  #{}: ", row);
     const std::string phases = phases_text(*timing);
     const std::string threads = results[row - 1].resolved.at("backend") == "cpu"

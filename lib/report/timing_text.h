@@ -15,6 +15,8 @@ inline constexpr std::array<CaseTable::CheckColumn, 5> kTimingColumns{{{"step", 
                                                                        {"roofline", "roof", 4},
                                                                        {"peak", "peak", 9}}};
 
+// As "12.3 ms".
+std::string duration_text(double seconds);
 std::string timing_cell(const suite::CaseResult& result, std::string_view column);
 
 // The legend of those columns; then each case's phases, bytes and relative speeds.

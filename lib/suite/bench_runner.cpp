@@ -104,6 +104,10 @@ class SuiteBench {
   void take(size_t index) {
     CaseResult& result = results_[index];
     const Case& test = *result.test;
+    if (std::optional<CaseResult> earlier = resumed_result(test, options_)) {
+      result = std::move(*earlier);
+      return;
+    }
     make_room_for(test);
     sink_.note(fmt::format("{}: checking case {}", test.suite, first_ + index + 1));
     // A child of its own is measured alone, and can be stopped while others are timed.
@@ -117,13 +121,16 @@ class SuiteBench {
     if (field_.everywhere(!is_judge || earns_timing(result))) {
       field_.add(result, options.python);
       ++added_;
-    } else if (result.status == Status::pass) {
+      return;
+    }
+    if (result.status == Status::pass) {
       result.status = Status::skip;
       result.reason = "not timed: its check saw fewer than two updates";
     } else if (result.status == Status::xfail) {
       result.findings.warnings.emplace_back(
           "not timed: a wrong kernel gets no figure, even if it is expected");
     }
+    sink_.save_case(result);
   }
 
   void time_and_release(const std::function<bool(const CaseResult&)>& leaves) {
@@ -131,14 +138,19 @@ class SuiteBench {
       sink_.note(
           fmt::format("{}: round {} of {}", results_.front().test->suite, round + 1, rounds_));
     });
-    field_.release(leaves);
+    std::vector<const CaseResult*> released;
+    field_.release([&](const CaseResult& held) {
+      if (leaves(held)) released.push_back(&held);
+      return leaves(held);
+    });
+    for (const CaseResult* result : released) sink_.save_case(*result);
     added_ = 0;
   }
 
   void relate(CaseResult& result) const {
-    if (!result.timing) return;
+    if (!result.timing || result.is_saved) return;
     const auto relate_to = [&](const CaseResult& other) {
-      if (!other.timing || &other == &result) return;
+      if (!other.timing || other.is_saved || &other == &result) return;
       if (const std::optional<bench::Spread> ratio =
               result.timing->speed_relative_to(*other.timing))
         result.timing->relative.push_back(
@@ -188,6 +200,7 @@ std::vector<CaseResult> bench_cases(const std::vector<Case>& cases, const RunOpt
       }
     }
     for (const CaseResult& result : suite) {
+      sink.save_case(result);
       sink.start_case(*result.test);
       sink.finish_case(result);
     }

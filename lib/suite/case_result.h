@@ -41,6 +41,7 @@ struct CaseResult {
   std::optional<FaultOutcome> fault;
   std::optional<bench::Timing> timing;
   bool started = true;
+  bool is_saved = false;   // it was read from a report, and has only a part of its findings
   bool lost_rank = false;  // so the process must end without waiting for it
   double seconds = 0;
 };

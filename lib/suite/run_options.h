@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 
 #include "lib/comm/patience.h"
 #include "lib/subject/library_subject.h"
@@ -9,6 +10,7 @@
 #include "lib/subject/subject.h"
 #include "lib/subject/trace_writer.h"
 #include "lib/suite/backend_choice.h"
+#include "lib/suite/case_result.h"
 
 namespace optbench::suite {
 
@@ -18,6 +20,10 @@ struct RunOptions {
   // One case records into it; several each get a numbered folder in it.
   std::filesystem::path trace;
   subject::IterationSet trace_steps;
+  int jobs = 1;  // small cases at a time
+  // Results that stand for their cases, by id. In a job, the other ranks' may be blank.
+  std::shared_ptr<const std::map<std::string, CaseResult>> resumed =
+      std::make_shared<std::map<std::string, CaseResult>>();
 
   // The ranks of an MPI job, which all make the same call. Null: a case's ranks are threads.
   comm::Group job;

@@ -6,12 +6,14 @@
 
 #include "lib/comm/threads.h"
 #include "lib/core/errors.h"
+#include "lib/core/host.h"
 #include "lib/core/text.h"
 #include "lib/subject/trace_format.h"
 #include "lib/suite/foreign_case.h"
 #include "lib/suite/one_rank_case.h"
 #include "lib/suite/planting.h"
 #include "lib/suite/rank_case.h"
+#include "lib/suite/side_by_side.h"
 
 namespace optbench::suite {
 namespace {
@@ -151,6 +153,45 @@ fs::path trace_folder(const RunOptions& options, size_t index, size_t count) {
   return options.trace / fmt::format("case-{:04}", index + 1);
 }
 
+CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& options,
+                          ResultSink& sink) {
+  const Clock::time_point start = Clock::now();
+  CaseResult result = blank_result(test);
+  result.trace = std::move(trace);
+  try {
+    (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
+  } catch (const std::exception& error) {
+    result.lost_rank = options.job != nullptr;
+    end_in_error(result, options.job ? options.job->abort(cause_of(error)) : cause_of(error));
+  }
+  if (test.config.is_foreign() && options.python->program() != subject::Interpreter().program())
+    result.repro += " --subject-python " + shell_word(options.python->program());
+  result.seconds = comm::Seconds(Clock::now() - start).count();
+  return result;
+}
+
+// The cases from `first` on, up to one that must run alone. They share the cores.
+std::unique_ptr<SideBySide> start_side_by_side(const std::vector<Case>& cases, size_t first,
+                                               size_t& end, const RunOptions& options,
+                                               ResultSink& sink) {
+  std::vector<size_t> positions;
+  for (end = first; end < cases.size() && can_run_beside_others(cases[end]); ++end) {
+    if (!options.resumed->contains(cases[end].id)) positions.push_back(end);
+  }
+  const int threads = std::max(1, usable_cores() / options.jobs);
+  return std::make_unique<SideBySide>(
+      std::move(positions), options.jobs, [&, threads](size_t position) {
+        Case narrowed = cases[position];
+        if (narrowed.config.threads == 0) narrowed.config.threads = threads;
+        ResultSink silent;
+        CaseResult result = run_whole_case(narrowed, trace_folder(options, position, cases.size()),
+                                           options, silent);
+        result.test = &cases[position];
+        sink.save_case(result);
+        return result;
+      });
+}
+
 }  // namespace
 
 void require_runnable(const std::vector<Case>& cases, const RunOptions& options) {
@@ -178,29 +219,47 @@ std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptio
                                   ResultSink& sink) {
   if (!options.job || options.job->rank() == 0) require_runnable(cases, options);
   std::vector<CaseResult> results;
+  std::unique_ptr<SideBySide> others;
+  size_t others_end = 0;
   for (const Case& test : cases) {
-    const Clock::time_point start = Clock::now();
+    const size_t position = results.size();
+    if (options.jobs > 1 && !options.job && position >= others_end)
+      others = start_side_by_side(cases, position, others_end, options, sink);
     sink.start_case(test);
-    CaseResult result = blank_result(test);
-    result.trace = trace_folder(options, results.size(), cases.size());
-    (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
-    if (test.config.is_foreign() && options.python->program() != subject::Interpreter().program())
-      result.repro += " --subject-python " + shell_word(options.python->program());
-    result.seconds = comm::Seconds(Clock::now() - start).count();
-    sink.finish_case(results.emplace_back(std::move(result)));
+    if (std::optional<CaseResult> earlier = resumed_result(test, options)) {
+      results.push_back(std::move(*earlier));
+    } else if (position < others_end) {
+      results.push_back(others->take(position));
+    } else {
+      sink.save_case(results.emplace_back(
+          run_whole_case(test, trace_folder(options, position, cases.size()), options, sink)));
+    }
+    sink.finish_case(results.back());
     if (results.back().lost_rank) break;
   }
   add_unfinished(cases, "it did not run: a rank was lost before it", results);
   return results;
 }
 
+CaseResult unfinished_result(const Case& test, const std::string& reason) {
+  CaseResult result = blank_result(test);
+  result.reason = reason;
+  result.started = false;
+  return result;
+}
+
+std::optional<CaseResult> resumed_result(const Case& test, const RunOptions& options) {
+  const auto found = options.resumed->find(test.id);
+  if (found == options.resumed->end()) return std::nullopt;
+  CaseResult result = found->second;
+  result.test = &test;
+  return result;
+}
+
 void add_unfinished(const std::vector<Case>& cases, const std::string& reason,
                     std::vector<CaseResult>& results) {
-  while (results.size() < cases.size()) {
-    CaseResult& result = results.emplace_back(blank_result(cases[results.size()]));
-    result.reason = reason;
-    result.started = false;
-  }
+  while (results.size() < cases.size())
+    results.push_back(unfinished_result(cases[results.size()], reason));
 }
 
 }  // namespace optbench::suite

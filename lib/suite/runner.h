@@ -1,4 +1,4 @@
-// Runs cases one after another, and tells a sink as it goes.
+// Runs cases, and tells a sink as it goes.
 #pragma once
 
 #include <vector>
@@ -8,7 +8,7 @@
 
 namespace optbench::suite {
 
-// Only the thread that runs the cases calls it.
+// But for save_case, only the thread that runs the cases calls it, in their order.
 class ResultSink {
  public:
   virtual ~ResultSink() = default;
@@ -19,6 +19,8 @@ class ResultSink {
   // What is going on, where that is not one case's steps.
   virtual void note(const std::string& /*text*/) {}
   virtual void finish_case(const CaseResult& /*result*/) {}
+  // As soon as a result is known, before finish_case; and again if it gains something.
+  virtual void save_case(const CaseResult& /*result*/) {}
 };
 
 // Throws InputError for a trace that cannot be recorded, or more ranks than threads can be.
@@ -28,6 +30,10 @@ void require_runnable(const std::vector<Case>& cases, const RunOptions& options)
 // later cases are errors too. The results point into `cases`. In a job, only rank 0's are whole.
 std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
                                   ResultSink& sink);
+
+CaseResult unfinished_result(const Case& test, const std::string& reason);
+// Empty unless the options hold one for it.
+std::optional<CaseResult> resumed_result(const Case& test, const RunOptions& options);
 
 // Adds an error, with that reason, for each case after the last result.
 void add_unfinished(const std::vector<Case>& cases, const std::string& reason,

@@ -13,6 +13,7 @@
 #include "lib/subject/python_subject.h"
 #include "lib/suite/case_plan.h"
 #include "lib/suite/replay_case.h"
+#include "lib/suite/shard.h"
 #include "lib/suite/timed_checks.h"
 
 namespace optbench::suite {
@@ -255,7 +256,9 @@ Selection select_cases(const Request& request) {
     selector.add(request.flags.empty() ? load_suite(request.is_timed ? "speed" : "quick")
                                        : Suite{"custom", {}, {}, {}, {AxisLists{}}, {}});
   }
-  return selector.finish();
+  Selection selection = selector.finish();
+  if (request.shard) keep_shard(*request.shard, selection);
+  return selection;
 }
 
 }  // namespace optbench::suite

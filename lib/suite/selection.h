@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,12 +16,22 @@ struct Request {
   std::map<std::string, std::vector<std::string>> flags;  // as typed, by axis name
   std::vector<std::string> filters;                       // globs on the id; any may match
   bool is_timed = false;
+  std::optional<std::string> shard = std::nullopt;  // as "2/5"
+};
+
+// It has every `count`th case of a sweep, from the `index`th on.
+struct Shard {
+  size_t index = 1;
+  size_t count = 1;
+  std::string sweep = {};                // a hash of all the ids
+  std::vector<std::string> others = {};  // the ids in the other shards
 };
 
 struct Selection {
   std::vector<Case> cases;
   std::map<std::string, int64_t> dropped;  // impossible combinations, counted by reason
   std::vector<std::filesystem::path> inputs;
+  std::optional<Shard> shard;
 };
 
 // With nothing chosen, the one case of all defaults, instead of the quick suite.

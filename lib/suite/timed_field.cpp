@@ -7,6 +7,7 @@
 #include <map>
 #include <utility>
 
+#include "lib/bench/calibration.h"
 #include "lib/bench/roofline.h"
 #include "lib/bench/rounds.h"
 #include "lib/bench/throttling.h"
@@ -89,6 +90,8 @@ void TimedField::add(CaseResult& result, std::shared_ptr<subject::Interpreter> p
                         : make_timed_threads(test, entry.options);
     }
     entry.timed->setup.timing.first_round = next_round_;
+    entry.timed->setup.timing.processor = processor_name();
+    entry.timed->setup.timing.calibration = bench::kCalibrationVersion;
     entry.timed->setup.timing.threads = entry.timed->setup.threads;
     entry.state = entry.timed->sample_state();
   });
@@ -166,6 +169,13 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
     ThreadPool& pool = pools.emplace_back(entry.timed ? entry.timed->setup.threads : 1);
     bool& flag = throttled.emplace_back();
     contenders.push_back(
+        {1, [this, &entry, &pool] {
+           everywhere(true);
+           const bool is_cpu = entry.timed && entry.timed->setup.backend == "cpu";
+           return subject::StepTimes{
+               is_cpu ? bench::arithmetic_seconds(entry.timed->setup.timing.elements, pool) : 0};
+         }});
+    contenders.push_back(
         {steps, [=, this, &entry, &flag] { return step_of(entry, device, flushes, flag); }});
     contenders.push_back(
         {steps, [=, this, &entry, &pool] { return roofline_of(entry, device, flushes, pool); }});
@@ -175,8 +185,8 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
     const std::vector<subject::StepTimes> means = bench::run_round(contenders, next_round_++);
     size_t index = 0;
     for (Entry& entry : entries_) {
-      const bench::Sample sample{means[2 * index], means[2 * index + 1].seconds,
-                                 std::exchange(throttled[index], false)};
+      const bench::Sample sample{means[3 * index + 1], means[3 * index + 2].seconds,
+                                 std::exchange(throttled[index], false), means[3 * index].seconds};
       if (entry.timed) entry.timed->setup.timing.samples.push_back(sample);
       ++index;
     }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <list>
 
+#include "lib/core/thread_pool.h"
 #include "lib/suite/case_result.h"
 #include "lib/suite/timed_case.h"
 

@@ -87,10 +87,11 @@ class Bench(BenchTest):
     def test_bad_options_are_refused_before_anything_runs(self):
         for arguments, message in (
             (("--rounds", "2"), "--rounds: '2' is not a count"),
-            (("--benchmark-json", "./results/latest.json"), "a file of its own"),
-            (("--benchmark-json", "-"), "a file of its own"),
+            (("--benchmark-json", "./results/latest.json"), "a place of its own"),
+            (("--benchmark-json", "-", "--json", "-"), "a place of its own"),
             (("--benchmark-medians",), "--benchmark-json"),
             (("--trace", "folder"), "unknown argument"),
+            (("--jobs", "2"), "unknown argument"),
         ):
             self.assertIn(message, self.optbench("bench", *arguments, status=2).stderr)
 

@@ -9,6 +9,20 @@ files_named() {
   done
 }
 
+lint_workflow() {
+  local program=$root/build/actionlint/bin/actionlint
+  if command -v actionlint >/dev/null; then
+    program=actionlint
+  elif ! command -v micromamba >/dev/null; then
+    echo "tools/dev: the GitHub example is not checked: that needs actionlint or micromamba" >&2
+    return
+  elif [[ ! -x $program ]]; then
+    micromamba create --yes --quiet --prefix "$root/build/actionlint" --override-channels \
+      --channel conda-forge actionlint
+  fi
+  "$program" examples/ci/github-actions.yml
+}
+
 lint() {
   cd "$root" || exit
   install_packages "${lint_packages[@]}"
@@ -18,6 +32,7 @@ lint() {
 
   files_named '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
   files_named '*.sh' tools/dev tools/gpu-kit/run .ci/run | xargs shellcheck --external-sources
+  lint_workflow
   "$venv/bin/ruff" check --quiet --no-cache .
   "$venv/bin/ruff" format --quiet --no-cache --diff .
   files_named '*.py' ':!tests' | xargs "$venv/bin/mypy" --cache-dir build/mypy

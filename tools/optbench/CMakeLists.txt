@@ -1,11 +1,11 @@
 # The whole command line, main included, for a program that adds subjects of its own.
-add_library(optbench_cli OBJECT bench.cpp check.cpp diff.cpp info.cpp list.cpp main.cpp output.cpp
-            plan.cpp run.cpp session.cpp)
+add_library(optbench_cli OBJECT bench.cpp check.cpp compare.cpp diff.cpp info.cpp interruption.cpp
+            list.cpp main.cpp output.cpp plan.cpp report.cpp run.cpp session.cpp)
 add_library(optbench::cli ALIAS optbench_cli)
 target_link_libraries(optbench_cli PUBLIC optbench_harness optbench::optim PRIVATE CLI11::CLI11)
-compile_in_batches(optbench_cli 10)
+compile_in_batches(optbench_cli 13)
 # Parsing arguments needs no speed, and optimising CLI11 takes half a minute.
-set_property(SOURCE main.cpp PROPERTY COMPILE_OPTIONS -O0)
+target_compile_options(optbench_cli PRIVATE -O0)
 
 add_executable(optbench)
 target_link_libraries(optbench PRIVATE optbench::cli)

@@ -26,18 +26,20 @@ suite::ExitStatus bench(const BenchArguments& arguments) {
   RunArguments run = arguments.run;
   run.request.is_timed = true;
   Session session{[&](const auto& cases, const auto& options, suite::ResultSink& sink) {
-    return suite::bench_cases(cases, options, rounds, sink);
-  }};
-  if (arguments.benchmark_json) {
-    session.export_name = *arguments.benchmark_json;
-    session.export_text = [&](const std::vector<suite::CaseResult>& results) {
-      std::vector<bench::NamedTiming> timed;
-      for (const suite::CaseResult& result : results) {
-        if (result.timing) timed.push_back({printable(result.test->id), &*result.timing});
-      }
-      return bench::google_benchmark_json(timed, arguments.benchmark_medians);
-    };
-  }
+                    return suite::bench_cases(cases, options, rounds, sink);
+                  },
+                  fmt::format("bench {}", rounds)};
+  const auto render = [&](const report::SavedReport& saved) {
+    std::vector<bench::NamedTiming> timed;
+    for (const suite::CaseResult& result : saved.results()) {
+      if (result.timing) timed.push_back({printable(result.test->id), &*result.timing});
+    }
+    return bench::google_benchmark_json(timed, arguments.benchmark_medians);
+  };
+  session.add_outputs = [&](Outputs& outputs) {
+    if (arguments.benchmark_json)
+      outputs.add("--benchmark-json", *arguments.benchmark_json, render);
+  };
   return hold_session(run, session);
 }
 

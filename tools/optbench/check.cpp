@@ -1,4 +1,5 @@
 #include "lib/core/host.h"
+#include "lib/report/json_report.h"
 #include "lib/report/trace_text.h"
 #include "lib/suite/trace_case.h"
 #include "tools/optbench/commands.h"
@@ -14,8 +15,8 @@ suite::ExitStatus check(const CheckArguments& arguments) {
     selection.cases.push_back(suite::case_of(trace));
     for (std::filesystem::path& path : trace.paths()) selection.inputs.push_back(std::move(path));
   }
-  const report::Destination destination(arguments.json, selection.inputs);
-  const report::Environment environment = report::current_environment();
+  Outputs outputs(arguments.output, selection.inputs);
+  report::Document document = report::report_head(report::current_environment(), selection);
   std::string flags = arguments.reference ? " --reference" : "";
   for (const std::string& name : variants.declared()) flags += " --variant " + name;
 
@@ -24,11 +25,15 @@ suite::ExitStatus check(const CheckArguments& arguments) {
   for (size_t index = 0; index < traces.size(); ++index) {
     results.push_back(suite::check_trace(selection.cases[index], traces[index], arguments.reference,
                                          flags, pool));
-    text_stream(destination) << report::trace_text(index + 1, results.back(),
-                                                   style_for(destination, false).colour)
-                             << std::flush;
+    document["cases"].push_back(report::case_json(results.back()));
+    outputs.text() << report::trace_text(index + 1, results.back(),
+                                         style_for(outputs.text(), false).colour)
+                   << std::flush;
   }
-  return conclude(environment, selection, results, destination, arguments.json, arguments.strict);
+  report::sum_up(document, arguments.output.strict);
+  outputs.text() << report::closing_text(
+      selection, results, exit_status(suite::Summary(results), arguments.output.strict));
+  return outputs.deliver(std::move(document));
 }
 
 }  // namespace optbench::cli

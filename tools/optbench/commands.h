@@ -9,12 +9,28 @@
 
 namespace optbench::cli {
 
+struct GateArguments {
+  std::string max_slowdown = "5%";
+  bool allow_bit_changes = false;
+};
+
+struct OutputArguments {
+  std::optional<std::string> json = "results/latest.json";
+  std::optional<std::string> junit = std::nullopt;
+  std::optional<std::string> html = std::nullopt;
+  std::optional<std::string> csv = std::nullopt;
+  std::optional<std::string> baseline = std::nullopt;
+  GateArguments gate = {};
+  bool strict = false;
+};
+
 struct RunArguments {
   suite::Request request;
-  std::string json = "results/latest.json";
+  OutputArguments output;
+  bool resume = false;
+  std::string jobs = "1";
   std::string trace;
   std::optional<std::string> trace_steps;
-  bool strict = false;
   std::string comm = "auto";
   std::optional<std::string> timeout;
   std::string checkpoint_dir;
@@ -31,9 +47,8 @@ struct BenchArguments {
 struct CheckArguments {
   std::vector<std::string> traces;
   std::vector<std::string> variants;
-  std::string json = "results/latest.json";
+  OutputArguments output;
   bool reference = false;
-  bool strict = false;
 };
 
 struct DiffArguments {
@@ -41,6 +56,20 @@ struct DiffArguments {
   std::string second;
   std::vector<std::string> variants;
   std::optional<std::string> json;
+};
+
+struct CompareArguments {
+  std::string baseline;
+  std::string fresh;
+  GateArguments gate;
+  bool markdown = false;
+  std::optional<std::string> json;
+};
+
+struct ReportArguments {
+  std::vector<std::string> reports;
+  OutputArguments output{std::nullopt};
+  std::optional<std::string> brief;
 };
 
 struct PlanArguments {
@@ -58,6 +87,8 @@ suite::ExitStatus run(const RunArguments& arguments);
 suite::ExitStatus bench(const BenchArguments& arguments);
 suite::ExitStatus check(const CheckArguments& arguments);
 suite::ExitStatus diff(const DiffArguments& arguments);
+suite::ExitStatus compare(const CompareArguments& arguments);
+suite::ExitStatus merge(const ReportArguments& arguments);
 suite::ExitStatus plan(const PlanArguments& arguments);
 suite::ExitStatus list(const ListArguments& arguments);
 suite::ExitStatus info();

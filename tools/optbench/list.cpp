@@ -13,7 +13,7 @@ suite::ExitStatus list(const ListArguments& arguments) {
   if (arguments.markdown) {
     std::cout << report::axes_markdown();
   } else if (!arguments.groups && request.suites.empty() && request.flags.empty() &&
-             request.filters.empty()) {
+             request.filters.empty() && !request.shard) {
     std::cout << report::suites_text() << '\n' << report::axes_text();
   } else {
     const suite::Selection selection =

@@ -16,12 +16,27 @@ namespace {
 
 using suite::ExitStatus;
 
+std::string not_empty(const std::string& text) { return text.empty() ? "it needs a name" : ""; }
+
+CLI::Option* add_text(CLI::App& command, const std::string& flag, std::optional<std::string>& value,
+                      const std::string& help) {
+  return command.add_option_function<std::string>(
+      flag, [&value](const std::string& text) { value = text; }, help);
+}
+
+CLI::Option* add_file(CLI::App& command, const std::string& flag, std::optional<std::string>& value,
+                      const std::string& help) {
+  return add_text(command, flag, value, help)->type_name("FILE");
+}
+
 void add_selection(CLI::App& command, suite::Request& request) {
   command.add_option("suites", request.suites, "built-in suites, or suite files")
       ->type_name("SUITE|FILE");
   command.add_option("--filter", request.filters, "keeps the cases whose id matches")
       ->type_name("GLOB")
       ->allow_extra_args(false);
+  add_text(command, "--shard", request.shard, "keeps every Nth case, from the Ith on")
+      ->type_name("I/N");
   for (const suite::Axis& axis : suite::axes()) {
     std::string names = suite::flag_of(axis.name);
     for (const std::string& alias : axis.aliases) names += "," + suite::flag_of(alias);
@@ -39,21 +54,48 @@ void add_selection(CLI::App& command, suite::Request& request) {
   }
 }
 
-std::string not_empty(const std::string& text) { return text.empty() ? "it needs a name" : ""; }
+std::array<CLI::Option*, 2> add_gate_options(CLI::App& command, GateArguments& arguments) {
+  return {command
+              .add_option("--max-slowdown", arguments.max_slowdown,
+                          "the most that a step may have slowed")
+              ->type_name("[5%]"),
+          command.add_flag("--allow-bit-changes", arguments.allow_bit_changes,
+                           "accepts a changed digest")};
+}
 
-void add_verdict_options(CLI::App& command, std::string& json, bool& strict) {
-  command.add_option("--json", json, "the report, or - for standard output [results/latest.json]")
-      ->type_name("FILE");
-  command.add_flag("--strict", strict, "exits 3 on a warning or a skip");
+void add_output_options(CLI::App& command, OutputArguments& arguments) {
+  add_file(command, "--json", arguments.json,
+           "the report, or - for standard output" +
+               (arguments.json ? " [" + *arguments.json + "]" : ""));
+  add_file(command, "--html", arguments.html, "also writes a page that needs no network");
+  add_file(command, "--junit", arguments.junit, "also writes JUnit XML");
+  add_file(command, "--csv", arguments.csv, "also writes a row for each case");
+  CLI::Option* baseline =
+      add_file(command, "--baseline", arguments.baseline, "also compares with this report");
+  for (CLI::Option* option : add_gate_options(command, arguments.gate)) option->needs(baseline);
+  command.add_flag("--strict", arguments.strict, "exits 3 on a warning or a skip");
 }
 
 void add_optional_json(CLI::App& command, std::optional<std::string>& json,
                        const std::string& help) {
-  command
-      .add_option_function<std::string>(
-          "--json", [&json](const std::string& text) { json = text; },
-          help + "; - is standard output")
-      ->type_name("FILE");
+  add_file(command, "--json", json, help + "; - is standard output");
+}
+
+void add_compare_options(CLI::App& command, CompareArguments& arguments) {
+  command.add_option("baseline", arguments.baseline)->type_name("REPORT")->required();
+  command.add_option("new", arguments.fresh)->type_name("REPORT")->required();
+  add_gate_options(command, arguments.gate);
+  command.add_flag("--markdown", arguments.markdown, "prints it for a pull request");
+  add_optional_json(command, arguments.json, "also writes every difference");
+}
+
+void add_report_options(CLI::App& command, ReportArguments& arguments) {
+  command.add_option("reports", arguments.reports, "of shards, or of separate runs")
+      ->type_name("REPORT")
+      ->required();
+  add_output_options(command, arguments.output);
+  add_file(command, "--brief", arguments.brief,
+           "also writes a small report, to keep as a baseline");
 }
 
 void add_variants(CLI::App& command, std::vector<std::string>& variants) {
@@ -71,7 +113,7 @@ void add_check_options(CLI::App& command, CheckArguments& arguments) {
       ->required();
   add_variants(command, arguments.variants);
   command.add_flag("--reference", arguments.reference, "also asks for the reference's bits");
-  add_verdict_options(command, arguments.json, arguments.strict);
+  add_output_options(command, arguments.output);
 }
 
 void add_diff_options(CLI::App& command, DiffArguments& arguments) {
@@ -82,7 +124,8 @@ void add_diff_options(CLI::App& command, DiffArguments& arguments) {
 }
 
 void add_run_options(CLI::App& command, RunArguments& arguments) {
-  add_verdict_options(command, arguments.json, arguments.strict);
+  add_output_options(command, arguments.output);
+  command.add_flag("--resume", arguments.resume, "keeps the cases that the same run had finished");
   command
       .add_option("--subject-python", arguments.subject_python,
                   "the interpreter of a PyTorch subject")
@@ -93,10 +136,8 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
           "--comm,--communicator", arguments.comm,
           "threads, mpi or nccl; auto is threads, but under mpirun or srun nccl or else mpi")
       ->type_name("[auto]");
-  command
-      .add_option_function<std::string>(
-          "--timeout", [&arguments](const std::string& text) { arguments.timeout = text; },
-          "the seconds within which a lost rank ends the run, and a hung subject its case")
+  add_text(command, "--timeout", arguments.timeout,
+           "the seconds within which a lost rank ends the run, and a hung subject its case")
       ->type_name("[600]");
   command
       .add_option("--checkpoint-dir", arguments.checkpoint_dir,
@@ -105,15 +146,14 @@ void add_run_options(CLI::App& command, RunArguments& arguments) {
       ->check(not_empty);
 }
 
-void add_trace_options(CLI::App& command, RunArguments& arguments) {
+void add_untimed_options(CLI::App& command, RunArguments& arguments) {
+  command.add_option("--jobs", arguments.jobs, "small cases at a time")->type_name("[1]");
   CLI::Option* trace =
       command.add_option("--trace", arguments.trace, "records the steps in a folder")
           ->type_name("DIR")
-          ->check(not_empty);
-  command
-      .add_option_function<std::string>(
-          "--trace-steps", [&arguments](const std::string& text) { arguments.trace_steps = text; },
-          "records only these, such as 1-3,300")
+          ->check(not_empty)
+          ->excludes("--resume");
+  add_text(command, "--trace-steps", arguments.trace_steps, "records only these, such as 1-3,300")
       ->type_name("LIST")
       ->needs(trace);
 }
@@ -121,14 +161,8 @@ void add_trace_options(CLI::App& command, RunArguments& arguments) {
 void add_bench_options(CLI::App& command, BenchArguments& arguments) {
   add_run_options(command, arguments.run);
   command.add_option("--rounds", arguments.rounds, "the samples of each case")->type_name("[21]");
-  CLI::Option* json =
-      command
-          .add_option_function<std::string>(
-              "--benchmark-json",
-              [&arguments](const std::string& text) { arguments.benchmark_json = text; },
-              "also writes Google Benchmark's JSON, with a row for each round")
-          ->type_name("FILE")
-          ->check(not_empty);
+  CLI::Option* json = add_file(command, "--benchmark-json", arguments.benchmark_json,
+                               "also writes Google Benchmark's JSON, with a row for each round");
   command
       .add_flag("--benchmark-medians", arguments.benchmark_medians,
                 "gives it one row for each case")
@@ -177,7 +211,8 @@ ExitStatus dispatch(int argc, char** argv) {
   app.set_version_flag("--version", fmt::format("optbench {}", version()));
   app.footer(
       "Comma lists multiply, and optbench list shows each flag's values.\n"
-      "Exit status: 0 all passed, 1 a check failed, 2 bad usage or input, 3 no verdict.");
+      "Exit status: 0 all passed, 1 a failure or a regression, 2 bad usage or input, 3 no "
+      "verdict.");
   app.get_formatter()->column_width(42);
 
   RunArguments run_arguments;
@@ -185,7 +220,7 @@ ExitStatus dispatch(int argc, char** argv) {
       app.add_subcommand("run", "runs suites, or the product of the axis flags; quick by default");
   add_selection(*run_command, run_arguments.request);
   add_run_options(*run_command, run_arguments);
-  add_trace_options(*run_command, run_arguments);
+  add_untimed_options(*run_command, run_arguments);
   CheckArguments check_arguments;
   CLI::App* check_command =
       app.add_subcommand("check", "judges steps that were recorded from any optimizer");
@@ -199,6 +234,14 @@ ExitStatus dispatch(int argc, char** argv) {
       "bench", "checks cases, then times them against the roofline; speed by default");
   add_selection(*bench_command, bench_arguments.run.request);
   add_bench_options(*bench_command, bench_arguments);
+  CompareArguments compare_arguments;
+  CLI::App* compare_command =
+      app.add_subcommand("compare", "the regression gate: compares a report with a baseline");
+  add_compare_options(*compare_command, compare_arguments);
+  ReportArguments report_arguments;
+  CLI::App* report_command =
+      app.add_subcommand("report", "merges reports, and writes them as HTML, JUnit or CSV");
+  add_report_options(*report_command, report_arguments);
   PlanArguments plan_arguments;
   CLI::App* plan_command = app.add_subcommand(
       "plan", "shows each rank's memory and traffic under a layout; allocates nothing");
@@ -228,6 +271,8 @@ ExitStatus dispatch(int argc, char** argv) {
   if (check_command->parsed()) return check(check_arguments);
   if (diff_command->parsed()) return diff(diff_arguments);
   if (bench_command->parsed()) return bench(bench_arguments);
+  if (compare_command->parsed()) return compare(compare_arguments);
+  if (report_command->parsed()) return merge(report_arguments);
   if (plan_command->parsed()) return plan(plan_arguments);
   if (list_command->parsed()) return list(list_arguments);
   if (info_command->parsed()) return info();
@@ -242,6 +287,8 @@ int main(int argc, char** argv) {
   using optbench::suite::ExitStatus;
   // A reader that stops early, such as head, must not cost the run its report.
   std::signal(SIGPIPE, SIG_IGN);
+  // A file that is too large is then an error like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   const auto complain = [](const std::exception& error, ExitStatus status) {
     std::cerr << "optbench: " << optbench::printable(error.what()) << '\n';
     return static_cast<int>(status);

@@ -3,7 +3,7 @@
 namespace optbench::cli {
 
 suite::ExitStatus run(const RunArguments& arguments) {
-  return hold_session(arguments, {&suite::run_cases});
+  return hold_session(arguments, {&suite::run_cases, "run"});
 }
 
 }  // namespace optbench::cli

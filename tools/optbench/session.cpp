@@ -9,12 +9,13 @@
 #include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
-#include "lib/report/destination.h"
-#include "lib/report/running_report.h"
+#include "lib/report/json_report.h"
+#include "lib/report/report_keeper.h"
+#include "lib/report/run_key.h"
 #include "lib/report/terminal.h"
 #include "lib/report/text_layout.h"
 #include "lib/suite/job.h"
-#include "tools/optbench/output.h"
+#include "tools/optbench/interruption.h"
 
 namespace optbench::cli {
 namespace {
@@ -56,6 +57,11 @@ suite::RunOptions options_for(const RunArguments& arguments) {
     throw InputError(fmt::format("--timeout: {} is not a number of seconds, above 0 and up to 1e8",
                                  quote(*arguments.timeout)));
   options.timeout = comm::Seconds(seconds);
+  const uint64_t jobs = parse_unsigned(arguments.jobs).value_or(0);
+  if (jobs < 1 || jobs > 1024)
+    throw InputError(
+        fmt::format("--jobs: {} is not a count from 1 to 1,024", quote(arguments.jobs)));
+  options.jobs = static_cast<int>(jobs);
   options.python =
       std::make_shared<subject::Interpreter>(arguments.subject_python, options.timeout);
   return options;
@@ -63,59 +69,102 @@ suite::RunOptions options_for(const RunArguments& arguments) {
 
 struct Prepared {
   suite::Selection selection;
-  std::optional<report::Destination> destination;  // on the rank that reports
-  std::optional<report::Destination> exported = std::nullopt;
+  // These three are on the rank that reports.
+  std::optional<Outputs> outputs;
+  report::Document head;
+  report::SavedEntries resumed;
 };
 
-bool is_one_place(const std::string& first, const std::string& second) {
-  std::error_code ignored;
-  const auto place = [&](const std::string& name) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(name, ignored), ignored);
-  };
-  return place(first) == place(second);
-}
-
-Prepared prepare(const RunArguments& arguments, const Session& session,
-                 const suite::RunOptions& options) {
-  Prepared prepared{suite::select_cases(arguments.request), std::nullopt};
-  if (options.job && options.job->rank() != 0) return prepared;
-  prepared.destination.emplace(arguments.json, prepared.selection.inputs);
-  if (session.export_text) {
-    if (session.export_name == "-" || is_one_place(session.export_name, arguments.json))
-      throw InputError(
-          fmt::format("the export needs a file of its own, not {}", quote(session.export_name)));
-    prepared.exported.emplace(session.export_name, prepared.selection.inputs);
-  }
-  suite::require_runnable(prepared.selection.cases, options);
-  return prepared;
-}
-
-suite::ExitStatus run_and_report(const RunArguments& arguments, const Session& session,
-                                 const suite::RunOptions& options, const Prepared& prepared,
-                                 const comm::MpiJob* job) {
-  const suite::Selection& selection = prepared.selection;
-  const report::Destination& destination = prepared.destination.value();
+void prepare(const RunArguments& arguments, const Session& session,
+             const suite::RunOptions& options, const comm::MpiJob* job, Prepared& prepared) {
+  const suite::Selection& selection = prepared.selection = suite::select_cases(arguments.request);
+  if (options.job && options.job->rank() != 0) return;
+  Outputs& outputs = prepared.outputs.emplace(arguments.output, selection.inputs);
+  if (session.add_outputs) session.add_outputs(outputs);
+  suite::require_runnable(selection.cases, options);
   report::Environment environment = report::current_environment();
-  mention_unused_gpu(selection.cases);
-  mention_unused_ranks(selection.cases, options);
-
-  report::Terminal terminal(selection, text_stream(destination), std::cerr,
-                            style_for(destination, job != nullptr));
-  std::optional<report::RunningReport> running;
-  suite::ResultSink* sink = &terminal;
   if (job != nullptr) {
     environment.mpi = job->library();
     environment.processes = options.job->size();
-    sink = &running.emplace(environment, selection, destination, terminal);
   }
-  const std::vector<suite::CaseResult> results = session.run_cases(selection.cases, options, *sink);
-  suite::ExitStatus status =
-      conclude(environment, selection, results, destination, arguments.json, arguments.strict);
-  if (prepared.exported)
-    status = write_or_complain(*prepared.exported, session.export_text(results), status);
+  prepared.head = report::report_head(environment, selection);
+  prepared.head["run_key"] = report::run_key(
+      environment, selection,
+      fmt::format("{} {} {}", session.options, arguments.comm, arguments.subject_python));
+  if (!arguments.resume) return;
+  std::string note;
+  prepared.resumed = report::entries_to_resume(outputs.destination(), prepared.head, note);
+  std::cerr << report::paragraph("Note: ", note);
+}
+
+// Collective: every rank must pass over the same cases.
+suite::RunOptions with_resumed(suite::RunOptions options, const Prepared& prepared) {
+  const std::vector<suite::Case>& cases = prepared.selection.cases;
+  std::vector<char> is_done(cases.size());
+  const auto results = std::make_shared<std::map<std::string, suite::CaseResult>>();
+  for (size_t index = 0; !prepared.resumed.empty() && index < cases.size(); ++index) {
+    const auto found = prepared.resumed.find(report::as_in_json(cases[index].id));
+    if (found == prepared.resumed.end()) continue;
+    is_done[index] = 1;
+    (*results)[cases[index].id] = report::result_in(found->second, cases[index]);
+  }
+  if (options.job)
+    is_done = comm::gather_lists(*options.job, "the cases to resume", is_done).front();
+  for (size_t index = 0; index < cases.size(); ++index) {
+    if (is_done[index] != 0) results->try_emplace(cases[index].id);
+  }
+  options.resumed = results;
+  return options;
+}
+
+int deliver_partial(const std::string& signal, report::ReportKeeper& keeper, Outputs& outputs,
+                    bool strict) {
+  try {
+    report::Document document =
+        keeper.report(fmt::format("the run was interrupted by {}", signal), strict);
+    std::cerr << '\n'
+              << report::paragraph("Interrupted: ",
+                                   "the report has the finished cases, and the same command with "
+                                   "--resume goes on from them");
+    const suite::ExitStatus status = outputs.deliver(std::move(document));
+    if (outputs.has_saved_report()) keeper.discard_journal();
+    return static_cast<int>(status);
+  } catch (const std::exception& error) {
+    std::cerr << report::paragraph("optbench: ", error.what());
+    return static_cast<int>(suite::ExitStatus::no_verdict);
+  }
+}
+
+suite::ExitStatus run_and_report(const RunArguments& arguments, const Session& session,
+                                 const suite::RunOptions& options, Prepared& prepared) {
+  const suite::Selection& selection = prepared.selection;
+  Outputs& outputs = prepared.outputs.value();
+  const bool strict = arguments.output.strict;
+  const bool is_launched = options.job != nullptr;
+  mention_unused_gpu(selection.cases);
+  mention_unused_ranks(selection.cases, options);
+
+  report::Terminal terminal(selection, outputs.text(), std::cerr,
+                            style_for(outputs.text(), is_launched));
+  report::ReportKeeper keeper(prepared.head, selection, outputs.destination(), prepared.resumed,
+                              is_launched, terminal, std::cerr);
+  std::vector<suite::CaseResult> results;
+  {
+    const Interruption interruption([&](const std::string& signal) {
+      return deliver_partial(signal, keeper, outputs, strict);
+    });
+    results = session.run_cases(selection.cases, options, keeper);
+  }
+  report::Document document = keeper.report("it did not run: a rank was lost before it", strict);
+  report::add_rankings(results, document);
+  outputs.text() << report::closing_text(selection, results,
+                                         exit_status(suite::Summary(results), strict))
+                 << std::flush;
+  const suite::ExitStatus status = outputs.deliver(std::move(document), is_launched);
+  if (outputs.has_saved_report()) keeper.discard_journal();
   // A lost thread may still run, so nothing that it uses may be destroyed.
   const auto lost_rank = [](const suite::CaseResult& result) { return result.lost_rank; };
-  if (job == nullptr && std::any_of(results.begin(), results.end(), lost_rank))
+  if (!is_launched && std::any_of(results.begin(), results.end(), lost_rank))
     std::_Exit(static_cast<int>(status));
   return status;
 }
@@ -133,14 +182,15 @@ suite::ExitStatus run_as_rank(const RunArguments& arguments, const Session& sess
   try {
     try {
       comm::all_or_none(world, "the reading of the input",
-                        [&] { prepared = prepare(arguments, session, options); });
+                        [&] { prepare(arguments, session, options, &job, prepared); });
       suite::require_same_cases(world, prepared.selection);
     } catch (const InputError& error) {
       return complain(error.what(), suite::ExitStatus::bad_input);
     }
-    if (world.rank() == 0) return run_and_report(arguments, session, options, prepared, &job);
+    const suite::RunOptions resuming = with_resumed(options, prepared);
+    if (world.rank() == 0) return run_and_report(arguments, session, resuming, prepared);
     suite::ResultSink silent;
-    session.run_cases(prepared.selection.cases, options, silent);
+    session.run_cases(prepared.selection.cases, resuming, silent);
     return suite::ExitStatus::passed;
   } catch (const std::exception& error) {
     return complain(world.abort(error.what()), suite::ExitStatus::no_verdict);
@@ -152,9 +202,11 @@ suite::ExitStatus run_as_rank(const RunArguments& arguments, const Session& sess
 suite::ExitStatus hold_session(const RunArguments& arguments, const Session& session) {
   suite::RunOptions options = options_for(arguments);
   const std::unique_ptr<comm::MpiJob> job = suite::start_job(arguments.comm, options);
-  if (!job)
-    return run_and_report(arguments, session, options, prepare(arguments, session, options),
-                          nullptr);
+  if (!job) {
+    Prepared prepared;
+    prepare(arguments, session, options, nullptr, prepared);
+    return run_and_report(arguments, session, with_resumed(options, prepared), prepared);
+  }
   const suite::ExitStatus status = run_as_rank(arguments, session, options, *job);
   job->finish(static_cast<int>(status));
   return status;

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "lib/suite/runner.h"
-#include "tools/optbench/commands.h"
+#include "tools/optbench/output.h"
 
 namespace optbench::cli {
 
@@ -12,9 +12,8 @@ struct Session {
   std::function<std::vector<suite::CaseResult>(const std::vector<suite::Case>&,
                                                const suite::RunOptions&, suite::ResultSink&)>
       run_cases;
-  // A second file, if there is a function to make it.
-  std::string export_name = {};
-  std::function<std::string(const std::vector<suite::CaseResult>&)> export_text = nullptr;
+  std::string options;  // in words, those of its own that change a result
+  std::function<void(Outputs&)> add_outputs = nullptr;
 };
 
 suite::ExitStatus hold_session(const RunArguments& arguments, const Session& session);

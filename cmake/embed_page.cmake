@@ -1,0 +1,20 @@
+# Writes a source file that defines lib/report/page.h from lib/report/page.
+function(embed_page output)
+  set(script "")
+  foreach(name style.css elements.js charts.js sections.js main.js)
+    set(path ${PROJECT_SOURCE_DIR}/lib/report/page/${name})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+    file(READ ${path} text)
+    if(name STREQUAL style.css)
+      set(style "${text}")
+    else()
+      string(APPEND script "${text}\n")
+    endif()
+  endforeach()
+  file(CONFIGURE OUTPUT ${output} @ONLY CONTENT [[
+#include "lib/report/page.h"
+
+std::string_view optbench::report::page_style() { return R"page(@style@)page"; }
+std::string_view optbench::report::page_script() { return R"page(@script@)page"; }
+]])
+endfunction()

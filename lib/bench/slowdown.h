@@ -1,0 +1,22 @@
+// How much slower a case is in one run than in another, on a machine whose own speed changed in
+// between. docs/ci.md gives the method.
+#pragma once
+
+#include <optional>
+
+#include "lib/bench/timing.h"
+
+namespace optbench::bench {
+
+// Each is a share of the time that the baseline would have taken in the new run's place.
+struct Slowdown {
+  double estimate = 0;
+  double at_least = 0;
+  double at_most = 0;
+};
+
+// `at_least` is wrong with a chance of 5% over all `cases` together, and `at_most` of 5%. Empty if
+// there are too few samples for that. Both must have a roofline.
+std::optional<Slowdown> slowdown_of(const Timing& baseline, const Timing& fresh, int64_t cases);
+
+}  // namespace optbench::bench

@@ -1,0 +1,306 @@
+#include "lib/report/comparison.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "lib/core/text.h"
+#include "lib/report/speed_verdict.h"
+
+namespace optbench::report {
+namespace {
+
+using suite::CaseResult;
+using verify::Status;
+
+constexpr double kMostDriftGrowth = 0.1;
+// A count of bytes is exact. A measured peak moves by pages, and by what the allocator keeps.
+constexpr double kMostPeakGrowth = 0.05;
+constexpr double kPeakNoiseBytes = 8 << 20;
+
+bool is_judged(Status status) { return status != Status::skip && status != Status::error; }
+
+// The same case on another device, or with other threads, should still give the same bits.
+std::string without_device(const std::string& id) {
+  const size_t slash = std::min(id.find('/'), id.size());
+  std::string kept = id.substr(0, slash);
+  for (const std::string& part : split(id.substr(std::min(slash + 1, id.size())), ',')) {
+    if (!part.empty() && !part.starts_with("backend=") && !part.starts_with("isa=") &&
+        !part.starts_with("threads="))
+      kept += "," + part;
+  }
+  return kept;
+}
+
+// For each of the baseline's cases: the one with its id, or else the only one left that is like it.
+std::vector<const CaseResult*> partners_of(const SavedReport& baseline, const SavedReport& fresh) {
+  std::map<std::string, const CaseResult*> unclaimed;
+  for (const CaseResult& result : fresh.results()) unclaimed[result.test->id] = &result;
+  std::vector<const CaseResult*> partners;
+  std::map<std::string, std::vector<size_t>> lonely;
+  for (const CaseResult& result : baseline.results()) {
+    const auto same = unclaimed.extract(result.test->id);
+    if (same.empty()) lonely[without_device(result.test->id)].push_back(partners.size());
+    partners.push_back(same.empty() ? nullptr : same.mapped());
+  }
+  std::map<std::string, std::vector<const CaseResult*>> alike;
+  for (const auto& [id, result] : unclaimed) alike[without_device(id)].push_back(result);
+  for (const auto& [key, indices] : lonely) {
+    if (indices.size() == 1 && alike[key].size() == 1)
+      partners[indices.front()] = alike[key].front();
+  }
+  return partners;
+}
+
+const verify::CheckResult* check_of(const CaseResult& result, const std::string& name) {
+  for (const verify::CheckResult& check : result.findings.checks) {
+    if (check.name == name) return &check;
+  }
+  return nullptr;
+}
+
+bool has_failed(const verify::CheckResult* check) {
+  return check != nullptr && (check->status == Status::fail || check->status == Status::xfail);
+}
+
+class Gate {
+ public:
+  Gate(const SavedReport& baseline, const SavedReport& fresh, const GateLimits& limits)
+      : baseline_(baseline), fresh_(fresh), comparison_{baseline.origin(), limits, {}} {}
+
+  Comparison run() && {
+    const std::vector<const CaseResult*> partners = partners_of(baseline_, fresh_);
+    for (const CaseResult& result : baseline_.results()) timed_cases_ += result.timing ? 1 : 0;
+    const std::optional<SavedShard>& shard = fresh_.shard();
+    int64_t elsewhere = 0;
+    for (size_t index = 0; index < partners.size(); ++index) {
+      const CaseResult& old = baseline_.results()[index];
+      if (partners[index] != nullptr) {
+        compare(old, *partners[index]);
+      } else if (shard && shard->others.contains(old.test->id)) {
+        ++elsewhere;
+      } else {
+        add(Verdict::regression, "coverage", old,
+            "the case vanished: the baseline has it, and the new run does not");
+      }
+    }
+    const std::set<const CaseResult*> claimed(partners.begin(), partners.end());
+    for (const CaseResult& result : fresh_.results()) {
+      if (!claimed.contains(&result)) judge_newcomer(result);
+    }
+    judge_whole(elsewhere);
+    std::stable_sort(
+        comparison_.differences.begin(), comparison_.differences.end(),
+        [](const Difference& a, const Difference& b) { return a.verdict < b.verdict; });
+    return std::move(comparison_);
+  }
+
+ private:
+  void add(Verdict verdict, const char* topic, const CaseResult& result, std::string text) {
+    comparison_.differences.push_back(
+        {verdict, topic, result.test->id, std::move(text), result.repro});
+  }
+
+  void judge_whole(int64_t elsewhere) {
+    const auto say = [&](Verdict verdict, std::string text) {
+      comparison_.differences.push_back({verdict, "coverage", "", std::move(text), ""});
+    };
+    if (elsewhere > 0)
+      say(Verdict::note,
+          fmt::format("other shards have {} of the baseline", counted(elsewhere, "case")));
+    if (!baseline_.gap().empty())
+      say(Verdict::inconclusive, "the baseline is incomplete: " + baseline_.gap());
+    if (!fresh_.gap().empty())
+      say(Verdict::inconclusive, "the new report is incomplete: " + fresh_.gap());
+    if (comparison_.cases == 0) say(Verdict::inconclusive, "no case was judged in both reports");
+  }
+
+  void judge_newcomer(const CaseResult& now) {
+    if (now.status == Status::fail) {
+      add(Verdict::regression, "failure", now, "a new case fails: " + now.reason);
+    } else if (now.status == Status::error) {
+      if (now.started)
+        add(Verdict::inconclusive, "failure", now, "a new case ended in an error: " + now.reason);
+    } else {
+      add(Verdict::note, "coverage", now, "the baseline does not have it");
+    }
+  }
+
+  void compare(const CaseResult& old, const CaseResult& now) {
+    if (now.status == Status::error) {
+      if (now.started)
+        add(Verdict::inconclusive, "failure", now, "it ended in an error: " + now.reason);
+    } else if (now.status == Status::skip) {
+      if (old.status != Status::skip)
+        add(Verdict::regression, "coverage", now, "it is now skipped: " + now.reason);
+    } else if (!is_judged(old.status)) {
+      if (old.status == Status::error)
+        add(Verdict::inconclusive, "coverage", now, "the baseline has only an error for it");
+      judge_newcomer(now);
+    } else {
+      ++comparison_.cases;
+      const bool is_newly_failing = compare_checks(old, now);
+      if (compare_lengths(old, now)) {
+        compare_digests(old, now);
+        compare_drift(old, now);
+      }
+      compare_memory(old, now);
+      if (!is_newly_failing) compare_speed(old, now);
+    }
+  }
+
+  // Gives whether it fails anew.
+  bool compare_checks(const CaseResult& old, const CaseResult& now) {
+    std::vector<std::string> failures;
+    for (const verify::CheckResult& check : now.findings.checks) {
+      if (!has_failed(&check) || has_failed(check_of(old, check.name))) continue;
+      failures.push_back(fmt::format("{}: {}{}", check.name, check.reason,
+                                     check.cause.empty() ? "" : ": " + check.cause));
+    }
+    if (failures.empty() && now.status == Status::fail && old.status != Status::fail)
+      failures.push_back(now.reason);
+    if (!failures.empty()) {
+      add(Verdict::regression, "failure", now,
+          fmt::format("a check now fails. {}", fmt::join(failures, "; ")));
+      return true;
+    }
+    if (now.status == Status::fail)
+      add(Verdict::note, "failure", now, "it still fails, as in the baseline");
+    for (const verify::CheckResult& check : old.findings.checks) {
+      const verify::CheckResult* same = check_of(now, check.name);
+      if (check.status == Status::pass && (same == nullptr || same->status == Status::skip))
+        add(Verdict::regression, "coverage", now,
+            fmt::format("its {} check no longer runs", check.name));
+    }
+    return false;
+  }
+
+  bool compare_lengths(const CaseResult& old, const CaseResult& now) {
+    const auto steps = [](const CaseResult& result) {
+      return result.resolved.contains("steps") ? result.resolved.at("steps") : "";
+    };
+    if (steps(old) == steps(now)) return true;
+    add(Verdict::inconclusive, "digest", now,
+        fmt::format("it took {} steps, and the baseline {}, so their results cannot be compared",
+                    steps(now), steps(old)));
+    return false;
+  }
+
+  void compare_digests(const CaseResult& old, const CaseResult& now) {
+    if (!old.digest) return;
+    ++comparison_.digests;
+    if (old.digest == now.digest) return;
+    const bool is_allowed = comparison_.limits.allows_bit_changes;
+    const std::string change =
+        now.digest ? fmt::format("the bits of its result changed (digest {:.8} became {:.8})",
+                                 *old.digest, *now.digest)
+                   : "it no longer has a digest of its bits";
+    const std::string checks =
+        now.status == Status::fail
+            ? "and a check fails"
+            : fmt::format("but its checks still {}{}",
+                          now.status == Status::pass ? "pass" : "go as expected",
+                          is_allowed ? "" : "; if that is meant, use --allow-bit-changes");
+    add(is_allowed ? Verdict::note : Verdict::regression, "digest", now, change + ", " + checks);
+  }
+
+  void compare_drift(const CaseResult& old, const CaseResult& now) {
+    if (!old.findings.drift || !now.findings.drift) return;
+    const double before = old.findings.drift->overall.update_error;
+    const double after = now.findings.drift->overall.update_error;
+    if (after <= before * (1 + kMostDriftGrowth) || !std::isfinite(before)) return;
+    // With no digest, the bits depend on the machine, and so does the drift.
+    const bool is_comparable = old.digest || unlike_devices(old, now).empty();
+    add(is_comparable ? Verdict::regression : Verdict::note, "drift", now,
+        fmt::format("its update error against FP32 grew from {:.3g} to {:.3g}{}", before, after,
+                    is_comparable ? "" : ", on another machine"));
+  }
+
+  void compare_memory(const CaseResult& old, const CaseResult& now) {
+    const auto grew = [&](const char* what, double before, double after, double room = 0) {
+      if (before <= 0 || after <= before + room) return false;
+      add(Verdict::regression, "memory", now,
+          fmt::format(
+              "its {} grew by {:.2g}%, from {} to {} bytes", what, 100 * (after / before - 1),
+              before < 1000 ? fmt::format("{:.6g}", before) : with_commas(std::llround(before)),
+              after < 1000 ? fmt::format("{:.6g}", after) : with_commas(std::llround(after))));
+      return true;
+    };
+    const auto fullest = [](const CaseResult& result) {
+      const std::vector<size_t>& bytes = result.allocated_bytes;
+      return bytes.empty() ? 0 : static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
+    };
+    if (grew("state for each parameter", old.state_bytes_per_element,
+             now.state_bytes_per_element) ||
+        grew("allocated memory", fullest(old), fullest(now)) || !old.timing || !now.timing)
+      return;
+    const auto peak = static_cast<double>(old.timing->memory.peak);
+    if (!grew("resting memory", static_cast<double>(old.timing->memory.resting),
+              static_cast<double>(now.timing->memory.resting)) &&
+        unlike_devices(old, now).empty())
+      grew("peak memory", peak, static_cast<double>(now.timing->memory.peak),
+           kMostPeakGrowth * peak + kPeakNoiseBytes);
+  }
+
+  void compare_speed(const CaseResult& old, const CaseResult& now) {
+    if (!old.timing) return;
+    ++comparison_.timings;
+    const SpeedVerdict speed = judge_speed(old, now, comparison_.limits.max_slowdown, timed_cases_);
+    add(speed.verdict, "speed", now, speed.text);
+  }
+
+  const SavedReport& baseline_;
+  const SavedReport& fresh_;
+  Comparison comparison_;
+  int64_t timed_cases_ = 0;
+};
+
+}  // namespace
+
+std::string_view name_of(Verdict verdict) {
+  constexpr std::array kNames{"note", "inconclusive", "regression"};
+  return kNames.at(static_cast<size_t>(verdict));
+}
+
+int64_t Comparison::count(Verdict verdict) const {
+  return std::count_if(differences.begin(), differences.end(),
+                       [&](const Difference& found) { return found.verdict == verdict; });
+}
+
+suite::ExitStatus Comparison::exit_status() const {
+  if (count(Verdict::regression) > 0) return suite::ExitStatus::failed;
+  return count(Verdict::inconclusive) > 0 ? suite::ExitStatus::no_verdict
+                                          : suite::ExitStatus::passed;
+}
+
+Comparison compare_reports(const SavedReport& baseline, const SavedReport& fresh,
+                           const GateLimits& limits) {
+  return Gate(baseline, fresh, limits).run();
+}
+
+Document comparison_json(const Comparison& comparison) {
+  Document differences = Document::array();
+  for (const Difference& found : comparison.differences) {
+    differences.push_back({{"verdict", name_of(found.verdict)},
+                           {"topic", found.topic},
+                           {"id", found.id.empty() ? Document() : Document(found.id)},
+                           {"text", found.text},
+                           {"repro", found.repro}});
+  }
+  return {{"format", "optbench-comparison"},
+          {"version", 1},
+          {"baseline", comparison.baseline},
+          {"max_slowdown", comparison.limits.max_slowdown},
+          {"allow_bit_changes", comparison.limits.allows_bit_changes},
+          {"exit_status", static_cast<int>(comparison.exit_status())},
+          {"compared",
+           {{"cases", comparison.cases},
+            {"digests", comparison.digests},
+            {"timings", comparison.timings}}},
+          {"differences", differences}};
+}
+
+}  // namespace optbench::report

@@ -1,0 +1,109 @@
+#include "lib/report/report_keeper.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/errors.h"
+#include "lib/core/json.h"
+#include "lib/core/text.h"
+#include "lib/report/json_report.h"
+#include "lib/report/saved_report.h"
+#include "lib/report/text_layout.h"
+
+namespace optbench::report {
+
+SavedEntries entries_to_resume(const Destination& destination, const Document& head,
+                               std::string& note) {
+  if (!destination.is_replaceable()) throw InputError("--resume needs --json to be a file");
+  std::optional<Document> document = read_journal(destination.path());
+  std::error_code ignored;
+  if (!document && std::filesystem::exists(destination.path(), ignored))
+    document = read_document(destination.path());
+  note = "there is nothing to resume, so every case runs";
+  if (!document) return {};
+  const SavedReport earlier(std::move(*document), destination.path().string());
+  note = "the earlier run had another build, machine, files or cases, so every case runs again";
+  if (member(earlier.document(), "run_key") != head.at("run_key")) return {};
+  SavedEntries entries;
+  for (size_t index = 0; index < earlier.results().size(); ++index) {
+    const suite::CaseResult& result = earlier.results()[index];
+    if (result.status != verify::Status::error) entries[result.test->id] = earlier.entry(index);
+  }
+  note = fmt::format("{} of {} are taken from the earlier run", entries.size(),
+                     counted(std::ssize(earlier.results()), "case"));
+  return entries;
+}
+
+ReportKeeper::ReportKeeper(Document head, const suite::Selection& selection,
+                           const Destination& destination, SavedEntries resumed, bool rewrites,
+                           suite::ResultSink& next, std::ostream& notes)
+    : head_(std::move(head)),
+      selection_(selection),
+      destination_(destination),
+      rewrites_(rewrites && destination.is_replaceable()),
+      next_(next),
+      notes_(notes),
+      entries_(std::move(resumed)) {
+  if (!destination.is_replaceable()) return;
+  Document ids = Document::array();
+  for (const suite::Case& test : selection.cases) ids.push_back(test.id);
+  Journal& journal = journal_.emplace(destination.path(), head_, ids);
+  for (const auto& entry : entries_) journal.append(entry.second);
+  if (!rewrites_) return;
+  std::error_code ignored;
+  std::filesystem::copy_file(destination.path(), destination.path().string() + ".old",
+                             std::filesystem::copy_options::overwrite_existing, ignored);
+  rewrite();
+}
+
+void ReportKeeper::save_case(const suite::CaseResult& result) {
+  if (result.is_saved) return;
+  Document entry = case_json(result);
+  const std::lock_guard lock(mutex_);
+  const std::string problem = journal_ ? journal_->append(entry) : "";
+  entries_[as_in_json(result.test->id)] = std::move(entry);
+  if (!problem.empty() && !std::exchange(has_complained_, true))
+    notes_ << paragraph("Note: ",
+                        "cannot keep the journal, so a kill would lose finished cases: " + problem);
+  if (rewrites_) rewrite();
+}
+
+// In a long sweep of short cases it waits its turn, so as to take a tenth of the time at most.
+void ReportKeeper::rewrite() {
+  const auto start = std::chrono::steady_clock::now();
+  if (start < next_rewrite_) return;
+  try {
+    destination_.write(
+        report_text(report_while_locked("the run ended before this case did", false)));
+  } catch (const ResourceError&) {
+    // The last write will say so, if the cause lasts.
+  }
+  const auto taken = std::chrono::steady_clock::now() - start;
+  if (selection_.cases.size() > 100) next_rewrite_ = start + 10 * taken;
+}
+
+Document ReportKeeper::report(const std::string& reason, bool strict) {
+  const std::lock_guard lock(mutex_);
+  return report_while_locked(reason, strict);
+}
+
+Document ReportKeeper::report_while_locked(const std::string& reason, bool strict) const {
+  Document document = head_;
+  for (const suite::Case& test : selection_.cases) {
+    const auto found = entries_.find(as_in_json(test.id));
+    document["cases"].push_back(found != entries_.end()
+                                    ? found->second
+                                    : case_json(suite::unfinished_result(test, reason)));
+  }
+  sum_up(document, strict);
+  return document;
+}
+
+void ReportKeeper::discard_journal() {
+  const std::lock_guard lock(mutex_);
+  if (journal_) journal_->remove();
+  std::error_code ignored;
+  if (std::exchange(rewrites_, false))
+    std::filesystem::remove(destination_.path().string() + ".old", ignored);
+}
+
+}  // namespace optbench::report

@@ -1,0 +1,170 @@
+#include "lib/report/saved_report.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "lib/core/errors.h"
+#include "lib/core/file.h"
+#include "lib/core/json.h"
+#include "lib/core/text.h"
+#include "lib/report/timing_json.h"
+#include "lib/suite/shard.h"
+
+namespace optbench::report {
+namespace {
+
+using verify::Status;
+
+constexpr size_t kMostReportBytes = size_t{2} << 30;
+
+Status status_in(const Document& object) {
+  const std::string word = object.at("status");
+  for (const Status status :
+       {Status::pass, Status::fail, Status::xfail, Status::skip, Status::error}) {
+    if (name_of(status) == word) return status;
+  }
+  throw InputError(fmt::format("{} is no status", quote(word)));
+}
+
+const Document& list_in(const Document& object, const char* key) {
+  const Document& list = member(object, key);
+  if (!list.is_null() && !list.is_array()) throw InputError(fmt::format("'{}' is not a list", key));
+  return list;
+}
+
+verify::CheckResult check_in(const Document& saved) {
+  verify::CheckResult check{saved.at("name"),
+                            saved.at("kind"),
+                            status_in(saved),
+                            number_in(saved.at("value")),
+                            number_in(saved.at("limit")),
+                            saved.value("compared", int64_t{0}),
+                            text_in(saved, "reason"),
+                            std::nullopt,
+                            text_in(saved, "expected_to_fail"),
+                            text_in(saved, "cause")};
+  if (const Document& place = member(saved, "failure"); !place.is_null()) {
+    verify::Failure& failure = check.failure.emplace();
+    failure = {place.at("step"),
+               place.at("rank"),
+               text_in(place, "tensor"),
+               place.at("index").is_null() ? 0 : place.at("index").get<int64_t>(),
+               place.at("state"),
+               number_in(place.at("expected")),
+               number_in(place.at("actual")),
+               std::nullopt};
+    if (place.contains("bound")) failure.bound = number_in(place.at("bound"));
+    if (place.contains("against_rank")) failure.against = place.at("against_rank").get<int>();
+  }
+  return check;
+}
+
+void read_metrics(const Document& metrics, suite::CaseResult& result) {
+  result.seconds = metrics.value("wall_seconds", 0.0);
+  result.state_bytes_per_element = metrics.value("state_bytes_per_param", 0.0);
+  result.findings.skipped_steps = metrics.value("skipped_steps", int64_t{0});
+  for (const Document& bytes : list_in(metrics, "allocated_bytes"))
+    result.allocated_bytes.push_back(bytes);
+  if (!metrics.contains("update_error")) return;
+  verify::Drift& drift = result.findings.drift.emplace();
+  drift.overall.update_error = number_in(metrics.at("update_error"));
+  for (const Document& tensor : list_in(metrics, "per_tensor"))
+    drift.tensors.push_back({tensor.at("name"), {number_in(tensor.at("update_error")), {}}});
+}
+
+}  // namespace
+
+suite::CaseResult result_in(const Document& entry, const suite::Case& test) {
+  suite::CaseResult result;
+  result.test = &test;
+  result.status = status_in(entry);
+  result.reason = text_in(entry, "reason");
+  result.repro = text_in(entry, "repro");
+  result.started = entry.value("finished", true);
+  result.is_saved = true;
+  if (!entry.at("config").is_object()) throw InputError("'config' is not an object");
+  for (const auto& item : entry.at("config").items())
+    result.resolved[item.key()] =
+        item.value().is_string() ? item.value().get<std::string>() : to_json_text(item.value());
+  if (!member(entry, "digest").is_null()) result.digest = text_in(entry, "digest");
+  if (const Document& tested = member(entry, "tested"); !tested.is_null()) {
+    result.tested = {tested.at("subject"), tested.at("backend"), tested.at("device"),
+                     tested.at("isa"), tested.at("communicator")};
+  }
+  verify::Findings& findings = result.findings;
+  for (const Document& check : list_in(entry, "checks")) findings.checks.push_back(check_in(check));
+  for (const Document& text : list_in(entry, "warnings")) findings.warnings.push_back(text);
+  for (const Document& text : list_in(entry, "exceptions")) findings.exceptions.push_back(text);
+  findings.formula = text_in(entry, "formula");
+  if (const Document& fault = member(entry, "fault");
+      !fault.is_null() && test.config.fault != nullptr)
+    result.fault = {fault.at("caught"), status_in({{"status", fault.at("control")}}),
+                    fault.at("usual_test_sees")};
+  const auto has_failed = [](const verify::CheckResult& check) {
+    return check.status == Status::fail;
+  };
+  if (result.status == Status::pass &&
+      std::any_of(findings.checks.begin(), findings.checks.end(), has_failed))
+    throw InputError("it is a pass with a check that failed");
+  read_metrics(entry.at("metrics"), result);
+  if (entry.contains("samples")) result.timing = timing_in(entry);
+  return result;
+}
+
+SavedReport::SavedReport(Document document, std::string origin)
+    : document_(std::move(document)), origin_(std::move(origin)) {
+  std::string place;
+  const auto fail = [&](std::string_view cause) {
+    throw InputError(fmt::format("{}: {}{}", printable(origin_), place, cause));
+  };
+  if (member(document_, "format") != "optbench-report")
+    fail("it is not a report of run, check or bench");
+  if (member(document_, "version") != kReportVersion)
+    fail(fmt::format("its version is {}, and this optbench reads {}",
+                     to_json_text(member(document_, "version")).substr(0, 20), kReportVersion));
+  if (!member(document_, "cases").is_array()) fail("it has no list of cases");
+  std::set<std::string> ids;
+  try {
+    gap();
+    if (const Document& shard = member(document_, "shard"); !shard.is_null()) {
+      shard_ = {shard.at("index"), shard.at("count"), shard.at("sweep"), shard.at("others")};
+      if (shard_->index < 1 || shard_->index > shard_->count || shard_->count > suite::kMostShards)
+        throw InputError("its shard is not I of N");
+    }
+    for (const Document& entry : document_.at("cases")) {
+      place = fmt::format("case {}: ", cases_.size() + 1);
+      suite::Case& test = cases_.emplace_back();
+      test.id = entry.at("id");
+      test.suite = entry.value("suite", test.id.substr(0, test.id.find('/')));
+      test.is_timed = text_in(entry, "repro").starts_with("optbench bench");
+      if (!ids.insert(test.id).second)
+        throw InputError(fmt::format("{} appears twice", quote(test.id)));
+      test.values = results_.emplace_back(result_in(entry, test)).resolved;
+    }
+  } catch (const Document::exception& error) {
+    const std::string_view message = error.what();
+    fail(message.substr(message.find("] ") + 2));
+  } catch (const InputError& error) {
+    fail(error.what());
+  }
+}
+
+std::string SavedReport::gap() const {
+  std::string text = text_in(document_, "incomplete");
+  const auto has_started = [](const suite::CaseResult& result) { return result.started; };
+  return !text.empty() || std::all_of(results_.begin(), results_.end(), has_started)
+             ? text
+             : "a case did not run";
+}
+
+Document read_document(const std::filesystem::path& path) {
+  const std::string text = read_text(path, kMostReportBytes);
+  screen_json(text, printable(path.string()));
+  Document document = Document::parse(text, nullptr, true, true);
+  if (!document.is_object())
+    throw InputError(fmt::format("{}: it is not a report", printable(path.string())));
+  return document;
+}
+
+}  // namespace optbench::report

@@ -1,0 +1,97 @@
+"""The HTML page, in Chromium."""
+
+import html
+import json
+import re
+import shutil
+
+from harness import CommandTest
+from test_exports import hostile_run
+
+# It runs after the page's own script, and leaves what it saw in the title.
+PROBE = """<script>
+const all = (query) => [...document.querySelectorAll(query)];
+const texts = (query) => all(query).map((node) => node.textContent);
+const seen = {
+  verdict: texts("h1"), sections: all("section").map((node) => node.id),
+  injected: all("img, h1 *, article b").length, repros: texts("#failures .repro"),
+  overflows: document.documentElement.scrollWidth > innerWidth,
+  tensors: texts("#tensors td:first-child"), curves: all("#drift polyline").length,
+  dots: all("#cost circle").length, bars: all(".track div").length,
+  listed: all("#cases article").length, page: getComputedStyle(document.body).backgroundColor,
+  broken: /NaN|undefined/.test(document.querySelector("main").innerHTML),
+  fetched: performance.getEntriesByType("resource").length,
+};
+document.querySelector("#matrix td button").click();
+document.title = JSON.stringify({ ...seen, chosen: texts("#cases h2") });
+</script>"""
+
+
+class Page(CommandTest):
+    def seen(self, width=1280, *flags):
+        (self.folder / "probed.html").write_text((self.folder / "r.html").read_text() + PROBE)
+        browser = [shutil.which("chromium"), "--headless", "--no-sandbox", "--disable-gpu"]
+        browser += ["--disable-background-networking", f"--user-data-dir={self.folder / 'profile'}"]
+        page = (self.folder / "probed.html").as_uri()
+        dom = self.finish(
+            [*browser, f"--window-size={width},900", *flags, "--dump-dom", page], 0
+        ).stdout
+        seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom, re.DOTALL)[1]))
+        self.assertEqual(
+            [seen[key] for key in ("overflows", "broken", "injected", "fetched")],
+            [False, False, 0, 0],
+        )
+        return seen
+
+    def test_names_stay_text_and_a_failure_has_its_reproducer(self):
+        hostile_run(self, "--html", "r.html")
+        seen = self.seen(500)
+        failure = json.loads((self.folder / "r.json").read_text())["cases"][1]
+        self.assertEqual((seen["verdict"], seen["repros"]), (["FAIL"], [failure["repro"]]))
+        self.assertIn("</script><img src=x", seen["tensors"][0])
+
+    def test_it_has_every_section_in_light_and_dark(self):
+        trained = (
+            "--grads",
+            "backprop",
+            "--model",
+            "linear",
+            "--steps",
+            "30",
+            "--moment-dtype",
+            "fp32,bf16,fp8",
+        )
+        self.shell(f"optbench run {' '.join(trained)} --max-drift 9 --json run.json")
+        self.optbench(
+            "bench",
+            "--model",
+            "999",
+            "--subject",
+            "optbench,scalar",
+            "--rounds=3",
+            "--json=bench.json",
+        )
+        self.optbench("report", "run.json", "bench.json", "--html", "r.html")
+        light, dark = self.seen(), self.seen(500, "--blink-settings=preferredColorScheme=0")
+        self.assertEqual(
+            light["sections"], ["matrix", "drift", "cost", "loss", "tensors", "speed", "cases"]
+        )
+        self.assertEqual([light[key] for key in ("curves", "dots", "bars", "listed")], [3, 3, 2, 5])
+        self.assertNotEqual(light["page"], dark["page"])
+
+    def test_two_thousand_cases_are_paged_and_a_cell_filters_them(self):
+        seeds = ",".join(map(str, range(100)))
+        sweep = (
+            "--model=64",
+            "--steps=3",
+            "--moment-dtype=fp32,bf16,fp16,fp8",
+            "--lr=1,.1,.01,.001,.0001",
+        )
+        self.optbench(
+            "run", *sweep, "--seed", seeds, "--max-drift=9", "--jobs=2", "--html", "r.html"
+        )
+        for width in (1280, 500):
+            seen = self.seen(width)
+            self.assertEqual(
+                [seen[key] for key in ("dots", "listed", "chosen")], [2000, 25, ["Cases (4)"]]
+            )

@@ -1,0 +1,34 @@
+#include <iostream>
+
+#include "lib/core/errors.h"
+#include "lib/report/comparison_text.h"
+#include "lib/report/journal.h"
+#include "lib/report/json_report.h"
+#include "tools/optbench/output.h"
+
+namespace optbench::cli {
+
+suite::ExitStatus compare(const CompareArguments& arguments) {
+  const report::GateLimits limits = limits_of(arguments.gate);
+  const report::SavedReport baseline(report::read_document(arguments.baseline), arguments.baseline);
+  const report::SavedReport fresh(report::read_latest(arguments.fresh), arguments.fresh);
+  std::optional<report::Destination> json;
+  if (arguments.json)
+    json.emplace(*arguments.json,
+                 std::vector<std::filesystem::path>{arguments.baseline, arguments.fresh});
+
+  const report::Comparison comparison = compare_reports(baseline, fresh, limits);
+  std::ostream& out = json ? text_stream(*json) : std::cout;
+  out << (arguments.markdown ? report::comparison_markdown(comparison)
+                             : report::comparison_text(comparison, style_for(out, false).colour))
+      << std::flush;
+  try {
+    if (json) json->write(report::report_text(comparison_json(comparison)));
+  } catch (const ResourceError& error) {
+    if (comparison.exit_status() != suite::ExitStatus::failed) throw;
+    std::cerr << "optbench: " << error.what() << '\n';
+  }
+  return comparison.exit_status();
+}
+
+}  // namespace optbench::cli

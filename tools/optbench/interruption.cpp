@@ -1,0 +1,50 @@
+#include "tools/optbench/interruption.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+
+#include "lib/core/errors.h"
+#include "lib/core/temporary_folder.h"
+
+namespace optbench::cli {
+namespace {
+
+std::array<int, 2> signal_pipe{-1, -1};
+
+void pass_on(int number) {
+  const int kept = errno;
+  const auto byte = static_cast<char>(number);
+  [[maybe_unused]] const ssize_t written = write(signal_pipe[1], &byte, 1);
+  errno = kept;
+}
+
+}  // namespace
+
+Interruption::Interruption(std::function<int(const std::string& signal)> last_words) {
+  if (pipe2(signal_pipe.data(), O_CLOEXEC) != 0) throw ResourceError("cannot make a pipe");
+  watcher_ = std::thread([last_words = std::move(last_words)] {
+    char number = 0;
+    while (read(signal_pipe[0], &number, 1) < 0 && errno == EINTR) {
+    }
+    if (number == 0) return;
+    const int status = last_words(number == SIGINT ? "SIGINT" : "SIGTERM");
+    TemporaryFolder::remove_all_in_use();
+    std::_Exit(status);
+  });
+  struct sigaction action {};
+  action.sa_handler = &pass_on;
+  action.sa_flags = SA_RESTART;
+  for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+}
+
+Interruption::~Interruption() {
+  pass_on(0);
+  watcher_.join();
+}
+
+}  // namespace optbench::cli

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <string>
+#include <thread>
+
+namespace optbench::cli {
+
+// While it lives, SIGINT or SIGTERM calls `last_words` on a thread of its own, with the signal's
+// name, and ends the process with the status that it gives. The other threads run on meanwhile.
+class Interruption {
+ public:
+  explicit Interruption(std::function<int(const std::string& signal)> last_words);
+  Interruption(const Interruption&) = delete;
+  Interruption& operator=(const Interruption&) = delete;
+  // Later signals are ignored, since what is left to do is to write the report.
+  ~Interruption();
+
+ private:
+  std::thread watcher_;
+};
+
+}  // namespace optbench::cli

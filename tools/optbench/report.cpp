@@ -1,0 +1,31 @@
+#include <iostream>
+
+#include "lib/report/journal.h"
+#include "lib/report/merge.h"
+#include "lib/report/text_layout.h"
+#include "tools/optbench/output.h"
+
+namespace optbench::cli {
+
+suite::ExitStatus merge(const ReportArguments& arguments) {
+  std::deque<report::SavedReport> reports;
+  for (const std::string& name : arguments.reports)
+    reports.emplace_back(report::read_latest(name), name);
+  const report::SavedReport merged(report::merge_reports(reports, arguments.output.strict),
+                                   "the merged report");
+  Outputs outputs(arguments.output, {arguments.reports.begin(), arguments.reports.end()});
+  if (arguments.brief)
+    outputs.add("--brief", *arguments.brief, [](const report::SavedReport& saved) {
+      return report::brief_text(saved.document());
+    });
+
+  const auto status =
+      static_cast<suite::ExitStatus>(merged.document().at("exit_status").get<int>());
+  outputs.text() << report::saved_cases_text(merged.results(),
+                                             style_for(outputs.text(), false).colour)
+                 << report::closing_text({}, merged.results(), status);
+  if (!merged.gap().empty()) outputs.text() << report::paragraph("Incomplete: ", merged.gap());
+  return outputs.deliver(merged.document());
+}
+
+}  // namespace optbench::cli
