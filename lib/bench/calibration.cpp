@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <chrono>
 #include <cmath>
@@ -27,16 +28,19 @@ OPTBENCH_VECTORISED void stir(CalibrationTile& values) {
 
 double arithmetic_seconds(int64_t elements, ThreadPool& pool) {
   const int64_t work =
-      std::clamp<int64_t>(elements, int64_t{pool.threads()} << 20, int64_t{pool.threads()} << 26);
+      std::clamp<int64_t>(elements, int64_t{pool.threads()} << 22, int64_t{pool.threads()} << 26);
   const auto tasks = static_cast<size_t>(work / (kPassesPerTask * std::ssize(CalibrationTile())));
-  const auto start = std::chrono::steady_clock::now();
-  pool.for_each(tasks, [](size_t task, size_t /*thread*/) {
+  std::atomic<int64_t> nanoseconds = 0;
+  // Each task times itself, since waking the threads takes as uncertain a time as the whole loop.
+  pool.for_each(tasks, [&](size_t task, size_t /*thread*/) {
+    const auto start = std::chrono::steady_clock::now();
     alignas(64) CalibrationTile values;
     values.fill(1 + static_cast<float>(task % 8) / 8);
     for (int64_t pass = 0; pass < kPassesPerTask; ++pass) stir(values);
     [[maybe_unused]] const volatile float kept = values[task % values.size()];
+    nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
   });
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return 1e-9 * static_cast<double>(nanoseconds) / pool.threads();
 }
 
 }  // namespace optbench::bench

@@ -11,7 +11,7 @@ namespace optbench::bench {
 inline constexpr int kCalibrationVersion = 1;
 
 // The time of a fixed loop that keeps the vector units busy and stays in L1: what a slower clock,
-// or a neighbour on the core, does to arithmetic. It lasts about a third of a step of `elements`.
+// or a neighbour on the core, does to arithmetic. Its length follows `elements`, within limits.
 double arithmetic_seconds(int64_t elements, ThreadPool& pool);
 
 }  // namespace optbench::bench

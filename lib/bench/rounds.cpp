@@ -2,6 +2,7 @@
 
 #include <benchmark/benchmark.h>
 
+#include <algorithm>
 #include <exception>
 #include <sstream>
 
@@ -15,15 +16,15 @@ using Run = benchmark::BenchmarkReporter::Run;
 
 class Collector final : public benchmark::BenchmarkReporter {
  public:
-  explicit Collector(std::vector<subject::StepTimes>& means) : means_(means) {}
+  explicit Collector(std::vector<subject::StepTimes>& turns) : turns_(turns) {}
 
   bool ReportContext(const Context& /*context*/) override { return true; }
 
   void ReportRuns(const std::vector<Run>& runs) override {
     for (const Run& run : runs) {
-      subject::StepTimes& mean = means_.at(std::stoul(run.run_name.function_name));
-      mean.seconds = run.real_accumulated_time / static_cast<double>(run.iterations);
-      for (const auto& [name, counter] : run.counters) mean.add(name, counter.value);
+      subject::StepTimes& turn = turns_.at(std::stoul(run.run_name.function_name));
+      turn.seconds = run.real_accumulated_time;
+      for (const auto& [name, counter] : run.counters) turn.add(name, counter.value);
 
       ++count_;
     }
@@ -32,28 +33,38 @@ class Collector final : public benchmark::BenchmarkReporter {
   size_t count() const { return count_; }
 
  private:
-  std::vector<subject::StepTimes>& means_;
+  std::vector<subject::StepTimes>& turns_;
   size_t count_ = 0;
 };
+
+// A short step is now and then interrupted, which would move a mean.
+subject::StepTimes median_step(const Contender& contender) {
+  std::vector<subject::StepTimes> steps(static_cast<size_t>(contender.steps));
+  std::generate(steps.begin(), steps.end(), contender.step);
+
+  std::stable_sort(steps.begin(), steps.end(),
+                   [](const auto& a, const auto& b) { return a.seconds < b.seconds; });
+  return steps.at(steps.size() / 2);
+}
 
 void take_turn(const Contender& contender, benchmark::State& state, std::exception_ptr& failure) {
   while (state.KeepRunning()) {
     subject::StepTimes times;
     try {
-      if (!failure) times = contender.step();
+      if (!failure) times = median_step(contender);
     } catch (...) {
       failure = std::current_exception();
     }
     state.SetIterationTime(times.seconds);
     for (size_t phase = 0; phase < kPhases.size(); ++phase)
-      state.counters[std::string(kPhases.at(phase))] += times.phases.at(phase) / contender.steps;
+      state.counters[std::string(kPhases.at(phase))] = times.phases.at(phase);
   }
 }
 
 }  // namespace
 
 std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contenders, int64_t round) {
-  std::vector<subject::StepTimes> means(contenders.size());
+  std::vector<subject::StepTimes> turns(contenders.size());
   std::exception_ptr failure;
   for (size_t turn = 0; turn < contenders.size(); ++turn) {
     const size_t index = round % 2 == 0 ? turn : contenders.size() - 1 - turn;
@@ -63,16 +74,16 @@ std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contende
     // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns it
     benchmark::RegisterBenchmark(std::to_string(index).c_str(), body)
         ->UseManualTime()
-        ->Iterations(contenders[index].steps)
+        ->Iterations(1)
         ->Repetitions(1);
   }
-  Collector collector(means);
+  Collector collector(turns);
   benchmark::RunSpecifiedBenchmarks(&collector, std::string("."));
   benchmark::ClearRegisteredBenchmarks();
   if (failure) std::rethrow_exception(failure);
   if (collector.count() != contenders.size())
     throw ResourceError("Google Benchmark skipped a turn; unset its BENCHMARK_* variables");
-  return means;
+  return turns;
 }
 
 std::string google_benchmark_json(const std::vector<NamedTiming>& cases, bool medians) {

@@ -14,7 +14,7 @@ struct Contender {
   std::function<subject::StepTimes()> step;
 };
 
-// Gives each contender a turn, and the mean of its steps. Odd rounds go backwards, so that none
+// Gives each contender a turn, and the median of its steps. Odd rounds go backwards, so that none
 // always follows the same one. It rethrows a contender's exception.
 std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contenders, int64_t round);
 

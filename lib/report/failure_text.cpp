@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "lib/core/text.h"
-#include "lib/report/text_layout.h"
 
 namespace optbench::report {
 
@@ -26,23 +25,24 @@ std::string location_of(const verify::Failure& failure) {
                      place);
 }
 
-std::string failure_details(const suite::CaseResult& result, bool with_repro) {
+std::string failure_details(const suite::CaseResult& result, bool with_repro,
+                            std::string (*lay_out)(std::string_view lead, std::string_view text)) {
   std::string text;
   for (const verify::CheckResult& check : result.findings.checks) {
     if (check.status != verify::Status::fail) continue;
-    text += paragraph(fmt::format("  {}: ", check.name), check.reason);
-    if (!check.cause.empty()) text += paragraph("    cause: ", check.cause);
+    text += lay_out(fmt::format("  {}: ", check.name), check.reason);
+    if (!check.cause.empty()) text += lay_out("    cause: ", check.cause);
     if (!check.failure) continue;
     const verify::Failure& failure = *check.failure;
     text +=
-        paragraph(check.name == "drift" ? "    worst at " : "    first at ", location_of(failure));
-    text += paragraph(
+        lay_out(check.name == "drift" ? "    worst at " : "    first at ", location_of(failure));
+    text += lay_out(
         "    ", fmt::format("expected {}, got {}{}", value_text(failure.expected),
                             value_text(failure.actual),
                             failure.bound ? fmt::format(", bound {:.3g}", *failure.bound) : ""));
   }
   if (text.empty() || result.status != verify::Status::fail || result.fault)
-    text.insert(0, paragraph("  ", result.reason));
+    text.insert(0, lay_out("  ", result.reason));
   return with_repro && !result.repro.empty()
              ? text + fmt::format("  repro: {}\n", printable(result.repro))
              : text;

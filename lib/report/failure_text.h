@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "lib/report/text_layout.h"
 #include "lib/suite/case_result.h"
 
 namespace optbench::report {
@@ -14,7 +15,9 @@ std::string location_of(const verify::Failure& failure);
 
 // Its failed checks with their causes, or else its reason; in lines that fit the page, but for the
 // reproducer, which stays whole to be copied.
-std::string failure_details(const suite::CaseResult& result, bool with_repro = true);
+std::string failure_details(const suite::CaseResult& result, bool with_repro = true,
+                            std::string (*lay_out)(std::string_view lead,
+                                                   std::string_view text) = &paragraph);
 
 // In decimal and in hex.
 std::string value_text(double value);

@@ -15,6 +15,11 @@ namespace {
 
 constexpr size_t kWorstTensors = 5;
 
+// The browser breaks its lines.
+std::string unwrapped(std::string_view lead, std::string_view text) {
+  return fmt::format("{}{}\n", lead.substr(2), printable(text));
+}
+
 Document worst_tensors_of(const suite::CaseResult& result) {
   Document list = Document::array();
   if (!result.findings.drift) return list;
@@ -57,7 +62,8 @@ Document page_case(const Document& entry, const suite::CaseResult& result,
                                                           : "-");
   for (const std::string& warning : result.findings.warnings)
     test["warnings"].push_back(printable(warning));
-  if (result.status == verify::Status::fail) test["details"] = failure_details(result, false);
+  if (result.status == verify::Status::fail)
+    test["details"] = failure_details(result, false, &unwrapped);
   if (result.tested)
     test["tested"] =
         printable(fmt::format("{} on {} ({}, {})", result.tested->subject, result.tested->backend,

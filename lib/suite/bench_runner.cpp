@@ -135,8 +135,7 @@ class SuiteBench {
 
   void time_and_release(const std::function<bool(const CaseResult&)>& leaves) {
     field_.run_rounds(rounds_, [&](int round) {
-      sink_.note(
-          fmt::format("{}: round {} of {}", results_.front().test->suite, round + 1, rounds_));
+      sink_.note(fmt::format("{}: round {}", results_.front().test->suite, round + 1));
     });
     std::vector<const CaseResult*> released;
     field_.release([&](const CaseResult& held) {

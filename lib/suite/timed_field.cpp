@@ -20,8 +20,12 @@
 namespace optbench::suite {
 namespace {
 
-// A step on cold caches is short, so one sample is the mean of several.
+// A step on cold caches is short, so one sample is the median of several.
 constexpr int kFlushedStepsPerSample = 5;
+// Where rounds are quick, more of them narrow a gate's ranges and span more of the machine's drift.
+constexpr int kFewestAutoRounds = 21;
+constexpr int kMostAutoRounds = 101;
+constexpr std::chrono::seconds kAutoTime{10};
 
 // A step that does nothing is fast, and must not be given a figure. Empty if it was a real one.
 std::string doubt_of(const subject::StepTimes& times, const std::vector<float>& before,
@@ -180,13 +184,19 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
     contenders.push_back(
         {steps, [=, this, &entry, &pool] { return roofline_of(entry, device, flushes, pool); }});
   }
-  for (int round = 0; round < rounds; ++round) {
+  const comm::Clock::time_point start = comm::Clock::now();
+  const auto goes_on = [&](int round) {
+    if (rounds > 0) return round < rounds;
+    return round < kFewestAutoRounds ||
+           (round < kMostAutoRounds && everywhere(comm::Clock::now() - start < kAutoTime));
+  };
+  for (int round = 0; goes_on(round); ++round) {
     on_round(round);
-    const std::vector<subject::StepTimes> means = bench::run_round(contenders, next_round_++);
+    const std::vector<subject::StepTimes> turns = bench::run_round(contenders, next_round_++);
     size_t index = 0;
     for (Entry& entry : entries_) {
-      const bench::Sample sample{means[3 * index + 1], means[3 * index + 2].seconds,
-                                 std::exchange(throttled[index], false), means[3 * index].seconds};
+      const bench::Sample sample{turns[3 * index + 1], turns[3 * index + 2].seconds,
+                                 std::exchange(throttled[index], false), turns[3 * index].seconds};
       if (entry.timed) entry.timed->setup.timing.samples.push_back(sample);
       ++index;
     }

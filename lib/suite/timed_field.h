@@ -18,7 +18,7 @@ class TimedField {
   bool empty() const { return entries_.empty(); }
   // The result must outlive the entry. A case that cannot be set up becomes a skip or an error.
   void add(CaseResult& result, std::shared_ptr<subject::Interpreter> python);
-  // It does nothing if each entry has been timed already.
+  // 0 rounds: it chooses. It does nothing if each entry has been timed already.
   void run_rounds(int rounds, const std::function<void(int round)>& on_round);
   // Gives those results their timings, or the reason why they have none.
   void release(const std::function<bool(const CaseResult&)>& leaves);

@@ -91,22 +91,22 @@ TEST(StreamWalk, WritesEveryByteOfItsRangeAndNoOther) {
   }
 }
 
-TEST(Rounds, TakeTurnsInBothDirectionsAndGiveMeans) {
+TEST(Rounds, TakeTurnsInBothDirectionsAndGiveMedians) {
   std::string order;
   double next = 0;
   const auto contender = [&](char name, int steps) {
     return bench::Contender{steps, [&, name] {
                               order += name;
-                              subject::StepTimes times{++next};
+                              subject::StepTimes times{++next == 3 ? 100 : next};
                               times.add("norm", 2);
                               return times;
                             }};
   };
   const std::vector contenders{contender('a', 3), contender('b', 1)};
-  const std::vector<subject::StepTimes> means = bench::run_round(contenders, 0);
-  EXPECT_EQ(std::tuple(means[0].seconds, means[1].seconds), std::tuple(2, 4));
+  const std::vector<subject::StepTimes> turns = bench::run_round(contenders, 0);
+  EXPECT_EQ(std::tuple(turns[0].seconds, turns[1].seconds), std::tuple(2, 4));
 
-  EXPECT_DOUBLE_EQ(means[0].phases[3], 2);
+  EXPECT_DOUBLE_EQ(turns[0].phases[3], 2);
   EXPECT_EQ(bench::run_round(contenders, 1)[1].seconds, 5);
   EXPECT_EQ(order, "aaabbaaa");
   const auto fails = []() -> subject::StepTimes { throw std::range_error("step"); };

@@ -86,7 +86,7 @@ class Bench(BenchTest):
 
     def test_bad_options_are_refused_before_anything_runs(self):
         for arguments, message in (
-            (("--rounds", "2"), "--rounds: '2' is not a count"),
+            (("--rounds", "2"), "--rounds: '2' is not auto, or a count"),
             (("--benchmark-json", "./results/latest.json"), "a place of its own"),
             (("--benchmark-json", "-", "--json", "-"), "a place of its own"),
             (("--benchmark-medians",), "--benchmark-json"),

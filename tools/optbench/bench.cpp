@@ -12,10 +12,11 @@ namespace {
 int rounds_of(const std::string& text) {
   constexpr uint64_t kFewest = 3;  // for quartiles to mean anything
   constexpr uint64_t kMost = 100'000;
+  if (lowercase(text) == "auto") return 0;
   const uint64_t rounds = parse_unsigned(text).value_or(0);
   if (rounds < kFewest || rounds > kMost)
-    throw InputError(fmt::format("--rounds: {} is not a count from {} to {}", quote(text), kFewest,
-                                 with_commas(kMost)));
+    throw InputError(fmt::format("--rounds: {} is not auto, or a count from {} to {}", quote(text),
+                                 kFewest, with_commas(kMost)));
   return static_cast<int>(rounds);
 }
 

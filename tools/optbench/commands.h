@@ -39,7 +39,7 @@ struct RunArguments {
 
 struct BenchArguments {
   RunArguments run;
-  std::string rounds = "21";
+  std::string rounds = "auto";
   std::optional<std::string> benchmark_json;
   bool benchmark_medians = false;
 };

@@ -1,4 +1,3 @@
-const suites = distinct(report.cases.map((test) => test.suite));
 const cards = html("div", { class: "cards" });
 let view = { suite: 0, words: [], cell: null };
 
@@ -8,10 +7,11 @@ function change(part) {
     view.words.every((word) => [test.id, test.status, ...test.axes.map((value, axis) => `${report.axes[axis]}=${value}`)]
       .some((text) => text.toLowerCase().includes(word))));
   const cases = view.cell?.cases ?? found;
-  const label = labeller(cases);
-  const sections = found.length === 0 ? [wide(card("cases", "No case matches"))] : [
-    wide(matrixCard(found, view, change)), wide(failuresCard(cases)), driftCard(cases), costCard(cases, label),
-    lossCard(cases), tensorsCard(cases, label), wide(speedCard(cases)), wide(casesCard(cases, label))];
+  const failures = failuresCard(cases);
+  const verdicts = found.length ? matrixCard(found, view, change) : card("matrix", "No case matches");
+  const halves = [driftCard(cases), costCard(cases), lossCard(cases), tensorsCard(cases)].filter(Boolean);
+  if (halves.length % 2 === 1) wide(halves.at(-1));
+  const sections = [failures ? verdicts : wide(verdicts), failures, ...halves, wide(speedCard(cases)), wide(casesCard(cases))];
   cards.replaceChildren(...sections.filter(Boolean));
 }
 

@@ -13,19 +13,25 @@ function counts(cases) {
     .filter(([count]) => count > 0).map((pair) => pair.join(" ")).join(", ");
 }
 
-// Names a case by where it departs from what is usual among these.
-function labeller(cases) {
-  const usual = new Map(varyingIn(cases).map((axis) => {
+// For each axis that varies among them: the value that most have, if one does.
+function usualValues(cases) {
+  return varyingIn(cases).map((axis) => {
     const uses = new Map();
     for (const test of cases) uses.set(test.axes[axis], (uses.get(test.axes[axis]) ?? 0) + 1);
     return [axis, [...uses].find(([, count]) => 2 * count > cases.length)?.[0]];
-  }));
-  const hasSuites = distinct(cases.map((test) => test.suite)).length > 1;
-  return (test) => {
-    const words = [...usual].filter(([axis, value]) => test.axes[axis] !== value)
-      .map(([axis]) => `${report.axes[axis]}=${test.axes[axis]}`);
-    return words.length ? (hasSuites ? `${test.suite}: ` : "") + words.join(" ") : test.id;
-  };
+  });
+}
+
+const suites = distinct(report.cases.map((test) => test.suite));
+const usualBySuite = new Map(suites.map((suite) =>
+  [suite, usualValues(report.cases.filter((test) => test.suite === suite))]));
+
+// Names a case by where it departs from what is usual in its suite.
+function label(test) {
+  const words = usualBySuite.get(test.suite).filter(([axis, value]) => test.axes[axis] !== value)
+    .map(([axis]) => `${report.axes[axis]}=${test.axes[axis]}`).join(" ")
+    .replace(/exp_avg_dtype=(\w+) exp_avg_sq_dtype=\1\b/, "moment_dtype=$1");
+  return words ? (suites.length > 1 ? `${test.suite}: ` : "") + words : test.id;
 }
 
 function heading() {
@@ -57,53 +63,13 @@ function failuresCard(cases) {
   const failed = cases.filter((test) => test.finished && ["fail", "error"].includes(test.status)).sort(byStatus);
   if (!failed.length) return null;
   const holder = html("div", {});
-  const more = paged(holder, failed, 3, (test) => html("article", {},
+  const more = paged(holder, failed, 2, (test) => html("article", {},
     badge(test.status), " ", test.id, html("pre", {}, test.details || test.reason), repro(test.repro)));
   return card("failures", `Failures (${failed.length})`, holder, more);
 }
 
-// `view` has the chosen axes and cell; `change` takes a part of a new one.
-function matrixCard(cases, view, change) {
-  const bySize = varyingIn(cases).sort((a, b) => valuesOf(cases, b).length - valuesOf(cases, a).length);
-  const keys = [...bySize.map((axis) => [report.axes[axis], (test) => test.axes[axis]]), ["suite", (test) => test.suite]];
-  if (distinct(cases.map((test) => test.suite)).length > 1) keys.unshift(keys.pop());
-  const names = keys.map(([name]) => name);
-  const choose = (name, usual) => (names.includes(name) ? names.indexOf(name) : Math.min(usual, keys.length - 1));
-  const [row, column] = [choose(view.row, 0), choose(view.column, 1)];
-  const [rowOf, columnOf] = [keys[row][1], keys[column][1]];
-  const [rows, columns] = [distinct(cases.map(rowOf)), distinct(cases.map(columnOf))];
-  const cells = new Map();
-  for (const test of cases) {
-    const key = JSON.stringify([rowOf(test), columnOf(test)]);
-    cells.set(key, cells.get(key) ?? []).get(key).push(test);
-  }
-  const button = (key) => {
-    const own = cells.get(key);
-    if (!own) return null;
-    const worst = [...own].sort(byStatus)[0].status;
-    const count = own.filter((test) => test.status === worst).length;
-    const isChosen = view.cell?.key === key;
-    return html("button", {
-      class: worst, title: counts(own), "aria-pressed": isChosen,
-      onclick: () => change({ cell: isChosen ? null : { key, cases: own } }),
-    }, own.length === 1 ? worst : `${count}${count < own.length ? `/${own.length}` : ""} ${worst}`);
-  };
-  const most = 200;
-  return card("matrix", "Verdicts",
-    html("div", { class: "controls" },
-      chooser("Rows", names, row, (index) => change({ row: names[index], cell: null })),
-      chooser("Columns", names, column, (index) => change({ column: names[index], cell: null }))),
-    html("div", { class: "scroll" }, html("table", { class: "matrix" },
-      html("thead", {}, html("tr", {}, html("th", {}), columns.slice(0, most).map((value) => html("th", {}, value)))),
-      html("tbody", {}, rows.slice(0, most).map((value) => html("tr", {}, html("th", {}, value),
-        columns.slice(0, most).map((other) => cell(button(JSON.stringify([value, other]))))))))),
-    soft("A cell shows its gravest verdict. Choose one to see only its cases below."),
-    Math.max(rows.length, columns.length) > most && soft(`Only the first ${most} values of an axis are shown.`));
-}
-
 function worstCurves(cases, key) {
   const all = cases.filter((test) => test[key]).sort((a, b) => badness(b[key].at(-1)[1]) - badness(a[key].at(-1)[1]) || 0);
-  const label = labeller(all);
   const series = all.slice(0, MOST_CURVES).map((test, index) => ({
     test, points: test[key].map((point) => point.slice(0, 2)), colour: `var(--s${index})`, title: label(test),
   }));
@@ -126,12 +92,13 @@ function driftCard(cases) {
 function lossCard(cases) {
   const [series, remark] = worstCurves(cases, "loss");
   const plain = series.map((one) => ({ ...one, dashes: true, points: one.test.loss.map((point) => [point[0], point[2]]) }));
-  const isLog = series.every((one) => one.points.every((point) => !(point[1] <= 0)));
+  const losses = series.flatMap((one) => one.points.map((point) => point[1])).filter(Number.isFinite);
+  const isLog = Math.min(...losses) > 0 && Math.max(...losses) > 100 * Math.min(...losses);
   return series.length > 0 && card("loss", "Loss over steps", soft(`Dotted lines are the unquantised runs.${remark}`),
     chart({ series: [...plain, ...series], xTitle: "step", yTitle: "loss", isLog }), legend(series));
 }
 
-function costCard(cases, label) {
+function costCard(cases) {
   const known = cases.filter((test) => "update_error" in test && test.state_bytes_per_param).sort(byStatus).reverse();
   const series = known.map((test) => ({
     points: [[test.state_bytes_per_param, test.update_error]], dots: true, colour: `var(--${test.status})`,
@@ -143,19 +110,18 @@ function costCard(cases, label) {
     legend(distinct(known.map((test) => test.status)).map((status) => ({ colour: `var(--${status})`, title: status }))));
 }
 
-function tensorsCard(cases, label) {
+function tensorsCard(cases) {
   const tensors = cases.flatMap((test) => test.tensors.map(([name, error]) => ({ test, name, error })))
     .filter(({ error }) => error !== 0).sort((a, b) => badness(b.error) - badness(a.error) || 0);
   return tensors.length > 0 && card("tensors", "Worst tensors",
     pagedTable(["tensor", "case", { figure: "update error" }], tensors, 6,
-      ({ test, name, error }) => [cell(name), cell(label(test)), figureCell(figure(error))]));
+      ({ test, name, error }) => [html("td", { class: "name" }, name), cell(label(test)), figureCell(figure(error))]));
 }
 
 function speedCard(cases) {
   const timed = cases.filter((test) => test.seconds_per_step);
   if (!timed.length) return null;
   const byId = new Map(report.cases.map((test) => [test.id, test]));
-  const label = labeller(timed);
   const bar = (share) => html("div", { class: "track" }, html("div", { style: `width:${Math.min(100, 80 * share)}%` }));
   const against = ({ to, ratio }) => soft(`${figure(ratio)}\u00d7 the speed of ${byId.has(to) ? label(byId.get(to)) : to}`);
   return card("speed", "Speed", soft("Each bar is the share of the memory roofline, which the mark stands for."),
@@ -164,7 +130,7 @@ function speedCard(cases) {
       cell(test.roofline_fraction ? [bar(test.roofline_fraction), soft(test.roofline_fraction.toFixed(2))] : "-")]));
 }
 
-function casesCard(cases, label) {
+function casesCard(cases) {
   const holder = html("div", {});
   const more = paged(holder, [...cases].sort(byStatus), 25, (test) => html("article", {}, html("details", {},
     html("summary", {}, badge(test.status), " ", label(test),

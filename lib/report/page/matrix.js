@@ -1,0 +1,57 @@
+// The two that fill the most cells with the fewest gaps, in columns that fit a page.
+function fullestPair(cases, keys) {
+  const sample = cases.filter((_, index) => index % Math.ceil(cases.length / 500) === 0);
+  const values = keys.map(([, valueOf]) => sample.map(valueOf));
+  const sizes = values.map((list) => distinct(list).length);
+  const hasSuites = sizes[0] > 1;
+  let best = { score: -1, pair: [keys.length - 1, 0] };
+  for (const row of hasSuites ? [0] : keys.keys()) {
+    for (const column of keys.keys()) {
+      if (row === column || (sizes[column] > 8 && column > 0)) continue;
+      const filled = distinct(values[row].map((value, index) => `${value}\n${values[column][index]}`)).length;
+      const score = filled ** 2 / (sizes[row] * sizes[column]) - sizes[column] / 100;
+      if (score > best.score) best = { score, pair: [row, column] };
+    }
+  }
+  return best.pair;
+}
+
+// `view` has the chosen axes and cell; `change` takes a part of a new one.
+function matrixCard(cases, view, change) {
+  const keys = [["suite", (test) => test.suite],
+    ...varyingIn(cases).map((axis) => [report.axes[axis], (test) => test.axes[axis]])];
+  const names = keys.map(([name]) => name);
+  const [row, column] = fullestPair(cases, keys).map((usual, side) => {
+    const chosen = names.indexOf([view.row, view.column][side]);
+    return chosen < 0 ? usual : chosen;
+  });
+  const [rowOf, columnOf] = [keys[row][1], keys[column][1]];
+  const [rows, columns] = [distinct(cases.map(rowOf)), distinct(cases.map(columnOf))];
+  const cells = new Map();
+  for (const test of cases) {
+    const key = JSON.stringify([rowOf(test), columnOf(test)]);
+    cells.set(key, cells.get(key) ?? []).get(key).push(test);
+  }
+  const button = (key) => {
+    const own = cells.get(key);
+    if (!own) return null;
+    const worst = [...own].sort(byStatus)[0].status;
+    const count = own.filter((test) => test.status === worst).length;
+    const isChosen = view.cell?.key === key;
+    return html("button", {
+      class: worst, title: counts(own), "aria-pressed": isChosen,
+      onclick: () => change({ cell: isChosen ? null : { key, cases: own } }),
+    }, own.length === 1 ? worst : `${count}${count < own.length ? `/${own.length}` : ""} ${worst}`);
+  };
+  const most = 200;
+  return card("matrix", "Verdicts",
+    html("div", { class: "controls" },
+      chooser("Rows", names, row, (index) => change({ row: names[index], cell: null })),
+      chooser("Columns", names, column, (index) => change({ column: names[index], cell: null }))),
+    html("div", { class: "scroll" }, html("table", { class: "matrix" },
+      html("thead", {}, html("tr", {}, html("th", {}), columns.slice(0, most).map((value) => html("th", {}, value)))),
+      html("tbody", {}, rows.slice(0, most).map((value) => html("tr", {}, html("th", {}, value),
+        columns.slice(0, most).map((other) => cell(button(JSON.stringify([value, other]))))))))),
+    soft("A cell shows its gravest verdict. Choose one to see only its cases below."),
+    Math.max(rows.length, columns.length) > most && soft(`Only the first ${most} values of an axis are shown.`));
+}
