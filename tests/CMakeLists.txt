@@ -117,7 +117,7 @@ endif()
 # Each is gated on its baseline, and leaves in reports/ what `tools/dev baselines` takes.
 function(add_suite_test name)
   cmake_parse_arguments(PARSE_ARGV 1 suite "" "" "FLAGS;PROPERTIES")
-  add_test(NAME suite.${name} COMMAND optbench run ${name} ${suite_FLAGS} --json reports/${name}.json
+  add_test(NAME suite.${name} COMMAND optbench run ${name} ${suite_FLAGS} --backend cpu --json reports/${name}.json
            --baseline ${PROJECT_SOURCE_DIR}/results/baselines/${name}.json)
   set_tests_properties(suite.${name} PROPERTIES LABELS suite ${suite_PROPERTIES})
 endfunction()

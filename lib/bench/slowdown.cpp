@@ -11,7 +11,7 @@ constexpr double kErrorChance = 0.05;
 // A step at this share of its roofline waits for memory.
 constexpr double kMemoryBound = 0.85;
 // Rounds whose calibrations are within this factor of a third one's met the machine in one state.
-constexpr double kAlike = 1.12;
+constexpr double kAlike = 1.08;
 constexpr size_t kFewestAlike = 8;
 constexpr size_t kMostRounds = 1000;
 

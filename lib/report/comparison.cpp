@@ -55,6 +55,13 @@ std::vector<const CaseResult*> partners_of(const SavedReport& baseline, const Sa
   return partners;
 }
 
+std::set<std::string> others_of(const SavedReport& report) {
+  std::set<std::string> ids;
+  if (!report.shard()) return ids;
+  for (const std::string& id : report.shard()->others) ids.insert(without_device(id));
+  return ids;
+}
+
 const verify::CheckResult* check_of(const CaseResult& result, const std::string& name) {
   for (const verify::CheckResult& check : result.findings.checks) {
     if (check.name == name) return &check;
@@ -74,22 +81,27 @@ class Gate {
   Comparison run() && {
     const std::vector<const CaseResult*> partners = partners_of(baseline_, fresh_);
     for (const CaseResult& result : baseline_.results()) timed_cases_ += result.timing ? 1 : 0;
-    const std::optional<SavedShard>& shard = fresh_.shard();
+    const std::set<std::string> in_other_shards = others_of(fresh_);
     int64_t elsewhere = 0;
     for (size_t index = 0; index < partners.size(); ++index) {
       const CaseResult& old = baseline_.results()[index];
       if (partners[index] != nullptr) {
         compare(old, *partners[index]);
-      } else if (shard && shard->others.contains(old.test->id)) {
+      } else if (in_other_shards.contains(without_device(old.test->id))) {
         ++elsewhere;
-      } else {
+      } else if (fresh_.gap().empty()) {
         add(Verdict::regression, "coverage", old,
             "the case vanished: the baseline has it, and the new run does not");
       }
     }
     const std::set<const CaseResult*> claimed(partners.begin(), partners.end());
+    const std::set<std::string> not_in_baseline = others_of(baseline_);
     for (const CaseResult& result : fresh_.results()) {
-      if (!claimed.contains(&result)) judge_newcomer(result);
+      if (claimed.contains(&result)) continue;
+      if (not_in_baseline.contains(without_device(result.test->id)))
+        add(Verdict::inconclusive, "coverage", result,
+            "another shard of the baseline has it; merge those with optbench report");
+      judge_newcomer(result);
     }
     judge_whole(elsewhere);
     std::stable_sort(
@@ -125,7 +137,7 @@ class Gate {
       if (now.started)
         add(Verdict::inconclusive, "failure", now, "a new case ended in an error: " + now.reason);
     } else {
-      add(Verdict::note, "coverage", now, "the baseline does not have it");
+      add(Verdict::note, "coverage", now, "the baseline has no result for it");
     }
   }
 
@@ -142,6 +154,7 @@ class Gate {
       judge_newcomer(now);
     } else {
       ++comparison_.cases;
+      compare_devices(old, now);
       const bool is_newly_failing = compare_checks(old, now);
       if (compare_lengths(old, now)) {
         compare_digests(old, now);
@@ -152,11 +165,25 @@ class Gate {
     }
   }
 
+  // Equal bits from the CPU say nothing of a GPU that has gone missing.
+  void compare_devices(const CaseResult& old, const CaseResult& now) {
+    const bool has_other_backend =
+        old.tested && now.tested && old.tested->backend != now.tested->backend;
+    if (has_other_backend) {
+      add(Verdict::inconclusive, "coverage", now, unlike_devices(old, now));
+    } else if (old.test->id != now.test->id) {
+      add(Verdict::note, "coverage", now, "it stands in for " + old.test->id);
+    }
+  }
+
   // Gives whether it fails anew.
   bool compare_checks(const CaseResult& old, const CaseResult& now) {
     std::vector<std::string> failures;
     for (const verify::CheckResult& check : now.findings.checks) {
-      if (!has_failed(&check) || has_failed(check_of(old, check.name))) continue;
+      const verify::CheckResult* before = check_of(old, check.name);
+      const bool is_worse = has_failed(before) && check.status == Status::fail &&
+                            check.value > before->value * (1 + kMostDriftGrowth);
+      if (!has_failed(&check) || (has_failed(before) && !is_worse)) continue;
       failures.push_back(fmt::format("{}: {}{}", check.name, check.reason,
                                      check.cause.empty() ? "" : ": " + check.cause));
     }
@@ -164,14 +191,16 @@ class Gate {
       failures.push_back(now.reason);
     if (!failures.empty()) {
       add(Verdict::regression, "failure", now,
-          fmt::format("a check now fails. {}", fmt::join(failures, "; ")));
+          fmt::format("a check now fails{}. {}",
+                      old.status == Status::fail ? ", or fails by more" : "",
+                      fmt::join(failures, "; ")));
       return true;
     }
     if (now.status == Status::fail)
       add(Verdict::note, "failure", now, "it still fails, as in the baseline");
     for (const verify::CheckResult& check : old.findings.checks) {
       const verify::CheckResult* same = check_of(now, check.name);
-      if (check.status == Status::pass && (same == nullptr || same->status == Status::skip))
+      if (check.status != Status::skip && (same == nullptr || same->status == Status::skip))
         add(Verdict::regression, "coverage", now,
             fmt::format("its {} check no longer runs", check.name));
     }
@@ -224,7 +253,7 @@ class Gate {
       if (before <= 0 || after <= before + room) return false;
       add(Verdict::regression, "memory", now,
           fmt::format(
-              "its {} grew by {:.2g}%, from {} to {} bytes", what, 100 * (after / before - 1),
+              "its {} grew by {:.2f}%, from {} to {} bytes", what, 100 * (after / before - 1),
               before < 1000 ? fmt::format("{:.6g}", before) : with_commas(std::llround(before)),
               after < 1000 ? fmt::format("{:.6g}", after) : with_commas(std::llround(after))));
       return true;
@@ -246,6 +275,8 @@ class Gate {
   }
 
   void compare_speed(const CaseResult& old, const CaseResult& now) {
+    if (!old.timing && now.timing)
+      add(Verdict::inconclusive, "speed", now, "the baseline has no time for it");
     if (!old.timing) return;
     ++comparison_.timings;
     const SpeedVerdict speed = judge_speed(old, now, comparison_.limits.max_slowdown, timed_cases_);
@@ -301,6 +332,23 @@ Document comparison_json(const Comparison& comparison) {
             {"digests", comparison.digests},
             {"timings", comparison.timings}}},
           {"differences", differences}};
+}
+
+Comparison comparison_in(const Document& saved) {
+  const Document& counts = saved.at("compared");
+  Comparison comparison{
+      text_in(saved, "baseline"), {}, {}, counts.at("cases"), counts.at("digests"),
+      counts.at("timings")};
+  if (member(saved, "max_slowdown").is_number())
+    comparison.limits.max_slowdown = saved.at("max_slowdown");
+  for (const Document& found : member(saved, "differences")) {
+    const std::string word = text_in(found, "verdict");
+    const Verdict doubtful = word == "inconclusive" ? Verdict::inconclusive : Verdict::regression;
+    comparison.differences.push_back({word == "note" ? Verdict::note : doubtful,
+                                      text_in(found, "topic"), text_in(found, "id"),
+                                      text_in(found, "text"), text_in(found, "repro")});
+  }
+  return comparison;
 }
 
 }  // namespace optbench::report

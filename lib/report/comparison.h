@@ -38,5 +38,7 @@ Comparison compare_reports(const SavedReport& baseline, const SavedReport& fresh
                            const GateLimits& limits);
 
 Document comparison_json(const Comparison& comparison);
+// Of a SavedReport, which has checked it.
+Comparison comparison_in(const Document& saved);
 
 }  // namespace optbench::report

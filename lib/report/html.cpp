@@ -92,6 +92,12 @@ std::string html_page(const SavedReport& report) {
   Document data{{"axes", axes}, {"cases", Document::array()}};
   for (const char* key : {"environment", "exit_status", "incomplete", "comparison", "shard"})
     data[key] = member(report.document(), key);
+  if (data["incomplete"].is_string()) data["incomplete"] = printable(report.gap());
+  for (size_t index = 0; index < member(data["comparison"], "differences").size(); ++index) {
+    for (Document& text : data["comparison"]["differences"][index]) {
+      if (text.is_string()) text = printable(text.get<std::string>());
+    }
+  }
   if (data["shard"].is_object()) data["shard"].erase("others");
   for (size_t index = 0; index < report.results().size(); ++index)
     data["cases"].push_back(page_case(report.entry(index), report.results()[index], axes));

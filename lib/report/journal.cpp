@@ -25,6 +25,14 @@ bool try_to_lock(int descriptor) {
   return flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
+bool is_in_use(const std::filesystem::path& path) {
+  const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (descriptor < 0) return false;
+  const bool is_free = try_to_lock(descriptor);
+  close(descriptor);
+  return !is_free;
+}
+
 // Null if it is torn.
 Document line_of(const std::string& line) {
   try {
@@ -60,10 +68,17 @@ std::filesystem::path journal_of(const std::filesystem::path& report) {
 
 std::optional<Document> read_journal(const std::filesystem::path& report) {
   std::ifstream file(journal_of(report));
+  if (!file) return std::nullopt;
   std::string line;
   std::getline(file, line);
   const Document first = line_of(line);
-  if (!first.is_object()) return std::nullopt;
+  if (!first.is_object()) {
+    return Document{{"format", "optbench-report"},
+                    {"version", kReportVersion},
+                    {"environment", Document::object()},
+                    {"incomplete", "a later run could not write its journal or its report"},
+                    {"cases", Document::array()}};
+  }
   if (member(first, "format") != "optbench-journal" ||
       member(first, "version") != kJournalVersion || !member(first, "ids").is_array() ||
       !member(first, "report").is_object())
@@ -91,28 +106,41 @@ Document read_latest(const std::filesystem::path& report) {
   return unfinished ? std::move(*unfinished) : read_document(report);
 }
 
-Journal::Journal(const std::filesystem::path& report, const Document& head, const Document& ids)
+void set_journal_aside(const std::filesystem::path& report) {
+  const std::filesystem::path path = journal_of(report);
+  std::error_code ignored;
+  if (!is_in_use(path)) std::filesystem::rename(path, path.string() + ".old", ignored);
+}
+
+Journal::Journal(const std::filesystem::path& report, const Document& head, const Document& ids,
+                 const std::map<std::string, Document>& entries)
     : path_(journal_of(report)) {
-  if (const int older = open(path_.c_str(), O_RDWR | O_CLOEXEC); older >= 0) {
-    const bool is_free = try_to_lock(older);
-    std::error_code ignored;
-    if (is_free) std::filesystem::rename(path_, path_.string() + ".old", ignored);
-    close(older);
-    if (!is_free) {
-      problem_ = "another run is writing the same report";
-      return;
-    }
+  if (is_in_use(path_)) {
+    problem_ = "another run is writing the same report";
+    return;
   }
-  descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  std::error_code ignored;
+  const bool has_older = std::filesystem::exists(path_, ignored);
+  const std::string first_name = path_.string() + (has_older ? ".new" : "");
+  descriptor_ = open(first_name.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor_ < 0) {
     problem_ = std::generic_category().message(errno);
     return;
   }
   try_to_lock(descriptor_);
-  append({{"format", "optbench-journal"},
-          {"version", kJournalVersion},
-          {"report", head},
-          {"ids", ids}});
+  problem_ = append({{"format", "optbench-journal"},
+                     {"version", kJournalVersion},
+                     {"report", head},
+                     {"ids", ids}});
+  for (const auto& entry : entries) problem_ = append(entry.second);
+  if (!has_older) return;
+  if (problem_.empty()) {
+    set_journal_aside(report);
+    std::filesystem::rename(first_name, path_, ignored);
+  } else {
+    unlink(first_name.c_str());
+    close(std::exchange(descriptor_, -1));
+  }
 }
 
 Journal::~Journal() {

@@ -238,6 +238,7 @@ void sum_up(Document& report, bool strict) {
   report["summary"] = counts;
   report["exit_status"] = static_cast<int>(status);
   report["complete"] = gap.empty();
+  if (strict) report["strict"] = true;
   if (!gap.empty()) report["incomplete"] = gap;
 }
 

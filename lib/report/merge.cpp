@@ -74,6 +74,7 @@ Document merge_reports(const std::deque<SavedReport>& reports, bool strict) {
   for (size_t order = 0; order < reports.size(); ++order) {
     const SavedReport& report = reports[order];
     const auto [place, first, stride] = enrol(report, order, sweeps);
+    strict = strict || member(report.document(), "strict") == true;
     if (!report.gap().empty()) gaps.push_back(fmt::format("{}: {}", report.origin(), report.gap()));
     for (size_t index = 0; index < report.results().size(); ++index) {
       const std::string& id = report.results()[index].test->id;
@@ -89,6 +90,28 @@ Document merge_reports(const std::deque<SavedReport>& reports, bool strict) {
   if (!gaps.empty()) merged["incomplete"] = fmt::format("{}", fmt::join(gaps, "; "));
   sum_up(merged, strict);
   return merged;
+}
+
+void keep_comparisons(const std::deque<SavedReport>& reports, Document& merged) {
+  const auto raise = [](Document& status, const Document& other) {
+    status = static_cast<int>(graver(static_cast<suite::ExitStatus>(status.get<int>()),
+                                     static_cast<suite::ExitStatus>(other.get<int>())));
+  };
+  for (const SavedReport& report : reports) {
+    const Document& own = member(report.document(), "comparison");
+    if (own.is_null() || report.results().empty()) continue;
+    raise(merged["exit_status"], own.at("exit_status"));
+    Document& all = merged["comparison"];
+    if (all.is_null()) {
+      all = own;
+      continue;
+    }
+    raise(all["exit_status"], own.at("exit_status"));
+    for (const Document& found : member(own, "differences")) all["differences"].push_back(found);
+    for (const char* key : {"cases", "digests", "timings"})
+      all["compared"][key] =
+          all["compared"][key].get<int64_t>() + own.at("compared").at(key).get<int64_t>();
+  }
 }
 
 std::string brief_text(const Document& report) {

@@ -10,6 +10,9 @@ namespace optbench::report {
 // incomplete. Throws InputError for a shard or a case that comes twice.
 Document merge_reports(const std::deque<SavedReport>& reports, bool strict);
 
+// Adds what their own gates found, so that a red report stays red.
+void keep_comparisons(const std::deque<SavedReport>& reports, Document& merged);
+
 // Only what `compare` reads, with a line for each case: a baseline that is fit to commit.
 std::string brief_text(const Document& report);
 

@@ -11,6 +11,8 @@
 
 namespace optbench::report {
 
+constexpr const char* kBeforeJob = ".before-job";
+
 SavedEntries entries_to_resume(const Destination& destination, const Document& head,
                                std::string& note) {
   if (!destination.is_replaceable()) throw InputError("--resume needs --json to be a file");
@@ -46,12 +48,11 @@ ReportKeeper::ReportKeeper(Document head, const suite::Selection& selection,
   if (!destination.is_replaceable()) return;
   Document ids = Document::array();
   for (const suite::Case& test : selection.cases) ids.push_back(test.id);
-  Journal& journal = journal_.emplace(destination.path(), head_, ids);
-  for (const auto& entry : entries_) journal.append(entry.second);
+  journal_.emplace(destination.path(), head_, ids, entries_);
   if (!rewrites_) return;
   std::error_code ignored;
-  std::filesystem::copy_file(destination.path(), destination.path().string() + ".old",
-                             std::filesystem::copy_options::overwrite_existing, ignored);
+  std::filesystem::copy_file(destination.path(), destination.path().string() + kBeforeJob,
+                             std::filesystem::copy_options::skip_existing, ignored);
   rewrite();
 }
 
@@ -103,7 +104,7 @@ void ReportKeeper::discard_journal() {
   if (journal_) journal_->remove();
   std::error_code ignored;
   if (std::exchange(rewrites_, false))
-    std::filesystem::remove(destination_.path().string() + ".old", ignored);
+    std::filesystem::remove(destination_.path().string() + kBeforeJob, ignored);
 }
 
 }  // namespace optbench::report

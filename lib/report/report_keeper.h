@@ -23,8 +23,8 @@ SavedEntries entries_to_resume(const Destination& destination, const Document& h
 // It passes all but save_case on to the next sink. That and `report` may come from any thread.
 class ReportKeeper final : public suite::ResultSink {
  public:
-  // With `rewrites` it also replaces the report as it goes, and keeps an older one as FILE.old: a
-  // launcher kills all ranks when one dies, and may give none the time to write.
+  // With `rewrites` it also replaces the report as it goes, and keeps an older one as
+  // FILE.before-job: a launcher kills all ranks when one dies, and may give none the time to write.
   ReportKeeper(Document head, const suite::Selection& selection, const Destination& destination,
                SavedEntries resumed, bool rewrites, suite::ResultSink& next, std::ostream& notes);
 

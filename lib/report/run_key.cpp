@@ -5,7 +5,9 @@
 #include <link.h>
 
 #include <array>
+#include <cstdlib>
 #include <fstream>
+#include <set>
 
 #include "lib/core/hasher.h"
 
@@ -18,22 +20,56 @@ void add_text(Hasher& hash, const std::string& text) {
   hash.add(std::as_bytes(std::span(text.c_str(), text.size() + 1)));
 }
 
-// A model may be far too large to read for this.
 void add_file(Hasher& hash, const fs::path& path) {
-  constexpr uintmax_t kMostBytesToRead = uintmax_t{256} << 20;
-  std::error_code error;
-  const uintmax_t size = fs::file_size(path, error);
-  if (error) return;
-  if (size > kMostBytesToRead)
-    return add_text(hash, fmt::format("{} {}", size,
-                                      fs::last_write_time(path, error).time_since_epoch().count()));
   std::ifstream file(path, std::ios::binary);
   std::array<char, 1 << 16> piece{};
   while (file.read(piece.data(), piece.size()).gcount() > 0)
     hash.add(std::as_bytes(std::span(piece).first(static_cast<size_t>(file.gcount()))));
 }
 
+// A model or a trace may be far too large to read for this. Its copies on other machines have other
+// times.
+void add_inputs(Hasher& hash, const suite::Selection& selection, bool with_times) {
+  uintmax_t room = uintmax_t{64} << 20;
+  for (const fs::path& input : selection.inputs) {
+    std::error_code error;
+    const uintmax_t size = fs::file_size(input, error);
+    if (error) continue;
+    if (size <= room) {
+      room -= size;
+      add_file(hash, input);
+    } else {
+      add_text(hash,
+               fmt::format(
+                   "{} {}", size,
+                   with_times ? fs::last_write_time(input, error).time_since_epoch().count() : 0));
+    }
+  }
+}
+
+// The MPI module, the Python package and any preloaded library.
+void add_late_parts(Hasher& hash) {
+  std::error_code error;
+  const fs::path folder =
+      fs::read_symlink("/proc/self/exe", error).parent_path().parent_path() / "lib";
+  std::set<fs::path> files{folder / "liboptbench_mpi.so"};
+  for (const fs::directory_entry& entry :
+       fs::recursive_directory_iterator(folder / "python" / "optbench", error)) {
+    if (entry.path().extension() == ".py") files.insert(entry.path());
+  }
+  for (const fs::path& file : files) add_file(hash, file);
+  const char* preloaded = std::getenv("LD_PRELOAD");
+  add_text(hash, preloaded == nullptr ? "" : preloaded);
+}
+
 }  // namespace
+
+std::string sweep_key(const suite::Selection& selection, bool is_timed) {
+  Hasher hash;
+  add_text(hash, fmt::format("{} {}", selection.shard.value().sweep, is_timed));
+  add_inputs(hash, selection, false);
+  return hash.hex();
+}
 
 const std::string& build_key() {
   static const std::string key = [] {
@@ -59,16 +95,8 @@ std::string run_key(const Environment& environment, const suite::Selection& sele
                                              "\n")));
   add_text(hash, fmt::format("{} {}", environment.processes, fmt::join(environment.isas, " ")));
   for (const suite::Case& test : selection.cases) add_text(hash, test.id);
-  constexpr size_t kMostFilesToRead = 16;
-  for (const fs::path& input : selection.inputs) {
-    std::error_code error;
-    if (selection.inputs.size() <= kMostFilesToRead) {
-      add_file(hash, input);
-    } else {
-      add_text(hash, fmt::format("{} {}", fs::file_size(input, error),
-                                 fs::last_write_time(input, error).time_since_epoch().count()));
-    }
-  }
+  add_inputs(hash, selection, true);
+  add_late_parts(hash);
   return hash.hex();
 }
 

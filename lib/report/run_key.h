@@ -11,7 +11,11 @@ namespace optbench::report {
 // A hash of this program and its optimizer library.
 const std::string& build_key();
 
-// A hash of that, the machine, the cases, the files that they read, and `options`.
+// What a sweep's shards share, wherever they run: its ids, its command and the files that it reads.
+std::string sweep_key(const suite::Selection& selection, bool is_timed);
+
+// A hash of the build and what it may load, the machine, the cases, the files that they read, and
+// `options`.
 std::string run_key(const Environment& environment, const suite::Selection& selection,
                     const std::string& options);
 

@@ -60,6 +60,24 @@ verify::CheckResult check_in(const Document& saved) {
   return check;
 }
 
+void require_comparison(const Document& comparison) {
+  if (comparison.is_null()) return;
+  text_in(comparison, "baseline");
+  const int status = comparison.at("exit_status");
+  if (status != 0 && status != 1 && status != 3)
+    throw InputError("its comparison has no exit status");
+  for (const char* key : {"cases", "digests", "timings"}) {
+    if (!comparison.at("compared").at(key).is_number_integer())
+      throw InputError("its comparison has no counts");
+  }
+  for (const Document& found : list_in(comparison, "differences")) {
+    for (const char* key : {"verdict", "topic", "id", "text", "repro"}) {
+      if (!found.at(key).is_null() && !found.at(key).is_string())
+        throw InputError(fmt::format("a difference's '{}' is not text", key));
+    }
+  }
+}
+
 void read_metrics(const Document& metrics, suite::CaseResult& result) {
   result.seconds = metrics.value("wall_seconds", 0.0);
   result.state_bytes_per_element = metrics.value("state_bytes_per_param", 0.0);
@@ -127,6 +145,7 @@ SavedReport::SavedReport(Document document, std::string origin)
   std::set<std::string> ids;
   try {
     gap();
+    require_comparison(member(document_, "comparison"));
     if (const Document& shard = member(document_, "shard"); !shard.is_null()) {
       shard_ = {shard.at("index"), shard.at("count"), shard.at("sweep"), shard.at("others")};
       if (shard_->index < 1 || shard_->index > shard_->count || shard_->count > suite::kMostShards)
@@ -137,7 +156,7 @@ SavedReport::SavedReport(Document document, std::string origin)
       suite::Case& test = cases_.emplace_back();
       test.id = entry.at("id");
       test.suite = entry.value("suite", test.id.substr(0, test.id.find('/')));
-      test.is_timed = text_in(entry, "repro").starts_with("optbench bench");
+      test.is_timed = entry.contains("samples");
       if (!ids.insert(test.id).second)
         throw InputError(fmt::format("{} appears twice", quote(test.id)));
       test.values = results_.emplace_back(result_in(entry, test)).resolved;

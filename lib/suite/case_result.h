@@ -65,6 +65,11 @@ struct Summary {
 
 enum class ExitStatus : uint8_t { passed = 0, failed = 1, bad_input = 2, no_verdict = 3 };
 
+// A failure outranks no verdict, and that a pass.
+inline ExitStatus graver(ExitStatus first, ExitStatus second) {
+  return first == ExitStatus::failed || second == ExitStatus::passed ? first : second;
+}
+
 ExitStatus exit_status(const Summary& summary, bool strict);
 
 }  // namespace optbench::suite

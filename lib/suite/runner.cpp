@@ -166,6 +166,9 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   }
   if (test.config.is_foreign() && options.python->program() != subject::Interpreter().program())
     result.repro += " --subject-python " + shell_word(options.python->program());
+  if (options.job && test.config.has_ranks() && result.tested)
+    result.repro = fmt::format("mpirun -n {} {} --comm {}", test.config.ranks(), result.repro,
+                               result.tested->communicator);
   result.seconds = comm::Seconds(Clock::now() - start).count();
   return result;
 }

@@ -106,6 +106,7 @@ class BenchInAJob(JobTest):
         self.finish(command, 0)
         one, two, four = self.latest()["cases"]
         self.assertEqual((two["tested"]["communicator"], four["status"]), ("mpi", "skip"))
+        self.assertRegex(two["repro"], "^mpirun -n 2 optbench bench .* --comm mpi$")
         self.assertIn("all_reduce", two["metrics"]["phases"])
         self.assertEqual(two["metrics"]["bytes_moved"], 2 * one["metrics"]["bytes_moved"])
         self.assertEqual(two["metrics"]["relative_speed"][0]["to"], one["id"])

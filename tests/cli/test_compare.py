@@ -63,11 +63,12 @@ class Results(GateTest):
             (scaled("update_error", 1.2), 1, "update error against FP32 grew"),
             (scaled("update_error", 1.05), 0, "PASS"),
             (lambda case: case["metrics"].update(update_error="nan"), 1, "grew"),
-            (scaled("state_bytes_per_param", 1.01), 1, "state for each parameter grew by 1%"),
+            (scaled("state_bytes_per_param", 1.01), 1, "state for each parameter grew by 1.00%"),
             (scaled("state_bytes_per_param", 0.5), 0, "PASS"),
             (lambda case: case["metrics"].update(allocated_bytes=[10**6]), 1, "allocated memory"),
             (lambda case: case.update(status="error", reason="lost"), 3, "in an error: lost"),
             (lambda case: case["config"].update(steps=4), 3, "it took 4 steps"),
+            (lambda case: case["tested"].update(backend="cuda"), 3, "it ran on cuda"),
         ):
             with self.subTest(words):
                 self.assertIn(words, self.verdict(change, status))
@@ -77,6 +78,19 @@ class Results(GateTest):
         self.baseline = self.report(*lossy, status=1)
         self.assertIn("still fails", self.compared(self.baseline, 0))
         self.optbench("run", *lossy, "--baseline", "old.json", status=1)
+        worse = copy.deepcopy(self.baseline)
+        next(c for c in worse["cases"][1]["checks"] if c["name"] == "drift")["value"] *= 2
+        self.assertIn("fails by more", self.compared(worse, 1))
+
+    def test_a_red_report_stays_red_when_it_is_rendered(self):
+        self.verdict(dict.clear, 1)
+        self.optbench("run", *SMALL, "--baseline", "old.json", "--json", "red.json", status=1)
+        done = self.optbench("report", "red.json", "--junit", "-", status=1)
+        self.assertIn("vanished", done.stdout)
+        self.assertIn("vanished", done.stderr)
+        self.optbench("report", "red.json", "--baseline", "red.json")
+        self.optbench("run", "--model=300", "--steps=3", "--strict", "--json", "s.json", status=3)
+        self.optbench("report", "s.json", status=3)
 
     def test_nothing_compared_is_no_pass(self):
         self.baseline["cases"] = []
@@ -87,6 +101,9 @@ class Results(GateTest):
             "other shards have 1 case", self.compared(self.report(*SWEEP, "--shard", "2/2"), 0)
         )
         self.compared(self.report(*SMALL, "--shard", "1/2"), 1)
+        self.compared(self.report(*SWEEP, "--shard", "1/2", "--threads", "1"), 0)
+        whole, self.baseline = self.baseline, self.report(*SWEEP, "--shard", "1/2")
+        self.assertIn("another shard of the baseline", self.compared(whole, 3))
 
     def test_a_brief_report_gates_as_the_whole_one(self):
         self.compared(self.baseline, 0)
@@ -112,7 +129,8 @@ class Results(GateTest):
         self.assertIn("cannot read", self.optbench("run", "--baseline", "absent", status=2).stderr)
         self.optbench("run", *SWEEP, "--baseline", "old.json", "--json", "old.json", status=2)
         self.optbench("run", *SWEEP, "--allow-bit-changes", status=2)
-        self.compared(self.baseline, 2, "--max-slowdown", "fast")
+        for limit in ("fast", "0.5", "1"):
+            self.compared(self.baseline, 2, "--max-slowdown", limit)
 
 
 def slower(factor):
@@ -164,6 +182,11 @@ class Times(GateTest):
         ):
             with self.subTest(words):
                 self.assertIn(words, self.verdict(change, 3))
+
+    def test_a_baseline_with_no_time_is_no_pass_for_a_timed_run(self):
+        timed = copy.deepcopy(self.baseline)
+        del self.baseline["cases"][0]["samples"]
+        self.assertIn("the baseline has no time", self.compared(timed, 3))
 
     def test_measured_memory_may_wobble_but_not_grow(self):
         self.verdict(lambda case: case["metrics"].update(peak_bytes=2**21), 0)

@@ -60,6 +60,12 @@ class Shards(SweepTest):
         self.optbench("run", *SMALL, "--seed", "6,7", "--shard", "2/3", "--json", "2.json")
         self.optbench("report", "1.json", "2.json", "3.json", status=3)
 
+    def test_nor_does_one_whose_suite_file_was_another(self):
+        for index in (1, 2):
+            (self.folder / "s.json").write_text(f'{{"steps": [2, 3]}} // {index}')
+            self.optbench("run", "s.json", "--shard", f"{index}/2", "--json", f"{index}.json")
+        self.optbench("report", "1.json", "2.json", status=3)
+
     def test_a_shard_must_be_one_of_its_count(self):
         for shard in ("0/3", "4/3", "1", "1/2/3", "a/b", ""):
             self.assertIn("--shard", self.optbench("run", "--shard", shard, status=2).stderr)
@@ -142,7 +148,15 @@ class Endings(SweepTest):
         run = f"optbench run {' '.join(SWEEP)} --json r.json"
         self.shell(f"ulimit -f 12; TMPDIR=. {run}", 3)
         self.assertEqual((self.folder / "r.json").read_text(), "older")
+        self.shell(f"ulimit -f 0; TMPDIR=. {run} --resume", 3)
         self.assertRegex(self.shell(f"{run} --resume").stderr, "[1-4] of 5 cases are taken")
+
+    def test_a_report_that_a_later_run_could_not_replace_passes_no_gate(self):
+        run = f"optbench run {' '.join(SMALL)}"
+        self.shell(f"{run} --json r.json && cp r.json old.json && {run} --trace t")
+        self.shell(f"ulimit -f 0; TMPDIR=. {run} --json r.json", 3)
+        self.optbench("compare", "old.json", "r.json", status=3)
+        self.shell("optbench check t --json r.json && optbench report r.json")
 
     def test_a_version_1_journal_still_opens(self):
         done = self.optbench("report", ROOT / "tests/data/killed-v1.json", "--json", "-", status=3)

@@ -32,6 +32,9 @@ Interruption::Interruption(std::function<int(const std::string& signal)> last_wo
     while (read(signal_pipe[0], &number, 1) < 0 && errno == EINTR) {
     }
     if (number == 0) return;
+    // Its output may be a pipe that nobody reads.
+    constexpr unsigned kMostSeconds = 20;
+    alarm(kMostSeconds);
     const int status = last_words(number == SIGINT ? "SIGINT" : "SIGTERM");
     TemporaryFolder::remove_all_in_use();
     std::_Exit(status);

@@ -11,6 +11,7 @@
 #include "lib/core/text.h"
 #include "lib/report/comparison_text.h"
 #include "lib/report/exports.h"
+#include "lib/report/journal.h"
 #include "lib/report/json_report.h"
 #include "lib/report/text_layout.h"
 
@@ -19,10 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using suite::ExitStatus;
-
-ExitStatus graver(ExitStatus first, ExitStatus second) {
-  return first == ExitStatus::failed || second == ExitStatus::passed ? first : second;
-}
 
 bool is_one_place(const report::Destination& first, const report::Destination& second) {
   if (first.is_standard_output() || second.is_standard_output())
@@ -72,10 +69,11 @@ report::GateLimits limits_of(const GateArguments& arguments) {
   const std::string& text = arguments.max_slowdown;
   const bool has_sign = text.ends_with('%');
   const double value = parse_real(text.substr(0, text.size() - (has_sign ? 1 : 0))).value_or(-1);
-  if (!(value >= 0 && std::isfinite(value)))
+  // A bare 0.5 or 1 could be meant either way.
+  if (!(value >= 0 && std::isfinite(value)) || (!has_sign && value >= 0.5 && value <= 1))
     throw InputError(
         fmt::format("--max-slowdown: {} is not a share such as 5% or 0.05", quote(text)));
-  return {has_sign || value >= 1 ? value / 100 : value, arguments.allow_bit_changes};
+  return {has_sign || value > 1 ? value / 100 : value, arguments.allow_bit_changes};
 }
 
 Outputs::Outputs(const OutputArguments& arguments, std::vector<fs::path> inputs)
@@ -116,20 +114,22 @@ bool Outputs::write(const File& file, const report::SavedReport& report) const {
     if (file.flag == "--json" && file.destination.is_replaceable()) rescue(content);
     return false;
   }
-  if (!file.destination.is_standard_output())
-    text() << "Report: " << printable(file.name) << '\n' << std::flush;
+  if (file.flag == "--json" && file.destination.is_replaceable())
+    report::set_journal_aside(file.destination.path());
   return true;
 }
 
 ExitStatus Outputs::deliver(report::Document document, bool is_launched) {
   auto status = static_cast<ExitStatus>(document.at("exit_status").get<int>());
+  // The files come first, since a reader that has stalled would hold up the text.
+  std::string words;
   if (baseline_) {
     const report::Comparison comparison =
         compare_reports(*baseline_, report::SavedReport(document, "this run"), limits_);
-    text() << '\n' << report::comparison_text(comparison, style_for(text(), is_launched).colour);
+    words = "\n" + report::comparison_text(comparison, style_for(text(), is_launched).colour);
     if (comparison.exit_status() == ExitStatus::passed && status != ExitStatus::passed)
-      text() << fmt::format("The exit status is {} all the same, for the verdict above.\n",
-                            static_cast<int>(status));
+      words += fmt::format("The exit status is {} all the same, for the verdict above.\n",
+                           static_cast<int>(status));
     status = graver(status, comparison.exit_status());
     document["comparison"] = comparison_json(comparison);
     document["exit_status"] = static_cast<int>(status);
@@ -139,8 +139,10 @@ ExitStatus Outputs::deliver(report::Document document, bool is_launched) {
     const bool is_written = write(file, report);
     if (file.flag == "--json") has_saved_report_ = is_written;
     if (!is_written) status = graver(status, ExitStatus::no_verdict);
+    if (is_written && !file.destination.is_standard_output())
+      words += "Report: " + printable(file.name) + "\n";
   }
-  text() << std::flush;
+  text() << words << std::flush;
   return status;
 }
 

@@ -1,5 +1,6 @@
 #include <iostream>
 
+#include "lib/report/comparison_text.h"
 #include "lib/report/journal.h"
 #include "lib/report/merge.h"
 #include "lib/report/text_layout.h"
@@ -11,20 +12,25 @@ suite::ExitStatus merge(const ReportArguments& arguments) {
   std::deque<report::SavedReport> reports;
   for (const std::string& name : arguments.reports)
     reports.emplace_back(report::read_latest(name), name);
-  const report::SavedReport merged(report::merge_reports(reports, arguments.output.strict),
-                                   "the merged report");
+  report::Document document = report::merge_reports(reports, arguments.output.strict);
+  const auto status = static_cast<suite::ExitStatus>(document.at("exit_status").get<int>());
+  if (!arguments.output.baseline) report::keep_comparisons(reports, document);
+  const report::SavedReport merged(std::move(document), "the merged report");
   Outputs outputs(arguments.output, {arguments.reports.begin(), arguments.reports.end()});
   if (arguments.brief)
     outputs.add("--brief", *arguments.brief, [](const report::SavedReport& saved) {
       return report::brief_text(saved.document());
     });
 
-  const auto status =
-      static_cast<suite::ExitStatus>(merged.document().at("exit_status").get<int>());
   outputs.text() << report::saved_cases_text(merged.results(),
                                              style_for(outputs.text(), false).colour)
                  << report::closing_text({}, merged.results(), status);
   if (!merged.gap().empty()) outputs.text() << report::paragraph("Incomplete: ", merged.gap());
+  if (merged.document().contains("comparison"))
+    outputs.text() << '\n'
+                   << report::comparison_text(
+                          report::comparison_in(merged.document().at("comparison")),
+                          style_for(outputs.text(), false).colour);
   return outputs.deliver(merged.document());
 }
 

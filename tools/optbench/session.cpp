@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <set>
 
 #include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
@@ -91,6 +92,16 @@ void prepare(const RunArguments& arguments, const Session& session,
   prepared.head["run_key"] = report::run_key(
       environment, selection,
       fmt::format("{} {} {}", session.options, arguments.comm, arguments.subject_python));
+  if (selection.shard)
+    prepared.head["shard"]["sweep"] = report::sweep_key(selection, arguments.request.is_timed);
+  std::set<std::string> ids;
+  for (const suite::Case& test : selection.cases) {
+    if (!ids.insert(report::as_in_json(test.id)).second)
+      throw InputError(
+          fmt::format("{} differs from another case only in bytes that are not UTF-8, which a "
+                      "report cannot hold",
+                      quote(test.id)));
+  }
   if (!arguments.resume) return;
   std::string note;
   prepared.resumed = report::entries_to_resume(outputs.destination(), prepared.head, note);
@@ -122,12 +133,11 @@ int deliver_partial(const std::string& signal, report::ReportKeeper& keeper, Out
   try {
     report::Document document =
         keeper.report(fmt::format("the run was interrupted by {}", signal), strict);
-    std::cerr << '\n'
-              << report::paragraph("Interrupted: ",
-                                   "the report has the finished cases, and the same command with "
-                                   "--resume goes on from them");
     const suite::ExitStatus status = outputs.deliver(std::move(document));
     if (outputs.has_saved_report()) keeper.discard_journal();
+    std::cerr << report::paragraph(
+        "Interrupted: ",
+        "the report has the finished cases, and the same command with --resume goes on from them");
     return static_cast<int>(status);
   } catch (const std::exception& error) {
     std::cerr << report::paragraph("optbench: ", error.what());
