@@ -69,13 +69,13 @@ add_library(optbench_front OBJECT
   suite/suite.cpp suite/timed_case.cpp suite/timed_checks.cpp suite/timed_field.cpp
   suite/timed_rank.cpp suite/timed_threads.cpp suite/topology_axes.cpp suite/topology_plan.cpp
   suite/trace_case.cpp
-  report/case_table.cpp report/catalogue.cpp report/comparison.cpp report/comparison_text.cpp
-  report/csv.cpp report/destination.cpp report/environment.cpp report/escapes.cpp
-  report/failure_text.cpp report/fault_table.cpp report/format_ranking.cpp report/group_listing.cpp
-  report/html.cpp report/journal.cpp report/json_report.cpp report/junit.cpp report/merge.cpp
-  report/plan_report.cpp report/report_keeper.cpp report/run_key.cpp report/saved_report.cpp
-  report/speed_verdict.cpp report/terminal.cpp report/text_layout.cpp report/timing_json.cpp
-  report/timing_text.cpp report/trace_text.cpp
+  report/case_matching.cpp report/case_table.cpp report/catalogue.cpp report/comparison.cpp
+  report/comparison_text.cpp report/csv.cpp report/destination.cpp report/environment.cpp
+  report/escapes.cpp report/failure_text.cpp report/fault_table.cpp report/format_ranking.cpp
+  report/group_listing.cpp report/html.cpp report/journal.cpp report/json_report.cpp report/junit.cpp
+  report/merge.cpp report/plan_report.cpp report/report_keeper.cpp report/run_key.cpp
+  report/saved_report.cpp report/speed_verdict.cpp report/terminal.cpp report/text_layout.cpp
+  report/timing_json.cpp report/timing_text.cpp report/trace_text.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json PkgConfig::re2)
 target_compile_options(optbench_front PRIVATE -Og)

@@ -93,5 +93,5 @@ class Page(CommandTest):
         for width in (1280, 500):
             seen = self.seen(width)
             self.assertEqual(
-                [seen[key] for key in ("dots", "listed", "chosen")], [2000, 25, ["Cases (4)"]]
+                [seen[key] for key in ("dots", "listed", "chosen")], [2000, 25, ["Cases (100)"]]
             )

@@ -1,15 +1,19 @@
-// The two that fill the most cells with the fewest gaps, in columns that fit a page.
+// Of the pairs that fit a page: the one that parts the verdicts best, and then fills the most cells
+// with the fewest gaps.
 function fullestPair(cases, keys) {
-  const sample = cases.filter((_, index) => index % Math.ceil(cases.length / 500) === 0);
+  const sample = cases.slice(0, 2000);
   const values = keys.map(([, valueOf]) => sample.map(valueOf));
   const sizes = values.map((list) => distinct(list).length);
   const hasSuites = sizes[0] > 1;
-  let best = { score: -1, pair: [keys.length - 1, 0] };
+  let best = { score: -Infinity, pair: [keys.length - 1, 0] };
   for (const row of hasSuites ? [0] : keys.keys()) {
     for (const column of keys.keys()) {
-      if (row === column || (sizes[column] > 8 && column > 0)) continue;
-      const filled = distinct(values[row].map((value, index) => `${value}\n${values[column][index]}`)).length;
-      const score = filled ** 2 / (sizes[row] * sizes[column]) - sizes[column] / 100;
+      if (row === column || sizes[column] > 8 || (sizes[row] > 20 && !hasSuites)) continue;
+      const places = values[row].map((value, index) => `${value}\n${values[column][index]}`);
+      const filled = distinct(places).length;
+      const mixed = distinct(places.map((place, index) => `${place}\n${sample[index].status}`)).length - filled;
+      const fullness = filled ** 2 / (sizes[row] * sizes[column]);
+      const score = fullness * (1 - 0.9 * Math.min(1, mixed / filled)) - sizes[column] / 100;
       if (score > best.score) best = { score, pair: [row, column] };
     }
   }

@@ -64,7 +64,7 @@ function failuresCard(cases) {
   if (!failed.length) return null;
   const holder = html("div", {});
   const more = paged(holder, failed, 2, (test) => html("article", {},
-    badge(test.status), " ", test.id, html("pre", {}, test.details || test.reason), repro(test.repro)));
+    badge(test.status), " ", label(test), html("pre", {}, test.details || test.reason), repro(test.repro)));
   return card("failures", `Failures (${failed.length})`, holder, more);
 }
 
