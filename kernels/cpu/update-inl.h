@@ -30,6 +30,14 @@ struct Arrays {
   bool streams_param;
 };
 
+HWY_INLINE Pair load_weight(const Formats& f, const Arrays& w, int64_t at) {
+  if (f.master == Codec::remainder) return load_split(w.of[kParamArray], w.of[kWeight], at);
+  return f.master == Codec::none ? load(f.param, w.of[kParamArray], at)
+                                 : load(f.master, w.of[kWeight], at);
+}
+
+HWY_INLINE Pair tamed(Pair x) { return HWY_UNLIKELY(may_hold_nan(x)) ? with_one_nan(x) : x; }
+
 // Unscaled formats that round to nearest, from memory to memory through registers.
 template <int kVariant>
 HWY_NOINLINE void update_directly(const Arrays& arrays, const Rule& rule) {
@@ -38,11 +46,7 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Rule& rule) {
   const Arrays w = arrays;
   const Rule c = rule;
   void* const master = w.of[kWeight];
-  const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA {
-    if (f.master == Codec::remainder) return load_split(w.of[kParamArray], master, at);
-    return f.master == Codec::none ? load(f.param, w.of[kParamArray], at)
-                                   : load(f.master, master, at);
-  };
+  const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA { return load_weight(f, w, at); };
   const bool alternates =
       f.grad == Codec::bf16 && f.exp_avg == Codec::bf16 && f.exp_avg_sq == Codec::bf16;
   const auto read = [&](Codec codec, const void* codes, int64_t at) OPTBENCH_LAMBDA {
@@ -68,17 +72,13 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Rule& rule) {
     return quotient;
   };
   const auto cast = [&](int64_t at) OPTBENCH_LAMBDA {
-    Pair p = weight_at(at);
-    if (HWY_UNLIKELY(may_hold_nan(p))) p = with_one_nan(p);
-    store_tame(f.param, p, w.of[kParamArray], at, w.streams_param);
+    store_tame(f.param, tamed(weight_at(at)), w.of[kParamArray], at, w.streams_param);
   };
   // A fourth stage.
   const int64_t cast_lag = f.master == Codec::fp32 ? lesser(2 * pair_lanes(), w.length) : 0;
   const auto finish = [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
     const Pair p = descend(f, c, weight_at(at), alternates ? from_alternate(direction) : direction);
-    if (f.master == Codec::remainder)
-      return store_split(HWY_UNLIKELY(may_hold_nan(p)) ? with_one_nan(p) : p, w.of[kParamArray],
-                         master, at);
+    if (f.master == Codec::remainder) return store_split(tamed(p), w.of[kParamArray], master, at);
     if (f.master == Codec::none) return store_nearest(f.param, p, w.of[kParamArray], at);
     store_tame(f.master, p, master, at);
     if (HWY_LIKELY(at >= cast_lag)) cast(at - cast_lag);

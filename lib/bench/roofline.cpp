@@ -94,6 +94,7 @@ double Roofline::seconds_for(const Traffic& traffic, ThreadPool& pool) {
 double Roofline::seconds_of_pass(const Pass& pass, int64_t elements, ThreadPool& pool) {
   int64_t width = 0;
   for (const Stream& stream : pass) width += stream.bytes;
+  if (width == 0) return 0;
   const int64_t room =
       (static_cast<int64_t>(bytes_) - std::ssize(pass) * (kRound + kStagger)) / width;
   const int64_t count = std::min(ceil_div(elements, kWalkUnit), room / kWalkUnit) * kWalkUnit;

@@ -71,11 +71,13 @@ std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contende
     const auto body = [&, index](benchmark::State& state) {
       take_turn(contenders[index], state, failure);
     };
-    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns it
+    // The analyzer does not see that the registry owns the turn, and reports inside the header.
+#ifndef __clang_analyzer__
     benchmark::RegisterBenchmark(std::to_string(index).c_str(), body)
         ->UseManualTime()
         ->Iterations(1)
         ->Repetitions(1);
+#endif
   }
   Collector collector(turns);
   benchmark::RunSpecifiedBenchmarks(&collector, std::string("."));

@@ -17,7 +17,7 @@ struct Stream {
   int bytes;  // for each element
   Access access;
 
-  auto operator<=>(const Stream&) const = default;
+  auto operator<=>(const Stream&) const = default;  // NOLINT(modernize-use-nullptr): no pointer
 };
 
 // Arrays that are walked side by side.

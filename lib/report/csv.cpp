@@ -28,6 +28,7 @@ class Sheet {
     for (const auto& [column, place] : places_) heads[place] = csv_text(column);
     const auto line = [&](const std::map<Place, std::string>& row) {
       std::vector<std::string> cells;
+      cells.reserve(heads.size());
       for (const auto& head : heads)
         cells.push_back(row.contains(head.first) ? row.at(head.first) : "");
       return fmt::format("{}\r\n", fmt::join(cells, ","));

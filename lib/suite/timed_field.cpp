@@ -45,6 +45,9 @@ std::string doubt_of(const subject::StepTimes& times, const std::vector<float>& 
 }  // namespace
 
 struct TimedField::Device {
+  Device(const std::shared_ptr<backend::Backend>& backend, double most_bytes)
+      : roofline(backend, most_bytes), is_throttled(bench::watch_throttling(backend->describe())) {}
+
   bench::Roofline roofline;
   std::function<bool()> is_throttled;
 };
@@ -140,24 +143,28 @@ subject::StepTimes TimedField::roofline_of(Entry& entry, Device* device, bool fl
   return {*std::max_element(all.begin(), all.end())};
 }
 
-void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on_round) {
-  if (!std::exchange(has_newcomer_, false)) return;
+TimedField::Devices TimedField::open_devices() const {
   std::map<std::string, double> most_bytes;
   for (const Entry& entry : entries_) {
     if (!entry.timed) continue;
     double& most = most_bytes[entry.timed->setup.backend];
     most = std::max(most, entry.timed->setup.traffic.bytes());
   }
-  std::map<std::string, std::unique_ptr<Device>> devices;
+  Devices devices;
   for (const auto& [name, bytes] : most_bytes) {
     CaseConfig config;
     config.backend = name == "cpu" ? "cpu" : "auto";
     config.threads = 1;
     const std::shared_ptr<backend::Backend> backend = options_.make_backend(config);
     if (backend->describe().backend != name) continue;
-    devices[name].reset(new Device{{backend, bytes}, bench::watch_throttling(backend->describe())});
+    devices[name] = std::make_unique<Device>(backend, bytes);
   }
+  return devices;
+}
 
+void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on_round) {
+  if (!std::exchange(has_newcomer_, false)) return;
+  Devices devices = open_devices();
   std::vector<bench::Contender> contenders;
   std::deque<ThreadPool> pools;
   std::deque<bool> throttled;

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <list>
+#include <map>
 
 #include "lib/core/thread_pool.h"
 #include "lib/suite/case_result.h"
@@ -37,7 +38,9 @@ class TimedField {
     bool has_failed = false;
   };
   struct Device;
+  using Devices = std::map<std::string, std::unique_ptr<Device>>;  // by back end
 
+  Devices open_devices() const;
   void attempt(Entry& entry, const std::function<void()>& work) const;
   subject::StepTimes step_of(Entry& entry, Device* device, bool flushes, bool& throttled) const;
   subject::StepTimes roofline_of(Entry& entry, Device* device, bool flushes,

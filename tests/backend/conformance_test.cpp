@@ -71,7 +71,7 @@ TEST_P(Conformance, EdgeValuesEqualTheReference) {
 
 // Rounding such a NaN as a number would carry into its sign, and leave a zero.
 TEST_P(Conformance, ANanWithEveryBitSetStaysANanInBf16) {
-  const float nan = std::bit_cast<float>(0x7FFFFFFF);
+  const auto nan = std::bit_cast<float>(0x7FFFFFFF);
   for (const MasterFormat master :
        {MasterFormat::fp32, MasterFormat::remainder, MasterFormat::none}) {
     for (const DType grad : {DType::fp32, DType::bf16}) {

@@ -185,6 +185,7 @@ TEST(Scale, OfAnySizeGivesTheScalarKernelsFp8OnEveryInstructionSet) {
       const float scale = std::ldexp(1.2345679F, exponent);
       std::vector<float> values(codes.size());
       std::vector<float> expected;
+      expected.reserve(codes.size());
       set.widen(kFp8, codes.data(), 256, scale, values.data());
       for (const uint8_t code : codes) expected.push_back(kernels::decode(kFp8, code) * scale);
       ASSERT_EQ(first_difference(values, expected), -1) << set.isa << exponent;

@@ -105,7 +105,7 @@ std::ostream& Outputs::text() const {
   return std::any_of(files_.begin(), files_.end(), takes_it) ? std::cerr : std::cout;
 }
 
-bool Outputs::write(const File& file, const report::SavedReport& report) const {
+bool Outputs::write(const File& file, const report::SavedReport& report) {
   const std::string content = file.render(report);
   try {
     file.destination.write(content);

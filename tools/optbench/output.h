@@ -43,7 +43,7 @@ class Outputs {
     Render render;
   };
 
-  bool write(const File& file, const report::SavedReport& report) const;
+  static bool write(const File& file, const report::SavedReport& report);
 
   std::vector<std::filesystem::path> inputs_;
   std::optional<report::SavedReport> baseline_;
