@@ -9,26 +9,23 @@ set(OPTBENCH_TORCH_PYTHON "" CACHE STRING "A Python with PyTorch 2.13, for the t
 set(OPTBENCH_CUOBJDUMP "" CACHE STRING "A cuobjdump with nvdisasm beside it, for the test of the machine code")
 option(OPTBENCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(OPTBENCH_BATCH "Compile several source files at a time" ON)
+set(OPTBENCH_FETCH AUTO CACHE STRING "Download the libraries: AUTO (those that are missing), ON (all) or OFF")
 option(OPTBENCH_WERROR "Treat compiler warnings as errors" OFF)
 
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+# First, so that a library that is built here does not get our warnings.
+include(cmake/dependencies.cmake)
 include(cmake/compiler.cmake)
 include(cmake/cuda.cmake)
 include(cmake/communicators.cmake)
 
-find_package(Threads REQUIRED)
-find_package(benchmark REQUIRED)
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json 3.10 REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(Eigen3 REQUIRED NO_MODULE)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
-
 add_subdirectory(kernels)
 add_subdirectory(lib)
 add_subdirectory(tools/optbench)
+include(cmake/install.cmake)
 
 if(OPTBENCH_TESTS)
   enable_testing()

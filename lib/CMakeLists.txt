@@ -1,9 +1,10 @@
 # The optimizer library but for its CUDA back end, which is chosen at link time.
 add_library(optbench_optim_objects OBJECT
   core/dtype.cpp core/file.cpp core/fp8_recipe.cpp core/group_json.cpp core/hasher.cpp core/host.cpp
-  core/host_memory.cpp core/hyperparameters.cpp core/json.cpp core/loss_scaling.cpp core/name_pattern.cpp
+  core/host_memory.cpp core/hyperparameters.cpp core/installation.cpp core/json.cpp
+  core/loss_scaling.cpp core/name_pattern.cpp core/pickles.cpp
   core/precision.cpp core/safetensors.cpp core/schedule.cpp core/shape.cpp core/tensor_shard.cpp core/text.cpp
-  core/thread_pool.cpp core/version.cpp
+  core/thread_pool.cpp core/user_text.cpp core/version.cpp
   backend/cpu_backend.cpp backend/cpu_casts.cpp backend/cpu_plan.cpp backend/cpu_shards.cpp
   optim/checkpoint_file.cpp optim/coefficients.cpp optim/engine.cpp optim/grouping.cpp
   optim/optimizer.cpp optim/parameter.cpp optim/reload.cpp optim/saved_state.cpp optim/scheduler.cpp
@@ -17,16 +18,17 @@ add_library(optbench_optim_objects OBJECT
   optim/distributed/sharded_files.cpp optim/distributed/sharded_state.cpp
   optim/distributed/rank_agreement.cpp optim/distributed/sharded_transfer.cpp)
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_link_libraries(optbench_optim_objects PUBLIC PkgConfig::xxhash PkgConfig::re2 ${CMAKE_DL_LIBS})
+target_link_libraries(optbench_optim_objects PUBLIC optbench::xxhash optbench::re2 ${CMAKE_DL_LIBS})
 compile_in_batches(optbench_optim_objects 14)
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")
 
 add_library(optbench_optim SHARED)
 add_library(optbench::optim ALIAS optbench_optim)
 target_link_libraries(optbench_optim PRIVATE optbench_optim_objects optbench_cpu_kernels)
-target_include_directories(optbench_optim INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(optbench_optim INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(optbench_optim INTERFACE cxx_std_20)
-set_target_properties(optbench_optim PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(optbench_optim PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+                      EXPORT_NAME optim)
 if(OPTBENCH_HAS_CUDA)
   target_sources(optbench_optim PRIVATE backend/cuda_backend.cpp backend/cuda_plan.cpp)
   target_compile_definitions(optbench_optim PRIVATE OPTBENCH_CUDA_TARGETS="${OPTBENCH_CUDA_TARGETS}")
@@ -69,15 +71,24 @@ add_library(optbench_front OBJECT
   suite/suite.cpp suite/timed_case.cpp suite/timed_checks.cpp suite/timed_field.cpp
   suite/timed_rank.cpp suite/timed_threads.cpp suite/topology_axes.cpp suite/topology_plan.cpp
   suite/trace_case.cpp
+  suite/recipes/answers.cpp suite/recipes/argument_settings.cpp suite/recipes/deepspeed.cpp
+  suite/recipes/draft.cpp suite/recipes/imported_recipe.cpp suite/recipes/megatron_core.cpp
+  suite/recipes/megatron_front_ends.cpp suite/recipes/megatron_model.cpp
+  suite/recipes/nested_settings.cpp suite/recipes/settings.cpp suite/recipes/shell_arithmetic.cpp
+  suite/recipes/shell_conditions.cpp suite/recipes/shell_expansion.cpp
+  suite/recipes/shell_interpreter.cpp suite/recipes/shell_script.cpp suite/recipes/shell_syntax.cpp
+  suite/recipes/shell_tokens.cpp suite/recipes/shell_variables.cpp suite/recipes/stand_ins.cpp
+  suite/recipes/yaml.cpp
   report/case_matching.cpp report/case_table.cpp report/catalogue.cpp report/comparison.cpp
   report/comparison_text.cpp report/csv.cpp report/destination.cpp report/environment.cpp
   report/escapes.cpp report/failure_text.cpp report/fault_table.cpp report/format_ranking.cpp
   report/group_listing.cpp report/html.cpp report/journal.cpp report/json_report.cpp report/junit.cpp
-  report/merge.cpp report/plan_report.cpp report/report_keeper.cpp report/run_key.cpp
+  report/merge.cpp report/plan_report.cpp report/recipe_report.cpp report/report_keeper.cpp
+  report/run_key.cpp
   report/saved_report.cpp report/speed_verdict.cpp report/terminal.cpp report/text_layout.cpp
   report/timing_json.cpp report/timing_text.cpp report/trace_text.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
-target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json PkgConfig::re2)
+target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json optbench::re2 optbench::yaml)
 target_compile_options(optbench_front PRIVATE -Og)
 compile_in_batches(optbench_front 24)
 
@@ -110,9 +121,17 @@ add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>
   bench/calibration.cpp bench/memory_gauge.cpp bench/roofline.cpp bench/rounds.cpp bench/slowdown.cpp
   bench/statistics.cpp bench/stream_walk.cpp bench/throttling.cpp bench/timing.cpp bench/traffic.cpp)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen PkgConfig::re2 hwy::hwy benchmark::benchmark)
+target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen optbench::re2 hwy::hwy benchmark::benchmark
+                      optbench::yaml)
 # Highway includes it once for each target.
 set_property(SOURCE bench/stream_walk.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 compile_in_batches(optbench_harness 20)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+if(OPTBENCH_HAS_FUZZER)
+  # Edges only: tracing each comparison would slow the other tests, and a dictionary serves instead.
+  foreach(target optbench_optim_objects optbench_front optbench_harness)
+    target_compile_options(${target} PRIVATE -fsanitize-coverage=inline-8bit-counters,pc-table)
+  endforeach()
+endif()

@@ -8,6 +8,7 @@
 
 #include "lib/comm/mesh.h"
 #include "lib/core/errors.h"
+#include "lib/core/installation.h"
 #include "lib/core/text.h"
 
 namespace optbench::comm {
@@ -22,11 +23,7 @@ std::optional<int> count_in(const char* variable) {
 
 // It lies beside this library, and is never unloaded.
 decltype(&optbench_start_mpi) load_module() {
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&load_module), &self);
-  const std::filesystem::path path =
-      std::filesystem::path(self.dli_fname == nullptr ? "" : self.dli_fname).parent_path() /
-      "liboptbench_mpi.so";
+  const std::filesystem::path path = library_file().parent_path() / "liboptbench_mpi.so";
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored))
     throw ResourceError("this build has no MPI module; install MPI's headers and build again");

@@ -4,8 +4,10 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <map>
 #include <stdexcept>
 
+#include "lib/core/text.h"
 #include "lib/core/vectorised.h"
 
 namespace optbench {
@@ -61,6 +63,18 @@ const DTypeTraits& traits(DType dtype) {
                                                        {"fp16", 2, 10, -14, 65504},
                                                        {"fp8", 1, 3, -6, 448}}};
   return kTraits.at(static_cast<size_t>(dtype));
+}
+
+std::optional<DType> dtype_spelt(std::string_view name) {
+  static const std::map<std::string, DType> spellings{
+      {"fp32", DType::fp32},   {"f32", DType::fp32},          {"float32", DType::fp32},
+      {"float", DType::fp32},  {"bf16", DType::bf16},         {"bfloat16", DType::bf16},
+      {"fp16", DType::fp16},   {"f16", DType::fp16},          {"float16", DType::fp16},
+      {"half", DType::fp16},   {"fp8", DType::fp8},           {"e4m3", DType::fp8},
+      {"f8_e4m3", DType::fp8}, {"float8_e4m3fn", DType::fp8}, {"uint8", DType::fp8}};
+  const std::string word = lowercase(trimmed(name));
+  const auto found = spellings.find(word.substr(word.starts_with("torch.") ? 6 : 0));
+  return found == spellings.end() ? std::nullopt : std::optional(found->second);
 }
 
 void unpack(DType dtype, const std::byte* codes, std::span<float> values) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -19,6 +20,9 @@ struct DTypeTraits {
 };
 
 const DTypeTraits& traits(DType dtype);
+
+// In any case, and as PyTorch, safetensors or Transformer Engine (uint8 for fp8) spell it.
+std::optional<DType> dtype_spelt(std::string_view name);
 
 inline size_t byte_size(DType dtype, int64_t count) {
   return static_cast<size_t>(count) * static_cast<size_t>(traits(dtype).bytes);

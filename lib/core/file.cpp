@@ -54,13 +54,17 @@ std::string read_text(const std::filesystem::path& path, size_t max_bytes) {
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"),
                                                              &std::fclose);
   if (!file) fail_to_read(path, last_error());
+  const auto require_within = [&](uint64_t size) {
+    if (size > max_bytes)
+      fail_to_read(path, "it is larger than " + with_byte_unit(static_cast<double>(max_bytes)));
+  };
+  if (struct stat status{}; fstat(fileno(file.get()), &status) == 0 && S_ISREG(status.st_mode))
+    require_within(static_cast<uint64_t>(status.st_size));
   std::string text;
   std::array<char, 1 << 16> piece{};
   while (const size_t count = std::fread(piece.data(), 1, piece.size(), file.get())) {
     text.append(piece.data(), count);
-    if (text.size() > max_bytes) {
-      fail_to_read(path, "it is larger than " + with_byte_unit(static_cast<double>(max_bytes)));
-    }
+    require_within(text.size());
   }
   if (std::ferror(file.get()) != 0) fail_to_read(path, last_error());
   return text;

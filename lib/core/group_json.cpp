@@ -10,10 +10,11 @@ namespace optbench {
 std::string name_of(Algorithm algorithm) { return algorithm == Algorithm::adam ? "adam" : "sgd"; }
 
 Algorithm algorithm_named(const std::string& name) {
-  if (name != "adam" && name != "sgd")
+  const std::string word = lowercase(name);
+  if (word != "adam" && word != "sgd")
     throw InputError(
         fmt::format("unknown optimizer {}; {}", quote(name), suggest(name, {"adam", "sgd"})));
-  return name == "adam" ? Algorithm::adam : Algorithm::sgd;
+  return word == "adam" ? Algorithm::adam : Algorithm::sgd;
 }
 
 Json to_json(const Hyperparameters& values) {
@@ -38,20 +39,23 @@ Json to_json(const Hyperparameters& values) {
 Hyperparameters hyperparameters_from(const Json& group, Algorithm algorithm) {
   Hyperparameters values;
   values.algorithm = algorithm_named(group.value("optimizer", name_of(algorithm)));
-  values.lr = group.at("lr");
-  values.weight_decay = group.at("weight_decay");
-  values.maximize = group.value("maximize", false);
+  values.lr = number_at(group, "lr");
+  values.weight_decay = number_at(group, "weight_decay");
+  values.maximize = flag_at(group, "maximize", false);
   if (values.algorithm == Algorithm::sgd) {
-    values.momentum = group.at("momentum");
-    values.dampening = group.value("dampening", 0.0);
-    values.nesterov = group.value("nesterov", false);
+    values.momentum = number_at(group, "momentum");
+    values.dampening = number_at(group, "dampening", 0);
+    values.nesterov = flag_at(group, "nesterov", false);
   } else {
-    values.beta1 = group.at("betas").at(0);
-    values.beta2 = group.at("betas").at(1);
-    values.eps = group.at("eps");
-    values.decoupled_weight_decay = group.at("decoupled_weight_decay");
-    values.amsgrad = group.value("amsgrad", false);
-    values.bias_correction = group.value("bias_correction", true);
+    const Json betas = group.value("betas", Json());
+    if (!betas.is_array() || betas.size() != 2)
+      throw InputError(fmt::format("key 'betas' must be two numbers, not {}", excerpt(betas)));
+    values.beta1 = number_at({{"betas", betas[0]}}, "betas");
+    values.beta2 = number_at({{"betas", betas[1]}}, "betas");
+    values.eps = number_at(group, "eps");
+    values.decoupled_weight_decay = flag_at(group, "decoupled_weight_decay");
+    values.amsgrad = flag_at(group, "amsgrad", false);
+    values.bias_correction = flag_at(group, "bias_correction", true);
   }
   validate(values);
   return values;

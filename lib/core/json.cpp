@@ -2,18 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <set>
+#include <tuple>
 #include <vector>
 
 #include "lib/core/errors.h"
-#include "lib/core/file.h"
 #include "lib/core/text.h"
 
 namespace optbench {
 namespace {
 
-constexpr size_t kMaxDepth = 64;
-constexpr size_t kMaxFileBytes = size_t{64} << 20;
+// A model of the most tensors, and its metadata.
+constexpr size_t kMostKeys = 1'000'001;
 
 // A first reading that builds nothing. The library's own parser keeps the last of two equal keys,
 // and its callback form takes quadratic time on a large object.
@@ -35,18 +36,18 @@ class Screening : public nlohmann::json_sax<Json> {
 
   bool key(string_t& name) override {
     if (!keys_.back().insert(name).second) fail(fmt::format("key {} appears twice", quote(name)));
+    if (keys_.back().size() > kMostKeys) fail("an object has more than a million keys");
     return true;
   }
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
                    const nlohmann::detail::exception& error) override {
-    const std::string_view message = error.what();
-    fail(printable(message.substr(message.find("] ") + 2, 300)));
+    fail(cause_of(error));
   }
 
  private:
   bool enter() {
-    if (keys_.size() == kMaxDepth) fail(fmt::format("nested more than {} deep", kMaxDepth));
+    if (keys_.size() == kMaxJsonDepth) fail(fmt::format("nested more than {} deep", kMaxJsonDepth));
     keys_.emplace_back();
     return true;
   }
@@ -64,7 +65,58 @@ class Screening : public nlohmann::json_sax<Json> {
   std::vector<std::set<std::string>> keys_;
 };
 
+// Of the string or the comment at the front; 0 if neither is there.
+size_t opaque_length(std::string_view text) {
+  if (text[0] == '#' || text.starts_with("//")) return std::min(text.find('\n'), text.size());
+  if (text.starts_with("/*")) return std::min(text.find("*/", 2), text.size() - 2) + 2;
+  if (text[0] != '"') return 0;
+  size_t end = 1;
+  while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
+  return std::min(end + 1, text.size());
+}
+
+template <class T>
+T value_at(const Json& object, const std::string& key, std::optional<T> fallback,
+           std::optional<T> (*parse)(std::string_view), std::string_view kind) {
+  const auto found = object.find(key);
+  if (found == object.end() || found->is_null()) {
+    if (fallback) return *fallback;
+    throw InputError(fmt::format("key '{}' is missing", key));
+  }
+  if (const std::optional<T> value = parse(scalar_text(*found))) return *value;
+  throw InputError(fmt::format("key '{}' must be {}, not {}", key, kind, excerpt(*found)));
+}
+
 }  // namespace
+
+std::string relaxed_json(std::string_view text) {
+  static constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kNonFinite{
+      {{"NaN", R"("nan")"}, {"Infinity", R"("inf")"}, {"-Infinity", R"("-inf")"}}};
+  std::string result;
+  result.reserve(text.size());
+  size_t last = 0;  // where the latest token starts in the result
+  bool follows_value = false;
+  while (!text.empty()) {
+    const char letter = text[0];
+    const size_t opaque = opaque_length(text);
+    std::string_view piece = text.substr(0, std::max<size_t>(opaque, 1));
+    size_t length = piece.size();
+    for (const auto& [word, quoted] : kNonFinite) {
+      if (letter == word[0] && text.starts_with(word))
+        std::tie(piece, length) = std::pair(quoted, word.size());
+    }
+    text.remove_prefix(length);
+    if (letter == '#') continue;
+    if (letter == '"' || (opaque == 0 && letter > ' ')) {
+      if ((letter == '}' || letter == ']') && follows_value && result[last] == ',')
+        result[last] = ' ';
+      follows_value = letter == ',' && result[last] != '{' && result[last] != '[';
+      last = result.size();
+    }
+    result += piece;
+  }
+  return result;
+}
 
 void screen_json(std::string_view text, std::string_view origin) {
   // The parser would take a zero byte for the end, and ignore the rest.
@@ -89,8 +141,34 @@ Json parse_json_object(std::string_view text, std::string_view origin) {
   return value;
 }
 
-Json read_json_object(const std::filesystem::path& path) {
-  return parse_json_object(read_text(path, kMaxFileBytes), printable(path.string()));
+Json read_json_object(const std::filesystem::path& path, size_t max_bytes) {
+  return parse_json_object(relaxed_json(read_user_text(path, max_bytes)), printable(path.string()));
+}
+
+Json with_lowercase_keys(const Json& object) {
+  Json result = Json::object();
+  for (const auto& item : object.items()) {
+    if (!result.emplace(lowercase(item.key()), item.value()).second)
+      throw InputError(fmt::format("key {} appears twice", quote(lowercase(item.key()))));
+  }
+  return result;
+}
+
+std::string scalar_text(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : to_json_text(value);
+}
+
+double number_at(const Json& object, const std::string& key, std::optional<double> fallback) {
+  return value_at(object, key, fallback, &parse_number, "a number");
+}
+
+bool flag_at(const Json& object, const std::string& key, std::optional<bool> fallback) {
+  return value_at(object, key, fallback, &parse_boolean, "true or false");
+}
+
+std::string cause_of(const Json::exception& error) {
+  const std::string_view message = error.what();
+  return printable(message.substr(message.find("] ") + 2, 300));
 }
 
 std::string excerpt(const Json& value) {

@@ -26,9 +26,15 @@ NamePattern::NamePattern(std::string pattern, std::string_view match_type)
                                  suggest(match_type, type_names())));
   }
   if (pattern_.empty()) throw InputError("a pattern must not be empty");
+  constexpr size_t kLongestPattern = 1000;
+  if (pattern_.size() > kLongestPattern)
+    throw InputError(fmt::format("pattern {} has more than {} characters", quote(pattern_),
+                                 with_commas(kLongestPattern)));
   type_ = static_cast<Type>(found - type_names().begin());
   if (type_ != Type::regex) return;
-  regex_ = std::make_shared<RE2>(pattern_, RE2::Quiet);
+  RE2::Options options(RE2::Quiet);
+  options.set_max_mem(1 << 20);
+  regex_ = std::make_shared<RE2>(pattern_, options);
   if (!regex_->ok())
     throw InputError(fmt::format("bad regex {}: {}", quote(pattern_), printable(regex_->error())));
 }

@@ -7,6 +7,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/json.h"
+#include "lib/core/pickles.h"
 #include "lib/core/text.h"
 
 namespace optbench {
@@ -54,6 +55,10 @@ std::string read_header(const InputFile& file, const std::string& origin) {
   uint64_t length = 0;
   if (file.size() >= sizeof length) file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length == 0 || length > kMaxHeaderBytes || length > file.size() - sizeof length) {
+    const std::string_view start(reinterpret_cast<const char*>(&length), sizeof length);
+    refuse_pickle(start, origin);
+    if (start == "version ")
+      throw InputError(origin + ": it is a Git LFS pointer; fetch the file with git lfs pull");
     throw InputError(origin + ": not a safetensors file, or cut short within its header");
   }
   std::string header(length, ' ');

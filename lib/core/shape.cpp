@@ -8,6 +8,8 @@
 namespace optbench {
 
 int64_t element_count(const Shape& shape) {
+  if (shape.size() > kMaxDimensions)
+    throw InputError(fmt::format("a shape has more than {} dimensions", kMaxDimensions));
   int64_t count = 1;
   bool empty = false;
   for (const int64_t extent : shape) {

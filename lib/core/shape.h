@@ -11,6 +11,7 @@ using Shape = std::vector<int64_t>;
 
 // Leaves room to multiply a count by any element size without overflow.
 inline constexpr int64_t kMaxElements = int64_t{1} << 48;
+inline constexpr size_t kMaxDimensions = 16;
 
 // Throws InputError for a negative extent, or more than kMaxElements.
 int64_t element_count(const Shape& shape);

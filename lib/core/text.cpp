@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <numeric>
+#include <tuple>
 
 namespace optbench {
 namespace {
@@ -41,15 +43,20 @@ size_t visible_character(std::string_view text) {
   return point < kLeast.at(length) || point > 0x10FFFF || surrogate || reorders ? 0 : length;
 }
 
+// Swapping two neighbours counts as one edit.
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = row[j];
-      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+  std::vector<size_t> above = row;
+  std::vector<size_t> two_above = row;
+  for (size_t i = 0; i < a.size(); ++i) {
+    two_above.swap(above);
+    above.swap(row);
+    row[0] = i + 1;
+    for (size_t j = 0; j < b.size(); ++j) {
+      row[j + 1] = std::min({above[j] + (a[i] == b[j] ? 0 : 1), above[j + 1] + 1, row[j] + 1});
+      if (i > 0 && j > 0 && a[i] == b[j - 1] && a[i - 1] == b[j])
+        row[j + 1] = std::min(row[j + 1], two_above[j - 1] + 1);
     }
   }
   return row.back();
@@ -63,6 +70,12 @@ std::string lowercase(std::string_view text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
   return result;
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\n\r";
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
 }
 
 std::vector<std::string> split(std::string_view text, char separator) {
@@ -84,6 +97,30 @@ std::optional<uint64_t> parse_unsigned(std::string_view text) {
 
 std::optional<double> parse_real(std::string_view text) { return parse_whole<double>(text); }
 
+std::optional<double> parse_number(std::string_view text) {
+  std::string digits(trimmed(text));
+  if (digits.starts_with('+')) digits.erase(0, 1);
+  if (!digits.starts_with('_') && !digits.ends_with('_')) std::erase(digits, '_');
+  return parse_real(digits);
+}
+
+std::optional<uint64_t> parse_count(std::string_view text) {
+  if (const std::optional<uint64_t> count = parse_unsigned(text)) return count;
+  const double value = parse_number(text).value_or(-1);
+  if (value >= 0 && value < 0x1p53 && value == std::floor(value))
+    return static_cast<uint64_t>(value);
+  return std::nullopt;
+}
+
+std::optional<bool> parse_boolean(std::string_view text) {
+  const std::string word = lowercase(trimmed(text));
+  if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
+  if (word == "false" || word == "no" || word == "off" || word == "0") return false;
+  return std::nullopt;
+}
+
+std::string number_text(double value) { return fmt::format("{}", value); }
+
 std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {
@@ -100,18 +137,36 @@ std::string quote(std::string_view text) {
                      text.size() > kLongestQuote ? "..." : "");
 }
 
-std::string suggest(std::string_view given, const std::vector<std::string>& choices) {
+std::optional<std::string> nearest(std::string_view given,
+                                   const std::vector<std::string>& choices) {
   const std::string word = lowercase(given.substr(0, kLongestQuote));
   size_t best = std::max<size_t>(1, word.size() / 3) + 1;
-  std::string question;
+  std::optional<std::string> found;
   for (const std::string& choice : choices) {
-    const size_t distance = edit_distance(word, choice);
-    if (distance < best) {
-      best = distance;
-      question = fmt::format("did you mean '{}'? ", choice);
-    }
+    const size_t distance = edit_distance(word, lowercase(choice));
+    if (distance < best) std::tie(best, found) = std::tie(distance, choice);
   }
-  return fmt::format("{}{} choices are {}", question, question.empty() ? "the" : "The",
+  return found;
+}
+
+bool is_slip_for(std::string_view given, std::string_view known) {
+  const size_t length = known.size() - (known.rfind('.') + 1);
+  const size_t most = length < 9 ? 1 : 2;
+  if (length < 5 ||
+      std::max(given.size(), known.size()) > std::min(given.size(), known.size()) + most)
+    return false;
+  const auto letters = [](std::string_view key) {
+    std::string rest(key);
+    std::erase_if(rest, [](char letter) { return letter >= '0' && letter <= '9'; });
+    return rest;
+  };
+  return letters(given) != letters(known) && edit_distance(given, known) <= most;
+}
+
+std::string suggest(std::string_view given, const std::vector<std::string>& choices) {
+  const std::optional<std::string> near = nearest(given, choices);
+  return fmt::format("{} choices are {}",
+                     near ? fmt::format("did you mean '{}'? The", *near) : "the",
                      fmt::join(choices, ", "));
 }
 

@@ -98,7 +98,7 @@ void load_checkpoint(Engine& engine, const std::filesystem::path& path) {
   } catch (const InputError& error) {
     throw refusal(error.what());
   } catch (const Json::exception& error) {
-    throw refusal(error.what());
+    throw refusal(cause_of(error));
   }
 }
 

@@ -8,6 +8,7 @@
 #include "lib/report/config_json.h"
 #include "lib/report/failure_text.h"
 #include "lib/report/format_ranking.h"
+#include "lib/report/recipe_report.h"
 #include "lib/report/run_key.h"
 #include "lib/report/timing_json.h"
 #include "lib/subject/faults/fault.h"
@@ -213,6 +214,7 @@ Document report_head(const Environment& environment, const suite::Selection& sel
                        {"count", shard->count},
                        {"sweep", shard->sweep},
                        {"others", shard->others}};
+  add_recipe(selection, report);
   report["cases"] = Document::array();
   return report;
 }

@@ -7,6 +7,7 @@
 #include "lib/core/json.h"
 #include "lib/core/text.h"
 #include "lib/report/config_json.h"
+#include "lib/report/recipe_report.h"
 #include "lib/report/text_layout.h"
 
 namespace optbench::report {
@@ -137,6 +138,7 @@ std::string plan_json(const suite::Selection& selection, const std::vector<Plann
                   {"version", 1},
                   {"dropped", dropped_json(selection)},
                   {"cases", Document::array()}};
+  add_recipe(selection, report);
   for (const PlannedCase& planned : plans) report["cases"].push_back(plan_entry(planned));
   return to_json_text(report, 1) + "\n";
 }

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <link.h>
 
 #include <array>
 #include <cstdlib>
@@ -10,6 +9,7 @@
 #include <set>
 
 #include "lib/core/hasher.h"
+#include "lib/core/installation.h"
 
 namespace optbench::report {
 namespace {
@@ -50,8 +50,7 @@ void add_inputs(Hasher& hash, const suite::Selection& selection, bool with_times
 // The MPI module, the Python package and any preloaded library.
 void add_late_parts(Hasher& hash) {
   std::error_code error;
-  const fs::path folder =
-      fs::read_symlink("/proc/self/exe", error).parent_path().parent_path() / "lib";
+  const fs::path folder = library_file().parent_path();
   std::set<fs::path> files{folder / "liboptbench_mpi.so"};
   for (const fs::directory_entry& entry :
        fs::recursive_directory_iterator(folder / "python" / "optbench", error)) {
@@ -74,14 +73,8 @@ std::string sweep_key(const suite::Selection& selection, bool is_timed) {
 const std::string& build_key() {
   static const std::string key = [] {
     Hasher hash;
-    add_file(hash, "/proc/self/exe");
-    dl_iterate_phdr(
-        [](dl_phdr_info* library, size_t /*size*/, void* into) {
-          if (fs::path(library->dlpi_name).filename().string().starts_with("liboptbench_optim"))
-            add_file(*static_cast<Hasher*>(into), library->dlpi_name);
-          return 0;
-        },
-        &hash);
+    add_file(hash, program_file());
+    add_file(hash, library_file());
     return hash.hex();
   }();
   return key;

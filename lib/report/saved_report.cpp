@@ -178,7 +178,7 @@ std::string SavedReport::gap() const {
 }
 
 Document read_document(const std::filesystem::path& path) {
-  const std::string text = read_text(path, kMostReportBytes);
+  const std::string text = relaxed_json(read_user_text(path, kMostReportBytes));
   screen_json(text, printable(path.string()));
   Document document = Document::parse(text, nullptr, true, true);
   if (!document.is_object())

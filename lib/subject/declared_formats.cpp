@@ -17,8 +17,9 @@ void require_among(std::string_view what, const std::string& word,
 }
 
 std::shared_ptr<const Codebook> codebook_of(const Json& entry) {
-  Codebook book{entry.at("codes").get<std::vector<float>>(), entry.value("least_scale", 0.0),
-                entry.value("resolution", 0.0)};
+  Codebook book{{}, number_at(entry, "least_scale", 0), number_at(entry, "resolution", 0)};
+  for (const double code : entry.at("codes").get<std::vector<double>>())
+    book.codes.push_back(static_cast<float>(std::clamp(code, -2.0, 2.0)));
   std::sort(book.codes.begin(), book.codes.end());
   book.codes.erase(std::unique(book.codes.begin(), book.codes.end()), book.codes.end());
   if (book.codes.size() < 2 || book.codes.size() > 256 || book.codes.front() < -1 ||
@@ -31,12 +32,7 @@ std::shared_ptr<const Codebook> codebook_of(const Json& entry) {
 }  // namespace
 
 DType dtype_named(const std::string& name) {
-  static const std::map<std::string, DType> names{
-      {"fp32", DType::fp32},    {"bf16", DType::bf16},     {"fp16", DType::fp16},
-      {"fp8", DType::fp8},      {"f32", DType::fp32},      {"f16", DType::fp16},
-      {"float32", DType::fp32}, {"bfloat16", DType::bf16}, {"float16", DType::fp16},
-      {"e4m3", DType::fp8}};
-  if (const auto found = names.find(lowercase(name)); found != names.end()) return found->second;
+  if (const std::optional<DType> dtype = dtype_spelt(name)) return *dtype;
   throw InputError(fmt::format("unknown dtype {}; {}", quote(name),
                                suggest(name, {"fp32", "bf16", "fp16", "fp8"})));
 }
@@ -55,7 +51,7 @@ void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tenso
     require_among("key", item.key(),
                   {"dtype", "block", "rounding", "codes", "least_scale", "resolution", "amax"});
   SlotFormat format{.dtype = saved};
-  const std::string dtype = entry.value("dtype", std::string(traits(saved).name));
+  const std::string dtype = lowercase(entry.value("dtype", std::string(traits(saved).name)));
   if (dtype == "remainder") {
     format.split = true;
   } else if (dtype == "codebook") {
@@ -66,16 +62,15 @@ void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tenso
   }
   const Json block = entry.value("block", Json());
   format.scaled = format.dtype == DType::fp8 || (!block.is_null() && format.dtype == DType::fp16);
-  if (format.scaled && !block.is_null() && block != "tensor") {
-    const int64_t length =
-        block.is_string() ? parse_json(block.get<std::string>(), "block") : block;
+  if (format.scaled && !block.is_null() && lowercase(scalar_text(block)) != "tensor") {
+    const uint64_t length = parse_count(scalar_text(block)).value_or(0);
     if (length < 2 || length > 256 || 256 % length != 0)
       throw InputError("a block must be \"tensor\", or a power of two up to 256");
     format.block = static_cast<int>(length);
   }
   if (dtype == "codebook" && format.block == kPerTensor)
     throw InputError("a codebook needs a block");
-  const std::string rounding = entry.value("rounding", "nearest");
+  const std::string rounding = lowercase(entry.value("rounding", "nearest"));
   require_among("rounding", rounding, {"nearest", "stochastic"});
   if (rounding == "stochastic") format.rounding = Rounding::stochastic;
   if (slot == Slot::param && format.scaled) throw InputError("a parameter cannot be scaled");

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lib/core/group_json.h"
+#include "lib/core/installation.h"
 #include "lib/subject/declared_formats.h"
 #include "lib/subject/shared_floats.h"
 
@@ -20,11 +21,7 @@ constexpr const char* kLauncher =
     "from optbench.peer.server import serve\n"
     "serve()";
 
-std::string package_folder() {
-  std::error_code ignored;
-  return std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path() /
-         "lib" / "python";
-}
+std::string package_folder() { return library_file().parent_path() / "python"; }
 
 Json groups_of(const std::vector<Hyperparameters>& groups) {
   Json list = Json::array();

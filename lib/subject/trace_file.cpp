@@ -29,37 +29,33 @@ constexpr std::string_view kTensorKeys =
     "shape offset ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
     "scaling";
 
-// Python writes NaN and Infinity bare, which JSON does not allow. This makes them strings.
-std::string with_quoted_non_finite(std::string_view text) {
-  std::string result;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const std::string_view rest = text.substr(at);
-    if (!in_string && (rest.starts_with("NaN") || rest.starts_with("Infinity"))) {
-      result += rest[0] == 'N' ? "\"nan\"" : "\"inf\"";
-      at += rest[0] == 'N' ? 2 : 7;
-      continue;
-    }
-    result += text[at];
-    if (text[at] == '"') in_string = !in_string;
-    if (in_string && text[at] == '\\' && at + 1 < text.size()) result += text[++at];
-  }
-  return result;
-}
-
 std::optional<double> sum_at(const Json& entry, const char* key) {
-  const Json value = entry.value(key, Json());
-  if (value.is_null()) return std::nullopt;
-  const std::optional<double> sum =
-      value.is_string() ? parse_real(value.get<std::string>()) : value.get<double>();
-  if (!sum || *sum < 0) throw InputError(fmt::format("its {} must be a sum of squares", key));
+  if (entry.value(key, Json()).is_null()) return std::nullopt;
+  const double sum = number_at(entry, key);
+  if (sum < 0) throw InputError(fmt::format("its {} must be a sum of squares", key));
   return sum;
 }
 
-template <class T>
-std::optional<T> optional_at(const Json& entry, const char* key) {
+// A list of whole numbers, or of lists of them.
+template <class List>
+std::optional<List> list_at(const Json& entry, const char* key) {
   const auto found = entry.find(key);
-  return found == entry.end() || found->is_null() ? std::nullopt : std::optional(found->get<T>());
+  if (found == entry.end() || found->is_null()) return std::nullopt;
+  const auto is_whole = [](const Json& item) {
+    const double value = item.is_number() ? item.get<double>() : 0.5;
+    return value == std::floor(value) && std::fabs(value) <= static_cast<double>(kMaxElements);
+  };
+  const auto is_sound = [&](const Json& item) {
+    if constexpr (std::is_same_v<List, Ranges>) {
+      return item.is_array() && item.size() == 2 && is_whole(item[0]) && is_whole(item[1]);
+    } else {
+      return is_whole(item);
+    }
+  };
+  if (!found->is_array() || !std::all_of(found->begin(), found->end(), is_sound))
+    throw InputError(fmt::format("its {} must be a list of {}whole numbers", key,
+                                 std::is_same_v<List, Ranges> ? "pairs of " : ""));
+  return found->get<List>();
 }
 
 }  // namespace
@@ -76,7 +72,7 @@ class TraceParser {
     } catch (const InputError& error) {
       throw located(error.what());
     } catch (const Json::exception& error) {
-      throw located(error.what());
+      throw located(cause_of(error));
     }
   }
 
@@ -96,7 +92,7 @@ class TraceParser {
   }
 
   Json structure(const std::string& key, const Json& empty) {
-    Json value = parse_json(with_quoted_non_finite(word(key, "null")), "not JSON");
+    Json value = parse_json(relaxed_json(word(key, "null")), "not JSON");
     if (value.is_null()) return empty;
     if (value.type() != empty.type())
       throw InputError(fmt::format("it must be a JSON {}", empty.type_name()));
@@ -104,9 +100,9 @@ class TraceParser {
   }
 
   bool flag(const std::string& key) {
-    const std::string value = lowercase(word(key, "false"));
-    if (value != "true" && value != "false") throw InputError("it must be true or false");
-    return value == "true";
+    const std::optional<bool> value = parse_boolean(word(key, "false"));
+    if (!value) throw InputError("it must be true or false");
+    return *value;
   }
 
   double real(const std::string& key, const char* fallback, bool must_be_finite) {
@@ -164,8 +160,12 @@ class TraceParser {
   // A misspelt key would otherwise leave its subject unchecked without a word.
   void note_unknown(const std::string& key, std::string_view known) {
     const size_t at = fmt::format(" {} ", known).find(fmt::format(" {} ", key));
-    if (at == std::string::npos || key.find(' ') != std::string::npos)
-      file_.warnings.push_back(fmt::format("the unknown key {} is ignored", quote(key)));
+    if (at != std::string::npos && key.find(' ') == std::string::npos) return;
+    for (const std::string& choice : split(known, ' ')) {
+      if (lowercase(key) == choice || is_slip_for(lowercase(key), choice))
+        throw InputError(fmt::format("unknown key {}; did you mean '{}'?", quote(key), choice));
+    }
+    file_.warnings.push_back(fmt::format("the unknown key {} is ignored", quote(key)));
   }
 
   Hyperparameters parse_settings(Json group) {
@@ -185,6 +185,7 @@ class TraceParser {
   }
 
   void parse_groups() {
+    place_ = "its metadata";
     for (const auto& entry : file_.reader_.metadata()) note_unknown(entry.first, kMetadataKeys);
     math_ = math_named(word("math", "fp32"));
     storage_ = structure("storage", Json::object());
@@ -195,8 +196,9 @@ class TraceParser {
     for (const Json& group : structure("groups", Json::array())) {
       place_ = "key 'groups'";
       header_.groups.push_back(parse_settings(group));
-      if (!group.at("params").is_array()) throw InputError("'params' must be a list of names");
-      for (const std::string& name : group.at("params").get<std::vector<std::string>>()) {
+      for (const Json& item : group.at("params")) {
+        if (!item.is_string()) throw InputError("'params' must be a list of names");
+        const auto& name = item.get_ref<const std::string&>();
         place_ = "parameter " + quote(name);
         if (!file_.positions_.emplace(name, file_.tensors.size()).second)
           throw InputError("it is listed twice in the groups");
@@ -223,7 +225,8 @@ class TraceParser {
 
   void parse_tensor(const std::string& name, const Hyperparameters& rule) {
     const Json entry = by_name_["tensors"].value(name, Json::object());
-    for (auto item = entry.begin(); item != entry.end() && entry.is_object(); ++item)
+    if (!entry.is_object()) throw InputError("its entry in 'tensors' must be an object");
+    for (auto item = entry.begin(); item != entry.end(); ++item)
       note_unknown(item.key(), kTensorKeys);
     TensorRecord& tensor = file_.tensors.emplace_back();
     SavedTensor& saved = file_.saved.emplace_back();
@@ -239,9 +242,10 @@ class TraceParser {
     parse_placement(entry, tensor, saved);
 
     const bool updates = saved.grad != nullptr && !header_.skipped;
-    const int64_t count = by_name_["steps"].contains(name)
-                              ? whole(by_name_["steps"][name].get<double>(), 0, kMaxElements)
-                              : header_.step;
+    const int64_t count =
+        by_name_["steps"].contains(name)
+            ? whole(parse_number(scalar_text(by_name_["steps"][name])), 0, kMaxElements)
+            : header_.step;
     if (updates && count < 1) throw InputError("its step must be at least 1");
     file_.counts.push_back(count);
     // SGD's count says only whether its buffer is fresh.
@@ -275,23 +279,23 @@ class TraceParser {
   }
 
   void parse_placement(const Json& entry, TensorRecord& tensor, SavedTensor& saved) const {
-    const std::optional<Ranges> ranges = optional_at<Ranges>(entry, "ranges");
+    const std::optional<Ranges> ranges = list_at<Ranges>(entry, "ranges");
     if (ranges && !entry.contains("shape")) throw InputError("its ranges need a shape");
     tensor.extent = std::make_shared<Extent>(
-        optional_at<Shape>(entry, "shape").value_or(tensor.shape),
-        optional_at<Shape>(entry, "offset").value_or(Shape{}),
-        ranges ? optional_at<Shape>(entry, "shard_shape") : tensor.shape, ranges);
+        list_at<Shape>(entry, "shape").value_or(tensor.shape),
+        list_at<Shape>(entry, "offset").value_or(Shape{}),
+        ranges ? list_at<Shape>(entry, "shard_shape") : tensor.shape, ranges);
     if (tensor.extent->saved() != element_count(tensor.shape))
       throw InputError(fmt::format("its ranges hold {}, and its tensors {}", tensor.extent->saved(),
                                    counted(element_count(tensor.shape), "element")));
-    tensor.strides = optional_at<Shape>(entry, "strides").value_or(Shape{});
-    saved.replicas = optional_at<std::vector<int>>(entry, "replicas");
-    if (saved.replicas) {
-      saved.replicas->push_back(header_.rank);
-      const std::set<int> ranks(saved.replicas->begin(), saved.replicas->end());
-      if (*ranks.begin() < 0 || (has("world_size") && *ranks.rbegin() >= file_.world_size))
+    tensor.strides = list_at<Shape>(entry, "strides").value_or(Shape{});
+    if (const std::optional<Shape> replicas = list_at<Shape>(entry, "replicas")) {
+      std::set<int64_t> ranks(replicas->begin(), replicas->end());
+      ranks.insert(header_.rank);
+      if (*ranks.begin() < 0 ||
+          *ranks.rbegin() >= (has("world_size") ? file_.world_size : comm::kMaxRanks))
         throw InputError("its replicas must be ranks of the world");
-      saved.replicas->assign(ranks.begin(), ranks.end());
+      saved.replicas.emplace(ranks.begin(), ranks.end());
     }
     saved.grad_sumsq = sum_at(entry, "grad_sumsq");
     saved.clipped_sumsq = sum_at(entry, "clipped_sumsq");

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
@@ -37,17 +38,25 @@ std::string flag_of(const std::string& name) {
 
 std::vector<std::string> parse_values(const Axis& axis, const std::vector<std::string>& items) {
   if (items.empty()) throw InputError("the list is empty; it takes " + axis.domain.description);
-  if (!axis.domain.multiplies)
-    return {axis.domain.canonical(fmt::format("{}", fmt::join(items, ",")))};
+  const auto canonical = [&](const std::string& text) {
+    constexpr size_t kLongestValue = 16'384;
+    if (text.size() > kLongestValue)
+      throw InputError(
+          fmt::format("{} has more than {} characters", quote(text), with_commas(kLongestValue)));
+    return axis.domain.canonical(text);
+  };
+  if (!axis.domain.multiplies) return {canonical(fmt::format("{}", fmt::join(items, ",")))};
   std::vector<std::string> values;
+  std::set<std::string> seen;
   for (const std::string& item : items) {
     std::error_code ignored;
     const bool is_path =
         (axis.name == "model" || axis.name == "grads") && std::filesystem::exists(item, ignored);
     for (const std::string& part : is_path ? std::vector{item} : split(item, ',')) {
-      std::string value = axis.domain.canonical(part);
-      if (std::find(values.begin(), values.end(), value) == values.end())
-        values.push_back(std::move(value));
+      std::string value = canonical(part);
+      if (seen.insert(value).second) values.push_back(std::move(value));
+      if (values.size() > kMaxCases)
+        throw InputError(fmt::format("it has more than {} values", with_commas(kMaxCases)));
     }
   }
   return values;

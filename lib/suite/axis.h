@@ -22,6 +22,8 @@ struct Domain {
   std::function<void(CaseConfig&, const std::string&)> apply;
   // False where a list is one value, a set.
   bool multiplies = true;
+  // The words among its values.
+  std::vector<std::string> choices = {};
 };
 
 struct Axis {
@@ -49,6 +51,8 @@ std::string flag_of(const std::string& name);
 // Canonical values, by axis name.
 using AxisLists = std::map<std::string, std::vector<std::string>>;
 using AxisValues = std::map<std::string, std::string>;
+
+inline constexpr size_t kMaxCases = 100'000;
 
 // Each item may be a comma list. Throws InputError.
 std::vector<std::string> parse_values(const Axis& axis, const std::vector<std::string>& items);

@@ -17,7 +17,8 @@ using workload::WeightPattern;
 
 Domain model_domain() {
   const std::string description = fmt::format(
-      "{}; shapes (278011, 100x100, 7+1000*3x5); a config.json; safetensors; a model folder",
+      "{}; shapes (278011, 100x100, 7+1000*3x5); a config.json; safetensors; a model folder; sizes "
+      "(llama:layers=2+...)",
       fmt::join(workload::built_in_model_names(), ", "));
   const auto canonical = [description](const std::string& text) {
     if (text.empty() || text.find('\0') != std::string::npos) {
@@ -26,25 +27,32 @@ Domain model_domain() {
     }
     return workload::is_literal_model(text) ? lowercase(text) : text;
   };
-  return {ValueType::text, description, canonical,
-          [](CaseConfig& c, const std::string& v) { c.model = v; }};
+  return {ValueType::text,
+          description,
+          canonical,
+          [](CaseConfig& c, const std::string& v) { c.model = v; },
+          true,
+          workload::built_in_model_names()};
 }
 
 // A pattern's name wins over a folder's.
 Domain or_trace(const Domain& patterns) {
   const auto is_trace = [patterns](const std::string& text) {
-    const std::vector<std::string> names = split(patterns.description, ',');
+    const std::vector<std::string>& names = patterns.choices;
     std::error_code ignored;
     return std::find(names.begin(), names.end(), lowercase(text)) == names.end() &&
            (text.find('/') != std::string::npos || std::filesystem::is_directory(text, ignored));
   };
-  return {ValueType::text, patterns.description + ", or a trace folder",
+  return {ValueType::text,
+          patterns.description + ", or a trace folder",
           [=](const std::string& text) { return is_trace(text) ? text : patterns.canonical(text); },
           [=](CaseConfig& c, const std::string& v) {
             if (!is_trace(v)) return patterns.apply(c, v);
             c.grads = GradientPattern::recorded;
             c.trace = v;
-          }};
+          },
+          true,
+          patterns.choices};
 }
 
 Domain isa_domain() {

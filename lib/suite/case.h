@@ -15,7 +15,7 @@ struct Case {
   std::string suite_argument;  // its name or its file
   std::string id;
   AxisValues values;              // every axis, as it was asked for
-  std::set<std::string> flagged;  // the axes that the command line set
+  std::set<std::string> flagged;  // the axes that the command line or its recipe set
   CaseConfig config;
   std::shared_ptr<const workload::Model> model;
   int64_t steps = 0;

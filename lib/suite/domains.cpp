@@ -24,7 +24,7 @@ size_t position_of(const std::vector<std::string>& words, const std::string& wor
 
 Domain real_domain(const std::string& description, double limit, Setter<double> set) {
   const auto canonical = [=](const std::string& text) {
-    const double value = parse_real(text).value_or(-1);
+    const double value = parse_number(text).value_or(-1);
     if (value >= 0 && value < limit) return fmt::format("{}", std::fabs(value));
     throw InputError(fmt::format("{} is not {}", quote(text), description));
   };
@@ -34,57 +34,40 @@ Domain real_domain(const std::string& description, double limit, Setter<double> 
           }};
 }
 
-// Also takes 1e3 and 1000.0.
-std::optional<uint64_t> parse_count(const std::string& text) {
-  if (const std::optional<uint64_t> count = parse_unsigned(text)) return count;
-  const double value = parse_real(text).value_or(-1);
-  if (value >= 0 && value < 0x1p53 && value == std::floor(value))
-    return static_cast<uint64_t>(value);
-  return std::nullopt;
-}
-
 }  // namespace
 
 Domain word_domain(std::vector<std::string> words, Setter<size_t> set, Spellings spellings) {
   const auto canonical = [words, spellings = std::move(spellings)](const std::string& text) {
     const auto other = spellings.find(lowercase(text));
-    return words[position_of(words, other == spellings.end() ? lowercase(text) : other->second,
-                             text)];
+    std::string word = other == spellings.end() ? lowercase(text) : other->second;
+    if (const std::optional<DType> dtype = dtype_spelt(word);
+        dtype && std::count(words.begin(), words.end(), traits(*dtype).name) > 0)
+      word = traits(*dtype).name;
+    if (const std::optional<uint64_t> count = parse_count(word)) word = std::to_string(*count);
+    return words[position_of(words, word, text)];
   };
-  std::string description = fmt::format("{}", fmt::join(words, ", "));
-  return {ValueType::text, std::move(description), canonical,
-          [words = std::move(words), set = std::move(set)](CaseConfig& config,
-                                                           const std::string& word) {
-            set(config, position_of(words, word, word));
-          }};
-}
-
-const Spellings& dtype_spellings() {
-  static const Spellings spellings = [] {
-    Spellings all{{"f32", "fp32"}, {"f16", "fp16"}, {"e4m3", "fp8"}};
-    for (const auto& [name, dtype] : Spellings{{"float32", "fp32"},
-                                               {"float", "fp32"},
-                                               {"bfloat16", "bf16"},
-                                               {"float16", "fp16"},
-                                               {"half", "fp16"},
-                                               {"uint8", "fp8"},
-                                               {"float8_e4m3fn", "fp8"}}) {
-      all[name] = all["torch." + name] = dtype;
-    }
-    return all;
-  }();
-  return spellings;
+  const auto apply = [words, set = std::move(set)](CaseConfig& config, const std::string& word) {
+    set(config, position_of(words, word, word));
+  };
+  return {ValueType::text, fmt::format("{}", fmt::join(words, ", ")), canonical, apply, true,
+          std::move(words)};
 }
 
 Domain dtype_domain(const std::vector<DType>& dtypes, Setter<DType> set) {
   std::vector<std::pair<std::string, DType>> choices;
   choices.reserve(dtypes.size());
   for (const DType dtype : dtypes) choices.emplace_back(traits(dtype).name, dtype);
-  return choice_domain(choices, std::move(set), dtype_spellings());
+  return choice_domain(choices, std::move(set));
 }
 
 Domain boolean_domain(Setter<bool> set) {
-  Domain domain = choice_domain<bool>({{"true", true}, {"false", false}}, std::move(set));
+  Domain domain = choice_domain<bool>({{"true", true}, {"false", false}}, std::move(set),
+                                      {{"yes", "true"},
+                                       {"on", "true"},
+                                       {"1", "true"},
+                                       {"no", "false"},
+                                       {"off", "false"},
+                                       {"0", "false"}});
   domain.type = ValueType::boolean;
   return domain;
 }
@@ -128,11 +111,17 @@ Domain or_word(const std::string& word, const Domain& domain,
       throw InputError(fmt::format("{} is not {}", quote(text), description));
     }
   };
-  return {domain.type, description, canonical,
+  std::vector<std::string> choices = domain.choices;
+  choices.push_back(word);
+  return {domain.type,
+          description,
+          canonical,
           [word, domain, set = std::move(set)](CaseConfig& config, const std::string& text) {
             if (text != word) return domain.apply(config, text);
             if (set) set(config);
-          }};
+          },
+          true,
+          choices};
 }
 
 Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<std::string>> set) {
@@ -148,11 +137,14 @@ Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<s
     for (const size_t index : chosen) joined += (joined.empty() ? "" : "+") + choices[index];
     return joined;
   };
-  return {ValueType::text, fmt::format("all, or some of {}", fmt::join(words, ", ")), canonical,
+  return {ValueType::text,
+          fmt::format("all, or some of {}", fmt::join(words, ", ")),
+          canonical,
           [words, set = std::move(set)](CaseConfig& config, const std::string& text) {
             set(config, text == "all" ? words : split(text, '+'));
           },
-          false};
+          false,
+          choices};
 }
 
 }  // namespace optbench::suite

@@ -17,7 +17,8 @@ using Setter = std::function<void(CaseConfig&, T)>;
 
 using Spellings = std::map<std::string, std::string>;
 
-// One of `words`, in any case, or another spelling of one. `set` gets its position.
+// One of `words`, in any case, or another spelling of one, such as of a dtype. `set` gets its
+// position.
 Domain word_domain(std::vector<std::string> words, Setter<size_t> set, Spellings spellings = {});
 
 template <class T>
@@ -32,9 +33,7 @@ Domain choice_domain(const std::vector<std::pair<std::string, T>>& choices, Sett
       std::move(spellings));
 }
 
-// Takes PyTorch's names too.
 Domain dtype_domain(const std::vector<DType>& dtypes, Setter<DType> set);
-const Spellings& dtype_spellings();
 
 Domain boolean_domain(Setter<bool> set);
 

@@ -25,7 +25,7 @@ std::vector<Axis> format_axes() {
             {"fp16", MasterFormat::fp16},
             {"remainder", MasterFormat::remainder},
             {"none", MasterFormat::none}},
-           [](CaseConfig& c, MasterFormat v) { c.precision.state.master = v; }, dtype_spellings())},
+           [](CaseConfig& c, MasterFormat v) { c.precision.state.master = v; })},
       {"main_grads_dtype", "grad", "fp32", "the gradients",
        dtype_domain({DType::fp32, DType::bf16, DType::fp16},
                     [](CaseConfig& c, DType v) { c.precision.grad = v; })},

@@ -51,7 +51,7 @@ Domain list_domain(std::string description, Item (*parse)(const std::string&),
 }
 
 double parse_amount(const std::string& text) {
-  const double value = parse_real(text).value_or(-1);
+  const double value = parse_number(text).value_or(-1);
   if (value >= 0 && value <= 1e15) return std::fabs(value);
   throw InputError(fmt::format("{} is not a number from 0 to 1e15", quote(text)));
 }

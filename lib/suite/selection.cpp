@@ -19,8 +19,6 @@
 namespace optbench::suite {
 namespace {
 
-constexpr size_t kMaxCases = 100'000;
-
 AxisLists parse_flags(const Request& request) {
   AxisLists flags;
   for (const auto& [name, items] : request.flags) {
@@ -46,16 +44,33 @@ AxisLists overlay(AxisLists lower, const AxisLists& upper) {
   return lower;
 }
 
+// A recipe replaces a suite's single values, and leaves alone what the suite varies.
+AxisLists with_recipe(const Suite& suite, const AxisLists& recipe) {
+  AxisLists varied = suite.shared;
+  std::erase_if(varied, [](const auto& entry) { return entry.second.size() == 1; });
+  return overlay(overlay(suite.shared, recipe), varied);
+}
+
+// Counts without copying a list, so that too many cases cost nothing.
+size_t count_of(const std::vector<const AxisLists*>& layers) {
+  std::map<std::string, size_t> sizes;
+  for (const AxisLists* layer : layers) {
+    for (const auto& entry : *layer) {
+      for (const std::string& covered : find_axis(entry.first)->sets) sizes.erase(covered);
+    }
+    for (const auto& [name, values] : *layer) sizes[name] = values.size();
+  }
+  size_t count = 1;
+  for (const auto& entry : sizes) count = std::min(count * entry.second, kMaxCases + 1);
+  return count;
+}
+
 // In the table's order, the last axis fastest. A shorthand precedes the axes that refine it.
-std::vector<AxisValues> product_of(const AxisLists& lists, size_t room) {
+std::vector<AxisValues> product_of(const AxisLists& lists) {
   std::vector<AxisValues> points(1);
   for (const Axis& axis : axes()) {
     const auto list = lists.find(axis.name);
     if (list == lists.end()) continue;
-    if (points.size() * list->second.size() > room) {
-      throw InputError(
-          fmt::format("the lists multiply to more than {} cases", with_commas(kMaxCases)));
-    }
     std::vector<AxisValues> extended;
     for (const AxisValues& point : points) {
       for (const std::string& value : list->second) {
@@ -81,10 +96,33 @@ bool applies(const ExpectedFailure& expected, const AxisValues& values) {
   });
 }
 
+RecipeUse use_of(const Request& request, const AxisLists& flags) {
+  if (request.is_planned) return RecipeUse::plan;
+  const auto has_any = [&](const char* axis, const auto& picks) {
+    return flags.contains(axis) && std::any_of(flags.at(axis).begin(), flags.at(axis).end(), picks);
+  };
+  const auto brings_model = [](const std::string& grads) {
+    CaseConfig config;
+    find_axis("grads")->domain.apply(config, grads);
+    return !config.grads || !config.trace.empty();
+  };
+  if (!request.suites.empty() || has_any("grads", brings_model)) return RecipeUse::settings_only;
+  if (has_any("subject", [](const std::string& name) { return name != "optbench"; }) &&
+      !request.is_timed)
+    return RecipeUse::settings_only;
+  return request.is_timed ? RecipeUse::bench : RecipeUse::run;
+}
+
 class Selector {
  public:
   explicit Selector(const Request& request)
-      : filters_(request.filters), flags_(parse_flags(request)), is_timed_(request.is_timed) {}
+      : filters_(request.filters), flags_(parse_flags(request)), is_timed_(request.is_timed) {
+    if (!request.from) return;
+    const ImportedRecipe& recipe = selection_.recipe.emplace(
+        import_recipe(*request.from, request.answers, flags_, use_of(request, flags_)));
+    selection_.inputs = recipe.inputs;
+    for (const ImportedValue& taken : recipe.taken) recipe_[taken.axis] = {taken.value};
+  }
 
   void add(const Suite& suite) {
     const auto [earlier, is_new] = files_.emplace(suite.name, suite.file);
@@ -93,9 +131,14 @@ class Selector {
           fmt::format("two suites are named {}; give one another 'name'", quote(suite.name)));
     }
     if (!suite.file.empty()) selection_.inputs.push_back(suite.file);
+    const AxisLists shared = with_recipe(suite, recipe_);
+    for (const AxisLists& product : suite.products)
+      count_ += count_of({&shared, &product, &flags_});
+    if (count_ > kMaxCases)
+      throw InputError(
+          fmt::format("the lists multiply to more than {} cases", with_commas(kMaxCases)));
     for (const AxisLists& product : suite.products) {
-      for (AxisValues& point :
-           product_of(overlay(overlay(suite.shared, product), flags_), kMaxCases - asked_.size())) {
+      for (AxisValues& point : product_of(overlay(overlay(shared, product), flags_))) {
         // Like a model, a trace that cannot be read is bad input.
         const ReplayPointer replay = replay_of(point);
         try {
@@ -148,6 +191,7 @@ class Selector {
       next.flagged.insert(covered.begin(), covered.end());
       next.flagged.insert(flag.first);
     }
+    for (const auto& entry : recipe_) next.flagged.insert(entry.first);
     if (!asked_.insert(id_of(suite.name, values)).second) return;
     // A model that cannot be read is bad input, not a combination to drop.
     const ModelPointer whole = replay ? replay->model() : whole_model(suite, values.at("model"));
@@ -167,11 +211,13 @@ class Selector {
     if (replay)
       next.warnings.insert(next.warnings.end(), replay->warnings().begin(),
                            replay->warnings().end());
+    if (const std::optional<ImportedRecipe>& recipe = selection_.recipe)
+      next.warnings.insert(next.warnings.end(), recipe->warnings.begin(), recipe->warnings.end());
     if (const auto file = subject::factory_file(next.config.subject); !file.empty())
       selection_.inputs.push_back(file);
     for (const Axis& axis : axes()) {
       if (axis.matters == nullptr || axis.matters(next.config) ||
-          values.at(axis.name) == axis.fallback)
+          values.at(axis.name) == axis.fallback || recipe_.contains(axis.name))
         continue;
       next.warnings.push_back(
           fmt::format("{} has no effect with these settings", flag_of(axis.name)));
@@ -205,8 +251,9 @@ class Selector {
     try {
       model = std::make_shared<workload::Model>(workload::load_model(name));
     } catch (const InputError& error) {
-      const std::string origin =
-          flags_.contains("model") ? "--model" : printable(suite.file.string()) + ": key 'model'";
+      std::string origin = printable(suite.file.string()) + ": key 'model'";
+      if (recipe_.contains("model")) origin = printable(selection_.recipe->file.string());
+      if (flags_.contains("model")) origin = "--model";
       throw InputError(fmt::format("{}: {}", origin, error.what()));
     }
     selection_.inputs.insert(selection_.inputs.end(), model->inputs.begin(), model->inputs.end());
@@ -230,7 +277,9 @@ class Selector {
 
   std::vector<std::string> filters_;
   AxisLists flags_;
+  AxisLists recipe_;
   bool is_timed_;
+  size_t count_ = 0;
   std::map<std::string, std::filesystem::path> files_;  // by suite name
   std::map<std::pair<std::string, int64_t>, ModelPointer> models_;
   std::map<std::string, ReplayPointer> replays_;
@@ -243,7 +292,8 @@ class Selector {
 }  // namespace
 
 Request or_defaults(Request request) {
-  if (request.suites.empty()) request.flags.emplace("optimizer", std::vector<std::string>{"adam"});
+  if (request.suites.empty() && !request.from)
+    request.flags.emplace("optimizer", std::vector<std::string>{"adam"});
   return request;
 }
 
@@ -253,8 +303,9 @@ Selection select_cases(const Request& request) {
   if (request.suites.empty() && replays_every_format(parse_flags(request))) {
     selector.add(load_suite("formats"));
   } else if (request.suites.empty()) {
-    selector.add(request.flags.empty() ? load_suite(request.is_timed ? "speed" : "quick")
-                                       : Suite{"custom", {}, {}, {}, {AxisLists{}}, {}});
+    selector.add(request.flags.empty() && !request.from
+                     ? load_suite(request.is_timed ? "speed" : "quick")
+                     : Suite{"custom", {}, {}, {}, {AxisLists{}}, {}});
   }
   Selection selection = selector.finish();
   if (request.shard) keep_shard(*request.shard, selection);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lib/suite/case.h"
+#include "lib/suite/recipes/imported_recipe.h"
 
 namespace optbench::suite {
 
@@ -17,6 +18,9 @@ struct Request {
   std::vector<std::string> filters;                       // globs on the id; any may match
   bool is_timed = false;
   std::optional<std::string> shard = std::nullopt;  // as "2/5"
+  std::optional<std::string> from = std::nullopt;   // a training job's own configuration
+  std::vector<std::string> answers = {};            // NAME=VALUE, for what that leaves open
+  bool is_planned = false;
 };
 
 // It has every `count`th case of a sweep, from the `index`th on.
@@ -32,6 +36,7 @@ struct Selection {
   std::map<std::string, int64_t> dropped;  // impossible combinations, counted by reason
   std::vector<std::filesystem::path> inputs;
   std::optional<Shard> shard;
+  std::optional<ImportedRecipe> recipe;
 };
 
 // With nothing chosen, the one case of all defaults, instead of the quick suite.

@@ -32,8 +32,12 @@ Domain subject_domain() {
     throw InputError(fmt::format("unknown subject {}; {}, or FILE.py:FUNCTION", quote(text),
                                  suggest(text, names)));
   };
-  return {ValueType::text, fmt::format("{}, or FILE.py:FUNCTION", fmt::join(names, ", ")),
-          canonical, [](CaseConfig& c, const std::string& v) { c.subject = v; }};
+  return {ValueType::text,
+          fmt::format("{}, or FILE.py:FUNCTION", fmt::join(names, ", ")),
+          canonical,
+          [](CaseConfig& c, const std::string& v) { c.subject = v; },
+          true,
+          names};
 }
 
 const subject::Fault* fault_named(const std::string& text) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "lib/core/errors.h"
 #include "lib/core/json.h"
@@ -15,7 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // From {"pattern": ..., "lr": ..., "match_type": ...}.
-std::string override_text(const Json& rule) {
+std::string override_text(const Json& given) {
+  const Json rule = with_lowercase_keys(given);
   const std::vector<std::string> keys{"pattern", "lr", "match_type"};
   for (auto entry = rule.begin(); entry != rule.end(); ++entry) {
     if (std::find(keys.begin(), keys.end(), entry.key()) != keys.end()) continue;
@@ -26,7 +28,7 @@ std::string override_text(const Json& rule) {
     const Json value = rule.value(key, fallback);
     if (!value.is_string() && !value.is_number())
       throw InputError(fmt::format("{} needs a '{}'", excerpt(rule), key));
-    return value.is_string() ? value.get<std::string>() : value.dump();
+    return scalar_text(value);
   };
   return fmt::format("{}={}",
                      NamePattern(text("pattern", {}), text("match_type", "contains")).text(),
@@ -38,14 +40,15 @@ class SuiteParser {
   SuiteParser(std::string origin, fs::path folder)
       : origin_(std::move(origin)), folder_(std::move(folder)) {}
 
-  Suite parse(const Json& root, const std::string& default_name) const {
+  Suite parse(const Json& given, const std::string& default_name) const {
+    const Json root = plain(given);
     const std::vector<std::string> own_keys{"format",      "version", "name",
                                             "description", "cases",   "xfail"};
-    if (root.value("format", Json("optbench-suite")) != "optbench-suite") {
+    if (lowercase(scalar_text(root.value("format", Json("optbench-suite")))) != "optbench-suite") {
       fail("format",
            fmt::format("it is {}; the only choice is optbench-suite", excerpt(root["format"])));
     }
-    if (root.value("version", Json(1)) != 1) {
+    if (parse_count(scalar_text(root.value("version", Json(1)))) != 1) {
       fail("version",
            fmt::format("it is {}; this optbench reads version 1", excerpt(root["version"])));
     }
@@ -69,6 +72,14 @@ class SuiteParser {
     throw InputError(fmt::format("{}: key {}: {}", origin_, quote(key), cause));
   }
 
+  Json plain(const Json& object) const {
+    try {
+      return with_lowercase_keys(object);
+    } catch (const InputError& error) {
+      throw InputError(fmt::format("{}: {}", origin_, error.what()));
+    }
+  }
+
   std::string text_at(const Json& object, const std::string& prefix, const std::string& key) const {
     if (!object.contains(key) || !object[key].is_string() ||
         object[key].get_ref<const std::string&>().empty()) {
@@ -81,18 +92,20 @@ class SuiteParser {
   void for_each_object(const Json& root, const std::string& key, Visit visit) const {
     if (!root.contains(key)) return;
     const Json list = root[key].is_array() ? root[key] : Json::array({root[key]});
+    if (list.size() > kMaxCases)
+      fail(key, fmt::format("it has more than {} entries", with_commas(kMaxCases)));
     for (size_t index = 0; index < list.size(); ++index) {
       const std::string place = fmt::format("{}[{}]", key, index);
       if (!list[index].is_object())
         fail(place, "it must be an object, not " + excerpt(list[index]));
-      visit(list[index], place + ".");
+      visit(plain(list[index]), place + ".");
     }
   }
 
   bool is_path(const Axis& axis, const std::string& text) const {
     if (axis.name == "subject") return !subject::factory_file(text).empty();
     if (axis.name == "model") return !text.empty() && !workload::is_literal_model(text);
-    const std::vector<std::string> patterns = split(axis.domain.description, ',');
+    const std::vector<std::string>& patterns = axis.domain.choices;
     std::error_code ignored;
     return std::find(patterns.begin(), patterns.end(), lowercase(text)) == patterns.end() &&
            !text.empty() && fs::is_directory(folder_ / text, ignored);
@@ -107,15 +120,18 @@ class SuiteParser {
         items.push_back(override_text(item));
         continue;
       }
-      if (item.is_structured() || item.is_null()) {
+      const bool means_none = item.is_null() && axis.domain.description.starts_with("none");
+      if (item.is_structured() || (item.is_null() && !means_none)) {
         throw InputError(
             fmt::format("{} is not a value; it takes {}", excerpt(item), axis.domain.description));
       }
-      std::string text = item.is_string() ? item.get<std::string>() : item.dump();
+      std::string text = means_none ? "none" : scalar_text(item);
       if (axis.name != "model" && axis.name != "grads" && axis.name != "subject") {
         items.push_back(text);
         continue;
       }
+      if (const char* home = std::getenv("HOME"); home != nullptr && text.starts_with("~/"))
+        text.replace(0, 1, home);
       // A path is relative to the suite file.
       std::error_code ignored;
       for (const std::string& part :

@@ -7,7 +7,9 @@
 #include <set>
 
 #include "lib/core/errors.h"
+#include "lib/core/pickles.h"
 #include "lib/core/text.h"
+#include "lib/core/user_text.h"
 #include "lib/workload/architectures.h"
 #include "lib/workload/hugging_face_config.h"
 #include "lib/workload/stored_model.h"
@@ -46,6 +48,7 @@ Model model_of_shapes(const std::string& text) {
     for (const std::string& extent : split(term.substr(repeated ? star + 1 : 0), 'x')) {
       shape.push_back(number(extent));
     }
+    element_count(shape);  // refuses a bad one before it is copied
     for (int64_t copy = 0; copy < copies; ++copy) {
       model.tensors.push_back({fmt::format("weight{}", model.tensors.size()), shape,
                                shape.size() == 1, nullptr, std::nullopt, true});
@@ -55,6 +58,16 @@ Model model_of_shapes(const std::string& text) {
   return model;
 }
 
+// Hugging Face's cache keeps a model under snapshots/, and the name of the latest in refs/main.
+fs::path snapshot_in(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::is_directory(folder / "snapshots", ignored) ||
+      !fs::is_regular_file(folder / "refs" / "main", ignored))
+    return folder;
+  const std::string name(trimmed(read_user_text(folder / "refs" / "main")));
+  return folder / "snapshots" / fs::path(name).filename();
+}
+
 Model model_in_folder(const fs::path& folder) {
   if (const std::optional<fs::path> weights = find_weights(folder)) {
     Model model = load_stored_model(*weights);
@@ -62,31 +75,41 @@ Model model_in_folder(const fs::path& folder) {
     return model;
   }
   std::error_code ignored;
+  // Random weights in place of those would pass for the user's own.
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename().string();
+    if (has_pickle_suffix(name) && name != "training_args.bin")
+      throw InputError(pickle_refusal(quote(entry.path().string())) +
+                       ". For its shapes alone, name its config.json");
+  }
   if (fs::exists(folder / "config.json", ignored)) return load_config(folder / "config.json");
   throw InputError(
       fmt::format("folder {} has no safetensors file and no config.json", quote(folder.string())));
 }
 
+Model model_of_config(const fs::path& path) {
+  try {
+    return load_config(path);
+  } catch (const UnknownArchitecture&) {
+    const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+    if (lowercase(path.filename().string()) != "config.json" || !find_weights(folder)) throw;
+    return model_in_folder(folder);
+  }
+}
+
 Model model_at(const fs::path& path) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
-  if (fs::is_directory(status)) return model_in_folder(path);
+  if (fs::is_directory(status)) return model_in_folder(snapshot_in(path));
   if (!fs::exists(status)) {
     throw InputError(fmt::format("{} is not a file, a folder, a shape or a built-in model; {}",
                                  quote(path.string()),
                                  suggest(path.string(), built_in_model_names())));
   }
   const std::string name = lowercase(path.filename().string());
-  for (const char* pickle : {".bin", ".pt", ".pth", ".ckpt"}) {
-    if (name.ends_with(pickle)) {
-      throw InputError(
-          fmt::format("{} looks like a pickle checkpoint, which is never opened; convert it "
-                      "with safetensors.torch.save_file",
-                      quote(path.string())));
-    }
-  }
+  if (has_pickle_suffix(path)) throw InputError(pickle_refusal(quote(path.string())));
   const bool is_config = name.ends_with(".json") && !name.ends_with(".index.json");
-  return is_config ? load_config(path) : load_stored_model(path);
+  return is_config ? model_of_config(path) : load_stored_model(path);
 }
 
 // The number after the first part of a name that says it holds layers.
@@ -128,7 +151,7 @@ int64_t Model::elements() const {
 
 bool is_literal_model(const std::string& text) {
   const std::vector<std::string> names = built_in_model_names();
-  return is_shape_list(text) ||
+  return is_shape_list(text) || is_sized_model(text) ||
          std::find(names.begin(), names.end(), lowercase(text)) != names.end();
 }
 
@@ -136,6 +159,8 @@ Model load_model(const std::string& text) {
   Model model;
   if (is_shape_list(text)) {
     model = model_of_shapes(text);
+  } else if (is_sized_model(text)) {
+    model = sized_model(text);
   } else {
     model = is_literal_model(text) ? built_in_model(lowercase(text)) : model_at(text);
   }

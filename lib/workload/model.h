@@ -45,7 +45,7 @@ struct Model {
   int64_t elements() const;
 };
 
-// Whether `text` is a built-in name or a list of shapes, as opposed to a path.
+// Whether `text` is a built-in name, a list of shapes or a type with sizes, as opposed to a path.
 bool is_literal_model(const std::string& text);
 
 // A built-in name; shapes such as 278011, 100x100 or 0+7+1000*3x5; a config.json; a safetensors

@@ -9,6 +9,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/json.h"
+#include "lib/core/pickles.h"
 #include "lib/core/text.h"
 
 namespace optbench::workload {
@@ -52,7 +53,8 @@ Model load_file(const fs::path& path) {
 }
 
 Model load_shards(const fs::path& path) {
-  const Json index = read_json_object(path);
+  constexpr size_t kMaxIndexBytes = size_t{128} << 20;
+  const Json index = read_json_object(path, kMaxIndexBytes);
   const std::string origin = printable(path.string());
   if (!index.contains("weight_map") || !index["weight_map"].is_object()) {
     throw InputError(origin + ": key 'weight_map' must map tensor names to files");
@@ -61,11 +63,16 @@ Model load_shards(const fs::path& path) {
   Model model{{}, {}, {path}};
   std::map<std::string, Reader> files;
   for (auto entry = homes.begin(); entry != homes.end(); ++entry) {
-    const std::string shard = entry->is_string() ? entry->get<std::string>() : "";
-    if (shard.empty() || shard.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
+    const fs::path inner =
+        fs::path(entry->is_string() ? entry->get<std::string>() : "").lexically_normal();
+    const std::string shard = inner.string();
+    if (shard.empty() || inner.is_absolute() || *inner.begin() == ".." ||
+        shard.find('\0') != std::string::npos) {
       throw InputError(fmt::format("{}: key {} must name a file in the same folder, not {}", origin,
                                    quote(entry.key()), excerpt(*entry)));
     }
+    if (has_pickle_suffix(inner))
+      throw InputError(pickle_refusal(quote((path.parent_path() / inner).string())));
     Reader& file = files[shard];
     if (!file)
       file = std::make_shared<SafetensorsReader>(

@@ -24,6 +24,8 @@ class BadInput(TraceTest):
             ({"groups": [{"params": [], "lr": 1}]}, "a group has no 'weight_decay'"),
             ({"groups": [group | {"amsgrad": True}]}, "max_exp_avg_sq"),
             ({"groups": [group | {"betas": [0.9, 1]}]}, "beta2"),
+            ({"groups": [group | {"lr": "fast"}]}, "key 'lr' must be a number"),
+            ({"tensors": {"fc.bias": {"shape": [1e300]}}}, "shape must be a list of whole"),
             ({"grad_scale": "nan"}, "key 'grad_scale'"),
             ({"skipped": "maybe"}, "true or false"),
             ({"math": "fp8"}, "key 'math'"),
@@ -44,14 +46,11 @@ class BadInput(TraceTest):
             step.metadata |= metadata
             self.assertIn(words, self.refusal(self.save([step])), metadata)
 
-    def test_an_unknown_key_is_a_warning(self):
-        case = self.checked(
-            self.save(train(declared=ADAM | {"amsgard": True, "fused": True}, max_grad_norm=1))
-        )
-        self.assertEqual(
-            case["warnings"],
-            [f"the unknown key '{key}' is ignored" for key in ("amsgard", "max_grad_norm")],
-        )
+    def test_a_slip_is_an_error_and_another_unknown_key_a_warning(self):
+        slip = self.save(train(declared=ADAM | {"amsgard": True}))
+        self.assertIn("did you mean 'amsgrad'", self.refusal(slip))
+        case = self.checked(self.save(train(declared=ADAM | {"fused": True}, max_grad_norm=1)))
+        self.assertEqual(case["warnings"], ["the unknown key 'max_grad_norm' is ignored"])
 
     def test_nothing_is_judged_if_any_file_is_bad(self):
         folder = self.save(train(declared=SGD))

@@ -53,6 +53,13 @@ class Reports(CommandTest):
 
         self.assertEqual(outcomes(fresh), outcomes(stored))
 
+    def test_a_comparison_keeps_the_fields_of_version_1(self):
+        stored = json.loads((ROOT / "tests/data/comparison-v1.json").read_text())
+        self.optbench("run", *SMALL, "--json", "a.json")
+        self.optbench("run", *SMALL, "--lr", "0.01", "--json", "b.json")
+        fresh = self.optbench("compare", "a.json", "b.json", "--json", "-", status=1).stdout
+        self.assertEqual(fields(stored) - fields(json.loads(fresh)), set())
+
     def test_a_file_that_the_run_reads_is_never_replaced(self):
         inputs = {"s.json": b'{"steps": 1}', "m.safetensors": safetensors_bytes({"w": [1.0]})}
         for name, content in inputs.items():

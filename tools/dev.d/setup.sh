@@ -1,11 +1,13 @@
 # Installs what is missing. Sourced by tools/dev, which sets `root` and reads the lists.
 # shellcheck shell=bash disable=SC2034,SC2154
 
-build_packages=(g++ cmake ninja-build pkgconf libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev
-  libxxhash-dev libre2-dev libeigen3-dev libbenchmark-dev)
+library_packages=(libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libxxhash-dev libre2-dev
+  libeigen3-dev libbenchmark-dev libyaml-dev)
+build_packages=(g++ cmake ninja-build pkgconf "${library_packages[@]}")
 # A site's own MPI wins.
 command -v mpicxx >/dev/null || build_packages+=(libopenmpi-dev openmpi-bin)
-test_packages=(libgtest-dev libgmock-dev librapidcheck-dev python3)
+test_library_packages=(libgtest-dev libgmock-dev librapidcheck-dev)
+test_packages=("${test_library_packages[@]}" python3)
 lint_packages=(git clang-format clang-tidy shellcheck)
 venv=$root/build/venv
 torch_python=${OPTBENCH_TORCH_PYTHON:-$root/build/torch/bin/python}

@@ -1,8 +1,10 @@
 // The subcommands, once their arguments are parsed. Each may throw InputError.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "lib/suite/case_result.h"
 #include "lib/suite/selection.h"
@@ -83,6 +85,13 @@ struct ListArguments {
   bool groups = false;
 };
 
+struct CompletionArguments {
+  std::string shell;
+  std::optional<std::string> words;  // those typed so far, one to a line
+};
+
+using FlagsByCommand = std::map<std::string, std::vector<std::string>>;
+
 suite::ExitStatus run(const RunArguments& arguments);
 suite::ExitStatus bench(const BenchArguments& arguments);
 suite::ExitStatus check(const CheckArguments& arguments);
@@ -92,5 +101,6 @@ suite::ExitStatus merge(const ReportArguments& arguments);
 suite::ExitStatus plan(const PlanArguments& arguments);
 suite::ExitStatus list(const ListArguments& arguments);
 suite::ExitStatus info();
+suite::ExitStatus complete(const CompletionArguments& arguments, const FlagsByCommand& flags);
 
 }  // namespace optbench::cli

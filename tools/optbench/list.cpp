@@ -3,6 +3,7 @@
 #include "lib/core/text.h"
 #include "lib/report/catalogue.h"
 #include "lib/report/group_listing.h"
+#include "lib/report/recipe_report.h"
 #include "lib/report/terminal.h"
 #include "tools/optbench/commands.h"
 
@@ -13,11 +14,12 @@ suite::ExitStatus list(const ListArguments& arguments) {
   if (arguments.markdown) {
     std::cout << report::axes_markdown();
   } else if (!arguments.groups && request.suites.empty() && request.flags.empty() &&
-             request.filters.empty() && !request.shard) {
+             request.filters.empty() && !request.shard && !request.from) {
     std::cout << report::suites_text() << '\n' << report::axes_text();
   } else {
     const suite::Selection selection =
         suite::select_cases(arguments.groups ? suite::or_defaults(request) : request);
+    std::cerr << report::recipe_text(selection);
     for (const suite::Case& test : selection.cases)
       std::cout << printable(test.id) << '\n'
                 << (arguments.groups ? report::groups_text(test) : "");

@@ -32,6 +32,13 @@ CLI::Option* add_file(CLI::App& command, const std::string& flag, std::optional<
 void add_selection(CLI::App& command, suite::Request& request) {
   command.add_option("suites", request.suites, "built-in suites, or suite files")
       ->type_name("SUITE|FILE");
+  CLI::Option* from = add_file(
+      command, "--from", request.from,
+      "takes settings from a Megatron script, a NeMo or Megatron-Bridge YAML, or a DeepSpeed JSON");
+  command.add_option("--set", request.answers, "gives a variable or a key of that file")
+      ->type_name("NAME=VALUE")
+      ->allow_extra_args(false)
+      ->needs(from);
   command.add_option("--filter", request.filters, "keeps the cases whose id matches")
       ->type_name("GLOB")
       ->allow_extra_args(false);
@@ -184,19 +191,25 @@ std::vector<std::string> with_switch_values(std::vector<std::string> words) {
   return {words.rbegin(), words.rend()};
 }
 
+FlagsByCommand flags_by_command(const CLI::App& app) {
+  FlagsByCommand flags;
+  for (const CLI::App* command : app.get_subcommands(nullptr)) {
+    std::vector<std::string>& own = flags[command->get_name()];
+    for (const CLI::Option* option : command->get_options()) {
+      if (option->nonpositional()) own.push_back(option->get_name());
+    }
+  }
+  return flags;
+}
+
 void refuse_unknown(const CLI::App& app) {
-  const std::vector<std::string> unknown = app.remaining(true);
   const std::vector<CLI::App*> chosen = app.get_subcommands();
-  for (const std::string& word : unknown) {
+  for (const std::string& word : app.remaining(true)) {
     if (word == "--") continue;
     std::vector<std::string> choices;
-    if (chosen.empty()) {
-      for (const CLI::App* command : app.get_subcommands(nullptr))
-        choices.push_back(command->get_name());
-    } else {
-      for (const CLI::Option* option : std::as_const(*chosen.front()).get_options()) {
-        if (option->nonpositional()) choices.push_back(option->get_name());
-      }
+    for (const auto& [command, flags] : flags_by_command(app)) {
+      if (chosen.empty()) choices.push_back(command);
+      if (!chosen.empty() && chosen.front()->get_name() == command) choices = flags;
     }
     throw InputError(fmt::format("unknown {} {}; {}", chosen.empty() ? "command" : "argument",
                                  quote(word), suggest(word.substr(0, word.find('=')), choices)));
@@ -258,6 +271,12 @@ ExitStatus dispatch(int argc, char** argv) {
   list_command->add_flag("--groups", list_arguments.groups,
                          "prints each case's groups: tensors, count, lr and decay");
   CLI::App* info_command = app.add_subcommand("info", "shows the build, the processor and the GPU");
+  CompletionArguments completion_arguments;
+  CLI::App* completion_command =
+      app.add_subcommand("completion", "prints the completion script for bash, zsh or fish");
+  completion_command->add_option("shell", completion_arguments.shell)->type_name("SHELL");
+  add_text(*completion_command, "--words", completion_arguments.words,
+           "how that script asks what may follow");
 
   try {
     app.parse(with_switch_values({argv + 1, argv + argc}));
@@ -277,6 +296,7 @@ ExitStatus dispatch(int argc, char** argv) {
   if (plan_command->parsed()) return plan(plan_arguments);
   if (list_command->parsed()) return list(list_arguments);
   if (info_command->parsed()) return info();
+  if (completion_command->parsed()) return complete(completion_arguments, flags_by_command(app));
   std::cerr << app.help();
   return ExitStatus::bad_input;
 }

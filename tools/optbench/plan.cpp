@@ -4,17 +4,21 @@
 
 #include "lib/report/destination.h"
 #include "lib/report/plan_report.h"
+#include "lib/report/recipe_report.h"
 #include "lib/report/terminal.h"
 #include "tools/optbench/commands.h"
 
 namespace optbench::cli {
 
 suite::ExitStatus plan(const PlanArguments& arguments) {
-  const suite::Selection selection = suite::select_cases(suite::or_defaults(arguments.request));
+  suite::Request request = suite::or_defaults(arguments.request);
+  request.is_planned = true;
+  const suite::Selection selection = suite::select_cases(request);
   std::optional<report::Destination> destination;
   if (arguments.json) destination.emplace(*arguments.json, selection.inputs);
   std::ostream& out = destination && destination->is_standard_output() ? std::cerr : std::cout;
 
+  out << report::recipe_text(selection);
   std::vector<report::PlannedCase> plans;
   for (const suite::Case& test : selection.cases) {
     plans.push_back(

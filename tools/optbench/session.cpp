@@ -11,6 +11,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/report/json_report.h"
+#include "lib/report/recipe_report.h"
 #include "lib/report/report_keeper.h"
 #include "lib/report/run_key.h"
 #include "lib/report/terminal.h"
@@ -151,6 +152,7 @@ suite::ExitStatus run_and_report(const RunArguments& arguments, const Session& s
   Outputs& outputs = prepared.outputs.value();
   const bool strict = arguments.output.strict;
   const bool is_launched = options.job != nullptr;
+  outputs.text() << report::recipe_text(selection) << std::flush;
   mention_unused_gpu(selection.cases);
   mention_unused_ranks(selection.cases, options);
 

@@ -254,7 +254,7 @@ ShardedStateDict read_sharded_checkpoint(comm::Communicator& world, const fs::pa
       choose(state);
       read_arrays(folder / shards, content.at("pieces"), state.pieces);
     } catch (const Json::exception& error) {
-      throw InputError(printable(error.what()));
+      throw InputError(cause_of(error));
     }
   });
   // A stale network file system could show ranks different saves.

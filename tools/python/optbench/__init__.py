@@ -3,8 +3,26 @@
 optbench.record(optimizer, model, "trace/", steps=[1, 2, 3, 300, 301])
 """
 
-from optbench.adapters.described import describe
-from optbench.adapters.lookup import UnknownOptimizerError
-from optbench.recorder import Recorder, record
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from optbench.adapters.described import describe
+    from optbench.adapters.lookup import UnknownOptimizerError
+    from optbench.recorder import Recorder, record
 
 __all__ = ["Recorder", "UnknownOptimizerError", "describe", "record"]
+
+_HOMES = {
+    "Recorder": "recorder",
+    "UnknownOptimizerError": "adapters.lookup",
+    "describe": "adapters.described",
+    "record": "recorder",
+}
+
+
+# The command starts from this package too, and needs no PyTorch.
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'optbench' has no attribute {name!r}")
+    return getattr(import_module(f"optbench.{_HOMES[name]}"), name)

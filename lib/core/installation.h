@@ -1,0 +1,14 @@
+// Where this copy of optbench lies, so that it can be moved as a whole.
+#pragma once
+
+#include <filesystem>
+
+namespace optbench {
+
+// The shared library. Beside it are the MPI module and, in python/, the Python package.
+std::filesystem::path library_file();
+
+// The running program, even if it was started through a loader.
+std::filesystem::path program_file();
+
+}  // namespace optbench

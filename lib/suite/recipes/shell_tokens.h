@@ -1,0 +1,53 @@
+// Cuts Bash into words and operators.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace optbench::suite::shell {
+
+struct Token {
+  std::string text;  // empty at the end
+  bool is_operator = false;
+  size_t line = 0;
+
+  bool is(std::string_view symbol) const { return is_operator && text == symbol; }
+  bool is_word(std::string_view word) const { return !is_operator && text == word; }
+};
+
+// A word such as A=(1 "2 3") has this before each element, in place of its brackets.
+inline constexpr char kElementMark = '\0';
+
+// Just past the quoted or bracketed part that starts at `at`, or else past that one character.
+// Throws InputError if it is not closed.
+size_t end_of_part(std::string_view text, size_t at, int depth = 0);
+
+class Tokens {
+ public:
+  explicit Tokens(std::string_view text);
+
+  const Token& peek() const { return next_; }
+  Token take();
+  // The next token is its delimiter. Gives its number in `documents`, from 1.
+  size_t expect_document();
+
+  std::vector<std::string> documents;
+
+ private:
+  Token read();
+  void skip_blanks();
+  void read_documents();
+  std::string read_word(bool may_be_array);
+  std::string read_elements();
+  void advance_to(size_t end);
+
+  std::string_view text_;
+  size_t at_ = 0;
+  size_t line_ = 1;
+  std::vector<std::string> delimiters_;  // of the documents that follow this line
+  Token next_;
+};
+
+}  // namespace optbench::suite::shell

@@ -1,0 +1,55 @@
+# Packs the program with all that it loads. Sourced by tools/dev, which sets the variables.
+# shellcheck shell=bash disable=SC2154
+
+# lay_out_portable FOLDER [ANOTHER PROGRAM OF THE BUILD ...]
+lay_out_portable() {
+  local top=$1 program library
+  shift
+  rm -rf "$top"
+  cmake --install "$root/build" --prefix "$top" --component program --strip >/dev/null
+  mv "$top/bin" "$top/libexec"
+  mkdir "$top/bin" "$top/runtime"
+  for program in "$@"; do strip -o "$top/libexec/$program" "$root/build/bin/$program"; done
+  for program in optbench "$@"; do
+    cp "$root/tools/portable/launcher" "$top/bin/$program"
+    ldd "$root/build/bin/$program" | grep -o '/.* (' | sed 's/ ($//' | while read -r library; do
+      case ${library##*/} in
+        ld-linux*) cp -L "$library" "$top/runtime/loader" ;;
+        libm.so* | libstdc++.so* | libgcc_s.so*) cp -L "$library" "$top/runtime" ;;
+        # The NVIDIA driver and MPI ask for the others, and they must match the C library.
+        libc.so*) cp -L "$library" "${library%/*}"/lib{dl.so.2,pthread.so.0,rt.so.1,util.so.1} "$top/runtime" ;;
+        libdl.so* | libpthread.so* | librt.so* | liboptbench_*) ;;
+        *) strip -o "$top/lib/${library##*/}" "$library" ;;
+      esac
+      copy_licence_of "$library" "$top/share/doc"
+    done
+  done
+}
+
+copy_licence_of() {
+  local package
+  package=$(dpkg-query --search "*/${1##*/}" 2>/dev/null | grep -m 1 -v -- -cross | cut -d: -f1) || return 0
+  [[ ! -f /usr/share/doc/$package/copyright ]] || install -Dm644 {/usr/share/doc,"$2"}/"$package/copyright"
+}
+
+make_tarball() {
+  local name
+  build
+  name=$("$root/build/bin/optbench" --version | tr ' ' -)-$(uname -m)
+  lay_out_portable "$root/build/$name"
+  tar -C "$root/build" --owner 0 --group 0 -czf "$root/build/$name.tar.gz" "$name"
+  rm -rf "${root:?}/build/$name"
+  echo "$root/build/$name.tar.gz"
+}
+
+make_gpu_kit() {
+  local kit=$root/build/gpu-kit mebibytes
+  configure_with_tests release
+  grep -q optbench_cuda_kernels "$root/build/build.ninja" || fail "the GPU kit needs the CUDA toolkit"
+  cmake --build "$root/build" -j "$jobs" --target optbench optbench_tests
+  lay_out_portable "$kit" optbench_tests
+  cp "$root/tools/portable/gpu-kit" "$kit/run"
+  mebibytes=$(du -sm --apparent-size "$kit" | cut -f1)
+  ((mebibytes < 40)) || fail "the GPU kit is $mebibytes MiB, and must stay under 40"
+  echo "Copy build/gpu-kit ($mebibytes MiB) to a machine with a GPU, and there run: gpu-kit/run"
+}
