@@ -15,13 +15,11 @@ jobs:
       - uses: actions/checkout@v4
         with:
           submodules: true
-      - run: optbench/tools/dev build
-      # An artifact loses its links and modes, and an archive does not.
-      - run: tar -chf optbench.tar -C optbench/build bin lib/python lib/liboptbench_optim.so.0
+      - run: optbench/tools/dev tarball
       - uses: actions/upload-artifact@v4
         with:
           name: optbench
-          path: optbench.tar
+          path: optbench/build/optbench-*.tar.gz
 
   sweep:
     needs: build
@@ -34,7 +32,7 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           name: optbench
-      - run: tar -xf optbench.tar && sudo apt-get update && sudo apt-get install -y libbenchmark-dev libfmt-dev libhwy-dev libre2-dev
+      - run: tar -xf optbench-*.tar.gz --strip-components 1
       - run: bin/optbench run quick precision --jobs 4 --shard ${{ matrix.shard }}/4 --json shard-${{ matrix.shard }}.json
       - uses: actions/upload-artifact@v4
         if: always()
@@ -51,7 +49,7 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           merge-multiple: true
-      - run: tar -xf optbench.tar && sudo apt-get update && sudo apt-get install -y libbenchmark-dev libfmt-dev libhwy-dev libre2-dev
+      - run: tar -xf optbench-*.tar.gz --strip-components 1
       - name: Merge the shards, and compare them with the baseline
         run: bin/optbench report shard-*.json --baseline baseline.json --json whole.json --html report.html
       - name: Show the comparison

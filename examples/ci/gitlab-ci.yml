@@ -10,14 +10,14 @@ variables:
 
 .with-optbench:
   before_script:
-    - apt-get update && apt-get install -y libbenchmark-dev libfmt-dev libhwy-dev libre2-dev
-    - export PATH="$PWD/optbench/build/bin:$PATH"
+    - mkdir tool && tar -xf optbench/build/optbench-*.tar.gz -C tool --strip-components 1
+    - export PATH="$PWD/tool/bin:$PATH"
 
 build:
   stage: build
-  script: optbench/tools/dev build
+  script: optbench/tools/dev tarball
   artifacts:
-    paths: [optbench/build/bin, optbench/build/lib/*.so*]
+    paths: [optbench/build/optbench-*.tar.gz]
 
 sweep:
   extends: .with-optbench

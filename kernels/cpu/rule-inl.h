@@ -16,15 +16,28 @@ namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
 // Coefficients, a lane each. Left to itself, the compiler would broadcast some in every iteration.
 struct Rule {
+  // GCC compiles an implicit one for the base target, where NEON's vectors cannot be made.
+  Rule() {}  // NOLINT(modernize-use-equals-default)
+
   Floats grad_scale, l2, old_m, new_m, old_v, new_v, root_correction, eps, step_size, decay;
   bool scales, coupled, nesterov, is_first;
 };
 
 inline HWY_NOINLINE void spread(const Coefficients& c, float grad_scale, Rule& rule) {
-  rule = {floats(grad_scale),  floats(c.l2),    floats(c.old_m),           floats(c.new_m),
-          floats(c.old_v),     floats(c.new_v), floats(c.root_correction), floats(c.eps),
-          floats(c.step_size), floats(c.decay), grad_scale != 1,           c.coupled,
-          c.nesterov,          c.step == 1};
+  rule.grad_scale = floats(grad_scale);
+  rule.l2 = floats(c.l2);
+  rule.old_m = floats(c.old_m);
+  rule.new_m = floats(c.new_m);
+  rule.old_v = floats(c.old_v);
+  rule.new_v = floats(c.new_v);
+  rule.root_correction = floats(c.root_correction);
+  rule.eps = floats(c.eps);
+  rule.step_size = floats(c.step_size);
+  rule.decay = floats(c.decay);
+  rule.scales = grad_scale != 1;
+  rule.coupled = c.coupled;
+  rule.nesterov = c.nesterov;
+  rule.is_first = c.step == 1;
 }
 
 // The moments are new, and unrounded.

@@ -50,7 +50,8 @@ class Yaml(RecipeTest):
     def test_nemo_1(self):
         self.yaml(
             "trainer: {precision: 16, gradient_clip_val: 2, max_steps: 1_000}\nmodel:\n"
-            "  optim: {name: fused_adam, lr: 2e-4, betas: [0.9, 0.98], sched: {name: CosineAnnealing, warmup_steps: 5}}"
+            "  optim: {name: fused_adam, lr: 2e-4, betas: [0.9, 0.98],\n"
+            "    sched: {name: CosineAnnealing, warmup_steps: 5}}"
         )
         self.assert_takes(
             "recipe.yaml",
@@ -66,7 +67,8 @@ class Yaml(RecipeTest):
             "base: &base {lr: 1, adam_eps: 1e-6}\noptimizer:\n  <<: *base\n  lr: '1e-4'\n"
             "  exp_avg_dtype: {_call_: false, _target_: torch.bfloat16}\n  loss_scale: null\n"
             "  hook: !!python/object/apply:os.system [touch x]\n"
-            "mixed_precision: {bf16: True, fp8: hybrid, fp8_param_gather: yes, grad_reduce_in_fp32: false}"
+            "mixed_precision: {bf16: True, fp8: hybrid, fp8_param_gather: yes,\n"
+            "  grad_reduce_in_fp32: false}"
         )
         self.assert_takes(
             "recipe.yaml",

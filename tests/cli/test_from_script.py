@@ -162,7 +162,8 @@ class Commands(RecipeTest):
         for layout in ["8 16 1 2048", "3 5 1 30", "2 2 16 512", "1 1 8 8"]:
             tp, pp, ep, world = layout.split()
             self.write(
-                f"--lr 1e-3 --bf16 --use-distributed-optimizer --nproc-per-node {world} --tensor-model-parallel-size {tp} "
+                f"--lr 1e-3 --bf16 --use-distributed-optimizer --nproc-per-node {world} "
+                f"--tensor-model-parallel-size {tp} "
                 f"--pipeline-model-parallel-size {pp} --expert-model-parallel-size {ep}"
             )
             (case,) = self.report("--from", "train.sh", "--steps", "2")["cases"]

@@ -47,7 +47,8 @@ class Install(CommandTest):
         )
         self.shell("env -i env/bin/optbench check trace")
         self.shell(
-            f"env -i env/bin/optbench run --model 64 --steps 2 --subject torch --subject-python {torch}"
+            f"env -i env/bin/optbench run --model 64 --steps 2 --subject torch "
+            f"--subject-python {torch}"
         )
 
     def test_pip_installs_from_git(self):
@@ -66,17 +67,19 @@ class Install(CommandTest):
     def test_the_tarball_needs_no_package_and_no_root(self):
         self.unpack_tarball()
         self.shell(
-            "chmod 755 . && mkdir bin dev && mkdir -m 777 tmp && touch dev/null && chmod 666 dev/null && "
-            f"cp {BASELINE} . && for name in sh readlink; do cp $(command -v busybox) bin/$name; done && "
-            "chroot --userspec 65534:65534 . /bin/sh -c "
-            "\"cd /tmp && PATH=/bin '/a node/bin/optbench' run --backend cpu --baseline /quick.json\""
+            f"set -e; chmod 755 .; cp {BASELINE} .; mkdir bin dev; mkdir -m 777 tmp; "
+            "install -m 666 /dev/null dev/null; "
+            "for name in sh readlink; do cp $(command -v busybox) bin/$name; done; "
+            'chroot --userspec 65534:65534 . /bin/sh -c "cd /tmp && PATH=/bin '
+            "'/a node/bin/optbench' run --backend cpu --baseline /quick.json\""
         )
 
     def test_cmake_installs_it_for_a_consumer(self):
         self.shell(f"cmake --install {PROGRAM.parents[1]} --prefix first && mv first prefix")
         self.assert_works(self.folder / "prefix/bin/optbench")
         self.shell(
-            f"cp -r {ROOT}/examples . && cmake -S examples/installed -B consumer -DCMAKE_PREFIX_PATH=$PWD/prefix "
+            f"cp -r {ROOT}/examples . && cmake -S examples/installed -B consumer "
+            "-DCMAKE_PREFIX_PATH=$PWD/prefix "
             "&& cmake --build consumer && consumer/train && consumer/train_sharded"
         )
 
@@ -85,8 +88,10 @@ class Install(CommandTest):
         self.shell(f"micromamba create --yes --prefix $PWD/env --file {ROOT}/environment.yml")
         within = "micromamba run --prefix $PWD/env"
         self.shell(
-            f"{within} cmake -S {ROOT} -B build -G Ninja -DOPTBENCH_TESTS=OFF -DOPTBENCH_FETCH=OFF -DOPTBENCH_CUDA=OFF "
-            f"&& {within} cmake --build build -j $(nproc) && {within} cmake --install build --prefix env"
+            f"{within} cmake -S {ROOT} -B build -G Ninja -DOPTBENCH_TESTS=OFF "
+            "-DOPTBENCH_FETCH=OFF -DOPTBENCH_CUDA=OFF "
+            f"&& {within} cmake --build build -j $(nproc) "
+            f"&& {within} cmake --install build --prefix env"
         )
         self.assertNotIn("/usr/lib", self.shell("ldd env/bin/optbench").stdout)
         self.assert_works(self.folder / "env/bin/optbench")

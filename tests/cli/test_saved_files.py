@@ -7,7 +7,13 @@ import zipfile
 from harness import ROOT, SMALL, CommandTest, safetensors_bytes
 
 CONFIG = (ROOT / "tests/data/configs/nested.json").read_text()
-SUITE = '{\n"name": "s",\n"lr": 1e-4,\n"moment_dtype": ["bf16"],\n"exp_avg_dtype": "fp8",\n"amsgrad": true\n}'
+SUITE = """{
+"name": "s",
+"lr": 1e-4,
+"moment_dtype": ["bf16"],
+"exp_avg_dtype": "fp8",
+"amsgrad": true
+}"""
 
 
 def encodings(text):
