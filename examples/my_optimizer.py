@@ -1,4 +1,4 @@
-"""An optimizer for `optbench run schedules scaling --subject examples/my_optimizer.py:make`."""
+"""An optimizer for `optbench run schedules --subject examples/my_optimizer.py:make`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
