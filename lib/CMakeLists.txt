@@ -75,7 +75,8 @@ add_library(optbench_front OBJECT
   suite/recipes/draft.cpp suite/recipes/imported_recipe.cpp suite/recipes/megatron_core.cpp
   suite/recipes/megatron_front_ends.cpp suite/recipes/megatron_model.cpp
   suite/recipes/nested_settings.cpp suite/recipes/settings.cpp suite/recipes/shell_arithmetic.cpp
-  suite/recipes/shell_conditions.cpp suite/recipes/shell_expansion.cpp
+  suite/recipes/shell_commands.cpp
+  suite/recipes/shell_launch.cpp suite/recipes/shell_conditions.cpp suite/recipes/shell_expansion.cpp
   suite/recipes/shell_interpreter.cpp suite/recipes/shell_script.cpp suite/recipes/shell_syntax.cpp
   suite/recipes/shell_tokens.cpp suite/recipes/shell_variables.cpp suite/recipes/stand_ins.cpp
   suite/recipes/yaml.cpp

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <numeric>
@@ -154,6 +155,14 @@ bool is_slip_for(std::string_view given, std::string_view known) {
   const size_t most = length < 9 ? 1 : 2;
   if (length < 5 ||
       std::max(given.size(), known.size()) > std::min(given.size(), known.size()) + most)
+    return false;
+  // An edit changes the set of letters by two at most, and most keys differ by more.
+  const auto alphabet = [](std::string_view key) {
+    uint32_t bits = 0;
+    for (const char letter : key) bits |= 1U << (letter & 31);
+    return bits;
+  };
+  if (static_cast<size_t>(std::popcount(alphabet(given) ^ alphabet(known))) > 2 * most)
     return false;
   const auto letters = [](std::string_view key) {
     std::string rest(key);

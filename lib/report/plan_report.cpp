@@ -122,6 +122,10 @@ std::string plan_text(const PlannedCase& planned) {
                         bytes_text(traffic.buffer_bytes), bytes_text(traffic.sent_bytes));
   }
   text += "\n";
+  if (const std::vector<std::string>& rest = planned.test->model->left_out; !rest.empty())
+    text += paragraph(
+        "  Left out: ",
+        rest.front() + (rest.size() > 1 ? fmt::format(" and {} more", rest.size() - 1) : ""));
   for (const std::string& warning : planned.test->warnings)
     text += paragraph("  Warning: ", warning);
   if (!cost.fault.empty()) return text + paragraph("  FAIL: ", cost.fault);

@@ -48,7 +48,10 @@ std::string recipe_text(const suite::Selection& selection) {
       paragraph("", fmt::format("From {}, read as {}'s:", recipe.file.string(), recipe.framework)) +
       values_text(recipe, Source::file, "  Took:      ") +
       values_text(recipe, Source::framework, "  Defaults:  ") +
-      values_text(recipe, Source::stand_in, "  Stand-ins: ") + ignored_text(recipe.ignored);
+      values_text(recipe, Source::stand_in, "  Stand-ins: ");
+  if (!recipe.replaced.empty())
+    text += paragraph("  Replaced:  ", fmt::format("{}", fmt::join(recipe.replaced, ", ")));
+  text += ignored_text(recipe.ignored);
   for (const auto* list : {&recipe.notes, &recipe.warnings}) {
     for (const std::string& note : *list) text += paragraph("  Note:      ", note);
   }
@@ -65,11 +68,9 @@ void add_recipe(const suite::Selection& selection, Document& into) {
                      {"value", value.value},
                      {"source", kSources.at(static_cast<size_t>(value.source))},
                      {"keys", value.keys}});
-  into["from"] = {{"file", recipe.file.string()},
-                  {"framework", recipe.framework},
-                  {"taken", taken},
-                  {"ignored", recipe.ignored},
-                  {"notes", recipe.notes}};
+  into["from"] = {
+      {"file", recipe.file.string()}, {"framework", recipe.framework}, {"taken", taken},
+      {"replaced", recipe.replaced},  {"ignored", recipe.ignored},     {"notes", recipe.notes}};
 }
 
 }  // namespace optbench::report

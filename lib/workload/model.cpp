@@ -61,11 +61,13 @@ Model model_of_shapes(const std::string& text) {
 // Hugging Face's cache keeps a model under snapshots/, and the name of the latest in refs/main.
 fs::path snapshot_in(const fs::path& folder) {
   std::error_code ignored;
-  if (!fs::is_directory(folder / "snapshots", ignored) ||
-      !fs::is_regular_file(folder / "refs" / "main", ignored))
-    return folder;
-  const std::string name(trimmed(read_user_text(folder / "refs" / "main")));
-  return folder / "snapshots" / fs::path(name).filename();
+  if (!fs::is_directory(folder / "snapshots", ignored)) return folder;
+  if (fs::is_regular_file(folder / "refs" / "main", ignored))
+    return folder / "snapshots" /
+           fs::path(trimmed(read_user_text(folder / "refs" / "main"))).filename();
+  if (find_weights(folder) || fs::exists(folder / "config.json", ignored)) return folder;
+  throw InputError(fmt::format("{} has no refs/main; name one of the folders in its snapshots",
+                               quote(folder.string())));
 }
 
 Model model_in_folder(const fs::path& folder) {

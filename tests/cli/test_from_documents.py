@@ -15,7 +15,7 @@ class Examples(RecipeTest):
             **SHARED,
             tp="2",
             exp_avg_sq_dtype="bf16",
-            main_params_dtype="remainder",
+            main_params_dtype=None,
             main_grads_dtype=None,
             lr_decay_iters="20000",
             adam_eps=None,
@@ -49,7 +49,8 @@ class Yaml(RecipeTest):
 
     def test_nemo_1(self):
         self.yaml(
-            "trainer: {precision: 16, gradient_clip_val: 2, max_steps: 1_000}\nmodel:\n"
+            "trainer: {precision: 16, gradient_clip_val: 2, max_steps: 1_000}\n"
+            "model:\n  megatron_amp_O2: true\n"
             "  optim: {name: fused_adam, lr: 2e-4, betas: [0.9, 0.98],\n"
             "    sched: {name: CosineAnnealing, warmup_steps: 5}}"
         )
@@ -61,6 +62,33 @@ class Yaml(RecipeTest):
             lr_decay_iters="1000",
             weight_decay="0",
         )
+
+    def test_nemo_1s_state_and_autocast(self):
+        self.yaml(
+            "trainer: {precision: bf16}\nmodel:\n  megatron_amp_O2: true\n"
+            "  do_layer_norm_weight_decay: true\n"
+            "  optim: {name: distributed_fused_adam, lr: 1, dtype: bf16, adam_w_mode: false}"
+        )
+        self.assert_takes(
+            "recipe.yaml",
+            exp_avg_sq_dtype="bf16",
+            main_params_dtype="none",
+            decay_policy="all",
+            decoupled_weight_decay="false",
+        )
+        self.yaml("trainer: {precision: 16}\nmodel: {optim: {name: adamw, lr: 1}}")
+        self.assert_takes(
+            "recipe.yaml", params_dtype="fp32", loss_scale="dynamic", weight_decay=None
+        )
+
+    def test_what_it_cannot_see_is_a_warning(self):
+        for text, words in [
+            ("optimizer: {lr: 1}", "may only change a recipe in Python"),
+            ("optimizer: {lr: 1, _target_: Config}", "no 16-bit weights"),
+            ("optimizer: {lr: 1}\nmixed_precision: bf16_with_nvfp4_mixed", "(fp4) has no"),
+            ("optim: {config: {lr: 1}}\ntrainer: {strategy: {fsdp: megatron}}", "fsdp has no"),
+        ]:
+            self.assertIn(words, str(self.planned(self.yaml(text))["cases"][0]["warnings"]))
 
     def test_a_saved_configuration(self):
         self.yaml(
@@ -139,6 +167,8 @@ class DeepSpeed(RecipeTest):
             exp_avg_dtype="bf16",
             main_grads_dtype="bf16",
         )
+        halved = self.config({"fp32_optimizer_states": False}, bf16={"enabled": True})
+        self.assert_takes(halved, exp_avg_dtype="bf16")
         scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.25}}
         self.assert_takes(
             self.config({"lr": 1}, scheduler=scheduler), lr="0.25", lr_warmup_iters="1000"

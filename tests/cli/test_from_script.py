@@ -31,6 +31,33 @@ class Scripts(RecipeTest):
         )
         self.assert_takes(script, "--set", "1=big", params_dtype="fp16", clip_grad="2")
 
+    def test_scopes_and_inner_commands_are_bashs(self):
+        (self.folder / "torchrun").write_text('#!/bin/sh\necho "$*" >passed')
+        (self.folder / "torchrun").chmod(0o755)
+        start = "torchrun p.py --lr 1"
+        uses = f"; {start} --weight-decay $N"
+        for text in [
+            "N=4; f() { local N=1; }; f" + uses,
+            "N=4; (N=1); N=2 true; true | N=3" + uses,
+            'N=1; eval "N=4"' + uses,
+            "N=1; for i in a b c; do N=$((N*2)); [ $i = b ] && break; done" + uses,
+            'N=4; M=a-b; if [ $M = "a*" ]; then N=1; fi; [[ $M == *"-"* ]] || N=2' + uses,
+            "set -- --n 4; while [ $# -gt 0 ]; do case $1 in --n) N=$2;; esac; shift; done" + uses,
+            f"A=(--weight-decay 1); A[1]=4; {start} ${{A[@]}}",
+            f"bash -c \"{start} --weight-decay '4' --bf16; echo done\n# --adam-eps 1\"",
+            f"export O='--weight-decay 4'; sh -c '{start} --seed 1 $O'",
+            f'O=4; C="{start} --weight-decay \\$O 2>&1 | cat"; eval $C',
+            f"A=$(cat <<END\n--weight-decay 4\nEND\n); {start} --seed 1 $(echo --bf16) $A",
+        ]:
+            with self.subTest(text):
+                self.shell(f"PATH=.:$PATH bash {self.write(text)}; sed -i s/^p.py// passed")
+                self.assertEqual(self.listed("train.sh"), self.listed("passed"))
+                self.assert_takes("train.sh", weight_decay="4")
+
+    def test_a_file_of_the_same_name_is_not_sourced(self):
+        self.write("R=1", "env.sh")
+        self.assertIn("$R is not set", self.refusal(self.write(f". /team/env.sh; {START} --lr $R")))
+
     def test_nothing_is_executed(self):
         self.write(f"touch a\nX=$(touch b)\nY=`touch c`\neval 'touch d'\necho >e\n{START} --lr 0.5")
         self.assert_takes("train.sh", lr="0.5")
@@ -41,9 +68,12 @@ class Scripts(RecipeTest):
             (f"{START} --lr $RATE", "$RATE is not set. Give --set RATE=VALUE, or --lr", "RATE=0.5"),
             (f"RATE=$(cat f)\n{START} --lr $RATE", "'cat f' is not run", "RATE=0.5"),
             (f"{START} --lr $1", "--set 1=VALUE", "1=0.5"),
-            (f"for r in 1 2; do {START} --lr $r; done", "line 1 loops over $r", "r=0.5"),
+            (f"for r in 1 2; do {START} --lr $r; done", "it loops over $r", "r=0.5"),
             (f"r=1; if [ -f x ]; then r=2; fi\n{START} --lr $r", "test on line 1", "r=0.5"),
             (f"r=1; read r\n{START} --lr $r", "command on line 1", "r=0.5"),
+            (f"r=1; ((++r))\n{START} --lr $r", "command on line 1", "r=0.5"),
+            (f"r=1; printf -v r 2\n{START} --lr $r", "command on line 1", "r=0.5"),
+            (f"{START} --lr 1; {START} --lr 2", "several trainings", "lr=0.5"),
             (f"{START} $MORE", "may hold any setting", "MORE=--lr 0.5"),
             (f"{START} --lr 0.5 --seed 1 $EXTRA_ARGS", "may hold any setting", "EXTRA_ARGS="),
             (f"{START} --lr 1 --lr 2", "given twice, as '1' and as '2'", "lr=0.5"),
@@ -105,13 +135,15 @@ class Scripts(RecipeTest):
                 "lr_decay_iters": "1000",
                 "lr_warmup_iters": "10",
             },
+            f"{aware} --fp8-recipe mxfp8": {"main_params_dtype": None},
+            "--num-rollout 9": {"params_dtype": None, "use_distributed_optimizer": "true"},
             "--optimizer sgd": {"optimizer": "sgd", "sgd_momentum": None},
         }.items():
             with self.subTest(flags):
                 self.assert_takes(self.write(f"--lr 0.5 {flags}"), **expected)
 
     def test_a_slip_is_an_error_and_another_flag_is_listed(self):
-        self.write("--lr 0.5 --weight-decy 0.3 --fp4-format e2m1 --seq-length 8")
+        self.write("--lr 0.5 --bf16 --weight-decy 0.3 --fp4-format e2m1 --seq-length 8")
         self.assertIn("did you mean 'weight_decay'", self.refusal("train.sh"))
         plan = self.planned("train.sh", "--set", "weight_decy=null")
         self.assertEqual(plan["from"]["ignored"], ["--weight-decy", "--fp4-format", "--seq-length"])

@@ -68,7 +68,7 @@ class SavedFiles(CommandTest):
             self.assertIn(words, self.output_for(text, "s.json", "list", status=2), text)
 
     def test_model_configs(self):
-        flat = json.loads(CONFIG)["text_config"]
+        flat = json.loads(CONFIG)["text_config"] | {"vision_config": {}}
         others = [
             json.dumps(flat),
             json.dumps({key.upper(): str(value) for key, value in flat.items()}),

@@ -55,20 +55,28 @@ void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
                                 std::find_if(arguments.begin(), arguments.end(), is_known));
   const auto own = static_cast<size_t>(program - arguments.begin());
   std::set<std::string> passed_over;
+  std::set<std::string> open;
   for (size_t index = 0, flag = 0; index < arguments.size(); ++index) {
     const Argument& word = arguments[index];
     if (is_flag(word.text)) flag = index;
     if (index < own || !word.text.empty() || word.doubt.empty()) continue;
-    if (flag < own || may_hold_flags(arguments, flag, index))
-      throw Unresolved(fmt::format("its arguments may hold any setting, since {}", word.doubt),
-                       word.variable);
-    if (!is_megatron_flag(arguments[flag].text) && !word.variable.empty())
-      passed_over.insert(word.variable);
+    if (flag < own || may_hold_flags(arguments, flag, index)) {
+      open.insert(word.variable.empty()
+                      ? word.doubt
+                      : fmt::format("{} (--set {}=FLAGS)", word.doubt, word.variable));
+    } else if (!is_megatron_flag(arguments[flag].text)) {
+      passed_over.insert(word.variable.empty() ? "that of " + arguments[flag].text
+                                               : "$" + word.variable);
+    }
   }
+  if (!open.empty())
+    throw Unresolved(
+        fmt::format("its arguments may hold any setting, since {}; the flags may be left empty",
+                    fmt::join(open, ", and ")));
   if (!passed_over.empty())
     notes.push_back(
-        fmt::format("these are not known, and are taken for values and not for flags: ${}",
-                    fmt::join(passed_over, ", $")));
+        fmt::format("these are not known, and are taken for values and not for flags: {}",
+                    fmt::join(passed_over, ", ")));
 
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
     if (!is_flag(word->text)) continue;

@@ -39,7 +39,12 @@ void take_deepspeed_optimizer(Draft& draft) {
   Settings& settings = draft.settings;
   take_key(draft, "optimizer", "optimizer.type", "adam");
   draft.take("lr", [&] { return deepspeed_lr(settings); });
-  take_key(draft, "weight_decay", "optimizer.params.weight_decay", "0");
+  draft.take("weight_decay", [&] {
+    if (MaybeText decay = settings.text("optimizer.params.weight_decay")) return *decay;
+    const bool is_torch_adamw = settings.flag("optimizer.params.torch_adam") &&
+                                settings.flag("optimizer.params.adam_w_mode", true);
+    return std::string(is_torch_adamw ? "0.01" : "0");
+  });
   take_key(draft, "clip_grad", "gradient_clipping", "1");
   draft.take("decay_policy", [] { return "all"; });
   const auto is_adam = [&] { return draft.value_of("optimizer") == "adam"; };
@@ -123,7 +128,11 @@ void take_deepspeed_formats(Draft& draft) {
     return settings.word("data_types.grad_accum_dtype", draft.value_of("params_dtype"));
   });
   for (const char* axis : {"exp_avg_dtype", "exp_avg_sq_dtype"})
-    draft.take(axis, [&] { return holds("optimizer_states") ? "bf16" : "fp32"; });
+    draft.take(axis, [&] {
+      const bool is_narrow = holds("optimizer_states") ||
+                             !settings.flag("optimizer.params.fp32_optimizer_states", true);
+      return is_narrow ? draft.value_of("params_dtype") : "fp32";
+    });
   draft.take("loss_scale", [&]() -> MaybeText {
     if (draft.value_of("params_dtype") != "fp16") return std::nullopt;
     const double constant = settings.real("fp16.loss_scale").value_or(0);
@@ -161,18 +170,36 @@ void draft_from_deepspeed(Draft& draft) {
   take_deepspeed_formats(draft);
   take_deepspeed_layout(draft);
   for (const char* key :
-       {"fp16.consecutive_hysteresis", "amp.enabled", "zero_optimization.zero_quantized_gradients",
+       {"fp16.consecutive_hysteresis", "amp.enabled", "torch_autocast.enabled",
+        "communication_data_type", "zero_optimization.offload_optimizer.device",
+        "zero_optimization.zenflow.topk_ratio", "zero_optimization.zero_quantized_gradients",
         "zero_optimization.zero_quantized_weights"})
     draft.warn_if_on(key);
   // The rest of the keys of the sections that are known whole.
-  for (const char* key :
-       {"optimizer.params.lr", "optimizer.params.betas", "optimizer.params.torch_adam",
-        "optimizer.params.set_grad_none", "optimizer.params.fused", "optimizer.params.foreach",
-        "optimizer.params.fp32_optimizer_states", "optimizer.legacy_fusion", "fp16.enabled",
-        "fp16.auto_cast", "fp16.loss_scale", "fp16.initial_scale_power",
-        "fp16.fp16_master_weights_and_grads", "bf16.immediate_grad_update",
-        "bf16.check_grad_overflow", "bf16.bf16_master_weights_and_grads",
-        "bf16.bf16_optimizer_states", "data_types.grad_accum_dtype"})
+  for (const char* key : {"optimizer.params.lr",
+                          "optimizer.params.betas",
+                          "optimizer.params.torch_adam",
+                          "optimizer.params.set_grad_none",
+                          "optimizer.params.fused",
+                          "optimizer.params.foreach",
+                          "optimizer.params.fp32_optimizer_states",
+                          "optimizer.legacy_fusion",
+                          "fp16.enabled",
+                          "fp16.auto_cast",
+                          "fp16.loss_scale",
+                          "fp16.initial_scale_power",
+                          "fp16.fp16_master_weights_and_grads",
+                          "bf16.immediate_grad_update",
+                          "bf16.loss_scale",
+                          "bf16.loss_scale_window",
+                          "bf16.initial_scale_power",
+                          "bf16.hysteresis",
+                          "bf16.min_loss_scale",
+                          "bf16.auto_cast",
+                          "bf16.check_grad_overflow",
+                          "bf16.bf16_master_weights_and_grads",
+                          "bf16.bf16_optimizer_states",
+                          "data_types.grad_accum_dtype"})
     draft.settings.is_on(key);
   draft.closed_sections = {"fp16.", "bf16."};
   // Another optimizer has keys of its own, and is refused by its name.

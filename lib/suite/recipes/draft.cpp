@@ -19,6 +19,7 @@ void Draft::take(const std::string& axis, const std::function<MaybeText()>& deri
     taken.keys = settings.used_keys();
     taken.value = find_axis(axis)->domain.canonical(*text);
   } catch (const Unresolved& problem) {
+    taken.keys = settings.used_keys();
     taken.problem = problem;
   } catch (const InputError& error) {
     taken.problem.emplace(fmt::format(
@@ -39,7 +40,8 @@ void Draft::warn_if_on(const std::string& field) {
   if (!settings.is_on(field)) return;
   for (const std::string& key : settings.used_keys())
     warnings.push_back(
-        fmt::format("the recipe's {} has no counterpart here, and is not checked", printable(key)));
+        fmt::format("the recipe's {}{} has no counterpart here, and is not checked", printable(key),
+                    plain_key(key).ends_with(field) ? "" : fmt::format(" ({})", field)));
 }
 
 bool Draft::is_flagged(const std::string& axis) const {

@@ -12,6 +12,7 @@
 #include "lib/suite/recipes/argument_settings.h"
 #include "lib/suite/recipes/frameworks.h"
 #include "lib/suite/recipes/nested_settings.h"
+#include "lib/suite/recipes/shell_variables.h"
 #include "lib/suite/recipes/stand_ins.h"
 #include "lib/suite/recipes/yaml.h"
 
@@ -87,9 +88,9 @@ void gather_arguments(const Json& value, std::vector<shell::Argument>& arguments
 
 Framework read_arguments(const std::vector<shell::Argument>& arguments, Draft& draft) {
   const auto is_known = [](const shell::Argument& word) { return is_megatron_flag(word.text); };
+  add_arguments(arguments, draft.settings, draft.notes);
   if (std::none_of(arguments.begin(), arguments.end(), is_known))
     throw InputError("it has none of Megatron's flags, such as --lr, and is not YAML or JSON");
-  add_arguments(arguments, draft.settings, draft.notes);
   return kMegatron;
 }
 
@@ -107,8 +108,10 @@ Framework read_settings(ImportedRecipe& recipe, const std::string& text, Answers
       syntax == Syntax::json ? parse_json(relaxed_json(text), "not JSON") : parse_yaml(text);
   std::vector<shell::Argument> arguments;
   gather_arguments(root, arguments);
-  for (const Json& word : root.is_array() ? root : Json::array())
-    arguments.push_back({scalar_text(word), "", ""});
+  for (const Json& words : root.is_array() ? root : Json::array()) {
+    for (const std::string& word : shell::split_at_blanks(scalar_text(words)))
+      arguments.push_back({word, "", ""});
+  }
   if (!arguments.empty()) return read_arguments(arguments, draft);
   add_nested(root, answers, draft.settings);
   if (draft.settings.has_section("defaults"))
@@ -124,16 +127,19 @@ std::string question_about(const Unresolved& problem, const std::vector<std::str
                      fmt::join(ways, ", or "));
 }
 
-// Values that depend on an open one have the same problem, and are not asked for. One key may hold
-// both betas.
+// Values that depend on an open one have the same problem, and are not asked for. But one key may
+// stand for two axes.
 void require_resolved(const Draft& draft) {
+  static const std::map<std::string, std::string> partners{{"adam_beta1", "adam_beta2"},
+                                                           {"lr_warmup_init", "min_lr"},
+                                                           {"exp_avg_dtype", "exp_avg_sq_dtype"}};
   std::set<std::string> asked;
   std::vector<std::string> questions;
   for (const DraftValue& taken : draft.values) {
     if (!taken.problem || !asked.insert(taken.problem->what()).second) continue;
     std::vector<std::string> flags{flag_of(taken.axis)};
     for (const DraftValue& other : draft.values) {
-      if (taken.axis == "adam_beta1" && other.axis == "adam_beta2" && other.problem &&
+      if (partners.contains(taken.axis) && other.axis == partners.at(taken.axis) && other.problem &&
           std::string_view(other.problem->what()) == taken.problem->what())
         flags.push_back(flag_of(other.axis));
     }
@@ -142,7 +148,8 @@ void require_resolved(const Draft& draft) {
   if (!questions.empty()) throw InputError(fmt::format("{}", fmt::join(questions, "; ")));
 }
 
-void list_values(const Draft& draft, ImportedRecipe& recipe) {
+void list_values(const Draft& draft, const std::set<std::string>& replaced,
+                 ImportedRecipe& recipe) {
   using Source = ImportedValue::Source;
   std::set<std::string> used;
   for (const DraftValue& taken : draft.values) {
@@ -152,7 +159,8 @@ void list_values(const Draft& draft, ImportedRecipe& recipe) {
     for (const std::string& key : taken.keys) used.insert(plain_key(key));
   }
   for (const std::string& key : draft.settings.keys()) {
-    if (!used.contains(plain_key(key))) recipe.ignored.push_back(key);
+    if (!used.contains(plain_key(key)))
+      (replaced.contains(key) ? recipe.replaced : recipe.ignored).push_back(key);
   }
   recipe.notes = draft.notes;
   recipe.warnings = draft.warnings;
@@ -175,6 +183,10 @@ ImportedRecipe import_recipe(const std::filesystem::path& file,
     settings.refuse_unknown(draft.closed_sections);
     given.require_all_used();
     fit_draft(use, draft);
+    for (const DraftValue& taken : draft.values) {
+      if (draft.is_flagged(taken.axis))
+        settings.replaced.insert(taken.keys.begin(), taken.keys.end());
+    }
     std::erase_if(draft.values,
                   [&](const DraftValue& taken) { return draft.is_flagged(taken.axis); });
     require_resolved(draft);
@@ -183,7 +195,7 @@ ImportedRecipe import_recipe(const std::filesystem::path& file,
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: {}", printable(file.string()), error.what()));
   }
-  list_values(draft, recipe);
+  list_values(draft, settings.replaced, recipe);
   return recipe;
 }
 

@@ -27,7 +27,8 @@ struct ImportedRecipe {
   std::filesystem::path file;
   std::string framework;
   std::vector<ImportedValue> taken = {};
-  std::vector<std::string> ignored = {};  // keys; among them those that a flag overrides
+  std::vector<std::string> replaced = {};  // keys for which a flag or an answer speaks
+  std::vector<std::string> ignored = {};
   std::vector<std::string> notes = {};
   std::vector<std::string> warnings = {};  // about what its cases cannot show
   std::vector<std::filesystem::path> inputs = {};

@@ -42,9 +42,12 @@ void take_megatron_optimizer(Draft& draft) {
              {{"adam_beta1", "0.9"},
               {"adam_beta2", "0.999"},
               {"adam_eps", "1e-8"},
-              {"decoupled_weight_decay", {}}});
+              {"decoupled_weight_decay", {}},
+              {"amsgrad", {}},
+              {"bias_correction", {}}});
   take_where(draft, [&] { return draft.value_of("optimizer") == "sgd"; },
              {{"sgd_momentum", "0.9"}});
+  draft.take_field("decay_policy");
   draft.take_field("decoupled_lr");
   draft.take_field("decoupled_min_lr");
 }
@@ -104,14 +107,22 @@ std::string megatron_master(Draft& draft) {
       settings.flag("use_precision_aware_optimizer") && dtype_spelt(dtype) == DType::fp32 &&
       draft.value_of("params_dtype") == "bf16" && settings.flag("store_param_remainders", true) &&
       draft.value_of("fp8_param_gather") == "false" &&
-      (draft.value_of("fp8_recipe") == "none" || draft.value_of("fp8_recipe") == "delayed");
+      settings.word("fp8_recipe", "delayed") == "delayed";
   return is_split ? "remainder" : dtype;
 }
 
 void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp32) {
   Settings& settings = draft.settings;
   draft.take("params_dtype", [&] { return megatron_params_dtype(settings); });
-  const auto has_fp8 = [&] { return settings.word("fp8_format", "false") != "false"; };
+  if (const DraftValue* dtype = draft.find("params_dtype");
+      dtype->value == "fp32" && dtype->keys.empty() && !draft.is_flagged("params_dtype"))
+    draft.warnings.emplace_back(
+        "the recipe asks for no 16-bit weights, so they are fp32; if the program does, give "
+        "--params-dtype");
+  const auto has_fp8 = [&] {
+    const std::string format = settings.word("fp8_format", "false");
+    return format != "false" && format != "none";
+  };
   draft.take("fp8_format", [&]() -> MaybeText {
     if (!has_fp8()) return std::nullopt;
     if (settings.word("fp8_format", "") != "true") return settings.text("fp8_format");
@@ -139,6 +150,7 @@ void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp
         "Megatron refuses narrow moments without use_precision_aware_optimizer");
 
   draft.take("loss_scale", [&]() -> MaybeText {
+    if (settings.word("loss_scale", "") == "dynamic") return "dynamic";
     const double constant = settings.real("loss_scale").value_or(0);
     if (constant != 0) return number_text(constant);
     return draft.value_of("params_dtype") == "fp16" ? MaybeText("dynamic") : std::nullopt;
@@ -171,9 +183,31 @@ void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in
   take_megatron_schedule(draft);
   take_megatron_formats(draft, sums_in_fp32);
   take_megatron_layout(draft);
-  for (const char* field : {"optimizer_cpu_offload", "use_torch_fsdp2", "use_megatron_fsdp",
-                            "use_custom_fsdp", "fp4", "fp4_format", "fp4_param_gather",
-                            "first_last_layers_bf16", "deepspeed", "yaml_cfg", "rampup_batch_size"})
+  for (const char* field : {"optimizer_cpu_offload",
+                            "use_torch_fsdp2",
+                            "use_megatron_fsdp",
+                            "use_custom_fsdp",
+                            "fp4",
+                            "fp4_format",
+                            "fp4_param_gather",
+                            "first_last_layers_bf16",
+                            "deepspeed",
+                            "yaml_cfg",
+                            "rampup_batch_size",
+                            "fsdp",
+                            "peft._target_",
+                            "offload_optimizer_states",
+                            "grad_norm_skip_threshold",
+                            "apply_wd_to_qk_layernorm",
+                            "no_weight_decay_cond_type",
+                            "use_layer_wise_distributed_optimizer",
+                            "use_mup",
+                            "qk_clip",
+                            "head_lr_mult",
+                            "average_in_collective",
+                            "ddp_average_in_collective",
+                            "reduce_scatter_with_fp32_accumulation",
+                            "ddp_reduce_scatter_with_fp32_accumulation"})
     draft.warn_if_on(field);
   for (const auto& [field, usual] : {std::pair{"num_distributed_optimizer_instances", int64_t{1}},
                                      {"expert_tensor_parallel_size", draft.size_of("tp")}}) {

@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <re2/re2.h>
 
+#include <fmt/ranges.h>
+#include <map>
+#include <utility>
 #include "lib/core/dtype.h"
 #include "lib/core/text.h"
 #include "lib/suite/recipes/frameworks.h"
@@ -20,22 +23,51 @@ void take_world(Draft& draft, const std::string& per_node, const std::string& no
   });
 }
 
-// Gives `field` another key, which is tried under each section.
+// Gives `field` other keys, which are tried under each section.
 void alias_within(Settings& settings, const std::vector<std::string>& sections,
-                  const std::string& field, const std::string& other) {
+                  const std::string& field, const std::vector<std::string>& others) {
   std::vector<std::string> keys;
-  for (const std::string& section : sections)
-    keys.insert(keys.end(), {section + field, section + other});
+  for (const std::string& section : sections) {
+    keys.push_back(section + field);
+    for (const std::string& other : others) keys.push_back(section + other);
+  }
   settings.alias(field, keys);
 }
 
 void look_in_configs(Settings& settings, const std::vector<std::string>& sections) {
   settings.look_in(sections);
-  alias_within(settings, sections, "fp8_format", "fp8");
-  alias_within(settings, sections, "fp8_param_gather", "fp8_param");
-  alias_within(settings, sections, "ddp_bucket_size", "bucket_size");
-  alias_within(settings, sections, "num_experts", "num_moe_experts");
-  alias_within(settings, sections, "swiglu", "gated_linear_unit");
+  static const std::map<std::string, std::vector<std::string>> others{
+      {"fp8_format", {"fp8"}},
+      {"fp8_param_gather", {"fp8_param", "fp8_params"}},
+      {"ddp_bucket_size", {"bucket_size"}},
+      {"num_experts", {"num_moe_experts"}},
+      {"swiglu", {"gated_linear_unit"}},
+      {"adam_beta1", {"beta1", "betas.0"}},
+      {"adam_beta2", {"beta2", "betas.1"}},
+      {"adam_eps", {"eps"}},
+      {"initial_loss_scale", {"fp16_initial_loss_scale"}},
+      {"min_loss_scale", {"fp16_min_loss_scale"}},
+      {"loss_scale", {"fp16_loss_scale"}},
+      {"loss_scale_window", {"fp16_loss_scale_window"}},
+      {"hysteresis", {"fp16_hysteresis"}}};
+  for (const auto& [field, names] : others) alias_within(settings, sections, field, names);
+}
+
+// A whole configuration names its classes. Any other is laid over a recipe in Python.
+void warn_if_partial(Draft& draft, const std::string& class_key) {
+  if (draft.settings.at(class_key) != nullptr) return;
+  std::vector<std::string> assumed;
+  for (const char* axis :
+       {"params_dtype", "adam_beta2", "adam_eps", "weight_decay", "lr_decay_style"}) {
+    const DraftValue* taken = draft.find(axis);
+    if (taken != nullptr && taken->keys.empty() && !draft.is_flagged(axis))
+      assumed.emplace_back(axis);
+  }
+  if (!assumed.empty())
+    draft.warnings.push_back(
+        fmt::format("the file may only change a recipe in Python, which may set {} otherwise; the "
+                    "YAML that a run saves has every value",
+                    fmt::join(assumed, ", ")));
 }
 
 // From Lightning's bf16-mixed, 16 or 32-true. Gives the dtype of the parameters, if it says.
@@ -59,7 +91,7 @@ void imply_bridge_preset(Settings& settings) {
   const std::string name = plain_key(settings.word("preset", ""));
   if (name.empty()) return;
   static const RE2 known(
-      R"((?:\w+_)??(bf16|fp16)_(?:with_(mxfp8|fp8_(?:delayed|current|subchannel)_scaling)_)?mixed)");
+      R"((?:\w+_)??(bf16|fp16)_(?:with_(mxfp8|nvfp4|fp8_(?:delayed|current|subchannel)_scaling)_)?mixed)");
   std::string dtype;
   std::string fp8;
   if (!RE2::FullMatch(name, known, &dtype, &fp8))
@@ -69,7 +101,10 @@ void imply_bridge_preset(Settings& settings) {
                                                 "bf16_with_fp8_current_scaling_mixed",
                                                 "bf16_with_fp8_subchannel_scaling_mixed"})),
                      "mixed_precision");
-  static const std::map<std::string, std::string> recipes{{"", "delayed"},
+  if (fp8 == "nvfp4") settings.imply("fp4", std::exchange(fp8, ""), "mixed_precision");
+  if (fp8 == "fp8_current_scaling")
+    settings.imply("first_last_layers_bf16", "true", "mixed_precision");
+  static const std::map<std::string, std::string> recipes{{"", "tensorwise"},
                                                           {"mxfp8", "mxfp8"},
                                                           {"fp8_delayed_scaling", "delayed"},
                                                           {"fp8_current_scaling", "tensorwise"},
@@ -118,12 +153,40 @@ void take_nemo_scheduler(Draft& draft, const std::string& section, const std::st
   }
 }
 
+void imply_nemo_1_formats(Draft& draft) {
+  Settings& settings = draft.settings;
+  imply_precision(settings, "trainer.precision");
+  // Without O2, the weights stay in fp32 and only the products are narrowed.
+  if (!settings.flag("megatron_amp_o2") && (settings.flag("bf16") || settings.flag("fp16"))) {
+    if (settings.flag("fp16")) settings.imply("loss_scale", "dynamic", "trainer.precision");
+    for (const char* field : {"bf16", "fp16"}) settings.imply(field, "false", "trainer.precision");
+    draft.notes.emplace_back("without model.megatron_amp_O2, the weights are fp32");
+  }
+  // Apex's distributed Adam keeps its master in the dtype of its moments.
+  const std::optional<DType> state = dtype_spelt(settings.word("exp_avg_dtype", "fp32"));
+  if (state != DType::fp32)
+    settings.imply("main_params_dtype", state == DType::fp16 ? "fp16" : "none",
+                   "model.optim.dtype");
+  if (settings.flag("store_param_remainders"))
+    settings.imply("main_params_dtype", "remainder", "model.optim.store_param_remainders");
+  settings.assume("use_precision_aware_optimizer", "true");
+  settings.assume("store_param_remainders", "false");
+  if (state == DType::fp16 && !settings.flag("with_scaled_states"))
+    draft.warnings.emplace_back(
+        "the recipe's fp16 state is not scaled, and here it is, which is more precise");
+}
+
 }  // namespace
 
 void draft_from_megatron_arguments(Draft& draft) {
   Settings& settings = draft.settings;
   // On the command line it is off until asked for, whatever the number of groups.
   settings.assume("group_query_attention", "false");
+  // slime sets these itself, over any flag.
+  if (settings.at("num_rollout") != nullptr || settings.at("actor_num_nodes") != nullptr) {
+    settings.assume("params_dtype", "bf16");
+    settings.assume("use_distributed_optimizer", "true");
+  }
   settings.alias("nnodes", {"nnodes", "nodes", "num_nodes"});
   settings.alias("nproc_per_node", {"nproc_per_node", "num_gpus"});
   draft_from_megatron_core(draft, [&] {
@@ -137,6 +200,9 @@ void draft_from_bridge(Draft& draft) {
   Settings& settings = draft.settings;
   look_in_configs(settings, {"mixed_precision.", "optimizer.", "ddp.", "scheduler.", "model.",
                              "train.", "tokenizer.", "comm_overlap.", "dist."});
+  settings.alias("peft._target_", {"peft._target_"});
+  // Bridge works this one out from the others.
+  settings.is_on("lr_warmup_steps");
   imply_bridge_preset(settings);
   if (settings.has_section("mixed_precision.")) {
     settings.assume("fp8_recipe", "tensorwise");
@@ -146,6 +212,7 @@ void draft_from_bridge(Draft& draft) {
     return settings.has_section("mixed_precision.") ? settings.flag("sums_in_fp32", true)
                                                     : settings.flag("grad_reduce_in_fp32");
   });
+  warn_if_partial(draft, "optimizer._target_");
 }
 
 void draft_from_nemo_2(Draft& draft) {
@@ -169,6 +236,7 @@ void draft_from_nemo_2(Draft& draft) {
     imply_precision(settings, key);
   take_nemo_scheduler(draft, "optim.lr_scheduler.", "_target_");
   draft_from_megatron_core(draft, [&] { return settings.flag("grad_reduce_in_fp32", true); });
+  warn_if_partial(draft, "optim.config._target_");
   take_world(draft, "devices", "num_nodes");
 }
 
@@ -176,25 +244,26 @@ void draft_from_nemo_1(Draft& draft) {
   Settings& settings = draft.settings;
   look_in_configs(settings, {"model.optim.", "model.", "trainer."});
   for (const auto& [field, key] : {std::pair{"optimizer", "model.optim.name"},
-                                   {"adam_beta1", "model.optim.betas.0"},
-                                   {"adam_beta2", "model.optim.betas.1"},
-                                   {"adam_eps", "model.optim.eps"},
                                    {"sgd_momentum", "model.optim.momentum"},
                                    {"clip_grad", "trainer.gradient_clip_val"},
+                                   {"decoupled_weight_decay", "model.optim.adam_w_mode"},
+                                   {"exp_avg_dtype", "model.optim.dtype"},
+                                   {"exp_avg_sq_dtype", "model.optim.dtype"},
                                    {"initial_loss_scale", "model.native_amp_init_scale"},
                                    {"loss_scale_window", "model.native_amp_growth_interval"},
-                                   {"fp8_param_gather", "model.fp8_params"},
                                    {"vocab_size", "model.override_vocab_size"},
                                    {"overlap_param_gather", "model.optim.overlap_param_sync"}})
     settings.alias(field, {key});
-  settings.assume("clip_grad", "0");
-  settings.assume("weight_decay", "0");
   const std::string name = settings.word("optimizer", "");
+  settings.assume("clip_grad", "0");
+  settings.assume("sgd_momentum", "0");
+  settings.assume("weight_decay", name == "adamw" ? "0.01" : "0");
+  if (name == "adam") settings.imply("decoupled_weight_decay", "false", "model.optim.name");
   if (name.find("distributed") != std::string::npos)
     settings.imply("use_distributed_optimizer", "true", "model.optim.name");
-  if (name == "adam") settings.imply("decoupled_weight_decay", "false", "model.optim.name");
-  // Without O2, the weights stay in fp32 and only the products are narrowed.
-  if (settings.flag("megatron_amp_o2", true)) imply_precision(settings, "trainer.precision");
+  if (settings.flag("do_layer_norm_weight_decay"))
+    settings.imply("decay_policy", "all", "model.do_layer_norm_weight_decay");
+  imply_nemo_1_formats(draft);
   take_nemo_scheduler(draft, "model.optim.sched.", "name");
   draft_from_megatron_core(
       draft, [&] { return dtype_spelt(settings.word("grad_sync_dtype", "fp32")) == DType::fp32; });

@@ -26,7 +26,8 @@ MaybeText megatron_model(Settings& settings) {
   if (!settings.is_on("num_layers") && !settings.is_on("hidden_size")) return std::nullopt;
   for (const char* field :
        {"multi_latent_attention", "moe_shared_expert_intermediate_size", "mtp_num_layers",
-        "hybrid_override_pattern", "encoder_num_layers", "moe_layer_freq.0"}) {
+        "hybrid_override_pattern", "hybrid_layer_pattern", "hybrid_attention_ratio",
+        "hybrid_mlp_ratio", "encoder_num_layers", "moe_layer_freq.0"}) {
     if (settings.is_on(field))
       throw Unresolved(fmt::format("a model with {} cannot be made from its sizes", field));
   }

@@ -11,8 +11,7 @@ namespace optbench::suite {
 namespace {
 
 bool is_null(const std::string& value) {
-  const std::string word = lowercase(value);
-  return word == "null" || word == "none" || word == "~";
+  return lowercase(value) == "null" || value == "None" || value == "~";
 }
 
 }  // namespace
@@ -63,6 +62,7 @@ std::optional<std::string> Settings::text(const std::string& field) {
   }
   if (answer) {
     used_.push_back("--set " + field);
+    if (found != nullptr) replaced.insert(found->key);
     if (!is_null(*answer)) return answer;
   } else if (found != nullptr) {
     used_.push_back(found->key);
@@ -103,8 +103,9 @@ std::optional<int64_t> Settings::count(const std::string& field) {
 
 bool Settings::is_on(const std::string& field) {
   try {
-    const std::optional<std::string> value = text(field);
-    return value && parse_boolean(*value).value_or(true);
+    const std::string value = word(field, "none");
+    return value != "none" && !value.ends_with("inf") && parse_number(value) != 0 &&
+           parse_boolean(value).value_or(true);
   } catch (const Unresolved&) {
     return true;
   }
@@ -139,7 +140,7 @@ void Settings::refuse_unknown(const std::vector<std::string>& closed) const {
     });
     if ((meant == missing.end() && section == closed.end()) || answers_.for_key(key)) continue;
     std::string advice;
-    if (meant != missing.end()) {
+    if (section == closed.end()) {
       advice = fmt::format("did you mean {}? ", quote(nearest(key, missing).value_or(*meant)));
     } else {
       std::vector<std::string> choices;

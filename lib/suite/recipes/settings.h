@@ -59,7 +59,7 @@ class Settings {
   bool flag(const std::string& field, bool fallback = false);
   std::optional<double> real(const std::string& field);
   std::optional<int64_t> count(const std::string& field);
-  // Whether it has a value other than false or 0, or might.
+  // Whether it has a value other than false, 0, none or infinity, or might.
   bool is_on(const std::string& field);
 
   // The keys that lookups have used since the last call, as they are written.
@@ -69,6 +69,8 @@ class Settings {
   // Throws InputError for a key that nothing asked for, if it is nearly one that is missing, or
   // lies in one of the `closed` sections.
   void refuse_unknown(const std::vector<std::string>& closed) const;
+
+  std::set<std::string> replaced;  // keys, as they are written
 
  private:
   [[noreturn]] void refuse(const std::string& value, const char* kind) const;

@@ -1,4 +1,5 @@
 #include "lib/suite/recipes/shell_conditions.h"
+#include "lib/suite/recipes/shell_tokens.h"
 
 #include <fmt/format.h>
 #include <fnmatch.h>
@@ -65,7 +66,7 @@ class Condition {
       return unless_doubtful(value, value == "1");
     }
     if (symbol != "=" && symbol != "==" && symbol != "!=") return undecided();
-    const Truth truth = matches(expander_.text(left), expander_.text(right), variables_);
+    const Truth truth = matches(expander_.text(left), right, expander_, variables_);
     return symbol == "!=" ? !truth : truth;
   }
 
@@ -83,15 +84,18 @@ Truth both(const Truth& first, const Truth& second) {
 
 Truth either(const Truth& first, const Truth& second) { return !both(!first, !second); }
 
-Truth matches(const std::string& text, const std::string& pattern, Variables& variables) {
-  if (pattern == "*") return {true};
+Truth matches(const std::string& text, const std::string& raw, Expander& expander,
+              Variables& variables) {
+  if (raw == "*") return {true};
+  const std::string pattern = expander.text(raw);
+  const bool is_quoted = raw.find_first_of("\"'") == 0 && end_of_part(raw, 0) == raw.size();
   if (const std::string pair = text + pattern; is_doubtful(pair))
     return {true, variables.mark(variables.doubt_in(pair))};
   variables.spend(text.size() * pattern.size());
-  return {text == pattern || fnmatch(pattern.c_str(), text.c_str(), 0) == 0};
+  return {text == pattern || (!is_quoted && fnmatch(pattern.c_str(), text.c_str(), 0) == 0)};
 }
 
-Truth test(const Words& raw, size_t line, Expander& expander, Variables& variables) {
+Truth test(Raw raw, size_t line, Expander& expander, Variables& variables) {
   return Condition(line, expander, variables).of_alternatives(raw);
 }
 

@@ -1,6 +1,7 @@
 // Bash's test command, as far as it can be decided without looking at the machine.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "lib/suite/recipes/shell_expansion.h"
@@ -18,9 +19,11 @@ struct Truth {
 Truth both(const Truth& first, const Truth& second);
 Truth either(const Truth& first, const Truth& second);
 
-Truth matches(const std::string& text, const std::string& pattern, Variables& variables);
+// The pattern is as it is written, since quotes take the meaning from its wildcards.
+Truth matches(const std::string& text, const std::string& raw, Expander& expander,
+              Variables& variables);
 
 // Of the words between [ and ], or [[ and ]], as they are written.
-Truth test(const Words& raw, size_t line, Expander& expander, Variables& variables);
+Truth test(std::span<const std::string> raw, size_t line, Expander& expander, Variables& variables);
 
 }  // namespace optbench::suite::shell

@@ -236,6 +236,12 @@ Words Expander::modified(const std::string& name, std::optional<Words> value,
 std::string Expander::output_of(std::string_view command) {
   command = trimmed(command);
   if (command.starts_with("expr ")) return arithmetic(command.substr(5));
+  if (command.starts_with("echo ") && command.find_first_of("|;<>") == std::string_view::npos)
+    return text(command.substr(5));
+  const size_t first_line = command.find('\n');
+  if (command.starts_with("cat <<") && command.find('|') > first_line &&
+      first_line < command.rfind('\n'))
+    return document(command.substr(first_line, command.rfind('\n') - first_line));
   // `# so` puts a comment within a long command.
   if (command.starts_with('#')) return "";
   return variables_.mark({fmt::format("{} is not run", quote(command.substr(0, 60))), ""});

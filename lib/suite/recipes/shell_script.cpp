@@ -79,7 +79,10 @@ Launch find_launch(std::string_view text, const std::filesystem::path& folder, A
   std::optional<Words> arguments = listed_arguments(text, expander);
   if (!arguments) {
     read_slurm_options(text, variables);
-    arguments = interpret(text, folder, expander, variables, is_setting, launch);
+    Interpreter interpreter(folder, expander, variables, is_setting);
+    arguments = interpreter.launch_of(text);
+    launch.notes.assign(interpreter.notes.begin(), interpreter.notes.end());
+    launch.sourced = interpreter.sourced;
     if (arguments->empty()) arguments = arguments_in_variables(variables);
     add_slurm_tasks(variables, *arguments);
   }

@@ -1,5 +1,5 @@
 // Follows a launch script's variables, tests and functions to the command that starts training.
-// It runs nothing, and reads no file but those that the script sources from its own folder.
+// It runs nothing, and reads no file but those that the script sources by a relative path.
 #pragma once
 
 #include <filesystem>

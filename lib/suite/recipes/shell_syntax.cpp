@@ -130,7 +130,7 @@ class ScriptParser {
       while (takes("|")) patterns.push_back(word());
       expect(")");
       node.parts.emplace_back(sequence()).words = std::move(patterns);
-      if (!takes(";;") && !takes(";&") && !takes(";;&") && !next().is_word("esac")) fail("';;'");
+      if (!takes(";;") && !next().is_word("esac")) fail("';;' (falling through is not followed)");
     }
     return node;
   }
@@ -138,7 +138,7 @@ class ScriptParser {
   Node each() {
     Node node{Kind::each, 0, {word()}};
     skip_separators();
-    if (!takes("in")) node.words.emplace_back("$@");
+    if (!takes("in")) node.words.emplace_back(node.words[0].starts_with("((") ? "*" : "$@");
     while (!next().is_operator && !next().is_word("do")) node.words.push_back(word());
     skip_separators();
     expect("do");

@@ -23,8 +23,11 @@ size_t work_of(const Words& words) {
   return work;
 }
 
-size_t doubt_number(std::string_view text, size_t start) {
-  return parse_unsigned(text.substr(start + 1, text.find(kDoubtEnd, start) - start - 1)).value();
+// A text that is parsed again may have had a mark cut, and then gets the first doubt.
+size_t doubt_number(std::string_view text, size_t start, size_t count) {
+  const std::string_view rest = text.substr(start + 1, 12);
+  const uint64_t number = parse_unsigned(rest.substr(0, rest.find(kDoubtEnd))).value_or(0);
+  return number < count ? number : 0;
 }
 
 // Each flag with its values.
@@ -118,10 +121,11 @@ void Variables::append(const std::string& name, const Words& elements, bool as_a
   remember(name);
   Words& value = values_[name];
   for (const std::string& element : elements) {
+    const bool names_it = name != kLaunch && name != "@" && element.find("--") == std::string::npos;
     for (size_t at = element.find(kDoubtStart); at < element.size();
          at = element.find(kDoubtStart, at + 1)) {
-      std::string& variable = doubts_.at(doubt_number(element, at)).variable;
-      if (variable.empty() && element.find("--") == std::string::npos) variable = name;
+      std::string& variable = doubts_.at(doubt_number(element, at, doubts_.size())).variable;
+      if (variable.empty() && names_it) variable = name;
     }
     if (as_array || value.empty()) value.emplace_back();
     (as_array ? value.back() : value.front()) += element;
@@ -135,7 +139,7 @@ std::string Variables::mark(Doubt doubt) {
 }
 
 const Doubt& Variables::doubt_in(std::string_view text) const {
-  return doubts_.at(doubt_number(text, text.find(kDoubtStart)));
+  return doubts_.at(doubt_number(text, text.find(kDoubtStart), doubts_.size()));
 }
 
 std::optional<Variables::Changes> Variables::changes_of(const std::function<bool()>& branch) {
@@ -163,13 +167,23 @@ void Variables::take_either(const std::function<bool()>& first, const std::funct
   for (const auto& entry : *left) right->try_emplace(entry.first, value_of(entry.first));
   for (const auto& [name, other] : *right) {
     const std::optional<Words>& one = left->try_emplace(name, value_of(name)).first->second;
-    if (one == other) {
-      set(name, one);
+    if (one == other || (name == kLaunch && (!one || !other))) {
+      set(name, one ? one : other);
       continue;
     }
+    constexpr size_t kWorkOfMerging = 16;
+    spend(kWorkOfMerging * (work_of(one.value_or(Words{})) + work_of(other.value_or(Words{}))));
     // A copy of the doubt can come to name this variable.
     set(name, merged(one, other, mark(doubt_in(doubt))));
   }
+}
+
+void Variables::take_launch_only(const std::function<void()>& work) {
+  const Changes changes = changes_of([&] {
+                            work();
+                            return true;
+                          }).value();
+  if (changes.contains(kLaunch)) set(kLaunch, changes.at(kLaunch));
 }
 
 void Variables::spend(size_t work) {

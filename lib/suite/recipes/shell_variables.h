@@ -16,6 +16,9 @@ namespace optbench::suite::shell {
 
 using Words = std::vector<std::string>;
 
+// The training's command is kept as a variable that no script can name, so that branches merge it.
+inline constexpr const char* kLaunch = "the launch";
+
 struct Doubt {
   std::string cause;     // as "$LR is not set"
   std::string variable;  // the one to set in order to settle it, if any is
@@ -32,6 +35,8 @@ class Variables {
 
   // Null if it is not set. An answer wins over what the script assigns.
   const Words* find(const std::string& name);
+  // What the script last gave it.
+  std::optional<Words> value_of(const std::string& name);
   // A doubt in it that names no variable then names this one.
   void set(const std::string& name, std::optional<Words> elements);
   void append(const std::string& name, const Words& elements, bool as_array);
@@ -46,13 +51,15 @@ class Variables {
   void take_either(const std::function<bool()>& first, const std::function<bool()>& second,
                    const std::string& doubt);
 
+  // As a subshell: it changes no other variable.
+  void take_launch_only(const std::function<void()>& work);
+
   // Throws InputError once a script has cost more than any real one does.
   void spend(size_t work);
 
  private:
   using Changes = std::map<std::string, std::optional<Words>>;
 
-  std::optional<Words> value_of(const std::string& name);
   void remember(const std::string& name);
   std::optional<Changes> changes_of(const std::function<bool()>& branch);
 
