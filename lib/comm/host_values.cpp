@@ -29,6 +29,17 @@ std::vector<std::string> gather_at_first(Communicator& group, std::string_view w
   return texts;
 }
 
+std::optional<int> first_to_differ(Communicator& group, std::string_view what,
+                                   const std::string& own) {
+  const std::vector<std::string> texts = gather_texts(group, what, own);
+  for (int rank = 1; rank < group.size(); ++rank) {
+    if (texts[static_cast<size_t>(rank)] != texts.front()) return rank;
+  }
+  return std::nullopt;
+}
+
+void wait_for_all(Communicator& group, std::string_view what) { gather_values(group, what, 0); }
+
 void all_or_none(Communicator& group, std::string_view what, const std::function<void()>& work) {
   constexpr char kInput = 'I';
   constexpr char kResource = 'R';

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -43,6 +44,13 @@ std::vector<std::string> gather_texts(Communicator& group, std::string_view what
 // The same, but only the first rank gets them.
 std::vector<std::string> gather_at_first(Communicator& group, std::string_view what,
                                          std::string own);
+
+// The first rank whose text is not the first rank's. All ranks get the same answer.
+std::optional<int> first_to_differ(Communicator& group, std::string_view what,
+                                   const std::string& own);
+
+// Returns once every rank has called it.
+void wait_for_all(Communicator& group, std::string_view what);
 
 // Runs `work`, which must make no collective call. If it throws an InputError or a ResourceError on
 // any rank, all throw the first, so that the group stays in step and can be used again.

@@ -45,11 +45,11 @@ void require_sizes(const GroupCollection& given, const Mesh& mesh) {
   }
 }
 
-}  // namespace
-
 Group split_group(Communicator& world, const Mesh& mesh, GroupKind kind) {
   return world.split(std::string(name_of(kind)), mesh.leader(kind, world.rank()), world.rank());
 }
+
+}  // namespace
 
 ProcessGroups make_process_groups(const Group& world, const Mesh& mesh,
                                   const GroupOptions& options) {

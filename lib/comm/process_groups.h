@@ -39,11 +39,8 @@ struct ProcessGroups {
   int stage = 0;
 };
 
-// This rank's group of a kind. It is collective over the world, like the next.
-Group split_group(Communicator& world, const Mesh& mesh, GroupKind kind);
-
-// Throws InputError, in Megatron's order, for a collection that lacks a group; and for a group or
-// a world whose size is not the mesh's.
+// It is collective over the world. Throws InputError, in Megatron's order, for a collection that
+// lacks a group; and for a group or a world whose size is not the mesh's.
 ProcessGroups make_process_groups(const Group& world, const Mesh& mesh,
                                   const GroupOptions& options = {});
 

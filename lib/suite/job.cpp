@@ -39,13 +39,9 @@ void require_same_cases(comm::Communicator& job, const Selection& selection) {
                                          test.model->elements(), test.model->tensors.size());
     hash.add(std::as_bytes(std::span(text)));
   }
-  const std::vector<std::string> hashes = comm::gather_texts(job, "the list of cases", hash.hex());
-  const auto odd = std::find_if(hashes.begin(), hashes.end(),
-                                [&](const std::string& text) { return text != hashes.front(); });
-  if (odd != hashes.end())
+  if (const std::optional<int> odd = comm::first_to_differ(job, "the list of cases", hash.hex()))
     throw InputError(
-        fmt::format("rank {} has other cases than rank 0: their arguments or files differ",
-                    odd - hashes.begin()));
+        fmt::format("rank {} has other cases than rank 0: their arguments or files differ", *odd));
 }
 
 }  // namespace optbench::suite

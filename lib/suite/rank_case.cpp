@@ -163,7 +163,7 @@ class RankCase {
     }
     if (subject_.takes_part())
       subject_.optimizer().save_checkpoint(setup_.checkpoint_folder, config_.sharding_type);
-    comm::gather_values(peers_, "the end of a save", 0);
+    comm::wait_for_all(peers_, "the end of a save");
     if (copy->takes_part()) copy->optimizer().load_checkpoint(setup_.checkpoint_folder);
     return copy;
   }

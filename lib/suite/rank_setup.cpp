@@ -81,13 +81,10 @@ RankSetup set_up_rank(const Case& test, bool needs_folder, const RunOptions& opt
       throw ResourceError("cannot use NCCL: " + obstacle);
   });
   // A pass on a mix of devices would be reported under rank 0's alone.
-  const std::vector<std::string> backends =
-      comm::gather_texts(world, "the ranks' back ends", setup.backend->describe().backend);
-  if (std::count(backends.begin(), backends.end(), backends.front()) != std::ssize(backends))
+  if (comm::first_to_differ(world, "the ranks' back ends", setup.backend->describe().backend))
     throw ResourceError("only some ranks can use a GPU; choose with --backend");
-  const std::vector<std::string> obstacles =
-      comm::gather_texts(world, "the choice of NCCL", obstacle);
-  setup.uses_nccl = std::count(obstacles.begin(), obstacles.end(), "") == std::ssize(obstacles);
+  setup.uses_nccl =
+      !comm::first_to_differ(world, "the choice of NCCL", obstacle) && obstacle.empty();
   if (needs_folder) share_folder(options, world, setup);
   return setup;
 }

@@ -74,7 +74,7 @@ class TimedRank final : public TimedCase {
   }
 
  private:
-  void meet() { comm::gather_values(*world_, "the start of a measurement", 0); }
+  void meet() { comm::wait_for_all(*world_, "the start of a measurement"); }
 
   // Gives whether this is the first rank in its memory: a GPU's, or else its process's.
   bool share_devices(bool is_process) {

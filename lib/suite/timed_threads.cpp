@@ -53,7 +53,7 @@ void serve_orders(Desk& desk, const comm::Group& world) {
     if (order == Order::reset) rank->reset();
     const subject::StepTimes times = order == Order::step ? rank->step() : subject::StepTimes{};
     std::vector<float> state = order == Order::sample ? rank->sample_state() : std::vector<float>();
-    comm::gather_values(*world, "the end of a turn", 0);
+    comm::wait_for_all(*world, "the end of a turn");
     if (world->rank() != 0) continue;
     const std::lock_guard lock(desk.mutex);
     desk.times = times;

@@ -50,9 +50,7 @@ bool is_alike_over(comm::Communicator& group, const RankBuffers& rank, Picks pic
         std::tuple(place.range.begin - bucket.begin, bucket.length));
     hash.add(std::as_bytes(std::span(text)));
   }
-  const std::vector<std::string> hashes =
-      comm::gather_texts(group, "the check of the parameters", hash.hex());
-  return std::count(hashes.begin(), hashes.end(), hashes.front()) == std::ssize(hashes);
+  return !comm::first_to_differ(group, "the check of the parameters", hash.hex());
 }
 
 // Empty if there is none.

@@ -258,9 +258,7 @@ ShardedStateDict read_sharded_checkpoint(comm::Communicator& world, const fs::pa
     }
   });
   // A stale network file system could show ranks different saves.
-  const std::vector<std::string> seen =
-      comm::gather_texts(world, "the name of a checkpoint", shards);
-  if (std::count(seen.begin(), seen.end(), shards) != std::ssize(seen))
+  if (comm::first_to_differ(world, "the name of a checkpoint", shards))
     throw InputError("the ranks see different saves in it");
   std::vector<uint32_t> is_kept;
   is_kept.reserve(names.size());
