@@ -36,13 +36,13 @@ void for_each_piece(int64_t length, const ValueSource& source, Visit visit) {
   }
 }
 
+}  // namespace
+
 uint32_t amax_bits(std::span<const float> values) {
   uint32_t amax = 0;
   for (const float value : values) amax = std::max(amax, kernels::finite_magnitude_bits(value));
   return amax;
 }
-
-}  // namespace
 
 ValueSource source_of(std::span<const float> values) {
   return [values](int64_t begin, std::span<float> piece) {

@@ -14,6 +14,9 @@ using ValueSource = std::function<void(int64_t begin, std::span<float> values)>;
 
 ValueSource source_of(std::span<const float> values);
 
+// The largest finite magnitude, as its bits.
+uint32_t amax_bits(std::span<const float> values);
+
 class StateAccess {
  public:
   StateAccess(backend::Backend& backend, const ManagedTensor& tensor)

@@ -23,24 +23,9 @@ size_t padded(size_t bytes) {
   return (bytes + 63) / 64 * 64 + (bytes > 0 && bytes % kRound == 0 ? 1024 : 0);
 }
 
-Codec codec_of(const std::optional<SlotFormat>& format) {
-  if (!format) return Codec::none;
-  if (format->split) return Codec::remainder;
-  switch (format->dtype) {
-    case DType::fp32:
-      return Codec::fp32;
-    case DType::bf16:
-      return Codec::bf16;
-    case DType::fp16:
-      return format->scaled ? Codec::scaled_fp16 : Codec::fp16;
-    default:
-      return format->scaled ? Codec::scaled_fp8 : Codec::none;
-  }
-}
-
 kernels::Formats formats_of(const Storage& storage) {
   kernels::Formats formats{
-      codec_of(storage.slots[Slot::param]), codec_of(SlotFormat{.dtype = storage.grad}),
+      codec_of(storage.slots[Slot::param]), codec_of(storage.grad),
       codec_of(storage.slots[Slot::master]),
       codec_of(storage.slots[storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer]),
       codec_of(storage.slots[Slot::exp_avg_sq])};
@@ -116,6 +101,23 @@ void place(backend::Backend& backend, std::vector<ManagedTensor>& tensors, std::
 }
 
 }  // namespace
+
+Codec codec_of(const std::optional<SlotFormat>& format) {
+  if (!format) return Codec::none;
+  if (format->split) return Codec::remainder;
+  switch (format->dtype) {
+    case DType::fp32:
+      return Codec::fp32;
+    case DType::bf16:
+      return Codec::bf16;
+    case DType::fp16:
+      return format->scaled ? Codec::scaled_fp16 : Codec::fp16;
+    default:
+      return format->scaled ? Codec::scaled_fp8 : Codec::none;
+  }
+}
+
+Codec codec_of(DType dtype) { return codec_of(SlotFormat{.dtype = dtype}); }
 
 int state_index(Slot slot) {
   if (slot == Slot::master) return kernels::kWeight;

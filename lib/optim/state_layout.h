@@ -17,6 +17,9 @@ namespace optbench::optim {
 // What an optimizer allocates for one tensor.
 size_t state_bytes(const Storage& storage, int64_t length);
 
+kernels::Codec codec_of(const std::optional<SlotFormat>& format);
+kernels::Codec codec_of(DType dtype);  // with no scale
+
 // Which of the kernels' states holds a slot other than the parameter.
 int state_index(Slot slot);
 

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "lib/core/text.h"
+#include "lib/optim/distributed/buffer_layout.h"
 
 namespace optbench::subject {
 namespace {
@@ -53,12 +54,10 @@ std::vector<Claim> claims_of(const std::vector<TensorRecord>& tensors, const Ran
   for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
     const TensorShard* shard = subject.shard(tensor);
     if (shard == nullptr) continue;
-    Claim& claim = claims.emplace_back(
-        Claim{tensor, subject.piece(tensor), {shard->elements, shard->length()}});
-    for (const std::optional<SlotFormat>& format : tensors[tensor].storage.slots.items) {
-      if (format && format->block != kPerTensor)
-        claim.keeps_blocks = shard->keeps_blocks(format->block);
-    }
+    claims.push_back({tensor,
+                      subject.piece(tensor),
+                      {shard->elements, shard->length()},
+                      optim::keeps_state_blocks(*shard, tensors[tensor].storage)});
   }
   return claims;
 }

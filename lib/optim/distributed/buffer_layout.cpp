@@ -104,6 +104,12 @@ bool BufferLayout::is_counted(size_t parameter, const Placement& placement,
          (sharded || buffer_of(parameter).member_at(position) == 0);
 }
 
+bool keeps_state_blocks(const TensorShard& shard, const Storage& storage) {
+  return std::ranges::all_of(storage.slots.items, [&](const std::optional<SlotFormat>& format) {
+    return !format || format->block == kPerTensor || shard.keeps_blocks(format->block);
+  });
+}
+
 CastGrid cast_grid(const Shape& logical, const TensorShard& shard, const Fp8Recipe& recipe) {
   const BlockShape block = recipe.block(true);
   const bool is_local =

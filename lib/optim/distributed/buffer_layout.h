@@ -81,6 +81,9 @@ struct BufferLayout {
   std::vector<Place> places;    // one for each parameter
 };
 
+// Whether the blocks of the shard's state are, on every rank, blocks of the logical tensor.
+bool keeps_state_blocks(const TensorShard& shard, const Storage& storage);
+
 CastGrid cast_grid(const Shape& logical, const TensorShard& shard, const Fp8Recipe& recipe);
 
 }  // namespace optbench::optim

@@ -2,16 +2,15 @@
 
 #include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
+#include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
 
 GradientFinaliser::GradientFinaliser(const RankBuffers& rank) : rank_(rank), sums_(rank) {
   for (size_t index = 0; index < rank.parameters.size(); ++index) {
     const Parameter& parameter = rank.parameters[index];
-    const Range owned = rank.owned(index);
-    const GroupSum::Values piece{
-        static_cast<std::byte*>(parameter.grad) + byte_size(parameter.grad_dtype, owned.begin),
-        parameter.grad_dtype, owned.length};
+    const GroupSum::Values piece{rank.owned_gradient(index), parameter.grad_dtype,
+                                 rank.owned(index).length};
     if (parameter.placement.is_partial_over_tp) partial_.push_back(piece);
     if (parameter.placement.tie != Tie::none) tied_.push_back(piece);
   }
@@ -61,7 +60,7 @@ void GradientFinaliser::scale(double factor) {
   for (const BufferLayout::Bucket& bucket : rank_.layout.buckets) {
     const BufferLayout::Buffer& buffer = rank_.layout.buffers[bucket.buffer];
     const Range slice = rank_.layout.slice_of(bucket, buffer.member_at(rank_.position));
-    rank_.backend->accumulate({gradient_codec(buffer.grad_dtype),
+    rank_.backend->accumulate({codec_of(buffer.grad_dtype),
                                rank_.gradients_at(bucket.buffer, slice.begin), nullptr,
                                slice.length, static_cast<float>(factor)});
   }

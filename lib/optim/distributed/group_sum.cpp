@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/optim/state_layout.h"
+
 namespace optbench::optim {
 namespace {
 
@@ -11,11 +13,6 @@ comm::Reduction sum_of(DType dtype) {
 }
 
 }  // namespace
-
-kernels::Codec gradient_codec(DType dtype) {
-  if (dtype == DType::fp32) return kernels::Codec::fp32;
-  return dtype == DType::bf16 ? kernels::Codec::bf16 : kernels::Codec::fp16;
-}
 
 GroupSum::GroupSum(const RankBuffers& rank)
     : backend_(*rank.backend),
@@ -55,8 +52,7 @@ void GroupSum::add_up(const Values& part, int first, int end) {
   const int middle = first + (end - first + 1) / 2;
   add_up(part, first, middle);
   add_up(part, middle, end);
-  backend_.accumulate({gradient_codec(part.dtype),
-                       part.data + byte_size(part.dtype, first * part.length),
+  backend_.accumulate({codec_of(part.dtype), part.data + byte_size(part.dtype, first * part.length),
                        part.data + byte_size(part.dtype, middle * part.length), part.length});
 }
 

@@ -7,8 +7,6 @@
 
 namespace optbench::optim {
 
-kernels::Codec gradient_codec(DType dtype);
-
 class GroupSum {
  public:
   struct Values {

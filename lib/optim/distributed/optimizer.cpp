@@ -33,7 +33,7 @@ std::unique_ptr<Engine> engine_for(const RankBuffers& rank, const std::vector<Pa
         {shard.elements.from(owned.begin), grid.shape, grid.elements.from(owned.begin)});
     piece.shape = {owned.length};
     piece.data = static_cast<std::byte*>(piece.data) + byte_size(piece.dtype, owned.begin);
-    piece.grad = static_cast<std::byte*>(piece.grad) + byte_size(piece.grad_dtype, owned.begin);
+    piece.grad = rank.owned_gradient(index);
   }
   return std::make_unique<Engine>(
       std::vector{make_member(rank.backend, parameters, groups, options, pieces)}, options.step);
@@ -207,12 +207,8 @@ StepResult DistributedOptimizer::step(const Closure& closure) {
   require_left_out_alike(rank, left_out);
   rank.options.finalize_gradients ? rank.options.finalize_gradients(parts.finaliser)
                                   : parts.finaliser.run_all();
-  for (size_t index = 0; index < rank.parameters.size(); ++index) {
-    const Parameter& shard = rank.parameters[index];
-    void* piece =
-        static_cast<std::byte*>(shard.grad) + byte_size(shard.grad_dtype, rank.owned(index).begin);
-    parts.local.set_gradient(index, left_out[index] ? nullptr : piece);
-  }
+  for (size_t index = 0; index < rank.parameters.size(); ++index)
+    parts.local.set_gradient(index, left_out[index] ? nullptr : rank.owned_gradient(index));
   StepResult result = parts.local.step();
   result.loss = loss;
   if (result.success) {

@@ -80,9 +80,8 @@ std::string claims_of(const RankBuffers& rank) {
   std::string text;
   for (size_t index = 0; index < rank.parameters.size(); ++index) {
     const Parameter& parameter = rank.parameters[index];
-    const Claim claim{
-        rank.layout.piece(index, rank.layout.buffer_of(index).member_at(rank.position)),
-        element_count(parameter.shape), parameter.name.size()};
+    const Claim claim{rank.layout.piece(index, rank.member_for(index)),
+                      element_count(parameter.shape), parameter.name.size()};
     if (claim.piece.length > 0 && rank.is_counted(index))
       text.append(reinterpret_cast<const char*>(&claim), sizeof claim).append(parameter.name);
   }

@@ -17,8 +17,13 @@ struct RankBuffers {
   comm::Communicator& group_of(const BufferLayout::Buffer& buffer) const {
     return buffer.is_expert ? *groups.expt_dp : *groups.dp_cp;
   }
-  Range owned(size_t parameter) const {
-    return layout.owned(parameter, layout.buffer_of(parameter).member_at(position));
+  // This rank's place in the group that reduces a parameter.
+  int member_for(size_t parameter) const { return layout.buffer_of(parameter).member_at(position); }
+  Range owned(size_t parameter) const { return layout.owned(parameter, member_for(parameter)); }
+  std::byte* owned_gradient(size_t parameter) const {
+    const Parameter& shard = parameters[parameter];
+    return static_cast<std::byte*>(shard.grad) +
+           byte_size(shard.grad_dtype, owned(parameter).begin);
   }
   bool is_counted(size_t parameter) const {
     return layout.is_counted(parameter, parameters[parameter].placement, position);

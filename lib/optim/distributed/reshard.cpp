@@ -9,6 +9,8 @@
 #include "kernels/scales.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/optim/state_access.h"
+#include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
 namespace {
@@ -23,6 +25,10 @@ struct Run {
 
 bool same_shard(const ElementMap& a, const ElementMap& b) {
   return a.from(-a.first) == b.from(-b.first);
+}
+
+int64_t covered_by_scale(const SlotFormat& format) {
+  return format.block == kPerTensor ? kMaxElements : format.block;
 }
 
 int64_t left_in_run(const ElementMap& map, int64_t index) {
@@ -83,7 +89,7 @@ bool keeps_scales(const SlotFormat& format, const std::vector<Run>& runs,
 
 void copy_slot(const SlotFormat& format, const std::string& key, const std::vector<Run>& runs,
                SavedPiece& wanted) {
-  const int64_t block = format.block == kPerTensor ? kMaxElements : format.block;
+  const int64_t block = covered_by_scale(format);
   for (const Run& run : runs) {
     std::memcpy(wanted.arrays.at(key).bytes.data() + format.code_bytes(run.to),
                 run.source->arrays.at(key).bytes.data() + format.code_bytes(run.from),
@@ -100,9 +106,8 @@ void copy_slot(const SlotFormat& format, const std::string& key, const std::vect
 void rescale_slot(const SlotFormat& format, const std::string& key, const std::vector<Run>& runs,
                   SavedPiece& wanted) {
   const kernels::cpu::KernelSet& host = kernels::cpu::kernel_sets().front();
-  const kernels::Codec codec =
-      format.dtype == DType::fp8 ? kernels::Codec::scaled_fp8 : kernels::Codec::scaled_fp16;
-  const int64_t block = format.block == kPerTensor ? kMaxElements : format.block;
+  const kernels::Codec codec = codec_of(format);
+  const int64_t block = covered_by_scale(format);
   std::vector<float> values(static_cast<size_t>(wanted.piece.length));
   for (const Run& run : runs) {
     for (int64_t at = run.from, end = run.from + run.length; at < end;) {
@@ -120,9 +125,7 @@ void rescale_slot(const SlotFormat& format, const std::string& key, const std::v
   for (int64_t at = 0; at < std::ssize(values); at += block) {
     const std::span part(values.data() + at,
                          static_cast<size_t>(std::min(block, std::ssize(values) - at)));
-    uint32_t amax = 0;
-    for (const float value : part) amax = std::max(amax, kernels::finite_magnitude_bits(value));
-    const kernels::Scale scale = kernels::scale_for(codec, amax);
+    const kernels::Scale scale = kernels::scale_for(codec, amax_bits(part));
     host.narrow(codec, part.data(), std::ssize(part), scale.encode,
                 wanted.arrays.at(key).bytes.data() + format.code_bytes(at));
     std::memcpy(wanted.arrays.at(key + ".scales").bytes.data() + byte_size(DType::fp32, at / block),

@@ -28,17 +28,10 @@ int model_rank_of(const RankBuffers& rank) {
   return rank.position.tp + rank.groups.mesh.tp * rank.position.stage;
 }
 
-int member_of(const RankBuffers& rank, size_t parameter) {
-  return rank.layout.buffer_of(parameter).member_at(rank.position);
-}
-
 // A member's piece, with no arrays yet.
 SavedPiece outline(const RankBuffers& rank, size_t parameter, int member) {
-  bool keeps_blocks = true;
-  for (const std::optional<SlotFormat>& format : rank.storages[parameter].slots.items) {
-    if (format && format->block != kPerTensor)
-      keeps_blocks = rank.layout.places[parameter].shard.keeps_blocks(format->block);
-  }
+  const bool keeps_blocks =
+      keeps_state_blocks(rank.layout.places[parameter].shard, rank.storages[parameter]);
   return {rank.parameters[parameter].name, rank.parameters[parameter].shape,
           rank.layout.piece(parameter, member), keeps_blocks, model_rank_of(rank)};
 }
@@ -54,7 +47,7 @@ void add_messages(int peer, SavedPiece& saved, std::vector<comm::Message>& messa
 }
 
 SavedPiece own_piece(const RankBuffers& rank, const ManagedTensor& tensor, size_t parameter) {
-  SavedPiece saved = outline(rank, parameter, member_of(rank, parameter));
+  SavedPiece saved = outline(rank, parameter, rank.member_for(parameter));
   make_arrays(tensor.storage, saved);
   for (const PieceArray& array : piece_arrays(tensor.storage, saved.piece.length)) {
     std::vector<std::byte>& bytes = saved.arrays.at(array.key).bytes;
@@ -103,7 +96,7 @@ SavedPiece scatter(const RankBuffers& rank, size_t parameter, std::vector<SavedP
 // The members whose pieces this rank puts together.
 std::pair<int, int> members_to_assemble(const RankBuffers& rank, size_t parameter,
                                         ShardingType type) {
-  const int own = member_of(rank, parameter);
+  const int own = rank.member_for(parameter);
   if (type == ShardingType::fully_sharded_model_space) return {own, own + 1};
   if (own != 0) return {0, 0};
   return {0, rank.layout.sharded ? rank.layout.buffer_of(parameter).members : 1};

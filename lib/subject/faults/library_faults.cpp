@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "lib/comm/host_values.h"
+#include "lib/optim/state_layout.h"
 #include "lib/subject/faults/fault.h"
 
 namespace optbench::subject {
@@ -21,18 +22,12 @@ void seed_by_rank(kernels::TensorWork& work, int rank) {
   work.id += static_cast<uint32_t>(rank) << 20;
 }
 
-std::byte* owned_gradient(const RankBuffers& rank, size_t index) {
-  const optim::Parameter& parameter = rank.parameters[index];
-  return static_cast<std::byte*>(parameter.grad) +
-         byte_size(parameter.grad_dtype, rank.owned(index).begin);
-}
-
 template <class Counts>
 double sum_over_world(const RankBuffers& rank, Counts counts, int only_of_ep_index = -1) {
   double own = 0;
   for (size_t index = 0; index < rank.parameters.size(); ++index) {
     std::vector<float> values(counts(index) ? static_cast<size_t>(rank.owned(index).length) : 0);
-    unpack(rank.parameters[index].grad_dtype, owned_gradient(rank, index), values);
+    unpack(rank.parameters[index].grad_dtype, rank.owned_gradient(index), values);
     for (const double value : values) own += value * value;
   }
   double sum = 0;
@@ -92,8 +87,8 @@ void average_experts_over_their_own_group(GradientFinaliser& gradients, FaultMem
   const RankBuffers& rank = gradients.rank();
   for (size_t index = 0; index < rank.parameters.size(); ++index) {
     if (!rank.parameters[index].placement.is_expert) continue;
-    rank.backend->accumulate({optim::gradient_codec(rank.parameters[index].grad_dtype),
-                              owned_gradient(rank, index), nullptr, rank.owned(index).length,
+    rank.backend->accumulate({optim::codec_of(rank.parameters[index].grad_dtype),
+                              rank.owned_gradient(index), nullptr, rank.owned(index).length,
                               static_cast<float>(rank.groups.mesh.ep)});
   }
 }
