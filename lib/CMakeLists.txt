@@ -8,7 +8,7 @@ add_library(optbench_optim_objects OBJECT
   backend/cpu_backend.cpp backend/cpu_casts.cpp backend/cpu_plan.cpp backend/cpu_shards.cpp
   optim/checkpoint_file.cpp optim/coefficients.cpp optim/engine.cpp optim/grouping.cpp
   optim/optimizer.cpp optim/parameter.cpp optim/reload.cpp optim/saved_state.cpp optim/scheduler.cpp
-  optim/progress_metadata.cpp optim/state_access.cpp optim/state_layout.cpp
+  optim/progress_metadata.cpp optim/state_access.cpp optim/state_arrays.cpp optim/state_layout.cpp
   comm/communicator.cpp comm/host_values.cpp comm/meeting_place.cpp comm/mesh.cpp comm/mpi.cpp
   comm/process_groups.cpp comm/staged.cpp comm/threads.cpp
   optim/distributed/buffer_layout.cpp optim/distributed/fp8_shards.cpp

@@ -8,6 +8,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/optim/state_arrays.h"
 
 namespace optbench::optim {
 namespace {
@@ -37,30 +38,20 @@ std::string describe(const Storage& storage) {
 // state.
 void add_regions(const ManagedTensor& tensor, std::map<std::string, Region>& regions) {
   const Parameter& parameter = tensor.parameter;
-  const auto key = [&](Slot slot, const char* part) {
-    return fmt::format("{}{}/{}", name_of(slot), part, parameter.name);
-  };
-  for (const Slot slot : kSlots) {
-    if (!tensor.storage.has(slot) || (slot == Slot::param && !tensor.storage.has(Slot::master)))
-      continue;
-    const SlotFormat& format = tensor.storage.format(slot);
-    const kernels::StateArray array = slot == Slot::param ? kernels::StateArray{parameter.data}
-                                                          : tensor.work.state[state_index(slot)];
-    regions[key(slot, "")] = {format.split ? "I16" : safetensors_name(format.dtype),
-                              parameter.shape, bytes_at(array.codes)};
-    if (format.scaled)
-      regions[key(slot, ".scales")] = {
-          "F32", {format.scale_count(tensor.work.length)}, bytes_at(array.scales)};
+  for (const ArraySpec& array : arrays_of(tensor.storage, tensor.work.length)) {
+    const bool is_codes = array.content == ArraySpec::Content::codes;
+    const bool saves_param = is_codes ? tensor.storage.has(Slot::master) : tensor.cast.has_value();
+    if (array.slot == Slot::param && !saves_param) continue;
+    regions[array.key + "/" + parameter.name] = {array.dtype,
+                                                 is_codes ? parameter.shape : Shape{array.length},
+                                                 bytes_at(address_of(tensor, array))};
   }
   if (!tensor.cast) return;
+  // Loading does not cast again, so every recipe's scales are saved, in their own shape.
   const Fp8Recipe& recipe = tensor.storage.fp8;
-  regions[key(Slot::param, ".scales")] = {recipe.scaling == Fp8Scaling::mxfp8 ? "U8" : "F32",
-                                          recipe.scale_shape(tensor.cast_shape()),
-                                          bytes_at(parameter.fp8_scales)};
-  if (recipe.scaling == Fp8Scaling::delayed) {
-    regions[key(Slot::param, ".delayed")] = {
-        "F32", {1 + recipe.history_length}, bytes_at(tensor.cast->delayed_state)};
-  }
+  regions["param.scales/" + parameter.name] = {recipe.scaling == Fp8Scaling::mxfp8 ? "U8" : "F32",
+                                               recipe.scale_shape(tensor.cast_shape()),
+                                               bytes_at(parameter.fp8_scales)};
 }
 
 void require_count(std::string_view name, int64_t count) {

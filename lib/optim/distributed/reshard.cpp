@@ -10,6 +10,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/optim/state_access.h"
+#include "lib/optim/state_arrays.h"
 #include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
@@ -41,7 +42,7 @@ void require_well_formed(const Storage& storage, const SavedPiece& saved,
     throw InputError(fmt::format("parameter {} was saved with shape {}, and now has {}",
                                  quote(wanted.name), to_text(saved.shape), to_text(wanted.shape)));
   }
-  for (const PieceArray& array : piece_arrays(storage, saved.piece.length)) {
+  for (const ArraySpec& array : arrays_of(storage, saved.piece.length)) {
     const auto found = saved.arrays.find(array.key);
     if (found == saved.arrays.end() || found->second.dtype != array.dtype ||
         found->second.bytes.size() != array.bytes()) {
@@ -148,10 +149,10 @@ bool may_overlap(const Piece& a, const Piece& b) {
 void assemble(const Storage& storage, std::span<const SavedPiece* const> saved,
               SavedPiece& wanted) {
   for (const SavedPiece* source : saved) require_well_formed(storage, *source, wanted);
-  for (const PieceArray& array : piece_arrays(storage, wanted.piece.length)) {
+  for (const ArraySpec& array : arrays_of(storage, wanted.piece.length)) {
     RawArray& made = wanted.arrays[array.key] = array.make();
     // A delayed FP8 scale and its history are the whole tensor's, so every piece has the same.
-    if (array.slot != Slot::param || array.content == PieceArray::Content::codes ||
+    if (array.slot != Slot::param || array.content == ArraySpec::Content::codes ||
         element_count(wanted.shape) == 0)
       continue;
     if (saved.empty())

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "lib/core/precision.h"
 #include "lib/optim/distributed/sharded_state.h"
 
 namespace optbench::optim {

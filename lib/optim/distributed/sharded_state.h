@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include "lib/comm/mesh.h"
-#include "lib/core/precision.h"
 #include "lib/core/tensor_shard.h"
 #include "lib/optim/state_dict.h"
 
@@ -27,7 +26,7 @@ struct SavedPiece {
   bool keeps_blocks = true;  // its state's blocks are the logical tensor's
   int model_rank = 0;        // its writer's index over tp x pp
   bool is_replica = false;   // another rank has these values too, and writes them
-  // As "exp_avg" and "exp_avg.scales"; piece_arrays lists them.
+  // As "exp_avg" and "exp_avg.scales"; arrays_of lists them.
   std::map<std::string, RawArray> arrays = {};
 };
 
@@ -37,21 +36,6 @@ struct ShardedStateDict {
   Progress progress;
   std::vector<SavedPiece> pieces;
 };
-
-struct PieceArray {
-  enum class Content : uint8_t { codes, scales, delayed_state };
-
-  std::string key;
-  Slot slot;
-  Content content;
-  std::string dtype;  // as safetensors names it
-  int64_t length;
-
-  size_t bytes() const;
-  RawArray make() const { return {dtype, {length}, std::vector<std::byte>(bytes())}; }
-};
-
-std::vector<PieceArray> piece_arrays(const Storage& storage, int64_t length);
 
 // Throws InputError, with the reason, if state that was saved under one mesh cannot go to another.
 void require_reshardable(ShardingType type, const comm::Mesh& saved, const comm::Mesh& loading);

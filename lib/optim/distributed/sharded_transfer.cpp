@@ -7,22 +7,12 @@
 #include "lib/core/errors.h"
 #include "lib/optim/distributed/reshard.h"
 #include "lib/optim/saved_state.h"
+#include "lib/optim/state_arrays.h"
 
 namespace optbench::optim {
 namespace {
 
-using Content = PieceArray::Content;
 using PiecesByName = std::map<std::string, std::vector<const SavedPiece*>>;
-
-void* address_of(const ManagedTensor& tensor, const PieceArray& array) {
-  if (array.content == Content::delayed_state)
-    return tensor.cast ? tensor.cast->delayed_state : nullptr;
-  if (array.slot == Slot::param)
-    return array.content == Content::codes ? tensor.parameter.data
-                                           : (tensor.cast ? tensor.cast->scales : nullptr);
-  const kernels::StateArray& state = tensor.work.state[state_index(array.slot)];
-  return array.content == Content::codes ? state.codes : state.scales;
-}
 
 int model_rank_of(const RankBuffers& rank) {
   return rank.position.tp + rank.groups.mesh.tp * rank.position.stage;
@@ -37,7 +27,7 @@ SavedPiece outline(const RankBuffers& rank, size_t parameter, int member) {
 }
 
 void make_arrays(const Storage& storage, SavedPiece& saved) {
-  for (const PieceArray& array : piece_arrays(storage, saved.piece.length))
+  for (const ArraySpec& array : arrays_of(storage, saved.piece.length))
     saved.arrays[array.key] = array.make();
 }
 
@@ -49,7 +39,7 @@ void add_messages(int peer, SavedPiece& saved, std::vector<comm::Message>& messa
 SavedPiece own_piece(const RankBuffers& rank, const ManagedTensor& tensor, size_t parameter) {
   SavedPiece saved = outline(rank, parameter, rank.member_for(parameter));
   make_arrays(tensor.storage, saved);
-  for (const PieceArray& array : piece_arrays(tensor.storage, saved.piece.length)) {
+  for (const ArraySpec& array : arrays_of(tensor.storage, saved.piece.length)) {
     std::vector<std::byte>& bytes = saved.arrays.at(array.key).bytes;
     if (const void* data = address_of(tensor, array))
       rank.backend->download(data, bytes.size(), bytes.data());
@@ -174,7 +164,7 @@ void distribute_state(const RankBuffers& rank, Engine& engine, const ShardedStat
     const SavedPiece own = state.type == ShardingType::fully_sharded_model_space
                                ? std::move(assembled[index].front())
                                : scatter(rank, index, std::move(assembled[index]));
-    for (const PieceArray& array : piece_arrays(rank.storages[index], own.piece.length)) {
+    for (const ArraySpec& array : arrays_of(rank.storages[index], own.piece.length)) {
       const std::vector<std::byte>& bytes = own.arrays.at(array.key).bytes;
       if (void* data = address_of(*engine.tensors[index], array))
         rank.backend->upload(bytes.data(), bytes.size(), data);

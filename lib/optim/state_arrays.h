@@ -1,0 +1,33 @@
+// The arrays that hold one tensor's state, under the names that every kind of checkpoint gives
+// them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lib/core/precision.h"
+#include "lib/optim/state_dict.h"
+#include "lib/optim/state_layout.h"
+
+namespace optbench::optim {
+
+struct ArraySpec {
+  enum class Content : uint8_t { codes, scales, delayed_state };
+
+  std::string key;  // as "exp_avg" and "exp_avg.scales"
+  Slot slot;
+  Content content;
+  std::string dtype;  // as safetensors names it
+  int64_t length;
+
+  size_t bytes() const;
+  RawArray make() const { return {dtype, {length}, std::vector<std::byte>(bytes())}; }
+};
+
+// Of an FP8 parameter's scales, only a delayed one is listed: the others follow from the master.
+std::vector<ArraySpec> arrays_of(const Storage& storage, int64_t length);
+
+// In the back end's memory. Null for the scale and history of an empty FP8 parameter.
+void* address_of(const ManagedTensor& tensor, const ArraySpec& array);
+
+}  // namespace optbench::optim
