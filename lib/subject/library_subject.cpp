@@ -9,6 +9,7 @@
 #include "lib/optim/grouping.h"
 #include "lib/optim/optimizer.h"
 #include "lib/optim/state_layout.h"
+#include "lib/subject/device_values.h"
 #include "lib/subject/mirrored_backend.h"
 
 namespace optbench::subject {
@@ -54,16 +55,11 @@ class FlatBuffer {
   std::byte* data(size_t tensor) const { return memory_.get() + views_[tensor].offset; }
 
   void write(size_t tensor, int64_t begin, std::span<const float> values) const {
-    const size_t bytes = byte_size(dtype(tensor), std::ssize(values));
-    const auto codes = std::make_unique_for_overwrite<std::byte[]>(bytes);
-    pack_exact(dtype(tensor), values, codes.get());
-    backend_.upload(codes.get(), bytes, data(tensor) + byte_size(dtype(tensor), begin));
+    upload_values(backend_, dtype(tensor), data(tensor), begin, values);
   }
 
   void read(size_t tensor, int64_t begin, std::span<float> values) const {
-    std::vector<std::byte> codes(byte_size(dtype(tensor), std::ssize(values)));
-    backend_.download(data(tensor) + byte_size(dtype(tensor), begin), codes.size(), codes.data());
-    unpack(dtype(tensor), codes.data(), values);
+    download_values(backend_, dtype(tensor), data(tensor), begin, values);
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "lib/subject/rank_subject.h"
 
+#include "lib/subject/device_values.h"
 #include "lib/workload/gradient_tree.h"
 
 namespace optbench::subject {
@@ -41,14 +42,6 @@ Piece RankSubject::piece(size_t tensor) const {
   return {held->shard.elements.from(owned.begin), owned.length};
 }
 
-void RankSubject::upload(DType dtype, std::span<const float> values, void* array,
-                         int64_t begin) const {
-  std::vector<std::byte> codes(byte_size(dtype, std::ssize(values)));
-  pack_exact(dtype, values, codes.data());
-  backend_->upload(codes.data(), codes.size(),
-                   static_cast<std::byte*>(array) + byte_size(dtype, begin));
-}
-
 void RankSubject::start(Reload reload) {
   if (!optimizer_) return;
   const auto make = [&](size_t position, int64_t begin, bool negated, std::span<float> values) {
@@ -64,7 +57,7 @@ void RankSubject::start(Reload reload) {
     std::vector<float> values(stretch.length);
     make(stretch.position, stretch.begin, false, values);
     const optim::Parameter& parameter = optimizer_->parameter(stretch.position);
-    upload(parameter.dtype, values, parameter.data, stretch.begin);
+    upload_values(*backend_, parameter.dtype, parameter.data, stretch.begin, values);
   }
   optimizer_->reload_model_params();
 }
@@ -82,7 +75,8 @@ void RankSubject::contribute(const StepHeader& header, const Recipe& recipe,
     trees[thread].sum({header.iteration, tensor, shard(tensor)->elements.from(stretch.begin),
                        stretch.length, parameter.grad_dtype, header.loss_scale},
                       topology_.partition.leaves(tensor, rank_, source));
-    upload(parameter.grad_dtype, trees[thread].stored(), parameter.grad, stretch.begin);
+    upload_values(*backend_, parameter.grad_dtype, parameter.grad, stretch.begin,
+                  trees[thread].stored());
   });
   for (size_t position = 0; position < optimizer_->local().parameter_count(); ++position) {
     if (header.steps[tensor_at(position)] == 0) optimizer_->leave_out(position);
@@ -162,11 +156,8 @@ void RankSubject::read_state(size_t tensor, Slot slot, int64_t begin,
 void RankSubject::read_gradient(size_t tensor, int64_t begin, std::span<float> values) const {
   const size_t position = held_[tensor].value().position.value();
   const optim::Parameter& parameter = optimizer_->parameter(position);
-  std::vector<std::byte> codes(byte_size(parameter.grad_dtype, std::ssize(values)));
-  backend_->download(static_cast<const std::byte*>(parameter.grad) +
-                         byte_size(parameter.grad_dtype, optimizer_->owned(position).begin + begin),
-                     codes.size(), codes.data());
-  unpack(parameter.grad_dtype, codes.data(), values);
+  download_values(*backend_, parameter.grad_dtype, parameter.grad,
+                  optimizer_->owned(position).begin + begin, values);
 }
 
 // The optimizer is never given a frozen tensor, so the trainer need not keep it anywhere.

@@ -57,7 +57,6 @@ class RankSubject final : public StateReader {
   void prepare_forward();
   size_t gradient_bytes(size_t position) const;
   size_t tensor_at(size_t position) const { return optimizer_->parameter(position).id.value(); }
-  void upload(DType dtype, std::span<const float> values, void* array, int64_t begin) const;
   void contribute(const StepHeader& header, const Recipe& recipe,
                   const workload::GradientSource& source, ThreadPool& pool);
 

@@ -1,0 +1,30 @@
+// Elements of a trainer's array in a back end's memory, from `begin` on, as fp32 values.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "lib/backend/backend.h"
+#include "lib/core/dtype.h"
+
+namespace optbench::subject {
+
+// `dtype` must hold the values exactly.
+inline void upload_values(backend::Backend& backend, DType dtype, void* array, int64_t begin,
+                          std::span<const float> values) {
+  const size_t bytes = byte_size(dtype, std::ssize(values));
+  const auto codes = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  pack_exact(dtype, values, codes.get());
+  backend.upload(codes.get(), bytes, static_cast<std::byte*>(array) + byte_size(dtype, begin));
+}
+
+inline void download_values(backend::Backend& backend, DType dtype, const void* array,
+                            int64_t begin, std::span<float> values) {
+  const size_t bytes = byte_size(dtype, std::ssize(values));
+  const auto codes = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  backend.download(static_cast<const std::byte*>(array) + byte_size(dtype, begin), bytes,
+                   codes.get());
+  unpack(dtype, codes.get(), values);
+}
+
+}  // namespace optbench::subject
