@@ -63,7 +63,8 @@ embed_page(${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 # The part of the harness that touches no tensor. Optimising it fully would double its build.
 add_library(optbench_front OBJECT
   suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/bench_runner.cpp suite/case.cpp
-  suite/case_config.cpp suite/case_plan.cpp suite/case_result.cpp suite/case_workload.cpp
+  suite/case_config.cpp suite/case_judging.cpp suite/case_plan.cpp
+  suite/case_result.cpp suite/case_workload.cpp
   suite/domains.cpp suite/foreign_case.cpp suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp
   suite/list_domains.cpp suite/memory_budget.cpp suite/one_rank_case.cpp suite/planting.cpp
   suite/rank_case.cpp suite/rank_setup.cpp suite/recipe_axes.cpp suite/replay_case.cpp

@@ -26,28 +26,4 @@ class CaseWorkload {
   std::unique_ptr<subject::TrainingBaselines> baselines_;
 };
 
-// Tells of each step's progress, from the thread that drives the run.
-class ProgressObserver final : public subject::StepObserver {
- public:
-  using Listener = std::function<void(int64_t step, double done)>;
-
-  ProgressObserver(const subject::RunLayout& layout, Listener listener)
-      : layout_(layout), listener_(std::move(listener)) {}
-
-  void observe(const subject::StepHeader& header, const subject::StepSlice& slice) override {
-    if (slice.thread == 0)
-      tell(header, static_cast<double>(slice.index) / static_cast<double>(layout_.slices.size()));
-  }
-  void end_step(const subject::StepHeader& header) override { tell(header, 1); }
-
- private:
-  void tell(const subject::StepHeader& header, double of_step) const {
-    listener_(header.iteration, (static_cast<double>(header.iteration - 1) + of_step) /
-                                    static_cast<double>(layout_.iterations));
-  }
-
-  const subject::RunLayout& layout_;
-  Listener listener_;
-};
-
 }  // namespace optbench::suite

@@ -1,13 +1,13 @@
 #pragma once
 
+#include "lib/suite/case_judging.h"
 #include "lib/suite/case_result.h"
-#include "lib/suite/case_workload.h"
 #include "lib/suite/run_options.h"
 
 namespace optbench::suite {
 
 // A case with no ranks: the plain optimizer, on the logical gradient.
 void run_one_rank_case(const Case& test, const RunOptions& options,
-                       const ProgressObserver::Listener& progress, CaseResult& result);
+                       const ProgressListener& progress, CaseResult& result);
 
 }  // namespace optbench::suite

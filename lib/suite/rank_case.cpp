@@ -1,16 +1,15 @@
 #include "lib/suite/rank_case.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
+#include <set>
 
 #include "lib/comm/nccl.h"
 #include "lib/core/errors.h"
 #include "lib/core/ieee_mode.h"
-#include "lib/core/version.h"
 #include "lib/subject/digest.h"
 #include "lib/subject/metered_backend.h"
+#include "lib/suite/case_plan.h"
+#include "lib/suite/case_workload.h"
 #include "lib/suite/planting.h"
 #include "lib/suite/rank_setup.h"
 #include "lib/verify/replicas_check.h"
@@ -39,7 +38,7 @@ class RankCase {
                  weights_),
         holdings_(peers_, plan_.tensors, subject_) {}
 
-  void run(const ProgressObserver::Listener& listener, CaseResult& result) {
+  void run(const ProgressListener& progress, CaseResult& result) {
     describe(result);
     ThreadPool pool(setup_.threads);
     const subject::RunLayout layout = judged_layout(pool.threads());
@@ -56,20 +55,14 @@ class RankCase {
     }
     if (config_.applies("replicas"))
       checks.push_back(verify::make_replicas_check(layout, holdings_, subject_));
-    ProgressObserver progress(layout, listener);
-    std::vector<subject::StepObserver*> observers{&progress};
-    std::optional<subject::TraceWriter> trace;
-    if (!result.trace.empty())
-      observers.push_back(&trace.emplace(layout, result.trace, options_.trace_steps,
-                                         fmt::format("optbench {}", version())));
-    result.findings = verify::verify(steps, config_.checks, observers, std::move(checks));
+    judge_steps(steps, options_, progress, result, std::move(checks));
     declare_exceptions(result.findings);
-    const std::string digest =
-        subject::state_digest(subject::GatheredState(peers_, holdings_, subject_), layout);
     const bool is_portable =
         config_.grads &&
         (config_.distributed.reduce == optim::ReduceOrder::ordered || !layout.summation_depth);
-    if (is_portable) result.digest = digest;
+    if (is_portable)
+      result.digest =
+          subject::state_digest(subject::GatheredState(peers_, holdings_, subject_), layout);
     settle_verdict(result);
   }
 
@@ -95,11 +88,8 @@ class RankCase {
 
   void describe(CaseResult& result) {
     const backend::Description where = backend_->describe();
-    result.tested = {"optbench", where.backend, where.device, where.isa, data_world_->kind()};
-    result.resolved["backend"] = where.backend;
-    result.repro = command_for(test_, result.resolved);
-    result.resolved["threads"] = std::to_string(setup_.threads);
-    result.resolved["isa"] = where.isa;
+    note_subject({"optbench", where.backend, where.device, where.isa, data_world_->kind()},
+                 setup_.threads, result);
     struct Bytes {
       size_t allocated;
       size_t state;
@@ -210,7 +200,7 @@ class RankCase {
 }  // namespace
 
 void run_rank_of_case(const Case& test, const RunOptions& shared_options, const comm::Group& world,
-                      const ProgressObserver::Listener& progress, CaseResult& result) {
+                      const ProgressListener& progress, CaseResult& result) {
   const IeeeMode ieee;
   const RunOptions options = with_fault(shared_options, test.config, world->rank());
   CasePlan plan = plan_case(test.config, *test.model, test.steps);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "lib/suite/case_judging.h"
 #include "lib/suite/case_result.h"
-#include "lib/suite/case_workload.h"
 #include "lib/suite/run_options.h"
 
 namespace optbench::suite {
@@ -10,6 +10,6 @@ namespace optbench::suite {
 // findings, and rank 0 the digest. A case that cannot start here ends as an error on all. If it
 // throws, the world must be aborted.
 void run_rank_of_case(const Case& test, const RunOptions& options, const comm::Group& world,
-                      const ProgressObserver::Listener& progress, CaseResult& result);
+                      const ProgressListener& progress, CaseResult& result);
 
 }  // namespace optbench::suite

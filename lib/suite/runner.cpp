@@ -69,8 +69,8 @@ void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink
   result.test = &test;
 }
 
-void run_alone(const Case& test, const RunOptions& options,
-               const ProgressObserver::Listener& progress, CaseResult& result) {
+void run_alone(const Case& test, const RunOptions& options, const ProgressListener& progress,
+               CaseResult& result) {
   try {
     run_one_rank_case(test, options, progress, result);
   } catch (const subject::Unsupported& refusal) {
