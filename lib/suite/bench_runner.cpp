@@ -187,8 +187,8 @@ std::vector<CaseResult> bench_cases(const std::vector<Case>& cases, const RunOpt
     try {
       SuiteBench(suite, first, options, rounds, sink).run();
     } catch (const std::exception& error) {
-      goes_on = !options.job && dynamic_cast<const comm::LostRank*>(&error) == nullptr;
-      const std::string cause = options.job ? options.job->abort(cause_of(error)) : cause_of(error);
+      goes_on = !ends_the_run(error, options);
+      const std::string cause = abort_for(error, options);
       for (CaseResult& result : suite) {
         result.lost_rank = !goes_on;
         if (result.timing || (result.started && !earns_timing(result)) ||

@@ -39,17 +39,15 @@ void compare_formats(const std::vector<subject::TensorRecord>& asked,
 
 }  // namespace
 
-void require_supported(const CaseConfig& config) {
+std::string foreign_obstacle(const CaseConfig& config) {
   if (config.has_ranks())
-    throw subject::Unsupported(
-        "only optbench is driven over ranks; record a trace of the job instead");
-  if (config.fp8_param_gather)
-    throw subject::Unsupported("only optbench is driven with FP8 parameters");
+    return "only optbench is driven over ranks; record a trace of the job instead";
+  if (config.fp8_param_gather) return "only optbench is driven with FP8 parameters";
   if (config.low_memory)
-    throw subject::Unsupported(
-        "--low-memory replays the reference's bits, which only optbench has");
+    return "--low-memory replays the reference's bits, which only optbench has";
   if (config.reload == subject::Reload::state_dict)
-    throw subject::Unsupported("only optbench reloads from a state dict");
+    return "only optbench reloads from a state dict";
+  return "";
 }
 
 std::unique_ptr<subject::Subject> make_foreign_subject(const Case& test, const RunOptions& options,

@@ -7,8 +7,8 @@
 
 namespace optbench::suite {
 
-// Throws Unsupported for what the harness asks of no other subject.
-void require_supported(const CaseConfig& config);
+// What the case needs that the harness asks of no other subject; empty if there is nothing.
+std::string foreign_obstacle(const CaseConfig& config);
 
 // The plan's tensors get the subject's own formats, and must outlive it. Where those are not the
 // case's defaults, it adds a warning; where the case asks for others, it throws Unsupported.

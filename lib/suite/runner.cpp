@@ -39,6 +39,16 @@ void end_in_error(CaseResult& result, std::string reason) {
   result.digest.reset();
 }
 
+void end_in_skip(CaseResult& result, std::string reason) {
+  end_in_error(result, std::move(reason));
+  result.status = Status::skip;
+}
+
+void end_by_exception(const std::exception& error, const RunOptions& options, CaseResult& result) {
+  result.lost_rank = ends_the_run(error, options);
+  end_in_error(result, abort_for(error, options));
+}
+
 void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink& sink,
                          CaseResult& result) {
   // A lost rank outlives this call, so the ranks work on copies.
@@ -74,8 +84,7 @@ void run_alone(const Case& test, const RunOptions& options, const ProgressListen
   try {
     run_one_rank_case(test, options, progress, result);
   } catch (const subject::Unsupported& refusal) {
-    end_in_error(result, refusal.what());
-    result.status = Status::skip;
+    end_in_skip(result, refusal.what());
   } catch (const std::exception& error) {
     end_in_error(result, cause_of(error));
   }
@@ -86,11 +95,9 @@ void run_alone(const Case& test, const RunOptions& options, const ProgressListen
 void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
   comm::Communicator& job = *options.job;
   const int ranks = test.config.ranks();
-  if (ranks > job.size()) {
-    result.status = Status::skip;
-    result.reason = fmt::format("it needs {} ranks, and the job has {}", ranks, job.size());
-    return;
-  }
+  if (ranks > job.size())
+    return end_in_skip(result,
+                       fmt::format("it needs {} ranks, and the job has {}", ranks, job.size()));
   const bool is_idle = job.rank() >= ranks;
   const comm::Group world = job.split("the world", is_idle ? -1 : 0, job.rank());
   const comm::Group waiting =
@@ -121,17 +128,14 @@ void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, C
 }
 
 void run_case(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
+  const std::string obstacle = test.config.is_foreign() ? foreign_obstacle(test.config) : "";
+  if (!obstacle.empty()) return end_in_skip(result, obstacle);
   try {
-    if (test.config.is_foreign()) require_supported(test.config);
     if (options.job) return run_in_job(test, options, sink, result);
     if (test.config.has_ranks()) return run_on_thread_ranks(test, options, sink, result);
     run_alone(test, options, std::bind_front(&ResultSink::progress, &sink), result);
-  } catch (const subject::Unsupported& refusal) {
-    result.status = Status::skip;
-    result.reason = refusal.what();
   } catch (const std::exception& error) {
-    result.lost_rank = options.job || dynamic_cast<const comm::LostRank*>(&error) != nullptr;
-    end_in_error(result, options.job ? options.job->abort(cause_of(error)) : cause_of(error));
+    end_by_exception(error, options, result);
   }
 }
 
@@ -161,8 +165,7 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   try {
     (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
   } catch (const std::exception& error) {
-    result.lost_rank = options.job != nullptr;
-    end_in_error(result, options.job ? options.job->abort(cause_of(error)) : cause_of(error));
+    end_by_exception(error, options, result);
   }
   if (test.config.is_foreign() && options.python->program() != subject::Interpreter().program())
     result.repro += " --subject-python " + shell_word(options.python->program());
@@ -242,6 +245,14 @@ std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptio
   }
   add_unfinished(cases, "it did not run: a rank was lost before it", results);
   return results;
+}
+
+bool ends_the_run(const std::exception& error, const RunOptions& options) {
+  return options.job || dynamic_cast<const comm::LostRank*>(&error) != nullptr;
+}
+
+std::string abort_for(const std::exception& error, const RunOptions& options) {
+  return options.job ? options.job->abort(cause_of(error)) : cause_of(error);
 }
 
 CaseResult unfinished_result(const Case& test, const std::string& reason) {

@@ -31,6 +31,11 @@ void require_runnable(const std::vector<Case>& cases, const RunOptions& options)
 std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
                                   ResultSink& sink);
 
+// These two are for an exception that may have left other ranks waiting. The second aborts the job,
+// if there is one, and gives the first known cause.
+bool ends_the_run(const std::exception& error, const RunOptions& options);
+std::string abort_for(const std::exception& error, const RunOptions& options);
+
 CaseResult unfinished_result(const Case& test, const std::string& reason);
 // Empty unless the options hold one for it.
 std::optional<CaseResult> resumed_result(const Case& test, const RunOptions& options);
