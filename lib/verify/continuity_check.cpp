@@ -8,6 +8,7 @@
 #include "lib/verify/mismatches.h"
 #include "lib/verify/param_cast.h"
 #include "lib/verify/saved_comparison.h"
+#include "lib/verify/step_bound.h"
 
 namespace optbench::verify {
 namespace {
@@ -79,7 +80,7 @@ class ContinuityCheck final : public Check {
     if (std::exchange(run_id, file.run_id) != file.run_id) names.clear();
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
-      const Slot slot = tensor.storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
+      const Slot slot = first_moment_of(tensor.storage);
       if (!tensor.storage.has(slot) || !file.header.updates(index)) continue;
       const bool is_new = names.insert(tensor.name).second;
       if (file.saved[index].before[slot] != nullptr || file.counts[index] <= 1 ||

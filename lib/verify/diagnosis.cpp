@@ -16,10 +16,6 @@
 namespace optbench::verify {
 namespace {
 
-bool same_values(std::span<const float> a, std::span<const float> b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(), &same_bits);
-}
-
 std::string unasked_change(const Specimen& specimen) {
   std::vector<std::string_view> names;
   bool is_finite = true;
@@ -47,19 +43,16 @@ std::string wrong_cast(const Specimen& specimen) {
   const DType dtype = storage.format(Slot::param).dtype;
   const std::vector<float>& param = specimen.after[Slot::param];
   const std::vector<float>& master = specimen.after[Slot::master];
-  const auto is_cast = [&](std::vector<float> values, void (*round)(DType, std::span<float>)) {
-    round(dtype, values);
-    return same_values(values, param);
-  };
-  if (is_cast(master, &reference::round_ties_away))
+  std::vector<float> ties_away = master;
+  reference::round_ties_away(dtype, ties_away);
+  if (same_values(ties_away, param))
     return "the parameter rounds ties away from zero, as with a remainder master; if that is "
-           "meant, "
-           "declare --variant ties-away";
-  if (is_cast(master, &reference::round_nearest))
+           "meant, declare --variant ties-away";
+  if (is_rounding_of(dtype, master, param))
     return "the parameter rounds ties to even, not away from zero as declared";
   if (same_values(specimen.before[Slot::param], param))
     return "the master is updated, but never copied to the parameter";
-  if (is_cast(specimen.before[Slot::master], &reference::round_nearest))
+  if (is_rounding_of(dtype, specimen.before[Slot::master], param))
     return "the parameter is the cast of the master of the step before";
   const auto is_truncated = [&](float exact, float cast) {
     return std::fabs(cast) <= std::fabs(exact) &&

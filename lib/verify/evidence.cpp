@@ -10,7 +10,7 @@ void Evidence::begin_step() {
 
 void Evidence::add(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& amax,
                    std::span<const uint8_t> wrong) {
-  if (!is_wanted()) return;
+  if (steps_.size() > kSteps) return;
   const std::lock_guard lock(mutex_);
   if (steps_.size() == 1 && !wrong.empty()) count(slice, wrong);
   std::map<size_t, Specimen>& kept = steps_.back();

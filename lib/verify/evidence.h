@@ -40,7 +40,7 @@ class Evidence {
  public:
   // Between sweeps.
   void begin_step();
-  bool is_wanted() const { return steps_.size() <= kSteps; }
+
   // From any thread. `wrong` marks the elements that are beyond their bound; it may be empty.
   void add(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& amax,
            std::span<const uint8_t> wrong);

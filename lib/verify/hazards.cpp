@@ -2,8 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
 #include <set>
+
+#include "lib/verify/step_bound.h"
 
 namespace optbench::verify {
 namespace {
@@ -45,7 +46,7 @@ class HazardWarnings final : public Check {
   // Half a spacing is between u / 2 and u of a value, and a step takes 1 - beta2 of it.
   void look_at_second_moment(const subject::TensorRecord& tensor, const Hyperparameters& values) {
     const SlotFormat& format = tensor.storage.format(Slot::exp_avg_sq);
-    const double u = std::ldexp(1.0, -traits(format.dtype).mantissa_bits - 1);
+    const double u = unit_roundoff(format.dtype);
     const bool has_codes = tensor.arithmetic.codebooks[Slot::exp_avg_sq] != nullptr;
     if (format.dtype == DType::fp16 && !format.scaled)
       warnings_.emplace(

@@ -146,7 +146,7 @@ void add_narrow_storage(const Specimen& specimen, DType dtype, CauseList& causes
   bool all_narrow = true;
   for (const Slot slot : kSlots) {
     if (!storage.has(slot) || (slot == Slot::param && storage.weight() != slot)) continue;
-    const bool is_narrow = is_on_grid(dtype, specimen.after[slot]);
+    const bool is_narrow = is_rounding_of(dtype, specimen.after[slot], specimen.after[slot]);
     all_narrow = all_narrow && is_narrow;
     if (!is_narrow || !storage.format(slot).lossless()) continue;
     slots.push_back(slot);
@@ -172,12 +172,6 @@ void add_narrow_storage(const Specimen& specimen, DType dtype, CauseList& causes
 }
 
 }  // namespace
-
-bool is_on_grid(DType dtype, std::span<const float> values) {
-  std::vector<float> rounded(values.begin(), values.end());
-  reference::round_nearest(dtype, rounded);
-  return std::equal(values.begin(), values.end(), rounded.begin(), &same_bits);
-}
 
 std::vector<KnownCause> formula_causes(const Specimen& specimen) {
   const Hyperparameters& h = specimen.update.values;

@@ -17,7 +17,4 @@ std::vector<KnownCause> formula_causes(const Specimen& specimen);
 // These widen the bound, so they would also admit a small mistake in the formula.
 std::vector<KnownCause> precision_causes(const Specimen& specimen);
 
-// Whether `dtype` holds each value exactly.
-bool is_on_grid(DType dtype, std::span<const float> values);
-
 }  // namespace optbench::verify

@@ -2,18 +2,30 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
 
 #include "lib/core/text.h"
+#include "lib/reference/rounding.h"
 
 namespace optbench::verify {
 
 bool same_bits(float a, float b) {
   return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b) ||
          (std::isnan(a) && std::isnan(b));
+}
+
+bool same_values(std::span<const float> a, std::span<const float> b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), &same_bits);
+}
+
+bool is_rounding_of(DType dtype, std::span<const float> exact, std::span<const float> rounded) {
+  std::vector<float> nearest(exact.begin(), exact.end());
+  reference::round_nearest(dtype, nearest);
+  return same_values(nearest, rounded);
 }
 
 Failure failure_at(const StepHeader& header, const StepSlice& slice, std::string_view state,
@@ -124,13 +136,11 @@ Mismatches::Total Mismatches::total(const RunLayout& layout) const {
   return total;
 }
 
-CheckResult Mismatches::bitwise_result(std::string name, const RunLayout& layout) const {
-  const Total all = total(layout);
-  CheckResult result = judge(std::move(name), static_cast<double>(all.wrong), 0, all.compared);
-  result.failure = all.first;
-  if (all.first)
-    result.reason =
-        fmt::format("{} of {} differ", with_commas(all.wrong), counted(all.compared, "value"));
+CheckResult Mismatches::Total::bitwise_result(std::string name) const {
+  CheckResult result = judge(std::move(name), static_cast<double>(wrong), 0, compared);
+  result.failure = first;
+  if (first)
+    result.reason = fmt::format("{} of {} differ", with_commas(wrong), counted(compared, "value"));
   return result;
 }
 

@@ -14,6 +14,9 @@ namespace optbench::verify {
 
 // Equal bits, or both NaN.
 bool same_bits(float a, float b);
+bool same_values(std::span<const float> a, std::span<const float> b);
+// To nearest.
+bool is_rounding_of(DType dtype, std::span<const float> exact, std::span<const float> rounded);
 
 Failure failure_at(const StepHeader& header, const StepSlice& slice, std::string_view state,
                    size_t offset, double expected, double actual);
@@ -28,6 +31,9 @@ class Mismatches {
     int64_t compared = 0;
     int64_t wrong = 0;
     std::optional<Failure> first;
+
+    // It passes only if none was wrong.
+    CheckResult bitwise_result(std::string name) const;
   };
 
   // Bit for bit; true if any differ. Within a step, the failure with the lowest `order` is first.
@@ -50,9 +56,11 @@ class Mismatches {
   void add_compared(int64_t count) { compared_ += count; }
   void add_wrong(size_t order, int64_t count, const Failure& first);
 
-  // Both are over all ranks. The result passes only if none was wrong.
+  // Both are over all ranks.
   Total total(const RunLayout& layout) const;
-  CheckResult bitwise_result(std::string name, const RunLayout& layout) const;
+  CheckResult bitwise_result(std::string name, const RunLayout& layout) const {
+    return total(layout).bitwise_result(std::move(name));
+  }
 
  private:
   std::atomic<int64_t> compared_ = 0;

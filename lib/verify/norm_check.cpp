@@ -7,6 +7,7 @@
 
 #include "lib/verify/first_step_checks.h"
 #include "lib/verify/logical_norm.h"
+#include "lib/verify/step_bound.h"
 
 namespace optbench::verify {
 namespace {
@@ -26,7 +27,7 @@ using NormCauses = std::vector<std::pair<double, std::string>>;
 class NormVerdict {
  public:
   static double tolerance(double expected, DType dtype, int roundings) {
-    const double u = std::ldexp(1.0, -traits(dtype).mantissa_bits - 1);
+    const double u = unit_roundoff(dtype);
     return std::max(std::max(kRelativeTolerance, roundings * u) * expected,
                     dtype == DType::fp16 ? kAbsoluteTolerance : kFlushedNorm);
   }

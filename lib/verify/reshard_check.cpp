@@ -7,6 +7,7 @@
 #include "lib/core/text.h"
 #include "lib/reference/rounding.h"
 #include "lib/verify/replicas_check.h"
+#include "lib/verify/resume_check.h"
 
 namespace optbench::verify {
 namespace {
@@ -69,8 +70,7 @@ class ReshardCheck final : public Check {
           "resume saw only the load of {}% of the elements: their scales cover others after it",
           100 * rescaled_ / (rescaled_ + followed_)));
     } else if (!updated_) {
-      findings.warnings.emplace_back(
-          "resume saw no update: every step after the checkpoint was skipped");
+      findings.warnings.emplace_back(kResumeSawNoUpdate);
     }
   }
 

@@ -1,6 +1,7 @@
 #include "lib/verify/resume_check.h"
 
 #include <fmt/format.h>
+
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -37,9 +38,7 @@ class ResumeCheck final : public Check {
               ? "the moments do not come back from the checkpoint as they were"
               : "the moments survive, but the update differs: a weight, a count, a setting or a "
                 "running power of beta is not restored";
-    if (!updated_)
-      findings.warnings.emplace_back(
-          "resume saw no update: every step after the checkpoint was skipped");
+    if (!updated_) findings.warnings.emplace_back(kResumeSawNoUpdate);
   }
 
  private:

@@ -1,22 +1,11 @@
 #include "lib/verify/saved_comparison.h"
 
-#include <fmt/format.h>
-
 #include <cstring>
-
-#include "lib/core/text.h"
-#include "lib/reference/rounding.h"
-#include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
 namespace {
 
 constexpr int64_t kComparedAtOnce = 1 << 15;
-
-bool is_rounding_of(DType dtype, std::vector<float> exact, const std::vector<float>& rounded) {
-  reference::round_nearest(dtype, exact);
-  return std::equal(exact.begin(), exact.end(), rounded.begin(), &same_bits);
-}
 
 SavedDifference compare_part(const SavedValues& expected, const SavedValues& actual,
                              const subject::Overlap& part, bool looks_closely) {
@@ -83,10 +72,10 @@ SavedDifference compare_saved(const SavedValues& expected, const SavedValues& ac
 }
 
 bool SavedVerdict::add(const SavedDifference& difference) {
-  compared_ += difference.compared;
-  wrong_ += difference.wrong;
-  if (first_ || difference.wrong == 0) return false;
-  first_ = difference.first;
+  total_.compared += difference.compared;
+  total_.wrong += difference.wrong;
+  if (total_.first || difference.wrong == 0) return false;
+  total_.first = difference.first;
   return true;
 }
 
@@ -108,11 +97,8 @@ void SavedVerdict::add_count(const subject::StepHeader& header, const std::strin
 }
 
 CheckResult SavedVerdict::result(const std::string& check) const {
-  CheckResult result = judge(check, static_cast<double>(wrong_), 0, compared_);
-  if (!first_) return result;
-  result.failure = first_;
-  result.reason = fmt::format("{} of {} differ", with_commas(wrong_), counted(compared_, "value"));
-  result.cause = cause;
+  CheckResult result = total_.bitwise_result(check);
+  if (result.failure) result.cause = cause;
   return result;
 }
 

@@ -3,7 +3,7 @@
 
 #include "lib/core/thread_pool.h"
 #include "lib/subject/trace_file.h"
-#include "lib/verify/check.h"
+#include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
 
@@ -37,15 +37,13 @@ class SavedVerdict {
   void add_count(const subject::StepHeader& header, const std::string& tensor,
                  const std::string& state, int64_t expected, int64_t actual,
                  const std::string& why);
-  bool has_result() const { return compared_ > 0 || first_; }
+  bool has_result() const { return total_.compared > 0 || total_.first; }
   CheckResult result(const std::string& check) const;
 
   std::string cause;
 
  private:
-  int64_t compared_ = 0;
-  int64_t wrong_ = 0;
-  std::optional<Failure> first_;
+  Mismatches::Total total_;
 };
 
 }  // namespace optbench::verify

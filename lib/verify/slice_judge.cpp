@@ -64,7 +64,7 @@ class TileJudge {
     count_ = std::min(kTileLength, slice_.range.length - begin);
     const Slot weight = storage_.weight();
     TileEstimates& tile = tally_.tile;
-    const Slot first = storage_.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
+    const Slot first = first_moment_of(storage_);
     bound_.estimate(tile_inputs(storage_, slice_.grad, slice_.before, begin), tile);
 
     const bool judges_param = weight == Slot::master && !param_is_cast_of_stored(storage_);

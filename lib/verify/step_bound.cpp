@@ -21,8 +21,6 @@ constexpr double kFastMath = 3 * kFp32Roundoff;
 // n * u / (1 - kLongestChain * u).
 constexpr double kLongestChain = 16;
 
-double unit_roundoff(DType dtype) { return std::ldexp(1.0, -traits(dtype).mantissa_bits - 1); }
-
 double as_fp32(double value) { return static_cast<double>(static_cast<float>(value)); }
 
 // The relative error of 1 - beta^t when beta is first rounded to fp32 and the power is taken in

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <limits>
 #include <span>
@@ -16,6 +17,10 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A whole number of blocks of any size.
 inline constexpr size_t kTileLength = 256;
+
+inline double unit_roundoff(DType dtype) {
+  return std::ldexp(1.0, -traits(dtype).mantissa_bits - 1);
+}
 
 struct Estimates {
   std::array<double, kTileLength> value;
@@ -42,6 +47,11 @@ struct TileInputs {
   const float* second;
   const float* second_max;
 };
+
+// Where TileEstimates::first is stored, if it is.
+inline Slot first_moment_of(const Storage& storage) {
+  return storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
+}
 
 class StepBound {
  public:

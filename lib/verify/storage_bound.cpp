@@ -70,8 +70,7 @@ TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
     return storage.has(slot) ? before[slot].data() + begin : kZeros.data();
   };
   return {grad.subspan(begin, std::min(kTileLength, grad.size() - begin)), of(storage.weight()),
-          of(storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer),
-          of(Slot::exp_avg_sq), of(Slot::max_exp_avg_sq)};
+          of(first_moment_of(storage)), of(Slot::exp_avg_sq), of(Slot::max_exp_avg_sq)};
 }
 
 Estimates& estimates_of(Slot slot, TileEstimates& tile) {

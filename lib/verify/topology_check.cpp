@@ -17,9 +17,7 @@ namespace {
 // dtype, and may underflow in each. The last factor covers the FP64 sum that this is held against.
 struct SumBound {
   SumBound(DType dtype, int depth)
-      : share(std::pow(1 + std::ldexp(1.0, -traits(dtype).mantissa_bits - 1), depth + 1) *
-                  (1 + 0x1p-24) * (1 + 0x1p-32) -
-              1),
+      : share(std::pow(1 + unit_roundoff(dtype), depth + 1) * (1 + 0x1p-24) * (1 + 0x1p-32) - 1),
         floor(std::ldexp(1.0, traits(dtype).min_exponent - traits(dtype).mantissa_bits)),
         largest(traits(dtype).max) {}
 
