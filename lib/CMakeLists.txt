@@ -110,14 +110,17 @@ add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>
   subject/step.cpp subject/step_gradients.cpp subject/step_times.cpp subject/topology.cpp
   subject/trace.cpp subject/trace_file.cpp subject/trace_format.cpp subject/trace_source.cpp
   subject/trace_writer.cpp subject/training_baselines.cpp subject/variants.cpp
-  verify/continuity_check.cpp verify/convergence_check.cpp verify/diagnosis.cpp verify/drift_check.cpp
-  verify/evidence.cpp verify/findings.cpp verify/first_step_checks.cpp verify/fitting.cpp
+  verify/continuity_check.cpp verify/convergence_check.cpp verify/diagnosis.cpp
+  verify/drift_causes.cpp verify/drift_check.cpp
+  verify/evidence.cpp verify/findings.cpp verify/first_step_checks.cpp
+  verify/fitting.cpp verify/foreign_norm_check.cpp
   verify/formula_match.cpp verify/fp32_check.cpp verify/fp32_run.cpp verify/guess.cpp
-  verify/hazards.cpp verify/known_causes.cpp verify/logical_norm.cpp verify/mismatches.cpp
-  verify/movement_check.cpp verify/norm_check.cpp verify/param_cast.cpp verify/reference_check.cpp
+  verify/hazards.cpp verify/known_causes.cpp verify/layout_causes.cpp
+  verify/logical_norm.cpp verify/mismatches.cpp
+  verify/movement_check.cpp verify/norm_verdict.cpp verify/param_cast.cpp verify/reference_check.cpp
   verify/replicas_check.cpp verify/reshard_check.cpp verify/resume_check.cpp verify/rounding_check.cpp
   verify/saved_comparison.cpp verify/slice_judge.cpp verify/step_bound.cpp verify/step_check.cpp
-  verify/storage_bound.cpp verify/topology_check.cpp verify/trace_diff.cpp
+  verify/storage_bound.cpp verify/topology_check.cpp verify/trace_diff.cpp verify/trace_norm_check.cpp
   verify/trace_replicas_check.cpp verify/trace_verifier.cpp verify/verifier.cpp
   bench/calibration.cpp bench/memory_gauge.cpp bench/roofline.cpp bench/rounds.cpp bench/slowdown.cpp
   bench/statistics.cpp bench/stream_walk.cpp bench/throttling.cpp bench/timing.cpp bench/traffic.cpp)

@@ -1,14 +1,13 @@
 #include "lib/verify/drift_check.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "lib/core/text.h"
-#include "lib/core/vectorised.h"
+#include "lib/verify/drift_causes.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -17,34 +16,6 @@ namespace {
 constexpr int64_t kSampledSteps = 20;
 // An error that grew by more than this over the second half of the run has not settled.
 constexpr double kStillRising = 1.25;
-
-// Over all steps, but for the magnitudes, which are the latest.
-struct StateSums {
-  int64_t updates = 0;
-  int64_t stalled = 0;
-  int64_t underflowed = 0;
-  int64_t saturated = 0;
-  double magnitude = 0;
-  double fp32_magnitude = 0;
-
-  void add(const StateSums& other) {
-    updates += other.updates;
-    stalled += other.stalled;
-    underflowed += other.underflowed;
-    saturated += other.saturated;
-    magnitude += other.magnitude;
-    fp32_magnitude += other.fp32_magnitude;
-  }
-
-  Causes causes(bool with_bias) const {
-    const auto share = [&](int64_t count) {
-      return static_cast<double>(count) / static_cast<double>(updates);
-    };
-    Causes result{share(stalled), share(underflowed), share(saturated), std::nullopt};
-    if (with_bias) result.bias = magnitude == fp32_magnitude ? 0 : magnitude / fp32_magnitude - 1;
-    return result;
-  }
-};
 
 struct Sums {
   int64_t compared = 0;
@@ -83,59 +54,6 @@ struct WorstElement {
   float expected = 0;
   float actual = 0;
 };
-
-OPTBENCH_VECTORISED void count_causes(std::span<const float> before,
-                                      std::span<const float> unrounded,
-                                      std::span<const float> after, StateSums& sums) {
-  int stalled = 0;
-  int underflowed = 0;
-  int saturated = 0;
-  for (size_t i = 0; i < before.size(); ++i) {
-    const float wanted = std::fabs(unrounded[i] - before[i]);
-    const float missed = std::fabs(unrounded[i] - after[i]);
-    const float stored = std::fabs(after[i]);
-    const int overflows =
-        std::max(stored, std::fabs(unrounded[i])) == std::numeric_limits<float>::infinity() ? 1 : 0;
-    const int vanishes = (stored == 0 ? 1 : 0) & (missed > 0 ? 1 : 0);
-    saturated += overflows;
-    underflowed += vanishes;
-    stalled += (wanted > 0 ? 1 : 0) & (missed >= wanted ? 1 : 0) & ~(overflows | vanishes);
-  }
-  sums.updates += std::ssize(before);
-  sums.stalled += stalled;
-  sums.underflowed += underflowed;
-  sums.saturated += saturated;
-}
-
-void sum_magnitudes(std::span<const float> values, std::span<const float> fp32, StateSums& sums) {
-  sums.magnitude = sums.fp32_magnitude = 0;
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (!std::isfinite(values[i]) || !std::isfinite(fp32[i])) continue;
-    sums.magnitude += std::fabs(values[i]);
-    sums.fp32_magnitude += std::fabs(fp32[i]);
-  }
-}
-
-// The causes that matter, as "exp_avg_sq: 64% stalled, bias +41%".
-std::string describe(const DriftMetrics& metrics) {
-  std::vector<std::string> states;
-  for (const auto& [state, causes] : metrics.causes) {
-    std::vector<std::string> parts;
-    const auto mention = [&](double share, double least, const char* name) {
-      if (share > least)
-        parts.push_back(fmt::format("{:.{}g}% {}", 100 * share, share < 0.1 ? 2 : 3, name));
-    };
-    mention(causes.stalled, 0.01, "stalled");
-    // One second moment lost to underflow is enough to throw its weight far.
-    mention(causes.underflowed, state.ends_with("_sq") ? 0 : 0.01, "underflowed");
-    mention(causes.saturated, 0, "saturated");
-    const double bias = causes.bias.value_or(0);
-    if (std::fabs(bias) >= 0.01) parts.push_back(fmt::format("bias {:+.0f}%", 100 * bias));
-    if (!parts.empty()) states.push_back(fmt::format("{}: {}", state, fmt::join(parts, ", ")));
-  }
-  return states.empty() ? "nothing stalled, underflowed or saturated much"
-                        : fmt::format("{}", fmt::join(states, "; "));
-}
 
 class DriftCheck final : public Check {
  public:
@@ -201,7 +119,7 @@ class DriftCheck final : public Check {
                                all.squared_update > 0 ? all.compared : 0);
     if (result.status == Status::fail) {
       result.reason = fmt::format("update error {:.3g} is over {} ({})", result.value, max_drift_,
-                                  describe(drift.overall));
+                                  describe_causes(drift.overall));
       result.failure = worst_failure();
     }
     if (result.status == Status::pass) warn(findings.warnings);

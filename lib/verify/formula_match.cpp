@@ -8,7 +8,7 @@
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/mismatches.h"
-#include "lib/verify/storage_bound.h"
+#include "lib/verify/step_bound.h"
 
 namespace optbench::verify {
 namespace {

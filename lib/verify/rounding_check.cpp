@@ -6,7 +6,7 @@
 #include <map>
 
 #include "lib/reference/rounding.h"
-#include "lib/verify/storage_bound.h"
+#include "lib/verify/step_bound.h"
 
 namespace optbench::verify {
 namespace {

@@ -2,16 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "lib/core/vectorised.h"
-#include "lib/reference/rounding.h"
 
 namespace optbench::verify {
 namespace {
-
-constexpr double kFp32Roundoff = 0x1p-24;
-constexpr double kFlushedToZero = 0x1p-126;
 
 // What fast math may add to a correctly rounded result: division is good to 2 ulps, and a square
 // root, as a reciprocal root and a multiplication, to as much.
@@ -133,26 +128,23 @@ OPTBENCH_VECTORISED void estimate_all(const reference::Adam<double> adam, const 
   }
 }
 
-struct Spacing {
-  bool scaled;      // a scale moves the binades, so only the worst place in one can be assumed
-  double least;     // the smallest normal magnitude
-  double share;     // of a magnitude's binade that rounding can take
-  double relative;  // from multiplying by scales in fp32
-  double most;      // times a magnitude, which rounding to nearest cannot pass: zero is a value too
-};
+}  // namespace
 
-OPTBENCH_VECTORISED void widen_all(const Spacing spacing, const double* __restrict value,
-                                   std::span<double> bound) {
-  for (size_t i = 0; i < bound.size(); ++i) {
-    const double magnitude = std::fabs(value[i]) + bound[i];
-    const double binade = spacing.scaled ? magnitude : reference::binade(magnitude);
-    bound[i] +=
-        std::min(std::max(binade, spacing.least) * spacing.share, magnitude * spacing.most) +
-        magnitude * spacing.relative + kFlushedToZero;
-  }
+TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
+                       const reference::StateView& before, size_t begin) {
+  static constexpr std::array<float, kTileLength> kZeros{};
+  const auto of = [&](Slot slot) {
+    return storage.has(slot) ? before[slot].data() + begin : kZeros.data();
+  };
+  return {grad.subspan(begin, std::min(kTileLength, grad.size() - begin)), of(storage.weight()),
+          of(first_moment_of(storage)), of(Slot::exp_avg_sq), of(Slot::max_exp_avg_sq)};
 }
 
-}  // namespace
+Estimates& estimates_of(Slot slot, TileEstimates& tile) {
+  if (slot == Slot::param || slot == Slot::master) return tile.weight;
+  if (slot == Slot::exp_avg_sq) return tile.second;
+  return slot == Slot::max_exp_avg_sq ? tile.second_max : tile.first;
+}
 
 StepBound::StepBound(const reference::Update& update, DType math, std::optional<DType> scaling)
     : is_adam_(update.values.algorithm == Algorithm::adam), adam_(update), sgd_(update) {
@@ -207,23 +199,6 @@ double StepBound::decay_in_weight() const {
 
 double StepBound::decay_in_first() const {
   return adam_.gradient.coupled * adam_.gradient.wd * (is_adam_ ? adam_.w1 : sgd_.w);
-}
-
-void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t begin, size_t end,
-                       Estimates& estimates) {
-  const bool stochastic = format.rounding == Rounding::stochastic;
-  if (format.lossless() || (format.dtype == math && !format.scaled && !stochastic)) return;
-  const double u = unit_roundoff(format.dtype);
-  Spacing spacing{format.scaled, std::ldexp(1.0, traits(format.dtype).min_exponent),
-                  stochastic ? 2 * u : u, 0, stochastic ? std::numeric_limits<double>::max() : 1};
-  if (format.scaled) {
-    // The largest value lost at most 2u when it was stored; 4u also covers the scale's roundings.
-    const double scale = amax / (reference::scaled_range(format.dtype) * (1 - 4 * u));
-    spacing.least *= std::max(scale, kFlushedToZero);
-    spacing.relative = 5 * kFp32Roundoff;
-  }
-  widen_all(spacing, estimates.value.data() + begin,
-            std::span(estimates.bound).subspan(begin, end - begin));
 }
 
 }  // namespace optbench::verify

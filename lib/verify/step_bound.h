@@ -9,11 +9,15 @@
 #include <span>
 
 #include "lib/core/precision.h"
+#include "lib/reference/stored_state.h"
 #include "lib/reference/update_rules.h"
 
 namespace optbench::verify {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+inline constexpr double kFp32Roundoff = 0x1p-24;
+inline constexpr double kFlushedToZero = 0x1p-126;
 
 // A whole number of blocks of any size.
 inline constexpr size_t kTileLength = 256;
@@ -52,6 +56,13 @@ struct TileInputs {
 inline Slot first_moment_of(const Storage& storage) {
   return storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
 }
+
+// The tile of a slice's inputs from `begin` on.
+TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
+                       const reference::StateView& before, size_t begin);
+
+// For any slot but a parameter that has a master.
+Estimates& estimates_of(Slot slot, TileEstimates& tile);
 
 class StepBound {
  public:
@@ -97,10 +108,5 @@ class StepBound {
   reference::Sgd<double> sgd_;
   Terms terms_{};
 };
-
-// Widens each bound by the rounding to `format`. `amax` is the largest stored magnitude under the
-// same scale.
-void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t begin, size_t end,
-                       Estimates& estimates);
 
 }  // namespace optbench::verify

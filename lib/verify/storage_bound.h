@@ -1,7 +1,9 @@
 // What storing a tile of values may add to their step bounds.
 #pragma once
 
-#include "lib/subject/step.h"
+#include <span>
+
+#include "lib/subject/arithmetic.h"
 #include "lib/verify/step_bound.h"
 
 namespace optbench::verify {
@@ -10,12 +12,5 @@ namespace optbench::verify {
 // covers the tensor. A wrong maximum would widen its neighbours' bounds, but fail its own.
 void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arithmetic, Slot slot,
                        std::span<const float> stored, float tensor_amax, Estimates& estimates);
-
-// The tile of a slice's inputs from `begin` on.
-TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
-                       const subject::StateView& before, size_t begin);
-
-// For any slot but a parameter that has a master.
-Estimates& estimates_of(Slot slot, TileEstimates& tile);
 
 }  // namespace optbench::verify

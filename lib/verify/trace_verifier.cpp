@@ -1,7 +1,7 @@
 #include "lib/verify/trace_verifier.h"
 
 #include "lib/verify/continuity_check.h"
-#include "lib/verify/norm_check.h"
+#include "lib/verify/trace_norm_check.h"
 #include "lib/verify/trace_replicas_check.h"
 #include "lib/verify/verifier.h"
 

@@ -1,14 +1,15 @@
 #include "lib/verify/verifier.h"
 
 #include <algorithm>
+
 #include "lib/verify/convergence_check.h"
 #include "lib/verify/drift_check.h"
 #include "lib/verify/first_step_checks.h"
+#include "lib/verify/foreign_norm_check.h"
 #include "lib/verify/formula_match.h"
 #include "lib/verify/fp32_check.h"
 #include "lib/verify/hazards.h"
 #include "lib/verify/movement_check.h"
-#include "lib/verify/norm_check.h"
 #include "lib/verify/reference_check.h"
 #include "lib/verify/resume_check.h"
 #include "lib/verify/rounding_check.h"

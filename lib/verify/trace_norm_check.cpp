@@ -1,113 +1,16 @@
-#include "lib/verify/norm_check.h"
+#include "lib/verify/trace_norm_check.h"
 
-#include <fmt/format.h>
-
+#include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "lib/verify/first_step_checks.h"
 #include "lib/verify/logical_norm.h"
-#include "lib/verify/step_bound.h"
+#include "lib/verify/norm_verdict.h"
 
 namespace optbench::verify {
 namespace {
-
-// A norm of norms meets four roundings in its dtype, and a gradient that is clipped by it four
-// more.
-constexpr int kNormRoundings = 4;
-// What 2^26 squares that are flushed to zero in fp32 can take from a norm.
-constexpr double kFlushedNorm = 0x1p-50;
-
-constexpr const char* kOverflowWarning =
-    "the norm is infinite where its squares overflow fp32, so such a step is lost, not clipped";
-
-using NormCauses = std::vector<std::pair<double, std::string>>;
-
-// Keeps the first failure, or else the comparison that came nearest to its limit.
-class NormVerdict {
- public:
-  static double tolerance(double expected, DType dtype, int roundings) {
-    const double u = unit_roundoff(dtype);
-    return std::max(std::max(kRelativeTolerance, roundings * u) * expected,
-                    dtype == DType::fp16 ? kAbsoluteTolerance : kFlushedNorm);
-  }
-
-  // `causes` are the values that known mistakes would give.
-  void compare(const StepHeader& header, const std::string& what, double expected, double actual,
-               double limit, const NormCauses& causes = {}) {
-    CheckResult result = judge("grad_norm", std::fabs(actual - expected), limit, ++compared_);
-    if (result.status == Status::fail) {
-      result.failure = {header.iteration, header.rank, "", 0, what, expected, actual, limit};
-      result.reason = fmt::format("{} is {:.6g}, and the logical gradient makes it {:.6g}", what,
-                                  actual, expected);
-      const auto fits = [&](const auto& cause) {
-        return std::fabs(actual - cause.first) <= limit * cause.first / expected;
-      };
-      const auto cause = std::find_if(causes.begin(), causes.end(), fits);
-      result.cause = cause == causes.end() ? kNoKnownCause : cause->second;
-    }
-    keep(std::move(result));
-  }
-
-  void fail_to_skip(const StepHeader& header) {
-    CheckResult result = judge("grad_norm", 1, 0, ++compared_);
-    result.failure = {header.iteration, header.rank, "", 0, "skipped", 1, 0, std::nullopt};
-    result.reason = "the gradient is not finite";
-    result.cause = "the step is applied although it should be skipped";
-    keep(std::move(result));
-  }
-
-  void add_to(Findings& findings) const {
-    if (!kept_) return;
-    findings.checks.emplace_back(*kept_).compared = compared_;
-  }
-
- private:
-  void keep(CheckResult result) {
-    if (kept_ && kept_->status == Status::fail) return;
-    if (!kept_ || result.status == Status::fail ||
-        result.value * kept_->limit > kept_->value * result.limit)
-      kept_ = std::move(result);
-  }
-
-  int64_t compared_ = 0;
-  std::optional<CheckResult> kept_;
-};
-
-class ForeignNormCheck final : public Check {
- public:
-  explicit ForeignNormCheck(const RunLayout& layout) {
-    for (const subject::TensorRecord& tensor : layout.tensors) {
-      if (tensor.arithmetic.scaling.value_or(DType::fp32) != DType::fp32)
-        dtype_ = tensor.arithmetic.scaling.value();
-    }
-  }
-
-  void begin_step(const StepHeader& header) override {
-    const double norm = header.norms.value().stored;
-    const bool overflows =
-        subject::overflows_in_fp32(std::pow(norm * header.loss_scale, 2), header.report.grad_norm);
-    overflowed_ = overflowed_ || overflows;
-    if (header.skipped || !header.report.grad_norm || overflows) return;
-    const float reported = *header.report.grad_norm;
-    if (!first_) first_ = reported;
-    verdict_.compare(header, "grad_norm", norm, reported,
-                     NormVerdict::tolerance(norm, dtype_, kNormRoundings),
-                     {{norm * header.loss_scale, "the loss scale is not divided out"}});
-  }
-
-  void conclude(Findings& findings) const override {
-    verdict_.add_to(findings);
-    findings.first_grad_norm = first_;
-    if (overflowed_) findings.warnings.emplace_back(kOverflowWarning);
-  }
-
- private:
-  DType dtype_ = DType::fp32;
-  NormVerdict verdict_;
-  std::optional<double> first_;
-  bool overflowed_ = false;
-};
 
 class TraceNormCheck final : public Check {
  public:
@@ -160,7 +63,7 @@ class TraceNormCheck final : public Check {
       return;
     }
     if (subject::overflows_in_fp32(*all.before_clipping, header.report.grad_norm)) {
-      warnings_.emplace(kOverflowWarning);
+      warnings_.emplace(kNormOverflowWarning);
       return;
     }
     // A gradient that was unscaled before the step no longer carries the loss scale.
@@ -242,10 +145,6 @@ class TraceNormCheck final : public Check {
 };
 
 }  // namespace
-
-std::unique_ptr<Check> make_foreign_norm_check(const RunLayout& layout) {
-  return std::make_unique<ForeignNormCheck>(layout);
-}
 
 std::unique_ptr<Check> make_trace_norm_check(const subject::TraceSource& source) {
   return std::make_unique<TraceNormCheck>(source);
