@@ -16,8 +16,8 @@ namespace optbench::suite {
 namespace {
 
 // Empty if this rank could use it.
-std::string nccl_obstacle(const backend::Backend& backend, int ranks_on_gpu) {
-  if (backend.describe().backend != "cuda") return "it needs the cuda back end";
+std::string nccl_obstacle(const backend::Description& device, int ranks_on_gpu) {
+  if (device.backend != "cuda") return "it needs the cuda back end";
   if (ranks_on_gpu > 1)
     return fmt::format("it needs a GPU for each rank, and {} share one", ranks_on_gpu);
   return comm::nccl_problem();
@@ -62,26 +62,29 @@ RankSetup set_up_rank(const Case& test, bool needs_folder, const RunOptions& opt
   CaseConfig config = test.config;
   if (config.threads == 0) config.threads = std::max(1, usable_cores() / share.ranks);
   setup.threads = config.threads;
+  backend::Description device;
   comm::all_or_none(world, "the start of the back ends", [&] {
     if (wants_gpu(config)) choose_gpu(share.index);
     setup.backend = options.make_backend(config);
+    device = setup.backend->describe();
   });
   // By identity and not by count, since a launcher may show each rank only its own GPU.
-  const std::string place = setup.backend->describe().place;
-  const std::vector<std::string> places = comm::gather_texts(world, "the ranks' devices", place);
-  const auto ranks_on_gpu = static_cast<int>(std::count(places.begin(), places.end(), place));
+  const std::vector<std::string> places =
+      comm::gather_texts(world, "the ranks' devices", device.place);
+  const auto ranks_on_gpu =
+      static_cast<int>(std::count(places.begin(), places.end(), device.place));
   std::string obstacle;
   comm::all_or_none(world, "the set-up of a case", [&] {
     if (share.index == 0)
       require_memory(test, {available_memory(), setup.backend->free_device_bytes(), share.ranks,
                             ranks_on_gpu});
-    obstacle = options.nccl == NcclUse::never ? "it is not wanted"
-                                              : nccl_obstacle(*setup.backend, ranks_on_gpu);
+    obstacle =
+        options.nccl == NcclUse::never ? "it is not wanted" : nccl_obstacle(device, ranks_on_gpu);
     if (options.nccl == NcclUse::always && !obstacle.empty())
       throw ResourceError("cannot use NCCL: " + obstacle);
   });
   // A pass on a mix of devices would be reported under rank 0's alone.
-  if (comm::first_to_differ(world, "the ranks' back ends", setup.backend->describe().backend))
+  if (comm::first_to_differ(world, "the ranks' back ends", device.backend))
     throw ResourceError("only some ranks can use a GPU; choose with --backend");
   setup.uses_nccl =
       !comm::first_to_differ(world, "the choice of NCCL", obstacle) && obstacle.empty();

@@ -1,9 +1,12 @@
 // Faults planted around the distributed optimizer, and the checks that must see them.
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <future>
 
+#include "lib/core/errors.h"
 #include "lib/optim/distributed/gradient_finaliser.h"
+#include "lib/subject/forwarding_backend.h"
 #include "lib/subject/watched_group.h"
 #include "tests/support/run_case.h"
 
@@ -205,6 +208,22 @@ TEST(Drift, OverRanksIsThatOfOneRank) {
   EXPECT_EQ(spread.check("drift").failure.value().index, one.check("drift").failure.value().index);
   EXPECT_EQ(spread.result().findings.drift.value().tensors.size(),
             one.result().findings.drift.value().tensors.size());
+}
+
+TEST(RankSetup, ADeviceThatOneRankCannotQueryEndsTheCaseOnAllWithItsCause) {
+  struct Mute final : subject::ForwardingBackend {
+    using ForwardingBackend::ForwardingBackend;
+    backend::Description describe() const override { throw ResourceError("the device is gone"); }
+  };
+  std::atomic<int> made = 0;
+  suite::RunOptions options;
+  options.make_backend = [&](const suite::CaseConfig& config) {
+    const std::shared_ptr<backend::Backend> backend = suite::make_backend(config);
+    return made++ == 0 ? std::make_shared<Mute>(backend) : backend;
+  };
+  const test::Run run("model=300 steps=2 backend=cpu dp=2", options);
+  EXPECT_EQ(run.result().status, Status::error);
+  EXPECT_THAT(run.result().reason, HasSubstr(": the device is gone"));
 }
 
 TEST(LostRanks, OneThatThrowsEndsItsCaseAndNoOther) {
