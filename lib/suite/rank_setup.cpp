@@ -23,7 +23,8 @@ std::string nccl_obstacle(const backend::Description& device, int ranks_on_gpu) 
   return comm::nccl_problem();
 }
 
-void share_folder(const RunOptions& options, comm::Communicator& world, RankSetup& setup) {
+void share_folder(const CaseConfig& config, const RunOptions& options, comm::Communicator& world,
+                  RankSetup& setup) {
   const std::filesystem::path parent =
       options.checkpoint_folder.empty() && options.job ? "." : options.checkpoint_folder;
   std::string name;
@@ -39,9 +40,9 @@ void share_folder(const RunOptions& options, comm::Communicator& world, RankSetu
     std::error_code ignored;
     if (std::filesystem::is_directory(setup.checkpoint_folder, ignored)) return;
     throw ResourceError(
-        fmt::format("it cannot see {}; give --checkpoint-dir a folder that all hosts share, or use "
-                    "--checkpoint state_dict",
-                    quote(setup.checkpoint_folder.string())));
+        fmt::format("it cannot see {}; give --checkpoint-dir a folder that all hosts share{}",
+                    quote(setup.checkpoint_folder.string()),
+                    config.reshard_to ? "" : ", or use --checkpoint state_dict"));
   });
 }
 
@@ -88,7 +89,7 @@ RankSetup set_up_rank(const Case& test, bool needs_folder, const RunOptions& opt
     throw ResourceError("only some ranks can use a GPU; choose with --backend");
   setup.uses_nccl =
       !comm::first_to_differ(world, "the choice of NCCL", obstacle) && obstacle.empty();
-  if (needs_folder) share_folder(options, world, setup);
+  if (needs_folder) share_folder(config, options, world, setup);
   return setup;
 }
 

@@ -4,11 +4,15 @@
 #include <atomic>
 #include <future>
 
+#include "lib/comm/threads.h"
 #include "lib/core/errors.h"
 #include "lib/optim/distributed/gradient_finaliser.h"
 #include "lib/subject/forwarding_backend.h"
 #include "lib/subject/watched_group.h"
+#include "lib/suite/rank_setup.h"
+#include "tests/support/refusal.h"
 #include "tests/support/run_case.h"
+#include "tests/support/temp_folder.h"
 
 namespace optbench::test {
 namespace {
@@ -16,6 +20,7 @@ namespace {
 using optim::GradientFinaliser;
 using testing::AllOf;
 using testing::Contains;
+using testing::EndsWith;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using verify::Status;
@@ -224,6 +229,32 @@ TEST(RankSetup, ADeviceThatOneRankCannotQueryEndsTheCaseOnAllWithItsCause) {
   const test::Run run("model=300 steps=2 backend=cpu dp=2", options);
   EXPECT_EQ(run.result().status, Status::error);
   EXPECT_THAT(run.result().reason, HasSubstr(": the device is gone"));
+}
+
+// Why the ranks cannot start, if the checkpoint's folder is gone before they look for it.
+std::string unseen_folder_refusal(const std::string& words) {
+  const suite::Case test = select("model=300 steps=2 backend=cpu dp=2 " + words).cases.at(0);
+  const TempFolder parent;
+  suite::RunOptions options;
+  options.checkpoint_folder = parent.path();
+  std::string reason;
+  comm::run_on_threads(2, [&](const comm::Group& world) {
+    subject::WatchedGroup watched(
+        world, [&](const subject::Call& call, const std::function<void()>& proceed) {
+          if (call.what == "the name of a checkpoint folder" && call.world_rank == 0)
+            std::filesystem::remove_all(parent.path());
+          proceed();
+        });
+    const std::string own =
+        refusal<ResourceError>([&] { suite::set_up_rank(test, true, options, watched); });
+    if (world->rank() == 0) reason = own;
+  });
+  return reason;
+}
+
+TEST(RankSetup, AFolderThatIsNotSharedGetsOnlyAdviceThatTheCaseCanTake) {
+  EXPECT_THAT(unseen_folder_refusal(""), EndsWith("or use --checkpoint state_dict"));
+  EXPECT_THAT(unseen_folder_refusal("reshard_to=dp1"), EndsWith("that all hosts share"));
 }
 
 TEST(LostRanks, OneThatThrowsEndsItsCaseAndNoOther) {
