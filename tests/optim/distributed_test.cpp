@@ -180,6 +180,13 @@ TEST(DistributedOptimizer, RanksThatWereGivenDifferentThingsAreRefusedTogether) 
     EXPECT_THAT(refusal_of(flat({8}), {}, {}, odd), HasSubstr("rank 1: its options"));
     EXPECT_THAT(refusal_of(flat({8}), {}, {.seed = odd ? 1U : 0U}, true),
                 HasSubstr("rank 1: its options"));
+    for (const LossScaling& other : {LossScaling{.scale = 8, .dynamic = true, .min_scale = 2},
+                                     LossScaling{.scale = 8, .dynamic = true, .window = 5},
+                                     LossScaling{.scale = 8, .dynamic = true, .hysteresis = 1}}) {
+      const LossScaling own = odd ? other : LossScaling{.scale = 8, .dynamic = true};
+      EXPECT_THAT(refusal_of(flat({8}), {}, {.step = {.loss_scaling = own}}, true),
+                  HasSubstr("rank 1: its options"));
+    }
     std::vector<optim::Parameter> tied = flat({8});
     if (odd) tied[0].placement.tie = optim::Tie::copy;
     EXPECT_THAT(refusal_of(tied, {}, {}, true), HasSubstr("rank 1: parameter '0' is tied"));

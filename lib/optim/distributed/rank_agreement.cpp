@@ -25,7 +25,8 @@ std::string text_of(const Options& options, const DistributedOptions& distribute
                  traits(formats.exp_avg_sq).name, formats.block, static_cast<int>(formats.rounding),
                  options.fp8.describe(), options.seed),
       std::tuple(step.max_grad_norm, step.skip_non_finite, step.loss_scaling.dynamic,
-                 step.loss_scaling.scale),
+                 step.loss_scaling.scale, step.loss_scaling.min_scale, step.loss_scaling.window,
+                 step.loss_scaling.hysteresis),
       std::tuple(distributed.sharded, static_cast<int>(distributed.reduce),
                  distributed.microbatches, distributed.per_token_loss,
                  distributed.overlap_param_gather, distributed.transfer_bytes));
