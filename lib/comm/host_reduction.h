@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 
 #include "kernels/codecs.h"
 #include "lib/comm/communicator.h"

@@ -13,8 +13,8 @@ namespace optbench::subject {
 struct Codebook {
   std::vector<float> codes;  // ascending, within [-1, 1]
   double least_scale = 0;
-  double resolution =
-      0;  // the spacing of a table that values are looked up in, in place of a search
+  // The spacing of a table that values are looked up in, in place of a search.
+  double resolution = 0;
 };
 
 struct Arithmetic {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <atomic>
-
 #include "lib/subject/foreign_subject.h"
 
 namespace optbench::subject {

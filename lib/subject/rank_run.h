@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/subject/holdings.h"
+#include "lib/subject/live_run.h"
 
 namespace optbench::subject {
 

@@ -1,9 +1,14 @@
 // One rank of the library's distributed optimizer, and the trainer around it.
 #pragma once
 
+#include "lib/core/thread_pool.h"
 #include "lib/optim/distributed/optimizer.h"
-#include "lib/subject/live_run.h"
+#include "lib/subject/recipe.h"
+#include "lib/subject/step.h"
+#include "lib/subject/subject.h"
 #include "lib/subject/topology.h"
+#include "lib/workload/gradient_source.h"
+#include "lib/workload/weights.h"
 
 namespace optbench::subject {
 
@@ -45,8 +50,8 @@ class RankSubject final : public StateReader {
  private:
   struct Held {
     TensorShard shard;
-    std::optional<size_t> position =
-        std::nullopt;  // among the optimizer's parameters, unless it is frozen
+    // Among the optimizer's parameters, unless it is frozen.
+    std::optional<size_t> position = std::nullopt;
   };
   struct Stretch {
     size_t position;

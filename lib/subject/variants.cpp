@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <array>
+#include <string_view>
+
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 

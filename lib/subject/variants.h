@@ -1,9 +1,7 @@
 // Deliberate departures from the usual formula, which pass only where they are declared.
 #pragma once
 
-#include <array>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "lib/reference/update_rules.h"

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "lib/verify/check_table.h"
 #include "lib/verify/fp32_check.h"
 
 namespace optbench::suite {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 
 #include "lib/core/text.h"
 #include "lib/optim/state_layout.h"

@@ -4,10 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <numeric>
+
 #include "lib/bench/roofline.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
-#include "lib/subject/library_subject.h"
 #include "lib/subject/mirrored_backend.h"
 #include "lib/suite/case_plan.h"
 #include "lib/suite/layout_cost.h"

@@ -136,8 +136,8 @@ class ContinuityCheck final : public Check {
   SavedVerdict verdict_;
   Mismatches stale_;
   std::map<int, std::map<std::string, int64_t>> next_counts_;  // by rank and name
-  std::map<int, std::pair<std::string, std::set<std::string>>>
-      with_moments_;  // by rank: in which run
+  // By rank: a run's id, and the tensors that have had moments in it.
+  std::map<int, std::pair<std::string, std::set<std::string>>> with_moments_;
   std::set<std::string> warnings_;
 };
 

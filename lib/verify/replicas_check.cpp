@@ -1,7 +1,5 @@
 #include "lib/verify/replicas_check.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 #include <utility>

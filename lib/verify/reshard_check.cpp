@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "lib/core/text.h"
 #include "lib/reference/rounding.h"
 #include "lib/verify/replicas_check.h"
 #include "lib/verify/resume_check.h"

@@ -1,7 +1,5 @@
 #include "lib/verify/resume_check.h"
 
-#include <fmt/format.h>
-
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {

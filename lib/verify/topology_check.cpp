@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "lib/core/text.h"
 #include "lib/verify/step_bound.h"

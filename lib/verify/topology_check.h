@@ -2,7 +2,8 @@
 
 #include <memory>
 
-#include "lib/verify/reference_check.h"
+#include "lib/verify/check.h"
+#include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
 

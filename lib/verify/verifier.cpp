@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/verify/check_table.h"
 #include "lib/verify/convergence_check.h"
 #include "lib/verify/drift_check.h"
 #include "lib/verify/first_step_checks.h"

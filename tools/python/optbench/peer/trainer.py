@@ -20,9 +20,8 @@ from optbench.peer.meters import Stopwatch, bytes_held
 class Weight:
     case: TensorCase
     param: Tensor
-    stepped: (
-        Tensor  # what the optimizer is given: the parameter, or a master that the trainer keeps
-    )
+    # What the optimizer is given: the parameter, or a master that the trainer keeps.
+    stepped: Tensor
     grad_dtype: Any
 
 
