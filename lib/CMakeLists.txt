@@ -8,7 +8,7 @@ add_library(optbench_optim_objects OBJECT
   backend/cpu_backend.cpp backend/cpu_casts.cpp backend/cpu_plan.cpp backend/cpu_shards.cpp
   optim/checkpoint_file.cpp optim/coefficients.cpp optim/engine.cpp optim/grouping.cpp
   optim/optimizer.cpp optim/parameter.cpp optim/reload.cpp optim/saved_state.cpp optim/scheduler.cpp
-  optim/progress_metadata.cpp optim/state_access.cpp optim/state_layout.cpp
+  optim/progress_metadata.cpp optim/state_access.cpp optim/state_arrays.cpp optim/state_layout.cpp
   comm/communicator.cpp comm/host_values.cpp comm/meeting_place.cpp comm/mesh.cpp comm/mpi.cpp
   comm/process_groups.cpp comm/staged.cpp comm/threads.cpp
   optim/distributed/buffer_layout.cpp optim/distributed/fp8_shards.cpp
@@ -63,7 +63,8 @@ embed_page(${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 # The part of the harness that touches no tensor. Optimising it fully would double its build.
 add_library(optbench_front OBJECT
   suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/bench_runner.cpp suite/case.cpp
-  suite/case_config.cpp suite/case_plan.cpp suite/case_result.cpp suite/case_workload.cpp
+  suite/case_config.cpp suite/case_judging.cpp suite/case_plan.cpp
+  suite/case_result.cpp suite/case_workload.cpp
   suite/domains.cpp suite/foreign_case.cpp suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp
   suite/list_domains.cpp suite/memory_budget.cpp suite/one_rank_case.cpp suite/planting.cpp
   suite/rank_case.cpp suite/rank_setup.cpp suite/recipe_axes.cpp suite/replay_case.cpp
@@ -110,14 +111,17 @@ add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>
   subject/step.cpp subject/step_gradients.cpp subject/step_times.cpp subject/topology.cpp
   subject/trace.cpp subject/trace_file.cpp subject/trace_format.cpp subject/trace_source.cpp
   subject/trace_writer.cpp subject/training_baselines.cpp subject/variants.cpp
-  verify/continuity_check.cpp verify/convergence_check.cpp verify/diagnosis.cpp verify/drift_check.cpp
-  verify/evidence.cpp verify/findings.cpp verify/first_step_checks.cpp verify/fitting.cpp
+  verify/continuity_check.cpp verify/convergence_check.cpp verify/diagnosis.cpp
+  verify/drift_causes.cpp verify/drift_check.cpp
+  verify/evidence.cpp verify/findings.cpp verify/first_step_checks.cpp
+  verify/fitting.cpp verify/foreign_norm_check.cpp
   verify/formula_match.cpp verify/fp32_check.cpp verify/fp32_run.cpp verify/guess.cpp
-  verify/hazards.cpp verify/known_causes.cpp verify/logical_norm.cpp verify/mismatches.cpp
-  verify/movement_check.cpp verify/norm_check.cpp verify/param_cast.cpp verify/reference_check.cpp
+  verify/hazards.cpp verify/known_causes.cpp verify/layout_causes.cpp
+  verify/logical_norm.cpp verify/mismatches.cpp
+  verify/movement_check.cpp verify/norm_verdict.cpp verify/param_cast.cpp verify/reference_check.cpp
   verify/replicas_check.cpp verify/reshard_check.cpp verify/resume_check.cpp verify/rounding_check.cpp
   verify/saved_comparison.cpp verify/slice_judge.cpp verify/step_bound.cpp verify/step_check.cpp
-  verify/storage_bound.cpp verify/topology_check.cpp verify/trace_diff.cpp
+  verify/storage_bound.cpp verify/topology_check.cpp verify/trace_diff.cpp verify/trace_norm_check.cpp
   verify/trace_replicas_check.cpp verify/trace_verifier.cpp verify/verifier.cpp
   bench/calibration.cpp bench/memory_gauge.cpp bench/roofline.cpp bench/rounds.cpp bench/slowdown.cpp
   bench/statistics.cpp bench/stream_walk.cpp bench/throttling.cpp bench/timing.cpp bench/traffic.cpp)

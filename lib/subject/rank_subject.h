@@ -1,9 +1,14 @@
 // One rank of the library's distributed optimizer, and the trainer around it.
 #pragma once
 
+#include "lib/core/thread_pool.h"
 #include "lib/optim/distributed/optimizer.h"
-#include "lib/subject/live_run.h"
+#include "lib/subject/recipe.h"
+#include "lib/subject/step.h"
+#include "lib/subject/subject.h"
 #include "lib/subject/topology.h"
+#include "lib/workload/gradient_source.h"
+#include "lib/workload/weights.h"
 
 namespace optbench::subject {
 
@@ -45,8 +50,8 @@ class RankSubject final : public StateReader {
  private:
   struct Held {
     TensorShard shard;
-    std::optional<size_t> position =
-        std::nullopt;  // among the optimizer's parameters, unless it is frozen
+    // Among the optimizer's parameters, unless it is frozen.
+    std::optional<size_t> position = std::nullopt;
   };
   struct Stretch {
     size_t position;
@@ -57,7 +62,6 @@ class RankSubject final : public StateReader {
   void prepare_forward();
   size_t gradient_bytes(size_t position) const;
   size_t tensor_at(size_t position) const { return optimizer_->parameter(position).id.value(); }
-  void upload(DType dtype, std::span<const float> values, void* array, int64_t begin) const;
   void contribute(const StepHeader& header, const Recipe& recipe,
                   const workload::GradientSource& source, ThreadPool& pool);
 

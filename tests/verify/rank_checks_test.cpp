@@ -1,11 +1,18 @@
 // Faults planted around the distributed optimizer, and the checks that must see them.
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <future>
 
+#include "lib/comm/threads.h"
+#include "lib/core/errors.h"
 #include "lib/optim/distributed/gradient_finaliser.h"
+#include "lib/subject/forwarding_backend.h"
 #include "lib/subject/watched_group.h"
+#include "lib/suite/rank_setup.h"
+#include "tests/support/refusal.h"
 #include "tests/support/run_case.h"
+#include "tests/support/temp_folder.h"
 
 namespace optbench::test {
 namespace {
@@ -13,6 +20,7 @@ namespace {
 using optim::GradientFinaliser;
 using testing::AllOf;
 using testing::Contains;
+using testing::EndsWith;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using verify::Status;
@@ -205,6 +213,48 @@ TEST(Drift, OverRanksIsThatOfOneRank) {
   EXPECT_EQ(spread.check("drift").failure.value().index, one.check("drift").failure.value().index);
   EXPECT_EQ(spread.result().findings.drift.value().tensors.size(),
             one.result().findings.drift.value().tensors.size());
+}
+
+TEST(RankSetup, ADeviceThatOneRankCannotQueryEndsTheCaseOnAllWithItsCause) {
+  struct Mute final : subject::ForwardingBackend {
+    using ForwardingBackend::ForwardingBackend;
+    backend::Description describe() const override { throw ResourceError("the device is gone"); }
+  };
+  std::atomic<int> made = 0;
+  suite::RunOptions options;
+  options.make_backend = [&](const suite::CaseConfig& config) {
+    const std::shared_ptr<backend::Backend> backend = suite::make_backend(config);
+    return made++ == 0 ? std::make_shared<Mute>(backend) : backend;
+  };
+  const test::Run run("model=300 steps=2 backend=cpu dp=2", options);
+  EXPECT_EQ(run.result().status, Status::error);
+  EXPECT_THAT(run.result().reason, HasSubstr(": the device is gone"));
+}
+
+// Why the ranks cannot start, if the checkpoint's folder is gone before they look for it.
+std::string unseen_folder_refusal(const std::string& words) {
+  const suite::Case test = select("model=300 steps=2 backend=cpu dp=2 " + words).cases.at(0);
+  const TempFolder parent;
+  suite::RunOptions options;
+  options.checkpoint_folder = parent.path();
+  std::string reason;
+  comm::run_on_threads(2, [&](const comm::Group& world) {
+    subject::WatchedGroup watched(
+        world, [&](const subject::Call& call, const std::function<void()>& proceed) {
+          if (call.what == "the name of a checkpoint folder" && call.world_rank == 0)
+            std::filesystem::remove_all(parent.path());
+          proceed();
+        });
+    const std::string own =
+        refusal<ResourceError>([&] { suite::set_up_rank(test, true, options, watched); });
+    if (world->rank() == 0) reason = own;
+  });
+  return reason;
+}
+
+TEST(RankSetup, AFolderThatIsNotSharedGetsOnlyAdviceThatTheCaseCanTake) {
+  EXPECT_THAT(unseen_folder_refusal(""), EndsWith("or use --checkpoint state_dict"));
+  EXPECT_THAT(unseen_folder_refusal("reshard_to=dp1"), EndsWith("that all hosts share"));
 }
 
 TEST(LostRanks, OneThatThrowsEndsItsCaseAndNoOther) {

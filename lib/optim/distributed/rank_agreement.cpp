@@ -25,7 +25,8 @@ std::string text_of(const Options& options, const DistributedOptions& distribute
                  traits(formats.exp_avg_sq).name, formats.block, static_cast<int>(formats.rounding),
                  options.fp8.describe(), options.seed),
       std::tuple(step.max_grad_norm, step.skip_non_finite, step.loss_scaling.dynamic,
-                 step.loss_scaling.scale),
+                 step.loss_scaling.scale, step.loss_scaling.min_scale, step.loss_scaling.window,
+                 step.loss_scaling.hysteresis),
       std::tuple(distributed.sharded, static_cast<int>(distributed.reduce),
                  distributed.microbatches, distributed.per_token_loss,
                  distributed.overlap_param_gather, distributed.transfer_bytes));
@@ -50,9 +51,7 @@ bool is_alike_over(comm::Communicator& group, const RankBuffers& rank, Picks pic
         std::tuple(place.range.begin - bucket.begin, bucket.length));
     hash.add(std::as_bytes(std::span(text)));
   }
-  const std::vector<std::string> hashes =
-      comm::gather_texts(group, "the check of the parameters", hash.hex());
-  return std::count(hashes.begin(), hashes.end(), hashes.front()) == std::ssize(hashes);
+  return !comm::first_to_differ(group, "the check of the parameters", hash.hex());
 }
 
 // Empty if there is none.
@@ -82,9 +81,8 @@ std::string claims_of(const RankBuffers& rank) {
   std::string text;
   for (size_t index = 0; index < rank.parameters.size(); ++index) {
     const Parameter& parameter = rank.parameters[index];
-    const Claim claim{
-        rank.layout.piece(index, rank.layout.buffer_of(index).member_at(rank.position)),
-        element_count(parameter.shape), parameter.name.size()};
+    const Claim claim{rank.layout.piece(index, rank.member_for(index)),
+                      element_count(parameter.shape), parameter.name.size()};
     if (claim.piece.length > 0 && rank.is_counted(index))
       text.append(reinterpret_cast<const char*>(&claim), sizeof claim).append(parameter.name);
   }

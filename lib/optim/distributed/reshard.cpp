@@ -9,6 +9,9 @@
 #include "kernels/scales.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/optim/state_access.h"
+#include "lib/optim/state_arrays.h"
+#include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
 namespace {
@@ -25,6 +28,10 @@ bool same_shard(const ElementMap& a, const ElementMap& b) {
   return a.from(-a.first) == b.from(-b.first);
 }
 
+int64_t covered_by_scale(const SlotFormat& format) {
+  return format.block == kPerTensor ? kMaxElements : format.block;
+}
+
 int64_t left_in_run(const ElementMap& map, int64_t index) {
   return map.run - (map.first + index) % map.run;
 }
@@ -35,7 +42,7 @@ void require_well_formed(const Storage& storage, const SavedPiece& saved,
     throw InputError(fmt::format("parameter {} was saved with shape {}, and now has {}",
                                  quote(wanted.name), to_text(saved.shape), to_text(wanted.shape)));
   }
-  for (const PieceArray& array : piece_arrays(storage, saved.piece.length)) {
+  for (const ArraySpec& array : arrays_of(storage, saved.piece.length)) {
     const auto found = saved.arrays.find(array.key);
     if (found == saved.arrays.end() || found->second.dtype != array.dtype ||
         found->second.bytes.size() != array.bytes()) {
@@ -83,7 +90,7 @@ bool keeps_scales(const SlotFormat& format, const std::vector<Run>& runs,
 
 void copy_slot(const SlotFormat& format, const std::string& key, const std::vector<Run>& runs,
                SavedPiece& wanted) {
-  const int64_t block = format.block == kPerTensor ? kMaxElements : format.block;
+  const int64_t block = covered_by_scale(format);
   for (const Run& run : runs) {
     std::memcpy(wanted.arrays.at(key).bytes.data() + format.code_bytes(run.to),
                 run.source->arrays.at(key).bytes.data() + format.code_bytes(run.from),
@@ -100,9 +107,8 @@ void copy_slot(const SlotFormat& format, const std::string& key, const std::vect
 void rescale_slot(const SlotFormat& format, const std::string& key, const std::vector<Run>& runs,
                   SavedPiece& wanted) {
   const kernels::cpu::KernelSet& host = kernels::cpu::kernel_sets().front();
-  const kernels::Codec codec =
-      format.dtype == DType::fp8 ? kernels::Codec::scaled_fp8 : kernels::Codec::scaled_fp16;
-  const int64_t block = format.block == kPerTensor ? kMaxElements : format.block;
+  const kernels::Codec codec = codec_of(format);
+  const int64_t block = covered_by_scale(format);
   std::vector<float> values(static_cast<size_t>(wanted.piece.length));
   for (const Run& run : runs) {
     for (int64_t at = run.from, end = run.from + run.length; at < end;) {
@@ -120,9 +126,7 @@ void rescale_slot(const SlotFormat& format, const std::string& key, const std::v
   for (int64_t at = 0; at < std::ssize(values); at += block) {
     const std::span part(values.data() + at,
                          static_cast<size_t>(std::min(block, std::ssize(values) - at)));
-    uint32_t amax = 0;
-    for (const float value : part) amax = std::max(amax, kernels::finite_magnitude_bits(value));
-    const kernels::Scale scale = kernels::scale_for(codec, amax);
+    const kernels::Scale scale = kernels::scale_for(codec, amax_bits(part));
     host.narrow(codec, part.data(), std::ssize(part), scale.encode,
                 wanted.arrays.at(key).bytes.data() + format.code_bytes(at));
     std::memcpy(wanted.arrays.at(key + ".scales").bytes.data() + byte_size(DType::fp32, at / block),
@@ -145,10 +149,10 @@ bool may_overlap(const Piece& a, const Piece& b) {
 void assemble(const Storage& storage, std::span<const SavedPiece* const> saved,
               SavedPiece& wanted) {
   for (const SavedPiece* source : saved) require_well_formed(storage, *source, wanted);
-  for (const PieceArray& array : piece_arrays(storage, wanted.piece.length)) {
+  for (const ArraySpec& array : arrays_of(storage, wanted.piece.length)) {
     RawArray& made = wanted.arrays[array.key] = array.make();
     // A delayed FP8 scale and its history are the whole tensor's, so every piece has the same.
-    if (array.slot != Slot::param || array.content == PieceArray::Content::codes ||
+    if (array.slot != Slot::param || array.content == ArraySpec::Content::codes ||
         element_count(wanted.shape) == 0)
       continue;
     if (saved.empty())
