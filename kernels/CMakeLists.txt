@@ -8,6 +8,11 @@ if(OPTBENCH_SANITIZE)
   string(APPEND left_out "|HWY_SSE4|HWY_AVX3")
   # Poisoning each inlined vector's slot takes three quarters of the file's build.
   target_compile_options(optbench_cpu_kernels PRIVATE -fno-sanitize-address-use-after-scope)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    # Its checks of pointers come before inlining, and make the file take minutes, not seconds.
+    target_compile_options(optbench_cpu_kernels PRIVATE -O2 -fno-sanitize=undefined
+                           -fsanitize=shift,signed-integer-overflow,float-cast-overflow)
+  endif()
 endif()
 target_compile_definitions(optbench_cpu_kernels PRIVATE HWY_COMPILE_ALL_ATTAINABLE
                            "HWY_DISABLED_TARGETS=(${left_out})")

@@ -26,7 +26,7 @@ class Commands(CommandTest):
     def test_bad_usage_exits_2_with_the_choices_and_writes_nothing(self):
         for arguments, expected in [
             ((), "Subcommands"),
-            (("rnu",), "run, check, diff, bench, compare, report, plan, list, info"),
+            (("rnu",), "bench, check, compare, completion, diff, info, list"),
             (("run", "--moment-dtyp", "bf16"), "did you mean '--moment-dtype'"),
             (("run", "--lr"), "--lr"),
             (("run", "--isa", "z80"), "scalar"),

@@ -41,7 +41,8 @@ TEST(Safetensors, RefusesEachKindOfDamageByName) {
   const std::string two_floats = R"("a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})";
   const std::vector<std::pair<std::string, std::string>> files{
       {"", "not a safetensors file"},
-      {"version https://git-lfs", "not a safetensors file"},
+      {"version https://git-lfs", "Git LFS pointer"},
+      {"plain words", "not a safetensors file"},
       {container("[]", 0), "expected a JSON object"},
       {container("{" + two_floats + "}", 7), "cut short within tensor 'a'"},
       {container("{" + two_floats + "}", 9), "1 bytes follow"},
