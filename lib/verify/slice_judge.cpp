@@ -52,7 +52,6 @@ class TileJudge {
         slice_(slice),
         storage_(slice.tensor->storage),
         tensor_amax_(tensor_amax),
-
         is_foreign_(is_foreign),
         bound_(bound),
         tally_(tally),
@@ -93,7 +92,10 @@ class TileJudge {
     widen(slot, estimates);
     const std::span<const float> actual = part(slice_.after[slot]);
     auto compared = static_cast<int64_t>(count_);
-    if (count_beyond(estimates, actual, std::min(tally_.worst, 1.0)) == 0) return compared;
+    // The screen multiplies and the closer look divides. Without the margin for their roundings,
+    // the last bit of the worst ratio would depend on which thread met which tile first.
+    const double seen = std::min(tally_.worst, 1.0) * (1 - 0x1p-50);
+    if (count_beyond(estimates, actual, seen) == 0) return compared;
     Estimates decayed = tally_.tile.decayed_weight;
     if (slot == Slot::param || slot == Slot::master) widen(slot, decayed);
     int64_t wrong = 0;
@@ -213,7 +215,6 @@ class TileJudge {
   const StepSlice& slice_;
   const Storage& storage_;
   const PerSlot<float>& tensor_amax_;
-
   bool is_foreign_;
   const StepBound& bound_;
   ThreadTally& tally_;

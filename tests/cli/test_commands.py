@@ -92,6 +92,16 @@ class Commands(CommandTest):
         outcomes = {(case["digest"], case["metrics"]["update_error"]) for case in cases}
         self.assertEqual(len(outcomes), 2)
 
+    def test_the_worst_step_error_is_exact_in_any_order_of_tiles(self):
+        # Two of this case's ratios are neighbouring doubles, and one thread meets the lower first.
+        cases = self.report(
+            *("--lr", "0.01", "--weight-decay", "0.5", "--clip-grad", "0.25", "--steps", "4"),
+            *("--adam-beta1", "0.25", "--adam-beta2", "0.25", "--microbatches", "8"),
+            *("--moment-dtype", "fp8", "--state-block", "32", "--checks", "step"),
+            *("--backend", "cpu", "--threads", "1,2,5"),
+        )["cases"]
+        self.assertEqual({case["checks"][0]["value"] for case in cases}, {0.9999983906756714})
+
     def test_names_stay_text_and_repro_repeats_the_case(self):
         name = "it's a $(model), \\ \x1b[31m é.safetensors"
         (self.folder / name).write_bytes(safetensors_bytes({"\x1b[2Jw": [0.5, -0.25, 0.125]}))

@@ -32,6 +32,9 @@ def cut_short(command):
         return command + (" --shard 1/4" if "speed" in command else "")
     if "-large" in command:
         return command.replace("optbench run", "optbench list")
+    if "quick precision" in command:
+        # A shard would make an incomplete baseline.
+        return command + " --filter 'quick/*'"
     if re.search("optbench run [a-z].*(precision|drift|topology|--subject)|--steps 2000", command):
         return command + " --shard 1/30"
     return command
@@ -63,5 +66,6 @@ class DocCommands(CommandTest):
                     "; (($? != 2))" if "main.json" in command and "--json" not in command else ""
                 )
                 with self.subTest(page=page.name, command=command):
-                    self.shell(start + cut_short(command) + ending, int("exits 1" in comment))
+                    status = int(comment.strip().startswith("exits 1"))
+                    self.shell(start + cut_short(command) + ending, status)
         self.assertGreater(len(seen), 30)
