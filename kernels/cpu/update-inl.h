@@ -38,6 +38,14 @@ HWY_INLINE Pair load_weight(const Formats& f, const Arrays& w, int64_t at) {
 
 HWY_INLINE Pair tamed(Pair x) { return HWY_UNLIKELY(may_hold_nan(x)) ? with_one_nan(x) : x; }
 
+HWY_INLINE Pair load_in_order(bool alternates, Codec codec, const void* codes, int64_t at) {
+  return alternates ? load_alternate(codes, at) : load(codec, codes, at);
+}
+
+HWY_INLINE void store_in_order(bool alternates, Codec codec, Pair x, void* codes, int64_t at) {
+  alternates ? store_alternate(x, codes, at) : store_tame(codec, x, codes, at);
+}
+
 // Unscaled formats that round to nearest, from memory to memory through registers.
 template <int kVariant>
 HWY_NOINLINE void update_directly(const Arrays& arrays, const Rule& rule) {
@@ -49,26 +57,20 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Rule& rule) {
   const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA { return load_weight(f, w, at); };
   const bool alternates =
       f.grad == Codec::bf16 && f.exp_avg == Codec::bf16 && f.exp_avg_sq == Codec::bf16;
-  const auto read = [&](Codec codec, const void* codes, int64_t at) OPTBENCH_LAMBDA {
-    return alternates ? load_alternate(codes, at) : load(codec, codes, at);
-  };
-  const auto write = [&](Codec codec, Pair x, void* codes, int64_t at) OPTBENCH_LAMBDA {
-    alternates ? store_alternate(x, codes, at) : store_tame(codec, x, codes, at);
-  };
 
   const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
-    Pair g = read(f.grad, w.of[kGradArray], at);
+    Pair g = load_in_order(alternates, f.grad, w.of[kGradArray], at);
     if (c.scales) g = times(g, c.grad_scale);
     if (HWY_UNLIKELY(c.coupled))
       g = with_one_nan(with_decay(c, g, alternates ? to_alternate(weight_at(at)) : weight_at(at)));
-    Moments x{read(f.exp_avg, w.of[kExpAvg], at), g, g};
-    if (is_adam(f)) x.v = read(f.exp_avg_sq, w.of[kExpAvgSq], at);
+    Moments x{load_in_order(alternates, f.exp_avg, w.of[kExpAvg], at), g, g};
+    if (is_adam(f)) x.v = load_in_order(alternates, f.exp_avg_sq, w.of[kExpAvgSq], at);
     const Quotient quotient = advance_moments(f, c, g, x);
     // A NaN that came from bf16 operands, or is new, has no low bits to carry.
     if (f.exp_avg == Codec::bf16 && !alternates && HWY_UNLIKELY(may_hold_nan(plus(x.m, x.v))))
       x = {with_one_nan(x.m), with_one_nan(x.v), g};
-    write(f.exp_avg, x.m, w.of[kExpAvg], at);
-    if (is_adam(f)) write(f.exp_avg_sq, x.v, w.of[kExpAvgSq], at);
+    store_in_order(alternates, f.exp_avg, x.m, w.of[kExpAvg], at);
+    if (is_adam(f)) store_in_order(alternates, f.exp_avg_sq, x.v, w.of[kExpAvgSq], at);
     return quotient;
   };
   const auto cast = [&](int64_t at) OPTBENCH_LAMBDA {

@@ -111,6 +111,19 @@ class SuiteParser {
            !text.empty() && fs::is_directory(folder_ / text, ignored);
   }
 
+  // A path is relative to the suite file.
+  void add_with_paths_resolved(const Axis& axis, std::string text,
+                               std::vector<std::string>& items) const {
+    if (axis.name != "model" && axis.name != "grads" && axis.name != "subject")
+      return items.push_back(std::move(text));
+    if (const char* home = std::getenv("HOME"); home != nullptr && text.starts_with("~/"))
+      text.replace(0, 1, home);
+    std::error_code ignored;
+    for (const std::string& part :
+         fs::exists(folder_ / text, ignored) ? std::vector{text} : split(text, ','))
+      items.push_back(is_path(axis, part) ? (folder_ / part).string() : part);
+  }
+
   std::vector<std::string> values_of(const Axis& axis, const Json& given) const {
     std::vector<std::string> items;
     if (given == Json::array() && axis.domain.description.starts_with("none, or one list"))
@@ -125,18 +138,7 @@ class SuiteParser {
         throw InputError(
             fmt::format("{} is not a value; it takes {}", excerpt(item), axis.domain.description));
       }
-      std::string text = means_none ? "none" : scalar_text(item);
-      if (axis.name != "model" && axis.name != "grads" && axis.name != "subject") {
-        items.push_back(text);
-        continue;
-      }
-      if (const char* home = std::getenv("HOME"); home != nullptr && text.starts_with("~/"))
-        text.replace(0, 1, home);
-      // A path is relative to the suite file.
-      std::error_code ignored;
-      for (const std::string& part :
-           fs::exists(folder_ / text, ignored) ? std::vector{text} : split(text, ','))
-        items.push_back(is_path(axis, part) ? (folder_ / part).string() : part);
+      add_with_paths_resolved(axis, means_none ? "none" : scalar_text(item), items);
     }
     return parse_values(axis, items);
   }

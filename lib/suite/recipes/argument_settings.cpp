@@ -1,9 +1,9 @@
 #include "lib/suite/recipes/argument_settings.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <re2/re2.h>
 
-#include <fmt/ranges.h>
 #include <algorithm>
 #include <set>
 #include <tuple>
@@ -34,26 +34,9 @@ bool may_hold_flags(const std::vector<Argument>& arguments, size_t flag, size_t 
          (!is_megatron_flag(name) && RE2::FullMatch(arguments[index].variable, list_name));
 }
 
-}  // namespace
-
-bool is_megatron_flag(const std::string& word) {
-  static const RE2 known(
-      "lr|min_lr|lr_(decay|warmup|wsd)_.*|weight_decay|clip_grad|optimizer|adam_.*|bf16|fp16|fp8_.*"
-      "|.*loss_scale.*|"
-      "(exp_avg|exp_avg_sq|main_params|main_grads)_dtype|.*_parallel_size|use_(distributed|"
-      "precision_aware)_optimizer|"
-      "num_layers|hidden_size|train_(iters|samples)|global_batch_size");
-  return is_flag(word) && RE2::FullMatch(plain_key(word.substr(0, word.find('='))), known);
-}
-
-void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
-                   std::vector<std::string>& notes) {
-  // Before the program's name, they are the launcher's.
-  const auto is_program = [](const Argument& word) { return word.text.ends_with(".py"); };
-  const auto is_known = [](const Argument& word) { return is_megatron_flag(word.text); };
-  const auto program = std::min(std::find_if(arguments.begin(), arguments.end(), is_program),
-                                std::find_if(arguments.begin(), arguments.end(), is_known));
-  const auto own = static_cast<size_t>(program - arguments.begin());
+// Of those from `own` on: throws if one may hold flags, and notes the rest.
+void account_for_unknown_words(const std::vector<Argument>& arguments, size_t own,
+                               std::vector<std::string>& notes) {
   std::set<std::string> passed_over;
   std::set<std::string> open;
   for (size_t index = 0, flag = 0; index < arguments.size(); ++index) {
@@ -77,6 +60,28 @@ void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
     notes.push_back(
         fmt::format("these are not known, and are taken for values and not for flags: {}",
                     fmt::join(passed_over, ", ")));
+}
+
+}  // namespace
+
+bool is_megatron_flag(const std::string& word) {
+  static const RE2 known(
+      "lr|min_lr|lr_(decay|warmup|wsd)_.*|weight_decay|clip_grad|optimizer|adam_.*|bf16|fp16|fp8_.*"
+      "|.*loss_scale.*|"
+      "(exp_avg|exp_avg_sq|main_params|main_grads)_dtype|.*_parallel_size|use_(distributed|"
+      "precision_aware)_optimizer|"
+      "num_layers|hidden_size|train_(iters|samples)|global_batch_size");
+  return is_flag(word) && RE2::FullMatch(plain_key(word.substr(0, word.find('='))), known);
+}
+
+void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
+                   std::vector<std::string>& notes) {
+  // Before the program's name, they are the launcher's.
+  const auto is_program = [](const Argument& word) { return word.text.ends_with(".py"); };
+  const auto is_known = [](const Argument& word) { return is_megatron_flag(word.text); };
+  const auto program = std::min(std::find_if(arguments.begin(), arguments.end(), is_program),
+                                std::find_if(arguments.begin(), arguments.end(), is_known));
+  account_for_unknown_words(arguments, static_cast<size_t>(program - arguments.begin()), notes);
 
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
     if (!is_flag(word->text)) continue;

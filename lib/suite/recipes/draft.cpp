@@ -65,11 +65,11 @@ std::string Draft::value_of(const std::string& axis) const {
 
 int64_t Draft::size_of(const std::string& axis) const {
   if (const auto flag = flags_.find(axis); flag != flags_.end()) {
-    int64_t multiple = 1;
+    uint64_t multiple = 1;
     for (const std::string& value : flag->second)
-      multiple = std::min<int64_t>(comm::kMaxRanks,
-                                   std::lcm<int64_t>(multiple, parse_unsigned(value).value_or(1)));
-    return multiple;
+      multiple = std::min<uint64_t>(comm::kMaxRanks,
+                                    std::lcm(multiple, parse_unsigned(value).value_or(1)));
+    return static_cast<int64_t>(multiple);
   }
   try {
     return static_cast<int64_t>(parse_unsigned(value_of(axis)).value_or(0));

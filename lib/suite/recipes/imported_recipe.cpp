@@ -68,6 +68,7 @@ Framework framework_of(const Settings& settings) {
 }
 
 // As a list of words, or as keys that are flags at any depth.
+// NOLINTNEXTLINE(misc-no-recursion): the JSON and YAML readers limit the depth
 void gather_arguments(const Json& value, std::vector<shell::Argument>& arguments) {
   const auto add = [&](const Json& word) {
     const std::string text = scalar_text(word);

@@ -135,7 +135,7 @@ void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp
               {"fp8_amax_compute_algo", "most_recent"}});
   draft.take("main_params_dtype", [&] { return megatron_master(draft); });
   draft.take("main_grads_dtype", [&]() -> std::string {
-    const std::string own = settings.word("main_grads_dtype", "fp32");
+    std::string own = settings.word("main_grads_dtype", "fp32");
     if (dtype_spelt(own) != DType::fp32) return own;
     return sums_in_fp32() ? "fp32" : draft.value_of("params_dtype");
   });

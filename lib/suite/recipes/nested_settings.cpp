@@ -21,6 +21,7 @@ class Flattening {
   }
 
  private:
+  // NOLINTNEXTLINE(misc-no-recursion): the JSON and YAML readers limit the depth
   void flatten(const Json& value, const std::string& key) {
     if (key.size() > kLongestKey)
       throw InputError(

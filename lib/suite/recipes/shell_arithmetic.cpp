@@ -64,6 +64,7 @@ class Evaluation {
     return is_sound_ ? value : 0;
   }
 
+  // NOLINTBEGIN(misc-no-recursion): `operand` stops at kMaxNesting
   double operand(int depth) {
     if (depth > kMaxNesting) return checked(NAN);
     if (takes("-")) return -operand(depth + 1);
@@ -99,6 +100,7 @@ class Evaluation {
     }
     return value;
   }
+  // NOLINTEND(misc-no-recursion)
 
   std::string_view rest_;
   const NumberOf& number_of_;

@@ -163,8 +163,10 @@ bool Interpreter::run_builtin(const Node& node, const std::string& name, const W
     variables_.set(rest[rest.size() - 2], Words{rest.back()});
   } else if (name == "read" || name == "mapfile" || name == "getopts") {
     forget(node, without_doubts(joined(rest)) + " OPTARG");
-  } else if (name == "let" || (name == "printf" && first == "-v" && rest.size() > 1)) {
-    forget(node, without_doubts(name == "let" ? first.substr(0, first.find('=')) : rest[1]));
+  } else if (name == "let") {
+    forget(node, without_doubts(first.substr(0, first.find('='))));
+  } else if (name == "printf" && first == "-v" && rest.size() > 1) {
+    forget(node, without_doubts(rest[1]));
   } else if (name == "shift") {
     Words values = expander_.words("\"$@\"");
     values.erase(values.begin(),

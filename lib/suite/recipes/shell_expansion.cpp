@@ -60,6 +60,7 @@ class Expander::Fields {
   Variables& variables_;
 };
 
+// NOLINTBEGIN(misc-no-recursion): each cycle goes through `expand`, which limits the depth
 Words Expander::words(std::string_view raw) {
   Fields fields(true, variables_);
   expand(raw, false, fields);
@@ -246,5 +247,6 @@ std::string Expander::output_of(std::string_view command) {
   if (command.starts_with('#')) return "";
   return variables_.mark({fmt::format("{} is not run", quote(command.substr(0, 60))), ""});
 }
+// NOLINTEND(misc-no-recursion)
 
 }  // namespace optbench::suite::shell

@@ -84,6 +84,7 @@ void Interpreter::branch(const Truth& truth, const std::function<void()>& yes,
   --open_branches_;
 }
 
+// NOLINTBEGIN(misc-no-recursion): each cycle holds a Depth, which has a limit
 Truth Interpreter::run(const Node& node) {
   if (leaving_ != Leaving::nothing) return {};
   const Depth depth(*this, node);
@@ -197,5 +198,6 @@ void Interpreter::run_each(const Node& node) {
   }
   swept_ = outer;
 }
+// NOLINTEND(misc-no-recursion)
 
 }  // namespace optbench::suite::shell

@@ -56,6 +56,7 @@ class ScriptParser {
     return enders.contains(next().text);
   }
 
+  // NOLINTBEGIN(misc-no-recursion): each cycle goes through `command`, which limits the depth
   Node sequence() {
     Node node{Kind::sequence, next().line};
     for (skip_separators(); !ends_sequence(); skip_separators()) node.parts.push_back(chain());
@@ -180,8 +181,10 @@ class ScriptParser {
       if (!next().is_operator) node.words.push_back(word());
     }
     if (is_empty) fail("a command");
-    return node.words.size() == 1 && next().is("(") ? function(node.words[0]) : node;
+    if (node.words.size() == 1 && next().is("(")) return function(node.words[0]);
+    return node;
   }
+  // NOLINTEND(misc-no-recursion)
 
   bool takes_redirection(Node& node) {
     if (!next().is_operator || next().text.find_first_of("<>") == std::string::npos) return false;

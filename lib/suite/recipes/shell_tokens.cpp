@@ -20,6 +20,7 @@ constexpr std::array<std::string_view, 24> kOperators{
 
 bool is_blank(char letter) { return letter == ' ' || letter == '\t'; }
 
+// NOLINTBEGIN(misc-no-recursion): `end_of_part` stops at kMaxNesting
 size_t end_of_enclosed(std::string_view text, size_t inside, char closer, int depth) {
   const bool is_command = closer == ')';
   for (size_t at = inside; at < text.size();) {
@@ -64,6 +65,7 @@ size_t end_of_part(std::string_view text, size_t at, int depth) {
       return at + 1;
   }
 }
+// NOLINTEND(misc-no-recursion)
 
 Tokens::Tokens(std::string_view text) : text_(text) { take(); }
 
@@ -138,6 +140,7 @@ Token Tokens::read() {
   return {read_word(true), false, token.line};
 }
 
+// NOLINTBEGIN(misc-no-recursion): an element cannot be an array itself
 std::string Tokens::read_word(bool may_be_array) {
   constexpr std::string_view kEnders = " \t\n;&|<>()";
   const size_t start = at_;
@@ -167,5 +170,6 @@ std::string Tokens::read_elements() {
   }
   throw InputError("an array is never closed");
 }
+// NOLINTEND(misc-no-recursion)
 
 }  // namespace optbench::suite::shell

@@ -72,6 +72,7 @@ class YamlReader {
       fail(fmt::format("it expands to more than {}", with_byte_unit(kMostYamlBytes)));
   }
 
+  // NOLINTBEGIN(misc-no-recursion): `spend` limits the depth
   Sized node(size_t depth) {
     const size_t before = spent_;
     spend(kBytesOfANode, depth);
@@ -128,6 +129,7 @@ class YamlReader {
       object.insert(base.begin(), base.end());
     }
   }
+  // NOLINTEND(misc-no-recursion)
 
   yaml_parser_t parser_{};
   yaml_event_t event_{};
