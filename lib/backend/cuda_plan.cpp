@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-
 #include <utility>
 
 #include "kernels/cuda/launch.h"

@@ -94,18 +94,9 @@ void LiveRun::follow_reported_norm() {
   }
 }
 
-StepSlice LiveRun::slice_at(size_t index, size_t thread) const {
-  StepSlice slice;
-  slice.index = index;
-  slice.thread = thread;
-  slice.range = layout_.slices[index];
-  slice.tensor = &layout_.tensors[slice.range.tensor];
-  return slice;
-}
-
 void LiveRun::for_each_gradient(const SliceVisitor& visit) {
   pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
-    StepSlice slice = slice_at(index, thread);
+    StepSlice slice = slice_at(layout_, index, thread);
     gradients_.make(header_, slice);
     visit(slice);
   });
@@ -161,7 +152,7 @@ StateView LiveRun::state_of(const StateReader& state, const SliceRange& range,
 void LiveRun::sweep(const SliceVisitor& visit, bool last) {
   pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
     Workspace& space = workspaces_[thread];
-    StepSlice slice = slice_at(index, thread);
+    StepSlice slice = slice_at(layout_, index, thread);
     slice.before = state_before(slice);
     gradients_.make(header_, slice);
     if (header_.iteration == 1) {

@@ -60,7 +60,6 @@ class LiveRun : public StepSource {
   void keep_first_state();
   void plan_step();
   void follow_reported_norm();
-  StepSlice slice_at(size_t index, size_t thread) const;
   std::span<const float> first_weights(const StepSlice& slice, bool negated);
   std::span<float> kept(Slot slot, const SliceRange& range) const;
   StateView state_before(const StepSlice& slice);

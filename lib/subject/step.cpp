@@ -49,4 +49,13 @@ void replay(StepSource& source, const std::vector<StepObserver*>& observers) {
   }
 }
 
+StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread) {
+  StepSlice slice;
+  slice.index = index;
+  slice.thread = thread;
+  slice.range = layout.slices[index];
+  slice.tensor = &layout.tensors[slice.range.tensor];
+  return slice;
+}
+
 }  // namespace optbench::subject

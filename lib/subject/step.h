@@ -182,6 +182,9 @@ struct StepSlice {
   int64_t flat_begin() const { return tensor->offset + range.begin; }
 };
 
+// With no values yet.
+StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread);
+
 using SliceVisitor = std::function<void(const StepSlice&)>;
 
 class StepSource {

@@ -32,11 +32,7 @@ bool TraceSource::ends_iteration() const {
 
 void TraceSource::sweep(const SliceVisitor& visit, bool /*last*/) {
   pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
-    StepSlice slice;
-    slice.index = index;
-    slice.thread = thread;
-    slice.range = layout_.slices[index];
-    slice.tensor = &layout_.tensors[slice.range.tensor];
+    StepSlice slice = slice_at(layout_, index, thread);
     std::vector<float>& buffer = buffers_[thread];
     buffer.resize(std::max(buffer.size(), (1 + 2 * kSlots.size()) * slice.range.length));
     size_t used = 0;
