@@ -1,4 +1,7 @@
-"""The bash script, as bash calls it."""
+"""Each script, in its own shell."""
+
+import shutil
+import unittest
 
 from harness import CommandTest
 
@@ -23,6 +26,20 @@ class Completion(CommandTest):
             "optbench run --from sh": [],
         }.items():
             self.assertEqual(self.offers(line), words, line)
+
+    @unittest.skipUnless(shutil.which("fish"), "it needs fish")
+    def test_fish(self):
+        line = "optbench completion fish | source; complete -C 'optbench plan --moment-dtype b'"
+        self.assertEqual(self.finish(["fish", "--no-config", "-c", line], 0).stdout, "bf16\n")
+
+    @unittest.skipUnless(shutil.which("zsh"), "it needs zsh")
+    def test_zsh_even_before_its_own_completion_is_set_up(self):
+        # The real compadd works only while a line is being edited.
+        line = (
+            "ZDOTDIR=$PWD; source <(optbench completion zsh); compadd() { print ${(P)2} }; "
+            "words=(optbench plan --moment-dtype b) CURRENT=4; $_comps[optbench]"
+        )
+        self.assertEqual(self.finish(["zsh", "-fc", line], 0).stdout, "bf16\n")
 
     def test_an_unknown_shell_is_refused(self):
         self.assertIn("bash, fish, zsh", self.optbench("completion", "csh", status=2).stderr)

@@ -4,8 +4,9 @@ add_library(optbench_cli OBJECT bench.cpp check.cpp compare.cpp completion.cpp d
 add_library(optbench::cli ALIAS optbench_cli)
 target_link_libraries(optbench_cli PUBLIC optbench_harness optbench::optim PRIVATE CLI11::CLI11)
 compile_in_batches(optbench_cli 14)
-# Parsing arguments needs no speed, and optimising CLI11 takes half a minute.
-target_compile_options(optbench_cli PRIVATE -O0)
+# Optimising CLI11 further takes half a minute. But the linker keeps this target's copy of each template,
+# so with no optimisation at all, reading a report would take twice as long.
+target_compile_options(optbench_cli PRIVATE -Og)
 
 add_executable(optbench)
 target_link_libraries(optbench PRIVATE optbench::cli)

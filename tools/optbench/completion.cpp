@@ -31,6 +31,7 @@ _optbench() {
   found=(${(f)"$(${words[1]} completion --words "$(printf '%s\n' "${(@)words[2,CURRENT]}" .)" 2>/dev/null)"})
   compadd -a found || _files
 }
+(( $+functions[compdef] )) || { autoload -Uz compinit && compinit -i }
 if [[ $funcstack[1] == _optbench ]]; then _optbench; else compdef _optbench optbench; fi
 )sh"},
       {"fish", R"sh(function __optbench_words
