@@ -2,7 +2,6 @@
 
 #include <benchmark/benchmark.h>
 
-#include <algorithm>
 #include <exception>
 #include <sstream>
 
@@ -25,7 +24,6 @@ class Collector final : public benchmark::BenchmarkReporter {
       subject::StepTimes& turn = turns_.at(std::stoul(run.run_name.function_name));
       turn.seconds = run.real_accumulated_time;
       for (const auto& [name, counter] : run.counters) turn.add(name, counter.value);
-
       ++count_;
     }
   }
@@ -37,21 +35,11 @@ class Collector final : public benchmark::BenchmarkReporter {
   size_t count_ = 0;
 };
 
-// A short step is now and then interrupted, which would move a mean.
-subject::StepTimes median_step(const Contender& contender) {
-  std::vector<subject::StepTimes> steps(static_cast<size_t>(contender.steps));
-  std::generate(steps.begin(), steps.end(), contender.step);
-
-  std::stable_sort(steps.begin(), steps.end(),
-                   [](const auto& a, const auto& b) { return a.seconds < b.seconds; });
-  return steps.at(steps.size() / 2);
-}
-
 void take_turn(const Contender& contender, benchmark::State& state, std::exception_ptr& failure) {
   while (state.KeepRunning()) {
     subject::StepTimes times;
     try {
-      if (!failure) times = median_step(contender);
+      if (!failure) times = contender();
     } catch (...) {
       failure = std::current_exception();
     }

@@ -9,13 +9,10 @@
 
 namespace optbench::bench {
 
-struct Contender {
-  int steps = 1;
-  std::function<subject::StepTimes()> step;
-};
+using Contender = std::function<subject::StepTimes()>;
 
-// Gives each contender a turn, and the median of its steps. Odd rounds go backwards, so that none
-// always follows the same one. It rethrows a contender's exception.
+// Gives each contender a turn. Odd rounds go backwards, so that none always follows the same one.
+// It rethrows a contender's exception.
 std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contenders, int64_t round);
 
 struct NamedTiming {

@@ -19,12 +19,11 @@
 namespace optbench::suite {
 namespace {
 
-// A step on cold caches is short, so one sample is the median of several.
-constexpr int kFlushedStepsPerSample = 5;
 // Where rounds are quick, more of them narrow a gate's ranges and span more of the machine's drift.
+// More steps in a round would not: the calibrations are as noisy as the steps.
 constexpr int kFewestAutoRounds = 21;
-constexpr int kMostAutoRounds = 101;
-constexpr std::chrono::seconds kAutoTime{10};
+constexpr int kMostAutoRounds = 501;
+constexpr std::chrono::seconds kAutoTime{15};
 
 // A step that does nothing is fast, and must not be given a figure. Empty if it was a real one.
 std::string doubt_of(const subject::StepTimes& times, const std::vector<float>& before,
@@ -171,24 +170,19 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
     Device* const device = entry.timed ? devices[entry.timed->setup.backend].get() : nullptr;
     const bool flushes =
         !everywhere(device == nullptr || !device->roofline.needs_flush(entry.timed->setup.traffic));
-    const int steps = flushes ? kFlushedStepsPerSample : 1;
-    if (entry.timed) {
-      entry.timed->setup.timing.flushes_caches = flushes;
-      entry.timed->setup.timing.steps_per_sample = steps;
-    }
+    if (entry.timed) entry.timed->setup.timing.flushes_caches = flushes;
     ThreadPool& pool = pools.emplace_back(entry.timed ? entry.timed->setup.threads : 1);
     bool& flag = throttled.emplace_back();
-    contenders.push_back(
-        {1, [this, &entry, &pool] {
-           everywhere(true);
-           const bool is_cpu = entry.timed && entry.timed->setup.backend == "cpu";
-           return subject::StepTimes{
-               is_cpu ? bench::arithmetic_seconds(entry.timed->setup.timing.elements, pool) : 0};
-         }});
-    contenders.push_back(
-        {steps, [=, this, &entry, &flag] { return step_of(entry, device, flushes, flag); }});
-    contenders.push_back(
-        {steps, [=, this, &entry, &pool] { return roofline_of(entry, device, flushes, pool); }});
+    contenders.emplace_back([this, &entry, &pool] {
+      everywhere(true);
+      const bool is_cpu = entry.timed && entry.timed->setup.backend == "cpu";
+      return subject::StepTimes{
+          is_cpu ? bench::arithmetic_seconds(entry.timed->setup.timing.elements, pool) : 0};
+    });
+    contenders.emplace_back(
+        [=, this, &entry, &flag] { return step_of(entry, device, flushes, flag); });
+    contenders.emplace_back(
+        [=, this, &entry, &pool] { return roofline_of(entry, device, flushes, pool); });
   }
   const comm::Clock::time_point start = comm::Clock::now();
   const auto goes_on = [&](int round) {

@@ -91,26 +91,25 @@ TEST(StreamWalk, WritesEveryByteOfItsRangeAndNoOther) {
   }
 }
 
-TEST(Rounds, TakeTurnsInBothDirectionsAndGiveMedians) {
+TEST(Rounds, TakeTurnsInBothDirections) {
   std::string order;
   double next = 0;
-  const auto contender = [&](char name, int steps) {
-    return bench::Contender{steps, [&, name] {
-                              order += name;
-                              subject::StepTimes times{++next == 3 ? 100 : next};
-                              times.add("norm", 2);
-                              return times;
-                            }};
+  const auto contender = [&](char name) -> bench::Contender {
+    return [&, name] {
+      order += name;
+      subject::StepTimes times{++next};
+      times.add("norm", 0.5);
+      return times;
+    };
   };
-  const std::vector contenders{contender('a', 3), contender('b', 1)};
+  const std::vector contenders{contender('a'), contender('b')};
   const std::vector<subject::StepTimes> turns = bench::run_round(contenders, 0);
-  EXPECT_EQ(std::tuple(turns[0].seconds, turns[1].seconds), std::tuple(2, 4));
-
-  EXPECT_DOUBLE_EQ(turns[0].phases[3], 2);
-  EXPECT_EQ(bench::run_round(contenders, 1)[1].seconds, 5);
-  EXPECT_EQ(order, "aaabbaaa");
+  EXPECT_EQ(std::tuple(turns[0].seconds, turns[1].seconds), std::tuple(1, 2));
+  EXPECT_DOUBLE_EQ(turns[0].phases[3], 0.5);
+  EXPECT_EQ(bench::run_round(contenders, 1)[1].seconds, 3);
+  EXPECT_EQ(order, "abba");
   const auto fails = []() -> subject::StepTimes { throw std::range_error("step"); };
-  EXPECT_THROW(bench::run_round({{2, fails}}, 0), std::range_error);
+  EXPECT_THROW(bench::run_round({fails}, 0), std::range_error);
 }
 
 TEST(MemoryGauge, SeesMemoryThatIsFreedAgain) {

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+
 #include "lib/suite/bench_runner.h"
 #include "tests/support/run_case.h"
 
@@ -62,7 +63,7 @@ class Bench : public testing::Test {
       return std::make_unique<TamperedSubject>(std::move(honest), tampering);
     };
     suite::ResultSink silent;
-    results_ = suite::bench_cases(selection_.cases, options, 1, silent);
+    results_ = suite::bench_cases(selection_.cases, options, 5, silent);
     return results_.at(0);
   }
 

@@ -167,7 +167,7 @@ void add_untimed_options(CLI::App& command, RunArguments& arguments) {
 
 void add_bench_options(CLI::App& command, BenchArguments& arguments) {
   add_run_options(command, arguments.run);
-  command.add_option("--rounds", arguments.rounds, "the samples of each case; auto is 21 to 101")
+  command.add_option("--rounds", arguments.rounds, "the samples of each case; auto is 21 to 501")
       ->type_name("[auto]");
   CLI::Option* json = add_file(command, "--benchmark-json", arguments.benchmark_json,
                                "also writes Google Benchmark's JSON, with a row for each round");
