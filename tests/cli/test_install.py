@@ -9,7 +9,7 @@ import unittest
 from harness import PROGRAM, ROOT, CommandTest
 
 BASELINE = ROOT / "results/baselines/quick.json"
-GATE = f"run --backend cpu --baseline {BASELINE}"
+GATE = f"run quick --backend cpu --baseline {BASELINE}"
 BUILD_FLAGS = "-C cmake.define.OPTBENCH_CUDA=OFF"
 
 
@@ -71,7 +71,7 @@ class Install(CommandTest):
             "install -m 666 /dev/null dev/null; "
             "for name in sh readlink; do cp $(command -v busybox) bin/$name; done; "
             'chroot --userspec 65534:65534 . /bin/sh -c "cd /tmp && PATH=/bin '
-            "'/a node/bin/optbench' run --backend cpu --baseline /quick.json\""
+            "'/a node/bin/optbench' run quick --backend cpu --baseline /quick.json\""
         )
 
     def test_cmake_installs_it_for_a_consumer(self):
