@@ -94,7 +94,12 @@ fetch_library(xxhash optbench::xxhash HEADERS .
   URL https://github.com/Cyan4973/xxHash/archive/refs/tags/v0.8.1.tar.gz
   SHA256 3bb6b7d6f30c591dd65aaaff1c8b7a5b94d81687998ca9400082c739a690436c)
 if(TARGET optbench_xxhash_headers)
-  target_compile_definitions(optbench_xxhash_headers INTERFACE XXH_INLINE_ALL)
+  # Its one source file is also valid C++. Inlining it instead would rename the type that hasher.h declares.
+  FetchContent_GetProperties(xxhash)
+  add_library(optbench_xxhash STATIC ${xxhash_SOURCE_DIR}/xxhash.c)
+  set_source_files_properties(${xxhash_SOURCE_DIR}/xxhash.c PROPERTIES LANGUAGE CXX)
+  set_target_properties(optbench_xxhash PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(optbench_xxhash_headers INTERFACE optbench_xxhash)
 endif()
 
 find_system_library(yaml optbench::yaml MODULE yaml-0.1)
