@@ -68,7 +68,7 @@ add_library(optbench_front OBJECT
   suite/domains.cpp suite/foreign_case.cpp suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp
   suite/list_domains.cpp suite/memory_budget.cpp suite/one_rank_case.cpp suite/planting.cpp
   suite/rank_case.cpp suite/rank_setup.cpp suite/recipe_axes.cpp suite/replay_case.cpp
-  suite/runner.cpp suite/selection.cpp suite/shard.cpp suite/side_by_side.cpp suite/subject_axes.cpp
+  suite/runner.cpp suite/scope.cpp suite/selection.cpp suite/shard.cpp suite/side_by_side.cpp suite/subject_axes.cpp
   suite/suite.cpp suite/timed_case.cpp suite/timed_checks.cpp suite/timed_field.cpp
   suite/timed_rank.cpp suite/timed_threads.cpp suite/topology_axes.cpp suite/topology_plan.cpp
   suite/trace_case.cpp
@@ -111,6 +111,11 @@ add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>
   subject/step.cpp subject/step_gradients.cpp subject/step_times.cpp subject/topology.cpp
   subject/trace.cpp subject/trace_file.cpp subject/trace_format.cpp subject/trace_source.cpp
   subject/trace_writer.cpp subject/training_baselines.cpp subject/variants.cpp
+  subject/fingerprint.cpp subject/job_facts.cpp subject/job_history.cpp subject/job_log.cpp
+  verify/allowances.cpp verify/block_check.cpp verify/divergence_check.cpp verify/job_faults.cpp
+  verify/log_check.cpp verify/lost_update_check.cpp verify/restart_check.cpp
+  verify/restored_schedule.cpp verify/restored_state.cpp verify/schedule_continuity.cpp
+  verify/stall_check.cpp verify/term_visibility.cpp
   verify/continuity_check.cpp verify/convergence_check.cpp verify/diagnosis.cpp
   verify/drift_causes.cpp verify/drift_check.cpp
   verify/evidence.cpp verify/findings.cpp verify/first_step_checks.cpp

@@ -78,7 +78,7 @@ target_compile_definitions(optbench_fuzz PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CUR
 if(OPTBENCH_HAS_FUZZER)
   set_target_properties(optbench_fuzz PROPERTIES EXCLUDE_FROM_ALL OFF)
   target_link_options(optbench_fuzz PRIVATE -fsanitize=fuzzer)
-  foreach(reader safetensors config trace checkpoint manifest suite script recipe report)
+  foreach(reader safetensors config trace log checkpoint manifest suite script recipe report)
     add_test(NAME fuzz.${reader} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/fuzz.py
              $<TARGET_FILE:optbench_fuzz> ${reader} -seed=1 -runs=2000)
   endforeach()

@@ -166,6 +166,16 @@ bool flag_at(const Json& object, const std::string& key, std::optional<bool> fal
   return value_at(object, key, fallback, &parse_boolean, "true or false");
 }
 
+std::vector<double> numbers_at(const Json& object, const std::string& key) {
+  const Json list = object.value(key, Json());
+  if (!list.is_array())
+    throw InputError(fmt::format("key '{}' must be a list of numbers, not {}", key, excerpt(list)));
+  std::vector<double> numbers;
+  for (const Json& item : list)
+    numbers.push_back(item.is_number() ? item.get<double>() : number_at({{key, item}}, key));
+  return numbers;
+}
+
 std::string cause_of(const Json::exception& error) {
   const std::string_view message = error.what();
   return printable(message.substr(message.find("] ") + 2, 300));

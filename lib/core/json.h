@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
+
 #include "lib/core/user_text.h"
 
 namespace optbench {
@@ -36,6 +38,7 @@ std::string scalar_text(const Json& value);
 // A key that is null or missing has the fallback, if there is one.
 double number_at(const Json& object, const std::string& key, std::optional<double> fallback = {});
 bool flag_at(const Json& object, const std::string& key, std::optional<bool> fallback = {});
+std::vector<double> numbers_at(const Json& object, const std::string& key);
 
 // The library's message, without its own name for the error.
 std::string cause_of(const Json::exception& error);

@@ -17,8 +17,8 @@ std::string hexadecimal(double value) {
 }
 
 std::string location_of(const verify::Failure& failure) {
-  const std::string place =
-      failure.tensor.empty() ? "" : fmt::format(" of {}[{}]", failure.tensor, failure.index);
+  const std::string place = (failure.tensor.empty() ? "" : " of " + failure.tensor) +
+                            (failure.has_index() ? fmt::format("[{}]", failure.index) : "");
   const std::string against =
       failure.against ? fmt::format(" against rank {}", *failure.against) : "";
   return fmt::format("step {}, rank {}{}, {}{}", failure.step, failure.rank, against, failure.state,
@@ -32,10 +32,12 @@ std::string failure_details(const suite::CaseResult& result, bool with_repro,
     if (check.status != verify::Status::fail) continue;
     text += lay_out(fmt::format("  {}: ", check.name), check.reason);
     if (!check.cause.empty()) text += lay_out("    cause: ", check.cause);
+    for (const std::string& other : check.other_faults) text += lay_out("    also: ", other);
     if (!check.failure) continue;
     const verify::Failure& failure = *check.failure;
     text +=
         lay_out(check.name == "drift" ? "    worst at " : "    first at ", location_of(failure));
+    if (!failure.tensor.empty() && !failure.has_index()) continue;
     text += lay_out(
         "    ", fmt::format("expected {}, got {}{}", value_text(failure.expected),
                             value_text(failure.actual),

@@ -12,6 +12,7 @@
 #include "lib/report/run_key.h"
 #include "lib/report/timing_json.h"
 #include "lib/subject/faults/fault.h"
+#include "lib/suite/scope.h"
 
 namespace optbench::report {
 namespace {
@@ -42,7 +43,7 @@ Document failure_json(const verify::Failure& failure) {
   Document result{{"step", failure.step},
                   {"rank", failure.rank},
                   {"tensor", text_or_null(failure.tensor)},
-                  {"index", failure.tensor.empty() ? Document() : Document(failure.index)},
+                  {"index", failure.has_index() ? Document(failure.index) : Document()},
                   {"state", failure.state},
                   {"expected", number(failure.expected)},
                   {"expected_hex", hexadecimal(failure.expected)},
@@ -62,6 +63,7 @@ Document check_json(const verify::CheckResult& check) {
                   {"compared", check.compared}};
   if (!check.reason.empty()) result["reason"] = check.reason;
   if (!check.cause.empty()) result["cause"] = check.cause;
+  if (!check.other_faults.empty()) result["also"] = check.other_faults;
   if (!check.expectation.empty()) result["expected_to_fail"] = check.expectation;
   if (check.failure) result["failure"] = failure_json(*check.failure);
   return result;
@@ -124,12 +126,9 @@ Document metrics_json(const suite::CaseResult& result) {
 }
 
 Document trace_json(const subject::Trace& trace) {
-  return {{"trace", trace.place().string()},
-          {"optimizer", name_of(trace.algorithm)},
-          {"steps", trace.files().size()},
-          {"first_step", trace.files().begin()->first},
-          {"last_step", trace.files().rbegin()->first},
-          {"world", trace.world_size},
+  return {{"trace", trace.place().string()},      {"optimizer", name_of(trace.algorithm)},
+          {"steps", trace.files().size()},        {"first_step", trace.first_step()},
+          {"last_step", trace.last_step()},       {"world", trace.world_size},
           {"variants", trace.declared.declared()}};
 }
 
@@ -175,6 +174,7 @@ Document case_json(const suite::CaseResult& result) {
                                             : config_json(result.resolved, result.test->config)},
       {"status", name_of(result.status)}};
   if (!result.reason.empty()) entry["reason"] = result.reason;
+  if (result.status == Status::skip && result.has_no_verdict) entry["no_verdict"] = true;
   if (!result.started) entry["finished"] = false;
   entry["tested"] = nullptr;
   if (result.tested) {
@@ -198,6 +198,13 @@ Document case_json(const suite::CaseResult& result) {
   if (result.timing) add_timing(*result.timing, entry);
   if (result.test->config.has_ranks()) entry["exceptions"] = result.findings.exceptions;
   entry["warnings"] = result.findings.warnings;
+  const suite::Scope scope = suite::scope_of(result);
+  for (const auto& [key, texts] : {std::pair{"checked", &scope.checked},
+                                   {"not_checked", &scope.unchecked},
+                                   {"notes", &result.findings.notes},
+                                   {"allowed", &result.findings.allowed}}) {
+    if (!texts->empty()) entry[key] = *texts;
+  }
   return entry;
 }
 
@@ -233,6 +240,7 @@ void sum_up(Document& report, bool strict) {
   }
   for (const Document& entry : report.at("cases")) {
     summary.warned += member(entry, "warnings").empty() ? 0 : 1;
+    summary.without_verdict += member(entry, "no_verdict") == true ? 1 : 0;
     if (gap.empty() && member(entry, "finished") == false) gap = text_in(entry, "reason");
   }
   suite::ExitStatus status = exit_status(summary, strict);

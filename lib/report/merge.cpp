@@ -127,8 +127,8 @@ std::string brief_text(const Document& report) {
   head["environment"] = only(head["environment"], {"optbench", "processor"});
   std::vector<std::string> lines;
   for (const Document& entry : report.at("cases")) {
-    Document kept =
-        only(entry, {"id", "status", "reason", "finished", "digest", "tested", "samples"});
+    Document kept = only(
+        entry, {"id", "status", "reason", "no_verdict", "finished", "digest", "tested", "samples"});
     kept["config"] = only(entry.at("config"), {"steps"});
     if (entry.contains("samples")) kept["config"] = only(entry.at("config"), {"steps", "threads"});
     kept["checks"] = Document::array();

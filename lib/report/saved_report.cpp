@@ -44,16 +44,18 @@ verify::CheckResult check_in(const Document& saved) {
                             std::nullopt,
                             text_in(saved, "expected_to_fail"),
                             text_in(saved, "cause")};
+  for (const Document& text : list_in(saved, "also")) check.other_faults.push_back(text);
   if (const Document& place = member(saved, "failure"); !place.is_null()) {
     verify::Failure& failure = check.failure.emplace();
-    failure = {place.at("step"),
-               place.at("rank"),
-               text_in(place, "tensor"),
-               place.at("index").is_null() ? 0 : place.at("index").get<int64_t>(),
-               place.at("state"),
-               number_in(place.at("expected")),
-               number_in(place.at("actual")),
-               std::nullopt};
+    failure = {
+        place.at("step"),
+        place.at("rank"),
+        text_in(place, "tensor"),
+        place.at("index").is_null() ? verify::kWholeTensor : place.at("index").get<int64_t>(),
+        place.at("state"),
+        number_in(place.at("expected")),
+        number_in(place.at("actual")),
+        std::nullopt};
     if (place.contains("bound")) failure.bound = number_in(place.at("bound"));
     if (place.contains("against_rank")) failure.against = place.at("against_rank").get<int>();
   }
@@ -100,6 +102,7 @@ suite::CaseResult result_in(const Document& entry, const suite::Case& test) {
   result.reason = text_in(entry, "reason");
   result.repro = text_in(entry, "repro");
   result.started = entry.value("finished", true);
+  result.has_no_verdict = entry.value("no_verdict", false);
   result.is_saved = true;
   if (!entry.at("config").is_object()) throw InputError("'config' is not an object");
   for (const auto& item : entry.at("config").items())
@@ -112,8 +115,14 @@ suite::CaseResult result_in(const Document& entry, const suite::Case& test) {
   }
   verify::Findings& findings = result.findings;
   for (const Document& check : list_in(entry, "checks")) findings.checks.push_back(check_in(check));
-  for (const Document& text : list_in(entry, "warnings")) findings.warnings.push_back(text);
-  for (const Document& text : list_in(entry, "exceptions")) findings.exceptions.push_back(text);
+  for (const auto& [key, texts] : {std::pair{"warnings", &findings.warnings},
+                                   {"exceptions", &findings.exceptions},
+                                   {"checked", &findings.checked},
+                                   {"not_checked", &findings.unchecked},
+                                   {"notes", &findings.notes},
+                                   {"allowed", &findings.allowed}}) {
+    for (const Document& text : list_in(entry, key)) texts->push_back(text);
+  }
   findings.formula = text_in(entry, "formula");
   if (const Document& fault = member(entry, "fault");
       !fault.is_null() && test.config.fault != nullptr)

@@ -13,6 +13,7 @@
 #include "lib/report/format_ranking.h"
 #include "lib/report/text_layout.h"
 #include "lib/report/timing_text.h"
+#include "lib/suite/scope.h"
 
 namespace optbench::report {
 namespace {
@@ -49,6 +50,14 @@ std::string failure_text(size_t row, const CaseResult& result) {
   return "\n" + paragraph(lead, result.test->id) + failure_details(result);
 }
 
+std::string scope_text(const std::vector<CaseResult>& results) {
+  const suite::Scope scope = suite::scope_of(results);
+  const auto line = [](std::string_view lead, const std::vector<std::string>& items) {
+    return items.empty() ? "" : paragraph(lead, fmt::format("{}.", fmt::join(items, ", ")));
+  };
+  return line("Checked: ", scope.checked) + line("Not checked: ", scope.unchecked);
+}
+
 std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStatus exit_status) {
   const suite::Summary summary(results);
   std::vector<std::string> counts;
@@ -83,7 +92,7 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
     text +=
         paragraph("Tested: ", fmt::format("{}{}", fmt::join(subjects, "; "),
                                           results.front().recorded == nullptr ? "; " + ranks : ""));
-  return text;
+  return exit_status == suite::ExitStatus::passed ? text + scope_text(results) : text;
 }
 
 }  // namespace
@@ -163,6 +172,9 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
                          suite::ExitStatus exit_status) {
   RowsByText warnings;
   RowsByText skips;
+  RowsByText unanswered;
+  RowsByText notes;
+  RowsByText allowed;
   RowsByText expected;
   RowsByText exceptions;
   RowsByText unfinished;
@@ -171,7 +183,10 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   for (size_t row = 1; row <= results.size(); ++row) {
     const CaseResult& result = results[row - 1];
     for (const std::string& warning : result.findings.warnings) warnings.add(warning, row);
-    if (result.status == Status::skip) skips.add(result.reason, row);
+    for (const std::string& note : result.findings.notes) notes.add(note, row);
+    for (const std::string& text : result.findings.allowed) allowed.add(text, row);
+    if (result.status == Status::skip)
+      (result.has_no_verdict ? unanswered : skips).add(result.reason, row);
     if (result.status == Status::pass && !result.findings.formula.empty())
       formulas.add(result.findings.formula, row);
     if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
@@ -190,8 +205,9 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   return legend + dropped_text(selection) + formulas.section("Formula") +
          expected.section("Expected failures") +
          exceptions.section("Declared exceptions to equal bits") + skips.section("Skipped") +
-         unfinished.section("Not run") + fault_table(results) + rankings +
-         warnings.section("Warnings") + failures + verdict_text(results, exit_status);
+         unfinished.section("Not run") + fault_table(results) + rankings + notes.section("Notes") +
+         allowed.section("Allowed") + warnings.section("Warnings") +
+         unanswered.section("No verdict") + failures + verdict_text(results, exit_status);
 }
 
 }  // namespace optbench::report

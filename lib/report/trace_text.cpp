@@ -7,15 +7,16 @@
 #include "lib/report/case_table.h"
 #include "lib/report/failure_text.h"
 #include "lib/report/text_layout.h"
+#include "lib/verify/check_table.h"
 
 namespace optbench::report {
 
 std::string trace_text(size_t number, const suite::CaseResult& result, bool colour) {
   const subject::Trace& trace = *result.recorded;
   const std::string indent(12, ' ');
-  std::vector<std::string> contents{
-      fmt::format("{} from {} to {}", counted(std::ssize(trace.files()), "step"),
-                  trace.files().begin()->first, trace.files().rbegin()->first)};
+  std::vector<std::string> contents{fmt::format("{} from {} to {}",
+                                                counted(std::ssize(trace.files()), "step"),
+                                                trace.first_step(), trace.last_step())};
   if (trace.world_size > 1) contents.push_back(counted(trace.world_size, "rank"));
   if (const std::optional<verify::Coverage>& coverage = result.findings.coverage) {
     const std::string share =
@@ -28,7 +29,10 @@ std::string trace_text(size_t number, const suite::CaseResult& result, bool colo
   }
   std::vector<std::string> checks;
   for (const verify::CheckResult& check : result.findings.checks)
-    checks.push_back(fmt::format("{} {}", check.name, check_text(result, check.name)));
+    checks.push_back(fmt::format("{} {}", check.name,
+                                 verify::position_of(check.name) < verify::kChecks.size()
+                                     ? check_text(result, check.name)
+                                     : "failed!"));
   return fmt::format("{:>4} {}{}\n", number, status_text(result.status, colour),
                      printable(result.test->id)) +
          paragraph(indent, fmt::format("{}", fmt::join(contents, ", "))) +

@@ -17,6 +17,13 @@ struct Codebook {
   double resolution = 0;
 };
 
+// A sparse gradient or momentum may list an element several times, and each listing is added with
+// a rounding of its own. These are the largest of any element in the tensor.
+struct SparseTerms {
+  double count = 0;
+  double magnitude = 0;  // the sum of an element's listings, without their signs
+};
+
 struct Arithmetic {
   DType math = DType::fp32;  // what each operation rounds to
   // Set where a trainer unscales and clips in place, in this dtype and by a factor of its own.
@@ -25,6 +32,7 @@ struct Arithmetic {
   PerSlot<std::shared_ptr<const Codebook>> codebooks = {};
   // Under one scale for a tensor that was sampled: the largest magnitude in all of it.
   PerSlot<float> amax = {};
+  std::optional<SparseTerms> sparse = std::nullopt;
 };
 
 }  // namespace optbench::subject

@@ -47,6 +47,7 @@ void replay(StepSource& source, const std::vector<StepObserver*>& observers) {
         true);
     for (StepObserver* observer : observers) observer->end_step(*header);
   }
+  for (StepObserver* observer : observers) observer->end_run();
 }
 
 StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread) {

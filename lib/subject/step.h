@@ -212,6 +212,7 @@ class StepObserver {
   virtual void end_survey(const StepHeader& /*header*/) {}
   virtual void observe(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
   virtual void end_step(const StepHeader& /*header*/) {}
+  virtual void end_run() {}
 };
 
 // Shows every step of `source` to every observer.

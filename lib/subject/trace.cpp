@@ -6,16 +6,29 @@
 #include "lib/core/text.h"
 
 namespace optbench::subject {
+namespace {
+
+bool holds_trace(const std::filesystem::path& folder) {
+  return !trace_files(folder).empty() || !states_in(folder).empty();
+}
+
+}  // namespace
 
 Trace::Trace(std::filesystem::path place, const Variants& variants)
     : place_(std::move(place)), variants_(variants), files_(trace_files(place_)) {
   std::error_code ignored;
   if (!std::filesystem::exists(place_, ignored))
     throw InputError(fmt::format("{} does not exist", quote(place_.string())));
-  if (files_.empty())
+  history_ = std::make_shared<JobHistory>(place_, files_);
+  if (files_.empty() && history_->launches().empty())
     throw InputError(fmt::format("{} has no step-*.safetensors files", quote(place_.string())));
+  std::erase_if(files_, [&](const auto& entry) { return !history_->includes(entry.first); });
+  for (const Moment& state : history_->states) {
+    for (const auto& entry : state.files) open(state, entry.first);
+  }
   for (const auto& [iteration, ranks] : files_) {
     std::shared_ptr<const TraceFile> first;
+    Holders holders;
     for (const auto& entry : ranks) {
       const std::shared_ptr<const TraceFile> file = open(iteration, entry.first);
       if (!first) first = file;
@@ -23,7 +36,7 @@ Trace::Trace(std::filesystem::path place, const Variants& variants)
         throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
                                      quote(first->path().string()), quote(file->path().string()),
                                      file->run_id != first->run_id ? "run_id" : "world_size"));
-      take_notes(*file);
+      take_notes(*file, holders);
     }
     const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
     for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
@@ -36,10 +49,19 @@ Trace::Trace(std::filesystem::path place, const Variants& variants)
   }
 }
 
-void Trace::take_notes(const TraceFile& file) {
+void Trace::take_notes(const TraceFile& file, Holders& holders) {
   warnings.insert(file.warnings.begin(), file.warnings.end());
-  for (const TensorRecord& tensor : file.tensors) {
+  if (!file.impossible.empty())
+    impossible.try_emplace(file.header.iteration, file.impossible.front(), file.header.rank);
+  for (size_t index = 0; index < file.tensors.size(); ++index) {
+    const TensorRecord& tensor = file.tensors[index];
     const Shape& offset = tensor.extent->offset();
+    const std::optional<std::vector<int>>& replicas = file.saved[index].replicas;
+    if (replicas && tensor.extent->saved() > 0) {
+      const int holder = holders.try_emplace({tensor.name, offset}, file.header.rank).first->second;
+      if (!std::binary_search(replicas->begin(), replicas->end(), holder))
+        private_tensors.insert(tensor.name);
+    }
     const auto is_inner = [&](const int64_t& start) {
       return &start != offset.data() && start > 0;
     };
@@ -53,6 +75,9 @@ std::vector<std::filesystem::path> Trace::paths() const {
   for (const auto& ranks : files_) {
     for (const auto& entry : ranks.second) all.push_back(entry.second);
   }
+  for (const Moment& state : history_->states) {
+    for (const auto& entry : state.files) all.push_back(entry.second);
+  }
   return all;
 }
 
@@ -62,9 +87,15 @@ std::shared_ptr<const TraceFile> Trace::open(int64_t iteration, int rank) const 
   return std::make_shared<TraceFile>(ranks->second.at(rank), iteration, rank, variants_);
 }
 
+std::shared_ptr<const TraceFile> Trace::open(const Moment& moment, int rank) const {
+  if (!moment.files.contains(rank)) return nullptr;
+  return std::make_shared<TraceFile>(moment.files.at(rank), moment.step, rank, variants_);
+}
+
 Trace Trace::only(int64_t iteration) const {
   Trace part = *this;
   part.files_ = {*files_.find(iteration)};
+  part.history_ = std::make_shared<JobHistory>();
   return part;
 }
 
@@ -83,10 +114,9 @@ std::vector<Trace> find_traces(const std::vector<std::string>& places, const Var
     std::set<std::filesystem::path> inner;
     std::error_code ignored;
     for (const auto& entry : std::filesystem::directory_iterator(place, ignored)) {
-      if (entry.is_directory(ignored) && !trace_files(entry.path()).empty())
-        inner.insert(entry.path());
+      if (entry.is_directory(ignored) && holds_trace(entry.path())) inner.insert(entry.path());
     }
-    if (inner.empty() || !trace_files(place).empty()) traces.emplace_back(place, variants);
+    if (inner.empty() || holds_trace(place)) traces.emplace_back(place, variants);
     for (const std::filesystem::path& folder : inner) traces.emplace_back(folder, variants);
   }
   return traces;

@@ -20,14 +20,14 @@ namespace {
 constexpr std::string_view kMetadataKeys =
     "optbench_trace optimizer step groups steps skipped edited grad_scale grad_norm max_norm "
     "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "
-    "format";
+    "launch loaded overflowed clipping unmoved schedule format";
 constexpr std::string_view kGroupKeys =
     "params optimizer lr weight_decay maximize betas eps decoupled_weight_decay amsgrad "
     "bias_correction momentum dampening nesterov foreach fused capturable differentiable "
     "initial_lr max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
     "shape offset ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
-    "scaling";
+    "scaling sparse non_finite digests blocks trainable";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;
@@ -62,10 +62,14 @@ std::optional<List> list_at(const Json& entry, const char* key) {
 
 class TraceParser {
  public:
-  explicit TraceParser(TraceFile& file) : file_(file), header_(file.header) {}
+  explicit TraceParser(TraceFile& file)
+      : file_(file),
+        header_(file.header),
+        is_state_(file.path().filename().string().starts_with("state-")) {}
 
   void parse() {
     try {
+      parse_job_facts();
       parse_header();
       parse_groups();
       require_all_used();
@@ -105,11 +109,20 @@ class TraceParser {
     return *value;
   }
 
+  // What the recorder wrote is the job's fault, and never bad input.
+  void refuse_or_blame(const std::string& cause) {
+    if (file_.launch == 0) throw InputError(cause);
+    file_.impossible.push_back(cause);
+  }
+
   double real(const std::string& key, const char* fallback, bool must_be_finite) {
     const std::optional<double> value = parse_real(word(key, fallback));
-    if (!value || *value < 0 || (must_be_finite && !(*value <= std::numeric_limits<float>::max())))
+    if (value && !(*value < 0) && (!must_be_finite || *value <= std::numeric_limits<float>::max()))
+      return *value;
+    if (!value || (file_.launch == 0 && key != "grad_norm"))
       throw InputError("it must be a number from 0 to 3.4e38");
-    return *value;
+    if (!header_.skipped) file_.impossible.push_back(fmt::format("{} is {:g}", key, *value));
+    return 1;
   }
 
   static int64_t whole(std::optional<double> value, int64_t least, int64_t most) {
@@ -117,6 +130,18 @@ class TraceParser {
         *value != std::floor(*value))
       throw InputError(fmt::format("it must be a whole number from {} to {}", least, most));
     return static_cast<int64_t>(*value);
+  }
+
+  void parse_job_facts() {
+    file_.launch = whole(parse_real(word("launch", "0")), 0, kMaxElements);
+    file_.is_loaded = flag("loaded");
+    file_.has_overflowed = flag("overflowed");
+    file_.idle_clipping = idle_clipping_in(structure("clipping", Json::object()));
+    file_.unmoved = unmoved_tensors_in(structure("unmoved", Json::object()));
+    const Json schedule = structure("schedule", Json::object());
+    if (schedule.contains("lr")) file_.lr = numbers_at(schedule, "lr");
+    if (!schedule.value("position", Json()).is_null())
+      file_.schedule_position = number_at(schedule, "position");
   }
 
   void parse_header() {
@@ -131,7 +156,7 @@ class TraceParser {
     header_.max_norm = real("max_norm", "0", false);
     if (!std::isfinite(header_.max_norm)) header_.max_norm = 0;
     header_.loss_scale = real("loss_scale", "1", true);
-    if (header_.loss_scale == 0) throw InputError("it must not be 0");
+    if (header_.loss_scale == 0 && file_.launch == 0) throw InputError("it must not be 0");
     if (has("grad_norm")) {
       const double norm = real("grad_norm", nullptr, false);
       header_.report.grad_norm = norm > std::numeric_limits<float>::max()
@@ -139,7 +164,12 @@ class TraceParser {
                                      : static_cast<float>(norm);
     }
     file_.guards_overflow = has("grad_norm") || has("loss_scale") || header_.max_norm > 0;
-    for (const Json& name : structure("variants", Json::array())) header_.variants.declare(name);
+    Variants own;
+    for (const Json& name : structure("variants", Json::array())) {
+      own.declare(name);
+      header_.variants.declare(name);
+    }
+    file_.declared_variants = own.declared();
     for (const Json& text : structure("warnings", Json::array())) file_.warnings.push_back(text);
     file_.producer = word("producer", "");
     file_.run_id = word("run_id", "");
@@ -181,7 +211,20 @@ class TraceParser {
                ' ')) {
       if (!group.contains(key)) throw InputError(fmt::format("a group has no '{}'", key));
     }
-    return hyperparameters_from(group, algorithm_);
+    return possible_settings(std::move(group));
+  }
+
+  Hyperparameters possible_settings(Json group) {
+    if (const double lr = number_at(group, "lr"); lr < 0) {
+      if (lr < kLrRoundedFromZero) file_.impossible.push_back(fmt::format("an lr is {:g}", lr));
+      group["lr"] = 0;
+    }
+    try {
+      return hyperparameters_from(group, algorithm_);
+    } catch (const InputError& error) {
+      refuse_or_blame(error.what());
+      return {.algorithm = algorithm_named(group.value("optimizer", name_of(algorithm_)))};
+    }
   }
 
   void parse_groups() {
@@ -238,6 +281,8 @@ class TraceParser {
     if (saved.grad != nullptr) tensor.storage.grad = saved.grad->float_dtype().value();
     tensor.arithmetic.math = entry.contains("math") ? math_named(entry["math"]) : math_;
     if (entry.contains("scaling")) tensor.arithmetic.scaling = math_named(entry["scaling"]);
+    tensor.arithmetic.sparse = sparse_terms_in(entry);
+    saved.whole = whole_tensor_in(entry);
     parse_slots(rule, entry.value("storage", storage_), tensor, saved);
     parse_placement(entry, tensor, saved);
 
@@ -263,7 +308,10 @@ class TraceParser {
       // An optimizer may make its moments and masters only at their first update.
       const bool must_end =
           needed.has(slot) && (saved.before[slot] != nullptr || (updates && slot != Slot::master));
-      saved.after[slot] = array(state_key("after", slot, tensor.name), &tensor.shape, must_end);
+      saved.after[slot] = array(state_key(is_state_ ? "before" : "after", slot, tensor.name),
+                                &tensor.shape, must_end && file_.launch == 0);
+      if (must_end && saved.after[slot] == nullptr)
+        refuse_or_blame(fmt::format("the step leaves {} with no {}", tensor.name, name_of(slot)));
       if (!needed.has(slot) || saved.after[slot] == nullptr) continue;
       declare_slot(slot, saved.after[slot]->float_dtype().value(),
                    declared.value(std::string(name_of(slot)), Json::object()), tensor);
@@ -319,6 +367,7 @@ class TraceParser {
 
   TraceFile& file_;
   StepHeader& header_;
+  bool is_state_;
   std::string place_;
   Algorithm algorithm_{};
   DType math_{};

@@ -1,13 +1,18 @@
-// One iteration of one rank, as it was recorded.
+// One iteration of one rank as it was recorded, or its state between two. A state is read as a step
+// in which no tensor has a gradient, and nothing changes.
 #pragma once
 
 #include <filesystem>
 #include <map>
 
 #include "lib/core/safetensors.h"
+#include "lib/subject/job_facts.h"
 #include "lib/subject/step.h"
 
 namespace optbench::subject {
+
+// A schedule that ends at zero may round to just below it, but to no less than this.
+inline constexpr double kLrRoundedFromZero = -1e-15;
 
 // One of a tensor's saved arrays.
 struct SavedArray {
@@ -29,6 +34,7 @@ struct SavedTensor {
   const StoredTensor* grad = nullptr;
   PerSlot<const StoredTensor*> before = {};
   PerSlot<const StoredTensor*> after = {};
+  WholeTensor whole = {};  // only in a file that has a `launch`
 };
 
 class TraceFile {
@@ -52,6 +58,19 @@ class TraceFile {
   std::string run_id;
   bool guards_overflow = false;       // its trainer scales the loss, or takes a norm
   std::vector<std::string> warnings;  // about what was not recorded
+  // What no job can mean, such as a negative lr. The step's arithmetic cannot be judged then.
+  std::vector<std::string> impossible;
+  std::vector<std::string> declared_variants;  // by the file itself
+
+  // The rest is written by the recorder alone.
+  int64_t launch = 0;
+  bool is_loaded = false;       // it is the first step of a launch, or the first after a load
+  bool has_overflowed = false;  // when it was unscaled, although it may be finite now
+  std::optional<IdleClipping> idle_clipping;
+  std::map<std::string, UnmovedTensor> unmoved;
+  // Of a state: each group's lr, and how many steps its scheduler has made.
+  std::vector<double> lr;
+  std::optional<double> schedule_position;
 
  private:
   friend class TraceParser;

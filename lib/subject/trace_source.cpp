@@ -8,13 +8,15 @@ TraceSource::TraceSource(const Trace& trace, ThreadPool& pool)
       layout_({}, 0, pool.threads()),
       buffers_(static_cast<size_t>(pool.threads())) {
   for (const auto& [iteration, ranks] : trace.files()) {
+    if (trace.impossible.contains(iteration)) continue;
     for (const auto& entry : ranks) order_.emplace_back(iteration, entry.first);
   }
   lay_out({});
 }
 
 void TraceSource::lay_out(std::vector<TensorRecord> tensors) {
-  layout_ = RunLayout(std::move(tensors), order_.back().first, pool_.threads(), kLongSlice);
+  const int64_t last = order_.empty() ? 0 : order_.back().first;
+  layout_ = RunLayout(std::move(tensors), last, pool_.threads(), kLongSlice);
   layout_.is_recorded = true;
 }
 

@@ -6,7 +6,8 @@
 namespace optbench::subject {
 
 // Hands out each file as a step, by iteration and then by rank. Each may hold other tensors, or
-// other parts of them, so the layout is that of the current one.
+// other parts of them, so the layout is that of the current one. It leaves out an iteration whose
+// settings are impossible.
 class TraceSource final : public StepSource {
  public:
   // Both must outlive it.

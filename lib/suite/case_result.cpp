@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "lib/suite/timed_checks.h"
 #include "lib/verify/check_table.h"
 #include "lib/verify/fp32_check.h"
 
@@ -23,6 +25,12 @@ void apply_expectation(const Case& test, verify::CheckResult& check) {
     check.status = Status::fail;
     check.reason = fmt::format("it passed, but the suite expects it to fail: {}", expected->reason);
   }
+}
+
+// A lossy format is not meant to equal FP32, nor has one rank a layout. Where such a check does not
+// run, nothing went unseen.
+bool applies_by_itself(const std::string& name) {
+  return name == "fp32" || name == "rounding" || name == "topology" || name == "replicas";
 }
 
 // A pass says which questions were never put.
@@ -56,9 +64,26 @@ void note_absent_checks(CaseResult& result) {
     skipped.name = name;
     skipped.kind = verify::check_named(name).kind;
     skipped.reason = fmt::format("it needs {}", verify::check_named(name).needs);
-    // A lossy format is not meant to equal FP32, nor has one rank a layout: nothing went unseen.
-    if (name != "fp32" && name != "rounding" && name != "topology" && name != "replicas")
+    if (!applies_by_itself(name))
       findings.warnings.push_back(fmt::format("{} not checked: {}", name, skipped.reason));
+  }
+}
+
+// Where the run was to answer a question and could not, the checks that passed are no verdict.
+void note_open_question(CaseResult& result) {
+  const Case& test = *result.test;
+  verify::Findings& findings = result.findings;
+  const bool has_diverged = findings.non_finite_weights > 0 ||
+                            (findings.training && !std::isfinite(findings.training->final_loss));
+  if (has_diverged && !has_edge_values(test.config))
+    findings.no_verdict = "the run diverged, so the checks compared values that are not finite";
+  const bool are_named = test.values.at("checks") != "all";
+  for (const verify::CheckResult& check : findings.checks) {
+    const bool is_asked = (are_named && !applies_by_itself(check.name)) ||
+                          check.name == "convergence" ||
+                          (check.name == "drift" && test.config.replay);
+    if (check.status == Status::skip && is_asked)
+      findings.no_verdict = fmt::format("{} not checked: {}", check.name, check.reason);
   }
 }
 
@@ -80,7 +105,10 @@ void settle_verdict(CaseResult& result) {
     }
   }
   // A benchmark claims no more than that the kernel is right.
-  if (!result.test->is_timed) note_absent_checks(result);
+  if (!result.test->is_timed) {
+    note_absent_checks(result);
+    note_open_question(result);
+  }
   status_from_checks(result);
 }
 
@@ -100,14 +128,18 @@ void status_from_checks(CaseResult& result) {
   const bool saw_update = std::any_of(checks.begin(), checks.end(), [](const auto& check) {
     return check.status == Status::pass && verify::check_named(check.name).sees_update;
   });
-  result.status = saw_update ? Status::pass : Status::skip;
-  if (!saw_update) result.reason = "none of the chosen checks could judge the update";
+  result.reason = result.findings.no_verdict;
+  if (!saw_update && result.reason.empty())
+    result.reason = "none of the chosen checks could judge the update";
+  result.has_no_verdict = !result.reason.empty();
+  result.status = result.has_no_verdict ? Status::skip : Status::pass;
 }
 
 Summary::Summary(const std::vector<CaseResult>& results) {
   for (const CaseResult& result : results) {
     ++counts.at(static_cast<size_t>(result.status));
     if (!result.findings.warnings.empty()) ++warned;
+    if (result.status == Status::skip && result.has_no_verdict) ++without_verdict;
   }
 }
 
@@ -115,7 +147,7 @@ ExitStatus exit_status(const Summary& summary, bool strict) {
   if (summary.count(Status::fail) > 0) return ExitStatus::failed;
   const bool judged = summary.count(Status::pass) + summary.count(Status::xfail) > 0;
   const bool doubtful = summary.warned > 0 || summary.count(Status::skip) > 0;
-  if (!judged || summary.count(Status::error) > 0 || (strict && doubtful))
+  if (!judged || summary.count(Status::error) + summary.without_verdict > 0 || (strict && doubtful))
     return ExitStatus::no_verdict;
   return ExitStatus::passed;
 }

@@ -40,6 +40,8 @@ struct CaseResult {
   const subject::Trace* recorded = nullptr;  // what was judged, in place of a run
   std::optional<FaultOutcome> fault;
   std::optional<bench::Timing> timing;
+  // A skip that ran, and could not answer the question; unlike one that its subject cannot run.
+  bool has_no_verdict = false;
   bool started = true;
   bool is_saved = false;   // it was read from a report, and has only a part of its findings
   bool lost_rank = false;  // so the process must end without waiting for it
@@ -61,6 +63,7 @@ struct Summary {
 
   std::array<int64_t, 5> counts{};
   int64_t warned = 0;
+  int64_t without_verdict = 0;
 };
 
 enum class ExitStatus : uint8_t { passed = 0, failed = 1, bad_input = 2, no_verdict = 3 };

@@ -4,7 +4,6 @@
 
 #include "lib/comm/patience.h"
 #include "lib/core/ieee_mode.h"
-#include "lib/verify/trace_verifier.h"
 
 namespace optbench::suite {
 
@@ -16,8 +15,9 @@ Case case_of(const subject::Trace& trace) {
   return test;
 }
 
-CaseResult check_trace(const Case& test, const subject::Trace& trace, bool with_reference,
-                       const std::string& flags, ThreadPool& pool) {
+CaseResult check_trace(const Case& test, const subject::Trace& trace,
+                       const verify::TraceOptions& options, const std::string& flags,
+                       ThreadPool& pool) {
   const IeeeMode ieee;
   const comm::Clock::time_point start = comm::Clock::now();
   CaseResult result;
@@ -29,12 +29,15 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace, bool with_
   result.tested = {trace.producer.empty() ? "an unnamed optimizer" : trace.producer, "trace",
                    "unknown", "unknown", trace.world_size > 1 ? "recorded" : "none"};
   try {
-    result.findings = verify::verify_trace(trace, pool, with_reference);
-    status_from_checks(result);
-    for (const verify::CheckResult& check : result.findings.checks) {
-      if (result.status == Status::skip && check.name == "step")
-        result.reason = "step not checked: " + check.reason;
+    verify::Findings& findings = result.findings = verify::verify_trace(trace, pool, options);
+    for (const verify::CheckResult& check : findings.checks) {
+      if (check.status == Status::skip && check.name == "step" &&
+          !findings.no_verdict.starts_with("the recorder"))
+        findings.no_verdict =
+            "step not checked: " +
+            (trace.files().empty() ? "the job ended before a step was recorded" : check.reason);
     }
+    status_from_checks(result);
     if (const std::string missing = trace.missing_ranks();
         !missing.empty() && result.status == Status::fail) {
       result.findings.warnings.push_back(missing);

@@ -4,13 +4,15 @@
 #include "lib/core/thread_pool.h"
 #include "lib/subject/trace.h"
 #include "lib/suite/case_result.h"
+#include "lib/verify/trace_verifier.h"
 
 namespace optbench::suite {
 
 Case case_of(const subject::Trace& trace);
 
 // Both must outlive the result. `flags` are those that its repro needs.
-CaseResult check_trace(const Case& test, const subject::Trace& trace, bool with_reference,
-                       const std::string& flags, ThreadPool& pool);
+CaseResult check_trace(const Case& test, const subject::Trace& trace,
+                       const verify::TraceOptions& options, const std::string& flags,
+                       ThreadPool& pool);
 
 }  // namespace optbench::suite

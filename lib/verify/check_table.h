@@ -15,25 +15,28 @@ struct CheckEntry {
   // with itself, so those alone are no verdict.
   bool sees_update;
   std::string_view needs;  // empty if it always applies
+  std::string_view topic;  // as the last lines of a run name it
 };
 
 inline constexpr std::array<CheckEntry, 11> kChecks{{
-    {"reference", "bitwise", true, ""},
-    {"fp32", "bitwise", true, "fp32 gradients and lossless state"},
-    {"step", "bound", true, ""},
-    {"rounding", "tolerance", false, "stochastic rounding to an unscaled format"},
-    {"drift", "tolerance", true, ""},
-    {"grad_norm", "tolerance", false, ""},
-    {"loss", "tolerance", false, "--grads backprop"},
-    {"convergence", "tolerance", true, "--grads backprop and --max-loss-gap"},
+    {"reference", "bitwise", true, "", "the reference's bits"},
+    {"fp32", "bitwise", true, "fp32 gradients and lossless state", "FP32's bits"},
+    {"step", "bound", true, "", "update"},
+    {"rounding", "tolerance", false, "stochastic rounding to an unscaled format", "rounding noise"},
+    {"drift", "tolerance", true, "", "drift"},
+    {"grad_norm", "tolerance", false, "", "gradient norm"},
+    {"loss", "tolerance", false, "--grads backprop", "first loss"},
+    {"convergence", "tolerance", true, "--grads backprop and --max-loss-gap", "convergence"},
     {"resume", "bitwise", false,
-     "two steps and a --checkpoint, which auto omits past 2^24 elements"},
-    {"topology", "bitwise", true, "several ranks or --use-distributed-optimizer"},
-    {"replicas", "bitwise", false, "ranks that hold the same values"},
+     "two steps and a --checkpoint, which auto omits past 2^24 elements",
+     "continuity of the state"},
+    {"topology", "bitwise", true, "several ranks or --use-distributed-optimizer", "topology"},
+    {"replicas", "bitwise", false, "ranks that hold the same values", "replicas"},
 }};
 
-// It is always on, and is listed only when it fails.
-inline constexpr CheckEntry kMovement{"movement", "bitwise", false, ""};
+// `movement`, and in a trace `finite` and `settings`, are always on. Each is listed only when it
+// fails.
+inline constexpr CheckEntry kAlwaysOn{"", "bitwise", false, "", "progress"};
 
 inline size_t position_of(std::string_view name) {
   size_t position = 0;
@@ -42,7 +45,7 @@ inline size_t position_of(std::string_view name) {
 }
 
 inline const CheckEntry& check_named(std::string_view name) {
-  return position_of(name) < kChecks.size() ? kChecks.at(position_of(name)) : kMovement;
+  return position_of(name) < kChecks.size() ? kChecks.at(position_of(name)) : kAlwaysOn;
 }
 
 inline std::vector<std::string> check_names() {

@@ -16,17 +16,21 @@ namespace {
 using subject::SavedArray;
 using subject::TraceFile;
 
-constexpr const char* kEditedWarning = "resume not checked at the steps that are marked as edited";
+constexpr const char* kEditedWarning =
+    "edited steps not checked: resume passes over the steps that are marked as edited";
 
 class ContinuityCheck final : public Check {
  public:
-  explicit ContinuityCheck(const subject::TraceSource& source) : source_(source) {}
+  ContinuityCheck(const subject::TraceSource& source, JobFaults& faults)
+      : source_(source), faults_(faults) {}
 
   void begin_step(const StepHeader& header) override {
     const TraceFile& file = *source_.file();
     std::shared_ptr<const TraceFile> last = std::exchange(latest_, source_.file());
     if (!last || last->header.iteration != header.iteration - 1 || last->header.rank != header.rank)
       last = source_.trace().open(header.iteration - 1, header.rank);
+    // A load may go back to any save, so its state has a check of its own.
+    if (file.is_loaded) last = nullptr;
     std::map<std::string, int64_t>& counts = next_counts_[header.rank];
     if (last && header.edited) warnings_.emplace(kEditedWarning);
     if (last && !header.edited) {
@@ -58,6 +62,7 @@ class ContinuityCheck final : public Check {
 
   void conclude(Findings& findings) const override {
     CheckResult result = verdict_.result("resume");
+    if (is_edit_first_) result.cause += how_to_allow(Allowable::edits, edited_);
     const CheckResult stale = stale_.bitwise_result("resume", source_.layout());
     // A wrong cast within a step is the step check's to explain.
     if (stale.failure && (!result.failure || stale.failure->step < result.failure->step)) {
@@ -77,7 +82,7 @@ class ContinuityCheck final : public Check {
   // This sees across gaps too: a moment that a run once had is never fresh again.
   void look_for_lost_moments(const TraceFile& file) {
     auto& [run_id, names] = with_moments_[file.header.rank];
-    if (std::exchange(run_id, file.run_id) != file.run_id) names.clear();
+    if (std::exchange(run_id, file.run_id) != file.run_id || file.is_loaded) names.clear();
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
       const Slot slot = first_moment_of(tensor.storage);
@@ -109,7 +114,12 @@ class ContinuityCheck final : public Check {
         const SavedDifference difference =
             compare_saved({last, old, SavedArray::after(slot)}, start,
                           fmt::format("initial {}", name_of(slot)), source_.pool());
+        if (difference.wrong > 0 && faults_.excuses(Allowable::edits, name)) continue;
+        if (difference.wrong > 0 &&
+            std::find(edited_.begin(), edited_.end(), name) == edited_.end())
+          edited_.push_back(name);
         if (!verdict_.add(difference)) continue;
+        is_edit_first_ = true;
         const bool is_undone =
             compare_saved({last, old, SavedArray::before(slot)}, start, "", source_.pool()).wrong ==
             0;
@@ -127,12 +137,14 @@ class ContinuityCheck final : public Check {
     if (difference.is_zeroed)
       return what + " was reset between steps, as by a resume that loses the state";
     if (is_undone) return what + " went back to where the step before began";
-    return fmt::format("{}; if {} was changed on purpose, mark the step as edited", kNoKnownCause,
-                       what);
+    return what + " was changed between two steps, and the job did not mark the step as edited";
   }
 
   const subject::TraceSource& source_;
+  JobFaults& faults_;
   std::shared_ptr<const TraceFile> latest_;
+  std::vector<std::string> edited_;  // the tensors that change between steps
+  bool is_edit_first_ = false;       // among the failures
   SavedVerdict verdict_;
   Mismatches stale_;
   std::map<int, std::map<std::string, int64_t>> next_counts_;  // by rank and name
@@ -143,8 +155,9 @@ class ContinuityCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_continuity_check(const subject::TraceSource& source) {
-  return std::make_unique<ContinuityCheck>(source);
+std::unique_ptr<Check> make_continuity_check(const subject::TraceSource& source,
+                                             JobFaults& faults) {
+  return std::make_unique<ContinuityCheck>(source, faults);
 }
 
 }  // namespace optbench::verify

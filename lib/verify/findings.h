@@ -14,6 +14,9 @@ namespace optbench::verify {
 enum class Status : uint8_t { pass, fail, xfail, skip, error };
 std::string_view name_of(Status status);
 
+// In place of an index, for a failure that is of no one element.
+inline constexpr int64_t kWholeTensor = -1;
+
 // One value that was wrong. `tensor` is empty for a value of the whole step, such as the norm.
 struct Failure {
   int64_t step = 0;
@@ -25,6 +28,8 @@ struct Failure {
   double actual = 0;
   std::optional<double> bound;
   std::optional<int> against = std::nullopt;  // the rank that has the expected value, if one has
+
+  bool has_index() const { return !tensor.empty() && index != kWholeTensor; }
 };
 
 struct CheckResult {
@@ -38,6 +43,8 @@ struct CheckResult {
   std::optional<Failure> failure;
   std::string expectation;  // why its suite expects it to fail, if it does
   std::string cause = {};   // of a failure, where the check looks for one
+  // A recorded job may fail one check in several ways. Each of these is "reason: cause".
+  std::vector<std::string> other_faults = {};
 };
 
 inline constexpr std::string_view kNoKnownCause = "no known cause fits";
@@ -89,6 +96,13 @@ struct Coverage {
 struct Findings {
   std::vector<CheckResult> checks;
   std::vector<std::string> warnings;
+  // Why the question was not answered, although no check may have failed.
+  std::string no_verdict;
+  // What was checked, and "what was not (why)", beyond what the checks and the warnings say.
+  std::vector<std::string> checked;
+  std::vector<std::string> unchecked;
+  std::vector<std::string> notes;    // facts of a job that may well be meant
+  std::vector<std::string> allowed;  // what would have failed, but for --allow
   // Why bits may differ from one rank's, and what they are held to instead.
   std::vector<std::string> exceptions;
   bool differs_from_one_rank = false;  // in what its state's scales cover

@@ -19,6 +19,8 @@ struct Knob {
   double Hyperparameters::*field;  // null for the gradient's scale
   bool is_factor = false;          // on the declared value, which may differ between specimens
   bool is_beta = false;
+  // Beyond this, a value fits only by switching a term off, and names no setting that anyone has.
+  double most = 1;
 };
 
 // Knobs, and a value for each.
@@ -48,18 +50,28 @@ struct Setting {
     }
     return true;
   }
+
+  bool is_plausible() const {
+    for (size_t index = 0; index < knobs.size(); ++index) {
+      const double size = std::fabs(values[index]);
+      const double most = knobs[index].most;
+      if (size > most || (knobs[index].is_factor && size != 0 && size < 1 / most)) return false;
+    }
+    return true;
+  }
 };
 
 std::vector<Knob> knobs_for(const Specimen& specimen) {
   using H = Hyperparameters;
-  std::vector<Knob> knobs{
-      {"lr", &H::lr, true}, {"the gradient", nullptr, true}, {"weight decay", &H::weight_decay}};
+  std::vector<Knob> knobs{{"lr", &H::lr, true, false, 1e6},
+                          {"the gradient", nullptr, true, false, 0x1p33},
+                          {"weight decay", &H::weight_decay, false, false, 100}};
   if (specimen.update.values.algorithm == Algorithm::sgd) {
     knobs.push_back({"momentum", &H::momentum, false, true});
     knobs.push_back({"dampening", &H::dampening, false, true});
   } else {
-    knobs.push_back({"beta1", &H::beta1, false, true});
-    knobs.push_back({"beta2", &H::beta2, false, true});
+    knobs.push_back({"beta1", &H::beta1, false, true, 1 - 1e-6});
+    knobs.push_back({"beta2", &H::beta2, false, true, 1 - 1e-7});
     knobs.push_back({"eps", &H::eps});
   }
   return knobs;
@@ -171,6 +183,7 @@ std::string in_words(Setting setting, const Specimens& specimens, double limit) 
     }
     parts.push_back(described(setting.knobs[index], setting.values[index], *specimens.front()));
   }
+  if (!setting.is_plausible()) return "";
   return fmt::format("{}{}", fmt::join(parts, "; "),
                      setting.keeps_correction ? " (but not in the bias correction)" : "");
 }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "lib/reference/rounding.h"
+#include "lib/verify/layout_causes.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -183,6 +184,9 @@ std::vector<KnownCause> formula_causes(const Specimen& specimen) {
   }
   causes.push_back(
       {"the update is added to the weight, not subtracted", [](Guess& g) { g.update_sign = -1; }});
+  causes.push_back({"the moments are updated, but only the decay reaches the weight" +
+                        layout_hint(specimen.tensor),
+                    [](Guess& g) { g.update_sign = 0; }});
   causes.push_back({"decay has the wrong sign", [](Guess& g) { g.decay_sign = -1; }});
   causes.push_back({"decay is taken from the parameter, not from its master",
                     [](Guess& g) { g.decays_parameter = true; }});

@@ -32,11 +32,10 @@ class MovementCheck final : public Check {
       ++skipped_;
       return;
     }
+    // A trace's clipping is counted by its own check of the norm.
+    if (layout_.is_recorded) return;
     max_norm_ = std::max(max_norm_, header.max_norm);
-    const bool is_clipped_in_place =
-        layout_.is_recorded && header.report.grad_norm > header.max_norm;
-    if (header.max_norm > 0 &&
-        (is_clipped_in_place || header.grad_scale < static_cast<float>(1 / header.loss_scale)))
+    if (header.max_norm > 0 && header.grad_scale < static_cast<float>(1 / header.loss_scale))
       ++clipped_;
   }
 
@@ -68,10 +67,10 @@ class MovementCheck final : public Check {
              all.should_move || seen.should_move};
     }
     findings.skipped_steps = skipped_;
-    findings.clipped_steps = clipped_;
+    findings.clipped_steps += clipped_;
     findings.final_loss_scale = loss_scale_;
     findings.non_finite_weights = all.non_finite;
-    if (all.non_finite > 0) {
+    if (all.non_finite > 0 && !layout_.is_recorded) {
       findings.warnings.push_back(
           fmt::format("{} of {} ended infinite or NaN, so their updates were not measured",
                       with_commas(all.non_finite), counted(all.weights, "weight")));
@@ -90,7 +89,7 @@ class MovementCheck final : public Check {
     if (!all.moved && all.should_move)
       fail(findings, "no weight moved to a finite value, although the updates were not zero");
     if (!all.moved && !all.should_move)
-      findings.warnings.emplace_back("the update was not verified: it is zero for every weight");
+      findings.no_verdict = "the update was not verified: it is zero for every weight";
     if (max_norm_ > 0 && clipped_ == 0) {
       findings.warnings.push_back(
           fmt::format("clipping not checked: the gradient norm never passed {}", max_norm_));

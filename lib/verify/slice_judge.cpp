@@ -65,6 +65,10 @@ class TileJudge {
     TileEstimates& tile = tally_.tile;
     const Slot first = first_moment_of(storage_);
     bound_.estimate(tile_inputs(storage_, slice_.grad, slice_.before, begin), tile);
+    if (const std::optional<subject::SparseTerms>& terms = slice_.tensor->arithmetic.sparse) {
+      widen_for_sparse(weight, *terms, tile.weight);
+      widen_for_sparse(first, *terms, tile.first);
+    }
 
     const bool judges_param = weight == Slot::master && !param_is_cast_of_stored(storage_);
     if (judges_param) tally_.param = tile.weight;
@@ -85,6 +89,11 @@ class TileJudge {
   void widen(Slot slot, Estimates& estimates) const {
     widen_for_storage(storage_.format(slot), slice_.tensor->arithmetic, slot,
                       part(slice_.after[slot]), tensor_amax_[slot], estimates);
+  }
+
+  void widen_for_sparse(Slot slot, const subject::SparseTerms& terms, Estimates& estimates) const {
+    for (size_t i = 0; i < count_; ++i)
+      estimates.bound[i] += bound_.of_sparse_terms(slot, terms, std::fabs(estimates.value[i]), 1);
   }
 
   int64_t judge_slot(Slot slot, Estimates& estimates) {
@@ -209,6 +218,8 @@ class TileJudge {
         tally_.decay_seen ||
         count_visible(bound_.decay_in_weight(), weights, tally_.tile.weight) > 0 ||
         (has_first && count_visible(bound_.decay_in_first(), weights, tally_.tile.first) > 0);
+    for (size_t i = 0; i < count_ && !tally_.eps_seen; ++i)
+      tally_.eps_seen = bound_.shows_eps(tally_.tile, i);
   }
 
   const StepHeader& header_;

@@ -31,6 +31,7 @@ struct Tally {
 struct ThreadTally : Tally {
   TileEstimates tile{};
   Estimates param{};
+  bool eps_seen = true;        // it is looked for only while this is false
   std::vector<uint8_t> wrong;  // of the current slice; empty while none is
 };
 

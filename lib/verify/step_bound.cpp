@@ -193,6 +193,39 @@ StepBound::Shift StepBound::shift_from_stored(const TileEstimates& exact, size_t
   return {shift, std::fabs(shift) * (terms_.update + terms_.denominator)};
 }
 
+double StepBound::of_sum(Slot slot, double held, double change, double count) const {
+  const double u = terms_.rounding;
+  const double g_error = terms_.scaling + 3 * u;
+  const double flushes = 8 * count * terms_.underflow;
+  if (slot == Slot::exp_avg_sq)
+    return (terms_.old_v + u) * held +
+           (terms_.new_g_squared / adam_.w2 + 2 * u + g_error * (2 + g_error)) * change + flushes;
+  if (slot == Slot::exp_avg || slot == Slot::momentum_buffer)
+    return (terms_.old_m + u) * held +
+           (terms_.new_g / (is_adam_ ? adam_.w1 : sgd_.w) + u + g_error) * change + flushes;
+  if (!is_adam_) return u * held + (g_error + 6 * u) * change + flushes;
+  const double d_error = terms_.denominator + 4 * u;
+  if (d_error >= 1) return kInfinity;
+  return (terms_.decay + u) * held + ((1 + terms_.update) / (1 - d_error) - 1 + u) * change +
+         flushes * (1 + adam_.a);
+}
+
+// Under Nesterov an element is added to up to twice for each listing. Each addition rounds a value
+// that is no larger than the element and all its listings together.
+double StepBound::of_sparse_terms(Slot slot, const subject::SparseTerms& terms, double size,
+                                  double count) const {
+  const double roundings = 2 * terms.count * terms_.rounding;
+  const double listed = count * terms.magnitude * std::max(1.0, std::fabs(sgd_.gradient.s));
+  if (slot == Slot::momentum_buffer) return roundings * (size + listed);
+  return roundings * (size + 3 * sgd_.lr * listed);
+}
+
+bool StepBound::shows_eps(const TileEstimates& exact, size_t i) const {
+  const double root = std::sqrt(exact.second_max.value[i]) * adam_.c;
+  const double update = std::fabs(exact.decayed_weight.value[i] - exact.weight.value[i]);
+  return root == 0 || update * adam_.eps > exact.weight.bound[i] * root;
+}
+
 double StepBound::decay_in_weight() const {
   return is_adam_ ? adam_.k : sgd_.lr * decay_in_first();
 }

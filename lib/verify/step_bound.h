@@ -11,6 +11,7 @@
 #include "lib/core/precision.h"
 #include "lib/reference/stored_state.h"
 #include "lib/reference/update_rules.h"
+#include "lib/subject/arithmetic.h"
 
 namespace optbench::verify {
 
@@ -81,10 +82,20 @@ class StepBound {
   };
   Shift shift_from_stored(const TileEstimates& exact, size_t i, double first, double second) const;
 
+  // The bound on a sum over `count` elements of a slot. `held` is the sum of their magnitudes
+  // before the step, and `change` that of the terms which it adds: for a weight, as the new moments
+  // give.
+  double of_sum(Slot slot, double held, double change, double count) const;
+  // What the listings of a sparse tensor add to such a sum, whose magnitudes add up to `size`.
+  double of_sparse_terms(Slot slot, const subject::SparseTerms& terms, double size,
+                         double count) const;
+
   // What the decay adds to the weight and to the first moment, as a share of the weight.
   double decay_in_weight() const;
   double decay_in_first() const;
   double eps() const { return is_adam_ ? adam_.eps : 0; }
+  // Whether leaving eps out would move weight i of a tile by more than its bound.
+  bool shows_eps(const TileEstimates& exact, size_t i) const;
   // What an implementation may multiply the second moment by before it takes the root.
   double second_correction() const { return is_adam_ ? adam_.c * adam_.c : 0; }
 

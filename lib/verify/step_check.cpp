@@ -6,6 +6,7 @@
 #include "lib/verify/diagnosis.h"
 #include "lib/verify/slice_judge.h"
 #include "lib/verify/tensor_maxima.h"
+#include "lib/verify/term_visibility.h"
 
 namespace optbench::verify {
 namespace {
@@ -26,6 +27,7 @@ class StepCheck final : public Check {
           is_stochastic_ || (weight.rounding == Rounding::stochastic && !weight.lossless());
       may_underflow_ = may_underflow_ || tensor.arithmetic.math == DType::fp16;
     }
+    if (layout_.is_recorded) terms_.begin_step(layout_, header);
     if (layout_.is_foreign)
       exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
@@ -53,8 +55,10 @@ class StepCheck final : public Check {
       return;
     }
     ThreadTally& tally = tallies_[slice.thread];
+    if (layout_.is_recorded) terms_.prepare(slice, tally);
     judge_slice(header, slice, maxima_.of(slice), layout_.is_foreign || layout_.is_recorded, tally,
                 bounded_);
+    if (layout_.is_recorded) terms_.take(slice, tally);
     const bool is_miscast =
         param_is_cast_of_stored(storage) &&
         exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
@@ -91,6 +95,7 @@ class StepCheck final : public Check {
     }
     findings.checks.push_back(result);
     if (bounded.compared > 0) warn(all, findings.warnings);
+    terms_.add_to(findings);
   }
 
  private:
@@ -113,7 +118,7 @@ class StepCheck final : public Check {
       warnings.emplace_back(
           "the update takes the moments after they are rounded for storage, which adds their error "
           "to it");
-    if (decay_asked_ && !decay_seen) {
+    if (decay_asked_ && !decay_seen && !layout_.is_recorded) {
       warnings.emplace_back(
           "weight decay not verified: it is smaller than the step bound everywhere");
     }
@@ -141,6 +146,7 @@ class StepCheck final : public Check {
   Mismatches bounded_;
   Mismatches exact_;
   Evidence evidence_;
+  TermVisibility terms_;
 };
 
 }  // namespace

@@ -46,6 +46,10 @@ class StepComparison {
           one_.unplaced.count(b.tensors[here].name) + other_.unplaced.count(b.tensors[here].name);
       if (unplaced == 1 || (unplaced == 2 && a.extent(*there).offset() != b.extent(here).offset()))
         continue;
+      const std::string& name = b.tensors[here].name;
+      const bool is_private =
+          one_.private_tensors.contains(name) || other_.private_tensors.contains(name);
+      if (is_private && (a.header.rank != b.header.rank || a.world_size != b.world_size)) continue;
       state.is_compared = true;
       compare_settings(a, *there, b, here);
       compare_arrays(a, *there, b, here);

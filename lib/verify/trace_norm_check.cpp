@@ -1,10 +1,13 @@
 #include "lib/verify/trace_norm_check.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
 #include <utility>
 
+#include "lib/core/text.h"
 #include "lib/verify/first_step_checks.h"
 #include "lib/verify/logical_norm.h"
 #include "lib/verify/norm_verdict.h"
@@ -14,7 +17,8 @@ namespace {
 
 class TraceNormCheck final : public Check {
  public:
-  explicit TraceNormCheck(const subject::TraceSource& source) : source_(source) {}
+  TraceNormCheck(const subject::TraceSource& source, JobFaults& faults)
+      : source_(source), faults_(faults) {}
 
   void begin_step(const StepHeader& /*header*/) override {
     squares_.assign(source_.layout().slices.size(), 0);
@@ -34,8 +38,10 @@ class TraceNormCheck final : public Check {
       sums[source_.layout().slices[slice].tensor] += squares_[slice];
     norm_.add(file, sums);
     if (file.guards_overflow) headers_.push_back(header);
+    if (file.idle_clipping && !header.skipped) blame_idle_clipping(header, *file.idle_clipping);
     if (!source_.ends_iteration()) return;
     const LogicalNorm::Sums all = std::exchange(norm_, {}).sums();
+    if (!header.skipped) count_clipping(header, all);
     for (const StepHeader& of_rank : std::exchange(headers_, {})) {
       if (source_.trace().is_whole_at(header.iteration)) judge_rank(of_rank, all);
     }
@@ -44,14 +50,47 @@ class TraceNormCheck final : public Check {
   void conclude(Findings& findings) const override {
     verdict_.add_to(findings);
     findings.warnings.insert(findings.warnings.end(), warnings_.begin(), warnings_.end());
+    findings.clipped_steps = clipped_;
+    const auto is_of_clipping = [](const std::string& text) {
+      return text.find("clipping not checked") != std::string::npos;
+    };
+    if (max_norm_ > 0 && clipped_ == 0) {
+      findings.warnings.push_back(
+          fmt::format("clipping not checked: the gradient norm never passed {}", max_norm_));
+    } else if (has_judged_clipping_) {
+      findings.checked.emplace_back("clipping");
+    } else if (std::none_of(findings.warnings.begin(), findings.warnings.end(), is_of_clipping)) {
+      findings.unchecked.emplace_back("clipping (none was seen)");
+    }
   }
 
  private:
+  void blame_idle_clipping(const StepHeader& header, const subject::IdleClipping& call) {
+    std::string what = "came before the backward pass, or after the step before";
+    if (call.tensors == 0) {
+      what = "was given no tensors, as by a generator that is used up";
+    } else if (!call.is_before_backward) {
+      what = fmt::format("was given {} with no gradient", counted(call.tensors, "tensor"));
+    }
+    faults_.add({"grad_norm",
+                 Allowable::clipping,
+                 "clipping is called and clips nothing",
+                 fmt::format("the clipping for step {} {}", header.iteration, what),
+                 {header.iteration, header.rank, "", 0, "clipped gradients", 1, 0, std::nullopt}});
+  }
+
+  void count_clipping(const StepHeader& header, const LogicalNorm::Sums& all) {
+    if (header.max_norm == 0) return;
+    max_norm_ = std::max(max_norm_, header.max_norm);
+    const double norm = header.report.grad_norm
+                            ? *header.report.grad_norm
+                            : std::sqrt(all.before_clipping.value_or(0)) * header.grad_scale;
+    if (norm > header.max_norm || header.grad_scale < static_cast<float>(1 / header.loss_scale))
+      ++clipped_;
+  }
+
   void judge_rank(const StepHeader& header, const LogicalNorm::Sums& all) {
     const bool is_finite = std::isfinite(all.saved + all.before_clipping.value_or(0));
-    if (header.skipped && is_finite && all.before_clipping &&
-        !subject::overflows_in_fp32(*all.before_clipping, header.report.grad_norm))
-      warnings_.emplace("a step is skipped although its gradient is finite");
     if (header.skipped) return;
     if (!is_finite) return verdict_.fail_to_skip(header);
     if (header.max_norm == 0 && header.loss_scale != 1) judge_unscaling(header);
@@ -76,8 +115,10 @@ class TraceNormCheck final : public Check {
     const double limit = NormVerdict::tolerance(header.max_norm, all.dtype, 2 * kNormRoundings);
     // Clipped in place, with no sum from before: only the right norm leaves exactly max_norm.
     if (!all.is_declared && header.max_norm > 0 && factor == 1 &&
-        header.report.grad_norm > header.max_norm && std::fabs(norm - header.max_norm) <= limit)
+        header.report.grad_norm > header.max_norm && std::fabs(norm - header.max_norm) <= limit) {
+      has_judged_clipping_ = true;
       return verdict_.compare(header, "the clipped norm", header.max_norm, norm, limit);
+    }
     if (header.report.grad_norm) {
       verdict_.compare(
           header, "grad_norm", norm, *header.report.grad_norm,
@@ -131,12 +172,17 @@ class TraceNormCheck final : public Check {
           "clipped_sumsq");
       return;
     }
+    has_judged_clipping_ = true;
     verdict_.compare(header, "the clipped norm", expected, used, limit,
                      {{norm, "the gradient is not clipped"},
                       {expected / header.loss_scale, "the loss scale is divided out twice"}});
   }
 
   const subject::TraceSource& source_;
+  JobFaults& faults_;
+  double max_norm_ = 0;
+  int64_t clipped_ = 0;
+  bool has_judged_clipping_ = false;
   std::vector<double> squares_;      // of each slice
   LogicalNorm norm_;                 // of this iteration
   std::vector<StepHeader> headers_;  // of its ranks
@@ -146,8 +192,9 @@ class TraceNormCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_trace_norm_check(const subject::TraceSource& source) {
-  return std::make_unique<TraceNormCheck>(source);
+std::unique_ptr<Check> make_trace_norm_check(const subject::TraceSource& source,
+                                             JobFaults& faults) {
+  return std::make_unique<TraceNormCheck>(source, faults);
 }
 
 }  // namespace optbench::verify

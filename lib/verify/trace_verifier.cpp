@@ -1,6 +1,15 @@
 #include "lib/verify/trace_verifier.h"
 
+#include <fmt/format.h>
+
+#include "lib/core/text.h"
+#include "lib/verify/block_check.h"
 #include "lib/verify/continuity_check.h"
+#include "lib/verify/divergence_check.h"
+#include "lib/verify/log_check.h"
+#include "lib/verify/lost_update_check.h"
+#include "lib/verify/restart_check.h"
+#include "lib/verify/stall_check.h"
 #include "lib/verify/trace_norm_check.h"
 #include "lib/verify/trace_replicas_check.h"
 #include "lib/verify/verifier.h"
@@ -43,18 +52,42 @@ class CoverageCount final : public Check {
   std::map<std::string, Held> tensors_;
 };
 
+void describe_scope(const subject::Trace& trace, Findings& findings) {
+  findings.checked.emplace_back("finite state");
+  findings.checked.emplace_back("progress");
+  findings.unchecked.push_back(
+      fmt::format("gradients (the backward passes are not recorded{})",
+                  trace.world_size > 1 ? ", so a sum over ranks looks like their average" : ""));
+  const auto is_replicas = [](const CheckResult& check) { return check.name == "replicas"; };
+  if (std::none_of(findings.checks.begin(), findings.checks.end(), is_replicas))
+    findings.unchecked.emplace_back(trace.world_size == 1
+                                        ? "replicas (one rank)"
+                                        : "replicas (no two ranks hold the same values)");
+  if (trace.history().launches().empty())
+    findings.unchecked.emplace_back("the steps between those recorded (the trace has no log)");
+  if (const int64_t others = trace.history().other_runs; others > 0)
+    findings.unchecked.push_back(
+        fmt::format("{} in the folder (only the last is judged)", counted(others, "earlier run")));
+}
+
 }  // namespace
 
-Findings verify_trace(const subject::Trace& trace, ThreadPool& pool, bool with_reference) {
+Findings verify_trace(const subject::Trace& trace, ThreadPool& pool, const TraceOptions& options) {
   subject::TraceSource source(trace, pool);
+  JobFaults faults(options.allowances);
   std::vector<std::unique_ptr<Check>> checks;
-  checks.push_back(make_trace_norm_check(source));
-  checks.push_back(make_continuity_check(source));
+  for (const auto make : {&make_block_check, &make_trace_norm_check, &make_continuity_check,
+                          &make_divergence_check, &make_stall_check, &make_lost_update_check})
+    checks.push_back(make(source, faults));
   checks.push_back(make_trace_replicas_check(source));
   checks.push_back(std::make_unique<CoverageCount>(source.layout()));
   CheckSelection selection{{"step", "rounding"}};
-  if (with_reference) selection.names.insert("reference");
+  if (options.with_reference) selection.names.insert("reference");
   Findings findings = verify(source, selection, {}, std::move(checks));
+  judge_restarts(trace, pool, faults, findings);
+  judge_log(trace, faults, findings);
+  faults.add_to(findings);
+  describe_scope(trace, findings);
   findings.warnings.insert(findings.warnings.end(), trace.warnings.begin(), trace.warnings.end());
   return findings;
 }

@@ -1,11 +1,18 @@
 #pragma once
 
-#include "lib/subject/trace_source.h"
+#include "lib/core/thread_pool.h"
+#include "lib/subject/trace.h"
+#include "lib/verify/allowances.h"
 #include "lib/verify/findings.h"
 
 namespace optbench::verify {
 
-// Puts a trace through every check that applies to it; `reference` only if it is asked for.
-Findings verify_trace(const subject::Trace& trace, ThreadPool& pool, bool with_reference = false);
+struct TraceOptions {
+  bool with_reference = false;
+  Allowances allowances = {};
+};
+
+Findings verify_trace(const subject::Trace& trace, ThreadPool& pool,
+                      const TraceOptions& options = {});
 
 }  // namespace optbench::verify

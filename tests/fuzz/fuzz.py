@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = {
     "safetensors": ["tests/data/*.safetensors"],
     "trace": ["tests/data/traces/*/step-000002*"],
+    "log": ["tests/data/traces/recorder-restart/log-*"],
     "checkpoint": ["tests/data/checkpoint-v1.safetensors"],
     "manifest": ["tests/data/sharded-checkpoint-v1/checkpoint.json"],
     "config": ["tests/data/configs/*"],

@@ -67,7 +67,18 @@ void read_trace(const std::string& input) {
   static ThreadPool pool(1);
   saved_as("step-000001.safetensors", as_container(input));
   const subject::Trace trace(scratch(), {});
-  suite::check_trace(suite::case_of(trace), trace, true, "", pool);
+  suite::check_trace(suite::case_of(trace), trace, {true}, "", pool);
+}
+
+// As the log of a launch that restarts the sample job.
+void read_log(const std::string& input) {
+  static ThreadPool pool(1);
+  std::filesystem::copy(
+      OPTBENCH_TEST_DATA "/traces/recorder-restart", scratch(),
+      std::filesystem::copy_options::recursive | std::filesystem::copy_options::skip_existing);
+  saved_as("log-002.jsonl", input);
+  const subject::Trace trace(scratch(), {});
+  suite::check_trace(suite::case_of(trace), trace, {}, "", pool);
 }
 
 // The optimizer that saved the sample of a sharded checkpoint, on one rank.
@@ -171,6 +182,7 @@ void read(const std::string& input) {
       {"safetensors", &read_safetensors},
       {"config", &read_config},
       {"trace", &read_trace},
+      {"log", &read_log},
       {"checkpoint", &read_checkpoint},
       {"manifest", &read_manifest},
       {"suite", &read_suite},

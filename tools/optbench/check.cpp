@@ -9,6 +9,7 @@ namespace optbench::cli {
 
 suite::ExitStatus check(const CheckArguments& arguments) {
   const subject::Variants variants = subject::variants_named(arguments.variants);
+  const verify::TraceOptions options{arguments.reference, verify::Allowances(arguments.allowed)};
   const std::vector<subject::Trace> traces = subject::find_traces(arguments.traces, variants);
   suite::Selection selection;
   for (const subject::Trace& trace : traces) {
@@ -19,12 +20,13 @@ suite::ExitStatus check(const CheckArguments& arguments) {
   report::Document document = report::report_head(report::current_environment(), selection);
   std::string flags = arguments.reference ? " --reference" : "";
   for (const std::string& name : variants.declared()) flags += " --variant " + name;
+  for (const std::string& text : arguments.allowed) flags += " --allow " + suite::shell_word(text);
 
   ThreadPool pool(usable_cores());
   std::vector<suite::CaseResult> results;
   for (size_t index = 0; index < traces.size(); ++index) {
-    results.push_back(suite::check_trace(selection.cases[index], traces[index], arguments.reference,
-                                         flags, pool));
+    results.push_back(
+        suite::check_trace(selection.cases[index], traces[index], options, flags, pool));
     document["cases"].push_back(report::case_json(results.back()));
     outputs.text() << report::trace_text(index + 1, results.back(),
                                          style_for(outputs.text(), false).colour)

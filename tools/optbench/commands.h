@@ -49,6 +49,7 @@ struct BenchArguments {
 struct CheckArguments {
   std::vector<std::string> traces;
   std::vector<std::string> variants;
+  std::vector<std::string> allowed;
   OutputArguments output;
   bool reference = false;
 };

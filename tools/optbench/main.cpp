@@ -9,6 +9,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/core/version.h"
+#include "lib/verify/allowances.h"
 #include "tools/optbench/commands.h"
 
 namespace optbench::cli {
@@ -119,6 +120,12 @@ void add_check_options(CLI::App& command, CheckArguments& arguments) {
       ->type_name("TRACE")
       ->required();
   add_variants(command, arguments.variants);
+  command
+      .add_option("--allow", arguments.allowed,
+                  fmt::format("declares that the job means to do this: {}",
+                              fmt::join(verify::allowable_names(), ", ")))
+      ->type_name("KIND[:TENSORS]")
+      ->allow_extra_args(false);
   command.add_flag("--reference", arguments.reference, "also asks for the reference's bits");
   add_output_options(command, arguments.output);
 }

@@ -10,6 +10,7 @@ MOST_PENDING = 64
 class Counts:
     def __init__(self) -> None:
         self.applied: dict[int, int] = {}  # by id
+        self.steps = 0  # that were applied, since the recorder was made
         self.pending: list[tuple[list[int], Tensor]] = []
 
     def with_gradients(self, adapter: Adapter, start: int | None) -> list[int]:
@@ -31,6 +32,7 @@ class Counts:
     def advance(self, updated: list[int], overflow: Tensor | None) -> None:
         """Reading a fused step's overflow flag waits for the GPU, so that is put off."""
         if overflow is None:
+            self.steps += 1
             for key in updated:
                 self.applied[key] += 1
             return
@@ -45,5 +47,5 @@ class Counts:
                 self.advance(updated, None)
 
     def forget(self) -> None:
+        self.settle()
         self.applied.clear()
-        self.pending.clear()

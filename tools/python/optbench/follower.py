@@ -1,5 +1,6 @@
 """Finds the moments of a step: when it begins, when its gradients are final, and when it ends."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,20 +14,23 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Follower:
-    """For each attempt it calls `on_inputs` at least once, and then `on_end`: with None if the
-    step raised an exception."""
+    """For each attempt it calls `on_inputs` at least once, and then `on_end` with a function that
+    gives the outcome: None if the step raised an exception. `on_unscaled` gets what the scaler was
+    given."""
 
     def __init__(
         self,
         adapter: Adapter,
         scaler: Any,
         on_inputs: Callable[[], None],
-        on_end: Callable[[Outcome | None], None],
+        on_unscaled: Callable[[Any], None],
+        on_end: Callable[[Callable[[], Outcome] | None], None],
     ) -> None:
         self.adapter = adapter
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.ended = 0  # attempts
         self.on_inputs = on_inputs
+        self.on_unscaled = on_unscaled
         self.on_end = on_end
         self.is_stepping = self.has_inputs = self.is_unscaled = False
         self.hook: Any = None
@@ -42,15 +46,17 @@ class Follower:
             self.patches.wrap(scaler, "step", self._scaler_step)
             self.patches.wrap(scaler, "unscale_", self._unscale)
 
-    def loss_scale(self) -> float:
+    def loss_scale(self) -> float | Tensor:
+        """A tensor where one holds it, so that the caller chooses when to wait for the GPU."""
         if self.scaler is not None:
-            return float(self.scaler.get_scale())
+            scale = getattr(self.scaler, "_scale", None)
+            return scale if isinstance(scale, Tensor) else self.scaler.get_scale()
         scale = getattr(self.adapter.optimizer, "grad_scale", None)
-        return float(scale) if isinstance(scale, Tensor) else 1.0
+        return scale if isinstance(scale, Tensor) else 1.0
 
     def carried_scale(self) -> float:
         """What the gradients are multiplied by now."""
-        return 1.0 if self.is_unscaled else self.loss_scale()
+        return 1.0 if self.is_unscaled else float(self.loss_scale())
 
     def _is_ours(self, optimizer: Any) -> bool:
         """Or a wrapper around ours."""
@@ -58,8 +64,11 @@ class Follower:
         return any(param is first for group in optimizer.param_groups for param in group["params"])
 
     def _unscale(self, unscale: Callable[..., Any], optimizer: Any) -> Any:
-        self.is_unscaled |= self._is_ours(optimizer)
-        return unscale(optimizer)
+        result = unscale(optimizer)
+        if self._is_ours(optimizer):
+            self.is_unscaled = True
+            self.on_unscaled(optimizer)
+        return result
 
     def _scaler_step(
         self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
@@ -117,10 +126,10 @@ class Follower:
         try:
             outcome = None
             if is_whole and self.has_inputs:
-                outcome = self.adapter.outcome(result)
+                outcome = functools.partial(self.adapter.outcome, result)
             elif is_whole:
                 self.on_inputs()
-                outcome = Outcome(skipped=True)
+                outcome = functools.partial(Outcome, skipped=True)
             self.on_end(outcome)
         finally:
             self.ended += 1

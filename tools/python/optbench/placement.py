@@ -25,7 +25,9 @@ def local(tensor: Tensor) -> Tensor:
     if is_dtensor(values):
         values = values.to_local()
     if values.is_sparse:
-        values = values.to_dense()
+        # In double, so that the sum of an element's listings does not depend on their order.
+        wide = torch.cdouble if values.is_complex() else torch.double
+        values = values.to(wide).coalesce().to(values.dtype).to_dense()
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 

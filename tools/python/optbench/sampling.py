@@ -1,6 +1,6 @@
 """Chooses which elements of a large tensor to keep. It draws no random numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 # A whole number of any optimizer's blocks.
 BLOCK = 256
 LEAST_BUDGET = 8 * BLOCK
+SMALL_SHARE = 32
 
 Ranges = list[list[int]]
 
@@ -16,7 +17,7 @@ def spread(items: Sequence[int], count: int) -> set[int]:
     """Evenly, with both ends."""
     if len(items) <= count:
         return set(items)
-    return {items[turn * (len(items) - 1) // (count - 1)] for turn in range(count)}
+    return {items[turn * (len(items) - 1) // max(count - 1, 1)] for turn in range(count)}
 
 
 def live_blocks(grad: Tensor) -> list[int]:
@@ -25,38 +26,56 @@ def live_blocks(grad: Tensor) -> list[int]:
     return list(whole.any(dim=1).nonzero().flatten().tolist())
 
 
+def _ranges_of(blocks: Iterable[int], length: int) -> Ranges:
+    ranges: Ranges = []
+    for block in sorted(blocks):
+        begin, end = block * BLOCK, min((block + 1) * BLOCK, length)
+        if ranges and ranges[-1][1] == begin:
+            ranges[-1][1] = end
+        else:
+            ranges.append([begin, end])
+    return ranges
+
+
+def both_ends(length: int) -> Ranges | None:
+    """The first and the last block, which every sample has. None for all of a short tensor."""
+    return _ranges_of({0, (length - 1) // BLOCK}, length) if length > 2 * BLOCK else None
+
+
 class Sampler:
     """Half of a budget is spread over the tensor, and a quarter follows the live gradients of each
-    step. The rest stays with those of a stretch's first step, so that a replay has some throughout.
+    step. The rest stays with those of the first step, so that a replay has some throughout.
     """
 
     def __init__(self, budget: int | None) -> None:
         if budget is not None and budget < LEAST_BUDGET:
             raise ValueError(f"max_elements must be None or at least {LEAST_BUDGET}, not {budget}")
         self.budget = budget
-        self.first_live: dict[str, set[int]] = {}
-
-    def start_stretch(self) -> None:
-        self.first_live.clear()
+        self.is_small = False
+        self.first_live: dict[str, list[int]] = {}
+        # By name: a block whose sums looked wrong, which the next sample takes in to show why.
+        self.suspects: dict[str, int] = {}
 
     def ranges(self, name: str, length: int, grad: Tensor | None) -> Ranges | None:
         """None for all of it."""
-        if self.budget is None or length <= self.budget:
+        if self.budget is None:
             return None
-        quarter = self.budget // BLOCK // 4
-        blocks = spread(range(-(-length // BLOCK)), 2 * quarter)
+        small = max(LEAST_BUDGET, self.budget // SMALL_SHARE)
+        budget = small if self.is_small else self.budget
+        if length <= budget:
+            return None
+        quarter, small_quarter = budget // BLOCK // 4, small // BLOCK // 4
+        every = range(-(-length // BLOCK))
+        # The small sample's blocks are in the large one too. The two spreads share their ends.
+        blocks = spread(every, 2 * small_quarter) | spread(every, 2 * (quarter - small_quarter + 1))
+        suspects = {block for block in [self.suspects.pop(name, -1)] if block in every}
         if grad is not None:
-            live = spread(live_blocks(grad), quarter)
-            self.first_live.setdefault(name, live)
-            blocks |= live
-        ranges: Ranges = []
-        for block in sorted(blocks | self.first_live.get(name, set())):
-            begin, end = block * BLOCK, min((block + 1) * BLOCK, length)
-            if ranges and ranges[-1][1] == begin:
-                ranges[-1][1] = end
-            else:
-                ranges.append([begin, end])
-        return ranges
+            live = live_blocks(grad)
+            if live and name not in self.first_live:
+                self.first_live[name] = sorted(spread(live, quarter))
+            blocks |= spread(live, quarter - len(suspects))
+        kept = {block for block in spread(self.first_live.get(name, []), quarter) if block in every}
+        return _ranges_of(blocks | suspects | kept, length)
 
 
 def sample(values: Tensor, ranges: Ranges | None) -> Tensor:
@@ -65,9 +84,3 @@ def sample(values: Tensor, ranges: Ranges | None) -> Tensor:
         flat = values.reshape(-1)
         values = torch.cat([flat[begin:end] for begin, end in ranges])
     return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def sum_of_squares(values: Tensor) -> float:
-    """In double, a piece at a time."""
-    pieces = values.reshape(-1).split(1 << 20)
-    return float(sum(torch.linalg.vector_norm(piece, dtype=torch.float64) ** 2 for piece in pieces))

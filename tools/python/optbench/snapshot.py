@@ -1,7 +1,6 @@
-"""One recorded step: what the optimizer was given, and what it made of that."""
+"""What goes into a file: one step with its inputs and results, or the state between two steps."""
 
 import json
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter, Group
+from optbench.block_sums import BlockSums, suspect_in
 from optbench.placement import local_gradient, placement_of
-from optbench.sampling import Sampler, sample, sum_of_squares
+from optbench.sampling import Ranges, Sampler, both_ends, sample
+from optbench.whole_tensor import count_non_finite, digest, sparse_terms, sum_of_squares
 
 
 @dataclass
@@ -21,90 +22,22 @@ class Tracked:
     step: int  # the t of its next update
 
 
-@dataclass
-class Clipping:
-    max_norm: float
-    norm: float
-    carried_scale: float  # the loss scale in the gradients at that time
-    sums: dict[int, float]  # of their squares before it, by id
-
-
-def _json_number(value: float) -> float | str:
-    return value if math.isfinite(value) else str(value)
-
-
 class Snapshot:
-    """Copies the gradients at once, since fused steps and foreach Nesterov overwrite them."""
+    """The tensors and the metadata of one file."""
 
-    def __init__(
-        self,
-        adapter: Adapter,
-        tracked: list[Tracked],
-        sampler: Sampler,
-        replicas: list[int],
-        needs_sums: bool,
-    ) -> None:
+    def __init__(self, adapter: Adapter, tracked: list[Tracked], replicas: list[int]) -> None:
         self.adapter = adapter
         self.tracked = tracked
         self.tensors: dict[str, Tensor] = {}
-        self.entries: dict[str, dict[str, Any]] = {}
-        self.groups: dict[str, Group] = {}
-        self.sums: dict[int, float] = {}  # of each gradient's squares, by id
-        self.elements = self.saved = 0
-        for item in tracked:
-            settings = adapter.settings(item.group, item.param)
-            key = f"{id(item.group)} {json.dumps(settings)}"
-            self.groups.setdefault(key, settings | {"params": []})["params"].append(item.name)
-            self._copy_inputs(item, sampler, replicas, needs_sums)
-
-    def _copy_inputs(
-        self, item: Tracked, sampler: Sampler, replicas: list[int], needs_sums: bool
-    ) -> None:
-        state = self.adapter.state(item.param)
-        grad = self.adapter.gradient(item.param)
-        grad = None if grad is None else local_gradient(grad, item.param)
-        entry = self.entries[item.name] = placement_of(item.param, replicas)
-        entry["math"] = self.adapter.math(item.group, item.param)
-        ranges = sampler.ranges(item.name, state["param"].numel(), grad)
-        if ranges is not None:
-            entry.update(ranges=ranges, shard_shape=list(state["param"].shape))
-        for slot, values in state.items():
-            self.tensors[f"before/{slot}/{item.name}"] = sample(values, ranges)
-        self.elements += state["param"].numel()
-        self.saved += self.tensors[f"before/param/{item.name}"].numel()
-        if grad is not None:
-            self.tensors[f"grad/{item.name}"] = sample(grad, ranges)
-            if needs_sums:
-                self.sums[id(item.param)] = sum_of_squares(grad)
-
-    def copy_results(self) -> None:
-        for item in self.tracked:
-            entry = self.entries[item.name]
-            storage = self.adapter.storage(item.param)
-            for slot, values in self.adapter.state(item.param).items():
-                self.tensors[f"after/{slot}/{item.name}"] = sample(values, entry.get("ranges"))
-                if "ranges" in entry and storage.get(slot, {}).get("block") == "tensor":
-                    storage[slot]["amax"] = float(values.abs().nan_to_num(0, 0).max())
-            if storage:
-                entry["storage"] = storage
-
-    @property
-    def coverage(self) -> float:
-        return self.saved / self.elements if self.elements else 1.0
-
-    def has_overflow(self) -> bool:
-        return not math.isfinite(sum(self.sums.values()))
-
-    def add_sums(self, clipping: Clipping, carried_scale: float) -> None:
-        unit = clipping.carried_scale / carried_scale
-        for item in self.tracked:
-            if (key := id(item.param)) in self.sums:
-                self.entries[item.name].update(
-                    grad_sumsq=_json_number(clipping.sums.get(key, self.sums[key]) / unit**2),
-                    clipped_sumsq=_json_number(self.sums[key]),
-                )
+        self.entries = {item.name: placement_of(item.param, replicas) for item in tracked}
+        self.rules = {item.name: adapter.settings(item.group, item.param) for item in tracked}
 
     def metadata(self) -> dict[str, Any]:
+        groups: dict[str, Group] = {}
+        for item in self.tracked:
+            rule = self.rules[item.name]
+            key = f"{id(item.group)} {json.dumps(rule)}"
+            groups.setdefault(key, rule | {"params": []})["params"].append(item.name)
         usual = Counter(item.step for item in self.tracked).most_common(1)
         step = usual[0][0] if usual else 1
         return {
@@ -112,6 +45,100 @@ class Snapshot:
             "optimizer": self.adapter.algorithm,
             "step": step,
             "steps": {item.name: item.step for item in self.tracked if item.step != step},
-            "groups": list(self.groups.values()),
+            "groups": list(groups.values()),
             "tensors": self.entries,
         }
+
+    def _choose(self, name: str, ranges: Ranges | None, shard: Tensor) -> None:
+        if ranges is not None:
+            self.entries[name].update(ranges=ranges, shard_shape=list(shard.shape))
+
+    def _copy(self, when: str, name: str, state: dict[str, Tensor]) -> None:
+        entry = self.entries[name]
+        for slot, values in state.items():
+            self.tensors[f"{when}/{slot}/{name}"] = sample(values, entry.get("ranges"))
+            if count := count_non_finite(values):
+                entry.setdefault("non_finite", {})[f"{when}/{slot}"] = count
+
+
+class StateSnapshot(Snapshot):
+    """A fingerprint of the state: the ends of each tensor, and a digest of all of it."""
+
+    def __init__(self, adapter: Adapter, tracked: list[Tracked], replicas: list[int]) -> None:
+        super().__init__(adapter, tracked, replicas)
+        for item in tracked:
+            state = adapter.state(item.param)
+            self._choose(item.name, both_ends(state["param"].numel()), state["param"])
+            self._copy("before", item.name, state)
+            self.entries[item.name]["digests"] = {
+                slot: digest(values) for slot, values in state.items()
+            }
+
+
+class StepSnapshot(Snapshot):
+    """Copies the gradients at once, since fused steps and foreach Nesterov overwrite them."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        tracked: list[Tracked],
+        replicas: list[int],
+        sampler: Sampler,
+        grad_scale: float,
+    ) -> None:
+        super().__init__(adapter, tracked, replicas)
+        self.sampler = sampler
+        self.sums: dict[int, float] = {}  # of each gradient's squares, by id
+        self.blocks: dict[str, BlockSums] = {}
+        self.elements = self.saved = 0
+        for item in tracked:
+            self._copy_inputs(item, grad_scale)
+
+    def _copy_inputs(self, item: Tracked, grad_scale: float) -> None:
+        state, entry = self.adapter.state(item.param), self.entries[item.name]
+        given = self.adapter.gradient(item.param)
+        grad = None if given is None else local_gradient(given, item.param)
+        entry["math"] = self.adapter.math(item.group, item.param)
+        ranges = self.sampler.ranges(item.name, state["param"].numel(), grad)
+        self._choose(item.name, ranges, state["param"])
+        self._copy("before", item.name, state)
+        self.elements += state["param"].numel()
+        self.saved += self.tensors[f"before/param/{item.name}"].numel()
+        if ranges is not None:
+            rule = self.rules[item.name]
+            self.blocks[item.name] = BlockSums(state, grad, rule, item.step, grad_scale)
+        if grad is None:
+            entry["trainable"] = item.param.requires_grad
+            return
+        self.tensors[f"grad/{item.name}"] = sample(grad, ranges)
+        entry["clipped_sumsq"] = self.sums[id(item.param)] = sum_of_squares(grad)
+        arrays = (given, *self.adapter.own_state(item.param).values())
+        if sparse := [array for array in arrays if getattr(array, "is_sparse", False)]:
+            entry["sparse"] = sparse_terms(sparse)
+
+    def copy_results(self, is_skipped: bool, variants: list[str]) -> None:
+        for item in self.tracked:
+            state, entry = self.adapter.state(item.param), self.entries[item.name]
+            self._copy("after", item.name, state)
+            if "master" not in state:
+                self.tensors.pop(f"before/master/{item.name}", None)
+            storage = self.adapter.storage(item.param)
+            for slot, values in state.items():
+                if "ranges" in entry and storage.get(slot, {}).get("block") == "tensor":
+                    storage[slot]["amax"] = float(values.abs().nan_to_num(0, 0, 0).max())
+            if storage:
+                entry["storage"] = storage
+            if blocks := self.blocks.pop(item.name, None):
+                is_updated = id(item.param) in self.sums and not is_skipped
+                entry["blocks"] = blocks.worst(state, is_updated, variants)
+                if (suspect := suspect_in(entry["blocks"])) is not None:
+                    self.sampler.suspects[item.name] = suspect
+
+    @property
+    def coverage(self) -> float:
+        return self.saved / self.elements if self.elements else 1.0
+
+    def add_unclipped_sums(self, sums: dict[int, float]) -> None:
+        for item in self.tracked:
+            if id(item.param) in sums:
+                self.entries[item.name]["grad_sumsq"] = sums[id(item.param)]

@@ -6,6 +6,24 @@ from collections.abc import Callable, Iterable
 
 Steps = int | str | Iterable[int] | Callable[[int], bool]
 
+# The default steps after these get a smaller sample.
+FULLY_SAMPLED = 3
+# A job may call state_dict() at every step, only to read its lr. So once this many saves are
+# recorded, a further one is only if it comes RARE_SAVES steps or more after the call before.
+MOST_FREQUENT_SAVES = 100
+RARE_SAVES = 50
+
+
+def _default_steps() -> frozenset[int]:
+    """Each is at most a tenth later than the one before. They come in adjacent pairs, because only
+    a pair shows what happens between two steps."""
+    steps = {*range(1, 21), 300, 301, 3000, 3001}
+    last = 20
+    while last < 1 << 40:
+        last += last // 10 + 1
+        steps |= {last - 1, last}
+    return frozenset(steps)
+
 
 def _ranges_in(text: str) -> list[range]:
     ranges = []
@@ -17,7 +35,9 @@ def _ranges_in(text: str) -> list[range]:
     return ranges
 
 
-def chooser(steps: Steps) -> Callable[[int], bool]:
+def _chooser(steps: Steps | None) -> Callable[[int], bool]:
+    if steps is None:
+        return _default_steps().__contains__
     if callable(steps):
         return steps
     if isinstance(steps, int):
@@ -31,3 +51,36 @@ def chooser(steps: Steps) -> Callable[[int], bool]:
         if max(ends, default=0) < 1:
             raise ValueError(f"steps count from 1, and {part!r} has none")
     return lambda step: any(step in part for part in parts)
+
+
+class StepChoice:
+    """`is_alone`: the job has one rank. Over ranks, often only one of them saves, and all must
+    record the same steps; so there a save or a load adds no step."""
+
+    def __init__(self, steps: Steps | None, is_alone: bool) -> None:
+        self.is_listed = _chooser(steps)
+        self.is_default = steps is None
+        self.follows_checkpoints = self.is_default and is_alone
+        self.added = 0  # the step after the last save or load
+        self.saves = 0
+        self.last_save = -RARE_SAVES
+
+    def includes(self, step: int) -> bool:
+        return step == self.added or bool(self.is_listed(step))
+
+    def has_small_sample(self, step: int) -> bool:
+        return self.is_default and step > FULLY_SAMPLED
+
+    def note_load(self, ended: int) -> None:
+        if self.follows_checkpoints:
+            self.added = ended + 1
+
+    def takes_save(self, ended: int) -> bool:
+        """Whether to record a save that comes after `ended` steps."""
+        distance, self.last_save = ended - self.last_save, ended
+        if distance == 0 or (distance < RARE_SAVES and self.saves >= MOST_FREQUENT_SAVES):
+            return False
+        self.saves += 1
+        if self.follows_checkpoints:
+            self.added = ended + 1
+        return True

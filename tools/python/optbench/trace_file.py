@@ -2,8 +2,8 @@
 
 import ctypes
 import json
+import math
 import os
-import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,17 @@ from torch import Tensor
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def file_name(iteration: int, rank: int, world: int) -> str:
-    return f"step-{iteration:06}{f'.rank-{rank}' if world > 1 else ''}.safetensors"
+def _spelt_out(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spelt_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spelt_out(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def files_of(folder: Path, rank: int) -> dict[int, Path]:
-    """By iteration."""
-    pattern = re.compile(r"step-(\d+)(?:\.rank-(\d+))?\.safetensors")
-    matches = [pattern.fullmatch(path.name) for path in folder.iterdir()]
-    return {int(m[1]): folder / m[0] for m in matches if m and int(m[2] or 0) == rank}
+def json_text(value: Any) -> str:
+    """JSON has no numbers that are not finite, so those become "inf", "-inf" and "nan"."""
+    return json.dumps(_spelt_out(value), allow_nan=False)
 
 
 def bytes_of(values: Tensor) -> bytes:
@@ -34,7 +36,7 @@ def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> N
     """The file appears whole or not at all, and never in place of another."""
     header: dict[str, Any] = {
         "__metadata__": {
-            key: value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+            key: value if isinstance(value, str) else json_text(value)
             for key, value in metadata.items()
         }
     }

@@ -1,83 +1,119 @@
-"""One rank's files in a trace's folder: their numbers, and what a job takes over from the last."""
+"""One rank's files in a trace's folder: their names, and where a new launch's numbers begin."""
 
+import re
 import struct
 import sys
-import warnings
-import weakref
 from pathlib import Path
 from typing import Any
 
 from optbench import trace_file
 from optbench.adapters.adapter import Adapter
+from optbench.job_log import JobLog
 from optbench.placement import rank_and_world
 from optbench.sampling import sample
-from optbench.snapshot import Snapshot, Tracked
+from optbench.snapshot import Snapshot, StepSnapshot, Tracked
 
-_LATEST: "weakref.WeakValueDictionary[Path, TraceFolder]" = weakref.WeakValueDictionary()
+_LOG = re.compile(r"log-(\d+)(?:\.rank-(\d+))?\.jsonl")
+_STEP = re.compile(r"step-(\d+)(?:\.rank-\d+)?\.safetensors")
+_LOGGED_STEP = re.compile(rb'^\{"(?:format".*"first_)?step": (\d+)', re.MULTILINE)
+_LOGGED_WORLD = re.compile(rb'"world_size": (\d+)')
 
 
-def _counts_after(path: Path, adapter: Adapter, tracked: list[Tracked]) -> dict[int, int] | None:
-    """Each parameter's updates, by id, if that step has led to just these weights."""
-    last = trace_file.SavedStep(path)
-    entries = last.value("tensors", {})
-    steps = last.value("steps", {})
-    counts = {}
-    has_moved = False
-    for item in tracked:
-        weights = sample(
-            adapter.state(item.param)["param"], entries.get(item.name, {}).get("ranges")
+def _ends_of(log: Path) -> tuple[bytes, bytes]:
+    """The first line, and the last few."""
+    with log.open("rb") as file:
+        head = file.readline()
+        file.seek(max(0, log.stat().st_size - (1 << 16)))
+        return head, file.read()
+
+
+def _ends_with(path: Path, adapter: Adapter, tracked: list[Tracked]) -> bool:
+    """Whether that step has led to just these weights."""
+    try:
+        last = trace_file.SavedStep(path)
+        entries = last.value("tensors", {})
+        return all(
+            last.data(f"after/param/{item.name}")
+            == trace_file.bytes_of(
+                sample(adapter.state(item.param)["param"], entries.get(item.name, {}).get("ranges"))
+            )
+            for item in tracked
         )
-        saved = last.data(f"after/param/{item.name}")
-        if saved != trace_file.bytes_of(weights):
-            return None
-        has_moved |= saved != last.data(f"before/param/{item.name}")
-        was_updated = f"grad/{item.name}" in last.header and not last.value("skipped", False)
-        counts[id(item.param)] = steps.get(item.name, last.value("step", 1)) - 1 + was_updated
-    # Weights that did not move may as well be a fresh run's.
-    return counts if has_moved else None
+    except (OSError, ValueError, KeyError, struct.error):
+        return False  # `optbench check` says what is wrong with a file that is there.
 
 
 class TraceFolder:
-    def __init__(self, path: Path, base: int) -> None:
+    """A launch is the life of one recorder, on all ranks. Its steps are numbered after those of
+    the launches before it, so that no file is ever overwritten."""
+
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.base = base  # a file's number, less its attempt's
+        self.base = 0  # a file's number, less its attempt's
+        self.launch = 0
         self.files: list[Path] = []
         self.rank, self.world = rank_and_world()
-        self.is_superseded = False
         path.mkdir(parents=True, exist_ok=True)
 
-    def begin(self, adapter: Adapter, tracked: list[Tracked], may_join: bool) -> dict[int, int]:
-        """Numbers this job's files after any that are there. Gives the counts, if it goes on from
-        the last of those."""
-        if earlier := _LATEST.get(self.path.resolve()):
-            earlier.is_superseded = True
-        _LATEST[self.path.resolve()] = self
-        files = trace_file.files_of(self.path, self.rank)
-        if not files:
-            return {}
-        last = max(files)
-        try:
-            counts = _counts_after(files[last], adapter, tracked) if may_join else None
-        except (OSError, ValueError, KeyError, struct.error):
-            counts = None  # `optbench check` says what is wrong with it.
-        # With other weights it is not the next step, and a gap keeps the two apart.
-        self.base = max(self.base, last + 1) if counts is None else last
-        return counts or {}
+    def begin(self, adapter: Adapter, tracked: list[Tracked], start: int | None) -> JobLog:
+        names = [path.name for path in self.path.iterdir()]
+        logs: dict[int, dict[int, Path]] = {}
+        for match in filter(None, map(_LOG.fullmatch, names)):
+            logs.setdefault(int(match[1]), {})[int(match[2] or 0)] = self.path / match[0]
+        self.launch, first = self._place_among(logs)
+        if first is None:
+            last = self._last_step(names, logs)
+            goes_on = self.world == 1 and _ends_with(self._step_path(last), adapter, tracked)
+            # With other weights it is not the next step, and a gap keeps the two apart.
+            first = last + 1 if goes_on else max(start or 0, last + (last > 0)) + 1
+        self.base = first - 1
+        head = {"first_step": first, "rank": self.rank, "world_size": self.world, "start": start}
+        return JobLog(self._named(f"log-{self.launch:03}", "jsonl"), head)
 
-    def require_own(self) -> None:
-        if self.is_superseded:
-            raise RuntimeError(f"two optimizers record into {self.path}; give each its own folder")
+    def _place_among(self, logs: dict[int, dict[int, Path]]) -> tuple[int, int | None]:
+        """The launch's number; and its first step, if another of its ranks has begun it. Ranks
+        could agree through a collective, but the recorder must not add one to the job."""
+        own = max((number for number, ranks in logs.items() if self.rank in ranks), default=0)
+        for number in sorted(number for number in logs if number > own):
+            for log in logs[number].values():
+                head, _ = _ends_of(log)
+                world, first = _LOGGED_WORLD.search(head), _LOGGED_STEP.search(head)
+                # A rank that began this very moment may not have written its first line yet.
+                if world is None or first is None:
+                    return number, None
+                if int(world[1]) == self.world:
+                    return number, int(first[1])
+                break
+        return max(logs, default=0) + 1, None
 
-    def save(self, attempt: int, snapshot: Snapshot, metadata: dict[str, Any]) -> None:
-        path = self.path / trace_file.file_name(self.base + attempt, self.rank, self.world)
+    def _last_step(self, names: list[str], logs: dict[int, dict[int, Path]]) -> int:
+        steps = [int(match[1]) for match in map(_STEP.fullmatch, names) if match]
+        for number, ranks in logs.items():
+            if number < self.launch:
+                steps += map(int, _LOGGED_STEP.findall(b"".join(_ends_of(ranks[min(ranks)]))))
+        return max(steps, default=0)
+
+    def _named(self, stem: str, extension: str = "safetensors") -> Path:
+        return self.path / f"{stem}{f'.rank-{self.rank}' if self.world > 1 else ''}.{extension}"
+
+    def _step_path(self, number: int) -> Path:
+        return self._named(f"step-{number:06}")
+
+    def _write(self, path: Path, snapshot: Snapshot, metadata: dict[str, Any]) -> None:
+        own = {"rank": self.rank, "world_size": self.world, "launch": self.launch}
         try:
-            trace_file.write(
-                path, snapshot.tensors, metadata | {"rank": self.rank, "world_size": self.world}
-            )
+            trace_file.write(path, snapshot.tensors, metadata | snapshot.metadata() | own)
         except OSError as error:
-            # A full disk must not end the training.
-            warnings.warn(f"optbench: cannot save {path}: {error}", RuntimeWarning, stacklevel=2)
-            return
+            raise OSError(f"cannot save {path}: {error}") from error
+
+    def save_state(
+        self, ended: int, kind: str, snapshot: Snapshot, metadata: dict[str, Any]
+    ) -> None:
+        self._write(self._named(f"state-{self.base + ended:06}-{kind}"), snapshot, metadata)
+
+    def save_step(self, attempt: int, snapshot: StepSnapshot, metadata: dict[str, Any]) -> None:
+        path = self._step_path(self.base + attempt)
+        self._write(path, snapshot, metadata)
         if not self.files and self.rank == 0:
             print(
                 f"optbench: recording {100 * snapshot.coverage:.3g}% of {snapshot.elements:,} "

@@ -33,8 +33,11 @@ class Adapter:
         """Those that `optimizer.step` calls once the gradients are final, if it is a wrapper."""
         return []
 
+    def groups(self) -> list[Group]:
+        return list(self.optimizer.param_groups)
+
     def parameters(self) -> Iterator[tuple[Group, Tensor]]:
-        for group in self.optimizer.param_groups:
+        for group in self.groups():
             for param in group["params"]:
                 yield group, param
 
@@ -60,7 +63,7 @@ class Adapter:
             return values | {
                 "momentum": float(group.get("momentum", 0)),
                 "dampening": float(group.get("dampening", 0)),
-                "nesterov": bool(group.get("nesterov", False)),
+                "nesterov": bool(group.get("nesterov", False) and group.get("momentum", 0)),
             }
         return values | {
             "betas": [float(beta) for beta in group["betas"]],
@@ -113,7 +116,7 @@ class TorchAdapter(Adapter):
 
 
 class ApexStyleAdapter(Adapter):
-    """DeepSpeed's CPUAdam and FusedAdam, and Apex's FusedAdam."""
+    """DeepSpeed's CPUAdam and FusedAdam, and the base of Apex's and Transformer Engine's."""
 
     def is_decoupled(self, group: Group) -> bool:
         return bool(self.optimizer.adam_w_mode)

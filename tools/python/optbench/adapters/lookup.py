@@ -8,9 +8,11 @@ import torch
 from optbench.adapters.adapter import Adapter, ApexStyleAdapter, TorchAdapter
 from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
 from optbench.adapters.low_bit import BitsandbytesAdapter, TorchaoAdapter
-from optbench.adapters.nvidia import MegatronAdapter, TransformerEngineAdapter
+from optbench.adapters.nvidia import ApexAdapter, MegatronAdapter, TransformerEngineAdapter
 
-APEX_STYLE = {("deepspeed", "DeepSpeedCPUAdam"), ("deepspeed", "FusedAdam"), ("apex", "FusedAdam")}
+DEEPSPEED = {("deepspeed", "DeepSpeedCPUAdam"), ("deepspeed", "FusedAdam")}
+# Trainers' wrappers, which clip or skip inside their `step` before they call the optimizer's.
+WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer"}
 
 
 class UnknownOptimizerError(TypeError):
@@ -34,8 +36,10 @@ def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
         "momentum",
     ):
         return BitsandbytesAdapter(optimizer)
-    if name in APEX_STYLE:
+    if name in DEEPSPEED:
         return ApexStyleAdapter(optimizer)
+    if name == ("apex", "FusedAdam"):
+        return ApexAdapter(optimizer)
     if name == ("transformer_engine", "FusedAdam"):
         return TransformerEngineAdapter(optimizer)
     if name == ("megatron", "MegatronOptimizer"):
@@ -45,6 +49,8 @@ def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
 
 def adapter_for(optimizer: Any) -> Adapter:
     for kind in type(optimizer).__mro__:
+        if kind.__name__ in WRAPPERS:
+            return adapter_for(optimizer.optimizer)
         if adapter := _known_adapter(optimizer, kind):
             return adapter
     name = type(optimizer).__name__

@@ -1,6 +1,6 @@
-"""Transformer Engine's FusedAdam and Megatron's wrappers. Both need a GPU."""
+"""Apex's and Transformer Engine's FusedAdam, which need a GPU, and Megatron's wrappers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +22,44 @@ def joined(param: Tensor, remainder: Tensor) -> Tensor:
     return (param.view(torch.int16).int() * 65536 + remainder.int()).view(torch.float32)
 
 
+def as_scaled_fp16(values: Tensor) -> Tensor:
+    """As Transformer Engine stores a new fp16 master, with its operations in their order."""
+    wide = values.float()
+    scale = wide.abs().max() / (torch.finfo(torch.float16).max / 2)
+    return (wide * torch.where(scale > 0, scale.reciprocal(), 0)).half().float() * scale
+
+
+class ApexAdapter(ApexStyleAdapter):
+    """With `master_weights`, the masters are in `param_groups_master`, in the parameters' order."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self.places: dict[int, tuple[int, int]] = {}
+
+    def _master(self, param: Tensor) -> Tensor | None:
+        masters = getattr(self.optimizer, "param_groups_master", None)
+        if not masters:
+            return None
+        if id(param) not in self.places:
+            self.places = {
+                id(member): (number, order)
+                for number, group in enumerate(self.optimizer.param_groups)
+                for order, member in enumerate(group["params"])
+            }
+        number, order = self.places[id(param)]
+        return masters[number]["params"][order] if number < len(masters) else None
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        slots, master = super().state(param), self._master(param)
+        if master is None or param.dtype == torch.float32:
+            return slots
+        # Apex makes a master for a bf16 parameter too, and then updates only the parameter.
+        is_left_behind = param.dtype == torch.bfloat16 and not torch.equal(
+            local(master).bfloat16(), slots["param"]
+        )
+        return slots if is_left_behind else slots | {"master": local(master)}
+
+
 class TransformerEngineAdapter(ApexStyleAdapter):
     def gradient(self, param: Tensor) -> Tensor | None:
         if self.optimizer.use_decoupled_grad:
@@ -33,8 +71,20 @@ class TransformerEngineAdapter(ApexStyleAdapter):
         unused = "master_param" if param.dtype == torch.float32 else None
         return [name for name in ENGINE_SLOTS if name in self.own_state(param) and name != unused]
 
+    def _awaits_fp16_master(self, param: Tensor) -> bool:
+        """The first step makes the state, and so rounds such a master before it updates it."""
+        return (
+            getattr(self.optimizer, "master_weights", False)
+            and self.optimizer.name_to_dtype_map["master_param"] == torch.float16
+            and param.dtype != torch.float32
+            and local(param).numel() > 0
+            and not self.own_state(param)
+        )
+
     def state(self, param: Tensor) -> dict[str, Tensor]:
         slots = {"param": local(param)}
+        if self._awaits_fp16_master(param):
+            slots["master"] = as_scaled_fp16(slots["param"])
         for name in self._names(param):
             values = local(self.optimizer.get_unscaled_state(param, name))
             is_remainder = values.dtype == torch.int16
@@ -71,9 +121,8 @@ class MegatronAdapter(Adapter):
     def inner_optimizers(self) -> list[Any]:
         return [member.optimizer for member in self.members]
 
-    def parameters(self) -> Iterator[tuple[Group, Tensor]]:
-        for member in self.members:
-            yield from member.parameters()
+    def groups(self) -> list[Group]:
+        return [group for member in self.members for group in member.groups()]
 
     def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
         for key, param in params.items():

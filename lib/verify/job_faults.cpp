@@ -1,0 +1,92 @@
+#include "lib/verify/job_faults.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "lib/core/text.h"
+
+namespace optbench::verify {
+namespace {
+
+constexpr size_t kMostTensorsInFlag = 4;
+
+void add_name(const std::string& name, std::vector<std::string>& names) {
+  if (!name.empty() && std::find(names.begin(), names.end(), name) == names.end())
+    names.push_back(name);
+}
+
+// A name that a shell, or the flag's own syntax, would take apart is not offered.
+bool is_plain_name(const std::string& name) {
+  return std::all_of(name.begin(), name.end(), [](char letter) {
+    return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '.' ||
+           letter == '_' || letter == '-';
+  });
+}
+
+}  // namespace
+
+std::string tensors_in_words(const std::vector<std::string>& names) {
+  if (names.size() <= 2) return fmt::format("{}", fmt::join(names, " and "));
+  return fmt::format("{} and {}", names.front(), counted(std::ssize(names) - 1, "other tensor"));
+}
+
+std::string how_to_allow(Allowable kind, const std::vector<std::string>& tensors) {
+  const bool names_them = !tensors.empty() && tensors.size() <= kMostTensorsInFlag &&
+                          std::all_of(tensors.begin(), tensors.end(), &is_plain_name);
+  return fmt::format("; if that is meant, pass --allow {}{}", name_of(kind),
+                     names_them ? fmt::format(":{}", fmt::join(tensors, ",")) : "");
+}
+
+bool JobFaults::excuses(Allowable kind, const std::string& tensor) {
+  if (!allowances_.covers(kind, tensor)) return false;
+  add_name(tensor, allowed_[kind]);
+  return true;
+}
+
+void JobFaults::add(JobFault fault) {
+  if (fault.kind && excuses(*fault.kind, fault.place.tensor)) return;
+  const auto [entry, is_new] = by_reason_.try_emplace(fault.reason);
+  Alike& alike = entry->second;
+  add_name(fault.place.tensor, alike.tensors);
+  if (is_new || fault.place.step < alike.first.place.step) alike.first = std::move(fault);
+}
+
+std::string JobFaults::Alike::cause() const {
+  std::string words = first.cause;
+  std::vector<std::string> others = tensors;
+  std::erase(others, first.place.tensor);
+  if (!others.empty()) words += "; likewise " + tensors_in_words(others);
+  return first.kind ? words + how_to_allow(*first.kind, tensors) : words;
+}
+
+void JobFaults::add_to(Findings& findings) const {
+  std::vector<const Alike*> faults;
+  for (const auto& entry : by_reason_) faults.push_back(&entry.second);
+  std::stable_sort(faults.begin(), faults.end(), [](const Alike* a, const Alike* b) {
+    return a->first.place.step < b->first.place.step;
+  });
+  for (const Alike* alike : faults) {
+    const JobFault& fault = alike->first;
+    auto check = std::find_if(findings.checks.begin(), findings.checks.end(),
+                              [&](const CheckResult& found) { return found.name == fault.check; });
+    if (check == findings.checks.end()) check = findings.checks.emplace(check);
+    if (check->status == Status::fail) {
+      check->other_faults.push_back(fmt::format("{}: {}", fault.reason, alike->cause()));
+      continue;
+    }
+    const Failure& place = fault.place;
+    const double value = place.bound ? std::fabs(place.actual - place.expected) / *place.bound : 1;
+    *check = judge(fault.check, value, place.bound ? 1 : 0, check->compared + 1);
+    check->reason = fault.reason;
+    check->cause = alike->cause();
+    check->failure = place;
+  }
+  for (const auto& [kind, tensors] : allowed_)
+    findings.allowed.push_back(fmt::format("{}{}{}", name_of(kind), tensors.empty() ? "" : ": ",
+                                           tensors_in_words(tensors)));
+}
+
+}  // namespace optbench::verify

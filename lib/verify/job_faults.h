@@ -1,0 +1,50 @@
+// Collects what is wrong with a recorded job, sets aside what is allowed, and words the rest.
+#pragma once
+
+#include <map>
+
+#include "lib/verify/allowances.h"
+#include "lib/verify/findings.h"
+
+namespace optbench::verify {
+
+struct JobFault {
+  std::string check;
+  std::optional<Allowable> kind;  // none for what nobody means
+  std::string reason;             // the same for every tensor that has the fault
+  std::string cause;
+  Failure place;
+};
+
+// As "fc.weight", "fc.weight and fc.bias" or "fc.weight and 7 other tensors".
+std::string tensors_in_words(const std::vector<std::string>& names);
+
+// As "; if that is meant, pass --allow edits:fc.weight".
+std::string how_to_allow(Allowable kind, const std::vector<std::string>& tensors);
+
+class JobFaults {
+ public:
+  explicit JobFaults(Allowances allowances) : allowances_(std::move(allowances)) {}
+
+  void add(JobFault fault);
+  // Whether the user has declared it; the report then lists it.
+  bool excuses(Allowable kind, const std::string& tensor);
+
+  // Each fault fails its check, which is added if it is not there.
+  void add_to(Findings& findings) const;
+
+ private:
+  // The earliest fault with one reason, and all the tensors that have it.
+  struct Alike {
+    JobFault first;
+    std::vector<std::string> tensors;
+
+    std::string cause() const;
+  };
+
+  Allowances allowances_;
+  std::map<std::string, Alike> by_reason_;
+  std::map<Allowable, std::vector<std::string>> allowed_;
+};
+
+}  // namespace optbench::verify

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "lib/subject/trace.h"
+#include "lib/verify/job_faults.h"
+
+namespace optbench::verify {
+
+// Holds each group's lr, and the scheduler's position, to those at the restart's exact source.
+// `now` is rank 0's state, since that rank logs the lr.
+void judge_restored_schedule(const subject::Trace& trace, const subject::Restart& restart,
+                             const subject::TraceFile& now, JobFaults& faults);
+
+}  // namespace optbench::verify

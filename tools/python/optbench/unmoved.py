@@ -1,0 +1,103 @@
+"""Follows each of the model's tensors until it first changes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.adapters.adapter import Adapter
+from optbench.other_optimizers import stepped_elsewhere
+from optbench.placement import local
+from optbench.snapshot import Tracked
+from optbench.whole_tensor import digest
+
+
+@dataclass
+class Watched:
+    param: Tensor
+    digest: str
+    master: Tensor | None = None  # that the job keeps by hand, and gives to the optimizer
+    since: int | None = None  # the job's updates when the tensor first had a gradient
+    has_moved: bool = False
+
+
+def _is_cast(master: Tensor, param: Tensor) -> bool:
+    exact, values = local(master), local(param)
+    return bool(exact.shape == values.shape and torch.equal(exact.to(values), values))
+
+
+def _has_gradient(*gradients: Any) -> bool:
+    return any(isinstance(grad, Tensor) and bool(local(grad).any()) for grad in gradients)
+
+
+class Unmoved:
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.watched: dict[int, Watched] = {}
+
+    def look(
+        self, tracked: list[Tracked], named: list[tuple[str, Tensor]], updates: int
+    ) -> dict[str, dict[str, Any]]:
+        """By name, the tensors that have had a gradient and are still as they were first seen: for
+        how many `updates`, and their `holder`, which is the optimizer, a master or none."""
+        still = {}
+        for item in tracked:
+            if self._is_still(item.param, True, updates):
+                still[item.name] = (item.param, "optimizer")
+        still |= self._outside(tracked, named, updates)
+        return {
+            name: {"updates": updates - since, "holder": holder}
+            for name, (param, holder) in still.items()
+            if (since := self.watched[id(param)].since) is not None
+        }
+
+    def _outside(
+        self, tracked: list[Tracked], named: list[tuple[str, Tensor]], updates: int
+    ) -> dict[str, tuple[Tensor, str]]:
+        """Those of the model's tensors that no optimizer holds."""
+        own = {id(item.param) for item in tracked}
+        in_model = {id(param) for _, param in named}
+        elsewhere = stepped_elsewhere(own)
+        held = own | elsewhere
+        outside = {name: p for name, p in named if p.requires_grad and id(p) not in held}
+        taken = in_model | {id(watched.master) for watched in self.watched.values()}
+        masters = {id(item.param): item.param for item in tracked if id(item.param) not in taken}
+        still = {}
+        for name, param in outside.items():
+            is_new = id(param) not in self.watched
+            if not self._is_still(param, False, updates):
+                continue
+            watched = self.watched[id(param)]
+            if is_new:
+                watched.master = next((m for m in masters.values() if _is_cast(m, param)), None)
+                masters.pop(id(watched.master), None)
+            still[name] = watched
+        # An unknown master may be moving by less than a 16-bit weight's spacing. That it is never
+        # copied is plain only while none of these tensors moves.
+        has_unknown_masters = bool(elsewhere - in_model) or any(
+            self.adapter.gradient(master) is not None for master in masters.values()
+        )
+        excuses_narrow = has_unknown_masters and len(still) < len(outside)
+        found = {}
+        for name, watched in still.items():
+            if watched.master is not None and not _is_cast(watched.master, watched.param):
+                found[name] = (watched.param, "master")
+            elif watched.master is None and not (excuses_narrow and watched.param.itemsize < 4):
+                found[name] = (watched.param, "none")
+        return found
+
+    def _is_still(self, param: Tensor, is_own: bool, updates: int) -> bool:
+        if id(param) in self.watched and self.watched[id(param)].has_moved:
+            return False
+        if is_own:
+            state = self.adapter.state(param)
+            values, grads = state.get("master", state["param"]), [self.adapter.gradient(param)]
+        else:
+            values, grads = local(param), [param.grad, getattr(param, "main_grad", None)]
+        now = digest(values)
+        watched = self.watched.setdefault(id(param), Watched(param, now))
+        watched.has_moved = now != watched.digest
+        if watched.since is None and _has_gradient(*grads):
+            watched.since = updates
+        return not watched.has_moved
