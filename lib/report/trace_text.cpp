@@ -17,8 +17,10 @@ std::string trace_text(size_t number, const suite::CaseResult& result, bool colo
   std::vector<std::string> contents{fmt::format("{} from {} to {}",
                                                 counted(std::ssize(trace.files()), "step"),
                                                 trace.first_step(), trace.last_step())};
+  if (trace.files().empty()) contents = {"no step"};
   if (trace.world_size > 1) contents.push_back(counted(trace.world_size, "rank"));
-  if (const std::optional<verify::Coverage>& coverage = result.findings.coverage) {
+  if (const std::optional<verify::Coverage>& coverage = result.findings.coverage;
+      coverage && coverage->tensors > 0) {
     const std::string share =
         coverage->saved == coverage->elements
             ? "all"

@@ -35,6 +35,7 @@ WholeTensor whole_tensor_in(const Json& entry) {
                                   number_at(sums, "expected"), number_at(sums, "actual"),
                                   number_at(sums, "held"), number_at(sums, "change")});
   whole.is_trainable = flag_at(entry, "trainable", true);
+  whole.is_listed_twice = tally_at(entry, "listings") > 1;
   return whole;
 }
 

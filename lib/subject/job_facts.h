@@ -32,6 +32,7 @@ struct WholeTensor {
   PerSlot<std::string> digests = {};
   std::vector<BlockSums> worst_blocks;
   bool is_trainable = true;
+  bool is_listed_twice = false;  // in the optimizer's groups
 };
 
 // A tensor of the model that has had a gradient, and has not changed since the launch began.

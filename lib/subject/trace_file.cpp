@@ -27,7 +27,7 @@ constexpr std::string_view kGroupKeys =
     "initial_lr max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
     "shape offset ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
-    "scaling sparse non_finite digests blocks trainable";
+    "scaling sparse non_finite digests blocks trainable listings";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;

@@ -115,8 +115,13 @@ void settle_verdict(CaseResult& result) {
 void status_from_checks(CaseResult& result) {
   const std::vector<verify::CheckResult>& checks = result.findings.checks;
   for (const Status status : {Status::fail, Status::xfail}) {
-    const auto found = std::find_if(checks.begin(), checks.end(),
-                                    [&](const auto& check) { return check.status == status; });
+    const auto has_status = [&](const auto& check) { return check.status == status; };
+    // A failure with no known cause is often what follows from another check's.
+    auto found = std::find_if(checks.begin(), checks.end(), [&](const auto& check) {
+      return has_status(check) &&
+             (result.recorded == nullptr || check.cause != verify::kNoKnownCause);
+    });
+    if (found == checks.end()) found = std::find_if(checks.begin(), checks.end(), has_status);
     if (found == checks.end()) continue;
     result.status = status;
     result.reason = fmt::format("{}: {}", found->name,

@@ -91,7 +91,8 @@ class ContinuityCheck final : public Check {
       if (file.saved[index].before[slot] != nullptr || file.counts[index] <= 1 ||
           file.header.edited)
         continue;
-      if (is_new)
+      // The recorder's states show whether a moment that is new here was there before.
+      if (is_new && file.launch == 0)
         warnings_.emplace(
             "some moments are fresh although their count is past 1: the state may have been lost");
       verdict_.add_count(file.header, tensor.name, "the moments kept", 1, is_new ? 1 : 0,
@@ -105,7 +106,8 @@ class ContinuityCheck final : public Check {
       const std::string& name = last.tensors[old].name;
       const std::optional<size_t> now = file.find(name);
       if (!now || last.extent(old).shape() != file.extent(*now).shape()) {
-        warnings_.emplace("resume not checked for tensors that leave the trace or change shape");
+        warnings_.emplace(
+            "some tensors' continuity not checked: they leave the trace or change shape");
         continue;
       }
       for (const Slot slot : kCausalOrder) {

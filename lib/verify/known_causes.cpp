@@ -187,6 +187,8 @@ std::vector<KnownCause> formula_causes(const Specimen& specimen) {
   causes.push_back({"the moments are updated, but only the decay reaches the weight" +
                         layout_hint(specimen.tensor),
                     [](Guess& g) { g.update_sign = 0; }});
+  causes.push_back(
+      {"the lr has the wrong sign", [](Guess& g) { g.update_sign = g.decay_sign = -1; }});
   causes.push_back({"decay has the wrong sign", [](Guess& g) { g.decay_sign = -1; }});
   causes.push_back({"decay is taken from the parameter, not from its master",
                     [](Guess& g) { g.decays_parameter = true; }});

@@ -61,7 +61,7 @@ class LostUpdateCheck final : public Check {
       if (!rounds_updates_away(tensor)) continue;
       sizes.lost += weight * slices_[index].lost;
       dtype_ = tensor.storage.format(tensor.storage.weight()).dtype;
-      last_step_ = header.iteration;
+      first_step_ = std::min(first_step_, header.iteration);
     }
   }
 
@@ -80,7 +80,7 @@ class LostUpdateCheck final : public Check {
            fmt::format("{} is {} with no fp32 master, and an update below half its spacing rounds "
                        "away",
                        name, traits(dtype_).name),
-           {last_step_, 0, name, kWholeTensor, "the lost share", 0, sizes.lost / sizes.all,
+           {first_step_, 0, name, kWholeTensor, "the lost share", 0, sizes.lost / sizes.all,
             std::nullopt}});
     }
   }
@@ -94,7 +94,7 @@ class LostUpdateCheck final : public Check {
   std::vector<UpdateSizes> slices_;   // empty where no weight is narrow
   std::map<std::string, UpdateSizes> tensors_;
   DType dtype_{};
-  int64_t last_step_ = 0;
+  int64_t first_step_ = kMaxElements;
 };
 
 }  // namespace

@@ -90,8 +90,7 @@ void judge_restarts(const subject::Trace& trace, ThreadPool& pool, JobFaults& fa
     if (std::none_of(history.restarts.begin(), history.restarts.end(), is_its))
       judge_declared_start(trace, state, faults);
   }
-  if (history.restarts.empty())
-    findings.unchecked.emplace_back("restarts (the trace has the save and the load of none)");
+  if (history.restarts.empty()) findings.unchecked.emplace_back("restarts (the trace shows none)");
   if (judged == 0) return;
   findings.checked.push_back(counted(judged, "restart"));
   const auto is_resume = [](const CheckResult& check) { return check.name == "resume"; };

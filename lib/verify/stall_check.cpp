@@ -18,8 +18,9 @@ using subject::UnmovedTensor;
 // recorded steps in a row span a third of a job.
 constexpr int64_t kZeroStepsThatStall = 8;
 // Under noise, the first moments' squares sum to (1 - beta1) / (1 + beta1) of the second moments,
-// and each zero gradient takes beta1^2 of that. At beta1 = 0.9, this is left after 70 of them.
-constexpr double kDecayedMoments = 1e-8;
+// and each zero gradient takes beta1^2 of that. At beta1 = 0.9, this is left after 50 of them.
+constexpr double kDecayedMoments = 1e-6;
+constexpr double kLeastBeta1ThatRemembers = 0.8;
 // A warm-up may start at an lr of 0, and a model may get its masters' values a step late.
 constexpr int64_t kUpdatesThatMove = 2;
 
@@ -56,10 +57,11 @@ class StallCheck final : public Check {
     slices_.assign(source_.layout().slices.size(), {});
   }
 
-  void observe(const StepHeader& /*header*/, const StepSlice& slice) override {
+  void observe(const StepHeader& header, const StepSlice& slice) override {
     Squares& sums = slices_[slice.index];
     for (const double value : slice.grad) sums.grad += value * value;
-    if (sums.grad != 0) return;
+    if (sums.grad != 0 || header.groups[slice.tensor->group].beta1 < kLeastBeta1ThatRemembers)
+      return;
     for (const double value : slice.after[Slot::exp_avg]) sums.first += value * value;
     for (const double value : slice.after[Slot::exp_avg_sq]) sums.second += value;
   }
@@ -188,16 +190,15 @@ class StallCheck final : public Check {
 
   void judge_zero_gradients() {
     if (!has_stalled()) return;
-    faults_.add(
-        {"movement",
-         Allowable::zero_gradients,
-         "the job stopped training",
-         fmt::format("{} at every recorded step from {} on, as when zero_grad comes between "
-                     "the backward pass and the step, or the optimizer holds other tensors "
-                     "than the model",
-                     last_.exists ? "every gradient is zero" : "no tensor has a gradient",
-                     first_zero_),
-         {first_zero_, 0, "", 0, "gradients that are not zero", 1, 0, std::nullopt}});
+    faults_.add({"movement",
+                 Allowable::zero_gradients,
+                 "the job stopped training",
+                 fmt::format("{} at the recorded steps from {} on, as when zero_grad comes between "
+                             "the backward pass and the step, or the optimizer holds other tensors "
+                             "than the model",
+                             last_.exists ? "every gradient is zero" : "no tensor has a gradient",
+                             first_zero_),
+                 {first_zero_, 0, "", 0, "gradients that are not zero", 1, 0, std::nullopt}});
   }
 
   const subject::TraceSource& source_;

@@ -52,6 +52,18 @@ class CoverageCount final : public Check {
   std::map<std::string, Held> tensors_;
 };
 
+// No one formula gives two updates in a row, so a fit would name settings that the job never had.
+void explain_double_update(const subject::Trace& trace, Findings& findings) {
+  for (CheckResult& check : findings.checks) {
+    if (check.name != "step" || !check.failure) continue;
+    const auto file = trace.open(check.failure->step, check.failure->rank);
+    const std::optional<size_t> index = file->find(check.failure->tensor);
+    if (index && file->saved[*index].whole.is_listed_twice)
+      check.cause = check.failure->tensor +
+                    " is listed more than once in the optimizer's groups, and updated each time";
+  }
+}
+
 void describe_scope(const subject::Trace& trace, Findings& findings) {
   findings.checked.emplace_back("finite state");
   findings.checked.emplace_back("progress");
@@ -84,6 +96,7 @@ Findings verify_trace(const subject::Trace& trace, ThreadPool& pool, const Trace
   CheckSelection selection{{"step", "rounding"}};
   if (options.with_reference) selection.names.insert("reference");
   Findings findings = verify(source, selection, {}, std::move(checks));
+  explain_double_update(trace, findings);
   judge_restarts(trace, pool, faults, findings);
   judge_log(trace, faults, findings);
   faults.add_to(findings);

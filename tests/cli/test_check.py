@@ -58,6 +58,53 @@ class Samples(TraceTest):
         self.assertIn("shrinks the update", self.shell(report["cases"][0]["repro"], 1).stdout)
 
 
+class Verdicts(TraceTest):
+    def test_a_version_1_job_with_its_logs_and_states_still_opens(self):
+        case = self.checked(SAMPLES / "recorder-restart", "--strict")
+        self.assertLessEqual({"1 restart", "clipping"}, set(case["checked"]))
+
+    def test_one_trace_with_no_verdict_is_not_hidden_by_another(self):
+        unanswered = self.save(map(skipped, train([1])))
+        done = self.optbench("check", SAMPLES / "ok-contract", unanswered, status=3)
+        self.assertIn("NO VERDICT: 1 pass, 1 skip", done.stdout)
+        self.optbench("report", "results/latest.json", status=3)
+        self.optbench("check", SAMPLES / "bad-decay-after-update", unanswered, status=1)
+
+    def test_a_pass_ends_with_what_was_checked_and_what_was_not(self):
+        words = " ".join(self.optbench("check", self.save(train([1, 3]))).stdout.split())
+        checked, unchecked = words.partition("Checked: ")[2].split("Not checked: ")
+        self.assertIn("update", checked)
+        for topic in ("resume (no element", "replicas (one rank)", "clipping (", "gradients ("):
+            self.assertIn(topic, unchecked)
+        self.assertNotIn("equal", words.partition("equal: bit")[0])
+
+    def test_an_update_that_is_zero_everywhere_is_no_verdict(self):
+        still = self.save(train(declared=ADAM | {"lr": 0}))
+        self.assertIn("zero for every weight", self.checked(still, status=3)["reason"])
+
+    def test_a_negative_lr_or_norm_is_the_jobs_failure(self):
+        for steps in (train(declared=ADAM | {"lr": -0.01}), train(grad_norm=-1)):
+            self.assertIn(" is -", self.failure(self.save(steps), "settings")["cause"])
+
+    def test_a_value_that_stops_being_finite_fails_and_one_that_never_was_passes(self):
+        for first, status in ((2, 1), (0, 0)):
+            steps = train([1, 3, 5])
+            for step in steps[first:]:
+                for when in ("before", "after"):
+                    step.values(f"{when}/param/fc.bias")[4] = -math.inf
+            case = self.checked(self.save(steps), status=status)
+            self.assertEqual("between steps 3 and 5" in case.get("reason", ""), bool(status))
+
+    def test_a_bad_allowance_is_refused_by_name(self):
+        for text, words in [
+            ("skip", "did you mean 'skips'"),
+            ("skips:fc.bias", "takes no tensors"),
+            ("edits:", "lacks a tensor's name"),
+        ]:
+            done = self.optbench("check", SAMPLES / "ok-contract", "--allow", text, status=2)
+            self.assertIn(words, done.stderr)
+
+
 class NarrowMoments(TraceTest):
     def test_the_update_may_take_them_rounded_but_not_halfway(self):
         for share, status in ((0, 0), (1, 0), (0.5, 1)):
@@ -147,10 +194,13 @@ class Skips(TraceTest):
         steps[2].values("after/exp_avg_sq/fc.bias")[0] *= 2
         self.assertIn("skipped step", self.failure(self.save(steps))["cause"])
 
-    def test_a_finite_gradient_that_is_skipped_is_a_warning(self):
+    def test_a_finite_gradient_that_is_skipped_fails_unless_it_is_allowed(self):
         steps = train(loss_scale=1)
-        case = self.checked(self.save([*steps[:2], skipped(steps[2])]))
-        self.assertEqual(case["warnings"], ["a step is skipped although its gradient is finite"])
+        folder = self.save([*steps[:2], skipped(steps[2])])
+        self.assertIn("--allow skips", self.failure(folder, "movement")["cause"])
+        self.assertEqual(self.checked(folder, "--allow", "skips")["allowed"], ["skips"])
+        steps[2].values("grad/fc.bias")[0] = math.inf
+        self.assertNotIn("allowed", self.checked(self.save(steps), "--allow", "skips"))
 
     def test_unscaling_twice_fails_with_no_clipping_too(self):
         self.checked(self.save(train(loss_scale=16, grad_scale=1 / 16)), "--strict")

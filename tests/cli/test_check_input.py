@@ -1,5 +1,7 @@
 """What `check` refuses."""
 
+import shutil
+
 from harness import ROOT
 from trace_harness import TraceTest
 from traces import ADAM, SGD, train
@@ -62,6 +64,16 @@ class BadInput(TraceTest):
         self.assertIn("is not named as", self.refusal(folder))
         self.assertIn("does not exist", self.refusal("nowhere"))
         self.assertFalse((self.folder / "results").exists())
+
+    def test_a_log_may_be_cut_short_by_a_kill_and_is_otherwise_refused_by_line(self):
+        folder = shutil.copytree(SAMPLES / "recorder-restart", self.folder / "job")
+        log = folder / "log-002.jsonl"
+        whole = log.read_text()
+        log.write_text(whole + '{"step": 9')
+        self.checked(folder)
+        for line, words in [("{", "not JSON"), ('{"step": 1}', "must ascend")]:
+            log.write_text(f"{whole}{line}\n")
+            self.assertRegex(self.refusal(folder), f"log-002.jsonl: line 4: .*{words}")
 
     def test_a_name_cannot_drive_the_terminal(self):
         steps = train(

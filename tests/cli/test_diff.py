@@ -4,7 +4,7 @@ import json
 
 from harness import ROOT
 from trace_harness import TraceTest
-from traces import ADAM, adam, over_two_ranks, sampled, train
+from traces import ADAM, SHAPES, adam, over_two_ranks, sampled, train
 
 
 class Diff(TraceTest):
@@ -68,6 +68,19 @@ class Diff(TraceTest):
             }
         self.against_honest(ranks, 3)
         self.diff(self.save(ranks), self.save(ranks), 0)
+
+    def test_ranks_with_their_own_tensors_under_one_name_are_compared_rank_by_rank(self):
+        def private(last_lr):
+            ranks = []
+            for rank, lr in enumerate((0.01, last_lr)):
+                own = {name: {"replicas": [rank]} for name in SHAPES}
+                ranks += train(declared=ADAM | {"lr": lr}, rank=rank, world_size=2, tensors=own)
+                for step in ranks[-3:]:
+                    step.rank = rank
+            return self.save(ranks)
+
+        self.diff(private(0.02), private(0.02), 0)
+        self.assertEqual(self.diff(private(0.02), private(0.03))["first"]["rank"], 1)
 
     def test_the_version_1_sample_is_still_what_it_writes(self):
         data = ROOT / "tests/data"

@@ -81,10 +81,8 @@ class Modes(RecorderTest):
 
         optimizer.register_step_pre_hook(triple)
         train(model, optimizer, 2)
-        case = self.checked(recorder.folder)
+        case = self.checked(recorder.folder, "--strict")
         self.assertEqual(case["metrics"]["tensors"], 4)
-        (warning,) = case["warnings"]
-        self.assertIn("such as 2.weight, are in none", warning)
 
     def test_a_compiled_step_stays_compiled_once(self):
         graphs = []
@@ -120,6 +118,25 @@ class Modes(RecorderTest):
                 params["rare"].grad = rare if step % 2 else None
                 optimizer.step()
             self.assertEqual(self.checked(recorder.folder)["config"]["steps"], 3)
+
+
+class Sparse(RecorderTest):
+    def embedding(self, spoil, **settings):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(200, 16, sparse=True)
+        optimizer = SGD(table.parameters(), lr=0.1, **settings)
+        optimizer.register_step_post_hook(lambda *_: table.weight.data.mul_(spoil))
+        recorder = self.record(optimizer, table, max_elements=2048)
+        for _ in range(4):
+            optimizer.zero_grad()
+            (table(torch.randint(200, (2000,)) // 10 * 10) * torch.randn(2000, 16)).sum().backward()
+            optimizer.step()
+        return recorder.folder
+
+    def test_repeated_tokens_pass_and_a_small_error_beside_them_fails(self):
+        for settings in ({}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}):
+            self.checked(self.embedding(1, **settings))
+        self.failure(self.embedding(1.002))
 
 
 class Scaling(RecorderTest):
@@ -251,6 +268,21 @@ class Refusals(RecorderTest):
         with self.assertRaisesRegex(RuntimeError, "its own folder"):
             for optimizer in 2 * optimizers:
                 train(model, optimizer, 1)
+
+    def test_the_recorders_own_failure_is_no_verdict_and_the_job_goes_on(self):
+        def is_chosen(step):
+            return 1 / (step - 3) < 1
+
+        model = network()
+        optimizer = AdamW(model.parameters())
+        recorder = self.record(optimizer, model, is_chosen)
+        with self.assertWarnsRegex(RuntimeWarning, "ZeroDivisionError"):
+            train(model, optimizer, 3)
+        self.assertIn("the recorder failed", self.checked(recorder.folder, status=3)["reason"])
+
+    def test_a_job_that_ends_before_its_first_chosen_step_is_no_verdict(self):
+        case = self.checked(self.recorded(AdamW, steps=[300]), status=3)
+        self.assertIn("before a step was recorded", case["reason"])
 
     def test_a_folder_that_vanishes_does_not_end_the_training(self):
         model = network()

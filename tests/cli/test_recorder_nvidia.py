@@ -1,4 +1,4 @@
-"""The adapters for Transformer Engine and Megatron, on stand-ins with those classes' accessors.
+"""The adapters for Apex, Transformer Engine and Megatron, on stand-ins with their accessors.
 
 The real packages need a GPU, so this says nothing of them.
 """
@@ -53,6 +53,68 @@ class FusedAdam(torch.optim.Optimizer):
             }
 
 
+def adamw_update(group, weight, grad, state):
+    """Updates an fp32 weight in place, with PyTorch's own arithmetic."""
+    state.setdefault("exp_avg", torch.zeros_like(weight))
+    state.setdefault("exp_avg_sq", torch.zeros_like(weight))
+    inner = torch.optim.AdamW([group | {"params": [weight]}])
+    inner.state[weight] = state | {"step": torch.tensor(group["step"] - 1.0)}
+    weight.grad = grad.float()
+    inner.step()
+
+
+class ScaledMasterAdam(FusedAdam):
+    """Its first step makes an fp16 master from each parameter, under one scale."""
+
+    master_weights, use_decoupled_grad = True, False
+    name_to_dtype_map = dict.fromkeys(("exp_avg", "exp_avg_sq"), torch.float32) | {
+        "master_param": torch.float16
+    }
+
+    def get_unscaled_state(self, param, name):
+        return self.state[param][name].float() * self.state[param].get(f"{name} scale", 1)
+
+    def store(self, param, master):
+        scale = master.abs().max() / 32752
+        self.state[param] |= {
+            "master_param": (master * scale.reciprocal()).half(),
+            "master_param scale": scale,
+        }
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["step"] = group.get("step", 0) + 1
+        for param in group["params"]:
+            if not self.state[param]:
+                self.store(param, param.float())
+            master = self.get_unscaled_state(param, "master_param")
+            adamw_update(group, master, param.grad, self.state[param])
+            param.copy_(master)
+            self.store(param, master)
+
+
+def apex_adam(params, copies_back):
+    class FusedAdam(torch.optim.Optimizer):
+        __module__ = "apex.optimizers.fused_adam"
+        adam_w_mode = True
+
+        @torch.no_grad()
+        def step(self):
+            (group,), (masters,) = self.param_groups, self.param_groups_master
+            group["step"] = group.get("step", 0) + 1
+            for param, master in zip(group["params"], masters["params"], strict=True):
+                adamw_update(group, master, param.grad, self.state[param])
+                param.copy_(master if copies_back else param)
+
+    optimizer = FusedAdam(
+        params, {"lr": 1e-5, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0}
+    )
+    masters = [param.detach().float() for param in optimizer.param_groups[0]["params"]]
+    optimizer.param_groups_master = [{"params": masters}]
+    return optimizer
+
+
 class MegatronOptimizer:
     __module__ = "megatron.core.optimizer.optimizer"
 
@@ -84,6 +146,14 @@ class StandIns(RecorderTest):
                 param.decoupled_grad = torch.randn(param.shape)
             optimizer.step()
         self.checked(recorder.folder, "--strict")
+
+    def test_an_fp16_master_is_rounded_before_its_first_update(self):
+        self.checked(self.recorded(ScaledMasterAdam, torch.bfloat16))
+
+    def test_apexs_masters_are_beside_its_groups(self):
+        self.checked(self.recorded(lambda params: apex_adam(params, True), torch.float16))
+        stale = self.recorded(lambda params: apex_adam(params, False), torch.float16)
+        self.assertIn("never copied to the parameter", self.failure(stale)["cause"])
 
     def test_a_wrapper_with_masters_and_skips(self):
         for copies_back in (True, False):

@@ -13,7 +13,25 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from trace_harness import TraceTest
-from training import loss_of, network
+from training import loss_of, network, train
+
+
+def restarted(rank, folder, loads):
+    """Only rank 0 saves, and the job runs on past its checkpoint."""
+    for is_restart in (False, True):
+        model = torch.nn.parallel.DistributedDataParallel(network())
+        optimizer = torch.optim.AdamW(model.parameters())
+        if is_restart:
+            weights, state = torch.load(f"{folder}.pt")
+            model.load_state_dict(weights)
+            if loads or rank == 0:
+                optimizer.load_state_dict(state)
+        with optbench.record(optimizer, model, folder):
+            train(model, optimizer, 21)
+            if rank == 0 and not is_restart:
+                torch.save((model.state_dict(), optimizer.state_dict()), f"{folder}.pt")
+            train(model, optimizer, 3)
+        dist.barrier()
 
 
 def job(rank, folder):
@@ -38,6 +56,8 @@ def job(rank, folder):
             loss_of(model).backward()
             recorder.clip_grad_norm_(model.parameters(), 0.05)
             optimizer.step()
+    for loads in (True, False):
+        restarted(rank, folder / f"restart-{loads}", loads)
     dist.barrier()
     # Gloo's threads can abort an interpreter that is shutting down.
     sys.stderr.flush()
@@ -64,6 +84,12 @@ class TwoRanks(TraceTest):
         self.assertIn(
             "not summed", self.failure(self.traces / "unsynchronised", "replicas")["cause"]
         )
+
+    def test_each_rank_must_restore_what_one_rank_saved(self):
+        self.assertIn("1 restart", self.checked(self.traces / "restart-True")["checked"])
+        lost = self.failure(self.traces / "restart-False", "resume")
+        self.assertEqual(lost["failure"]["rank"], 1)
+        self.assertIn("is fresh", lost["cause"])
 
     def test_diff_lines_shards_up_with_whole_tensors(self):
         done = self.optbench("diff", self.traces / "ddp", self.traces / "tp", status=1)

@@ -48,7 +48,8 @@ class Resumes(RecorderTest):
         optbench.record(optimizer, model, folder, 2)
         train(model, optimizer)
         self.assertEqual({path: path.read_bytes() for path in before}, before)
-        self.assertEqual(self.checked(folder)["config"]["last_step"], 7)
+        config = self.checked(folder)["config"]
+        self.assertEqual((config["first_step"], config["last_step"]), (6, 7))
 
     def test_an_edit_keeps_the_count_unless_it_gives_another(self):
         for start, status in ((None, 1), (1, 0)):
@@ -72,7 +73,7 @@ class Resumes(RecorderTest):
         model[2].requires_grad_(True)
         optbench.record(optimizer, model, first.folder, 2, start=3)
         train(model, optimizer, 2)
-        self.assertEqual(self.checked(first.folder)["config"]["last_step"], 6)
+        self.assertEqual(self.checked(first.folder)["config"]["last_step"], 8)
 
     def test_momentum_that_is_lost_between_samples_is_caught(self):
         model = network()
@@ -82,8 +83,6 @@ class Resumes(RecorderTest):
         optimizer.state.clear()
         train(model, optimizer, 1)
         self.assertIn("the state was lost", self.failure(recorder.folder, "resume")["cause"])
-        recorder.files[0].unlink()
-        self.assertIn("may have been lost", " ".join(self.checked(recorder.folder)["warnings"]))
 
     def test_a_clamp_passes_once_it_is_declared(self):
         for declares in (False, True):

@@ -1,6 +1,7 @@
 """Saves traces in a test's folder, and reads what `check` makes of them."""
 
 import json
+import re
 
 from harness import CommandTest, refuse_constant
 
@@ -22,3 +23,11 @@ class TraceTest(CommandTest):
         result = self.checked(folder, status=1)["checks"][check]
         self.assertEqual(result["status"], "fail", result)
         return result
+
+    def fails_until_allowed(self, folder, check, words):
+        """The flag that the failure names must make it pass, and be listed in the report."""
+        cause = self.failure(folder, check)["cause"]
+        self.assertIn(words, cause)
+        kind = re.search(r"--allow (\S+)$", cause)[1]
+        (allowed,) = self.checked(folder, "--allow", kind)["allowed"]
+        self.assertEqual(allowed.split(":")[0], kind.split(":")[0])

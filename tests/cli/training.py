@@ -17,11 +17,16 @@ def loss_of(model):
     return model(torch.randn(16, 64).to(next(model.parameters()).dtype)).float().square().mean()
 
 
-def train(model, optimizer, steps=4):
-    for _ in range(steps):
-        optimizer.zero_grad()
+def train(model, optimizer, steps=4, before=None, after=None):
+    """`before` and `after` get each step's number, between backward and step, and after both."""
+    for step in range(1, steps + 1):
+        model.zero_grad()
         loss_of(model).backward()
+        if before:
+            before(step)
         optimizer.step()
+        if after:
+            after(step)
 
 
 def scaled_run(model, optimizer, scaler, clip=None, overflows=(2,), unscales=True):

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.placement import is_dtensor, local_gradient
+from optbench.adapters.adapter import Adapter
+from optbench.placement import is_dtensor, local_gradient, rank_and_world
 from optbench.whole_tensor import sum_of_squares
 
 # Jobs pass a limit as large as this, or infinity, only to learn the norm.
@@ -37,11 +38,12 @@ class Clipping:
     precedes_backward: bool = False
     hooks: list[Any] = field(default_factory=list)
 
-    def add(self, param: Tensor) -> None:
-        self.params.append(param)
-        self.sums |= _gradient_sums([param])
+    def take_sums(self, params: Iterable[Tensor]) -> None:
+        self.sums |= _gradient_sums(param for param in params if id(param) not in self.sums)
 
     def finish(self, norm: Any) -> None:
+        given = set(map(id, self.params))
+        self.sums = {key: value for key, value in self.sums.items() if key in given}
         if not self.is_wrapped:
             self.results = _gradient_sums(self.params)
         # Reading a DTensor's norm is collective, so it is left out unless the user asked for it.
@@ -111,24 +113,24 @@ def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> s
 class ClipWatch:
     """One optimizer's calls since its last step.
 
+    replicas:        the ranks that hold the same plain tensors.
     scale_if_chosen: the loss scale that the gradients carry; None on a step that is not recorded.
-    own_ids:         those of the optimizer's parameters, if an unwrapped call is to be watched.
     guarded:         wraps a function so that its failure cannot reach the job.
     """
 
     def __init__(
         self,
+        adapter: Adapter,
+        replicas: list[int],
         scale_if_chosen: Callable[[], float | None],
-        own_ids: Callable[[], set[int] | None],
         guarded: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
         self.calls: list[Clipping] = []
-        self.scale_if_chosen = scale_if_chosen
-        self.own_ids = own_ids
+        self.adapter, self.replicas, self.scale_if_chosen = adapter, replicas, scale_if_chosen
         self.is_in_wrapper = False
-        self.begin = guarded(self._begin)
+        self.begin_wrapped = guarded(self._begin_wrapped)
         self.begin_unwrapped = guarded(self._begin_unwrapped)
-        self.add = guarded(Clipping.add)
+        self.take_sums = guarded(Clipping.take_sums)
         self.finish = guarded(self._finish)
         _patch_torch()
         _WATCHES.add(self)
@@ -141,15 +143,13 @@ class ClipWatch:
 
     def wrapped(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         def recorded(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
-            call = self.begin(max_norm, kwargs.get("norm_type", args[0] if args else 2), True)
+            norm_type = kwargs.get("norm_type", args[0] if args else 2)
+            call = self.begin_wrapped(parameters, max_norm, norm_type)
             if call is None:
                 return clip(parameters, max_norm, *args, **kwargs)
             if isinstance(parameters, Iterator):
                 # It stays an iterator: a list would mend a function that walks it twice.
                 parameters = self._passing_on(parameters, call)
-            else:
-                for param in [parameters] if isinstance(parameters, Tensor) else parameters:
-                    self.add(call, param)
             self.is_in_wrapper = True
             try:
                 norm = clip(parameters, max_norm, *args, **kwargs)
@@ -161,9 +161,14 @@ class ClipWatch:
         return recorded
 
     def _passing_on(self, parameters: Iterator[Tensor], call: Clipping) -> Iterator[Tensor]:
+        call.params = []
         for param in parameters:
-            self.add(call, param)
+            call.params.append(param)
+            self.take_sums(call, [param])
             yield param
+
+    def _own(self) -> list[Tensor]:
+        return [param for _, param in self.adapter.parameters()]
 
     def _begin(self, max_norm: Any, norm_type: Any, is_wrapped: bool) -> Clipping | None:
         scale = self.scale_if_chosen()
@@ -172,14 +177,31 @@ class ClipWatch:
         is_l2 = isinstance(norm_type, int | float | Tensor) and float(norm_type) == 2
         return Clipping(float(max_norm), scale, is_l2, is_wrapped)
 
-    def _begin_unwrapped(self, params: list[Tensor], max_norm: Any, norm_type: Any) -> Any:
-        call = None if self.is_in_wrapper else self._begin(max_norm, norm_type, False)
-        own = self.own_ids() if call else None
-        # A call on no tensors could have been meant for any optimizer.
-        if call is None or own is None or (params and own.isdisjoint(map(id, params))):
+    def _begin_wrapped(self, parameters: Any, max_norm: Any, norm_type: Any) -> Clipping | None:
+        call = self._begin(max_norm, norm_type, True)
+        if call is None:
             return None
-        for param in params:
-            call.add(param)
+        # An iterator's tensors are known only as the function walks it, by when that may have
+        # unscaled them. And a function that never walks it is taken to clip the optimizer's.
+        given = [parameters] if isinstance(parameters, Tensor) else parameters
+        call.params = self._own() if isinstance(given, Iterator) else list(given)
+        call.take_sums(call.params)
+        return call
+
+    def _begin_unwrapped(
+        self, params: list[Tensor], max_norm: Any, norm_type: Any
+    ) -> Clipping | None:
+        call = None if self.is_in_wrapper else self._begin(max_norm, norm_type, False)
+        if call is None:
+            return None
+        own = self._own()
+        # Of tensors that the ranks split by hand, PyTorch's clipping sees only this rank's part.
+        is_whole = len(self.replicas) == rank_and_world()[1] or all(map(is_dtensor, own))
+        # A call on no tensors could have been meant for any optimizer.
+        if not is_whole or (params and set(map(id, own)).isdisjoint(map(id, params))):
+            return None
+        call.params = list(params)
+        call.take_sums(params)
         return call
 
     def _finish(self, call: Clipping, norm: Any) -> None:

@@ -22,7 +22,7 @@ from optbench.counts import Counts
 from optbench.follower import Follower
 from optbench.job_log import JobLog
 from optbench.naming import named_parameters
-from optbench.placement import is_dtensor, local
+from optbench.placement import local
 from optbench.sampling import Sampler
 from optbench.schedulers import Schedulers
 from optbench.snapshot import StateSnapshot, StepSnapshot, Tracked
@@ -93,7 +93,7 @@ class Observer:
             guarded(self._see_unscaled),
             guarded(self._see_end),
         )
-        self.clips = clipping.ClipWatch(self._scale_if_chosen, self._ids_if_clip_is_whole, guarded)
+        self.clips = clipping.ClipWatch(adapter, replicas, self._scale_if_chosen, guarded)
         self._after("state_dict", self._see_save)
         self._after("load_state_dict", self._see_load)
         other_optimizers.note_recorded(adapter)
@@ -138,8 +138,7 @@ class Observer:
         for number, (group, param) in enumerate(self.adapter.parameters()):
             name = names.get(id(param), f"unnamed.{number}")
             step = self.counts.applied.get(id(param), 0) + 1
-            # One that is listed twice is updated twice, which its one entry then shows.
-            tracked.setdefault(id(param), Tracked(name, group, param, step))
+            tracked.setdefault(id(param), Tracked(name, group, param, step)).listings += 1
         return list(tracked.values())
 
     def _is_chosen(self) -> bool:
@@ -147,12 +146,6 @@ class Observer:
 
     def _scale_if_chosen(self) -> float | None:
         return self.follower.carried_scale() if self._is_chosen() else None
-
-    def _ids_if_clip_is_whole(self) -> set[int] | None:
-        """PyTorch's clipping sees only this rank's part of tensors that the ranks split by hand."""
-        params = [param for _, param in self.adapter.parameters()]
-        is_whole = len(self.replicas) == self.folder.world or all(map(is_dtensor, params))
-        return set(map(id, params)) if is_whole else None
 
     def _see_unscaled(self, optimizer: Any) -> None:
         if self._is_chosen():

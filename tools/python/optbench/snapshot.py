@@ -20,6 +20,7 @@ class Tracked:
     group: Group
     param: Tensor
     step: int  # the t of its next update
+    listings: int = 0  # in the optimizer's groups
 
 
 class Snapshot:
@@ -99,6 +100,8 @@ class StepSnapshot(Snapshot):
         given = self.adapter.gradient(item.param)
         grad = None if given is None else local_gradient(given, item.param)
         entry["math"] = self.adapter.math(item.group, item.param)
+        if item.listings > 1:
+            entry["listings"] = item.listings
         ranges = self.sampler.ranges(item.name, state["param"].numel(), grad)
         self._choose(item.name, ranges, state["param"])
         self._copy("before", item.name, state)

@@ -142,6 +142,9 @@ class MegatronAdapter(Adapter):
     def gradient(self, param: Tensor) -> Tensor | None:
         return self.owners[id(param)].gradient(param)
 
+    def own_state(self, param: Tensor) -> dict[str, Any]:
+        return self.owners[id(param)].own_state(param)
+
     def state(self, param: Tensor) -> dict[str, Tensor]:
         slots = self.owners[id(param)].state(param)
         if id(param) not in self.model_params:

@@ -1,0 +1,111 @@
+"""Clipping that the recorder is shown, and PyTorch's own, which it finds."""
+
+import itertools
+import math
+import warnings
+
+import torch
+from torch.nn.utils import clip_grad_norm_, get_total_norm
+from torch.optim import AdamW
+from training import RecorderTest, loss_of, network, scaled_run, train
+
+
+class Clipping(RecorderTest):
+    def job(self, is_wrapped=False):
+        warnings.filterwarnings("ignore", ".*empty generator")
+        model = network()
+        optimizer = AdamW(model.parameters())
+        recorder = self.record(optimizer, model)
+        return (
+            model,
+            optimizer,
+            recorder,
+            recorder.clip_grad_norm_ if is_wrapped else clip_grad_norm_,
+        )
+
+    def test_it_must_come_between_the_backward_pass_and_the_step(self):
+        for is_wrapped, place in itertools.product((False, True), ("early", "right", "late")):
+            model, optimizer, recorder, clip = self.job(is_wrapped)
+            for _ in range(3):
+                model.zero_grad(set_to_none=is_wrapped)
+                for now, then in [
+                    ("early", lambda m=model: loss_of(m).backward()),
+                    ("right", optimizer.step),
+                    ("late", lambda: None),
+                ]:
+                    if now == place:
+                        clip(model.parameters(), 0.01)
+                    then()
+            if place == "right":
+                self.assertIn("clipping", self.checked(recorder.folder, "--strict")["checked"])
+            else:
+                self.fails_until_allowed(recorder.folder, "grad_norm", "before the backward pass")
+
+    def test_a_generator_that_is_used_up_clips_nothing(self):
+        for is_wrapped in (False, True):
+            model, optimizer, recorder, clip = self.job(is_wrapped)
+            params = model.parameters()
+            train(model, optimizer, 2, lambda _, c=clip, p=params: c(p, 0.01))
+            self.fails_until_allowed(recorder.folder, "grad_norm", "step 2 was given no tensors")
+
+    def test_the_wrapper_does_not_mend_a_function_that_walks_a_generator_twice(self):
+        def walks_twice(params, max_norm):
+            norm = get_total_norm([param.grad for param in params])
+            for param in params:
+                param.grad *= max_norm / norm
+            return norm
+
+        for kind, status in ((iter, 1), (list, 0)):
+            model, optimizer, recorder, _ = self.job()
+            loss_of(model).backward()
+            norm = recorder.clipping(walks_twice)(kind(model.parameters()), 0.01)
+            left = get_total_norm([param.grad for param in model.parameters()])
+            optimizer.step()
+            self.assertEqual(left == norm, bool(status))
+            self.checked(recorder.folder, status=status)
+
+    def test_a_skipped_steps_clipping_is_not_carried_into_the_next(self):
+        for is_wrapped, factor in itertools.product((False, True), (math.inf, 1e4)):
+            model, optimizer, recorder, clip = self.job(is_wrapped)
+            for step in range(4):
+                model.zero_grad()
+                (loss_of(model) * (factor if step == 1 else 1)).backward()
+                if clip(model.parameters(), 0.01) < 100:
+                    optimizer.step()
+            case = self.checked(recorder.folder, "--strict")
+            self.assertEqual(case["metrics"]["clipped_steps"], 3)
+
+    def test_a_wrapped_function_may_unscale_first_or_ignore_its_argument(self):
+        for ignores in (False, True):
+            model, scaler = network(), torch.amp.GradScaler("cpu")
+            optimizer = AdamW(model.parameters())
+            recorder = self.record(optimizer, model, scaler=scaler)
+
+            def clip(params, max_norm, job=(model, optimizer, scaler), ignores=ignores):
+                job[2].unscale_(job[1])
+                return clip_grad_norm_(job[0].parameters() if ignores else params, max_norm)
+
+            scaled_run(model, optimizer, scaler, recorder.clipping(clip), unscales=False)
+            self.assertIn("clipping", self.checked(recorder.folder, "--strict")["checked"])
+
+    def test_a_negative_norm_is_the_jobs_failure(self):
+        model, optimizer, recorder, _ = self.job()
+        clip = recorder.clipping(lambda *_: torch.tensor(-1.0))
+        train(model, optimizer, 2, lambda _: clip(model.parameters(), 0.01))
+        self.assertIn("grad_norm is -1", self.failure(recorder.folder, "settings")["cause"])
+
+    def test_other_uses_of_pytorchs_clipping_are_no_fault(self):
+        def masked(model):
+            clip_grad_norm_(model.parameters(), 0.01)
+            model[0].weight.grad[0] = 0
+
+        for before, after in [
+            (None, lambda model: clip_grad_norm_(model.parameters(), math.inf)),
+            (masked, None),
+            (lambda model: [clip_grad_norm_(model[n].parameters(), 0.01) for n in (0, 1, 2)], None),
+            (lambda model: clip_grad_norm_(model.parameters(), 0.01, norm_type=math.inf), None),
+        ]:
+            model, optimizer, recorder, _ = self.job()
+            hooks = [hook and (lambda _, h=hook, m=model: h(m)) for hook in (before, after)]
+            train(model, optimizer, 3, *hooks)
+            self.assertIn("clipping (", " ".join(self.checked(recorder.folder)["not_checked"]))
