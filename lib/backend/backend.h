@@ -72,6 +72,9 @@ class Backend {
   virtual void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) = 0;
   // Casts one FP8 parameter from its master, outside a step.
   virtual void cast(const kernels::CastWork& work) = 0;
+  // Throws InputError while the device's stream is being captured into a graph. The host computes
+  // each step's lr, bias correction and random key, so a replay would reuse those of one step.
+  virtual void refuse_graph_capture() const {}
   // Marks a span of time for a profiler, where the back end has one. Ranges nest.
   virtual void begin_range(const char* /*name*/) {}
   virtual void end_range() {}

@@ -146,6 +146,22 @@ class CudaBackend final : public Backend {
     check_cuda(cudaStreamSynchronize(stream_), "finish a cast");
   }
 
+  void refuse_graph_capture() const override {
+    const DeviceScope scope(device_);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    const cudaError_t status = cudaStreamIsCapturing(stream_, &capture);
+    // The default stream gives this error while a stream that it synchronises with is captured.
+    if (status == cudaErrorStreamCaptureImplicit) {
+      cudaGetLastError();
+    } else {
+      check_cuda(status, "ask whether the stream is being captured");
+      if (capture == cudaStreamCaptureStatusNone) return;
+    }
+    throw InputError(
+        "a step cannot be captured in a CUDA graph: every replay would reuse this step's lr, bias "
+        "correction and random key; end the capture before the optimizer's step");
+  }
+
   void begin_range(const char* name) override {
     nvtxRangePushA(name);
     ranges_.begin(name);

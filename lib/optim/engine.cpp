@@ -148,6 +148,8 @@ bool Engine::prepare_inputs() {
 }
 
 void Engine::launch(std::optional<double> loss) {
+  // This comes first, since waiting for the last step would invalidate the caller's capture.
+  backend().refuse_graph_capture();
   settle();
   const IeeeMode ieee;
   prepare_groups();

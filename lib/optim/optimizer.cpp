@@ -69,6 +69,7 @@ StepResult Optimizer::step(const Closure& closure) {
 void Optimizer::queue_step(const Closure& closure) {
   std::optional<double> loss;
   if (closure) {
+    engine_->backend().refuse_graph_capture();
     const backend::ProfilerRange range(engine_->backend(), "optbench closure");
     loss = closure(loss_scale());
   }

@@ -36,7 +36,8 @@ class Optimizer {
   // Runs the closure, if there is one, and updates each parameter that has a gradient.
   StepResult step(const Closure& closure = nullptr);
   // The same, but on a GPU it only queues the work; last_step() then has the result. It first waits
-  // for the step before, whose outcome decides the counts.
+  // for the step before, whose outcome decides the counts. Both throw InputError, and change
+  // nothing, while the stream is being captured into a CUDA graph.
   void queue_step(const Closure& closure = nullptr);
   StepResult last_step() const;
 

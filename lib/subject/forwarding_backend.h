@@ -25,6 +25,7 @@ class ForwardingBackend : public backend::Backend {
     working().cast_shard(work, pass);
   }
   void cast(const kernels::CastWork& work) override { working().cast(work); }
+  void refuse_graph_capture() const override { inner_->refuse_graph_capture(); }
   void begin_range(const char* name) override { inner_->begin_range(name); }
   void end_range() override { inner_->end_range(); }
   void start_timing() override { inner_->start_timing(); }

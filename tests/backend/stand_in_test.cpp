@@ -96,6 +96,33 @@ TEST(CudaBackend, NamesWhatFailed) {
               HasSubstr("no device 3"));
 }
 
+TEST(CudaBackend, RefusesAStepUnderGraphCaptureBeforeItQueuesOrWaits) {
+  std::array<char, 2> handles{};
+  auto* const captured = reinterpret_cast<cudaStream_t>(handles.data());
+  // The default stream is drawn into the capture too.
+  for (void* stream : {static_cast<void*>(captured), static_cast<void*>(nullptr)}) {
+    DeviceModel model(backend::make_cuda_backend({.stream = stream}));
+    model.add({1, 2, 3}, {1, 1, 1});
+    optim::Optimizer optimizer = model.optimizer({}, {.step = {.max_grad_norm = 1}});
+    optimizer.queue_step();
+    call_log().clear();
+    stand_in::captured_stream() = captured;
+    EXPECT_THAT(refusal([&] { optimizer.queue_step(); }), HasSubstr("CUDA graph"));
+    EXPECT_THAT(refusal([&] { optimizer.step([](double) { return 0; }); }),
+                HasSubstr("CUDA graph"));
+    stand_in::captured_stream() = nullptr;
+    EXPECT_THAT(call_log(), ElementsAre("optbench step", "end"));
+    optimizer.step();
+    EXPECT_EQ(optimizer.applied_steps(), 2);
+  }
+
+  DeviceModel model(backend::make_cuda_backend({.stream = &handles[1]}));
+  model.add({1, 2, 3}, {1, 1, 1});
+  stand_in::captured_stream() = captured;
+  EXPECT_NO_THROW(model.optimizer({}, {}).step());
+  stand_in::captured_stream() = nullptr;
+}
+
 void run_one_block(void (*kernel)()) {
   kernels::cuda::launch(kernel, 1, 64, nullptr);
   cudaStreamSynchronize(nullptr);

@@ -199,6 +199,7 @@ void DistributedOptimizer::leave_out(size_t parameter) {
 StepResult DistributedOptimizer::step(const Closure& closure) {
   Parts& parts = *parts_;
   const RankBuffers& rank = parts.rank;
+  rank.backend->refuse_graph_capture();
   const std::optional<double> loss =
       closure ? std::optional(closure(local().loss_scale())) : std::nullopt;
   const IeeeMode ieee;

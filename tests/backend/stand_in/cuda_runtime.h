@@ -41,7 +41,13 @@ enum cudaError_t {
   cudaErrorInvalidValue,
   cudaErrorMemoryAllocation,
   cudaErrorInsufficientDriver,
-  cudaErrorNotReady
+  cudaErrorNotReady,
+  cudaErrorStreamCaptureImplicit
+};
+enum cudaStreamCaptureStatus {
+  cudaStreamCaptureStatusNone,
+  cudaStreamCaptureStatusActive,
+  cudaStreamCaptureStatusInvalidated
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 inline constexpr unsigned cudaEventDefault = 0;
@@ -81,6 +87,8 @@ void log_call(const char* name);
 
 // The devices share one memory and one queue, but each thread has its own current device.
 int& device_count();
+// The stream that is being captured into a graph, or null. It synchronises with the default stream.
+cudaStream_t& captured_stream();
 bool is_device_memory(const void* data, size_t bytes);
 void queue_work(std::function<void()> work);
 // Collectives that keep this thread's stream busy until other ranks come.
@@ -104,6 +112,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaStreamQuery(cudaStream_t stream);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);

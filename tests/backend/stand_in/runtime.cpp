@@ -98,6 +98,11 @@ int& device_count() {
   return count;
 }
 
+cudaStream_t& captured_stream() {
+  static cudaStream_t stream = nullptr;
+  return stream;
+}
+
 bool is_device_memory(const void* data, size_t bytes) {
   return Device::instance().owns(data, bytes);
 }
@@ -196,6 +201,14 @@ cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return Device::inst
 cudaError_t cudaStreamQuery(cudaStream_t /*stream*/) {
   return *optbench::stand_in::unfinished_on_stream() > 0 ? cudaErrorNotReady
                                                          : Device::instance().drain();
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  const CUstream_st* captured = optbench::stand_in::captured_stream();
+  if (captured != nullptr && stream == nullptr) return cudaErrorStreamCaptureImplicit;
+  *status = captured != nullptr && stream == captured ? cudaStreamCaptureStatusActive
+                                                      : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
