@@ -180,6 +180,11 @@ TEST(DistributedOptimizer, RanksThatWereGivenDifferentThingsAreRefusedTogether) 
     EXPECT_THAT(refusal_of(flat({8}), {}, {}, odd), HasSubstr("rank 1: its options"));
     EXPECT_THAT(refusal_of(flat({8}), {}, {.seed = odd ? 1U : 0U}, true),
                 HasSubstr("rank 1: its options"));
+    const Schedule warm_up{.warmup_steps = 5};
+    EXPECT_THAT(refusal_of(flat({8}), {}, {.step = {.schedule = odd ? warm_up : Schedule{}}}, true),
+                HasSubstr("rank 1: its options"));
+    EXPECT_EQ(refusal_of(flat({8}), {}, {.step = {.schedule = warm_up}}, true),
+              "(it was accepted)");
     for (const LossScaling& other : {LossScaling{.scale = 8, .dynamic = true, .min_scale = 2},
                                      LossScaling{.scale = 8, .dynamic = true, .window = 5},
                                      LossScaling{.scale = 8, .dynamic = true, .hysteresis = 1}}) {

@@ -15,12 +15,27 @@
 namespace optbench::optim {
 namespace {
 
-// All that decides which collectives a rank calls, or what its replicas compute, but the schedule.
+std::string text_of(const Schedule& schedule) {
+  const WeightDecayRamp ramp = schedule.weight_decay.value_or(WeightDecayRamp{});
+  std::string text = fmt::format(
+      "{} {}",
+      std::tuple(static_cast<int>(schedule.style), schedule.warmup_steps, schedule.warmup_init,
+                 schedule.decay_steps, schedule.wsd_steps, static_cast<int>(schedule.wsd_style)),
+      std::tuple(schedule.weight_decay.has_value(), static_cast<int>(ramp.style), ramp.start,
+                 ramp.end, ramp.steps));
+  for (const Cycle& cycle : schedule.cycles)
+    text += fmt::format(" {}",
+                        std::tuple(cycle.length, cycle.warm_up, cycle.start, cycle.max, cycle.min));
+  return text;
+}
+
+// All that decides which collectives a rank calls, or what its replicas compute. Of an lr_function,
+// only whether there is one can be compared.
 std::string text_of(const Options& options, const DistributedOptions& distributed) {
   const StateFormats& formats = options.formats;
   const StepOptions& step = options.step;
   return fmt::format(
-      "{} {} {}",
+      "{} {} {} {} {}", text_of(step.schedule), step.lr_function != nullptr,
       std::tuple(static_cast<int>(formats.master), traits(formats.exp_avg).name,
                  traits(formats.exp_avg_sq).name, formats.block, static_cast<int>(formats.rounding),
                  options.fp8.describe(), options.seed),
