@@ -8,10 +8,32 @@
 #include "lib/report/json_report.h"
 #include "lib/report/saved_report.h"
 #include "lib/report/text_layout.h"
+#include "lib/subject/python_subject.h"
 
 namespace optbench::report {
+namespace {
 
 constexpr const char* kBeforeJob = ".before-job";
+
+// Of the code that an entry's Python subject had loaded, a file or package that is no longer the
+// same; empty if there is none. `current` keeps each stamp, since most entries have the same
+// places.
+std::string changed_code(const Document& entry, subject::CodeStamps& current) {
+  for (const auto& [place, stamp] : member(entry, "subject_code").items()) {
+    if (!current.contains(place)) current[place] = subject::stamp_of(place);
+    if (current[place].empty() || stamp != current[place]) return place;
+  }
+  return "";
+}
+
+// A Python subject that refused its case has named no code, and may take the case now.
+bool has_unknown_code(const Document& entry) {
+  const Document& name = member(entry.at("config"), "subject");
+  return name.is_string() && subject::is_python_subject(name.get<std::string>()) &&
+         member(entry, "subject_code").empty();
+}
+
+}  // namespace
 
 SavedEntries entries_to_resume(const Destination& destination, const Document& head,
                                std::string& note) {
@@ -26,12 +48,21 @@ SavedEntries entries_to_resume(const Destination& destination, const Document& h
   note = "the earlier run had another build, machine, files or cases, so every case runs again";
   if (member(earlier.document(), "run_key") != head.at("run_key")) return {};
   SavedEntries entries;
+  subject::CodeStamps stamps;
+  std::string changed;
   for (size_t index = 0; index < earlier.results().size(); ++index) {
     const suite::CaseResult& result = earlier.results()[index];
-    if (result.status != verify::Status::error) entries[result.test->id] = earlier.entry(index);
+    const Document& entry = earlier.entry(index);
+    if (result.status == verify::Status::error || has_unknown_code(entry)) continue;
+    if (const std::string place = changed_code(entry, stamps); !place.empty()) {
+      changed = place;
+    } else {
+      entries[result.test->id] = entry;
+    }
   }
   note = fmt::format("{} of {} are taken from the earlier run", entries.size(),
                      counted(std::ssize(earlier.results()), "case"));
+  if (!changed.empty()) note += fmt::format("; the subject's code has changed: {}", quote(changed));
   return entries;
 }
 
@@ -59,6 +90,7 @@ ReportKeeper::ReportKeeper(Document head, const suite::Selection& selection,
 void ReportKeeper::save_case(const suite::CaseResult& result) {
   if (result.is_saved) return;
   Document entry = case_json(result);
+  if (result.tested && result.tested->code) entry["subject_code"] = *result.tested->code;
   const std::lock_guard lock(mutex_);
   const std::string problem = journal_ ? journal_->append(entry) : "";
   entries_[as_in_json(result.test->id)] = std::move(entry);

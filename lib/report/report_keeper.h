@@ -15,8 +15,8 @@ namespace optbench::report {
 // The entries of cases that need not run again, by id.
 using SavedEntries = std::map<std::string, Document>;
 
-// Those of the journal, or else of the report, if its `run_key` is the head's. Errors are left out.
-// `note` says what was found.
+// Those of the journal, or else of the report, if its `run_key` is the head's. Errors are left out,
+// and so are the cases of a Python subject whose code has changed. `note` says what was found.
 SavedEntries entries_to_resume(const Destination& destination, const Document& head,
                                std::string& note);
 

@@ -11,8 +11,9 @@
 
 namespace optbench::subject {
 
-// The child has a socket as descriptor 3, and its own output goes to a file. It ends with this
-// object, or with the thread that made it.
+// The child has a socket as descriptor 3, and its own output goes to a file. When that socket
+// closes, the child is to end its own workers and exit: that works even if this process is killed.
+// A child that does not is killed with its process group, when this object ends.
 class ChildProcess {
  public:
   // Throws ResourceError.
@@ -28,7 +29,13 @@ class ChildProcess {
   void pause() const;
   bool is_alive() const { return pid_ > 0; }
 
+  // For a process that is about to exit without unwinding: ends every child, and waits for that. A
+  // thread that then starts or ends a child waits for good.
+  static void end_all();
+
  private:
+  // Has the child end its workers and exit, and leaves it to be reaped.
+  void hang_up() const;
   // Gives its wait status.
   int end();
   [[noreturn]] void fail(const std::string& what, const std::string& doing) const;

@@ -13,7 +13,8 @@
 
 namespace optbench::subject {
 
-// What a subject cannot do. Its case is skipped, with this reason.
+// What a subject cannot do. Its case is skipped, with this reason; but once the subject has taken a
+// step, it is an error.
 class Unsupported : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

@@ -1,5 +1,10 @@
 #include "lib/subject/one_rank_run.h"
 
+#include <fmt/format.h>
+
+#include "lib/core/errors.h"
+#include "lib/subject/foreign_subject.h"
+
 namespace optbench::subject {
 
 OneRankRun::OneRankRun(const RunLayout& layout, Recipe recipe, const Workload& workload,
@@ -40,6 +45,17 @@ void OneRankRun::feed(const StepHeader& header, Subject& subject) {
 }
 
 void OneRankRun::take_step(StepHeader& header) {
+  try {
+    step_with_copy(header);
+  } catch (const Unsupported& refusal) {
+    if (header.iteration == 1) throw;
+    // A job that had begun with this optimizer would have crashed here, so this is no skip.
+    throw ResourceError(
+        fmt::format("the subject gave up at step {}: {}", header.iteration, refusal.what()));
+  }
+}
+
+void OneRankRun::step_with_copy(StepHeader& header) {
   if (recipe_.resumes && header.iteration > 1 && header.iteration - 1 == layout_.iterations / 2)
     resumed_ = subject_.resumed_copy();
   const StepSettings settings{header.groups, header.max_norm, header.loss_scale};

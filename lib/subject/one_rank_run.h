@@ -10,11 +10,14 @@ class OneRankRun final : public LiveRun {
   OneRankRun(const RunLayout& layout, Recipe recipe, const Workload& workload, Subject& subject,
              ThreadPool& pool);
 
+  SettingsAudit settings_audit() const override { return subject_.settings_audit(); }
+
  private:
   void take_step(StepHeader& header) override;
   const StateReader* resumed() const override { return resumed_.get(); }
 
   void write_weights(bool negated);
+  void step_with_copy(StepHeader& header);
   void feed(const StepHeader& header, Subject& subject);
 
   Subject& subject_;

@@ -1,6 +1,10 @@
 #include "lib/subject/python_subject.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
 
 #include "lib/core/group_json.h"
 #include "lib/core/installation.h"
@@ -10,7 +14,7 @@
 namespace optbench::subject {
 namespace {
 
-constexpr int kProtocol = 2;
+constexpr int kProtocol = 3;
 // Each tensor has its gradient and then each slot, as fp32.
 constexpr int64_t kArrays = 1 + kSlots.size();
 
@@ -18,6 +22,8 @@ constexpr int64_t kArrays = 1 + kSlots.size();
 constexpr const char* kLauncher =
     "import sys\n"
     "sys.path[0] = sys.argv[1]\n"
+    "from optbench.peer.keeper import fork_keeper\n"
+    "fork_keeper()\n"
     "from optbench.peer.server import serve\n"
     "serve()";
 
@@ -93,16 +99,21 @@ class Interpreter::Peer final : public Subject {
         has_gradient_(request.tensors.size()) {}
 
   void open(const std::string& name) {
-    const Json answer = ask(case_of(name, request_), "while it made the optimizer");
-    description_ = {answer.at("subject"), answer.at("backend"), answer.at("device"),
-                    answer.at("isa")};
-    for (size_t index = 0; index < request_.tensors.size(); ++index) {
-      if (!request_.tensors[index].frozen)
-        adopt_declaration(answer.at("tensors").at(index), request_.tensors[index]);
+    try {
+      adopt(ask(case_of(name, request_), "while it made the optimizer"));
+    } catch (const std::runtime_error&) {
+      if (audit_->wrong == 0 || request_.is_timed) throw;
+      // The constructor's wrong settings are a failure, and may have caused the exception. That is
+      // put off until the first step, when there is a check to report them.
+      put_off_ = std::current_exception();
+      description_ = {name, request_.backend, "unknown", "unknown"};
     }
+    description_.code = interpreter_.code_;
   }
 
   SubjectDescription describe() const override { return description_; }
+
+  SettingsAudit settings_audit() const override { return *audit_; }
 
   void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override {
     if (request_.is_timed)
@@ -124,13 +135,16 @@ class Interpreter::Peer final : public Subject {
     if (begin == 0) has_gradient_[tensor] = 1;
   }
 
-  void start() override { ask({{"call", "start"}}, "while it set the weights"); }
+  void start() override {
+    if (!put_off_) ask({{"call", "start"}}, "while it set the weights");
+  }
   void reload(const WeightsOf& /*weights*/) override {
     throw Unsupported("PyTorch's optimizers have no call that reloads masters");
   }
   void set_settings(const StepSettings& settings) override { settings_ = settings; }
 
   StepReport step(const Closure& closure) override {
+    if (put_off_) std::rethrow_exception(put_off_);
     if (steps_++ == request_.steps / 2 && !request_.is_timed &&
         request_.restart_memory_format != "none")
       ask({{"call", "restart"}, {"memory_format", request_.restart_memory_format}},
@@ -173,6 +187,7 @@ class Interpreter::Peer final : public Subject {
   std::unique_ptr<Subject> resumed_copy() const override {
     auto copy = std::make_unique<Peer>(interpreter_, request_);
     copy->steps_ = steps_;
+    copy->audit_ = audit_;
     ask({{"call", "copy"}, {"into", copy->memory_.path()}}, "while it saved and loaded its state");
     return copy;
   }
@@ -190,12 +205,31 @@ class Interpreter::Peer final : public Subject {
     return memory_.data() + starts_[tensor] + (slot ? 1 + static_cast<int64_t>(*slot) : 0) * length;
   }
 
+  void adopt(const Json& opened) {
+    description_ = {opened.at("subject"), opened.at("backend"), opened.at("device"),
+                    opened.at("isa")};
+    for (size_t index = 0; index < request_.tensors.size(); ++index) {
+      if (!request_.tensors[index].frozen)
+        adopt_declaration(opened.at("tensors").at(index), request_.tensors[index]);
+    }
+  }
+
+  // Every answer has these, even one that reports an exception.
+  void note_settings_and_code(const Json& answer) const {
+    const Json& settings = answer.at("settings");
+    *audit_ = {settings.at("compared"), settings.at("wrong"),
+               settings.at("first").value("reason", ""), settings.at("first").value("cause", "")};
+    for (const std::string& place : answer.at("code").get<std::vector<std::string>>())
+      interpreter_.code_->emplace(place, stamp_of(place));
+  }
+
   Json ask(Json request, const std::string& doing) const {
     request["memory"] = memory_.path();
     Json answer = parse_json_object(
         interpreter_.child_->ask(to_json_text(request), interpreter_.timeout_, doing),
         "the subject's answer");
     if (request_.is_timed) interpreter_.child_->pause();
+    note_settings_and_code(answer);
     if (answer.contains("unsupported")) throw Unsupported(answer["unsupported"].get<std::string>());
     if (!answer.contains("error")) return answer;
     interpreter_.child_.reset();
@@ -210,6 +244,8 @@ class Interpreter::Peer final : public Subject {
   std::vector<uint8_t> has_gradient_;
   SubjectDescription description_;
   StepSettings settings_;
+  std::shared_ptr<SettingsAudit> audit_ = std::make_shared<SettingsAudit>();
+  std::exception_ptr put_off_;
   int64_t steps_ = 0;
   int64_t repeats_ = 0;
 };
@@ -226,11 +262,33 @@ std::filesystem::path factory_file(const std::string& subject) {
   return end == std::string::npos ? "" : subject.substr(0, end + 3);
 }
 
+bool is_python_subject(const std::string& subject) {
+  const std::vector<std::string>& names = python_subject_names();
+  return !factory_file(subject).empty() || std::count(names.begin(), names.end(), subject) > 0;
+}
+
+std::string Interpreter::search_paths() const {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return std::string(value == nullptr ? "" : value);
+  };
+  std::filesystem::path found = program_;
+  for (const std::string& folder : split(variable("PATH"), ':')) {
+    const std::filesystem::path file = std::filesystem::path(folder) / program_;
+    if (!found.has_parent_path() && access(file.c_str(), X_OK) == 0) found = file;
+  }
+  // The subject's file, the program and PYTHONPATH may all be relative to the current folder.
+  return fmt::format("{} {} {} {}", found.string(), variable("PYTHONPATH"), variable("PYTHONHOME"),
+                     std::filesystem::current_path().string());
+}
+
 std::unique_ptr<Subject> Interpreter::make_subject(const std::string& name,
                                                    const SubjectRequest& request) {
-  if (!child_ || !child_->is_alive())
+  if (!child_ || !child_->is_alive()) {
     child_ = std::make_unique<ChildProcess>(
         std::vector<std::string>{program_, "-B", "-c", kLauncher, package_folder()});
+    code_ = std::make_shared<CodeStamps>();
+  }
   auto peer = std::make_unique<Peer>(*this, request);
   peer->open(name);
   return peer;

@@ -187,6 +187,14 @@ StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread);
 
 using SliceVisitor = std::function<void(const StepSlice&)>;
 
+// How often the settings in a driven optimizer's own groups were those that it had been given.
+struct SettingsAudit {
+  int64_t compared = 0;
+  int64_t wrong = 0;
+  std::string reason = {};  // of the first difference, like the cause
+  std::string cause = {};
+};
+
 class StepSource {
  public:
   virtual ~StepSource() = default;
@@ -197,6 +205,8 @@ class StepSource {
   // Visits each slice of the current step once, from several threads. After the sweep that is
   // marked `last`, the step's `before` values are gone.
   virtual void sweep(const SliceVisitor& visit, bool last) = 0;
+  // So far. It is not part of a step, since a wrong setting may be why a step was never finished.
+  virtual SettingsAudit settings_audit() const { return {}; }
 };
 
 // survey and observe are called from several threads. Each slice reaches a run's observers in

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "lib/subject/code_stamps.h"
 #include "lib/subject/step.h"
 #include "lib/subject/step_times.h"
 
@@ -19,6 +20,8 @@ struct SubjectDescription {
   std::string device;
   std::string isa;
   std::string communicator = "none";
+  // Of a Python subject. It grows while the subject runs, since a step may import more.
+  std::shared_ptr<const CodeStamps> code = nullptr;
 };
 
 class StateReader {
@@ -60,6 +63,8 @@ class Subject : public StateReader {
   virtual void reload(const WeightsOf& weights) = 0;
   // Saves its state, and loads it into a fresh optimizer.
   virtual std::unique_ptr<Subject> resumed_copy() const = 0;
+  // Of a subject that keeps settings of its own; it includes those of its resumed copies.
+  virtual SettingsAudit settings_audit() const { return {}; }
   // For bench: steps once more, with the last gradients and settings, and times that. Empty if it
   // cannot.
   virtual std::optional<StepTimes> repeat_step() { return std::nullopt; }

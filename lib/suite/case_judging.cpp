@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "lib/core/version.h"
@@ -32,6 +33,14 @@ class ProgressObserver final : public subject::StepObserver {
   ProgressListener listener_;
 };
 
+// Whether any of the failures is one that the case's suite does not expect.
+bool fails_the_case(const Case& test, const std::vector<verify::CheckResult>& failures) {
+  return std::any_of(failures.begin(), failures.end(), [&](const verify::CheckResult& check) {
+    return std::none_of(test.expected_failures.begin(), test.expected_failures.end(),
+                        [&](const ExpectedFailure& rule) { return rule.check == check.name; });
+  });
+}
+
 }  // namespace
 
 void note_subject(const subject::SubjectDescription& tested, int threads, CaseResult& result) {
@@ -55,7 +64,17 @@ void judge_steps(subject::StepSource& steps, const RunOptions& options,
         layout.is_foreign ? result.tested.value().subject : fmt::format("optbench {}", version());
     observers.push_back(&trace.emplace(layout, result.trace, options.trace_steps, producer));
   }
-  result.findings = verify::verify(steps, result.test->config.checks, observers, std::move(extra));
+  const Case& test = *result.test;
+  try {
+    result.findings = verify::verify(steps, test.config.checks, observers, std::move(extra));
+  } catch (const verify::FailedThenEnded& ending) {
+    // A failure outranks an error, but one that is expected or planted would hide it.
+    if (test.config.fault != nullptr || !fails_the_case(test, *ending.failures)) throw;
+    result.findings = {};
+    result.findings.checks = *ending.failures;
+    result.findings.warnings.push_back(
+        fmt::format("the case failed, and then ended early: {}", ending.what()));
+  }
 }
 
 }  // namespace optbench::suite

@@ -14,10 +14,44 @@
 #include "lib/verify/reference_check.h"
 #include "lib/verify/resume_check.h"
 #include "lib/verify/rounding_check.h"
+#include "lib/verify/settings_check.h"
 #include "lib/verify/step_check.h"
 #include "lib/verify/topology_check.h"
 
 namespace optbench::verify {
+namespace {
+
+Findings findings_of(const std::vector<const Check*>& checks) {
+  Findings findings;
+  for (const Check* check : checks) check->conclude(findings);
+  // A wrong setting comes first, since it explains why the steps are wrong too.
+  const auto place = [](const CheckResult& check) {
+    const bool explains = check.name == kSettingsCheck && check.status == Status::fail;
+    return explains ? 0 : 1 + position_of(check.name);
+  };
+  std::stable_sort(findings.checks.begin(), findings.checks.end(),
+                   [&](const CheckResult& a, const CheckResult& b) { return place(a) < place(b); });
+  return findings;
+}
+
+// A wrong step stays wrong whatever happens later. Drift, convergence and movement are of a whole
+// run, and are not among `stepwise`.
+void replay_keeping_failures(subject::StepSource& source,
+                             const std::vector<subject::StepObserver*>& observers,
+                             const std::vector<const Check*>& stepwise) {
+  try {
+    subject::replay(source, observers);
+  } catch (const std::exception& error) {
+    // Ranks conclude together, which they cannot do once one has thrown.
+    if (source.layout().peers != nullptr || source.layout().is_recorded) throw;
+    std::vector<CheckResult> failures = findings_of(stepwise).checks;
+    std::erase_if(failures, [](const CheckResult& check) { return check.status != Status::fail; });
+    if (failures.empty()) throw;
+    throw FailedThenEnded(error.what(), std::move(failures));
+  }
+}
+
+}  // namespace
 
 int bytes_per_element(const CheckSelection& selection, const Storage& storage) {
   if (selection.names.contains("drift"))
@@ -44,26 +78,31 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
     observers.push_back(fp32_run.get());
   }
   std::vector<std::unique_ptr<Check>> checks;
+  std::vector<const Check*> stepwise;
+  const auto add_stepwise = [&](std::unique_ptr<Check> check) {
+    stepwise.push_back(checks.emplace_back(std::move(check)).get());
+  };
   Mismatches from_reference;
   // Under a summation bound the other checks take the subject's gradient on trust, so it must run.
   const bool checks_topology =
       layout.peers != nullptr && (selected("topology") || layout.summation_depth);
   if (selected("reference") || checks_topology)
-    checks.push_back(make_reference_check(layout, cast, from_reference, selected("reference")));
-  if (equals_fp32) checks.push_back(make_fp32_check(layout, *fp32_run, cast));
-  if (selected("step")) checks.push_back(make_step_check(layout, cast));
-  if (selected("rounding")) checks.push_back(make_rounding_check(layout));
+    add_stepwise(make_reference_check(layout, cast, from_reference, selected("reference")));
+  if (equals_fp32) add_stepwise(make_fp32_check(layout, *fp32_run, cast));
+  if (selected("step")) add_stepwise(make_step_check(layout, cast));
+  if (selected("rounding")) add_stepwise(make_rounding_check(layout));
   if (selected("drift")) checks.push_back(make_drift_check(layout, *fp32_run, selection.max_drift));
   // Another optimizer's step is judged with its own norm, so that must always be.
   if (layout.is_foreign) {
-    checks.push_back(make_foreign_norm_check(layout));
+    add_stepwise(make_foreign_norm_check(layout));
   } else if (selected("grad_norm")) {
     checks.push_back(make_grad_norm_check());
   }
   if (selected("loss")) checks.push_back(make_loss_check());
   checks.push_back(make_convergence_check(
       layout, selected("convergence") ? selection.max_loss_gap : std::nullopt));
-  if (selected("resume")) checks.push_back(make_resume_check(layout));
+  if (selected("resume")) add_stepwise(make_resume_check(layout));
+  add_stepwise(make_settings_check(source));
   if (checks_topology) checks.push_back(make_topology_check(layout, from_reference));
   std::move(extra.begin(), extra.end(), std::back_inserter(checks));
   checks.push_back(make_movement_check(layout));
@@ -71,17 +110,15 @@ Findings verify(subject::StepSource& source, const CheckSelection& selection,
     checks.push_back(make_formula_match());
     checks.push_back(make_hazard_warnings(layout));
   }
-  for (const std::unique_ptr<Check>& check : checks) observers.push_back(check.get());
+  std::vector<const Check*> all;
+  for (const std::unique_ptr<Check>& check : checks) {
+    observers.push_back(check.get());
+    all.push_back(check.get());
+  }
   observers.insert(observers.end(), others.begin(), others.end());
 
-  subject::replay(source, observers);
-  Findings findings;
-  for (const std::unique_ptr<Check>& check : checks) check->conclude(findings);
-  std::stable_sort(findings.checks.begin(), findings.checks.end(),
-                   [](const CheckResult& a, const CheckResult& b) {
-                     return position_of(a.name) < position_of(b.name);
-                   });
-  return findings;
+  replay_keeping_failures(source, observers, stepwise);
+  return findings_of(all);
 }
 
 }  // namespace optbench::verify

@@ -91,7 +91,10 @@ class Endings(SweepTest):
     def stop_with(self, number, *flags):
         command = [PROGRAM, "run", *ENDLESS, "--json", "r.json", "--html", "r.html", *flags]
         with subprocess.Popen(
-            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+            ["env", "--default-signal=HUP", *command],
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
         ) as run:
             try:
                 next(line for line in run.stdout if line.startswith(b"   2 pass"))
@@ -101,7 +104,7 @@ class Endings(SweepTest):
                 run.kill()
 
     def test_an_interrupt_leaves_a_report_that_says_it_is_partial(self):
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             self.assertEqual(self.stop_with(number)[1], 3)
             report = self.read()
             self.assertEqual(

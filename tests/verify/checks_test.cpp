@@ -102,6 +102,21 @@ TEST(Checks, AllPassAnHonestSubject) {
   EXPECT_EQ(run.warnings(), "");
 }
 
+TEST(Checks, ARefusalAfterTheFirstStepIsAnErrorAndHidesNoFailure) {
+  const auto refusing_at = [](int64_t when, Fault fault = {}) {
+    fault.on_step = [=](int64_t step, const Step& honest) {
+      if (step == when) throw subject::Unsupported("no such kernel");
+      return honest(true);
+    };
+    return fault;
+  };
+  EXPECT_EQ(run_with(refusing_at(1)).result().status, Status::skip);
+  EXPECT_EQ(run_with(refusing_at(2)).result().status, Status::error);
+  const test::Run run = run_with(refusing_at(3, at_last_element(2, Slot::exp_avg, &half_more)));
+  EXPECT_EQ(run.result().status, Status::fail);
+  EXPECT_THAT(run.warnings(), HasSubstr("gave up at step 3: no such kernel"));
+}
+
 TEST(Checks, BitwiseOnesFindOneUlpInAnySlotAndSayWhere) {
   for (const Slot slot : kAdamSlots) {
     const test::Run run = run_with(at_last_element(4, slot, &next_float));

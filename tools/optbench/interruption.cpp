@@ -10,6 +10,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/temporary_folder.h"
+#include "lib/subject/child_process.h"
 
 namespace optbench::cli {
 namespace {
@@ -21,6 +22,11 @@ void pass_on(int number) {
   const auto byte = static_cast<char>(number);
   [[maybe_unused]] const ssize_t written = write(signal_pipe[1], &byte, 1);
   errno = kept;
+}
+
+const char* signal_name(int number) {
+  if (number == SIGHUP) return "SIGHUP";
+  return number == SIGINT ? "SIGINT" : "SIGTERM";
 }
 
 }  // namespace
@@ -35,7 +41,8 @@ Interruption::Interruption(std::function<int(const std::string& signal)> last_wo
     // Its output may be a pipe that nobody reads.
     constexpr unsigned kMostSeconds = 20;
     alarm(kMostSeconds);
-    const int status = last_words(number == SIGINT ? "SIGINT" : "SIGTERM");
+    const int status = last_words(signal_name(number));
+    subject::ChildProcess::end_all();
     TemporaryFolder::remove_all_in_use();
     std::_Exit(status);
   });
@@ -43,6 +50,10 @@ Interruption::Interruption(std::function<int(const std::string& signal)> last_wo
   action.sa_handler = &pass_on;
   action.sa_flags = SA_RESTART;
   for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+  // Under nohup, SIGHUP is ignored so that the run outlives its terminal.
+  struct sigaction inherited {};
+  sigaction(SIGHUP, nullptr, &inherited);
+  if (inherited.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
 }
 
 Interruption::~Interruption() {

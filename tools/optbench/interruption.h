@@ -7,8 +7,9 @@
 
 namespace optbench::cli {
 
-// While it lives, SIGINT or SIGTERM calls `last_words` on a thread of its own, with the signal's
-// name, and ends the process with the status that it gives. The other threads run on meanwhile.
+// While it lives, SIGINT, SIGTERM or SIGHUP calls `last_words` on a thread of its own, with the
+// signal's name, and ends the process and its children with the status that it gives. The other
+// threads run on meanwhile.
 class Interruption {
  public:
   explicit Interruption(std::function<int(const std::string& signal)> last_words);

@@ -16,6 +16,7 @@
 #include "lib/report/run_key.h"
 #include "lib/report/terminal.h"
 #include "lib/report/text_layout.h"
+#include "lib/suite/comma_lists.h"
 #include "lib/suite/job.h"
 #include "tools/optbench/interruption.h"
 
@@ -46,7 +47,10 @@ void mention_unused_ranks(const std::vector<suite::Case>& cases, const suite::Ru
 suite::RunOptions options_for(const RunArguments& arguments) {
   suite::RunOptions options;
   options.trace = arguments.trace;
-  if (arguments.trace_steps) options.trace_steps = subject::IterationSet(*arguments.trace_steps);
+  if (arguments.trace_steps) {
+    suite::require_plain_step_list("--trace-steps", *arguments.trace_steps);
+    options.trace_steps = subject::IterationSet(*arguments.trace_steps);
+  }
   options.checkpoint_folder = arguments.checkpoint_dir;
   std::error_code ignored;
   if (!arguments.checkpoint_dir.empty() &&
@@ -90,9 +94,13 @@ void prepare(const RunArguments& arguments, const Session& session,
     environment.processes = options.job->size();
   }
   prepared.head = report::report_head(environment, selection);
-  prepared.head["run_key"] = report::run_key(
-      environment, selection,
-      fmt::format("{} {} {}", session.options, arguments.comm, arguments.subject_python));
+  const bool runs_python =
+      std::any_of(selection.cases.begin(), selection.cases.end(),
+                  [](const auto& test) { return subject::is_python_subject(test.config.subject); });
+  prepared.head["run_key"] =
+      report::run_key(environment, selection,
+                      fmt::format("{} {} {}", session.options, arguments.comm,
+                                  runs_python ? options.python->search_paths() : ""));
   if (selection.shard)
     prepared.head["shard"]["sweep"] = report::sweep_key(selection, arguments.request.is_timed);
   std::set<std::string> ids;

@@ -7,6 +7,17 @@ import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+# A group's settings, under PyTorch's names: its numbers, and its flags with their usual values.
+NUMBERS = ("lr", "betas", "eps", "weight_decay", "momentum")
+USUAL_FLAGS = {
+    "amsgrad": False,
+    "maximize": False,
+    "nesterov": False,
+    "dampening": 0,
+    "bias_correction": True,
+    "decoupled_weight_decay": True,
+}
+
 
 class UnsupportedError(Exception):
     """The case is skipped, with this reason."""

@@ -11,33 +11,16 @@ from typing import Any
 
 import torch
 
-from optbench.peer.case import DTYPES, Case, UnsupportedError
+from optbench.peer.case import DTYPES, NUMBERS, USUAL_FLAGS, Case, UnsupportedError
 
 Groups = list[dict[str, Any]]
 
-USUAL_FLAGS = {
-    "amsgrad": False,
-    "maximize": False,
-    "nesterov": False,
-    "dampening": 0,
-    "bias_correction": True,
-    "decoupled_weight_decay": True,
-}
 TORCH_MODES = {
     "torch": {"foreach": False},
     "torch-foreach": {"foreach": True},
     "torch-fused": {"fused": True},
     "torch-mixed": {"fused": True},
 }
-
-
-def numbers_of(settings: dict[str, Any]) -> dict[str, Any]:
-    keys = ("lr", "betas", "eps", "weight_decay", "momentum")
-    return {
-        key: tuple(settings[key]) if key == "betas" else settings[key]
-        for key in keys
-        if key in settings
-    }
 
 
 def _arguments(case: Case, takes: set[str] | None = None, has_sgd: bool = True) -> dict[str, Any]:
@@ -53,7 +36,12 @@ def _arguments(case: Case, takes: set[str] | None = None, has_sgd: bool = True) 
     for key, value in flags.items():
         if takes is not None and key not in takes:
             raise UnsupportedError(f"it has no {key}={value}")
-    return numbers_of(settings) | flags
+    numbers = {
+        key: tuple(settings[key]) if key == "betas" else settings[key]
+        for key in NUMBERS
+        if key in settings
+    }
+    return numbers | flags
 
 
 def _torch(case: Case, groups: Groups) -> Any:
@@ -131,23 +119,20 @@ def _function_at(subject: str) -> Callable[..., Any]:
     return function
 
 
-def _users_own(case: Case, groups: Groups) -> Any:
-    function = _function_at(case.subject)
-    parameters = inspect.signature(function).parameters
+def _users_arguments(case: Case) -> dict[str, Any]:
+    parameters = inspect.signature(_function_at(case.subject)).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    arguments = {
-        key: value for key, value in _arguments(case).items() if takes_any or key in parameters
-    }
+    return {key: value for key, value in _arguments(case).items() if takes_any or key in parameters}
+
+
+def _users_own(case: Case, groups: Groups) -> Any:
+    function, arguments = _function_at(case.subject), _users_arguments(case)
     try:
         return function(groups, **arguments)
     except TypeError as error:
-        # Without a setting that it might lack, this is a fault of its own.
-        if "argument" in str(error) and _arguments(case).keys() != {
-            "lr",
-            "betas",
-            "eps",
-            "weight_decay",
-        }:
+        # It may lack a flag, or be for the other rule. Any other TypeError is a fault of its own.
+        optional = _arguments(case).keys() ^ {"lr", "betas", "eps", "weight_decay"}
+        if "argument" in str(error) and any(f"'{key}'" in str(error) for key in optional):
             raise UnsupportedError(f"it does not take these settings: {error}") from error
         raise
 
@@ -165,6 +150,25 @@ def make_optimizer(case: Case, groups: Groups) -> Any:
     if len({group["optimizer"] for group in case.groups}) > 1:
         raise UnsupportedError("it has no chains of optimizers")
     return FACTORIES.get(case.subject, _users_own)(case, groups)
+
+
+def takes_setting(case: Case, key: str, make_groups: Callable[[], Groups]) -> bool:
+    """Whether the factory accepted the case's value, so that the optimizer must have it.
+
+    A factory such as `make(groups, lr, **unused)` is given every setting, and takes one. It shows
+    that by working just as well when the setting is given under a name that means nothing.
+    """
+    if case.subject in FACTORIES:
+        return key in _arguments(case)
+    function, arguments = _function_at(case.subject), _users_arguments(case)
+    if key not in arguments or key in inspect.signature(function).parameters:
+        return key in arguments
+    arguments["not_a_setting"] = arguments.pop(key)
+    try:
+        function(make_groups(), **arguments)
+    except Exception:
+        return True
+    return False
 
 
 def keeps_own_masters(case: Case) -> bool:

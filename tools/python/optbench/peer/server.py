@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import platform
+import signal
 import socket
 import sys
 import traceback
@@ -18,11 +19,14 @@ from torch import Tensor
 
 from optbench.adapters.lookup import producer_of
 from optbench.peer.case import Case, TensorCase, UnsupportedError
+from optbench.peer.keeper import SOCKET
+from optbench.peer.loaded_code import LoadedCode
 from optbench.peer.meters import MemoryGauge
+from optbench.peer.settings import Audit
 from optbench.peer.trainer import Trainer
 
-PROTOCOL = 2
-SOCKET = 3
+PROTOCOL = 3
+MOST_FRAMES = 8
 # Each tensor's arrays, in the order of the shared memory.
 ARRAYS = ("grad", "param", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
@@ -74,19 +78,24 @@ def _answer_timed(instance: Instance, gauge: MemoryGauge, request: Message) -> M
 class Server:
     def __init__(self) -> None:
         self.instances: dict[str, Instance] = {}  # by the paths of their memory
+        self.audit = Audit()
+        self.code = LoadedCode()
 
     def open(self, request: Message) -> Message:
         if request["protocol"] != PROTOCOL:
             raise RuntimeError(f"{Path(__file__).parents[1]} is of another version of optbench")
         self.instances.clear()
+        self.audit = Audit()
         fields = {field.name: request[field.name] for field in dataclasses.fields(Case)}
         fields["tensors"] = [TensorCase(**entry) for entry in request["tensors"]]
         case = Case(**fields)
+        if not case.is_for_speed:
+            self.code.watch_reads()
         torch.set_num_threads(case.threads)
         # Memory that was never initialised then holds NaN, not zeros by luck; that takes time.
         torch.use_deterministic_algorithms(not case.is_for_speed, warn_only=True)
         # The formats show only once the state exists, so a trainer of its own takes a step.
-        probe = Trainer(case, case.memory_format)
+        probe = Trainer(case, case.memory_format, self.audit)
         grads = [None if t.group is None else torch.full(t.shape, 2**-10) for t in case.tensors]
         probe.step(case.groups, grads, 1.0)
         on_gpu = probe.device == "cuda"
@@ -97,14 +106,12 @@ class Server:
             "isa": "sm_{}{}".format(*torch.cuda.get_device_capability())
             if on_gpu
             else torch.backends.cpu.get_cpu_capability().lower(),
-            "tensors": [
-                None if w.case.group is None else probe.declaration(w) for w in probe.weights
-            ],
+            "tensors": probe.declarations(),
         }
         del probe, grads
         gauge = MemoryGauge(case.device) if case.is_timed else None
         self.instances[request["memory"]] = Instance(
-            Trainer(case, case.memory_format), request["memory"], gauge
+            Trainer(case, case.memory_format, self.audit), request["memory"], gauge
         )
         return answer
 
@@ -133,19 +140,44 @@ class Server:
         return answer
 
 
-def _answer_or_refusal(server: Server, line: str) -> Message:
+def _traceback_of(error: BaseException) -> str:
+    """On one line, with the innermost call first, and without the calls of this package."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    calls = [
+        f'File "{frame.filename}", line {frame.lineno} in {frame.name}'
+        for frame in reversed((theirs or frames[-1:])[-MOST_FRAMES:])
+    ]
+    return " | ".join([f"{type(error).__name__}: {' '.join(str(error).split())[:600]}", *calls])
+
+
+def _answer_or_refusal(server: Server, request: Message) -> Message:
+    pid = os.getpid()
     try:
-        return server.answer(json.loads(line))
-    except (UnsupportedError, NotImplementedError) as error:
-        return {"unsupported": str(error).partition("\n")[0] or "it is not implemented"}
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        text = " ".join(str(error).split())[:600]
-        return {"error": f"{type(error).__name__}: {text} ({place.filename}, line {place.lineno})"}
+        return server.answer(request)
+    except BaseException as error:
+        # A worker that the subject forked ends with SystemExit too, and must not answer.
+        if os.getpid() != pid:
+            raise
+        # Opening takes a first step. An optimizer that got through it has taken on the case.
+        if request["call"] == "open" and isinstance(error, UnsupportedError | NotImplementedError):
+            return {"unsupported": str(error).partition("\n")[0] or "it is not implemented"}
+        return {"error": _traceback_of(error)}
+
+
+def _reply(server: Server, line: str) -> bytes:
+    request = json.loads(line)
+    answer = _answer_or_refusal(server, request)
+    answer["settings"] = vars(server.audit)
+    answer["code"] = server.code.new_places(is_thorough=request["call"] in ("open", "copy"))
+    # A path that is not UTF-8 has surrogates, which the harness could not parse.
+    return json.dumps(answer, ensure_ascii=False).encode(errors="replace") + b"\n"
 
 
 def serve() -> None:
-    faulthandler.enable(all_threads=False)
+    faulthandler.enable()
+    # The harness sends this signal to a subject that hangs, to learn where.
+    faulthandler.register(signal.SIGUSR1, chain=True)
     # Some subjects compile an extension, with tools that were installed beside this interpreter.
     os.environ["PATH"] = os.pathsep.join(
         [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
@@ -155,4 +187,4 @@ def serve() -> None:
     server = Server()
     with socket.socket(fileno=SOCKET) as channel, channel.makefile(encoding="utf-8") as requests:
         for line in requests:
-            channel.sendall(json.dumps(_answer_or_refusal(server, line)).encode() + b"\n")
+            channel.sendall(_reply(server, line))

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import DTYPE_NAMES, Adapter
+from optbench.adapters.adapter import DTYPE_NAMES, Adapter, Group
 from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
-from optbench.peer.case import DTYPES, Case, TensorCase, UnsupportedError
-from optbench.peer.factories import USUAL_FLAGS, keeps_own_masters, make_optimizer, numbers_of
+from optbench.peer.case import DTYPES, NUMBERS, USUAL_FLAGS, Case, TensorCase, UnsupportedError
+from optbench.peer.factories import keeps_own_masters, make_optimizer, takes_setting
 from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
 from optbench.peer.meters import Stopwatch, bytes_held
+from optbench.peer.settings import Audit, GroupSettings, agree
 
 
 @dataclass
@@ -39,7 +40,7 @@ def _adapter_of(optimizer: Any) -> Adapter:
 class Trainer:
     """It expects autograd to be off."""
 
-    def __init__(self, case: Case, memory_format: str) -> None:
+    def __init__(self, case: Case, memory_format: str, audit: Audit) -> None:
         self.case = case
         self.memory_format = memory_format
         self.device = case.device
@@ -50,17 +51,28 @@ class Trainer:
         self.grads: list[Tensor | None] = []  # as the model has them
         self.widened: dict[int, Tensor] = {}
         self.weights = [self._make_weight(tensor) for tensor in case.tensors]
-        groups = [
+        self.optimizer = make_optimizer(case, self._groups())
+        self.adapter = _adapter_of(self.optimizer)
+        members = {
+            id(weight.stepped): (weight.case.name, weight.case.group)
+            for weight in self.weights
+            if weight.case.group is not None
+        }
+        self.settings = GroupSettings(self.adapter, members, case.groups, audit)
+        self._deal_with_untaken_settings()
+        self.settings.compare(
+            "after construction", "the constructor does not keep the settings that it is given"
+        )
+
+    def _groups(self) -> list[Group]:
+        return [
             {
                 "params": [weight.stepped for weight in self.weights if weight.case.group == index],
                 "lr": settings["lr"],
                 "weight_decay": settings["weight_decay"],
             }
-            for index, settings in enumerate(case.groups)
+            for index, settings in enumerate(self.case.groups)
         ]
-        self.optimizer = make_optimizer(case, groups)
-        self.adapter = _adapter_of(self.optimizer)
-        self._require_same_rule()
 
     def _make_weight(self, tensor: TensorCase) -> Weight:
         def make(dtype: Any) -> Tensor:
@@ -82,18 +94,23 @@ class Trainer:
             )
         return Weight(tensor, param, stepped, stepped.dtype)
 
-    def _require_same_rule(self) -> None:
-        group, param = next(self.adapter.parameters())
-        own = self.adapter.settings(group, param)
-        for key in ("optimizer", *USUAL_FLAGS):
-            asked = self.case.settings.get(key)
-            is_idle = key == "decoupled_weight_decay" and not any(
-                g["weight_decay"] for g in self.case.groups
-            )
-            if own.get(key) != asked and not is_idle:
-                raise UnsupportedError(
-                    f"it has {key}={own.get(key)}, and the case asks for {asked}"
-                )
+    def _deal_with_untaken_settings(self) -> None:
+        """Writes a number that the factory does not take, and skips the case for such a flag.
+
+        A flag is not written, since the constructor may have had to act on it.
+        """
+        first = next(self.adapter.parameters())
+        decays = any(group["weight_decay"] for group in self.case.groups)
+        # The lr and the decay are given in the groups themselves, so every factory takes them.
+        for key in ("optimizer", *USUAL_FLAGS, "betas", "eps", "momentum"):
+            own, asked = self.adapter.settings(*first).get(key), self.case.settings.get(key)
+            is_idle = key == "decoupled_weight_decay" and not decays
+            if is_idle or agree(own, asked) or takes_setting(self.case, key, self._groups):
+                continue
+            if key in NUMBERS:
+                self.settings.supply(key)
+            if not agree(self.adapter.settings(*first).get(key), asked):
+                raise UnsupportedError(f"it has {key}={own}, and the case asks for {asked}")
 
     def set_weights(self, values: list[Tensor]) -> None:
         for weight, source in zip(self.weights, values, strict=True):
@@ -106,8 +123,15 @@ class Trainer:
             return slots
         return slots | {"master": slots["param"], "param": weight.param.detach()}
 
-    def declaration(self, weight: Weight) -> dict[str, Any]:
-        """After a step, when the state exists."""
+    def declarations(self) -> list[dict[str, Any] | None]:
+        """Each trained tensor's formats. Call it after a step, when the state exists."""
+        groups = {id(param): group for group, param in self.adapter.parameters()}
+        return [
+            None if w.case.group is None else self._declaration(w, groups.get(id(w.stepped), {}))
+            for w in self.weights
+        ]
+
+    def _declaration(self, weight: Weight, group: Group) -> dict[str, Any]:
         state = self.state(weight)
         if missing := weight.case.slots.keys() - state.keys():
             raise UnknownOptimizerError(
@@ -115,7 +139,6 @@ class Trainer:
                 "file, say where that is with optbench.describe"
             )
         declared = self.adapter.storage(weight.stepped)
-        group = self.optimizer.param_groups[weight.case.group]
         entry = {
             "math": self.adapter.math(group, weight.stepped),
             "strides": weight.stepped.stride(),
@@ -127,14 +150,6 @@ class Trainer:
         if self.case.max_norm > 0 or self.case.scales_loss:
             entry["scaling"] = DTYPE_NAMES[weight.grad_dtype]
         return entry
-
-    def _set_groups(self, groups: list[dict[str, Any]]) -> None:
-        for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
-            for key, value in numbers_of(settings).items():
-                if isinstance(group.get(key), Tensor):
-                    group[key].fill_(value)
-                elif key in group:
-                    group[key] = value
 
     def _gradient(self, weight: Weight, dtype: Any) -> Tensor:
         memory_format = GRADIENT_FORMATS.get(self.memory_format, self.memory_format)
@@ -192,7 +207,7 @@ class Trainer:
         if self.case.max_norm > 0:
             norm = torch.nn.utils.clip_grad_norm_(holders, self.case.max_norm)
             lap("norm")
-        if not is_decoupled:
+        if scaler.is_enabled() and not is_decoupled:
             scaler.step(self.optimizer)
         elif not overflows:
             self.optimizer.step()
@@ -213,20 +228,29 @@ class Trainer:
         self.steps += 1
         # A copy that was resumed must draw the same rounding noise.
         torch.manual_seed((self.case.seed + self.steps) % 2**63)
-        self._set_groups(groups)
+        self.settings.follow(groups, self.steps)
         self.grads = [
             None if grad is None else self._gradient(weight, DTYPES[weight.case.grad]).copy_(grad)
             for weight, grad in zip(self.weights, grads, strict=True)
         ]
         holders = self._hand_over()
         overflows = not all(bool(holder.grad.isfinite().all()) for holder in holders)
-        scaler = self._scaler(loss_scale, bool(holders) and (self.case.scales_loss or overflows))
-        if scaler.is_enabled() and holders[0].dtype == torch.float16:
+        # GradScaler takes no fp16 gradients. With no scale, the loop skips an overflow by itself.
+        is_fp16 = any(holder.grad.dtype == torch.float16 for holder in holders)
+        if is_fp16 and self.case.scales_loss:
             raise UnsupportedError("GradScaler takes no fp16 gradients without fp32 masters")
+        uses_scaler = self.case.scales_loss or (overflows and not is_fp16)
+        scaler = self._scaler(loss_scale, bool(holders) and uses_scaler)
         norm = self._update(holders, scaler, overflows, lambda phase: None)
         for weight in self.weights:
             require_margins(weight.case.name, weight.stepped)
-        self.was_skipped = scaler.is_enabled() and scaler.get_scale() < 0.75 * loss_scale
+        self.settings.compare(
+            f"after step {self.steps}",
+            "step() changes the optimizer's own settings, and the next step starts from those",
+        )
+        self.was_skipped = (
+            scaler.get_scale() < 0.75 * loss_scale if scaler.is_enabled() else overflows
+        )
         answer: dict[str, Any] = {"skipped": self.was_skipped}
         if norm is not None:
             answer["grad_norm"] = repr(float(norm))
@@ -260,7 +284,7 @@ class Trainer:
 
     def resumed(self, memory_format: str) -> "Trainer":
         """A fresh one that has loaded this one's checkpoint."""
-        copy = Trainer(self.case, memory_format)
+        copy = Trainer(self.case, memory_format, self.settings.audit)
         copy.steps = self.steps
         for mine, theirs in zip(self.weights, copy.weights, strict=True):
             theirs.param.copy_(mine.param)
@@ -269,4 +293,9 @@ class Trainer:
         torch.save(self.optimizer.state_dict(), file)
         file.seek(0)
         copy.optimizer.load_state_dict(torch.load(file, weights_only=False))
+        copy.settings.scheduled = self.settings.scheduled
+        copy.settings.compare(
+            f"after loading the checkpoint of step {self.steps}",
+            "state_dict() and load_state_dict() do not bring the settings back as they were",
+        )
         return copy
