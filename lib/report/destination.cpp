@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cerrno>
 #include <fstream>
 #include <iostream>
 
@@ -37,6 +38,10 @@ Destination::Destination(const std::string& name, const std::vector<fs::path>& i
   try {
     const AtomicFile trial(path_);
   } catch (const ResourceError& failure) {
+    // A full disk is no mistake in the command.
+    for (const int full : {ENOSPC, EDQUOT}) {
+      if (std::string_view(failure.what()).ends_with(std::generic_category().message(full))) throw;
+    }
     throw InputError(fmt::format("{}; choose another place with {}", failure.what(), flag));
   }
 }

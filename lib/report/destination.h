@@ -10,7 +10,7 @@ namespace optbench::report {
 class Destination {
  public:
   // Throws InputError now, rather than after the run, if it cannot be written or is one of
-  // `inputs`.
+  // `inputs`; or ResourceError, if the disk has no room even for an empty file.
   Destination(const std::string& name, const std::vector<std::filesystem::path>& inputs,
               const std::string& flag = "--json");
 

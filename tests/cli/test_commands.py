@@ -45,6 +45,77 @@ class Commands(CommandTest):
         missing = self.shell("CUDA_VISIBLE_DEVICES= optbench run --backend cuda", status=3)
         self.assertIn("cannot use CUDA", missing.stdout)
 
+    def test_output_that_is_lost_is_no_pass(self):
+        run = f"run {' '.join(SMALL)}"
+        self.shell(f"optbench {run} --trace t --json r.json")
+        commands = (run, "check t", "diff t t", "compare r.json r.json", "report r.json", "plan")
+        for command in (*commands, "list", "info", "completion bash", "--help", "--version"):
+            for redirection in (">/dev/full", ">&-"):
+                with self.subTest(command=command, redirection=redirection):
+                    done = self.shell(f"optbench {command} {redirection}", 3)
+                    self.assertEqual(done.stderr.count("cannot write to standard output"), 1)
+        for command in commands:
+            self.shell(f"optbench {command} --json /dev/full", 3)
+        self.shell(f"optbench {run} --json closed.json >&-", 3)
+        self.optbench("report", "closed.json")
+
+    def test_a_failure_outranks_lost_output(self):
+        run = f"optbench run {' '.join(SMALL)}"
+        self.shell(f"{run} --trace a --json a.json && {run} --lr 0.5 --trace b --json b.json")
+        for command in ("diff a b", "compare a.json b.json"):
+            self.shell(f"optbench {command} --json /dev/full >/dev/full", 1)
+
+    def test_a_reader_that_stops_early_is_harmless(self):
+        # The listing is longer than a pipe holds, so the reader is gone before its end.
+        seeds = ",".join(map(str, range(1000, 6000)))
+        done = self.shell(f"set -o pipefail; optbench list --seed {seeds} | head -1")
+        self.assertEqual((done.stdout, done.stderr), ("custom/seed=1000\n", ""))
+
+    def test_a_comma_that_may_be_part_of_a_number_is_refused(self):
+        for flag, text, number in (
+            ("--lr", "0,001", "0.001"),
+            ("--lr", "1,5e-4", "1.5e-4"),
+            ("--lr", "0.1,0,01", "0.01"),
+            ("--weight-decay", "0,1", "0.1"),
+            ("--adam-beta2", "0,999", "0.999"),
+            ("--clip-grad", "0,5", "0.5"),
+            ("--lr-warmup-iters", "2,000", "2000"),
+            ("--steps", "1,500", "1500"),
+            ("--steps", "500,1,500", "1500"),
+            ("--loss-scale", "65,536", "65536"),
+            ("--ddp-bucket-size", "40,000,000", "40000000"),
+            ("--cycle-lengths", "10,000", "10000"),
+            ("--model", "1,024x8", "1024x8"),
+        ):
+            with self.subTest(flag=flag, text=text):
+                message = self.optbench("list", flag, text, status=2).stderr
+                self.assertIn(f"{flag}: '{text}' is ambiguous", message)
+                self.assertIn(f"write {number};", message)
+                self.assertIn(f"'{text.replace(',', ', ')}'", message)
+        traced = self.optbench("run", "--trace", "t", "--trace-steps", "1,024", status=2)
+        self.assertIn("write 1024;", traced.stderr)
+        for text in ('{"lr": "0,001"}', '{"model": "4,096"}'):
+            (self.folder / "s.json").write_text(text)
+            self.assertIn("ambiguous", self.optbench("list", "s.json", status=2).stderr)
+
+    def test_a_true_list_is_taken(self):
+        for *arguments, count in (
+            ("--state-block", "32,128", 2),
+            ("--tp", "1,2,4", 3),
+            ("--clip-grad", "0,1", 2),
+            ("--lr", "0,1e-3", 2),
+            ("--weight-decay", "0,0.1", 2),
+            ("--lr-warmup-iters", "0,100", 2),
+            ("--steps", "10,100", 2),
+            ("--steps", "1,5,200", 3),
+            ("--seed", "01,02", 2),
+            ("--model", "128,256", 2),
+            ("--steps", "1, 500", 2),
+            ("--steps", "1", "--steps", "500", 2),
+        ):
+            with self.subTest(arguments):
+                self.assertEqual(len(self.optbench("list", *arguments).stdout.split()), count)
+
     def test_strict_turns_a_warning_into_no_verdict(self):
         self.optbench("run", *SMALL, "--strict")
         self.optbench("run", *SMALL, "--lr", "1e-7")
@@ -74,7 +145,7 @@ class Commands(CommandTest):
 
     def test_repro_repeats_patterns_and_lists(self):
         patterns = ("--lr-overrides", r"regex:h\.[0,1]=0.1", "--lr-decay-style", "lambda-cosine")
-        cycles = ("--cycle-lengths", "2,9", "--warm-up-steps", "1", "--steps", "4")
+        cycles = ("--cycle-lengths", "2, 900", "--warm-up-steps", "1", "--steps", "4")
         (case,) = self.report(*patterns, *cycles, "--no-decay-names", "none")["cases"]
         (again,) = json.loads(self.shell(case["repro"] + " --json -").stdout)["cases"]
         self.assertEqual((again["config"], again["digest"]), (case["config"], case["digest"]))

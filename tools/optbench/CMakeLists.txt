@@ -1,6 +1,6 @@
 # The whole command line, main included, for a program that adds subjects of its own.
 add_library(optbench_cli OBJECT bench.cpp check.cpp compare.cpp completion.cpp diff.cpp info.cpp interruption.cpp
-            list.cpp main.cpp output.cpp plan.cpp report.cpp run.cpp session.cpp)
+            list.cpp main.cpp output.cpp plan.cpp report.cpp run.cpp session.cpp standard_output.cpp)
 add_library(optbench::cli ALIAS optbench_cli)
 target_link_libraries(optbench_cli PUBLIC optbench_harness optbench::optim PRIVATE CLI11::CLI11)
 compile_in_batches(optbench_cli 14)

@@ -1,6 +1,5 @@
 #include <iostream>
 
-#include "lib/core/errors.h"
 #include "lib/report/comparison_text.h"
 #include "lib/report/journal.h"
 #include "lib/report/json_report.h"
@@ -22,13 +21,9 @@ suite::ExitStatus compare(const CompareArguments& arguments) {
   out << (arguments.markdown ? report::comparison_markdown(comparison)
                              : report::comparison_text(comparison, style_for(out, false).colour))
       << std::flush;
-  try {
-    if (json) json->write(report::report_text(comparison_json(comparison)));
-  } catch (const ResourceError& error) {
-    if (comparison.exit_status() != suite::ExitStatus::failed) throw;
-    std::cerr << "optbench: " << error.what() << '\n';
-  }
-  return comparison.exit_status();
+  if (!json) return comparison.exit_status();
+  return save_result(*json, report::report_text(comparison_json(comparison)),
+                     comparison.exit_status());
 }
 
 }  // namespace optbench::cli

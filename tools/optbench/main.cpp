@@ -10,6 +10,7 @@
 #include "lib/core/text.h"
 #include "lib/core/version.h"
 #include "tools/optbench/commands.h"
+#include "tools/optbench/standard_output.h"
 
 namespace optbench::cli {
 namespace {
@@ -310,12 +311,14 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   // A file that is too large is then an error like a full disk.
   std::signal(SIGXFSZ, SIG_IGN);
+  optbench::cli::watch_standard_output();
   const auto complain = [](const std::exception& error, ExitStatus status) {
     std::cerr << "optbench: " << optbench::printable(error.what()) << '\n';
     return static_cast<int>(status);
   };
   try {
-    return static_cast<int>(optbench::cli::dispatch(argc, argv));
+    return static_cast<int>(
+        optbench::cli::unless_output_was_lost(optbench::cli::dispatch(argc, argv)));
   } catch (const optbench::InputError& error) {
     return complain(error, ExitStatus::bad_input);
   } catch (const std::exception& error) {

@@ -14,6 +14,7 @@
 #include "lib/report/journal.h"
 #include "lib/report/json_report.h"
 #include "lib/report/text_layout.h"
+#include "tools/optbench/standard_output.h"
 
 namespace optbench::cli {
 namespace {
@@ -65,6 +66,17 @@ report::TerminalStyle style_for(const std::ostream& text, bool is_launched) {
           .interactive = capable && isatty(STDERR_FILENO) == 1};
 }
 
+ExitStatus save_result(const report::Destination& destination, const std::string& text,
+                       ExitStatus status) {
+  try {
+    destination.write(text);
+    return status;
+  } catch (const ResourceError& error) {
+    std::cerr << report::paragraph("optbench: ", error.what());
+    return graver(status, ExitStatus::no_verdict);
+  }
+}
+
 report::GateLimits limits_of(const GateArguments& arguments) {
   const std::string& text = arguments.max_slowdown;
   const bool has_sign = text.ends_with('%');
@@ -107,16 +119,15 @@ std::ostream& Outputs::text() const {
 
 bool Outputs::write(const File& file, const report::SavedReport& report) {
   const std::string content = file.render(report);
-  try {
-    file.destination.write(content);
-  } catch (const ResourceError& error) {
-    std::cerr << report::paragraph("optbench: ", error.what());
-    if (file.flag == "--json" && file.destination.is_replaceable()) rescue(content);
-    return false;
-  }
-  if (file.flag == "--json" && file.destination.is_replaceable())
+  const bool is_written =
+      save_result(file.destination, content, ExitStatus::passed) == ExitStatus::passed;
+  if (file.flag != "--json" || !file.destination.is_replaceable()) return is_written;
+  if (is_written) {
     report::set_journal_aside(file.destination.path());
-  return true;
+  } else {
+    rescue(content);
+  }
+  return is_written;
 }
 
 ExitStatus Outputs::deliver(report::Document document, bool is_launched) {
@@ -143,7 +154,7 @@ ExitStatus Outputs::deliver(report::Document document, bool is_launched) {
       words += "Report: " + printable(file.name) + "\n";
   }
   text() << words << std::flush;
-  return status;
+  return unless_output_was_lost(status);
 }
 
 }  // namespace optbench::cli

@@ -15,6 +15,11 @@ std::ostream& text_stream(const report::Destination& destination);
 
 report::TerminalStyle style_for(const std::ostream& text, bool is_launched);
 
+// Writes a command's result to its file. A file that cannot be written is reported, and turns a
+// `status` of passed into no verdict.
+suite::ExitStatus save_result(const report::Destination& destination, const std::string& text,
+                              suite::ExitStatus status);
+
 // Throws InputError.
 report::GateLimits limits_of(const GateArguments& arguments);
 

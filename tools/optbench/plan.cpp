@@ -7,6 +7,7 @@
 #include "lib/report/recipe_report.h"
 #include "lib/report/terminal.h"
 #include "tools/optbench/commands.h"
+#include "tools/optbench/output.h"
 
 namespace optbench::cli {
 
@@ -16,7 +17,7 @@ suite::ExitStatus plan(const PlanArguments& arguments) {
   const suite::Selection selection = suite::select_cases(request);
   std::optional<report::Destination> destination;
   if (arguments.json) destination.emplace(*arguments.json, selection.inputs);
-  std::ostream& out = destination && destination->is_standard_output() ? std::cerr : std::cout;
+  std::ostream& out = destination ? text_stream(*destination) : std::cout;
 
   out << report::recipe_text(selection);
   std::vector<report::PlannedCase> plans;
@@ -26,12 +27,13 @@ suite::ExitStatus plan(const PlanArguments& arguments) {
     out << (plans.size() > 1 ? "\n" : "") << report::plan_text(plans.back()) << std::flush;
   }
   out << report::dropped_text(selection) << (plans.empty() ? "No case was planned.\n" : "");
-  if (destination) destination->write(report::plan_json(selection, plans));
   const auto is_faulty = [](const report::PlannedCase& planned) {
     return !planned.cost.fault.empty();
   };
-  if (std::any_of(plans.begin(), plans.end(), is_faulty)) return suite::ExitStatus::failed;
-  return plans.empty() ? suite::ExitStatus::no_verdict : suite::ExitStatus::passed;
+  auto status = plans.empty() ? suite::ExitStatus::no_verdict : suite::ExitStatus::passed;
+  if (std::any_of(plans.begin(), plans.end(), is_faulty)) status = suite::ExitStatus::failed;
+  if (!destination) return status;
+  return save_result(*destination, report::plan_json(selection, plans), status);
 }
 
 }  // namespace optbench::cli

@@ -1,0 +1,15 @@
+// Notices when what a command prints is lost, as on a full disk.
+#pragma once
+
+#include "lib/suite/case_result.h"
+
+namespace optbench::cli {
+
+// Call it before any file is opened. From then on, std::cout remembers why a write failed.
+void watch_standard_output();
+
+// No verdict in place of a pass, if a write has failed; the first such call says why. A reader that
+// stopped early, such as head, chose not to see the rest, so that is no loss.
+suite::ExitStatus unless_output_was_lost(suite::ExitStatus status);
+
+}  // namespace optbench::cli
