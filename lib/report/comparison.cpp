@@ -9,6 +9,7 @@
 #include "lib/core/text.h"
 #include "lib/report/case_matching.h"
 #include "lib/report/speed_verdict.h"
+#include "lib/verify/check_table.h"
 
 namespace optbench::report {
 namespace {
@@ -21,6 +22,8 @@ constexpr double kMostDriftGrowth = 0.1;
 constexpr double kMostPeakGrowth = 0.05;
 constexpr double kPeakNoiseBytes = 8 << 20;
 
+constexpr std::string_view kNotChecked = " not checked";
+
 bool is_judged(Status status) { return status != Status::skip && status != Status::error; }
 
 const verify::CheckResult* check_of(const CaseResult& result, const std::string& name) {
@@ -32,6 +35,18 @@ const verify::CheckResult* check_of(const CaseResult& result, const std::string&
 
 bool has_failed(const verify::CheckResult* check) {
   return check != nullptr && (check->status == Status::fail || check->status == Status::xfail);
+}
+
+const Document& entry_of(const SavedReport& report, const CaseResult& result) {
+  return report.entry(static_cast<size_t>(&result - report.results().data()));
+}
+
+bool is_warned_of(const CaseResult& result, const std::string& topic) {
+  const std::vector<std::string>& warnings = result.findings.warnings;
+  return std::any_of(warnings.begin(), warnings.end(), [&](const std::string& warning) {
+    const size_t end = warning.find(kNotChecked);
+    return end != std::string::npos && warning.find(topic) < end;
+  });
 }
 
 class Gate {
@@ -91,12 +106,19 @@ class Gate {
     if (comparison_.cases == 0) say(Verdict::inconclusive, "no case was judged in both reports");
   }
 
+  // Unlike a case that is skipped since its subject cannot run it, this one put a question.
+  bool has_no_verdict(const CaseResult& now) const {
+    return member(entry_of(fresh_, now), "no_verdict") == true;
+  }
+
   void judge_newcomer(const CaseResult& now) {
     if (now.status == Status::fail) {
       add(Verdict::regression, "failure", now, "a new case fails: " + now.reason);
     } else if (now.status == Status::error) {
       if (now.started)
         add(Verdict::inconclusive, "failure", now, "a new case ended in an error: " + now.reason);
+    } else if (has_no_verdict(now)) {
+      add(Verdict::inconclusive, "coverage", now, "it has no verdict: " + now.reason);
     } else {
       add(Verdict::note, "coverage", now, "the baseline has no result for it");
     }
@@ -107,8 +129,7 @@ class Gate {
       if (now.started)
         add(Verdict::inconclusive, "failure", now, "it ended in an error: " + now.reason);
     } else if (now.status == Status::skip) {
-      if (old.status != Status::skip)
-        add(Verdict::regression, "coverage", now, "it is now skipped: " + now.reason);
+      compare_skipped(old, now);
     } else if (!is_judged(old.status)) {
       if (old.status == Status::error)
         add(Verdict::inconclusive, "coverage", now, "the baseline has only an error for it");
@@ -117,6 +138,7 @@ class Gate {
       ++comparison_.cases;
       compare_devices(old, now);
       const bool is_newly_failing = compare_checks(old, now);
+      compare_coverage(old, now);
       if (compare_lengths(old, now)) {
         compare_digests(old, now);
         compare_drift(old, now);
@@ -124,6 +146,13 @@ class Gate {
       compare_memory(old, now);
       if (!is_newly_failing) compare_speed(old, now);
     }
+  }
+
+  void compare_skipped(const CaseResult& old, const CaseResult& now) {
+    if (old.status != Status::skip)
+      return add(Verdict::regression, "coverage", now, "it is now skipped: " + now.reason);
+    if (has_no_verdict(now)) judge_newcomer(now);
+    compare_coverage(old, now);
   }
 
   // Equal bits from the CPU say nothing of a GPU that has gone missing.
@@ -159,13 +188,34 @@ class Gate {
     }
     if (now.status == Status::fail)
       add(Verdict::note, "failure", now, "it still fails, as in the baseline");
+    return false;
+  }
+
+  void compare_coverage(const CaseResult& old, const CaseResult& now) {
     for (const verify::CheckResult& check : old.findings.checks) {
       const verify::CheckResult* same = check_of(now, check.name);
-      if (check.status != Status::skip && (same == nullptr || same->status == Status::skip))
-        add(Verdict::regression, "coverage", now,
-            fmt::format("its {} check no longer runs", check.name));
+      if (check.status == Status::skip || (same != nullptr && same->status != Status::skip))
+        continue;
+      // This check is listed only when it fails, so it vanishes when the fault is mended.
+      if (check.name == verify::kMovement.name && has_failed(&check)) continue;
+      add(Verdict::regression, "coverage", now,
+          fmt::format("its {} check no longer runs{}", check.name,
+                      same == nullptr || same->reason.empty() ? "" : ": " + same->reason));
     }
-    return false;
+    if (now.test->suite == "check") compare_trace_warnings(old, now);
+  }
+
+  // A trace's check can pass while a part of it, such as the clipping, is "not checked". A baseline
+  // that kept no warnings cannot tell whether that is new.
+  void compare_trace_warnings(const CaseResult& old, const CaseResult& now) {
+    if (!entry_of(baseline_, old).contains("warnings")) return;
+    for (const std::string& warning : now.findings.warnings) {
+      const std::string topic = warning.substr(0, warning.find(kNotChecked));
+      const bool is_whole_check =
+          check_of(now, topic) != nullptr || verify::position_of(topic) < verify::kChecks.size();
+      if (topic != warning && !is_whole_check && !is_warned_of(old, topic))
+        add(Verdict::regression, "coverage", now, "unlike in the baseline, " + warning);
+    }
   }
 
   bool compare_lengths(const CaseResult& old, const CaseResult& now) {

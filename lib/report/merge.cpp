@@ -127,8 +127,10 @@ std::string brief_text(const Document& report) {
   head["environment"] = only(head["environment"], {"optbench", "processor"});
   std::vector<std::string> lines;
   for (const Document& entry : report.at("cases")) {
-    Document kept =
-        only(entry, {"id", "status", "reason", "finished", "digest", "tested", "samples"});
+    Document kept = only(
+        entry, {"id", "status", "reason", "finished", "no_verdict", "digest", "tested", "samples"});
+    // The gate reads in a trace's warnings which parts of its checks were not checked.
+    if (member(entry, "suite") == "check") kept.update(only(entry, {"warnings"}));
     kept["config"] = only(entry.at("config"), {"steps"});
     if (entry.contains("samples")) kept["config"] = only(entry.at("config"), {"steps", "threads"});
     kept["checks"] = Document::array();

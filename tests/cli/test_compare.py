@@ -133,6 +133,51 @@ class Results(GateTest):
             self.compared(self.baseline, 2, "--max-slowdown", limit)
 
 
+class Traces(GateTest):
+    def setUp(self):
+        super().setUp()
+        self.optbench("run", *SMALL, "--trace", "t")
+        self.baseline = json.loads(self.optbench("check", "t", "--json", "-").stdout)
+        self.new = copy.deepcopy(self.baseline)
+        (self.old_case,), (self.case,) = self.baseline["cases"], self.new["cases"]
+
+    def test_a_check_that_is_no_longer_checked_is_a_regression(self):
+        (resume,) = (check for check in self.case["checks"] if check["name"] == "resume")
+        resume.update(status="skip", reason="no adjacent steps")
+        self.assertIn("resume check no longer runs: no adjacent", self.compared(self.new, 1))
+        self.case["checks"].remove(resume)
+        self.assertIn("resume check no longer runs", self.compared(self.new, 1))
+
+    def test_so_is_a_part_of_a_check_also_against_a_brief_baseline(self):
+        warning = "grad_scale not checked: there is no max_norm"
+        self.case["warnings"].append(warning)
+        self.assertIn(warning, self.compared(self.new, 1))
+        self.optbench("report", "old.json", "--brief", "brief.json")
+        self.optbench("compare", "brief.json", "new.json", status=1)
+        self.old_case["warnings"].append(warning)
+        self.compared(self.new, 0)
+        del self.old_case["warnings"]
+        self.compared(self.new, 0)
+
+    def test_a_check_that_never_ran_or_a_mended_fault_is_none(self):
+        skipped = self.case["checks"][0] | {"name": "novel", "status": "skip"}
+        self.case["checks"].append(skipped)
+        self.case["warnings"].append("novel not checked: there was nothing to compare")
+        self.compared(self.new, 0)
+        self.old_case["checks"] += [skipped, skipped | {"name": "movement", "status": "fail"}]
+        self.old_case["status"] = "fail"
+        self.compared(self.new, 0)
+
+    def test_a_trace_with_no_verdict_is_inconclusive_beside_one_that_passes(self):
+        other = self.case | {"id": "u", "status": "skip", "reason": "too coarse", "checks": []}
+        self.new["cases"].append(other)
+        self.compared(self.new, 0)
+        other["no_verdict"] = True
+        self.assertIn("it has no verdict: too coarse", self.compared(self.new, 3))
+        self.baseline = self.new
+        self.compared(self.new, 3)
+
+
 def slower(factor):
     def change(case):
         case["samples"]["seconds"] = [factor * time for time in case["samples"]["seconds"]]
