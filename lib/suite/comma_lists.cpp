@@ -93,11 +93,12 @@ class CommaReader {
       return "";
     if (is_zero_padded(right)) return number;
     // Whoever writes a decimal point elsewhere in the list does not also write decimal commas.
-    if (text_.find('.') != std::string::npos || right.ends_with('0')) return "";
+    if (text_.find('.') != std::string::npos) return "";
     // 1,5e-4 may be one lr, but a mantissa does not start with 0, so 0,1e-4 is two.
     if (!is_digits(right)) return left == "0" ? "" : number;
     if (!habits_.has_whole_values) return number;
-    const bool is_likely = left == "0" ? right != "1" : right.ends_with('5');
+    const bool is_likely =
+        right.ends_with('5') || (left == "0" && right != "1" && !right.ends_with('0'));
     return parts_.size() == 2 && is_likely ? number : "";
   }
 
@@ -106,20 +107,36 @@ class CommaReader {
   NumberHabits habits_;
 };
 
+// Besides the numeric axes, the lists of a cycle's values have a number as their default.
+bool has_numbers(const Axis& axis) {
+  return axis.domain.type == ValueType::number || parse_number(axis.fallback);
+}
+
+bool axis_takes(const Axis& axis, const std::string& value) {
+  try {
+    axis.domain.canonical(value);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+// As a count, 2.000 would be read as 2, where much of the world means 2000.
+void refuse_thousands_points(const Axis& axis, const std::string& text) {
+  for (const std::string& part : split(text, ',')) {
+    if (!part.ends_with(".000") || !has_numbers(axis) || axis_takes(axis, "0.5")) continue;
+    throw InputError(
+        fmt::format("{0} is ambiguous: the point may be a thousands separator. Write {1}000 or {1}",
+                    quote(part), printable(part.substr(0, part.size() - 4))));
+  }
+}
+
 std::string other_meaning_for(const Axis& axis, const std::string& text) {
-  // Besides the numeric axes, lists of a cycle's values have a number as their default.
-  const bool has_numbers = axis.domain.type == ValueType::number || parse_number(axis.fallback);
   std::error_code ignored;
   const bool has_shapes = axis.name == "model" && !std::filesystem::exists(text, ignored);
-  if (!has_numbers && !has_shapes) return "";
+  if (!has_numbers(axis) && !has_shapes) return "";
   const auto takes = [&](const std::string& number) {
-    if (has_shapes) return number.find_first_of("./") == std::string::npos;
-    try {
-      axis.domain.canonical(number);
-      return true;
-    } catch (const InputError&) {
-      return false;
-    }
+    return has_shapes ? number.find_first_of("./") == std::string::npos : axis_takes(axis, number);
   };
   const bool has_whole_values =
       parse_number(axis.fallback).value_or(0) >= 1 || axis.name == "loss_scale";
@@ -142,6 +159,7 @@ std::string ambiguity_text(const std::string& text, const std::string& number) {
 }  // namespace
 
 void require_plain_list(const Axis& axis, const std::string& text) {
+  refuse_thousands_points(axis, text);
   if (text.find(',') == std::string::npos) return;
   const std::string number = other_meaning_for(axis, text);
   if (!number.empty()) throw InputError(ambiguity_text(text, number));

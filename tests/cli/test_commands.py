@@ -77,6 +77,7 @@ class Commands(CommandTest):
             ("--lr", "1,5e-4", "1.5e-4"),
             ("--lr", "0.1,0,01", "0.01"),
             ("--weight-decay", "0,1", "0.1"),
+            ("--weight-decay", "0,10", "0.10"),
             ("--adam-beta2", "0,999", "0.999"),
             ("--clip-grad", "0,5", "0.5"),
             ("--lr-warmup-iters", "2,000", "2000"),
@@ -92,6 +93,7 @@ class Commands(CommandTest):
                 self.assertIn(f"{flag}: '{text}' is ambiguous", message)
                 self.assertIn(f"write {number};", message)
                 self.assertIn(f"'{text.replace(',', ', ')}'", message)
+        self.assertIn("2000 or 2", self.optbench("list", "--steps", "2.000", status=2).stderr)
         traced = self.optbench("run", "--trace", "t", "--trace-steps", "1,024", status=2)
         self.assertIn("write 1024;", traced.stderr)
         for text in ('{"lr": "0,001"}', '{"model": "4,096"}'):
@@ -103,6 +105,7 @@ class Commands(CommandTest):
             ("--state-block", "32,128", 2),
             ("--tp", "1,2,4", 3),
             ("--clip-grad", "0,1", 2),
+            ("--clip-grad", "1.000", 1),
             ("--lr", "0,1e-3", 2),
             ("--weight-decay", "0,0.1", 2),
             ("--lr-warmup-iters", "0,100", 2),
