@@ -64,7 +64,7 @@ embed_page(${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 add_library(optbench_front OBJECT
   suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/bench_runner.cpp suite/case.cpp
   suite/case_config.cpp suite/case_judging.cpp suite/case_plan.cpp
-  suite/case_result.cpp suite/case_workload.cpp
+  suite/case_result.cpp suite/case_workload.cpp suite/comma_lists.cpp
   suite/domains.cpp suite/foreign_case.cpp suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp
   suite/list_domains.cpp suite/memory_budget.cpp suite/one_rank_case.cpp suite/planting.cpp
   suite/rank_case.cpp suite/rank_setup.cpp suite/recipe_axes.cpp suite/replay_case.cpp
@@ -102,7 +102,8 @@ add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>
   workload/gradients.cpp workload/hugging_face_config.cpp workload/mlp.cpp workload/model.cpp
   workload/networks.cpp workload/parallel_roles.cpp workload/partition.cpp workload/stored_model.cpp
   workload/weights.cpp
-  subject/child_process.cpp subject/declared_formats.cpp subject/digest.cpp subject/extent.cpp
+  subject/child_process.cpp subject/code_stamps.cpp
+  subject/declared_formats.cpp subject/digest.cpp subject/extent.cpp
   subject/faults/arithmetic_faults.cpp subject/faults/control_faults.cpp subject/faults/fault.cpp
   subject/faults/library_faults.cpp subject/foreign_subject.cpp subject/holdings.cpp
   subject/host_subject.cpp subject/library_subject.cpp subject/live_run.cpp
@@ -125,7 +126,8 @@ add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>
   verify/logical_norm.cpp verify/mismatches.cpp
   verify/movement_check.cpp verify/norm_verdict.cpp verify/param_cast.cpp verify/reference_check.cpp
   verify/replicas_check.cpp verify/reshard_check.cpp verify/resume_check.cpp verify/rounding_check.cpp
-  verify/saved_comparison.cpp verify/slice_judge.cpp verify/step_bound.cpp verify/step_check.cpp
+  verify/saved_comparison.cpp verify/settings_check.cpp
+  verify/slice_judge.cpp verify/step_bound.cpp verify/step_check.cpp
   verify/storage_bound.cpp verify/topology_check.cpp verify/trace_diff.cpp verify/trace_norm_check.cpp
   verify/trace_replicas_check.cpp verify/trace_verifier.cpp verify/verifier.cpp
   bench/calibration.cpp bench/memory_gauge.cpp bench/roofline.cpp bench/rounds.cpp bench/slowdown.cpp

@@ -117,7 +117,8 @@ add_python_test(two_hosts LABELS full RUN_SERIAL ON)
 add_python_test(real_model LABELS full RUN_SERIAL ON)
 
 if(OPTBENCH_TORCH_PYTHON)
-  foreach(name recorder recorder_resumes recorder_ranks recorder_nvidia subjects bench_peers doc_commands)
+  foreach(name recorder recorder_resumes recorder_ranks recorder_nvidia subjects subject_endings
+               subject_settings bench_peers doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   foreach(name low_bit fine_tune)

@@ -9,6 +9,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/suite/comma_lists.h"
 
 namespace optbench::suite {
 
@@ -45,6 +46,7 @@ std::vector<std::string> parse_values(const Axis& axis, const std::vector<std::s
           fmt::format("{} has more than {} characters", quote(text), with_commas(kLongestValue)));
     return axis.domain.canonical(text);
   };
+  for (const std::string& item : items) require_plain_list(axis, item);
   if (!axis.domain.multiplies) return {canonical(fmt::format("{}", fmt::join(items, ",")))};
   std::vector<std::string> values;
   std::set<std::string> seen;

@@ -7,6 +7,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/subject/faults/fault.h"
+#include "lib/suite/comma_lists.h"
 #include "lib/suite/replay_case.h"
 #include "lib/verify/drift_check.h"
 #include "lib/workload/networks.h"
@@ -191,7 +192,7 @@ std::string command_for(const Case& test, const AxisValues& resolved) {
                                (test.config.replay && is_recorded_axis(axis.name));
     if (is_default(axis.name, value) && !is_overridden) continue;
     command += fmt::format(" {}{}{}", flag_of(axis.name), value.starts_with('-') ? '=' : ' ',
-                           shell_word(value));
+                           shell_word(as_plain_list(axis, value)));
   }
   return command;
 }

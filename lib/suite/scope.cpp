@@ -15,11 +15,14 @@ void add_once(const std::string& text, std::vector<std::string>& texts) {
   if (std::find(texts.begin(), texts.end(), text) == texts.end()) texts.push_back(text);
 }
 
-// A warning about a question that stayed open reads "WHAT not checked: WHY", or "not verified".
+// A warning about a question that stayed open reads "WHAT not checked: WHY", "WHAT not checked
+// WHERE", or the same with "not verified".
 std::optional<std::string> open_question_in(const std::string& warning) {
-  for (const std::string_view link : {" not checked: ", " not verified: "}) {
-    if (const size_t at = warning.find(link); at != std::string::npos)
-      return fmt::format("{} ({})", warning.substr(0, at), warning.substr(at + link.size()));
+  for (const std::string_view link : {" not checked", " not verified"}) {
+    const size_t at = warning.find(link);
+    const size_t rest = warning.find_first_not_of(": ", at + link.size());
+    if (at != std::string::npos && rest != std::string::npos && warning.find(':') >= at)
+      return fmt::format("{} ({})", warning.substr(0, at), warning.substr(rest));
   }
   return std::nullopt;
 }
@@ -30,8 +33,9 @@ Scope scope_of(const CaseResult& result) {
   const verify::Findings& findings = result.findings;
   Scope scope;
   for (const verify::CheckResult& check : findings.checks) {
+    const std::string_view topic = verify::check_named(check.name).topic;
     if (check.status != Status::skip)
-      add_once(std::string(verify::check_named(check.name).topic), scope.checked);
+      add_once(topic.empty() ? check.name : std::string(topic), scope.checked);
   }
   for (const std::string& text : findings.checked) add_once(text, scope.checked);
   for (const std::string& warning : findings.warnings) {

@@ -9,6 +9,7 @@
 #include "lib/core/json.h"
 #include "lib/core/text.h"
 #include "lib/subject/python_subject.h"
+#include "lib/suite/comma_lists.h"
 
 namespace optbench::suite {
 namespace {
@@ -119,8 +120,9 @@ class SuiteParser {
     if (const char* home = std::getenv("HOME"); home != nullptr && text.starts_with("~/"))
       text.replace(0, 1, home);
     std::error_code ignored;
-    for (const std::string& part :
-         fs::exists(folder_ / text, ignored) ? std::vector{text} : split(text, ','))
+    const bool is_one_path = fs::exists(folder_ / text, ignored);
+    if (!is_one_path) require_plain_list(axis, text);
+    for (const std::string& part : is_one_path ? std::vector{text} : split(text, ','))
       items.push_back(is_path(axis, part) ? (folder_ / part).string() : part);
   }
 

@@ -34,9 +34,8 @@ inline constexpr std::array<CheckEntry, 11> kChecks{{
     {"replicas", "bitwise", false, "ranks that hold the same values", "replicas"},
 }};
 
-// `movement`, and in a trace `finite` and `settings`, are always on. Each is listed only when it
-// fails.
-inline constexpr CheckEntry kAlwaysOn{"", "bitwise", false, "", "progress"};
+// `movement`, `finite` and `settings` are on wherever they apply, whatever --checks says.
+inline constexpr CheckEntry kAlwaysOn{"", "bitwise", false, "", ""};
 
 inline size_t position_of(std::string_view name) {
   size_t position = 0;

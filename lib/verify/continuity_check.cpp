@@ -16,8 +16,7 @@ namespace {
 using subject::SavedArray;
 using subject::TraceFile;
 
-constexpr const char* kEditedWarning =
-    "edited steps not checked: resume passes over the steps that are marked as edited";
+constexpr const char* kEditedWarning = "resume not checked at the steps that are marked as edited";
 
 class ContinuityCheck final : public Check {
  public:
@@ -106,8 +105,7 @@ class ContinuityCheck final : public Check {
       const std::string& name = last.tensors[old].name;
       const std::optional<size_t> now = file.find(name);
       if (!now || last.extent(old).shape() != file.extent(*now).shape()) {
-        warnings_.emplace(
-            "some tensors' continuity not checked: they leave the trace or change shape");
+        warnings_.emplace("resume not checked for tensors that leave the trace or change shape");
         continue;
       }
       for (const Slot slot : kCausalOrder) {

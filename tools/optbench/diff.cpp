@@ -23,9 +23,10 @@ suite::ExitStatus diff(const DiffArguments& arguments) {
   const verify::TraceDifference difference = verify::diff_traces(first, second, pool);
   (destination ? text_stream(*destination) : std::cout)
       << report::diff_text(difference) << std::flush;
-  if (destination) destination->write(report::diff_json(first, second, difference));
-  if (difference.first) return suite::ExitStatus::failed;
-  return difference.is_complete ? suite::ExitStatus::passed : suite::ExitStatus::no_verdict;
+  auto status = difference.is_complete ? suite::ExitStatus::passed : suite::ExitStatus::no_verdict;
+  if (difference.first) status = suite::ExitStatus::failed;
+  if (!destination) return status;
+  return save_result(*destination, report::diff_json(first, second, difference), status);
 }
 
 }  // namespace optbench::cli
