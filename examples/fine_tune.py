@@ -25,16 +25,14 @@ def main() -> None:
     tokens = torch.tensor(tokenizer(arguments.text.read_text(), verbose=False).input_ids)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
-    recorder = optbench.record(
-        optimizer, model, arguments.trace, arguments.steps, max_elements=8192
-    )
+    optbench.record(optimizer, model, arguments.trace)
 
     for step in range(1, arguments.steps + 1):
         starts = torch.randint(len(tokens) - 64, (2,))
         batch = torch.stack([tokens[start : start + 64] for start in starts])
         loss = model(batch, labels=batch).loss
         loss.backward()
-        recorder.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

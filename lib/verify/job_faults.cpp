@@ -48,8 +48,11 @@ bool JobFaults::excuses(Allowable kind, const std::string& tensor) {
 
 void JobFaults::add(JobFault fault) {
   if (fault.kind && excuses(*fault.kind, fault.place.tensor)) return;
-  const auto [entry, is_new] = by_reason_.try_emplace(fault.reason);
-  Alike& alike = entry->second;
+  const auto found = std::find_if(faults_.begin(), faults_.end(), [&](const Alike& other) {
+    return other.first.reason == fault.reason && other.first.kind == fault.kind;
+  });
+  const bool is_new = found == faults_.end();
+  Alike& alike = is_new ? faults_.emplace_back() : *found;
   add_name(fault.place.tensor, alike.tensors);
   if (is_new || fault.place.step < alike.first.place.step) alike.first = std::move(fault);
 }
@@ -64,7 +67,8 @@ std::string JobFaults::Alike::cause() const {
 
 void JobFaults::add_to(Findings& findings) const {
   std::vector<const Alike*> faults;
-  for (const auto& entry : by_reason_) faults.push_back(&entry.second);
+  faults.reserve(faults_.size());
+  for (const Alike& alike : faults_) faults.push_back(&alike);
   std::stable_sort(faults.begin(), faults.end(), [](const Alike* a, const Alike* b) {
     return a->first.place.step < b->first.place.step;
   });

@@ -43,7 +43,7 @@ class JobFaults {
   };
 
   Allowances allowances_;
-  std::map<std::string, Alike> by_reason_;
+  std::vector<Alike> faults_;  // one for each reason, in the order that they were found
   std::map<Allowable, std::vector<std::string>> allowed_;
 };
 

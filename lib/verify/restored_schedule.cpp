@@ -57,13 +57,16 @@ void blame_schedule(const Restart& restart, const std::string& what, const char*
               {restart.now.step + 1, 0, "", 0, state, expected, actual, std::nullopt}});
 }
 
-bool has_lost_position(const States& states, const TraceFile& now) {
-  const auto is_kept_from = [&](const std::shared_ptr<const TraceFile>& state) {
-    const double ahead = *now.schedule_position - state->schedule_position.value_or(0);
-    return !state->schedule_position || (ahead >= 0 && ahead <= kMostPositionsAhead);
-  };
-  return now.schedule_position && !states.empty() &&
-         std::none_of(states.begin(), states.end(), is_kept_from);
+// The first saved position, if the scheduler has come back to none of them.
+std::optional<double> lost_position(const States& states, const TraceFile& now) {
+  std::optional<double> lost;
+  for (const std::shared_ptr<const TraceFile>& state : states) {
+    if (!state->schedule_position || !now.schedule_position) continue;
+    const double ahead = *now.schedule_position - *state->schedule_position;
+    if (ahead >= 0 && ahead <= kMostPositionsAhead) return std::nullopt;
+    if (!lost) lost = state->schedule_position;
+  }
+  return lost;
 }
 
 }  // namespace
@@ -90,12 +93,12 @@ void judge_restored_schedule(const subject::Trace& trace, const Restart& restart
     is_as_saved = is_as_saved && now.lr[group] == old;
     keeps_pace = keeps_pace || (lr && keeps_its_pace(*lr));
   }
-  if (keeps_pace || !has_lost_position(states, now)) return;
-  const double old = states.front()->schedule_position.value();
+  const std::optional<double> old = lost_position(states, now);
+  if (keeps_pace || !old) return;
   blame_schedule(restart,
                  fmt::format("the scheduler's position (last_epoch) is {:g}, and was {:g}",
-                             now.schedule_position.value(), old),
-                 "last_epoch", old, now.schedule_position.value(), faults);
+                             now.schedule_position.value(), *old),
+                 "last_epoch", *old, now.schedule_position.value(), faults);
 }
 
 }  // namespace optbench::verify

@@ -66,7 +66,7 @@ class TraceNormCheck final : public Check {
 
  private:
   void blame_idle_clipping(const StepHeader& header, const subject::IdleClipping& call) {
-    std::string what = "came before the backward pass, or after the step before";
+    std::string what = "came before the backward pass, or before the last of several";
     if (call.tensors == 0) {
       what = "was given no tensors, as by a generator that is used up";
     } else if (!call.is_before_backward) {
@@ -74,7 +74,7 @@ class TraceNormCheck final : public Check {
     }
     faults_.add({"grad_norm",
                  Allowable::clipping,
-                 "clipping is called and clips nothing",
+                 "clipping is called, and misses the step's gradient",
                  fmt::format("the clipping for step {} {}", header.iteration, what),
                  {header.iteration, header.rank, "", 0, "clipped gradients", 1, 0, std::nullopt}});
   }

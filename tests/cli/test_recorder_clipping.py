@@ -41,6 +41,16 @@ class Clipping(RecorderTest):
             else:
                 self.fails_until_allowed(recorder.folder, "grad_norm", "before the backward pass")
 
+    def test_under_accumulation_it_must_come_after_the_last_pass_alone(self):
+        for clipped, status in (((2,), 0), ((1, 2), 1)):
+            model, optimizer, recorder, clip = self.job()
+            for part in (1, 2):
+                loss_of(model).backward()
+                if part in clipped:
+                    clip(model.parameters(), 0.01)
+            optimizer.step()
+            self.checked(recorder.folder, status=status)
+
     def test_a_generator_that_is_used_up_clips_nothing(self):
         for is_wrapped in (False, True):
             model, optimizer, recorder, clip = self.job(is_wrapped)
@@ -68,7 +78,7 @@ class Clipping(RecorderTest):
         for is_wrapped, factor in itertools.product((False, True), (math.inf, 1e4)):
             model, optimizer, recorder, clip = self.job(is_wrapped)
             for step in range(4):
-                model.zero_grad()
+                model.zero_grad(set_to_none=is_wrapped)
                 (loss_of(model) * (factor if step == 1 else 1)).backward()
                 if clip(model.parameters(), 0.01) < 100:
                     optimizer.step()

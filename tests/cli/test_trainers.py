@@ -76,11 +76,15 @@ class HuggingFace(RecorderTest):
             model, arguments, train_dataset=rows, callbacks=[Recording(trace)]
         ).train(checkpoint and str(checkpoint))
 
-    def test_a_checkpoint_that_lacks_its_optimizer_fails(self):
+    def test_a_checkpoint_that_loses_its_schedule_or_its_optimizer_fails(self):
         trace, checkpoint = self.folder / "trace", self.folder / "out/checkpoint-4"
         self.train(trace)
         self.train(trace, checkpoint)
         self.assertLessEqual({"clipping", "1 restart"}, set(self.checked(trace)["checked"]))
+        schedule = torch.load(checkpoint / "scheduler.pt")
+        torch.save(schedule | {"last_epoch": 0}, checkpoint / "scheduler.pt")
+        self.train(trace, checkpoint)
+        self.assertIn("(last_epoch) is 0, and was 4", self.failure(trace, "resume")["cause"])
         (checkpoint / "optimizer.pt").unlink()
         self.train(trace, checkpoint)
-        self.assertIn("from step 4, but exp_avg", self.failure(trace, "resume")["cause"])
+        self.assertIn("from step 4, but exp_avg", self.failure(trace, "resume")["also"][0])

@@ -36,6 +36,7 @@ class Clipping:
     results: dict[int, float] = field(default_factory=dict)  # and after it, if it is not wrapped
     norm: float | None = None
     precedes_backward: bool = False
+    is_added_to: bool = False  # by that backward pass, since the gradient was not cleared first
     hooks: list[Any] = field(default_factory=list)
 
     def take_sums(self, params: Iterable[Tensor]) -> None:
@@ -49,12 +50,25 @@ class Clipping:
         # Reading a DTensor's norm is collective, so it is left out unless the user asked for it.
         if norm is not None and self.is_l2 and (self.is_wrapped or not is_dtensor(norm)):
             self.norm = float(norm.full_tensor() if is_dtensor(norm) else norm)
-        see_backward = torch.compiler.disable(lambda _: setattr(self, "precedes_backward", True))
         self.hooks = [
-            param.register_post_accumulate_grad_hook(see_backward)
+            param.register_post_accumulate_grad_hook(self._backward_hook(param.grad))
             for param in self.params
             if param.requires_grad and param.is_leaf
         ]
+
+    def _backward_hook(self, clipped: Tensor | None) -> Any:
+        # A weak reference, so that zero_grad still frees the gradient.
+        grad, version = (
+            (weakref.ref(clipped), clipped._version) if clipped is not None else (None, 0)
+        )
+
+        def see(param: Tensor) -> None:
+            # Zeroing in place would be a second write, beside the backward pass's own.
+            if grad and param.grad is grad() and not self.precedes_backward:
+                self.is_added_to = param.grad._version == version + 1
+            self.precedes_backward = True
+
+        return torch.compiler.disable(see)
 
     def release(self) -> None:
         for hook in self.hooks:
@@ -75,8 +89,9 @@ def described(
     from before the clipping, in the same units."""
     calls = [call for call in calls if not call.is_of_skipped_step()]
     limiting = [call for call in calls if call.max_norm < NO_LIMIT]
-    if limiting and not any(call.is_final() for call in limiting):
-        last = limiting[-1]
+    early = [call for call in limiting if call.is_added_to]
+    if early or (limiting and not any(call.is_final() for call in limiting)):
+        last = (early or limiting)[-1]
         facts = {"tensors": len(last.params), "gradients": len(last.sums)}
         return {"clipping": facts | {"before_backward": last.precedes_backward}}
     final = [call for call in limiting or calls if call.is_final()]

@@ -1,7 +1,6 @@
 """One rank's files in a trace's folder: their names, and where a new launch's numbers begin."""
 
 import re
-import struct
 import sys
 from pathlib import Path
 from typing import Any
@@ -39,8 +38,9 @@ def _ends_with(path: Path, adapter: Adapter, tracked: list[Tracked]) -> bool:
             )
             for item in tracked
         )
-    except (OSError, ValueError, KeyError, struct.error):
-        return False  # `optbench check` says what is wrong with a file that is there.
+    except Exception:
+        # This only chooses a number. What is wrong with the file or the state shows later.
+        return False
 
 
 class TraceFolder:
