@@ -25,6 +25,13 @@ lint_workflow() {
 
 lint() {
   cd "$root" || exit
+  # clang-tidy takes seconds for a file, and every file passed it at the last release.
+  local scope=(--since "$(<tools/dev.d/released)")
+  case "$*" in
+    "") ;;
+    --all) scope=() ;;
+    *) usage_error "lint takes --all, not '$*'" ;;
+  esac
   install_packages "${lint_packages[@]}"
   # Only for each file's own flags; nothing is built there.
   configure_with_tests release -B build/lint -DOPTBENCH_BATCH=OFF
@@ -36,6 +43,7 @@ lint() {
   "$venv/bin/ruff" check --quiet --no-cache .
   "$venv/bin/ruff" format --quiet --no-cache --diff .
   files_named '*.py' ':!tests' | xargs "$venv/bin/mypy" --cache-dir build/mypy
-  files_named '*.cpp' | xargs "$venv/bin/python" tools/dev.d/tidy.py --build build/lint --jobs "$jobs"
+  files_named '*.cpp' |
+    xargs "$venv/bin/python" tools/dev.d/tidy.py --build build/lint --jobs "$jobs" "${scope[@]}"
   echo "tools/dev: lint passed"
 }
