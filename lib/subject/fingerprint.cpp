@@ -15,6 +15,8 @@ constexpr int64_t kValuesAtEachEnd = 16;
 // kLeastCorrelated with 2e-3.
 constexpr double kCorrelated = 0.87;
 constexpr size_t kLeastCorrelated = 8;
+// So near to a state, for how far that has come, a model is on its path however few weights it has.
+constexpr double kBesideThePath = 0.1;
 // Only a multiple of a vector, rounded to fp32, correlates with it as well as this.
 constexpr double kProportional = 1 - 1e-13;
 
@@ -67,7 +69,36 @@ bool is_initial(const Ends& weight, const Ends& origin) {
          (weight.values != origin.values && correlation(weight, origin) > kProportional);
 }
 
+// How far two states' weights have moved from their origin, and how alike those moves are.
+struct Moves {
+  double own = 0;  // each of these is a sum over the values, of squares or of products
+  double earlier = 0;
+  double shared = 0;
+  double values = 0;
+
+  void add(const Ends& now, const Ends& old, const Ends& origin) {
+    if (now.values.size() != origin.values.size() || old.values.size() != origin.values.size())
+      return;
+    for (size_t i = 0; i < origin.values.size(); ++i) {
+      const double own_move = double{now.values[i]} - origin.values[i];
+      const double old_move = double{old.values[i]} - origin.values[i];
+      own += own_move * own_move;
+      earlier += old_move * old_move;
+      shared += own_move * old_move;
+      values += 1;
+    }
+  }
+
+  // Unrelated moves of n values have a cosine with a deviation of 1 / sqrt(n).
+  bool share_a_direction() const {
+    return shared * std::sqrt(values) > 3 * std::sqrt(own * earlier);
+  }
+  // The distance between the two states, over that of the earlier one from the origin.
+  double gap() const { return std::sqrt(std::fabs(own + earlier - 2 * shared) / earlier); }
+};
+
 struct Tally {
+  Moves moves;
   int64_t trained = 0;  // of the earlier state's weights
   int64_t equal = 0;
   int64_t alike = 0;  // rounded, or equal only at their ends
@@ -81,6 +112,7 @@ struct Tally {
     if (has_fresh_origin && is_initial(earlier, *origin)) return;
     ++trained;
     if (has_fresh_origin && is_initial(now, *origin)) return;
+    if (has_fresh_origin) moves.add(now, earlier, *origin);
     const bool has_own_ends = !has_fresh_origin || now.values != origin->values;
     if (are_equal(now, earlier)) {
       ++equal;
@@ -101,7 +133,9 @@ struct Tally {
 }  // namespace
 
 Fingerprint::Fingerprint(const TraceFile& file, SavedArray::When when)
-    : world_size(file.world_size) {
+    : world_size(file.world_size),
+      is_edited(file.header.edited),
+      schedule_position(file.schedule_position) {
   for (size_t index = 0; index < file.tensors.size(); ++index) {
     if (file.extent(index).saved() == 0) continue;
     const Storage& storage = file.tensors[index].storage;
@@ -138,9 +172,16 @@ Likeness likeness_of(const Fingerprint& now, const Fingerprint& earlier,
   }
   const bool is_source =
       2 * (tally.equal + tally.alike) > tally.trained || 2 * tally.equal_moments > tally.moments;
-  // Biases and gains start as constants and soon lose their likeness, so a quarter is enough.
-  return {is_source ? 2 * (tally.equal + tally.equal_moments) + tally.alike : 0,
-          4 * tally.near >= tally.trained ? tally.correlations : 0};
+  const int64_t score = is_source ? 2 * (tally.equal + tally.equal_moments) + tally.alike : 0;
+  // Biases and gains start as constants and soon lose their correlation, so a quarter is enough.
+  const bool is_correlated = tally.near > 0 && 4 * tally.near >= tally.trained;
+  if (!is_fresh_origin) return {score, is_correlated ? tally.correlations : 0};
+  // Weights that were pruned, or tuned on other data, are correlated too, but have moved another
+  // way.
+  const double gap = tally.moves.gap();
+  const bool is_on_path =
+      gap < kBesideThePath || (is_correlated && tally.moves.share_a_direction());
+  return {score, is_on_path ? 1 / (1 + gap) : 0};
 }
 
 }  // namespace optbench::subject

@@ -22,6 +22,8 @@ struct Fingerprint {
 
   std::map<std::string, Tensor> tensors;
   int world_size = 1;
+  bool is_edited = false;
+  std::optional<double> schedule_position;
 };
 
 // How a state that a job resumes with resembles an earlier one.

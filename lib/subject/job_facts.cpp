@@ -23,10 +23,15 @@ WholeTensor whole_tensor_in(const Json& entry) {
   WholeTensor whole;
   const Json counts = entry.value("non_finite", Json::object());
   const Json digests = entry.value("digests", Json::object());
+  const Json totals = entry.value("totals", Json::object());
   for (const Slot slot : kSlots) {
+    const auto key = [&](const char* what) { return fmt::format("{}/{}", what, name_of(slot)); };
+    if (!totals.empty() && totals.contains(key("after")))
+      whole.totals[slot] = {number_at(totals, key("before")), number_at(totals, key("after")),
+                            number_at(totals, key("size"))};
     if (!counts.empty()) {
-      whole.non_finite_before[slot] = tally_at(counts, fmt::format("before/{}", name_of(slot)));
-      whole.non_finite_after[slot] = tally_at(counts, fmt::format("after/{}", name_of(slot)));
+      whole.non_finite_before[slot] = tally_at(counts, key("before"));
+      whole.non_finite_after[slot] = tally_at(counts, key("after"));
     }
     whole.digests[slot] = digests.value(std::string(name_of(slot)), "");
   }

@@ -25,12 +25,20 @@ struct BlockSums {
   double change = 0;
 };
 
+// A slot's sums over all its blocks, and that of its magnitudes before the step.
+struct SlotTotals {
+  double before = 0;
+  double after = 0;
+  double size = 0;
+};
+
 // Of all of a rank's shard.
 struct WholeTensor {
   PerSlot<int64_t> non_finite_before = {};
   PerSlot<int64_t> non_finite_after = {};
   PerSlot<std::string> digests = {};
   std::vector<BlockSums> worst_blocks;
+  PerSlot<std::optional<SlotTotals>> totals = {};
   bool is_trainable = true;
   bool is_listed_twice = false;  // in the optimizer's groups
 };

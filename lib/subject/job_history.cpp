@@ -36,7 +36,10 @@ class RunFinder {
       } else if (moment.kind != MomentKind::start && (run || !is_overtaken(moments[0], moments))) {
         // With no state of its start, only a folder's first launch is known to be a new run.
         if (!run) run = origins_.empty() ? begin_run(moment) : last_run;
-        landmarks_.push_back({&moment, fingerprint_of(moment), *run});
+        Fingerprint print = fingerprint_of(moment);
+        // A job may have loaded other weights since its last step.
+        if (moment.kind != MomentKind::end || !print.is_edited)
+          landmarks_.push_back({&moment, std::move(print), *run});
       }
     }
     last_run = run.value_or(last_run);
@@ -88,8 +91,15 @@ class RunFinder {
     return run.value_or(best->run);
   }
 
-  // Ranks that each hold their own tensors share nothing with those of another world size.
   size_t resume_unknown(const Moment& moment, const Fingerprint& now, std::optional<size_t> run) {
+    // A scheduler that stands where a save left it shows a restart that has loaded nothing else.
+    for (auto other = landmarks_.rbegin(); now.schedule_position > 1 && other != landmarks_.rend();
+         ++other) {
+      if (other->print.schedule_position != now.schedule_position || now.has_moments()) continue;
+      restarts.push_back({moment, {*other->moment}, true});
+      return run.value_or(other->run);
+    }
+    // Ranks that each hold their own tensors share nothing with those of another world size.
     const bool may_be_resharded =
         !landmarks_.empty() && landmarks_.back().print.world_size != now.world_size;
     if (now.has_moments() && (run || may_be_resharded)) {

@@ -26,27 +26,29 @@ Trace::Trace(std::filesystem::path place, const Variants& variants)
   for (const Moment& state : history_->states) {
     for (const auto& entry : state.files) open(state, entry.first);
   }
-  for (const auto& [iteration, ranks] : files_) {
-    std::shared_ptr<const TraceFile> first;
-    Holders holders;
-    for (const auto& entry : ranks) {
-      const std::shared_ptr<const TraceFile> file = open(iteration, entry.first);
-      if (!first) first = file;
-      if (file->world_size != first->world_size || file->run_id != first->run_id)
-        throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
-                                     quote(first->path().string()), quote(file->path().string()),
-                                     file->run_id != first->run_id ? "run_id" : "world_size"));
-      take_notes(*file, holders);
-    }
-    const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
-    for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
-      if (!ranks.contains(rank)) missing_[iteration] = rank;
-    }
-    world_size = std::max(world_size, size);
-    producer = first->producer;
-    declared = first->header.variants;
-    if (!first->header.groups.empty()) algorithm = first->header.groups.front().algorithm;
+  for (const auto& [iteration, ranks] : files_) read_headers(iteration, ranks);
+}
+
+void Trace::read_headers(int64_t iteration, const std::map<int, std::filesystem::path>& ranks) {
+  std::shared_ptr<const TraceFile> first;
+  Holders holders;
+  for (const auto& entry : ranks) {
+    const std::shared_ptr<const TraceFile> file = open(iteration, entry.first);
+    if (!first) first = file;
+    if (file->world_size != first->world_size || file->run_id != first->run_id)
+      throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
+                                   quote(first->path().string()), quote(file->path().string()),
+                                   file->run_id != first->run_id ? "run_id" : "world_size"));
+    take_notes(*file, holders);
   }
+  const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
+  for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
+    if (!ranks.contains(rank)) missing_[iteration] = rank;
+  }
+  world_size = std::max(world_size, size);
+  producer = first->producer;
+  declared = first->header.variants;
+  if (!first->header.groups.empty()) algorithm = first->header.groups.front().algorithm;
 }
 
 void Trace::take_notes(const TraceFile& file, Holders& holders) {
@@ -90,6 +92,12 @@ std::shared_ptr<const TraceFile> Trace::open(int64_t iteration, int rank) const 
 std::shared_ptr<const TraceFile> Trace::open(const Moment& moment, int rank) const {
   if (!moment.files.contains(rank)) return nullptr;
   return std::make_shared<TraceFile>(moment.files.at(rank), moment.step, rank, variants_);
+}
+
+int64_t Trace::numbering_offset() const {
+  const std::vector<const Launch*> launches = history_->launches();
+  if (history_->other_runs == 0 || launches.empty()) return 0;
+  return launches.front()->first_step - 1 - launches.front()->start;
 }
 
 Trace Trace::only(int64_t iteration) const {

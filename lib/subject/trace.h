@@ -20,6 +20,8 @@ class Trace {
   const TraceFiles& files() const { return files_; }
   int64_t first_step() const { return files_.empty() ? 0 : files_.begin()->first; }
   int64_t last_step() const { return files_.empty() ? 0 : files_.rbegin()->first; }
+  // What the steps' numbers are above those that the run would have had in a folder of its own.
+  int64_t numbering_offset() const;
   const JobHistory& history() const { return *history_; }
   std::vector<std::filesystem::path> paths() const;
   // Null if it has no such file.
@@ -48,6 +50,7 @@ class Trace {
   // By name and offset: the first rank of an iteration that holds the shard.
   using Holders = std::map<std::pair<std::string, Shape>, int>;
 
+  void read_headers(int64_t iteration, const std::map<int, std::filesystem::path>& ranks);
   void take_notes(const TraceFile& file, Holders& holders);
 
   std::filesystem::path place_;

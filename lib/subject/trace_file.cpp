@@ -20,14 +20,14 @@ namespace {
 constexpr std::string_view kMetadataKeys =
     "optbench_trace optimizer step groups steps skipped edited grad_scale grad_norm max_norm "
     "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "
-    "launch loaded overflowed clipping unmoved schedule format";
+    "launch interruptions loaded overflowed clipping unmoved schedule format";
 constexpr std::string_view kGroupKeys =
     "params optimizer lr weight_decay maximize betas eps decoupled_weight_decay amsgrad "
     "bias_correction momentum dampening nesterov foreach fused capturable differentiable "
     "initial_lr max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
     "shape offset ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
-    "scaling sparse non_finite digests blocks trainable listings";
+    "scaling sparse non_finite digests blocks totals trainable listings";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;
@@ -134,6 +134,7 @@ class TraceParser {
 
   void parse_job_facts() {
     file_.launch = whole(parse_real(word("launch", "0")), 0, kMaxElements);
+    file_.interruptions = whole(parse_real(word("interruptions", "0")), 0, kMaxElements);
     file_.is_loaded = flag("loaded");
     file_.has_overflowed = flag("overflowed");
     file_.idle_clipping = idle_clipping_in(structure("clipping", Json::object()));

@@ -64,6 +64,7 @@ class TraceFile {
 
   // The rest is written by the recorder alone.
   int64_t launch = 0;
+  int64_t interruptions = 0;    // the loads and declared edits of its launch so far
   bool is_loaded = false;       // it is the first step of a launch, or the first after a load
   bool has_overflowed = false;  // when it was unscaled, although it may be finite now
   std::optional<IdleClipping> idle_clipping;

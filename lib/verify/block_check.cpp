@@ -95,7 +95,7 @@ class BlockCheck final : public Check {
       if (!has_failed(findings, "step")) faults_.add(fault);
     }
     if (uncovered_.empty() && !covered_.empty())
-      findings.checked.emplace_back("every element outside the sample, by sums");
+      findings.checked.emplace_back("sums over every element outside the sample");
     if (uncovered_.empty()) return;
     findings.unchecked.push_back(fmt::format(
         "the update outside the sample ({})",

@@ -2,11 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <set>
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/mismatches.h"
 #include "lib/verify/param_cast.h"
+#include "lib/verify/restored_state.h"
 #include "lib/verify/saved_comparison.h"
 #include "lib/verify/step_bound.h"
 
@@ -18,6 +20,11 @@ using subject::TraceFile;
 
 constexpr const char* kEditedWarning = "resume not checked at the steps that are marked as edited";
 
+// Two sums of the same doubles, in whatever order, are this near, relative to their magnitudes.
+constexpr double kTotalsError = 0x1p-44;
+// Below this, a second moment may have been flushed to zero.
+constexpr double kLeastUnflushed = 0x1p-100;
+
 class ContinuityCheck final : public Check {
  public:
   ContinuityCheck(const subject::TraceSource& source, JobFaults& faults)
@@ -25,11 +32,13 @@ class ContinuityCheck final : public Check {
 
   void begin_step(const StepHeader& header) override {
     const TraceFile& file = *source_.file();
-    std::shared_ptr<const TraceFile> last = std::exchange(latest_, source_.file());
-    if (!last || last->header.iteration != header.iteration - 1 || last->header.rank != header.rank)
-      last = source_.trace().open(header.iteration - 1, header.rank);
+    std::shared_ptr<const TraceFile> last = earlier_file(header);
     // A load may go back to any save, so its state has a check of its own.
     if (file.is_loaded) last = nullptr;
+    if (last && last->header.iteration != header.iteration - 1) {
+      if (file.launch > 0 && !header.edited) look_for_shrunk_moments(*last, file);
+      last = nullptr;
+    }
     std::map<std::string, int64_t>& counts = next_counts_[header.rank];
     if (last && header.edited) warnings_.emplace(kEditedWarning);
     if (last && !header.edited) {
@@ -78,6 +87,63 @@ class ContinuityCheck final : public Check {
   }
 
  private:
+  // The rank's last file before this one, if it has one.
+  std::shared_ptr<const TraceFile> earlier_file(const StepHeader& header) {
+    std::shared_ptr<const TraceFile> last = std::exchange(latest_, source_.file());
+    const subject::TraceFiles& files = source_.trace().files();
+    const auto own = files.find(header.iteration);
+    if (own == files.begin()) return nullptr;
+    const int64_t iteration = std::prev(own)->first;
+    if (last && last->header.iteration == iteration && last->header.rank == header.rank)
+      return last;
+    return source_.trace().open(iteration, header.rank);
+  }
+
+  // Over k steps, an fp32 second moment keeps at least beta2^k of itself. Half of that leaves room
+  // for a beta2 that is scheduled. A load or an edit in between would show in `interruptions`.
+  void look_for_shrunk_moments(const TraceFile& last, const TraceFile& file) {
+    if (file.interruptions != last.interruptions || file.launch != last.launch) return;
+    const auto steps = static_cast<double>(file.header.iteration - last.header.iteration - 1);
+    for (size_t index = 0; index < file.tensors.size(); ++index) {
+      const subject::TensorRecord& tensor = file.tensors[index];
+      const std::optional<size_t> old = last.find(tensor.name);
+      if (!old || file.saved[index].before[Slot::exp_avg_sq] == nullptr ||
+          !tensor.storage.has(Slot::exp_avg_sq) ||
+          !tensor.storage.format(Slot::exp_avg_sq).lossless() ||
+          last.extent(*old).shape() != file.extent(index).shape())
+        continue;
+      const double beta2 = std::min(file.header.groups[tensor.group].beta2,
+                                    last.header.groups[last.tensors[*old].group].beta2);
+      const SavedDifference sums =
+          compare_saved({last, *old, SavedArray::after(Slot::exp_avg_sq)},
+                        {file, index, SavedArray::before(Slot::exp_avg_sq)}, "", source_.pool());
+      const double least = std::pow(beta2, steps) * std::sqrt(sums.squared_expected) / 2;
+      if (!(std::sqrt(sums.squared_actual) < least) || least < kLeastUnflushed) continue;
+      faults_.add(
+          {"resume",
+           Allowable::fresh_state,
+           kLostState,
+           fmt::format("exp_avg_sq of {} shrinks between steps {} and {} by more than beta2 "
+                       "allows, as when it is reset",
+                       tensor.name, last.header.iteration, file.header.iteration),
+           {file.header.iteration, file.header.rank, tensor.name, kWholeTensor,
+            "the norm of exp_avg_sq", least, std::sqrt(sums.squared_actual), std::nullopt}});
+    }
+  }
+
+  // As a difference of one value, if a slot's sums over all blocks do not join.
+  static SavedDifference compare_totals(const TraceFile& last, size_t old, const TraceFile& file,
+                                        size_t index, Slot slot) {
+    const std::optional<subject::SlotTotals>& ended = last.saved[old].whole.totals[slot];
+    const std::optional<subject::SlotTotals>& begun = file.saved[index].whole.totals[slot];
+    if (!ended || !begun || !(std::fabs(ended->after - begun->before) > kTotalsError * begun->size))
+      return {};
+    return SavedDifference::unseen({file.header.iteration, file.header.rank,
+                                    file.tensors[index].name, kWholeTensor,
+                                    fmt::format("the sum of initial {}", name_of(slot)),
+                                    ended->after, begun->before, std::nullopt});
+  }
+
   // This sees across gaps too: a moment that a run once had is never fresh again.
   void look_for_lost_moments(const TraceFile& file) {
     auto& [run_id, names] = with_moments_[file.header.rank];
@@ -111,15 +177,13 @@ class ContinuityCheck final : public Check {
       for (const Slot slot : kCausalOrder) {
         if (!last.tensors[old].storage.has(slot) && !file.tensors[*now].storage.has(slot)) continue;
         const SavedValues start{file, *now, SavedArray::before(slot)};
-        const SavedDifference difference =
+        SavedDifference difference =
             compare_saved({last, old, SavedArray::after(slot)}, start,
                           fmt::format("initial {}", name_of(slot)), source_.pool());
-        if (difference.wrong > 0 && faults_.excuses(Allowable::edits, name)) continue;
-        if (difference.wrong > 0 &&
-            std::find(edited_.begin(), edited_.end(), name) == edited_.end())
-          edited_.push_back(name);
-        if (!verdict_.add(difference)) continue;
-        is_edit_first_ = true;
+        if (SavedDifference outside = compare_totals(last, old, file, *now, slot);
+            difference.wrong == 0 && outside.wrong > 0)
+          difference = std::move(outside);
+        if (!is_first_edit(difference, name)) continue;
         const bool is_undone =
             compare_saved({last, old, SavedArray::before(slot)}, start, "", source_.pool()).wrong ==
             0;
@@ -127,6 +191,15 @@ class ContinuityCheck final : public Check {
             cause_of(difference, fmt::format("{} of {}", name_of(slot), name), is_undone);
       }
     }
+  }
+
+  bool is_first_edit(const SavedDifference& difference, const std::string& name) {
+    if (difference.wrong > 0 && faults_.excuses(Allowable::edits, name)) return false;
+    if (difference.wrong > 0 && std::find(edited_.begin(), edited_.end(), name) == edited_.end())
+      edited_.push_back(name);
+    const bool is_first = verdict_.add(difference);
+    is_edit_first_ = is_edit_first_ || is_first;
+    return is_first;
   }
 
   static std::string cause_of(const SavedDifference& difference, const std::string& what,

@@ -60,20 +60,26 @@ class DivergenceCheck final : public Check {
       const subject::Moment& state = states[next_state_];
       for (const auto& entry : state.files) {
         const auto file = source_.trace().open(state, entry.first);
-        for (size_t index = 0; index < file->tensors.size(); ++index)
-          see(*file, index, file->saved[index].whole.non_finite_before, state.step);
+        for (size_t index = 0; index < file->tensors.size(); ++index) {
+          PerSlot<int64_t> counts = file->saved[index].whole.non_finite_before;
+          // A job may have cast its model for export since its last step.
+          if (state.kind == subject::Moment::Kind::end && file->header.edited)
+            counts[Slot::param] = 0;
+          see(*file, index, counts, state.step);
+        }
       }
       last_seen_ = state.step;
     }
   }
 
-  // `counts` are of the state after step `ended`. A weight may be infinite from the first, as a
-  // mask is; a moment starts at zero.
+  // `counts` are of the state after step `ended`. Some weights may be infinite from the first, as
+  // in a mask; a moment starts at zero.
   void see(const subject::TraceFile& file, size_t index, const PerSlot<int64_t>& counts,
            int64_t ended) {
-    const bool has_any = counts[Slot::param] + counts[Slot::master] > 0;
+    const bool has_some = counts[Slot::param] + counts[Slot::master] > 0 &&
+                          counts[Slot::param] != file.extent(index).shard_length();
     const bool is_mask =
-        masks_.try_emplace({file.tensors[index].name, file.header.rank}, has_any).first->second;
+        masks_.try_emplace({file.tensors[index].name, file.header.rank}, has_some).first->second;
     for (const Slot slot : kCausalOrder) {
       const bool is_weight = slot == Slot::param || slot == Slot::master;
       if (counts[slot] == 0 || (is_weight && is_mask)) continue;

@@ -41,9 +41,17 @@ int64_t judge_restart(const subject::Trace& trace, const Restart& restart, Threa
     if (now->header.edited) continue;
     for (const std::shared_ptr<const TraceFile>& saved : sources_for(trace, restart, *now))
       compared += judge_restored_state({trace, restart, *saved, *now, pool}, faults);
-    if (restart.is_exact && entry.first == 0) judge_restored_schedule(trace, restart, *now, faults);
+    if (entry.first == 0) judge_restored_schedule(trace, restart, *now, faults);
   }
   return restart.is_exact ? compared : 0;
+}
+
+std::string_view why_unchecked(const subject::Trace& trace, const Restart& restart) {
+  if (trace.open(restart.now, restart.now.files.begin()->first)->header.edited)
+    return "it is marked as edited";
+  if (restart.sources.empty() || restart.is_exact)
+    return "it shares no element with a state that the trace has";
+  return "the recorder saw no state_dict() of its checkpoint, so only a gross loss would show";
 }
 
 // `start` says that the job is resumed, even where the folder holds nothing of its past.
@@ -81,9 +89,8 @@ void judge_restarts(const subject::Trace& trace, ThreadPool& pool, JobFaults& fa
     compared += values;
     judged += values > 0 ? 1 : 0;
     if (values == 0)
-      findings.warnings.push_back(fmt::format(
-          "{} not checked: it is marked as edited, or the trace has no save with its weights",
-          name_of(restart)));
+      findings.warnings.push_back(
+          fmt::format("{} not checked: {}", name_of(restart), why_unchecked(trace, restart)));
   }
   for (const Moment& state : history.states) {
     const auto is_its = [&](const Restart& restart) { return restart.now.files == state.files; };

@@ -26,11 +26,29 @@ Json flat_settings(const TraceFile& file, size_t index) {
   return settings;
 }
 
+using StepFiles = std::vector<std::shared_ptr<const TraceFile>>;
+
+// The saving rank's first recorded step, and its last before the save and before the restart.
+StepFiles earlier_steps_of(const RestoredFiles& files) {
+  const subject::TraceFiles& steps = files.trace.files();
+  StepFiles found;
+  for (const int64_t step :
+       {files.trace.first_step(), files.saved.header.iteration, files.restart.now.step}) {
+    const auto next = steps.upper_bound(step);
+    if (next == steps.begin()) continue;
+    if (auto file = files.trace.open(std::prev(next)->first, files.saved.header.rank))
+      found.push_back(std::move(file));
+  }
+  return found;
+}
+
 // Judges one tensor that both files have.
 class TensorRestore {
  public:
-  TensorRestore(const RestoredFiles& files, size_t there, size_t here, JobFaults& faults)
+  TensorRestore(const RestoredFiles& files, const StepFiles& earlier_steps, size_t there,
+                size_t here, JobFaults& faults)
       : files_(files),
+        earlier_steps_(earlier_steps),
         saved_(files.saved),
         now_(files.now),
         there_(there),
@@ -57,6 +75,7 @@ class TensorRestore {
         blame_moment(slot, difference);
     }
     if (!has_lost_moments_) judge_count(false);
+    judge_settings();
     for (const DType dtype : {DType::bf16, DType::fp16}) {
       if (!fits_in(dtype, now_, here_) || fits_in(dtype, saved_, there_)) continue;
       return blame(Allowable::edits, "the weights lost their precision",
@@ -85,11 +104,8 @@ class TensorRestore {
     const std::string& digest = now_.saved[here_].whole.digests[slot];
     if (difference.wrong == 0 && !old.empty() && !digest.empty() && old != digest &&
         files_.restart.is_exact && saved_.extent(there_) == now_.extent(here_)) {
-      difference = {.wrong = 1,
-                    .first = place(fmt::format("changes to loaded {}", name_of(slot)), 0, 1),
-                    .is_zeroed = false,
-                    .is_bf16_rounding = false,
-                    .is_fp16_rounding = false};
+      return SavedDifference::unseen(
+          place(fmt::format("changes to loaded {}", name_of(slot)), 0, 1));
     }
     return difference;
   }
@@ -163,16 +179,12 @@ class TensorRestore {
     }
   }
 
-  // A setting that changed over the last recorded steps may have changed as much again.
+  // A setting that changed in the course of the run may have changed as much again.
   bool is_scheduled(const std::string& key, const Json& old, const Json& value) const {
     if (!old.is_number() || !value.is_number()) return false;
-    const subject::TraceFiles& steps = files_.trace.files();
-    auto step = std::make_reverse_iterator(steps.upper_bound(saved_.header.iteration));
     double reach = 1e-6 * std::fabs(old.get<double>());
-    for (int turn = 0; turn < 2 && step != steps.rend(); ++turn, ++step) {
-      const std::shared_ptr<const TraceFile> file =
-          files_.trace.open(step->first, saved_.header.rank);
-      const std::optional<size_t> index = file ? file->find(name_) : std::nullopt;
+    for (const std::shared_ptr<const TraceFile>& file : earlier_steps_) {
+      const std::optional<size_t> index = file->find(name_);
       const Json earlier = index ? flat_settings(*file, *index).value(key, old) : old;
       reach = std::max(reach, 4 * std::fabs(earlier.get<double>() - old.get<double>()));
     }
@@ -193,6 +205,7 @@ class TensorRestore {
   }
 
   const RestoredFiles& files_;
+  const StepFiles& earlier_steps_;
   const TraceFile& saved_;
   const TraceFile& now_;
   size_t there_;
@@ -214,6 +227,7 @@ std::string name_of(const subject::Restart& restart) {
 int64_t judge_restored_state(const RestoredFiles& files, JobFaults& faults) {
   const bool is_same_rank = files.saved.header.rank == files.now.header.rank &&
                             files.saved.world_size == files.now.world_size;
+  const StepFiles earlier_steps = earlier_steps_of(files);
   int64_t compared = 0;
   for (size_t here = 0; here < files.now.tensors.size(); ++here) {
     const std::string& name = files.now.tensors[here].name;
@@ -222,7 +236,7 @@ int64_t judge_restored_state(const RestoredFiles& files, JobFaults& faults) {
         files.saved.extent(*there).shape() != files.now.extent(here).shape() ||
         overlaps(files.saved.extent(*there), files.now.extent(here)).empty())
       continue;
-    TensorRestore tensor(files, *there, here, faults);
+    TensorRestore tensor(files, earlier_steps, *there, here, faults);
     if (files.restart.is_exact) {
       compared += tensor.judge_exactly();
     } else {

@@ -21,7 +21,8 @@ struct RestoredFiles {
 std::string name_of(const subject::Restart& restart);
 
 // Gives the number of values that it compared. Where the restart's source is not exact, it looks
-// only for what is lost from any state: fresh moments, a count of zero, and rounded weights.
+// only for what is lost from any state: fresh moments, a count of zero, rounded weights, and a
+// setting that was constant.
 int64_t judge_restored_state(const RestoredFiles& files, JobFaults& faults);
 
 }  // namespace optbench::verify

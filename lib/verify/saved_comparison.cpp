@@ -19,6 +19,7 @@ SavedDifference compare_part(const SavedValues& expected, const SavedValues& act
     return result;
   for (size_t i = 0; i < a.size(); ++i) {
     result.squared_expected += double{a[i]} * a[i];
+    result.squared_actual += double{b[i]} * b[i];
     result.is_zeroed = result.is_zeroed && b[i] == 0;
     if (same_bits(a[i], b[i])) continue;
     result.squared_error += (double{a[i]} - b[i]) * (double{a[i]} - b[i]);
@@ -59,6 +60,7 @@ SavedDifference compare_saved(const SavedValues& expected, const SavedValues& ac
       all.wrong += part.wrong;
       all.squared_error += part.squared_error;
       all.squared_expected += part.squared_expected;
+      all.squared_actual += part.squared_actual;
       all.is_zeroed = all.is_zeroed && part.is_zeroed;
       all.is_bf16_rounding = all.is_bf16_rounding && part.is_bf16_rounding;
       all.is_fp16_rounding = all.is_fp16_rounding && part.is_fp16_rounding;

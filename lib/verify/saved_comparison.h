@@ -19,10 +19,16 @@ struct SavedDifference {
   Failure first;  // at the actual file's step and rank
   double squared_error = 0;
   double squared_expected = 0;
+  double squared_actual = 0;
   // Whether every actual value is zero, or the expected one rounded to that dtype.
   bool is_zeroed = true;
   bool is_bf16_rounding = true;
   bool is_fp16_rounding = true;
+
+  // One that a digest or a sum shows, in values that the files do not hold.
+  static SavedDifference unseen(Failure failure) {
+    return {1, 1, std::move(failure), 0, 0, 0, false, false, false};
+  }
 };
 
 // Bit for bit. `state` names the array in the failure.

@@ -15,8 +15,8 @@ using subject::TraceFile;
 using subject::UnmovedTensor;
 
 // One batch may rightly have no gradient, as under a hinge loss or with equal rewards. This many
-// recorded steps in a row span a third of a job.
-constexpr int64_t kZeroStepsThatStall = 8;
+// recorded steps in a row have stalled; and so have half as many that span a third of the job.
+constexpr int64_t kZeroStepsThatStall = 16;
 // Under noise, the first moments' squares sum to (1 - beta1) / (1 + beta1) of the second moments,
 // and each zero gradient takes beta1^2 of that. At beta1 = 0.9, this is left after 50 of them.
 constexpr double kDecayedMoments = 1e-6;
@@ -33,6 +33,7 @@ struct Squares {
 // Of one iteration, over its ranks.
 struct Gradient {
   double squares = 0;
+  double unclipped_squares = 0;
   bool is_whole = true;  // every element is in the sum
   bool exists = false;
   bool is_guarded = false;  // its trainer looks for overflows, so a skip needs one
@@ -86,6 +87,7 @@ class StallCheck final : public Check {
     zero_steps_ = gradient.squares == 0 ? zero_steps_ + 1 : 0;
     if (zero_steps_ == 1) first_zero_ = header.iteration;
     last_ = gradient;
+    last_step_ = header.iteration;
   }
 
   void end_run() override {
@@ -133,8 +135,10 @@ class StallCheck final : public Check {
     history.has_had_gradient = gradient_.exists = true;
     history.is_narrow = !tensor.storage.format(tensor.storage.weight()).lossless();
     history.largest_lr = std::max(history.largest_lr, file.header.groups[tensor.group].lr);
-    const std::optional<double> whole = saved.grad_sumsq ? saved.grad_sumsq : saved.clipped_sumsq;
+    const std::optional<double> whole =
+        saved.clipped_sumsq ? saved.clipped_sumsq : saved.grad_sumsq;
     gradient_.squares += whole.value_or(0);
+    gradient_.unclipped_squares += saved.grad_sumsq.value_or(0);
     gradient_.is_whole = gradient_.is_whole && (whole || tensor.extent->holds_whole_shard());
   }
 
@@ -150,7 +154,7 @@ class StallCheck final : public Check {
       why = "the optimizer updates a master of it, which is never copied to the model";
     } else if (unmoved.holder == UnmovedTensor::Holder::optimizer) {
       const TensorHistory& history = tensors_[name];
-      if (!history.has_had_gradient) return;
+      if (!history.has_had_gradient || (history.largest_lr == 0 && lr_rises_after(step))) return;
       // `step` has held this tensor to its bound, so an update that fp32 cannot show is no fault.
       if (history.largest_lr > 0 && !history.is_narrow) {
         below_spacing_.insert(name);
@@ -170,9 +174,24 @@ class StallCheck final : public Check {
                  {step, rank, name, kWholeTensor, "changes", 1, 0, std::nullopt}});
   }
 
+  // Whether a group whose lr is 0 at that step gets another later, when no step is recorded.
+  bool lr_rises_after(int64_t step) const {
+    const subject::Launch* launch = source_.trace().history().launch_at(step);
+    std::vector<double> lrs;
+    for (size_t index = 0; launch != nullptr && index < launch->steps.size(); ++index) {
+      const subject::LoggedStep& logged = launch->steps[index];
+      if (logged.step <= step) lrs = logged.lr;
+      for (size_t group = 0; group < std::min(lrs.size(), logged.lr.size()); ++group) {
+        if (lrs[group] == 0 && logged.lr[group] > 0) return true;
+      }
+    }
+    return false;
+  }
+
   void judge_skip(const StepHeader& header, const Gradient& gradient) {
     // A trainer that sums the squares in fp32 sees an overflow where they pass its range.
-    const bool is_finite = gradient.squares < traits(DType::fp32).max / 2;
+    const bool is_finite =
+        gradient.squares + gradient.unclipped_squares < traits(DType::fp32).max / 2;
     if (!gradient.exists || !gradient.is_guarded || gradient.has_overflowed || !is_finite) return;
     faults_.add(
         {"movement",
@@ -184,7 +203,9 @@ class StallCheck final : public Check {
 
   bool has_stalled() const {
     const bool have_decayed = last_.first_moments < kDecayedMoments * last_.second_moments;
-    return zero_steps_ >= kZeroStepsThatStall ||
+    const bool spans_a_third =
+        3 * (last_step_ - first_zero_) >= last_step_ - source_.trace().first_step();
+    return zero_steps_ >= kZeroStepsThatStall / (spans_a_third ? 2 : 1) ||
            (zero_steps_ >= 2 && (zero_steps_ == applied_ || have_decayed));
   }
 
@@ -206,6 +227,7 @@ class StallCheck final : public Check {
   std::vector<Squares> slices_;
   Gradient gradient_;  // of the current iteration
   Gradient last_;      // of the last one that was applied
+  int64_t last_step_ = 0;
   int64_t applied_ = 0;
   int64_t zero_steps_ = 0;  // in a row, up to that one
   int64_t first_zero_ = 0;

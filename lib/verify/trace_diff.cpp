@@ -140,14 +140,16 @@ void explain(const StepComparison& step, const std::array<const Trace*, 2>& trac
           ? fmt::format("{}: {}", kStages.at(static_cast<size_t>(step.stage)), step.words)
           : fmt::format("the inputs are equal, and {}", step.words);
   for (size_t side = 0; side < traces.size(); ++side) {
+    // A difference is placed by the second trace's numbers.
+    const int64_t iteration =
+        step.first.step - traces[1]->numbering_offset() + traces.at(side)->numbering_offset();
     const std::optional<CheckResult> here =
-        step.stage == Stage::result
-            ? failed_step_check(traces.at(side)->only(step.first.step), pool)
-            : std::nullopt;
+        step.stage == Stage::result ? failed_step_check(traces.at(side)->only(iteration), pool)
+                                    : std::nullopt;
     const std::optional<CheckResult> anywhere = failed_step_check(*traces.at(side), pool);
     if (here) {
       result.kind = Kind::mathematics;
-      const bool began_here = anywhere && anywhere->failure.value().step == step.first.step;
+      const bool began_here = anywhere && anywhere->failure.value().step == iteration;
       result.explanation += fmt::format("; {} is beyond the rounding bound: {}", kNames.at(side),
                                         (began_here ? anywhere : here)->cause);
     } else if (anywhere) {
@@ -172,14 +174,15 @@ TraceDifference diff_traces(const Trace& first, const Trace& second, ThreadPool&
   std::set<std::string> uncompared;
   int64_t shared = 0;
   for (const auto& [iteration, ranks] : first.files()) {
-    if (!second.files().contains(iteration)) continue;
+    const int64_t there = iteration - first.numbering_offset() + second.numbering_offset();
+    if (!second.files().contains(there)) continue;
     ++shared;
     if (result.first) continue;
     StepComparison step(first, second, pool);
     for (const auto& own : ranks) {
       const std::shared_ptr<const TraceFile> file = first.open(iteration, own.first);
-      for (const auto& other : second.files().at(iteration))
-        step.add(*file, *second.open(iteration, other.first));
+      for (const auto& other : second.files().at(there))
+        step.add(*file, *second.open(there, other.first));
     }
     ++result.steps;
     result.compared += step.compared;

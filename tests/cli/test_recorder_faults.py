@@ -209,7 +209,7 @@ class OutsideTheSample(RecorderTest):
     def test_one_stale_element_fails_under_every_rule(self):
         for make in self.RULES:
             honest = self.checked(self.with_stale_element(make, "param", None))
-            self.assertIn("every element outside the sample, by sums", honest["checked"])
+            self.assertIn("sums over every element outside the sample", honest["checked"])
             stale = self.failure(self.with_stale_element(make, "param", 3))
             self.assertIn("elements 33280 to 33535 of weight", stale["cause"])
 

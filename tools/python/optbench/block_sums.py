@@ -107,6 +107,8 @@ class BlockSums:
         self, state: dict[str, Tensor], grad: Tensor | None, rule: Group, t: int, scale: float
     ) -> None:
         self.rule, self.t = rule, t
+        # By "before/SLOT", "after/SLOT" and "size/SLOT": over all blocks, to join adjacent steps.
+        self.totals: dict[str, float] = {}
         weight = _weight_slot(state)
         self.before = {slot: _sums_of(state[slot]) for slot in state.keys() - {"param", "master"}}
         self.weight = _sums_of(state[weight])
@@ -147,6 +149,9 @@ class BlockSums:
             if slot in state:
                 (actual,) = _summed(lambda x: (x,), state[slot])
                 found += _worst(slot, held, change, actual)
+                old = self.weight if slot == weight else self.before.get(slot, self.zero)
+                columns = {"before": old.signed, "after": actual, "size": old.size}
+                self.totals |= {f"{key}/{slot}": float(x.sum()) for key, x in columns.items()}
         if weight == "master":
             expected, actual = _nearest_casts(state["master"], state["param"])
             found += _worst("param", Sums(expected, self.weight.size), self.zero, actual)

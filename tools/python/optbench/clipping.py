@@ -1,6 +1,5 @@
 """Sees the calls that clip an optimizer's gradients, and what each was given."""
 
-import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optbench import torch_clipping
 from optbench.adapters.adapter import Adapter
 from optbench.placement import is_dtensor, local_gradient, rank_and_world
 from optbench.whole_tensor import sum_of_squares
 
 # Jobs pass a limit as large as this, or infinity, only to learn the norm.
 NO_LIMIT = 1e6
+MOST_CALLS_KEPT = 256
 
 
 def _gradient_sums(params: Iterable[Tensor]) -> dict[int, float]:
@@ -65,7 +66,7 @@ class Clipping:
         def see(param: Tensor) -> None:
             # Zeroing in place would be a second write, beside the backward pass's own.
             if grad and param.grad is grad() and not self.precedes_backward:
-                self.is_added_to = param.grad._version == version + 1
+                self.is_added_to = getattr(param.grad, "_version", None) == version + 1
             self.precedes_backward = True
 
         return torch.compiler.disable(see)
@@ -87,7 +88,8 @@ def described(
 ) -> dict[str, Any]:
     """The metadata of a step whose gradients have these sums of squares. `unclipped` has the sums
     from before the clipping, in the same units."""
-    calls = [call for call in calls if not call.is_of_skipped_step()]
+    # A step with no gradients leaves nothing to clip.
+    calls = [call for call in calls if sums and not call.is_of_skipped_step()]
     limiting = [call for call in calls if call.max_norm < NO_LIMIT]
     early = [call for call in limiting if call.is_added_to]
     if early or (limiting and not any(call.is_final() for call in limiting)):
@@ -120,7 +122,9 @@ def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> s
         return "max_norm may have been multiplied by the loss scale"
     clipped = sum(call.results.values()) / call.carried_scale**2
     used = sum(sums.values()) / carried_scale**2
-    if abs(used - clipped) > (1e-12 if call.carried_scale == carried_scale else 0.02) * clipped:
+    tolerance = 1e-12 if call.carried_scale == carried_scale else 0.02
+    # NaN on one side alone is a change too.
+    if math.isnan(used) != math.isnan(clipped) or abs(used - clipped) > tolerance * clipped:
         return "the gradients were changed after they were clipped"
     return None
 
@@ -130,6 +134,7 @@ class ClipWatch:
 
     replicas:        the ranks that hold the same plain tensors.
     scale_if_chosen: the loss scale that the gradients carry; None on a step that is not recorded.
+    on_skip:         is called for a step that the job left out, since its norm was not finite.
     guarded:         wraps a function so that its failure cannot reach the job.
     """
 
@@ -138,6 +143,7 @@ class ClipWatch:
         adapter: Adapter,
         replicas: list[int],
         scale_if_chosen: Callable[[], float | None],
+        on_skip: Callable[[], None],
         guarded: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
         self.calls: list[Clipping] = []
@@ -147,11 +153,13 @@ class ClipWatch:
         self.begin_unwrapped = guarded(self._begin_unwrapped)
         self.take_sums = guarded(Clipping.take_sums)
         self.finish = guarded(self._finish)
-        _patch_torch()
-        _WATCHES.add(self)
+        self.see_norm = guarded(self._see_norm)
+        self.on_skip = on_skip
+        self.last_norm: tuple[int, Any] | None = None  # after the first tensor's id
+        torch_clipping.listen(self)
 
     def take(self) -> list[Clipping]:
-        calls, self.calls = self.calls, []
+        calls, self.calls, self.last_norm = self.calls, [], None
         for call in calls:
             call.release()
         return calls
@@ -193,6 +201,7 @@ class ClipWatch:
         return Clipping(float(max_norm), scale, is_l2, is_wrapped)
 
     def _begin_wrapped(self, parameters: Any, max_norm: Any, norm_type: Any) -> Clipping | None:
+        self._look_for_skip(self._own()[:1] if self.last_norm else [])
         call = self._begin(max_norm, norm_type, True)
         if call is None:
             return None
@@ -206,14 +215,16 @@ class ClipWatch:
     def _begin_unwrapped(
         self, params: list[Tensor], max_norm: Any, norm_type: Any
     ) -> Clipping | None:
+        self._look_for_skip(params)
         call = None if self.is_in_wrapper else self._begin(max_norm, norm_type, False)
         if call is None:
             return None
         own = self._own()
         # Of tensors that the ranks split by hand, PyTorch's clipping sees only this rank's part.
         is_whole = len(self.replicas) == rank_and_world()[1] or all(map(is_dtensor, own))
-        # A call on no tensors could have been meant for any optimizer.
-        if not is_whole or (params and set(map(id, own)).isdisjoint(map(id, params))):
+        # A call on no tensors, or on copies with no gradients, could be meant for any optimizer.
+        is_for_others = any(param.requires_grad or param.grad is not None for param in params)
+        if not is_whole or (is_for_others and set(map(id, own)).isdisjoint(map(id, params))):
             return None
         call.params = list(params)
         call.take_sums(params)
@@ -222,34 +233,18 @@ class ClipWatch:
     def _finish(self, call: Clipping, norm: Any) -> None:
         call.finish(norm)
         self.calls.append(call)
+        if len(self.calls) > MOST_CALLS_KEPT:
+            self.calls.pop(0).release()
 
+    def _see_norm(self, params: list[Tensor], norm: Any) -> None:
+        if params and isinstance(norm, Tensor) and not is_dtensor(norm):
+            self.last_norm = (id(params[0]), norm)
 
-_WATCHES: "weakref.WeakSet[ClipWatch]" = weakref.WeakSet()
-
-
-@functools.cache
-def _patch_torch() -> None:
-    """clip_grad_norm_ looks its two halves up at each call, so wrapping those sees it under any
-    name that a job has imported. PyTorch before 2.6 has no such halves, and is left alone."""
-    module = torch.nn.utils.clip_grad
-    if not hasattr(module, "_clip_grads_with_norm_"):
-        return
-    measure, scale = module._get_total_norm, module._clip_grads_with_norm_
-    last_type = [2.0]
-
-    def measured(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            last_type[0] = norm_type
-        return measure(tensors, norm_type, *args, **kwargs)
-
-    def scaled(parameters: Any, max_norm: float, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not isinstance(parameters, list):
-            return scale(parameters, max_norm, total_norm, *args, **kwargs)
-        calls = [(w, w.begin_unwrapped(parameters, max_norm, last_type[0])) for w in list(_WATCHES)]
-        result = scale(parameters, max_norm, total_norm, *args, **kwargs)
-        for watch, call in calls:
-            if call is not None:
-                watch.finish(call, total_norm)
-        return result
-
-    module._get_total_norm, module._clip_grads_with_norm_ = measured, scaled
+    def _look_for_skip(self, params: list[Tensor]) -> None:
+        """The last norm is read, which waits for a GPU, only if no step has followed it."""
+        if not params or self.last_norm is None or self.last_norm[0] != id(params[0]):
+            return
+        is_ours = not set(map(id, self._own())).isdisjoint(map(id, params))
+        if is_ours and not self.is_in_wrapper and not self.last_norm[1].isfinite():
+            self.take()
+            self.on_skip()

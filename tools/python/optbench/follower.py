@@ -1,6 +1,7 @@
 """Finds the moments of a step: when it begins, when its gradients are final, and when it ends."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ class Follower:
         on_end: Callable[[Callable[[], Outcome] | None], None],
     ) -> None:
         self.adapter = adapter
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.scaler: Any = None
         self.ended = 0  # attempts
         self.on_inputs = on_inputs
         self.on_unscaled = on_unscaled
@@ -42,9 +43,16 @@ class Follower:
         self.patches.wrap(adapter.optimizer, "step", self._step)
         for inner in adapter.inner_optimizers():
             self.patches.wrap(inner, "step", self._inner_step)
-        if self.scaler is not None:
-            self.patches.wrap(scaler, "step", self._scaler_step)
-            self.patches.wrap(scaler, "unscale_", self._unscale)
+        if scaler is None:
+            _listen_for_scalers()
+            _SEEKING_SCALER.add(self)
+        elif scaler.is_enabled():
+            self.follow_scaler(scaler)
+
+    def follow_scaler(self, scaler: Any) -> None:
+        self.scaler = scaler
+        self.patches.wrap(scaler, "step", self.scaler_step)
+        self.patches.wrap(scaler, "unscale_", self.unscale_)
 
     def loss_scale(self) -> float | Tensor:
         """A tensor where one holds it, so that the caller chooses when to wait for the GPU."""
@@ -58,25 +66,25 @@ class Follower:
         """What the gradients are multiplied by now."""
         return 1.0 if self.is_unscaled else float(self.loss_scale())
 
-    def _is_ours(self, optimizer: Any) -> bool:
+    def is_ours(self, optimizer: Any) -> bool:
         """Or a wrapper around ours."""
         first = next((param for _, param in self.adapter.parameters()), None)
         return any(param is first for group in optimizer.param_groups for param in group["params"])
 
-    def _unscale(self, unscale: Callable[..., Any], optimizer: Any) -> Any:
+    def unscale_(self, unscale: Callable[..., Any], optimizer: Any) -> Any:
         result = unscale(optimizer)
-        if self._is_ours(optimizer):
+        if self.is_ours(optimizer):
             self.is_unscaled = True
             self.on_unscaled(optimizer)
         return result
 
-    def _scaler_step(
+    def scaler_step(
         self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         ended = self.ended
         result = step(optimizer, *args, **kwargs)
         # An unfused skip never reaches the optimizer.
-        if self.ended == ended and self._is_ours(optimizer):
+        if self.ended == ended and self.is_ours(optimizer):
             self.end(None, is_whole=True)
         return result
 
@@ -137,3 +145,30 @@ class Follower:
             if self.hook is not None:
                 self.hook.remove()
                 self.hook = None
+
+
+_SEEKING_SCALER: "weakref.WeakSet[Follower]" = weakref.WeakSet()
+
+
+def _seeking(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and scaler.is_enabled():
+            for follower in list(_SEEKING_SCALER):
+                if follower.patches.is_active and follower.is_ours(optimizer):
+                    _SEEKING_SCALER.discard(follower)
+                    follower.follow_scaler(scaler)
+                    call = functools.partial(original, scaler)
+                    return around(follower, call, optimizer, *args, **kwargs)
+        return original(scaler, optimizer, *args, **kwargs)
+
+    return method
+
+
+@functools.cache
+def _listen_for_scalers() -> None:
+    """Follows a GradScaler that the recorder was not given, from its first call on our optimizer.
+    Without it, a job whose loss scale has collapsed would look as if it had ended."""
+    kind = torch.amp.GradScaler
+    kind.step = _seeking(kind.step, Follower.scaler_step)
+    kind.unscale_ = _seeking(kind.unscale_, Follower.unscale_)

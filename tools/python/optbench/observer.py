@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import math
 import os
+import sys
 import uuid
 import warnings
 import weakref
@@ -41,6 +42,13 @@ class SharedFolderError(RuntimeError):
     pass
 
 
+def _warn(text: str) -> None:
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:  # The job turns warnings into errors.
+        print(text, file=sys.stderr)
+
+
 @dataclass
 class Attempt:
     """What is known of the coming or current step."""
@@ -50,7 +58,6 @@ class Attempt:
     has_overflowed: bool = False  # when it was unscaled, which a later clamp would hide
     updated: list[int] | None = None  # ids
     overflow: Tensor | None = None  # the flag that a fused step is given
-    lrs: list[Any] | None = None
     snapshot: StepSnapshot | None = None
     metadata: dict[str, Any] | None = None
 
@@ -80,6 +87,8 @@ class Observer:
         self.succession: other_optimizers.Succession | None = None
         self.has_begun = self.has_ended = self.is_superseded = False
         self.errors = 0
+        self.interruptions = 0  # steps that followed a load or a declared edit
+        self.lrs: list[Any] = []  # of the logged groups, at the latest step
         self.process = os.getpid()
         self.last_version: tuple[Tensor, int] | None = None
         self.folder = TraceFolder(folder)
@@ -93,7 +102,9 @@ class Observer:
             guarded(self._see_unscaled),
             guarded(self._see_end),
         )
-        self.clips = clipping.ClipWatch(adapter, replicas, self._scale_if_chosen, guarded)
+        self.clips = clipping.ClipWatch(
+            adapter, replicas, self._scale_if_chosen, self._see_skip, guarded
+        )
         self._after("state_dict", self._see_save)
         self._after("load_state_dict", self._see_load)
         other_optimizers.note_recorded(adapter)
@@ -113,7 +124,7 @@ class Observer:
                 if self.errors <= MOST_LOGGED_ERRORS:
                     if self.log is not None:
                         self.log.add_event("error", text=text)
-                    warnings.warn(f"optbench: {text}", RuntimeWarning, stacklevel=2)
+                    _warn(f"optbench: {text}")
                 return None
 
         uncompiled: Callable[..., Any] = torch.compiler.disable(call)
@@ -154,6 +165,18 @@ class Observer:
                 count_non_finite(local(grad)) for grad in grads if grad is not None
             )
 
+    def _see_skip(self) -> None:
+        """Of a step that never reached the optimizer, and whose gradients are gone by now."""
+        if self.log is not None and self.follower.patches.is_active:
+            self.follower.ended += 1
+            self._log_step(self.follower.ended, True)
+
+    def _log_step(self, attempt: int, skipped: Any) -> None:
+        if self.log is not None and self.folder.rank == 0:
+            self.log.add_step(
+                self.folder.base + attempt, self.lrs, self.follower.loss_scale(), skipped
+            )
+
     def _see_save(self) -> None:
         is_between_steps = self.log is not None and not self.follower.is_stepping
         if is_between_steps and self.choice.takes_save(self.follower.ended):
@@ -176,7 +199,7 @@ class Observer:
         self.succession = other_optimizers.Succession(
             params, type(self.adapter.optimizer), self.log
         )
-        self._save_state("start")
+        self._save_state("start", self.attempt.is_edited)
 
     def _see_inputs(self) -> None:
         attempt = self.attempt
@@ -190,14 +213,15 @@ class Observer:
             # A load may rightly take the count back. The state's file shows whether it lost it.
             self.counts.forget()
         attempt.updated = self.counts.with_gradients(self.adapter, self.start)
-        attempt.lrs = [group.get("lr", 0) for group in self.adapter.groups()[:MOST_LOGGED_GROUPS]]
+        self.lrs = [group.get("lr", 0) for group in self.adapter.groups()[:MOST_LOGGED_GROUPS]]
         overflow = getattr(self.adapter.optimizer, "found_inf", None)
         attempt.overflow = overflow if isinstance(overflow, Tensor) else None
+        self.interruptions += is_first_look and (attempt.follows_load or attempt.is_edited)
         if not self.has_begun:
             attempt.follows_load = True
             self._begin()
         elif is_first_look and attempt.follows_load:
-            self._save_state("load")
+            self._save_state("load", attempt.is_edited)
         self.start = None
         if self.log is not None and self._is_chosen():
             self._take_snapshot(attempt)
@@ -240,11 +264,11 @@ class Observer:
             self.counts.advance(attempt.updated or [], attempt.overflow)
         first = next((param for _, param in self.adapter.parameters()), None)
         self.last_version = None if first is None else (first, first._version)
-        if self.log is not None and self.folder.rank == 0:
-            skipped = outcome.skipped or (attempt.overflow is not None and attempt.overflow)
-            step, scale = self.folder.base + number, self.follower.loss_scale()
-            self.log.add_step(step, attempt.lrs or [], scale, skipped)
+        self._log_step(
+            number, outcome.skipped or (attempt.overflow is not None and attempt.overflow)
+        )
         if attempt.snapshot is not None:
+            self.choice.note_gradient(number, is_zero=not any(attempt.snapshot.sums.values()))
             self._save_step(attempt, attempt.snapshot, outcome)
 
     def _save_step(self, attempt: Attempt, snapshot: StepSnapshot, outcome: Outcome) -> None:
@@ -258,6 +282,7 @@ class Observer:
             "skipped": outcome.skipped,
             "overflowed": attempt.has_overflowed or is_flagged,
             "edited": attempt.is_edited,
+            "interruptions": self.interruptions,
             "loaded": attempt.follows_load,
             "variants": self.variants,
             "run_id": self.run_id,
@@ -267,14 +292,14 @@ class Observer:
         self.coverage = snapshot.coverage
         self.folder.save_step(self.follower.ended + 1, snapshot, metadata)
 
-    def _save_state(self, kind: str) -> None:
+    def _save_state(self, kind: str, is_edited: bool = False) -> None:
         self.counts.settle()
         if self.log is not None:
             self.log.settle()
         tracked = self.tracked()
         for item in tracked:
             item.step = self.adapter.count(item.group, item.param) + 1
-        metadata = self._facts_of(tracked) | {"edited": self.attempt.is_edited}
+        metadata = self._facts_of(tracked) | {"edited": is_edited}
         lrs = [float(group.get("lr", 0)) for group in self.adapter.groups()]
         metadata["schedule"] = {"lr": lrs, "position": self.schedulers.position()}
         snapshot = StateSnapshot(self.adapter, tracked, self.replicas)
@@ -292,8 +317,8 @@ class Observer:
         with contextlib.suppress(Exception):
             self.log.settle()
             # Weights that were written since the last step are no longer that step's result.
-            if self.last_version and self.last_version[0]._version == self.last_version[1]:
-                self._save_state("end")
+            if self.last_version:
+                self._save_state("end", self.last_version[0]._version != self.last_version[1])
 
     def close(self) -> None:
         self.end()

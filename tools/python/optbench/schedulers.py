@@ -9,6 +9,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from optbench.adapters.adapter import Adapter
 
 
+def _subclasses_of(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses_of, kind.__subclasses__()))
+
+
 class Schedulers:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
@@ -16,16 +20,14 @@ class Schedulers:
 
     def position(self) -> int | None:
         """The `last_epoch` of its scheduler; of the furthest one, where several are composed."""
-        groups = self.adapter.groups()
-        # An optimizer does not know its schedulers, but each leaves this key. The search through
-        # all objects takes a moment, so it is made once.
-        if self.found is None and any("initial_lr" in group for group in groups):
-            self.found = [
-                weakref.ref(other)
-                for other in gc.get_objects()
-                if issubclass(type(other), LRScheduler) and self._drives_ours(other)
-            ]
-        schedulers = [reference() for reference in self.found or []]
+        schedulers = [scheduler for reference in self.found or [] if (scheduler := reference())]
+        # An optimizer does not know its schedulers, and the search through all objects takes a
+        # moment. So it is repeated only where one has left its key, and is not yet found.
+        has_key = any("initial_lr" in group for group in self.adapter.groups())
+        if self.found is None or (has_key and not schedulers):
+            kinds = _subclasses_of(LRScheduler)
+            schedulers = [x for x in gc.get_objects() if type(x) in kinds and self._drives_ours(x)]
+            self.found = list(map(weakref.ref, schedulers))
         # A ChainedScheduler has no position of its own.
         positions = [getattr(scheduler, "last_epoch", None) for scheduler in schedulers]
         return max((int(position) for position in positions if position is not None), default=None)

@@ -134,6 +134,7 @@ class StepSnapshot(Snapshot):
             if blocks := self.blocks.pop(item.name, None):
                 is_updated = id(item.param) in self.sums and not is_skipped
                 entry["blocks"] = blocks.worst(state, is_updated, variants)
+                entry["totals"] = blocks.totals
                 if (suspect := suspect_in(entry["blocks"])) is not None:
                     self.sampler.suspects[item.name] = suspect
 

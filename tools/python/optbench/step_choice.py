@@ -12,6 +12,8 @@ FULLY_SAMPLED = 3
 # recorded, a further one is only if it comes RARE_SAVES steps or more after the call before.
 MOST_FREQUENT_SAVES = 100
 RARE_SAVES = 50
+# A step with no gradient is followed up: only a long run of them shows that the job has stopped.
+ZERO_STEPS_FOLLOWED = 16
 
 
 def _default_steps() -> frozenset[int]:
@@ -55,13 +57,14 @@ def _chooser(steps: Steps | None) -> Callable[[int], bool]:
 
 class StepChoice:
     """`is_alone`: the job has one rank. Over ranks, often only one of them saves, and all must
-    record the same steps; so there a save or a load adds no step."""
+    record the same steps; so there nothing that a rank sees adds a step."""
 
     def __init__(self, steps: Steps | None, is_alone: bool) -> None:
         self.is_listed = _chooser(steps)
         self.is_default = steps is None
-        self.follows_checkpoints = self.is_default and is_alone
-        self.added = 0  # the step after the last save or load
+        self.adds_steps = self.is_default and is_alone
+        self.added = 0  # the step after the last save, load or zero gradient
+        self.zero_steps = 0  # among the recorded ones, in a row
         self.saves = 0
         self.last_save = -RARE_SAVES
 
@@ -72,8 +75,13 @@ class StepChoice:
         return self.is_default and step > FULLY_SAMPLED
 
     def note_load(self, ended: int) -> None:
-        if self.follows_checkpoints:
+        if self.adds_steps:
             self.added = ended + 1
+
+    def note_gradient(self, step: int, is_zero: bool) -> None:
+        self.zero_steps = self.zero_steps + 1 if is_zero else 0
+        if self.adds_steps and 0 < self.zero_steps < ZERO_STEPS_FOLLOWED:
+            self.added = step + 1
 
     def takes_save(self, ended: int) -> bool:
         """Whether to record a save that comes after `ended` steps."""
@@ -81,6 +89,6 @@ class StepChoice:
         if distance == 0 or (distance < RARE_SAVES and self.saves >= MOST_FREQUENT_SAVES):
             return False
         self.saves += 1
-        if self.follows_checkpoints:
+        if self.adds_steps:
             self.added = ended + 1
         return True
