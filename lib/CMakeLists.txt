@@ -65,7 +65,8 @@ add_library(optbench_front OBJECT
   suite/axis.cpp suite/axis_table.cpp suite/backend_choice.cpp suite/bench_runner.cpp suite/case.cpp
   suite/case_config.cpp suite/case_judging.cpp suite/case_plan.cpp
   suite/case_result.cpp suite/case_workload.cpp suite/comma_lists.cpp
-  suite/domains.cpp suite/foreign_case.cpp suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp
+  suite/domains.cpp suite/drift_probe.cpp suite/drift_verdict.cpp
+  suite/foreign_case.cpp suite/format_axes.cpp suite/job.cpp suite/layout_cost.cpp
   suite/list_domains.cpp suite/memory_budget.cpp suite/one_rank_case.cpp suite/planting.cpp
   suite/rank_case.cpp suite/rank_setup.cpp suite/recipe_axes.cpp suite/replay_case.cpp
   suite/runner.cpp suite/scope.cpp suite/selection.cpp suite/shard.cpp suite/side_by_side.cpp suite/subject_axes.cpp

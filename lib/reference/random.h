@@ -32,6 +32,7 @@ enum class Purpose : uint8_t {
   batch_angle = 49,
   batch_tokens = 50,
   language = 51,
+  resampled_steps = 52,
 };
 
 class RandomStream {

@@ -51,7 +51,9 @@ std::string check_text(const suite::CaseResult& result, std::string_view name) {
   const std::vector<verify::CheckResult>& checks = result.findings.checks;
   const auto check = std::find_if(checks.begin(), checks.end(),
                                   [&](const auto& found) { return found.name == name; });
-  if (check == checks.end() || check->status == Status::skip) return "-";
+  if (check == checks.end()) return "-";
+  if (check->status == Status::skip)
+    return name == "drift" && check->compared > 0 ? fmt::format("{:.1e}?", check->value) : "-";
   const bool within = check->value <= check->limit;
 
   if (name == "topology" && within && check->kind == "bitwise" &&

@@ -5,6 +5,7 @@
 
 #include "lib/core/text.h"
 #include "lib/report/text_layout.h"
+#include "lib/suite/drift_verdict.h"
 
 namespace optbench::report {
 namespace {
@@ -36,16 +37,33 @@ void insert_ranked(FormatRanking::Entry entry, FormatRanking::Entries& entries) 
   entries.insert(place, std::move(entry));
 }
 
-}  // namespace
-
-bool FormatRanking::Entry::is_safe() const {
-  const std::vector<verify::CheckResult>& checks = result->findings.checks;
-  return update_error <= result->test->config.checks.max_drift &&
+// Whether the case shows that an error of this size is safe. A wrong implementation says nothing
+// about its format, and nor does a run that could not settle it.
+bool shows_safe(const suite::CaseResult& result, double update_error) {
+  const std::vector<verify::CheckResult>& checks = result.findings.checks;
+  const verify::DriftRun* run = suite::deciding_drift_run(result.findings);
+  const bool is_within = run == nullptr ? result.findings.drift_runs.empty() &&
+                                              update_error <= result.test->config.checks.max_drift
+                                        : run->safe_up_to && update_error <= *run->safe_up_to;
+  return is_within &&
          std::all_of(checks.begin(), checks.end(), [](const verify::CheckResult& check) {
-           return check.name == "drift" ? check.status != verify::Status::skip
-                                        : check.status != verify::Status::fail;
+           return check.name == "drift" ? check.compared > 0 : check.status != verify::Status::fail;
          });
 }
+
+verify::Status drift_status(const suite::CaseResult& result) {
+  for (const verify::CheckResult& check : result.findings.checks) {
+    if (check.name == "drift") return check.status;
+  }
+  return verify::Status::skip;
+}
+
+std::string error_text(const FormatRanking::Entry& entry) {
+  const char* unsafe = drift_status(*entry.result) == verify::Status::skip ? "?" : "!";
+  return fmt::format("{:.1e}{}", entry.update_error, entry.is_safe ? "" : unsafe);
+}
+
+}  // namespace
 
 std::vector<FormatRanking> format_rankings(const std::vector<suite::CaseResult>& results) {
   std::map<std::string, std::vector<const suite::CaseResult*>> by_trace;
@@ -61,11 +79,17 @@ std::vector<FormatRanking> format_rankings(const std::vector<suite::CaseResult>&
     std::map<std::string, size_t> places;
     for (const suite::CaseResult* result : all) {
       const std::string label = label_among(*result, all);
-      insert_ranked({result, label, result->findings.drift->overall.update_error}, ranking.overall);
-      for (const auto& [name, metrics] : result->findings.drift->tensors) {
+      const verify::Drift& drift = *suite::telling_drift(result->findings);
+      const double error = drift.overall.update_error;
+      insert_ranked({result, label, error,
+                     drift_status(*result) == verify::Status::pass && shows_safe(*result, error)},
+                    ranking.overall);
+      for (const auto& [name, metrics] : drift.tensors) {
         const auto [place, is_new] = places.emplace(name, ranking.tensors.size());
         if (is_new) ranking.tensors.push_back({name, {}});
-        insert_ranked({result, label, metrics.update_error}, ranking.tensors[place->second].second);
+        insert_ranked(
+            {result, label, metrics.update_error, shows_safe(*result, metrics.update_error)},
+            ranking.tensors[place->second].second);
       }
     }
   }
@@ -84,7 +108,7 @@ std::string ranking_text(const FormatRanking& ranking) {
   text += fmt::format("  {:>5} {:<8} {:<45} {}\n", "bytes", "error", "format",
                       "tensors over the limit, and worst");
   for (const FormatRanking::Entry& entry : ranking.overall) {
-    const auto& tensors = entry.result->findings.drift->tensors;
+    const auto& tensors = suite::telling_drift(entry.result->findings)->tensors;
     const auto error_of = [](const auto& tensor) { return tensor.second.update_error; };
     const auto over = std::count_if(tensors.begin(), tensors.end(), [&](const auto& tensor) {
       return error_of(tensor) > entry.result->test->config.checks.max_drift;
@@ -93,8 +117,7 @@ std::string ranking_text(const FormatRanking& ranking) {
         std::max_element(tensors.begin(), tensors.end(),
                          [&](const auto& a, const auto& b) { return error_of(a) < error_of(b); });
     text += fmt::format(
-        "  {:5.2f} {:<8} {} {}\n", entry.result->state_bytes_per_element,
-        fmt::format("{:.1e}{}", entry.update_error, entry.is_safe() ? "" : "!"),
+        "  {:5.2f} {:<8} {} {}\n", entry.result->state_bytes_per_element, error_text(entry),
         cell(entry.label, 45),
         over == 0 ? "0"
                   : fmt::format("{} {}", over,

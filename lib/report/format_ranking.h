@@ -10,9 +10,7 @@ struct FormatRanking {
     const suite::CaseResult* result;
     std::string label;  // the axes that set it apart
     double update_error;
-
-    // A wrong implementation says nothing about its format.
-    bool is_safe() const;
+    bool is_safe;
   };
   // Cheapest first; among equals, the most accurate.
   using Entries = std::vector<Entry>;

@@ -9,6 +9,7 @@
 #include "lib/report/exports.h"
 #include "lib/report/failure_text.h"
 #include "lib/report/page.h"
+#include "lib/suite/drift_verdict.h"
 
 namespace optbench::report {
 namespace {
@@ -22,8 +23,9 @@ std::string unwrapped(std::string_view lead, std::string_view text) {
 
 Document worst_tensors_of(const suite::CaseResult& result) {
   Document list = Document::array();
-  if (!result.findings.drift) return list;
-  auto tensors = result.findings.drift->tensors;
+  const verify::Drift* drift = suite::telling_drift(result.findings);
+  if (drift == nullptr) return list;
+  auto tensors = drift->tensors;
   const auto badness = [](const auto& tensor) {
     return std::isnan(tensor.second.update_error) ? HUGE_VAL : tensor.second.update_error;
   };
@@ -69,18 +71,24 @@ Document page_case(const Document& entry, const suite::CaseResult& result,
         printable(fmt::format("{} on {} ({}, {})", result.tested->subject, result.tested->backend,
                               result.tested->device, result.tested->isa));
   const Document& metrics = entry.at("metrics");
-  for (const char* key : {"update_error", "state_bytes_per_param", "seconds_per_step",
-                          "params_per_second", "roofline_fraction", "relative_speed"}) {
+  for (const char* key : {"state_bytes_per_param", "seconds_per_step", "params_per_second",
+                          "roofline_fraction", "relative_speed"}) {
     if (metrics.contains(key)) test[key] = metrics.at(key);
   }
-  for (const Document& point : member(metrics, "drift_curve"))
-    test["drift"].push_back(
-        Document::array({member(point, "step"), member(point, "update_error")}));
+  if (const verify::Drift* drift = suite::telling_drift(result.findings)) {
+    test["update_error"] = number(drift->overall.update_error);
+    for (const auto& [step, error] : drift->curve)
+      test["drift"].push_back(Document::array({step, number(error)}));
+  }
+  if (const verify::DriftRun* run = suite::deciding_drift_run(result.findings))
+    test["drift_run"] = suite::describe_drift_run(*run);
   for (const Document& point : member(metrics, "loss_curve"))
     test["loss"].push_back(Document::array(
         {member(point, "step"), member(point, "loss"), member(point, "unquantised")}));
   for (const verify::CheckResult& check : result.findings.checks) {
-    if (check.name == "drift") test["drift_limit"] = number(check.limit);
+    if (check.name != "drift") continue;
+    test["drift_limit"] = number(check.limit);
+    test["drift_unjudged"] = check.status == verify::Status::skip && check.compared > 0;
   }
   return test;
 }

@@ -80,6 +80,17 @@ void add_drift(const verify::DriftMetrics& drift, Document& into) {
   }
 }
 
+void add_whole_drift(const verify::Drift& drift, Document& into) {
+  add_drift(drift.overall, into);
+  for (const auto& [step, error] : drift.curve)
+    into["drift_curve"].push_back({{"step", step}, {"update_error", number(error)}});
+  Document& tensors = into["per_tensor"] = Document::array();
+  for (const auto& [name, metrics] : drift.tensors) {
+    tensors.push_back({{"name", name}});
+    add_drift(metrics, tensors.back());
+  }
+}
+
 Document metrics_json(const suite::CaseResult& result) {
   const verify::Findings& findings = result.findings;
   const workload::Model* model = result.test->model.get();
@@ -112,17 +123,23 @@ Document metrics_json(const suite::CaseResult& result) {
                                        {"unquantised", number(point.unquantised)}});
     }
   }
-  if (!findings.drift) return metrics;
-  add_drift(findings.drift->overall, metrics);
-  for (const auto& [step, error] : findings.drift->curve) {
-    metrics["drift_curve"].push_back({{"step", step}, {"update_error", number(error)}});
-  }
-  Document& tensors = metrics["per_tensor"] = Document::array();
-  for (const auto& [name, drift] : findings.drift->tensors) {
-    tensors.push_back({{"name", name}});
-    add_drift(drift, tensors.back());
-  }
+  if (findings.drift) add_whole_drift(*findings.drift, metrics);
   return metrics;
+}
+
+Document drift_run_json(const verify::DriftRun& run) {
+  Document result{{"grads", run.grads},
+                  {"steps", run.steps},
+                  {"elements", run.elements},
+                  {"probe", run.is_probe},
+                  {"status", name_of(run.check.status)},
+                  {"decided", run.decided},
+                  {"safe_up_to", run.safe_up_to ? Document(*run.safe_up_to) : Document()},
+                  {"update_error", number(run.drift.overall.update_error)}};
+  if (run.resampled_from > 0) result["resampled_from"] = run.resampled_from;
+  // The case's own run has the rest in its metrics.
+  if (run.is_probe) add_whole_drift(run.drift, result);
+  return result;
 }
 
 Document trace_json(const subject::Trace& trace) {
@@ -148,7 +165,7 @@ Document ranked_json(const FormatRanking::Entries& entries) {
     list.push_back({{"format", entry.label},
                     {"state_bytes_per_param", entry.result->state_bytes_per_element},
                     {"update_error", number(entry.update_error)},
-                    {"safe", entry.is_safe()}});
+                    {"safe", entry.is_safe}});
   }
   return list;
 }
@@ -195,6 +212,8 @@ Document case_json(const suite::CaseResult& result) {
   for (const verify::CheckResult& check : result.findings.checks)
     entry["checks"].push_back(check_json(check));
   entry["metrics"] = metrics_json(result);
+  for (const verify::DriftRun& run : result.findings.drift_runs)
+    entry["drift_runs"].push_back(drift_run_json(run));
   if (result.timing) add_timing(*result.timing, entry);
   if (result.test->config.has_ranks()) entry["exceptions"] = result.findings.exceptions;
   entry["warnings"] = result.findings.warnings;

@@ -80,17 +80,33 @@ void require_comparison(const Document& comparison) {
   }
 }
 
+verify::Drift drift_in(const Document& saved) {
+  verify::Drift drift;
+  drift.overall.update_error = number_in(saved.at("update_error"));
+  for (const Document& tensor : list_in(saved, "per_tensor"))
+    drift.tensors.push_back({tensor.at("name"), {number_in(tensor.at("update_error")), {}}});
+  for (const Document& point : list_in(saved, "drift_curve"))
+    drift.curve.emplace_back(point.at("step"), number_in(point.at("update_error")));
+  return drift;
+}
+
 void read_metrics(const Document& metrics, suite::CaseResult& result) {
   result.seconds = metrics.value("wall_seconds", 0.0);
   result.state_bytes_per_element = metrics.value("state_bytes_per_param", 0.0);
   result.findings.skipped_steps = metrics.value("skipped_steps", int64_t{0});
   for (const Document& bytes : list_in(metrics, "allocated_bytes"))
     result.allocated_bytes.push_back(bytes);
-  if (!metrics.contains("update_error")) return;
-  verify::Drift& drift = result.findings.drift.emplace();
-  drift.overall.update_error = number_in(metrics.at("update_error"));
-  for (const Document& tensor : list_in(metrics, "per_tensor"))
-    drift.tensors.push_back({tensor.at("name"), {number_in(tensor.at("update_error")), {}}});
+  if (metrics.contains("update_error")) result.findings.drift = drift_in(metrics);
+}
+
+verify::DriftRun drift_run_in(const Document& saved, const verify::Findings& findings) {
+  verify::DriftRun run{saved.at("grads"),    saved.at("steps"),
+                       saved.at("elements"), saved.value("resampled_from", int64_t{0}),
+                       saved.at("probe"),    saved.at("decided")};
+  if (!member(saved, "safe_up_to").is_null()) run.safe_up_to = number_in(saved.at("safe_up_to"));
+  run.check.status = status_in(saved);
+  run.drift = !run.is_probe && findings.drift ? *findings.drift : drift_in(saved);
+  return run;
 }
 
 }  // namespace
@@ -135,6 +151,8 @@ suite::CaseResult result_in(const Document& entry, const suite::Case& test) {
       std::any_of(findings.checks.begin(), findings.checks.end(), has_failed))
     throw InputError("it is a pass with a check that failed");
   read_metrics(entry.at("metrics"), result);
+  for (const Document& run : list_in(entry, "drift_runs"))
+    findings.drift_runs.push_back(drift_run_in(run, findings));
   if (entry.contains("samples")) result.timing = timing_in(entry);
   return result;
 }

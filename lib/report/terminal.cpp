@@ -13,6 +13,7 @@
 #include "lib/report/format_ranking.h"
 #include "lib/report/text_layout.h"
 #include "lib/report/timing_text.h"
+#include "lib/suite/drift_verdict.h"
 #include "lib/suite/scope.h"
 
 namespace optbench::report {
@@ -179,6 +180,7 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   RowsByText exceptions;
   RowsByText unfinished;
   RowsByText formulas;
+  RowsByText drift_runs;
   std::string failures;
   for (size_t row = 1; row <= results.size(); ++row) {
     const CaseResult& result = results[row - 1];
@@ -189,6 +191,9 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
       (result.has_no_verdict ? unanswered : skips).add(result.reason, row);
     if (result.status == Status::pass && !result.findings.formula.empty())
       formulas.add(result.findings.formula, row);
+    if (const verify::DriftRun* run = suite::deciding_drift_run(result.findings);
+        run != nullptr && run->check.status != Status::skip && !result.fault)
+      drift_runs.add(suite::describe_drift_run(*run), row);
     if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
     for (const std::string& exception : result.findings.exceptions) exceptions.add(exception, row);
     if (!result.started) unfinished.add(result.reason, row);
@@ -199,11 +204,12 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   if (!results.empty() && !results.front().test->is_timed &&
       (results.front().test->model || !results.front().is_saved))
     legend =
-        "equal: bit for bit. step: worst error / bound. drift: update error. !: over the limit.\n";
+        "equal: bit for bit. step: worst error / bound. drift: update error. !: too large. "
+        "?: no verdict.\n";
   std::string rankings;
   for (const FormatRanking& ranking : format_rankings(results)) rankings += ranking_text(ranking);
   return legend + dropped_text(selection) + formulas.section("Formula") +
-         expected.section("Expected failures") +
+         drift_runs.section("Drift was decided by") + expected.section("Expected failures") +
          exceptions.section("Declared exceptions to equal bits") + skips.section("Skipped") +
          unfinished.section("Not run") + fault_table(results) + rankings + notes.section("Notes") +
          allowed.section("Allowed") + warnings.section("Warnings") +

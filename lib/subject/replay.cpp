@@ -2,22 +2,64 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/reference/random.h"
 
 namespace optbench::subject {
 namespace {
 
-std::shared_ptr<const Extent> shared_part(const Extent& first, const Extent& second) {
-  const std::vector<Extent::Run> runs = first.runs();
+// An unbroken stretch this long is replayed alone: it reaches the horizon of beta2 0.95.
+constexpr int64_t kLongStretch = 100;
+// With this many steps, more elements are worth more than further steps with a smaller sample.
+constexpr int64_t kEnoughStepsToResample = 16;
+// A whole number of any format's blocks.
+constexpr int64_t kThinningBlock = 256;
+constexpr int64_t kMostValuesToKeep = int64_t{1} << 25;
+
+// The part of an extent that has these ascending ranges of its saved values.
+std::shared_ptr<const Extent> saved_part(const Extent& extent, const Ranges& saved) {
+  const std::vector<Extent::Run> runs = extent.runs();
   Ranges ranges;
   auto run = runs.begin();
-  for (const Overlap& overlap : overlaps(first, second)) {
-    while (run->saved + run->length <= overlap.first) ++run;
-    const int64_t begin = run->logical + overlap.first - run->saved;
-    ranges.emplace_back(begin, begin + overlap.length);
+  for (auto [begin, end] : saved) {
+    while (begin < end) {
+      while (run->saved + run->length <= begin) ++run;
+      const int64_t length = std::min(end, run->saved + run->length) - begin;
+      const int64_t logical = run->logical + begin - run->saved;
+      ranges.emplace_back(logical, logical + length);
+      begin += length;
+    }
   }
-  return std::make_shared<Extent>(first.shape(), Shape{}, first.shape(), ranges);
+  return std::make_shared<Extent>(extent.shape(), Shape{}, extent.shape(), ranges);
+}
+
+std::shared_ptr<const Extent> shared_part(const Extent& first, const Extent& second) {
+  Ranges saved;
+  for (const Overlap& overlap : overlaps(first, second))
+    saved.emplace_back(overlap.first, overlap.first + overlap.length);
+  return saved_part(first, saved);
+}
+
+// About `share` of the extent's blocks, evenly spread, and the block of the value at `peak`.
+std::shared_ptr<const Extent> spread_part(const Extent& extent, double share, int64_t peak) {
+  const int64_t blocks = ceil_div(extent.saved(), kThinningBlock);
+  const int64_t count = std::max<int64_t>(1, std::llround(share * static_cast<double>(blocks)));
+  std::set<int64_t> chosen{peak / kThinningBlock};
+  for (int64_t turn = 0; turn < count; ++turn) chosen.insert(turn * blocks / count);
+  Ranges saved;
+  for (const int64_t block : chosen)
+    saved.emplace_back(block * kThinningBlock,
+                       std::min((block + 1) * kThinningBlock, extent.saved()));
+  return saved_part(extent, saved);
+}
+
+int64_t saved_elements(const TraceFile& file) {
+  int64_t total = 0;
+  for (const TensorRecord& tensor : file.tensors) total += tensor.extent->saved();
+  return total;
 }
 
 }  // namespace
@@ -31,8 +73,6 @@ class Replay::PartReader {
         tensor_(tensor),
         array_(array),
         parts_(overlaps(wanted, file_->extent(tensor))) {}
-
-  const TraceFile& file() const { return *file_; }
 
   void operator()(int64_t first, std::span<float> values) const {
     auto part = std::partition_point(parts_.begin(), parts_.end(), [&](const Overlap& overlap) {
@@ -56,42 +96,40 @@ class Replay::PartReader {
 
 class Replay::Gradients final : public workload::GradientSource {
  public:
-  explicit Gradients(const Replay& replay) : GradientSource({}), replay_(replay) {}
+  Gradients(const Replay& replay, uint64_t seed)
+      : GradientSource({}),
+        replay_(replay),
+        draws_(seed, reference::Purpose::resampled_steps, 0, 0) {}
 
   int parts(size_t /*tensor*/) const override { return 1; }
   int64_t tokens(int64_t /*iteration*/, int /*microbatch*/) const override { return 1; }
 
   bool has_gradient(int64_t iteration, size_t tensor) override {
-    load(iteration);
-    return readers_[tensor].has_value();
+    if (std::exchange(loaded_, iteration) != iteration) load(iteration);
+    return !(*values_)[tensor].empty();
   }
 
   void fill_leaf(int64_t /*iteration*/, size_t tensor, const workload::Leaf& /*leaf*/,
                  const ElementMap& elements, std::span<float> values) const override {
-    const PartReader& reader = readers_[tensor].value();
-    elements.for_each_run(values, std::cref(reader));
-    for (float& value : values) value *= reader.file().header.grad_scale;
+    elements.for_each_run(values, [&](int64_t first, std::span<float> run) {
+      std::copy_n((*values_)[tensor].begin() + first, run.size(), run.begin());
+    });
   }
 
  private:
   void load(int64_t iteration) {
-    if (std::exchange(loaded_, iteration) == iteration) return;
-    readers_.clear();
-    std::shared_ptr<const TraceFile> file;
-    for (const Tensor& tensor : replay_.tensors_) {
-      if (!file || file->header.rank != tensor.rank)
-        file = replay_.trace_.open(replay_.iterations_.at(static_cast<size_t>(iteration - 1)),
-                                   tensor.rank);
-      const size_t index = file->find(tensor.name).value();
-      readers_.emplace_back();
-      if (!file->tensors[index].frozen)
-        readers_.back().emplace(file, index, SavedArray{}, *tensor.extent);
-    }
+    const int64_t count = replay_.steps();
+    const auto step =
+        static_cast<size_t>(iteration <= count ? iteration - 1 : draws_.at(iteration) % count);
+    if (replay_.kept_steps_.empty()) read_ = replay_.read_step(step);
+    values_ = replay_.kept_steps_.empty() ? &read_ : &replay_.kept_steps_[step];
   }
 
   const Replay& replay_;
+  reference::RandomStream draws_;
   int64_t loaded_ = 0;
-  std::vector<std::optional<PartReader>> readers_;
+  StepValues read_;
+  const StepValues* values_ = nullptr;
 };
 
 Replay::Replay(const std::filesystem::path& folder) : trace_(folder) {
@@ -100,32 +138,49 @@ Replay::Replay(const std::filesystem::path& folder) : trace_(folder) {
   find_steps();
   find_tensors();
   make_model();
+  note_coverage();
 }
 
 void Replay::find_steps() {
   int64_t last = trace_.files().begin()->first - 1;
+  int64_t first_elements = 0;
+  bool has_gap = false;
   for (const auto& entry : trace_.files()) {
-    if (entry.first != last + 1) {
-      gap_ = {last, entry.first};
-      break;
-    }
-    const StepHeader header = trace_.open(++last, 0)->header;
+    const bool follows = std::exchange(last, entry.first) + 1 == entry.first;
+    has_gap = has_gap || (!follows && !iterations_.empty());
+    if (has_gap && unbroken_steps_ >= kLongStretch) break;
+    const std::shared_ptr<const TraceFile> file = trace_.open(entry.first, 0);
+    const StepHeader& header = file->header;
     if (header.skipped || header.groups.empty()) continue;
     if (iterations_.empty()) {
       settings_ = header.groups.front();
+      first_elements = saved_elements(*file);
       if (header.step > 1)
         warnings_.push_back(fmt::format(
             "the trace begins at update {}, and the replay from fresh moments", header.step));
     }
-    iterations_.push_back(last);
+    iterations_.push_back(entry.first);
+    if (!has_gap) ++unbroken_steps_;
     for (const Hyperparameters& group : header.groups) {
       settings_.lr = std::max(settings_.lr, group.lr);
       settings_.weight_decay = std::max(settings_.weight_decay, group.weight_decay);
     }
   }
   if (iterations_.empty())
-    throw InputError(fmt::format("{} has no applied step{}", quote(trace_.place().string()),
-                                 gap_ ? " before its first gap" : ""));
+    throw InputError(fmt::format("{} has no applied step", quote(trace_.place().string())));
+  if (unbroken_steps_ < kLongStretch) drop_smaller_samples(first_elements);
+}
+
+// The recorder keeps fewer elements of a job's later steps, and a replay has only the elements that
+// all of its steps share.
+void Replay::drop_smaller_samples(int64_t first_elements) {
+  const auto is_smaller = [&](int64_t iteration) {
+    return saved_elements(*trace_.open(iteration, 0)) < first_elements;
+  };
+  const auto smaller = std::find_if(iterations_.begin(), iterations_.end(), is_smaller);
+  if (smaller - iterations_.begin() < kEnoughStepsToResample) return;
+  iterations_.erase(smaller, iterations_.end());
+  unbroken_steps_ = std::min(unbroken_steps_, steps());
 }
 
 void Replay::find_tensors() {
@@ -176,6 +231,12 @@ void Replay::make_model() {
     spec.read =
         PartReader(file, file->find(tensor.name).value(), SavedArray::before(Slot::master), extent);
   }
+  model_ = std::make_shared<workload::Model>(std::move(model));
+}
+
+void Replay::note_coverage() {
+  std::set<std::string> names;
+  for (const Tensor& tensor : tensors_) names.insert(tensor.name);
   int64_t logical = 0;
   std::vector<std::string> left_out;
   for (const auto& [name, length] : lengths_) {
@@ -186,29 +247,66 @@ void Replay::make_model() {
     warnings_.push_back(fmt::format("{} left out, such as {}: not every step has them",
                                     counted(std::ssize(left_out), "tensor"),
                                     quote(left_out.front())));
-  if (model.elements() < logical)
+  is_sampled_ = model_->elements() < logical;
+  if (is_sampled_)
     warnings_.push_back(fmt::format(
-        "the trace holds {:.3g}% of the model, so a scale for a whole tensor sees a narrower range "
-        "than it would in training",
-        100 * static_cast<double>(model.elements()) / static_cast<double>(logical)));
-  model_ = std::make_shared<workload::Model>(std::move(model));
+        "the replay has {:.3g}% of the model: the elements that all of its steps recorded",
+        100 * static_cast<double>(model_->elements()) / static_cast<double>(logical)));
 }
 
-int64_t Replay::steps(int64_t asked) const {
-  const int64_t length = std::ssize(iterations_);
-  if (asked > 0 ? asked <= length : !gap_) return asked > 0 ? asked : length;
-  if (gap_) {
-    throw InputError(fmt::format(
-        "{} jumps from step {} to {}, and gaps are never joined; --steps {} replays up to there",
-        quote(trace_.place().string()), gap_->first, gap_->second, length));
+Replay::StepValues Replay::read_step(size_t step) const {
+  StepValues gradients;
+  std::shared_ptr<const TraceFile> file;
+  for (const Tensor& tensor : tensors_) {
+    if (!file || file->header.rank != tensor.rank)
+      file = trace_.open(iterations_.at(step), tensor.rank);
+    const size_t index = file->find(tensor.name).value();
+    std::vector<float>& values = gradients.emplace_back();
+    if (file->tensors[index].frozen) continue;
+    values.resize(static_cast<size_t>(tensor.extent->saved()));
+    PartReader(file, index, SavedArray{}, *tensor.extent)(0, values);
+    for (float& value : values) value *= file->header.grad_scale;
   }
-  throw InputError(fmt::format("{} has {}, fewer than --steps {}, and is never repeated",
-                               quote(trace_.place().string()), counted(length, "applied step"),
-                               asked));
+  return gradients;
 }
 
-std::unique_ptr<workload::GradientSource> Replay::gradients() const {
-  return std::make_unique<Gradients>(*this);
+// For each tensor, the place among its saved values of the largest gradient of any step.
+std::vector<int64_t> Replay::largest_gradients() const {
+  std::vector<int64_t> places(tensors_.size());
+  std::vector<float> largest(tensors_.size());
+  for (size_t step = 0; step < iterations_.size(); ++step) {
+    const StepValues gradients = read_step(step);
+    for (size_t tensor = 0; tensor < gradients.size(); ++tensor) {
+      for (size_t place = 0; place < gradients[tensor].size(); ++place) {
+        if (const float size = std::fabs(gradients[tensor][place]); size > largest[tensor]) {
+          largest[tensor] = size;
+          places[tensor] = static_cast<int64_t>(place);
+        }
+      }
+    }
+  }
+  return places;
+}
+
+Replay Replay::thinned(int64_t elements) const {
+  Replay thin = *this;
+  if (elements < model_->elements()) {
+    const double share = static_cast<double>(elements) / static_cast<double>(model_->elements());
+    // A tensor's largest gradient sets a scale that covers the whole tensor, so it must stay.
+    const std::vector<int64_t> peaks = largest_gradients();
+    for (size_t index = 0; index < tensors_.size(); ++index)
+      thin.tensors_[index].extent = spread_part(*tensors_[index].extent, share, peaks[index]);
+    thin.make_model();
+  }
+  if (thin.model_->elements() * steps() <= kMostValuesToKeep) {
+    for (size_t step = 0; step < iterations_.size(); ++step)
+      thin.kept_steps_.push_back(thin.read_step(step));
+  }
+  return thin;
+}
+
+std::unique_ptr<workload::GradientSource> Replay::gradients(uint64_t seed) const {
+  return std::make_unique<Gradients>(*this, seed);
 }
 
 }  // namespace optbench::subject

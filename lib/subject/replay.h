@@ -9,8 +9,8 @@
 
 namespace optbench::subject {
 
-// It takes the steps that were applied, up to the trace's first gap, and of each tensor the
-// elements that all of those hold. Each distinct shard is a tensor.
+// It takes steps that were applied, and of each tensor the elements that all of those steps hold.
+// Each distinct shard is a tensor.
 class Replay {
  public:
   // Throws InputError.
@@ -22,10 +22,18 @@ class Replay {
   const Hyperparameters& settings() const { return settings_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
-  // `asked` is 0 for all. Throws InputError if they would have to be repeated, or to span a gap.
-  int64_t steps(int64_t asked) const;
-  // As the optimizer took them: unscaled and clipped. It must not outlive this.
-  std::unique_ptr<workload::GradientSource> gradients() const;
+  // The recorded steps that it takes, and how many of them come before the first gap.
+  int64_t steps() const { return std::ssize(iterations_); }
+  int64_t unbroken_steps() const { return unbroken_steps_; }
+  // Whether the recorder left out elements of some tensor.
+  bool is_sampled() const { return is_sampled_; }
+
+  // The gradients as the optimizer took them, unscaled and clipped: each recorded step in turn, and
+  // then steps that are drawn at random from those. The source must not outlive this replay.
+  std::unique_ptr<workload::GradientSource> gradients(uint64_t seed) const;
+
+  // A replay that is cheap to resample. It has every tensor, and about `elements` elements in all.
+  Replay thinned(int64_t elements) const;
 
  private:
   class Gradients;
@@ -36,13 +44,22 @@ class Replay {
     std::shared_ptr<const Extent> extent;
   };
 
+  // For each tensor, its gradient in one step; empty if it had none.
+  using StepValues = std::vector<std::vector<float>>;
+
   void find_steps();
+  void drop_smaller_samples(int64_t first_elements);
   void find_tensors();
   void make_model();
+  void note_coverage();
+  StepValues read_step(size_t step) const;
+  std::vector<int64_t> largest_gradients() const;
 
   Trace trace_;
   std::vector<int64_t> iterations_;
-  std::optional<std::pair<int64_t, int64_t>> gap_;  // the iterations on either side
+  int64_t unbroken_steps_ = 0;
+  bool is_sampled_ = false;
+  std::vector<StepValues> kept_steps_;  // every step, or none if they are read from their files
   std::vector<Tensor> tensors_;
   std::map<std::string, int64_t> lengths_;  // of each logical tensor that any step has
   std::shared_ptr<const workload::Model> model_;

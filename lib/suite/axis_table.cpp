@@ -78,7 +78,8 @@ std::vector<Axis> workload_axes() {
            {{"model", WeightPattern::model}, {"edge", WeightPattern::edge}},
            [](CaseConfig& c, WeightPattern v) { c.weights = v; })},
       {"grads", "grads", "gaussian",
-       "the gradient pattern; backprop trains linear, or by default mlp",
+       "the gradient pattern; unless it is given, drift must hold on wide too; backprop trains "
+       "linear, or by default mlp",
        or_trace(choice_domain<std::optional<GradientPattern>>(
            {{"gaussian", GradientPattern::gaussian},
             {"uniform", GradientPattern::uniform},
@@ -94,7 +95,7 @@ std::vector<Axis> workload_axes() {
             {"huge", GradientPattern::huge},
             {"nonfinite", GradientPattern::nonfinite}},
            [](CaseConfig& c, std::optional<GradientPattern> v) { c.grads = v; }))},
-      {"steps", "steps", "auto", "auto is long enough for drift to show",
+      {"steps", "steps", "auto", "auto settles drift, if need be on a small probe",
        count_domain(
            1, 1'000'000'000, [](CaseConfig& c, uint64_t v) { c.steps = static_cast<int64_t>(v); },
            "auto")},
@@ -122,7 +123,7 @@ std::vector<Axis> harness_axes() {
                non_negative_domain([](CaseConfig& c, double v) { c.checks.max_loss_gap = v; })),
        [](const CaseConfig& c) { return !c.grads; }},
       {"low_memory", "low_memory", "false",
-       "replay the reference instead of keeping its state; no fp32 or drift check",
+       "replay the reference instead of keeping its state; no fp32 check, and drift on a probe",
        boolean_domain([](CaseConfig& c, bool v) { c.low_memory = v; })},
       {"backend", "backend", "auto", "auto takes a GPU if it can use one",
        choice_domain<std::string>({{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}},

@@ -152,9 +152,9 @@ CaseConfig config_of(const AxisValues& values) {
     }
     if (storage.has_tensor_scale())
       throw InputError("--low-memory needs scales per block, not per tensor");
-    const size_t dropped = config.checks.names.erase("fp32") + config.checks.names.erase("drift");
-    if (dropped > 0 && values.at("checks") != "all")
-      throw InputError("--low-memory cannot run the fp32 or drift check");
+    if (config.checks.names.erase("fp32") > 0 && values.at("checks") != "all")
+      throw InputError("--low-memory cannot run the fp32 check");
+    config.drift_on_probe_only = config.checks.names.erase("drift") > 0;
   }
   return config;
 }
@@ -170,9 +170,13 @@ std::string id_of(const std::string& suite, const AxisValues& values) {
 
 int64_t steps_of(const CaseConfig& config, int64_t elements) {
   if (config.steps > 0) return config.steps;
+  if (config.replay) return config.replay->steps();
   const bool lossless = config.usual_storage().lossless_state();
-  const int64_t wanted =
-      std::max(kUsualSteps, lossless ? 0 : verify::drift_horizon(config.hyperparameters));
+  const Hyperparameters& rule = config.hyperparameters;
+  // Stored digests depend on this length. Where it is short of drift's horizon, a probe goes on.
+  const int64_t wanted = std::max(
+      kUsualSteps,
+      lossless ? 0 : verify::moment_horizon(config.uses_adam() ? rule.beta2 : rule.momentum));
   return std::max(kFewestSteps, std::min(wanted, (kMostElementSteps - 1) / elements));
 }
 
@@ -187,8 +191,10 @@ std::string command_for(const Case& test, const AxisValues& resolved) {
   for (const Axis& axis : axes()) {
     if (!axis.sets.empty()) continue;
     const std::string& value = values.at(axis.name);
-    // A default must be named where the suite or the trace has something else.
-    const bool is_overridden = (through_suite && test.flagged.contains(axis.name)) ||
+    // A default must be named where the suite or the trace has something else. Gradients that
+    // were chosen must be too, or drift would be judged on heavy-tailed ones as well.
+    const bool is_overridden = (through_suite ? test.flagged.contains(axis.name)
+                                              : test.chose_grads && axis.name == "grads") ||
                                (test.config.replay && is_recorded_axis(axis.name));
     if (is_default(axis.name, value) && !is_overridden) continue;
     command += fmt::format(" {}{}{}", flag_of(axis.name), value.starts_with('-') ? '=' : ' ',

@@ -20,6 +20,7 @@ struct Case {
   std::shared_ptr<const workload::Model> model;
   int64_t steps = 0;
   bool is_timed = false;
+  bool chose_grads = false;  // a flag or its suite names the gradients, even if as the default
   std::vector<std::string> warnings;  // about settings that have no effect
   std::vector<ExpectedFailure> expected_failures;
 };

@@ -17,6 +17,7 @@ workload::Batching CaseConfig::batching() const {
 
 bool CaseConfig::applies(std::string_view check) const {
   if (check == "grad_norm" && is_foreign()) return true;
+  if (check == "drift" && drift_on_probe_only) return true;
   if (!checks.names.contains(std::string(check))) return false;
   if (check == "fp32") return verify::should_equal_fp32(usual_storage());
   if (check == "rounding") return verify::has_judged_noise(usual_storage());

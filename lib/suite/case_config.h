@@ -83,6 +83,8 @@ struct CaseConfig {
 
   verify::CheckSelection checks;
   bool low_memory = false;
+  // Under low_memory `checks` lacks drift, whose FP32 run would not fit; a probe then judges it.
+  bool drift_on_probe_only = false;
   std::string backend;
   int threads = 0;  // 0: all
   std::string isa;  // empty: the best

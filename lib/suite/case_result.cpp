@@ -7,7 +7,6 @@
 
 #include "lib/suite/timed_checks.h"
 #include "lib/verify/check_table.h"
-#include "lib/verify/fp32_check.h"
 
 namespace optbench::suite {
 namespace {
@@ -20,7 +19,7 @@ void apply_expectation(const Case& test, verify::CheckResult& check) {
   check.expectation = expected->reason;
   if (check.status == Status::fail) {
     check.status = Status::xfail;
-  } else if (check.status == Status::pass && !test.config.is_foreign()) {
+  } else if (check.status == Status::pass && !expected->may_pass && !test.config.is_foreign()) {
     // Another subject may have other formats, and need not fail as these do.
     check.status = Status::fail;
     check.reason = fmt::format("it passed, but the suite expects it to fail: {}", expected->reason);
@@ -41,11 +40,6 @@ void note_absent_checks(CaseResult& result) {
     return std::any_of(findings.checks.begin(), findings.checks.end(),
                        [&](const auto& check) { return check.name == name; });
   };
-  const Storage storage = test.config.usual_storage();
-  if (test.config.low_memory && !verify::should_equal_fp32(storage)) {
-    findings.warnings.emplace_back(
-        "drift not checked: --low-memory keeps no FP32 run, so the formats may be too lossy");
-  }
   if (!ran("step"))
     findings.warnings.emplace_back(
         "step not checked: terms that are too small to show go unnoticed");

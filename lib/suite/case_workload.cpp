@@ -30,7 +30,7 @@ CaseWorkload::CaseWorkload(const Case& test, const subject::RunLayout& layout)
     : weights_(*test.model, test.config.weights, test.config.seed) {
   const CaseConfig& config = test.config;
   if (config.replay) {
-    gradients_ = config.replay->gradients();
+    gradients_ = config.replay->gradients(config.seed);
     return;
   }
   if (config.grads) {

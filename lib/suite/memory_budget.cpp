@@ -119,10 +119,10 @@ std::string remedies(const Case& test, const FreeMemory& free) {
   }
   const bool replayable = !lean.fp8_param_gather && lean.reload != subject::Reload::state_dict;
   if (replayable && !test.config.low_memory && fits(*test.model, lean, test.steps, free)) {
-    options.push_back(flags + " (no fp32 or drift check)");
+    options.push_back(flags + " (no fp32 check)");
   } else if (const int64_t layers = most_layers(*test.model, lean, test.steps, free);
              replayable && options.empty() && layers > 0) {
-    options.push_back(fmt::format("--layers {} {} (no fp32 or drift check)", layers, flags));
+    options.push_back(fmt::format("--layers {} {} (no fp32 check)", layers, flags));
   }
   if (options.empty()) return "choose a smaller --model or narrower formats";
   return fmt::format("it would fit with {}", fmt::join(options, ", or with "));

@@ -79,7 +79,6 @@ void run_one_rank_case(const Case& test, const RunOptions& options,
                        const ProgressListener& progress, CaseResult& result) {
   const IeeeMode ieee;
   (test.config.is_foreign() ? run_foreign_case : run_library_case)(test, options, progress, result);
-  settle_verdict(result);
 }
 
 }  // namespace optbench::suite

@@ -6,7 +6,8 @@
 
 namespace optbench::suite {
 
-// A case with no ranks: the plain optimizer, on the logical gradient.
+// A case with no ranks: the plain optimizer, on the logical gradient. It sets the result's
+// findings, and leaves its status to settle_verdict.
 void run_one_rank_case(const Case& test, const RunOptions& options,
                        const ProgressListener& progress, CaseResult& result);
 

@@ -39,6 +39,7 @@ Case usual_test_of(const Case& test) {
   Case usual = test;
   usual.steps = 1;
   usual.config.checks.names = {"grad_norm", "loss"};
+  usual.config.drift_on_probe_only = false;
   usual.config.schedule = {};
   usual.config.reshard_to.reset();
   return usual;

@@ -63,7 +63,6 @@ class RankCase {
     if (is_portable)
       result.digest =
           subject::state_digest(subject::GatheredState(peers_, holdings_, subject_), layout);
-    settle_verdict(result);
   }
 
  private:
@@ -199,7 +198,7 @@ class RankCase {
 
 }  // namespace
 
-void run_rank_of_case(const Case& test, const RunOptions& shared_options, const comm::Group& world,
+bool run_rank_of_case(const Case& test, const RunOptions& shared_options, const comm::Group& world,
                       const ProgressListener& progress, CaseResult& result) {
   const IeeeMode ieee;
   const RunOptions options = with_fault(shared_options, test.config, world->rank());
@@ -214,6 +213,7 @@ void run_rank_of_case(const Case& test, const RunOptions& shared_options, const 
     result.reason = error.what();
   }
   if (setup) RankCase(test, std::move(plan), *setup, options, world).run(progress, result);
+  return setup.has_value();
 }
 
 }  // namespace optbench::suite

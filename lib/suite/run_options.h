@@ -11,6 +11,7 @@
 #include "lib/subject/trace_writer.h"
 #include "lib/suite/backend_choice.h"
 #include "lib/suite/case_result.h"
+#include "lib/suite/probe_cache.h"
 
 namespace optbench::suite {
 
@@ -33,6 +34,7 @@ struct RunOptions {
   // folder, or in a job the current one.
   std::filesystem::path checkpoint_folder;
 
+  std::shared_ptr<ProbeCache> probes = std::make_shared<ProbeCache>();
   std::shared_ptr<subject::Interpreter> python = std::make_shared<subject::Interpreter>();
 
   std::function<std::shared_ptr<backend::Backend>(const CaseConfig&)> make_backend =

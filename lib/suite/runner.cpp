@@ -9,6 +9,7 @@
 #include "lib/core/host.h"
 #include "lib/core/text.h"
 #include "lib/subject/trace_format.h"
+#include "lib/suite/drift_verdict.h"
 #include "lib/suite/foreign_case.h"
 #include "lib/suite/one_rank_case.h"
 #include "lib/suite/planting.h"
@@ -49,6 +50,12 @@ void end_by_exception(const std::exception& error, const RunOptions& options, Ca
   end_in_error(result, abort_for(error, options));
 }
 
+// For a case whose own steps have been judged.
+void conclude(const RunOptions& options, const ProgressListener& progress, CaseResult& result) {
+  settle_drift(options, progress, result);
+  settle_verdict(result);
+}
+
 void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink& sink,
                          CaseResult& result) {
   // A lost rank outlives this call, so the ranks work on copies.
@@ -57,6 +64,7 @@ void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink
     RunOptions options;
     CaseResult blank;
     CaseResult first = {};
+    bool has_run = false;
     std::atomic<int64_t> step = 0;
     std::atomic<double> done = 0;
   };
@@ -69,20 +77,24 @@ void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink
       shared->step = step;
       shared->done = done;
     };
-    run_rank_of_case(shared->test, shared->options, world, progress, own);
-    if (world->rank() == 0) shared->first = std::move(own);
+    const bool has_run = run_rank_of_case(shared->test, shared->options, world, progress, own);
+    if (world->rank() != 0) return;
+    shared->first = std::move(own);
+    shared->has_run = has_run;
   };
   comm::run_on_threads(test.config.ranks(), body, options.timeout, [&] {
     if (shared->step > 0) sink.progress(shared->step, shared->done);
   });
   result = std::move(shared->first);
   result.test = &test;
+  if (shared->has_run) conclude(options, std::bind_front(&ResultSink::progress, &sink), result);
 }
 
 void run_alone(const Case& test, const RunOptions& options, const ProgressListener& progress,
                CaseResult& result) {
   try {
     run_one_rank_case(test, options, progress, result);
+    conclude(options, progress, result);
   } catch (const subject::Unsupported& refusal) {
     end_in_skip(result, refusal.what());
   } catch (const std::exception& error) {
@@ -120,7 +132,9 @@ void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, C
     told = Clock::now();
   };
   if (test.config.has_ranks()) {
-    run_rank_of_case(test, options, world, progress, result);
+    // Every rank runs the drift probes, so that none waits in a collective for longer than another.
+    if (run_rank_of_case(test, options, world, progress, result))
+      conclude(options, progress, result);
   } else {
     run_alone(test, options, progress, result);
   }

@@ -12,6 +12,7 @@
 #include "lib/core/text.h"
 #include "lib/subject/python_subject.h"
 #include "lib/suite/case_plan.h"
+#include "lib/suite/drift_verdict.h"
 #include "lib/suite/replay_case.h"
 #include "lib/suite/shard.h"
 #include "lib/suite/timed_checks.h"
@@ -84,7 +85,7 @@ std::vector<AxisValues> product_of(const AxisLists& lists) {
   return points;
 }
 
-bool applies(const ExpectedFailure& expected, const AxisValues& values) {
+bool matches(const ExpectedFailure& expected, const AxisValues& values) {
   return std::all_of(expected.when.begin(), expected.when.end(), [&](const auto& condition) {
     const Axis& axis = *find_axis(condition.first);
     const std::vector<std::string> names = axis.sets.empty() ? std::vector{axis.name} : axis.sets;
@@ -94,6 +95,15 @@ bool applies(const ExpectedFailure& expected, const AxisValues& values) {
                              [&](const std::string& name) { return values.at(name) == value; });
         });
   });
+}
+
+// Where no gradients were chosen, drift is judged on heavy-tailed ones too, and so is expected to
+// fail if it would on those.
+bool applies(const ExpectedFailure& expected, const Case& test) {
+  AxisValues heavy_tailed = test.values;
+  heavy_tailed["grads"] = kHeavyTailedGrads;
+  return matches(expected, test.values) ||
+         (expected.check == "drift" && !test.chose_grads && matches(expected, heavy_tailed));
 }
 
 RecipeUse use_of(const Request& request, const AxisLists& flags) {
@@ -148,7 +158,7 @@ class Selector {
           ++selection_.dropped[error.what()];
           continue;
         }
-        add_case(suite, with_defaults(point), replay, point.contains("model") || replay);
+        add_case(suite, point, replay);
       }
     }
     int most = 1;
@@ -181,9 +191,10 @@ class Selector {
     return replay;
   }
 
-  void add_case(const Suite& suite, const AxisValues& values, const ReplayPointer& replay,
-                bool named_model) {
+  void add_case(const Suite& suite, const AxisValues& given, const ReplayPointer& replay) {
+    const AxisValues values = with_defaults(given);
     Case next;
+    next.chose_grads = given.contains("grads");
     next.suite = suite.name;
     next.suite_argument = suite.file.empty() ? suite.name : suite.file.string();
     for (const auto& flag : flags_) {
@@ -199,8 +210,7 @@ class Selector {
       next.config = config_of(values);
       next.model = next.config.layers == 0 ? whole : trimmed_model(*whole, next.config);
       next.config.replay = replay;
-      next.steps =
-          replay ? replay->steps(next.config.steps) : steps_of(next.config, next.model->elements());
+      next.steps = steps_of(next.config, next.model->elements());
       next.values = values;
       if (is_timed_) prepare_for_timing(next);
       next.warnings = plan_case(next.config, *next.model, next.steps).warnings;
@@ -211,6 +221,9 @@ class Selector {
     if (replay)
       next.warnings.insert(next.warnings.end(), replay->warnings().begin(),
                            replay->warnings().end());
+    if (replay && next.steps > replay->steps())
+      next.warnings.push_back(fmt::format("the gradients are resampled from {}",
+                                          counted(replay->steps(), "recorded step")));
     if (const std::optional<ImportedRecipe>& recipe = selection_.recipe)
       next.warnings.insert(next.warnings.end(), recipe->warnings.begin(), recipe->warnings.end());
     if (const auto file = subject::factory_file(next.config.subject); !file.empty())
@@ -224,10 +237,10 @@ class Selector {
     }
     std::copy_if(suite.expected_failures.begin(), suite.expected_failures.end(),
                  std::back_inserter(next.expected_failures), [&](const ExpectedFailure& expected) {
-                   return applies(expected, values) &&
+                   return applies(expected, next) &&
                           (!is_timed_ || next.config.checks.names.contains(expected.check));
                  });
-    if (is_timed_ && !named_model)
+    if (is_timed_ && !given.contains("model"))
       next.warnings.emplace_back(
           "the default model is so small that fixed costs are most of its time; try --model gpt2");
     candidates_.push_back(std::move(next));

@@ -168,7 +168,7 @@ class SuiteParser {
   }
 
   ExpectedFailure expected_failure(const Json& rule, const std::string& prefix) const {
-    const std::vector<std::string> keys{"check", "reason", "when"};
+    const std::vector<std::string> keys{"check", "reason", "when", "may_pass"};
     for (auto entry = rule.begin(); entry != rule.end(); ++entry) {
       if (std::find(keys.begin(), keys.end(), entry.key()) != keys.end()) continue;
       fail(prefix + entry.key(), "unknown key; " + suggest(entry.key(), keys));
@@ -183,6 +183,10 @@ class SuiteParser {
     const Json when = rule.value("when", Json::object());
     if (!when.is_object()) fail(prefix + "when", "it must be an object, not " + excerpt(when));
     expected.when = axes_in(when, prefix + "when.", {});
+    const Json may_pass = rule.value("may_pass", Json(false));
+    if (!may_pass.is_boolean())
+      fail(prefix + "may_pass", "it must be true or false, not " + excerpt(may_pass));
+    expected.may_pass = may_pass.get<bool>();
     return expected;
   }
 

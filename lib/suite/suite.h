@@ -15,6 +15,7 @@ struct ExpectedFailure {
   std::string check;
   std::string reason;
   AxisLists when;  // applies to a case that has one of the listed values on each of these axes
+  bool may_pass = false;  // it is so near its limit that another seed or setting can pass
 };
 
 struct Suite {

@@ -34,7 +34,7 @@ void prepare_for_timing(Case& test) {
   std::set<std::string>& checks = config.checks.names;
   if (test.values.at("checks") == "all") {
     checks.clear();
-
+    config.drift_on_probe_only = false;
     if (!config.is_foreign() && test.model->elements() > kMostElementsToCopy &&
         can_replay(test.values))
       config.low_memory = true;

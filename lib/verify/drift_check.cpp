@@ -8,6 +8,7 @@
 
 #include "lib/core/text.h"
 #include "lib/verify/drift_causes.h"
+#include "lib/verify/fp32_check.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -16,11 +17,17 @@ namespace {
 constexpr int64_t kSampledSteps = 20;
 // An error that grew by more than this over the second half of the run has not settled.
 constexpr double kStillRising = 1.25;
+// A rising error is no pass if it would reach the limit within this many doublings of the run.
+constexpr int kDoublingsAhead = 4;
+// A tensor fails its case at this many times the limit. Where a format's overall error is right at
+// the limit, one element's error is five times as large with a chance of 6e-7.
+constexpr double kTensorFactor = 5;
 
 struct Sums {
   int64_t compared = 0;
   double squared_error = 0;
   double squared_update = 0;
+  double farthest = 0;  // the largest squared_update at any sampled step
   PerSlot<StateSums> states;
   StateSums grad;
 
@@ -28,6 +35,7 @@ struct Sums {
     compared += other.compared;
     squared_error += other.squared_error;
     squared_update += other.squared_update;
+    farthest += other.farthest;
     for (const Slot slot : kSlots) states[slot].add(other.states[slot]);
     grad.add(other.grad);
   }
@@ -74,8 +82,13 @@ class DriftCheck final : public Check {
     };
     sampling_ = mark(header.iteration) > mark(header.iteration - 1);
     if (!header.skipped) applied_ = header.step;
-    for (const Hyperparameters& group : header.groups)
-      horizon_ = std::max(horizon_, drift_horizon(group));
+    adam_lr_.resize(header.groups.size());
+    for (size_t group = 0; group < header.groups.size(); ++group) {
+      const Hyperparameters& values = header.groups[group];
+      horizon_ = std::max(horizon_, drift_horizon(values));
+      if (values.algorithm == Algorithm::adam)
+        adam_lr_[group] = std::max(adam_lr_[group], values.lr);
+    }
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
@@ -114,15 +127,26 @@ class DriftCheck final : public Check {
 
   void conclude(Findings& findings) const override {
     const Sums all = total();
-    const Drift drift{all.metrics(), by_tensor(), curve_};
-    CheckResult result = judge("drift", drift.overall.update_error, max_drift_,
-                               all.squared_update > 0 ? all.compared : 0);
-    if (result.status == Status::fail) {
-      result.reason = fmt::format("update error {:.3g} is over {} ({})", result.value, max_drift_,
-                                  describe_causes(drift.overall));
-      result.failure = worst_failure();
+    const std::vector<Sums> tensors = by_tensor();
+    Drift drift{all.metrics(), {}, curve_};
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (tensors[index].compared > 0)
+        drift.tensors.emplace_back(layout_.tensors[index].name, tensors[index].metrics());
     }
-    if (result.status == Status::pass) warn(findings.warnings);
+    drift.has_lossy_state =
+        layout_.any_storage([](const Storage& storage) { return !storage.lossless_state(); });
+    drift.is_lossy =
+        layout_.any_storage([](const Storage& storage) { return !should_equal_fp32(storage); });
+    drift.is_short = drift.has_lossy_state && applied_ < horizon_;
+    CheckResult result = judge_errors(all, tensors);
+    // Twice the skipped steps, since a longer run may skip more.
+    if (drift.is_short) drift.next_steps = horizon_ + 2 * (layout_.iterations - applied_);
+    if (result.status == Status::pass && drift.is_short) {
+      result.status = Status::skip;
+      result.reason = short_run_reason(layout_.iterations, applied_, horizon_);
+    } else if (result.status == Status::pass && drift.has_lossy_state) {
+      judge_growth(result, drift, findings.warnings);
+    }
     findings.checks.push_back(result);
     findings.drift = drift;
   }
@@ -152,6 +176,7 @@ class DriftCheck final : public Check {
       if (std::isfinite(update)) sums.squared_update += update * update;
       if (error > worst.error) worst = {error, i, fp32_now[i], now[i]};
     }
+    sums.farthest = std::max(sums.farthest, sums.squared_update);
     worst_[slice.index] = worst;
   }
 
@@ -163,7 +188,7 @@ class DriftCheck final : public Check {
     return all;
   }
 
-  std::vector<std::pair<std::string, DriftMetrics>> by_tensor() const {
+  std::vector<Sums> by_tensor() const {
     struct OfTensor {
       size_t tensor = 0;
       Sums sums = {};
@@ -179,23 +204,84 @@ class DriftCheck final : public Check {
                                   : comm::gather_lists(*layout_.peers, "the tensors' drift", own)) {
       for (const OfTensor& part : list) tensors[part.tensor].add(part.sums);
     }
-    std::vector<std::pair<std::string, DriftMetrics>> result;
-    for (size_t index = 0; index < tensors.size(); ++index) {
-      if (tensors[index].compared > 0)
-        result.emplace_back(layout_.tensors[index].name, tensors[index].metrics());
+    return tensors;
+  }
+
+  CheckResult judge_errors(const Sums& all, const std::vector<Sums>& tensors) const {
+    CheckResult result =
+        judge("drift", all.update_error(), max_drift_, all.squared_update > 0 ? all.compared : 0);
+    if (result.status == Status::fail) {
+      result.reason = fmt::format("update error {:.3g} is over {} ({})", result.value, max_drift_,
+                                  describe_causes(all.metrics()));
+      result.failure = worst_failure(std::nullopt);
+    } else if (const std::optional<size_t> index = tensor_far_over_limit(tensors)) {
+      const Sums& sums = tensors[*index];
+      result = judge("drift", sums.update_error(), max_drift_, all.compared);
+      result.reason = fmt::format(
+          "update error {:.3g} of {} is over {} times the limit of {}, although the whole model's "
+          "is {:.3g} ({})",
+          result.value, quote(layout_.tensors[*index].name), kTensorFactor, max_drift_,
+          all.update_error(), describe_causes(sums.metrics()));
+      result.failure = worst_failure(index);
     }
     return result;
   }
 
-  std::optional<Failure> worst_failure() const {
-    const auto worst =
-        std::max_element(worst_.begin(), worst_.end(),
-                         [](const auto& a, const auto& b) { return a.error < b.error; });
+  // The worst such tensor. A few elements' updates can cancel by chance, which would make any error
+  // look large. So the error is measured against the farthest that the tensor had moved, and at
+  // least against the update of one average element of its group.
+  std::optional<size_t> tensor_far_over_limit(const std::vector<Sums>& tensors) const {
+    std::vector<Sums> groups(adam_lr_.size());
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (!layout_.tensors[index].frozen) groups[layout_.tensors[index].group].add(tensors[index]);
+    }
+    std::optional<size_t> worst;
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      const Sums& sums = tensors[index];
+      if (layout_.tensors[index].frozen || sums.compared == 0) continue;
+      const size_t group = layout_.tensors[index].group;
+      const double average =
+          groups[group].squared_update / static_cast<double>(groups[group].compared);
+      // Adam's first update is lr times the gradient's sign, which one rounding can turn round.
+      const double error = std::sqrt(sums.squared_error) - 2 * adam_lr_[group];
+      if (error > kTensorFactor * max_drift_ * std::sqrt(std::max(sums.farthest, average)) &&
+          (!worst || sums.update_error() > tensors[*worst].update_error()))
+        worst = index;
+    }
+    return worst;
+  }
+
+  // Takes the pass away from an error that is on its way to the limit.
+  void judge_growth(CheckResult& result, Drift& drift, std::vector<std::string>& warnings) const {
+    const double halfway = curve_[(curve_.size() - 1) / 2].second;
+    if (result.value <= kStillRising * halfway) return;
+    if (result.value * std::pow(result.value / halfway, kDoublingsAhead) <= max_drift_) {
+      warnings.push_back(fmt::format(
+          "drift is still rising, but at this rate a run {} times as long is within the limit",
+          1 << kDoublingsAhead));
+      return;
+    }
+    drift.next_steps = 4 * layout_.iterations;
+    result.status = Status::skip;
+    result.reason = fmt::format(
+        "the update error is still rising towards the limit, from {:.2g} halfway to {:.2g} after "
+        "{}; try --steps {}",
+        halfway, result.value, counted(layout_.iterations, "step"), drift.next_steps);
+  }
+
+  // The element with the largest error, in one tensor or in all.
+  std::optional<Failure> worst_failure(std::optional<size_t> only) const {
+    auto worst = worst_.end();
+    for (auto next = worst_.begin(); next != worst_.end(); ++next) {
+      const size_t tensor = layout_.slices[static_cast<size_t>(next - worst_.begin())].tensor;
+      if (only.value_or(tensor) == tensor && (worst == worst_.end() || next->error > worst->error))
+        worst = next;
+    }
     const std::vector<double> errors =
-        layout_.from_each_rank("the worst drift", worst_.empty() ? -1 : worst->error);
+        layout_.from_each_rank("the worst drift", worst == worst_.end() ? -1 : worst->error);
     const auto rank =
         static_cast<int>(std::max_element(errors.begin(), errors.end()) - errors.begin());
-    if (worst_.empty()) return failure_of_rank(layout_, std::nullopt, rank);
+    if (worst == worst_.end()) return failure_of_rank(layout_, std::nullopt, rank);
     const subject::SliceRange& range = layout_.slices[static_cast<size_t>(worst - worst_.begin())];
     const subject::TensorRecord& tensor = layout_.tensors[range.tensor];
     return failure_of_rank(
@@ -207,18 +293,6 @@ class DriftCheck final : public Check {
         rank);
   }
 
-  void warn(std::vector<std::string>& warnings) const {
-    if (!layout_.any_storage([](const Storage& storage) { return !storage.lossless_state(); }))
-      return;
-    if (applied_ < horizon_) {
-      warnings.push_back(
-          fmt::format("drift may be understated: {} of the {} that it needs to settle",
-                      counted(applied_, "step"), with_commas(horizon_)));
-    } else if (curve_.back().second > kStillRising * curve_[(curve_.size() - 1) / 2].second) {
-      warnings.emplace_back("drift is still rising: a longer run may fail");
-    }
-  }
-
   const RunLayout& layout_;
   const Fp32Run& run_;
   double max_drift_;
@@ -228,6 +302,7 @@ class DriftCheck final : public Check {
   std::vector<WorstElement> worst_;
   std::vector<reference::StoredState> unrounded_;  // one per thread
   std::vector<std::pair<int64_t, double>> curve_;
+  std::vector<double> adam_lr_;  // each group's largest learning rate; 0 for SGD
   bool sampling_ = false;
   int64_t applied_ = 0;
   int64_t horizon_ = 0;
@@ -235,10 +310,21 @@ class DriftCheck final : public Check {
 
 }  // namespace
 
-int64_t drift_horizon(const Hyperparameters& values) {
-  const double beta = values.algorithm == Algorithm::sgd ? values.momentum : values.beta2;
+int64_t moment_horizon(double beta) {
   // The small term keeps 5 / (1 - 0.9999), a hair over 50,000 in binary, from rounding up.
   return static_cast<int64_t>(std::ceil(5 / (1 - beta) * (1 - 1e-10)));
+}
+
+int64_t drift_horizon(const Hyperparameters& values) {
+  return moment_horizon(values.algorithm == Algorithm::sgd ? values.momentum
+                                                           : std::max(values.beta1, values.beta2));
+}
+
+std::string short_run_reason(int64_t steps, int64_t updates, int64_t horizon) {
+  return fmt::format(
+      "the run made {} of the {} that lossy state needs to settle; give --steps auto, or {} or "
+      "more",
+      counted(updates, "update"), with_commas(horizon), horizon + steps - updates);
 }
 
 std::unique_ptr<Check> make_drift_check(const RunLayout& layout, const Fp32Run& run,

@@ -69,6 +69,25 @@ struct Drift {
   DriftMetrics overall;
   std::vector<std::pair<std::string, DriftMetrics>> tensors;
   std::vector<std::pair<int64_t, double>> curve;  // update_error after each sampled step
+  bool is_lossy = false;                          // some state or gradient is narrower than fp32
+  bool has_lossy_state = false;
+  bool is_short = false;   // its lossy state had fewer updates than its horizon
+  int64_t next_steps = 0;  // the length of a run that may settle it; 0 if this run did
+};
+
+// One run that a lossy format's drift was measured on: the case's own, or a probe.
+struct DriftRun {
+  std::string grads;  // the pattern's name, or the trace's folder
+  int64_t steps = 0;
+  int64_t elements = 0;
+  int64_t resampled_from =
+      0;  // the recorded steps that it drew from, if it is longer than they are
+  bool is_probe = false;
+  bool decided = false;  // the case's drift check has this run's result
+  // The largest update error that this run could call safe. Empty if it could call none safe.
+  std::optional<double> safe_up_to = std::nullopt;
+  CheckResult check = {};
+  Drift drift = {};
 };
 
 struct LossPoint {
@@ -108,7 +127,8 @@ struct Findings {
   bool differs_from_one_rank = false;  // in what its state's scales cover
   std::string formula;  // which library's it follows, for another optimizer than ours
   std::optional<Coverage> coverage;
-  std::optional<Drift> drift;
+  std::optional<Drift> drift;  // of the case's own run
+  std::vector<DriftRun> drift_runs;
   std::optional<Training> training;
   std::optional<double> first_grad_norm;
   double final_loss_scale = 1;

@@ -28,6 +28,15 @@ def refuse_constant(name):
     raise ValueError(f"{name} is not JSON")
 
 
+def drift_of(case):
+    return next(check for check in case["checks"] if check["name"] == "drift")
+
+
+def decider_of(case):
+    """The run that the case's drift check has the result of."""
+    return next(run for run in case["drift_runs"] if run["decided"])
+
+
 class CommandTest(unittest.TestCase):
     def setUp(self):
         folder = tempfile.TemporaryDirectory()

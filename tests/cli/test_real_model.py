@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import xxhash
-from harness import CommandTest
+from harness import CommandTest, decider_of
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
@@ -20,6 +20,17 @@ class RealModels(CommandTest):
         self.assertEqual(report["summary"]["pass"], 4)
         for case in report["cases"]:
             self.assertEqual(case["checks"][0]["compared"], (1 + 5) * 4 * 124_439_808)
+
+    def test_a_probe_settles_the_drift_that_gpt2_is_too_large_for(self):
+        arguments = ("--model", download("openai-community/gpt2"), "--moment-dtype", "bf16")
+        cases = self.report(*arguments, "--adam-beta2", "0.95,0.999", status=1)["cases"]
+        self.assertEqual(
+            [
+                (case["config"]["steps"], decider_of(case)["steps"], case["status"])
+                for case in cases
+            ],
+            [(8, 100, "pass"), (8, 5000, "fail")],
+        )
 
     def test_a_config_gives_the_shapes_of_its_checkpoint(self):
         for name in ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]:

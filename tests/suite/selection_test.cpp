@@ -62,7 +62,7 @@ TEST(Selection, DropsImpossibleCombinationsUnlessNothingIsLeft) {
   EXPECT_THAT(selection.dropped, ElementsAre(testing::Pair(HasSubstr("needs bf16"), 2)));
   for (const char* words :
        {"params_dtype=fp32 main_params_dtype=fp16", "layers=3", "low_memory=true moment_dtype=fp8",
-        "low_memory=true checks=drift", "backend=cuda isa=scalar", "fp8_param_gather=true",
+        "low_memory=true checks=fp32", "backend=cuda isa=scalar", "fp8_param_gather=true",
         "fp8_param_gather=true fp8_recipe=mxfp8 main_params_dtype=none",
         "grads=backprop model=tiny", "frozen_params=.", "lr_decay_style=cosine min_lr=1",
         "optimizer=sgd sgd_nesterov=true sgd_momentum=0",
@@ -181,7 +181,7 @@ TEST_F(SuiteFile, AnExpectedFailureMustHappen) {
   EXPECT_EQ(lossy.results().at(0).status, Status::pass);
   EXPECT_EQ(lossy.results().at(1).status, Status::xfail);
   EXPECT_EQ(exit_status(suite::Summary(lossy.results()), false), ExitStatus::passed);
-  EXPECT_THAT(test::Run(path + " moment_dtype=bf16").result().reason,
+  EXPECT_THAT(test::Run(path + " moment_dtype=bf16 adam_beta2=0.95 steps=100").result().reason,
               HasSubstr("expects it to fail: v underflows"));
 }
 

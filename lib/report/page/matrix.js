@@ -41,11 +41,13 @@ function matrixCard(cases, view, change) {
     if (!own) return null;
     const worst = [...own].sort(byStatus)[0].status;
     const count = own.filter((test) => test.status === worst).length;
+    const isUnjudged = worst === "pass" && own.some((test) => test.drift_unjudged);
     const isChosen = view.cell?.key === key;
     return html("button", {
-      class: worst, title: counts(own), "aria-pressed": isChosen,
+      class: isUnjudged ? "skip" : worst, title: counts(own), "aria-pressed": isChosen,
       onclick: () => change({ cell: isChosen ? null : { key, cases: own } }),
-    }, own.length === 1 ? worst : `${count}${count < own.length ? `/${own.length}` : ""} ${worst}`);
+    }, own.length === 1 ? worst : `${count}${count < own.length ? `/${own.length}` : ""} ${worst}`,
+    isUnjudged && ", no drift verdict");
   };
   const most = 200;
   return card("matrix", "Verdicts",

@@ -84,7 +84,7 @@ function sharedLimit(cases) {
 function driftCard(cases) {
   const [series, remark] = worstCurves(cases, "drift");
   return series.length > 0 && card("drift", "Drift over steps",
-    soft(`The update error against an all-FP32 run; the dashed line is the limit.${remark}`),
+    soft(`The update error against FP32, in the run that decided; the dashed line is the limit.${remark}`),
     chart({ series, xTitle: "step", yTitle: "update error", isLog: true, limit: sharedLimit(series.map((one) => one.test)) }),
     legend(series));
 }
@@ -98,16 +98,19 @@ function lossCard(cases) {
     chart({ series: [...plain, ...series], xTitle: "step", yTitle: "loss", isLog }), legend(series));
 }
 
+// A case can pass its other checks in a run that is too short to judge its formats.
+const driftTone = (test) => (test.status === "pass" && test.drift_unjudged ? "skip" : test.status);
+
 function costCard(cases) {
   const known = cases.filter((test) => "update_error" in test && test.state_bytes_per_param).sort(byStatus).reverse();
   const series = known.map((test) => ({
-    points: [[test.state_bytes_per_param, test.update_error]], dots: true, colour: `var(--${test.status})`,
+    points: [[test.state_bytes_per_param, test.update_error]], dots: true, colour: `var(--${driftTone(test)})`,
     title: `${label(test)}: ${figure(test.update_error)}`,
   }));
   return series.length > 0 && card("cost", "Update error against bytes",
     soft("Lower and further left is better. Point at a case for its name."),
     chart({ series, xTitle: "bytes of state for each parameter", yTitle: "update error", isLog: true, limit: sharedLimit(known) }),
-    legend(distinct(known.map((test) => test.status)).map((status) => ({ colour: `var(--${status})`, title: status }))));
+    legend(distinct(known.map(driftTone)).map((status) => ({ colour: `var(--${status})`, title: status }))));
 }
 
 function tensorsCard(cases) {
@@ -135,6 +138,7 @@ function casesCard(cases) {
   const more = paged(holder, [...cases].sort(byStatus), 25, (test) => html("article", {}, html("details", {},
     html("summary", {}, badge(test.status), " ", label(test),
       test.warnings.length > 0 && html("span", { class: "soft" }, ` \u00b7 warnings: ${test.warnings.length}`)),
-    soft(test.id), html("p", {}, test.reason), test.warnings.map((text) => html("p", {}, `Warning: ${text}`)), repro(test.repro))));
+    soft(test.id), html("p", {}, test.reason), test.drift_run && html("p", {}, `Drift is from ${test.drift_run}.`),
+    test.warnings.map((text) => html("p", {}, `Warning: ${text}`)), repro(test.repro))));
   return card("cases", `Cases (${cases.length})`, holder, more);
 }
