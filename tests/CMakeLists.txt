@@ -100,7 +100,7 @@ foreach(name commands reports check check_ranks check_input causes diff replay f
   add_python_test(${name})
 endforeach()
 add_python_test(docs LABELS suite)
-foreach(name bench compare sweeps exports limits)
+foreach(name bench compare drift sweeps exports limits)
   add_python_test(${name} LABELS suite)
 endforeach()
 add_python_test(page LABELS full)
@@ -138,10 +138,20 @@ function(add_suite_test name)
   set_tests_properties(suite.${name} PROPERTIES LABELS suite ${suite_PROPERTIES})
 endfunction()
 
+# A long sweep is whole only under the label `full`. The usual run has one of its shards, gated on
+# the same baseline. A prime count of shards gives each a mix of every axis's values.
+function(add_long_suite_test name shard)
+  add_suite_test(${name} FLAGS ${ARGN} PROPERTIES LABELS full)
+  add_test(NAME shard.${name} COMMAND optbench run ${name} ${ARGN} --backend cpu --shard ${shard}
+           --json shards/${name}.json --baseline ${PROJECT_SOURCE_DIR}/results/baselines/${name}.json)
+  set_tests_properties(shard.${name} PROPERTIES LABELS suite COST 1000)
+endfunction()
+
 # Their models are too small to keep two threads busy, so they run beside other tests. Over thousands
 # of steps, the step bound takes half of the time and adds little to the reference.
-add_suite_test(drift FLAGS --threads 1 --checks reference,drift PROPERTIES COST 1000)
-foreach(name precision convergence bitwise)
+add_long_suite_test(drift 3/13 --threads 1 --checks reference,drift)
+add_long_suite_test(precision 1/7 --threads 1)
+foreach(name convergence bitwise)
   add_suite_test(${name} FLAGS --threads 1 PROPERTIES COST 1000)
 endforeach()
 foreach(name quick shapes edge-values groups schedules scaling chained checkpoint fp8 reshard)
