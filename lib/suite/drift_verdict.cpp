@@ -77,9 +77,9 @@ DriftRun drift_run_of(const Case& test, const verify::Findings& findings) {
 
 class DriftJudge {
  public:
-  DriftJudge(const RunOptions& options, const ProgressListener& progress, CaseResult& result)
+  DriftJudge(RunOptions options, const ProgressListener& progress, CaseResult& result)
       : test_(*result.test),
-        options_(options),
+        options_(std::move(options)),
         progress_(progress),
         findings_(result.findings),
         runs_(result.findings.drift_runs) {
