@@ -84,20 +84,22 @@ if(OPTBENCH_HAS_FUZZER)
   endforeach()
 endif()
 
+# Tests run side by side, so PyTorch's threads would only wait for one another.
 function(add_test_in interpreter name)
   add_test(NAME cli.${name} COMMAND ${interpreter} -B -m unittest test_${name}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
-                       "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/python")
+    "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/python;OMP_NUM_THREADS=1")
 endfunction()
 
 function(add_python_test name)
   add_test_in(Python3::Interpreter ${name} ${ARGN})
 endfunction()
 
+# The sanitizers' build runs these only under --full.
 foreach(name commands reports check check_ranks check_input causes diff replay faults
              from_script from_documents saved_files completion layers)
-  add_python_test(${name})
+  add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
 foreach(name bench compare drift sweeps exports limits)
@@ -117,11 +119,15 @@ add_python_test(two_hosts LABELS full RUN_SERIAL ON)
 add_python_test(real_model LABELS full RUN_SERIAL ON)
 
 if(OPTBENCH_TORCH_PYTHON)
-  foreach(name recorder recorder_resumes recorder_ranks recorder_nvidia subjects subject_endings
-               subject_settings bench_peers doc_commands)
+  foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
+               recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
-  foreach(name low_bit fine_tune)
+  # The longest start first, so that no core is left idle at the end.
+  foreach(name subjects doc_commands)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
+  endforeach()
+  foreach(name low_bit fine_tune trainers)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200
@@ -151,10 +157,12 @@ endfunction()
 # of steps, the step bound takes half of the time and adds little to the reference.
 add_long_suite_test(drift 3/13 --threads 1 --checks reference,drift)
 add_long_suite_test(precision 1/7 --threads 1)
-foreach(name convergence bitwise)
-  add_suite_test(${name} FLAGS --threads 1 PROPERTIES COST 1000)
+add_long_suite_test(bitwise 2/3 --threads 1)
+foreach(name convergence edge-values groups schedules scaling chained checkpoint fp8)
+  add_suite_test(${name} FLAGS --threads 1)
 endforeach()
-foreach(name quick shapes edge-values groups schedules scaling chained checkpoint fp8 reshard)
+# These keep every core, so that the baselines also gate work that is split between threads.
+foreach(name quick shapes reshard)
   add_suite_test(${name} PROPERTIES RUN_SERIAL ON)
 endforeach()
 

@@ -87,7 +87,9 @@ std::string run_key(const Environment& environment, const suite::Selection& sele
                                               environment.mpi, options},
                                              "\n")));
   add_text(hash, fmt::format("{} {}", environment.processes, fmt::join(environment.isas, " ")));
-  for (const suite::Case& test : selection.cases) add_text(hash, test.id);
+  // An id leaves out gradients that are the default, but naming them spares a case the heavy tails.
+  for (const suite::Case& test : selection.cases)
+    add_text(hash, fmt::format("{} {}", test.id, test.chose_grads));
   add_inputs(hash, selection, true);
   add_late_parts(hash);
   return hash.hex();

@@ -45,6 +45,37 @@ class RowsByText {
   std::vector<std::pair<std::string, std::vector<size_t>>> entries_;
 };
 
+// What the closing text says of the cases, by section.
+struct Remarks {
+  RowsByText formulas;
+  RowsByText drift_runs;
+  RowsByText expected;
+  RowsByText exceptions;
+  RowsByText skips;
+  RowsByText unfinished;
+  RowsByText notes;
+  RowsByText allowed;
+  RowsByText warnings;
+  RowsByText unanswered;
+
+  void add(const CaseResult& result, size_t row) {
+    const verify::Findings& findings = result.findings;
+    for (const std::string& warning : findings.warnings) warnings.add(warning, row);
+    for (const std::string& note : findings.notes) notes.add(note, row);
+    for (const std::string& text : findings.allowed) allowed.add(text, row);
+    for (const std::string& exception : findings.exceptions) exceptions.add(exception, row);
+    if (result.status == Status::skip)
+      (result.has_no_verdict ? unanswered : skips).add(result.reason, row);
+    if (result.status == Status::pass && !findings.formula.empty())
+      formulas.add(findings.formula, row);
+    if (const verify::DriftRun* run = suite::deciding_drift_run(findings);
+        run != nullptr && run->check.status != Status::skip && !result.fault)
+      drift_runs.add(suite::describe_drift_run(*run), row);
+    if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
+    if (!result.started) unfinished.add(result.reason, row);
+  }
+};
+
 std::string failure_text(size_t row, const CaseResult& result) {
   const std::string lead =
       fmt::format("{} #{} ", result.status == Status::fail ? "FAIL" : "ERROR", row);
@@ -171,32 +202,11 @@ std::string dropped_text(const suite::Selection& selection) {
 
 std::string closing_text(const suite::Selection& selection, const std::vector<CaseResult>& results,
                          suite::ExitStatus exit_status) {
-  RowsByText warnings;
-  RowsByText skips;
-  RowsByText unanswered;
-  RowsByText notes;
-  RowsByText allowed;
-  RowsByText expected;
-  RowsByText exceptions;
-  RowsByText unfinished;
-  RowsByText formulas;
-  RowsByText drift_runs;
+  Remarks remarks;
   std::string failures;
   for (size_t row = 1; row <= results.size(); ++row) {
     const CaseResult& result = results[row - 1];
-    for (const std::string& warning : result.findings.warnings) warnings.add(warning, row);
-    for (const std::string& note : result.findings.notes) notes.add(note, row);
-    for (const std::string& text : result.findings.allowed) allowed.add(text, row);
-    if (result.status == Status::skip)
-      (result.has_no_verdict ? unanswered : skips).add(result.reason, row);
-    if (result.status == Status::pass && !result.findings.formula.empty())
-      formulas.add(result.findings.formula, row);
-    if (const verify::DriftRun* run = suite::deciding_drift_run(result.findings);
-        run != nullptr && run->check.status != Status::skip && !result.fault)
-      drift_runs.add(suite::describe_drift_run(*run), row);
-    if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
-    for (const std::string& exception : result.findings.exceptions) exceptions.add(exception, row);
-    if (!result.started) unfinished.add(result.reason, row);
+    remarks.add(result, row);
     if (result.status == Status::fail || (result.status == Status::error && result.started))
       failures += failure_text(row, result);
   }
@@ -208,12 +218,14 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
         "?: no verdict.\n";
   std::string rankings;
   for (const FormatRanking& ranking : format_rankings(results)) rankings += ranking_text(ranking);
-  return legend + dropped_text(selection) + formulas.section("Formula") +
-         drift_runs.section("Drift was decided by") + expected.section("Expected failures") +
-         exceptions.section("Declared exceptions to equal bits") + skips.section("Skipped") +
-         unfinished.section("Not run") + fault_table(results) + rankings + notes.section("Notes") +
-         allowed.section("Allowed") + warnings.section("Warnings") +
-         unanswered.section("No verdict") + failures + verdict_text(results, exit_status);
+  return legend + dropped_text(selection) + remarks.formulas.section("Formula") +
+         remarks.drift_runs.section("Drift was decided by") +
+         remarks.expected.section("Expected failures") +
+         remarks.exceptions.section("Declared exceptions to equal bits") +
+         remarks.skips.section("Skipped") + remarks.unfinished.section("Not run") +
+         fault_table(results) + rankings + remarks.notes.section("Notes") +
+         remarks.allowed.section("Allowed") + remarks.warnings.section("Warnings") +
+         remarks.unanswered.section("No verdict") + failures + verdict_text(results, exit_status);
 }
 
 }  // namespace optbench::report

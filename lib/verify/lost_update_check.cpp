@@ -12,7 +12,8 @@ namespace {
 // Sums of the magnitudes of exact updates.
 struct UpdateSizes {
   double all = 0;
-  double lost = 0;  // of weights that stayed as they were
+  double lost = 0;      // of weights that stayed as they were
+  double elements = 0;  // of the tensor
 };
 
 bool rounds_updates_away(const subject::TensorRecord& tensor) {
@@ -52,25 +53,27 @@ class LostUpdateCheck final : public Check {
   void end_step(const StepHeader& header) override {
     for (size_t index = 0; index < slices_.size(); ++index) {
       const subject::TensorRecord& tensor = layout_.tensors[layout_.slices[index].tensor];
-      // A sample stands for its whole shard.
-      const double weight =
-          static_cast<double>(tensor.extent->shard_length().value_or(tensor.length)) /
-          static_cast<double>(tensor.length);
       UpdateSizes& sizes = tensors_[tensor.name];
-      sizes.all += weight * slices_[index].all;
+      sizes.elements = static_cast<double>(element_count(tensor.extent->shape()));
+      sizes.all += slices_[index].all;
       if (!rounds_updates_away(tensor)) continue;
-      sizes.lost += weight * slices_[index].lost;
+      sizes.lost += slices_[index].lost;
       dtype_ = tensor.storage.format(tensor.storage.weight()).dtype;
       first_step_ = std::min(first_step_, header.iteration);
     }
   }
 
   void end_run() override {
-    UpdateSizes total;
-    for (const auto& entry : tensors_)
-      total = {total.all + entry.second.all, total.lost + entry.second.lost};
-    if (!(2 * total.lost > total.all)) return;
-    const double share = total.lost / total.all;
+    // Each tensor counts by its size, so that a small head with a large lr cannot hide the rest.
+    double lost = 0;
+    double elements = 0;
+    for (const auto& [name, sizes] : tensors_) {
+      if (sizes.all == 0) continue;
+      lost += sizes.elements * sizes.lost / sizes.all;
+      elements += sizes.elements;
+    }
+    if (!(2 * lost > elements)) return;
+    const double share = lost / elements;
     for (const auto& [name, sizes] : tensors_) {
       if (!(2 * sizes.lost > sizes.all)) continue;
       faults_.add(

@@ -5,6 +5,22 @@ import json
 from harness import SMALL, CommandTest, safetensors_bytes
 
 
+class OpenQuestions(CommandTest):
+    def test_a_run_that_cannot_answer_what_was_asked_is_no_verdict_beside_one_that_can(self):
+        for flags, words in [
+            (("--lr", "0.001,0", "--weight-decay", "0"), "zero for every weight"),
+            (("--lr", "0.001,3e38", "--checks", "reference,step"), "diverged"),
+            (("--moment-dtype", "fp32,bf16", "--checks", "step,drift"), "drift not checked"),
+        ]:
+            answered, unanswered = self.report(*SMALL, *flags, status=3)["cases"]
+            self.assertEqual((answered["status"], unanswered["no_verdict"]), ("pass", True))
+            self.assertIn(words, unanswered["reason"])
+
+    def test_a_pass_names_what_it_did_not_check(self):
+        words = " ".join(self.optbench("run", *SMALL, "--moment-dtype", "fp32,bf16").stdout.split())
+        self.assertIn("drift in 1 case (", words.partition("Not checked: ")[2])
+
+
 class Commands(CommandTest):
     def test_a_pass_prints_a_table_and_saves_a_report(self):
         text = self.optbench("run", *SMALL, "--moment-dtype", "fp32,bf16").stdout

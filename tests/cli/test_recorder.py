@@ -1,7 +1,9 @@
 """The recorder, on real PyTorch."""
 
+import contextlib
 import copy
 import functools
+import io
 import itertools
 import pickle
 import shutil
@@ -292,3 +294,7 @@ class Refusals(RecorderTest):
         shutil.rmtree(recorder.folder)
         with self.assertWarnsRegex(RuntimeWarning, "cannot save"):
             train(model, optimizer, 1)
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()) as errors:
+            warnings.simplefilter("error")
+            train(model, optimizer, 1)
+        self.assertIn("cannot save", errors.getvalue())

@@ -104,6 +104,31 @@ class Clipping(RecorderTest):
         train(model, optimizer, 2, lambda _: clip(model.parameters(), 0.01))
         self.assertIn("grad_norm is -1", self.failure(recorder.folder, "settings")["cause"])
 
+    def test_a_limit_of_zero_copies_of_the_weights_and_a_late_clamp_fail(self):
+        for before, after, check in [
+            (lambda model: clip_grad_norm_(model.parameters(), 0), None, "movement"),
+            (lambda model: clip_grad_norm_(model.state_dict().values(), 1), None, "grad_norm"),
+            (None, lambda m: torch.nn.utils.clip_grad_value_(m.parameters(), 1), "grad_norm"),
+        ]:
+            self.failure(self.with_hooks(before, after), check)
+
+    def with_hooks(self, *hooks):
+        model, optimizer, recorder, _ = self.job()
+        train(model, optimizer, 3, *(hook and (lambda _, h=hook: h(model)) for hook in hooks))
+        return recorder.folder
+
+    def test_a_batch_with_no_gradient_or_one_that_is_mended_after_it_is_no_fault(self):
+        model, optimizer, recorder, clip = self.job()
+        for factor in (1, None, math.nan, 1):
+            model.zero_grad()
+            if factor:
+                (loss_of(model) * factor).backward()
+            clip(model.parameters(), 0.01)
+            for param in model.parameters() if factor else ():
+                param.grad.nan_to_num_()
+            optimizer.step()
+        self.checked(recorder.folder)
+
     def test_other_uses_of_pytorchs_clipping_are_no_fault(self):
         def masked(model):
             clip_grad_norm_(model.parameters(), 0.01)
@@ -115,7 +140,5 @@ class Clipping(RecorderTest):
             (lambda model: [clip_grad_norm_(model[n].parameters(), 0.01) for n in (0, 1, 2)], None),
             (lambda model: clip_grad_norm_(model.parameters(), 0.01, norm_type=math.inf), None),
         ]:
-            model, optimizer, recorder, _ = self.job()
-            hooks = [hook and (lambda _, h=hook, m=model: h(m)) for hook in (before, after)]
-            train(model, optimizer, 3, *hooks)
-            self.assertIn("clipping (", " ".join(self.checked(recorder.folder)["not_checked"]))
+            case = self.checked(self.with_hooks(before, after))
+            self.assertIn("clipping (", " ".join(case["not_checked"]))

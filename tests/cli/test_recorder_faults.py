@@ -1,5 +1,6 @@
 """Jobs that diverge, stop training, or go wrong where the sample does not look."""
 
+import copy
 import itertools
 import math
 
@@ -29,6 +30,16 @@ class Divergence(RecorderTest):
             case = self.checked(recorder.folder, status=int(slot is not None))
             self.assertIn(words, case.get("reason", ""))
 
+    def test_loading_the_best_weights_at_the_end_does_not_hide_it(self):
+        model = network()
+        optimizer = AdamW(model.parameters())
+        with self.record(optimizer, model, 2) as recorder:
+            train(
+                model, optimizer, 5, lambda step: step == 4 and model[2].bias.grad.fill_(math.nan)
+            )
+            model.load_state_dict(network().state_dict())
+        self.failure(recorder.folder, "finite")
+
     def test_what_no_job_can_mean_is_its_failure_and_not_bad_input(self):
         for key, value, words in [
             ("lr", -1e-4, "the lr of group 0 is -0.0001 at step 3"),
@@ -45,10 +56,10 @@ class Divergence(RecorderTest):
 
 
 class Skips(RecorderTest):
-    def scaled(self, factor_at, steps, mode=None, scaler=None, between=None):
+    def scaled(self, factor_at, steps, mode=None, scaler=None, between=None, is_given=True):
         model, scaler = network(), scaler or torch.amp.GradScaler("cpu")
         optimizer = AdamW(model.parameters(), **(mode or {}))
-        recorder = self.record(optimizer, model, "1-4", scaler=scaler)
+        recorder = self.record(optimizer, model, "1-4", scaler=scaler if is_given else None)
         for step in range(1, steps + 1):
             optimizer.zero_grad()
             scaler.scale(loss_of(model) * factor_at(step)).backward()
@@ -64,6 +75,23 @@ class Skips(RecorderTest):
             stuck = self.scaled(lambda step: math.nan if step > 5 else 1, 25, mode)
             self.fails_until_allowed(stuck, "movement", "from 6 to 25 is skipped")
             self.checked(self.scaled(lambda step: math.nan if step % 8 < 3 else 1, 25, mode))
+
+    def test_skips_are_seen_with_no_word_to_the_recorder(self):
+        for stuck in (True, False):
+
+            def factor_at(step, stuck=stuck):
+                return math.nan if step > 5 and (stuck or step < 9) else 1
+
+            self.checked(self.scaled(factor_at, 25, is_given=False), status=int(stuck))
+            model = network()
+            optimizer = AdamW(model.parameters())
+            recorder = self.record(optimizer, model, None)
+            for step in range(1, 26):
+                optimizer.zero_grad()
+                (loss_of(model) * factor_at(step)).backward()
+                if torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01).isfinite():
+                    optimizer.step()
+            self.checked(recorder.folder, status=int(stuck))
 
     def test_a_finite_step_must_not_be_skipped_unless_it_was_clamped_to_be_finite(self):
         class Idle(torch.amp.GradScaler):
@@ -96,6 +124,10 @@ class ZeroGradients(RecorderTest):
         missing = self.zeroed_at(lambda _: True, 3, set_to_none=True)
         self.assertIn("no tensor has a gradient", self.failure(missing, "movement")["cause"])
 
+    def test_late_in_a_job_one_such_step_is_followed_up(self):
+        self.failure(self.zeroed_at(lambda step: step > 200, 240), "movement")
+        self.checked(self.zeroed_at(lambda step: step > 200 and step % 8 > 0, 240))
+
     def test_some_batches_may_have_none(self):
         (note,) = self.checked(self.zeroed_at(lambda step: step % 4 != 1, 12))["notes"]
         self.assertIn("from 10 on", note)
@@ -106,6 +138,25 @@ class Untrained(RecorderTest):
         lossy = self.recorded(lambda params: AdamW(params, lr=2e-5), torch.bfloat16)
         self.fails_until_allowed(lossy, "movement", "is bf16 with no fp32 master")
         self.checked(self.recorded(lambda params: AdamW(params, lr=1e-2), torch.bfloat16))
+
+    def test_a_small_fp32_head_with_a_large_lr_does_not_hide_that(self):
+        params = {"body": torch.randn(4000).bfloat16() / 8, "head": torch.randn(100)}
+        optimizer = AdamW([{"params": params["body"], "lr": 2e-5}, {"params": params["head"]}], 0.1)
+        recorder = self.record(optimizer, params)
+        for param in params.values():
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+        self.assertIn("of the update is lost", self.failure(recorder.folder, "movement")["reason"])
+
+    def test_parameters_that_are_replaced_under_the_optimizer_fail(self):
+        for assigns in (True, False):
+            model = network()
+            optimizer = AdamW(model.parameters())
+            with self.record(optimizer, model) as recorder:
+                train(model, optimizer, 5)
+                model.load_state_dict(copy.deepcopy(model.state_dict()), assign=assigns)
+                train(model, optimizer, 3)
+            self.checked(recorder.folder, status=int(assigns))
 
     def test_a_layer_that_no_optimizer_holds_fails(self):
         for second in ("none", "steps", "frozen"):
@@ -217,6 +268,21 @@ class OutsideTheSample(RecorderTest):
         for rule, slot in ((0, "exp_avg"), (0, "exp_avg_sq"), (2, "momentum_buffer")):
             folder = self.with_stale_element(self.RULES[rule], slot, 3)
             self.assertEqual(self.failure(folder)["failure"]["index"], 33280)
+
+    def test_state_that_is_changed_between_steps_fails(self):
+        for steps, change, words in [
+            (3, lambda weight, _: weight[130, 53].mul_(1.01), "was changed between two steps"),
+            ([1, 2, 6], lambda _, state: state["exp_avg_sq"].mul_(0), "by more than beta2 allows"),
+        ]:
+            weight = torch.ones(256, 256)
+            weight.grad = torch.ones(256, 256)
+            optimizer = AdamW([weight], weight_decay=0)
+            recorder = self.record(optimizer, {"weight": weight}, steps, max_elements=2048)
+            for step in range(1, 7):
+                optimizer.step()
+                if step == (2 if steps == 3 else 5):
+                    change(weight, optimizer.state[weight])
+            self.fails_until_allowed(recorder.folder, "resume", words)
 
     def test_the_next_sample_takes_in_a_block_that_looked_wrong(self):
         folder = self.with_stale_element(self.RULES[0], "param", 2)

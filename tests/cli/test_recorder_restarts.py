@@ -6,7 +6,7 @@ import math
 import optbench
 import torch
 from torch.optim import SGD, AdamW
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR, StepLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LambdaLR, OneCycleLR, StepLR
 from training import RecorderTest, network, train
 
 # Neither it nor a step beside it is among the default ones.
@@ -145,6 +145,51 @@ class Restarts(RecorderTest):
                     saved = job.save()
             self.checked(folder, status=status)
 
+    def test_a_schedule_that_the_job_keeps_itself_must_not_start_over(self):
+        for loses_place in (False, True):
+            folder, saved = self.folder / f"lost-{loses_place}", None
+            for first in (0, 0 if loses_place else 12):
+                job = Job(saved=saved)
+                group = job.optimizer.param_groups[0]
+                group["lr"] = group["lr"] if saved else 1e-4
+                with optbench.record(job.optimizer, job.model, folder, 1):
+                    for step in range(first + 2, first + 14):
+                        job.train(1)
+                        group["lr"] = 1e-4 * min(step, 20 / step)
+                    saved = job.save()
+            case = self.checked(folder, status=int(loses_place))
+            self.assertEqual("starts over" in case.get("reason", ""), loses_place)
+
+    def test_a_checkpoint_that_the_recorder_did_not_see_is_judged_by_its_count(self):
+        def schedule(optimizer):
+            return CosineAnnealingLR(optimizer, 100)
+
+        for spoil, words in [
+            (lambda saved: None, None),
+            (lambda saved: saved.pop("scheduler"), "(last_epoch) is 0"),
+            (change(weight_decay=0), "weight_decay of 0.weight is 0"),
+        ]:
+            first = Job(schedule)
+            with self.record(first.optimizer, first.model, [1, 2, 40]) as recorder:
+                first.train(SAVED_AT)
+                unwatched = copy.deepcopy(first.optimizer)
+                saved = first.save("model", "scheduler") | {"optimizer": unwatched.state_dict()}
+                first.train(3)
+            spoil(saved)
+            second = Job(schedule, saved)
+            with optbench.record(second.optimizer, second.model, recorder.folder):
+                second.train(4)
+            case = self.checked(recorder.folder, status=int(words is not None))
+            self.assertIn(words or "saw no state_dict()", case.get("reason") or case["warnings"][0])
+
+    def test_a_scheduler_that_is_not_saved_passes_if_its_lr_is_that_of_an_unbroken_run(self):
+        names = ["model", "optimizer"]
+        self.checked(self.restarted(schedule=lambda o: ExponentialLR(o, 0.9), names=names, steps=2))
+
+    def test_one_that_restores_only_its_scheduler_is_no_new_run(self):
+        folder = self.restarted(schedule=lambda o: StepLR(o, 99), names=["scheduler"], steps=2)
+        self.assertIn("is fresh", self.failure(folder, "resume")["cause"])
+
     def test_a_declared_start_with_no_momentum_fails_in_a_new_folder_too(self):
         for momentum, status in ((0.9, 1), (0, 0)):
             folder = self.recorded(lambda params, m=momentum: SGD(params, 0.1, m), start=500)
@@ -198,7 +243,11 @@ class NewRuns(RecorderTest):
             for layer in (model[0], model[2]):
                 layer.reset_parameters()
 
-        for begin in (lambda _: None, reseed, lambda model: model.bfloat16().float()):
+        def perturb(model):
+            for param in model.parameters():
+                param.data += 0.01 * torch.randn_like(param)
+
+        for begin in (lambda _: None, reseed, perturb, lambda model: model.bfloat16().float()):
             old = Job()
             with self.record(old.optimizer, old.model) as recorder:
                 old.train(4)
@@ -210,6 +259,13 @@ class NewRuns(RecorderTest):
             optbench.record(new.optimizer, new.model, recorder.folder)
             new.train(3)
             self.assertIn("1 earlier run", str(self.checked(recorder.folder)["not_checked"]))
+
+    def test_diff_counts_each_runs_steps_from_its_own_first(self):
+        for name in ("twice", "twice", "once"):
+            job = Job()
+            with optbench.record(job.optimizer, job.model, self.folder / name):
+                job.train(3)
+        self.assertIn("of 3 steps are equal", self.optbench("diff", "twice", "once").stdout)
 
     def test_a_restart_still_answers_for_its_past(self):
         old = Job()

@@ -90,6 +90,8 @@ def described(
     from before the clipping, in the same units."""
     # A step with no gradients leaves nothing to clip.
     calls = [call for call in calls if sums and not call.is_of_skipped_step()]
+    # An unwrapped call on a whole model may have been made for another optimizer's step.
+    calls = [c for c in calls if c.is_wrapped or c.is_final() or c.sums.keys() <= sums.keys()]
     limiting = [call for call in calls if call.max_norm < NO_LIMIT]
     early = [call for call in limiting if call.is_added_to]
     if early or (limiting and not any(call.is_final() for call in limiting)):

@@ -35,6 +35,7 @@ class Unmoved:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         self.watched: dict[int, Watched] = {}
+        self.in_model: set[int] = set()  # now or earlier: a tensor that was replaced is no master
 
     def look(
         self, tracked: list[Tracked], named: list[tuple[str, Tensor]], updates: int
@@ -57,11 +58,11 @@ class Unmoved:
     ) -> dict[str, tuple[Tensor, str]]:
         """Those of the model's tensors that no optimizer holds."""
         own = {id(item.param) for item in tracked}
-        in_model = {id(param) for _, param in named}
+        self.in_model |= {id(param) for _, param in named}
         elsewhere = stepped_elsewhere(own)
         held = own | elsewhere
         outside = {name: p for name, p in named if p.requires_grad and id(p) not in held}
-        taken = in_model | {id(watched.master) for watched in self.watched.values()}
+        taken = self.in_model | {id(watched.master) for watched in self.watched.values()}
         masters = {id(item.param): item.param for item in tracked if id(item.param) not in taken}
         still = {}
         for name, param in outside.items():
@@ -75,7 +76,7 @@ class Unmoved:
             still[name] = watched
         # An unknown master may be moving by less than a 16-bit weight's spacing. That it is never
         # copied is plain only while none of these tensors moves.
-        has_unknown_masters = bool(elsewhere - in_model) or any(
+        has_unknown_masters = bool(elsewhere - self.in_model) or any(
             self.adapter.gradient(master) is not None for master in masters.values()
         )
         excuses_narrow = has_unknown_masters and len(still) < len(outside)
