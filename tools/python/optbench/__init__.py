@@ -1,6 +1,6 @@
 """Records an optimizer's steps, for `optbench check`, `optbench diff` and `optbench run --grads`.
 
-optbench.record(optimizer, model, "trace/", steps=[1, 2, 3, 300, 301])
+optbench.record(optimizer, model, "trace/")
 """
 
 from importlib import import_module

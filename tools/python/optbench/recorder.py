@@ -25,7 +25,7 @@ class Recorder:
     steps:        which to save, counting attempts from 1: numbers, a range, text such as "1-3,300",
                   a count, or a function of the number. By default they go on for the whole job,
                   a tenth apart, with a smaller sample after the third.
-    scaler:       the GradScaler, so that skipped steps are seen.
+    scaler:       the GradScaler. Without it, the first that steps the optimizer is followed.
     max_elements: of a tensor on a rank, beyond which it is sampled. None keeps all.
     start:        the updates that a resumed job has behind it, for a folder that does not hold its
                   earlier steps. Without it, the optimizer's own count is trusted.
