@@ -92,12 +92,14 @@ class RunFinder {
   }
 
   size_t resume_unknown(const Moment& moment, const Fingerprint& now, std::optional<size_t> run) {
-    // A scheduler that stands where a save left it shows a restart that has loaded nothing else.
-    for (auto other = landmarks_.rbegin(); now.schedule_position > 1 && other != landmarks_.rend();
-         ++other) {
-      if (other->print.schedule_position != now.schedule_position || now.has_moments()) continue;
-      restarts.push_back({moment, {*other->moment}, true});
-      return run.value_or(other->run);
+    // A scheduler that is as far as an earlier one got shows a restart that loaded nothing else.
+    const auto reached = std::find_if(
+        landmarks_.rbegin(), landmarks_.rend(),
+        [&](const auto& other) { return other.print.schedule_position >= now.schedule_position; });
+    if (now.schedule_position > 1 && !now.has_moments() && reached != landmarks_.rend()) {
+      restarts.push_back(
+          {moment, {*reached->moment}, reached->print.schedule_position == now.schedule_position});
+      return run.value_or(reached->run);
     }
     // Ranks that each hold their own tensors share nothing with those of another world size.
     const bool may_be_resharded =

@@ -9,7 +9,7 @@ class OpenQuestions(CommandTest):
     def test_a_run_that_cannot_answer_what_was_asked_is_no_verdict_beside_one_that_can(self):
         for flags, words in [
             (("--lr", "0.001,0", "--weight-decay", "0"), "zero for every weight"),
-            (("--lr", "0.001,3e38", "--checks", "reference,step"), "diverged"),
+            (("--lr", "0.001,1e6", "--params-dtype", "fp16", "--weight-decay", "0"), "diverged"),
             (("--moment-dtype", "fp32,bf16", "--checks", "step,drift"), "drift not checked"),
         ]:
             answered, unanswered = self.report(*SMALL, *flags, status=3)["cases"]

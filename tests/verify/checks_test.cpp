@@ -324,11 +324,12 @@ TEST(Checks, APassSaysWhatItCouldNotSee) {
   EXPECT_THAT(diverged.warnings(),
               testing::AllOf(HasSubstr("diverged"), HasSubstr("5 of 6 steps were skipped")));
   EXPECT_EQ(diverged.check("convergence").status, Status::fail);
-  EXPECT_THAT(run_with({}, "lr=0").warnings(), HasSubstr("the update was not verified"));
+  EXPECT_THAT(run_with({}, "lr=0").result.reason, HasSubstr("the update was not verified"));
   EXPECT_THAT(run_with({}, "moment_dtype=bf16").warnings(), HasSubstr("6 updates of the 5,000"));
   EXPECT_THAT(
       run_with(
-          {}, "model=512 moment_dtype=bf16 adam_beta2=0.998 steps=2500 grads=decaying max_drift=10")
+          {},
+          "model=512 moment_dtype=bf16 adam_beta2=0.998 steps=2500 grads=decaying max_drift=1e3")
           .warnings(),
       HasSubstr("still rising"));
   EXPECT_THAT(run_with({}, "moment_dtype=bf16 adam_beta2=0.95 steps=100").warnings(),
