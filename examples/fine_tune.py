@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--every-step", action="store_true", help="for a replay with no resampling")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
@@ -25,7 +26,10 @@ def main() -> None:
     tokens = torch.tensor(tokenizer(arguments.text.read_text(), verbose=False).input_ids)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
-    optbench.record(optimizer, model, arguments.trace)
+    if arguments.every_step:
+        optbench.record(optimizer, model, arguments.trace, arguments.steps, max_elements=8192)
+    else:
+        optbench.record(optimizer, model, arguments.trace)
 
     for step in range(1, arguments.steps + 1):
         starts = torch.randint(len(tokens) - 64, (2,))

@@ -324,7 +324,7 @@ TEST(Checks, APassSaysWhatItCouldNotSee) {
   EXPECT_THAT(diverged.warnings(),
               testing::AllOf(HasSubstr("diverged"), HasSubstr("5 of 6 steps were skipped")));
   EXPECT_EQ(diverged.check("convergence").status, Status::fail);
-  EXPECT_THAT(run_with({}, "lr=0").result.reason, HasSubstr("the update was not verified"));
+  EXPECT_THAT(run_with({}, "lr=0").result().reason, HasSubstr("the update was not verified"));
   EXPECT_THAT(run_with({}, "moment_dtype=bf16").warnings(), HasSubstr("6 updates of the 5,000"));
   EXPECT_THAT(
       run_with(
