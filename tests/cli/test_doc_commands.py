@@ -35,7 +35,9 @@ def cut_short(command):
     if "quick precision" in command:
         # A shard would make an incomplete baseline.
         return command + " --filter 'quick/*'"
-    if re.search("optbench run (?=[a-z]).*(precision|drift|topology|--subject)|--steps 5000", command):
+    if re.search(
+        "optbench run (?=[a-z]).*(precision|drift|topology|--subject)|--steps 5000", command
+    ):
         return command + " --shard 1/30"
     return command
 

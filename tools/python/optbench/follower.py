@@ -169,6 +169,7 @@ def _seeking(original: Callable[..., Any], around: Callable[..., Any]) -> Callab
 def _listen_for_scalers() -> None:
     """Follows a GradScaler that the recorder was not given, from its first call on our optimizer.
     Without it, a job whose loss scale has collapsed would look as if it had ended."""
-    kind = torch.amp.GradScaler
+    # The base of all GradScalers, which PyTorch 2.3 moved to torch.amp.
+    kind = torch.cuda.amp.GradScaler.__mro__[-2]
     kind.step = _seeking(kind.step, Follower.scaler_step)
     kind.unscale_ = _seeking(kind.unscale_, Follower.unscale_)

@@ -166,8 +166,9 @@ class Observer:
             )
 
     def _see_skip(self) -> None:
-        """Of a step that never reached the optimizer, and whose gradients are gone by now."""
-        if self.log is not None and self.follower.patches.is_active:
+        """Of a step that never reached the optimizer, and whose gradients are gone by now. A
+        scaler's skips are seen by the follower."""
+        if self.log is not None and self.follower.patches.is_active and not self.follower.scaler:
             self.follower.ended += 1
             self._log_step(self.follower.ended, True)
 
@@ -274,13 +275,9 @@ class Observer:
     def _save_step(self, attempt: Attempt, snapshot: StepSnapshot, outcome: Outcome) -> None:
         snapshot.copy_results(outcome.skipped, self.variants)
         metadata = attempt.metadata or {}
-        # With no scaler to watch, a fused step's flag is all that shows an overflow before a clamp.
-        is_flagged = (
-            self.follower.scaler is None and attempt.overflow is not None and outcome.skipped
-        ) and "loss_scale" not in metadata
         optional = {
             "skipped": outcome.skipped,
-            "overflowed": attempt.has_overflowed or is_flagged,
+            "overflowed": attempt.has_overflowed,
             "edited": attempt.is_edited,
             "interruptions": self.interruptions,
             "loaded": attempt.follows_load,
