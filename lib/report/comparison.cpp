@@ -207,9 +207,10 @@ class Gate {
     compare_trace_scopes(old, now);
   }
 
-  // The restarts, and the elements outside the sample, are parts of checks that no warning names.
+  // The restarts, the log and the elements outside the sample are parts of checks that no warning
+  // names.
   void compare_trace_scopes(const CaseResult& old, const CaseResult& now) {
-    for (const std::string_view part : {"restart", "outside the sample"}) {
+    for (const std::string_view part : {"restart", "outside the sample", "steps between"}) {
       const auto names_it = [&](const std::string& text) {
         return text.find(part) != std::string::npos;
       };

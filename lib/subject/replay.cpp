@@ -141,8 +141,19 @@ Replay::Replay(const std::filesystem::path& folder) : trace_(folder) {
   note_coverage();
 }
 
+// A format drifts most under the longest memory, and with the least eps to hide an underflow.
+void Replay::take_hardest_settings(const Hyperparameters& group) {
+  settings_.lr = std::max(settings_.lr, group.lr);
+  settings_.weight_decay = std::max(settings_.weight_decay, group.weight_decay);
+  if (group.algorithm != settings_.algorithm) return;
+  settings_.beta1 = std::max(settings_.beta1, group.beta1);
+  settings_.beta2 = std::max(settings_.beta2, group.beta2);
+  settings_.momentum = std::max(settings_.momentum, group.momentum);
+  settings_.eps = std::min(settings_.eps, group.eps);
+}
+
 void Replay::find_steps() {
-  int64_t last = trace_.files().begin()->first - 1;
+  int64_t last = trace_.first_step() - 1;
   int64_t first_elements = 0;
   bool has_gap = false;
   for (const auto& entry : trace_.files()) {
@@ -151,7 +162,8 @@ void Replay::find_steps() {
     if (has_gap && unbroken_steps_ >= kLongStretch) break;
     const std::shared_ptr<const TraceFile> file = trace_.open(entry.first, 0);
     const StepHeader& header = file->header;
-    if (header.skipped || header.groups.empty()) continue;
+    if (header.skipped || header.groups.empty() || trace_.impossible.contains(entry.first))
+      continue;
     if (iterations_.empty()) {
       settings_ = header.groups.front();
       first_elements = saved_elements(*file);
@@ -161,10 +173,7 @@ void Replay::find_steps() {
     }
     iterations_.push_back(entry.first);
     if (!has_gap) ++unbroken_steps_;
-    for (const Hyperparameters& group : header.groups) {
-      settings_.lr = std::max(settings_.lr, group.lr);
-      settings_.weight_decay = std::max(settings_.weight_decay, group.weight_decay);
-    }
+    for (const Hyperparameters& group : header.groups) take_hardest_settings(group);
   }
   if (iterations_.empty())
     throw InputError(fmt::format("{} has no applied step", quote(trace_.place().string())));

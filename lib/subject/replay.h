@@ -18,7 +18,7 @@ class Replay {
 
   // With the weights that its first step began from.
   const std::shared_ptr<const workload::Model>& model() const { return model_; }
-  // Those of the first group, with the largest lr and decay of any.
+  // The first group's rule, with the values of any group that are hardest on a format.
   const Hyperparameters& settings() const { return settings_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
@@ -47,6 +47,7 @@ class Replay {
   // For each tensor, its gradient in one step; empty if it had none.
   using StepValues = std::vector<std::vector<float>>;
 
+  void take_hardest_settings(const Hyperparameters& group);
   void find_steps();
   void drop_smaller_samples(int64_t first_elements);
   void find_tensors();

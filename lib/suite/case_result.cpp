@@ -75,7 +75,7 @@ void note_open_question(CaseResult& result) {
   for (const verify::CheckResult& check : findings.checks) {
     const bool is_asked = (are_named && !applies_by_itself(check.name)) ||
                           check.name == "convergence" ||
-                          (check.name == "drift" && test.config.replay);
+                          (check.name == "drift" && (test.config.replay || test.config.steps == 0));
     if (check.status == Status::skip && is_asked)
       findings.no_verdict = fmt::format("{} not checked: {}", check.name, check.reason);
   }

@@ -29,11 +29,10 @@ bool is_zero_padded(std::string_view text) {
   return text.starts_with('0') && leading_digits(text) > 1;
 }
 
-// As 10,100 and 128,256: round values, each within a factor of ten of the other.
+// As 8,128 and 10,100: powers of two, or round values that are within a factor of ten.
 bool is_usual_sweep(uint64_t left, uint64_t right) {
-  const bool are_round = (left % 5 == 0 && right % 5 == 0) ||
-                         (std::has_single_bit(left) && std::has_single_bit(right));
-  return are_round && std::max(left, right) <= 10 * std::min(left, right);
+  return (std::has_single_bit(left) && std::has_single_bit(right)) ||
+         (left % 5 == 0 && right % 5 == 0 && std::max(left, right) <= 10 * std::min(left, right));
 }
 
 // A number that is cut at a comma leaves a drop in the list, as in 500,1,500.
@@ -134,7 +133,8 @@ void refuse_thousands_points(const Axis& axis, const std::string& text) {
 std::string other_meaning_for(const Axis& axis, const std::string& text) {
   std::error_code ignored;
   const bool has_shapes = axis.name == "model" && !std::filesystem::exists(text, ignored);
-  if (!has_numbers(axis) && !has_shapes) return "";
+  // A seed is a label, which nobody writes with separators.
+  if ((!has_numbers(axis) && !has_shapes) || axis.name == "seed") return "";
   const auto takes = [&](const std::string& number) {
     return has_shapes ? number.find_first_of("./") == std::string::npos : axis_takes(axis, number);
   };

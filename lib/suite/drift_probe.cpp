@@ -86,10 +86,24 @@ TensorSpec probe_tensor(const TensorSpec& source, int64_t length) {
   return tensor;
 }
 
-// One tensor for each group of the case, in the groups' proportions.
-Model probe_model(const Model& model, const CasePlan& plan, int64_t longest) {
+// The mean magnitude of a stored tensor's first weights; 0 for one that is not stored.
+double weight_size(const TensorSpec& tensor) {
+  if (!tensor.file) return 0;
+  std::vector<float> first(static_cast<size_t>(std::min(element_count(tensor.shape), kProbeBlock)));
+  tensor.file->read_floats(tensor.file->tensors().at(tensor.name), 0, first);
+  double sum = 0;
+  for (const float weight : first) sum += std::fabs(weight);
+  return sum / static_cast<double>(first.size());
+}
+
+// One tensor for each group of the case, in the groups' proportions. Where the weights are `lossy`,
+// also a block of the group's tensor with the largest weights, whose updates are the first to be
+// lost.
+Model probe_model(const Model& model, const CasePlan& plan, int64_t longest, bool lossy) {
   struct Group {
     const TensorSpec* largest = nullptr;
+    const TensorSpec* heaviest = nullptr;
+    double weight = 0;
     int64_t elements = 0;
   };
   std::map<std::tuple<size_t, bool>, Group> groups;
@@ -100,6 +114,8 @@ Model probe_model(const Model& model, const CasePlan& plan, int64_t longest) {
     Group& group = groups[{plan.tensors[index].group, plan.recipe.intermittent[index]}];
     if (group.largest == nullptr || size > element_count(group.largest->shape))
       group.largest = &model.tensors[index];
+    if (const double weight = lossy ? weight_size(model.tensors[index]) : 0; weight > group.weight)
+      std::tie(group.heaviest, group.weight) = std::pair(&model.tensors[index], weight);
     most = std::max(most, group.elements += size);
   }
   Model probe;
@@ -108,6 +124,8 @@ Model probe_model(const Model& model, const CasePlan& plan, int64_t longest) {
     const int64_t blocks = std::llround(share * static_cast<double>(longest) / kProbeBlock);
     probe.tensors.push_back(
         probe_tensor(*group.largest, std::max<int64_t>(blocks, 1) * kProbeBlock));
+    if (group.heaviest != nullptr && group.heaviest != group.largest)
+      probe.tensors.push_back(probe_tensor(*group.heaviest, kProbeBlock));
   }
   return probe;
 }
@@ -131,9 +149,16 @@ bool has_tensor_scaled_moment(const CaseConfig& config) {
   });
 }
 
-Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCache& cache) {
+bool has_lossy_weights(const CaseConfig& config) {
+  const Storage storage = config.usual_storage();
+  return !storage.format(storage.weight()).lossless();
+}
+
+Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCache& cache,
+              bool keeps_lr_constant) {
   Case probe;
   probe.values = probe_values(test, grads, steps);
+  if (keeps_lr_constant) probe.values["lr_decay_style"] = "constant";
   probe.id = id_of("probe", probe.values);
   probe.config = config_of(probe.values);
   probe.config.threads = test.config.has_ranks() ? 1 : test.config.threads;
@@ -146,9 +171,9 @@ Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCa
         });
     probe.model = probe.config.replay->model();
   } else if (probe.config.grads) {
-    probe.model = std::make_shared<Model>(probe_model(*test.model,
-                                                      plan_case(probe.config, *test.model, steps),
-                                                      longest_probe_tensor(probe.config, steps)));
+    probe.model = std::make_shared<Model>(
+        probe_model(*test.model, plan_case(probe.config, *test.model, steps),
+                    longest_probe_tensor(probe.config, steps), has_lossy_weights(probe.config)));
     match_gradient_range(test, probe);
   } else {
     probe.model = test.model;  // a trained network is small already

@@ -12,9 +12,11 @@ namespace optbench::suite {
 
 // Whether what the moments lose depends on the range of a whole tensor's gradients.
 bool has_tensor_scaled_moment(const CaseConfig& config);
+bool has_lossy_weights(const CaseConfig& config);
 
 // The probe of `test` on the gradients `grads`. Probes with equal ids give equal results. Throws
 // InputError if the settings allow no run of that length, or if it would take too long.
-Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCache& cache);
+Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCache& cache,
+              bool keeps_lr_constant = false);
 
 }  // namespace optbench::suite

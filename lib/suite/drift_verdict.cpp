@@ -101,18 +101,59 @@ class DriftJudge {
       probe(test_.values.at("grads"), std::max(test_.steps, horizon));
     }
     std::vector<size_t> answers{settle()};
-    if (runs_[answers[0]].check.status == Status::pass && runs_.back().drift.is_lossy &&
-        !test_.chose_grads) {
+    const auto all_hold = [&] { return runs_[answers.back()].check.status == Status::pass; };
+    if (all_hold() && runs_.back().drift.is_lossy && !test_.chose_grads) {
       probe(kHeavyTailedGrads, std::max(runs_.back().steps, kFewestHeavyTailedSteps));
       answers.push_back(settle());
     }
+    if (all_hold() && probe_beyond_schedule()) answers.push_back(settle());
     // The last answer is the only one that can be other than a pass.
-    const CheckResult& last = runs_[answers.back()].check;
-    const bool is_last = last.status != Status::pass || last.value >= runs_[answers[0]].check.value;
-    return decide(runs_[is_last ? answers.back() : answers[0]]);
+    size_t worst = answers.back();
+    for (const size_t answer : answers) {
+      if (all_hold() && runs_[answer].check.value > runs_[worst].check.value) worst = answer;
+    }
+    doubt_fp8_first_moment(runs_[worst]);
+    return decide(runs_[worst]);
   }
 
  private:
+  // Under --steps auto, a run is as long as the horizon and not as the job, so it has too little of
+  // a long decay, or all of a short one. Gives whether it has added a probe for that.
+  bool probe_beyond_schedule() {
+    const CaseConfig& config = test_.config;
+    const Schedule& schedule = config.schedule.schedule;
+    if (config.steps > 0 || schedule.style == LrStyle::constant || schedule.is_cyclic())
+      return false;
+    const std::string grads = test_.values.at("grads");
+    // A decay that ends with the run takes the lr to nothing just when the moments' error has
+    // grown.
+    keeps_lr_constant_ = schedule.decay_steps == 0 && runs_.back().drift.has_lossy_state;
+    if (keeps_lr_constant_) {
+      probe(grads, runs_.back().steps);
+      return true;
+    }
+    // Lossy weights lose the small updates of a decay's end.
+    if (!has_lossy_weights(config) || schedule.decay_steps <= runs_.front().steps) return false;
+    probe(grads, schedule.decay_steps);
+    return true;
+  }
+
+  void doubt_fp8_first_moment(DriftRun& run) const {
+    const Storage storage = test_.config.usual_storage();
+    const double safe = test_.config.checks.max_drift / kResamplingMargin;
+    if (test_.chose_grads || !storage.has(Slot::exp_avg) ||
+        storage.format(Slot::exp_avg).dtype != DType::fp8 || run.check.status != Status::pass ||
+        run.check.value <= safe)
+      return;
+    run.safe_up_to = safe;
+    run.check.status = Status::skip;
+    run.check.reason = fmt::format(
+        "an update error of {:.2g} is too near the limit for an FP8 first moment, whose error has "
+        "been "
+        "twice as large on real gradients; replay your own with --grads TRACE",
+        run.check.value);
+  }
+
   // Follows the latest run with longer probes until one settles. Gives the run that has
   // the answer for these gradients.
   size_t settle() {
@@ -133,7 +174,7 @@ class DriftJudge {
   }
 
   void probe(const std::string& grads, int64_t steps) {
-    const Case small = probe_of(test_, grads, steps, *options_.probes);
+    const Case small = probe_of(test_, grads, steps, *options_.probes, keeps_lr_constant_);
     runs_.push_back(options_.probes->runs.get(small.id, [&] {
       CaseResult result;
       result.test = &small;
@@ -145,6 +186,7 @@ class DriftJudge {
       return drift_run_of(small, result.findings);
     }));
     runs_.back().is_probe = true;
+    runs_.back().has_constant_lr = keeps_lr_constant_;
   }
 
   static CheckResult decide(DriftRun& run) {
@@ -161,6 +203,7 @@ class DriftJudge {
   const ProgressListener& progress_;
   const verify::Findings& findings_;
   std::vector<DriftRun>& runs_;
+  bool keeps_lr_constant_ = false;  // in the probes from now on
 };
 
 // A probe that cannot be run leaves drift unjudged, unless the case's own run has failed it.
@@ -219,6 +262,7 @@ std::string describe_drift_run(const verify::DriftRun& run) {
     gradients = fmt::format("the gradients of {}", printable(run.grads));
   if (run.resampled_from > 0)
     gradients += fmt::format(", resampled from {}", counted(run.resampled_from, "recorded step"));
+  if (run.has_constant_lr) gradients += ", at a constant lr";
   return fmt::format("{}, for {} on {}",
                      run.is_probe ? "a probe of " + counted(run.elements, "element")
                                   : std::string("the case's own run"),

@@ -83,7 +83,8 @@ struct DriftRun {
   int64_t resampled_from =
       0;  // the recorded steps that it drew from, if it is longer than they are
   bool is_probe = false;
-  bool decided = false;  // the case's drift check has this run's result
+  bool has_constant_lr = false;  // in place of the case's decay
+  bool decided = false;          // the case's drift check has this run's result
   // The largest update error that this run could call safe. Empty if it could call none safe.
   std::optional<double> safe_up_to = std::nullopt;
   CheckResult check = {};

@@ -75,8 +75,11 @@ void describe_scope(const subject::Trace& trace, Findings& findings) {
     findings.unchecked.emplace_back(trace.world_size == 1
                                         ? "replicas (one rank)"
                                         : "replicas (no two ranks hold the same values)");
-  if (trace.history().launches().empty())
+  if (trace.history().launches().empty()) {
     findings.unchecked.emplace_back("the steps between those recorded (the trace has no log)");
+  } else {
+    findings.checked.emplace_back("the log of the steps between those recorded");
+  }
   if (const int64_t others = trace.history().other_runs; others > 0)
     findings.unchecked.push_back(
         fmt::format("{} in the folder (only the last is judged)", counted(others, "earlier run")));

@@ -64,13 +64,17 @@ class Verdicts(TraceTest):
         case = self.checked(SAMPLES / "recorder-restart", "--strict")
         self.assertLessEqual({"1 restart", "clipping"}, set(case["checked"]))
 
-    def test_the_gate_misses_a_restart_that_is_no_longer_checked(self):
+    def test_the_gate_fails_a_restart_or_a_log_that_is_no_longer_checked(self):
         folder = shutil.copytree(SAMPLES / "recorder-restart", self.folder / "job")
         self.optbench("check", folder, "--json", "old.json")
         self.optbench("check", folder, "--baseline", "old.json")
         (folder / "state-000004-start.safetensors").unlink()
         done = self.optbench("check", folder, "--baseline", "old.json", status=1)
         self.assertIn("no longer checks restarts", done.stdout)
+        for log in folder.glob("log-*"):
+            log.unlink()
+        done = self.optbench("check", folder, "--baseline", "old.json", status=1)
+        self.assertIn("no longer checks the steps between", done.stdout)
 
     def test_one_trace_with_no_verdict_is_not_hidden_by_another(self):
         unanswered = self.save(map(skipped, train([1])))

@@ -63,9 +63,9 @@ class Horizon(DriftTest):
         self.assertEqual([run["status"] for run in near["drift_runs"]], ["skip", "fail"])
         self.assertEqual(decider_of(near)["steps"], 10000)
 
-    def test_a_horizon_that_no_probe_can_reach_is_not_checked(self):
+    def test_a_horizon_that_no_probe_can_reach_is_no_verdict(self):
         flags = ("--model", "512", "--moment-dtype", "bf16", "--grads", "gaussian")
-        case = self.case(*flags, "--adam-beta2", "0.9", "--adam-beta1", "0.99999999")
+        case = self.case(*flags, "--adam-beta2", "0.9", "--adam-beta1", "0.99999999", status=3)
         self.assertEqual(drift_of(case)["status"], "skip")
         self.assertIn("too many to take unasked", drift_of(case)["reason"])
 
@@ -100,6 +100,28 @@ class Probes(DriftTest):
             (self.folder / "w.safetensors").write_bytes(safetensors_bytes(weights))
             run = decider_of(self.case(*flags, status=status))
             self.assertEqual({t["name"] for t in run["per_tensor"]}, {"a.weight", "a.bias"})
+
+
+class Schedules(DriftTest):
+    def test_a_decay_that_ends_with_the_run_does_not_hide_the_moments_error(self):
+        flags = ("--model", "256", "--moment-dtype", "bf16", "--checks", "drift", "--threads", "1")
+        flags += ("--lr-decay-style", "cosine", "--grads", "gaussian", "--max-drift", "0.03")
+        self.assertIn("constant lr", self.case(*flags, "--adam-beta2", "0.997", status=1)["reason"])
+        self.case(*flags, "--adam-beta2", "0.95")
+
+    def test_lossy_weights_are_judged_down_to_the_end_of_a_long_decay(self):
+        flags = (*QUICK, "--model", "256", "--checks", "drift", "--main-params-dtype", "fp16")
+        flags += ("--lr-decay-style", "cosine", "--lr-decay-iters", "2000", "--grads", "gaussian")
+        flags += ("--max-drift", "0.03")
+        self.assertEqual(decider_of(self.case(*flags, "--lr", "1e-4", status=1))["steps"], 2000)
+        self.case(*flags, "--lr", "1e-2")
+
+
+class OpenDrift(DriftTest):
+    def test_an_fp8_first_moment_needs_a_margin_on_made_up_gradients(self):
+        flags = (*QUICK, "--model", "2048", "--exp-avg-dtype", "fp8", "--state-block", "128")
+        self.assertIn("FP8 first moment", self.case(*flags, status=3)["reason"])
+        self.case(*flags, "--max-drift", "0.1")
 
 
 class HeavyTails(DriftTest):
@@ -166,6 +188,14 @@ class SmallTensors(DriftTest):
             self.assertIn("of 'gain' is over 5 times the limit", case["reason"])
             path.write_bytes(safetensors_bytes({"big": small, "gain": [1e-4]}))
             self.case(*flags, *layout)
+
+    def test_a_probe_keeps_the_small_tensor_with_the_largest_weights(self):
+        flags = (*QUICK, "--model", "w.safetensors", "--low-memory", "--lr", "2e-4")
+        flags += ("--params-dtype", "fp16", "--main-params-dtype", "none")
+        for gain, status in ((1.0, 1), (1e-3, 0)):
+            weights = {"bias": [1e-3 * math.sin(n) for n in range(900)], "gain": [gain] * 30}
+            (self.folder / "w.safetensors").write_bytes(safetensors_bytes(weights))
+            self.case(*flags, status=status)
 
     def test_updates_that_cancel_by_chance_fail_nothing(self):
         case = self.case(*BF16, "--model", "2000*1", "--grads", "noise", "--checks", "drift")

@@ -13,6 +13,15 @@ FAST_ADAM = ADAM | {"betas": [0.9, 0.95]}
 
 
 class Replay(TraceTest):
+    def test_the_group_with_the_longest_memory_decides(self):
+        for beta2, status in ((0.95, 0), (0.999, 1)):
+            steps = train(range(1, 21), declared=ADAM | {"betas": [0.9, 0.95]})
+            for step in steps:
+                (group,) = step.metadata["groups"]
+                other = group | {"params": ["fc.weight"], "betas": [0.9, beta2]}
+                step.metadata["groups"] = [group | {"params": ["fc.bias"]}, other]
+            self.report("--grads", self.save(steps), "--moment-dtype", "bf16", status=status)
+
     def test_it_follows_the_recorded_run_with_its_settings(self):
         for steps in (train(grad_scale=0.5), train(declared=SGD)):
             folder = self.save(steps)

@@ -42,6 +42,19 @@ def merges_groups(groups, **settings):
 def drops_amsgrad(groups, amsgrad=False, **settings):
     return AdamW(groups, **settings)
 
+class Lenient(AdamW):
+    def __init__(self, params, lr, betas, weight_decay, epsilon=1e-8, **ignored):
+        super().__init__(params, lr=lr, betas=betas, eps=epsilon, weight_decay=weight_decay)
+
+def swallows_eps(groups, **settings):
+    return Lenient(groups, **settings)
+
+def looks_up_and_reverses(groups, **settings):
+    return AdamW(groups, betas=settings.get("betas", (0.9, 0.999))[::-1])
+
+def drops_its_own_decay(groups, lr, betas, eps, weight_decay):
+    return AdamW(groups, lr=lr, betas=betas, eps=eps, weight_decay=0)
+
 def step_spoils_eps(groups, **settings):
     optimizer = AdamW(groups, **settings)
     optimizer.register_step_post_hook(changing(optimizer, eps=1.0001e-6))
@@ -78,6 +91,9 @@ HONEST = ("forwards_all", "takes_only_lr", "ignores_the_rest", "has_tensor_lr", 
 BROKEN = {
     "reverses_betas": r"after construction.* betas \(0.95, 0.8\), not \(0.8, 0.95\)",
     "overrides_eps": "after construction.* eps 1e-08, not 1e-06",
+    "swallows_eps": "after construction.* eps 1e-08, not 1e-06",
+    "looks_up_and_reverses": r"after construction.* betas \(0.95, 0.8\)",
+    "drops_its_own_decay": "a bare tensor has weight_decay 0, not 0.01",
     "merges_groups": "after construction.*norm.* weight_decay 0.01, not 0$",
     "step_spoils_eps": "after step 1.* eps 1.0001e-06, not 1e-06",
     "load_resets_lr": "after loading the checkpoint of step 2.* lr 0.01, not 0.0075",

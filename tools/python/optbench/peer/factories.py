@@ -1,5 +1,6 @@
 """Makes each subject's optimizer."""
 
+import dis
 import functools
 import importlib
 import importlib.util
@@ -152,23 +153,36 @@ def make_optimizer(case: Case, groups: Groups) -> Any:
     return FACTORIES.get(case.subject, _users_own)(case, groups)
 
 
+def _passes_settings_on(function: Callable[..., Any]) -> bool:
+    """Whether it makes a call with `**`, as `return MyAdam(groups, **settings)` does."""
+    if not inspect.isfunction(function):
+        return True
+    return any(step.opname == "CALL_FUNCTION_EX" for step in dis.get_instructions(function))
+
+
 def takes_setting(case: Case, key: str, make_groups: Callable[[], Groups]) -> bool:
     """Whether the factory accepted the case's value, so that the optimizer must have it.
 
     A factory such as `make(groups, lr, **unused)` is given every setting, and takes one. It shows
-    that by working just as well when the setting is given under a name that means nothing.
+    that by passing none on, and by making the same optimizer without the setting.
     """
     if case.subject in FACTORIES:
         return key in _arguments(case)
     function, arguments = _function_at(case.subject), _users_arguments(case)
-    if key not in arguments or key in inspect.signature(function).parameters:
-        return key in arguments
-    arguments["not_a_setting"] = arguments.pop(key)
+    if key not in arguments:
+        return False
+    if key in inspect.signature(function).parameters or _passes_settings_on(function):
+        return True
+    others = {name: value for name, value in arguments.items() if name != key}
     try:
-        function(make_groups(), **arguments)
+        made = [function(make_groups(), **given).param_groups[0] for given in (arguments, others)]
     except Exception:
         return True
-    return False
+    return bool(made[0].get(key) != made[1].get(key))
+
+
+def is_users_own(case: Case) -> bool:
+    return case.subject not in FACTORIES
 
 
 def keeps_own_masters(case: Case) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from optbench.adapters.adapter import DTYPE_NAMES, Adapter, Group
 from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
 from optbench.peer.case import DTYPES, NUMBERS, USUAL_FLAGS, Case, TensorCase, UnsupportedError
-from optbench.peer.factories import keeps_own_masters, make_optimizer, takes_setting
+from optbench.peer.factories import is_users_own, keeps_own_masters, make_optimizer, takes_setting
 from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
 from optbench.peer.meters import Stopwatch, bytes_held
 from optbench.peer.settings import Audit, GroupSettings, agree
@@ -62,6 +62,26 @@ class Trainer:
         self._deal_with_untaken_settings()
         self.settings.compare(
             "after construction", "the constructor does not keep the settings that it is given"
+        )
+        if is_users_own(case):
+            self._compare_defaults(audit)
+
+    def _compare_defaults(self, audit: Audit) -> None:
+        """The case's groups bring their own lr and decay, which hides what the constructor makes
+        of its arguments. So it is called once more, on a group that has only a tensor."""
+
+        def bare_groups() -> list[Group]:
+            return [{"params": [torch.nn.Parameter(torch.zeros(2, 2, device=self.device))]}]
+
+        try:
+            adapter = _adapter_of(make_optimizer(self.case, bare_groups()))
+            _, param = next(adapter.parameters())
+        except Exception:
+            return  # The factory reads the groups' own values, or needs other tensors.
+        keys = ("lr", "weight_decay")
+        given = {k: self.case.settings[k] for k in keys if takes_setting(self.case, k, bare_groups)}
+        GroupSettings(adapter, {id(param): ("a bare tensor", 0)}, [given], audit).compare(
+            "after construction", "the constructor does not keep its own lr and weight_decay"
         )
 
     def _groups(self) -> list[Group]:
@@ -133,6 +153,8 @@ class Trainer:
 
     def _declaration(self, weight: Weight, group: Group) -> dict[str, Any]:
         state = self.state(weight)
+        if not group:
+            raise RuntimeError(f"{weight.case.name} is in none of the optimizer's groups")
         if missing := weight.case.slots.keys() - state.keys():
             raise UnknownOptimizerError(
                 f"after a step, its state has no {', '.join(sorted(missing))}; in the factory's "
