@@ -40,3 +40,8 @@ include_directories(${PROJECT_SOURCE_DIR})
 function(compile_in_batches target size)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${OPTBENCH_BATCH} UNITY_BUILD_BATCH_SIZE ${size})
 endfunction()
+
+# For code that touches few tensors. Under the sanitizers, even -Og makes it five times as slow to build.
+function(optimise_lightly target)
+  target_compile_options(${target} PRIVATE $<IF:$<BOOL:${OPTBENCH_SANITIZE}>,-O0,-Og>)
+endfunction()

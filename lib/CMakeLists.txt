@@ -20,6 +20,9 @@ add_library(optbench_optim_objects OBJECT
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_optim_objects PUBLIC optbench::xxhash optbench::re2 ${CMAKE_DL_LIBS})
 compile_in_batches(optbench_optim_objects 14)
+if(OPTBENCH_SANITIZE)
+  optimise_lightly(optbench_optim_objects)
+endif()
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")
 
 add_library(optbench_optim SHARED)
@@ -92,7 +95,7 @@ add_library(optbench_front OBJECT
   report/timing_json.cpp report/timing_text.cpp report/trace_text.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp ${CMAKE_CURRENT_BINARY_DIR}/page.cpp)
 target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json optbench::re2 optbench::yaml)
-target_compile_options(optbench_front PRIVATE -Og)
+optimise_lightly(optbench_front)
 compile_in_batches(optbench_front 24)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.

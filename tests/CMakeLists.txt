@@ -4,9 +4,7 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 
 # Test code need not be fast, and optimising it would double the build.
-if(NOT OPTBENCH_SANITIZE)
-  add_compile_options(-O0)
-endif()
+add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)

@@ -6,7 +6,7 @@ target_link_libraries(optbench_cli PUBLIC optbench_harness optbench::optim PRIVA
 compile_in_batches(optbench_cli 14)
 # Optimising CLI11 further takes half a minute. But the linker keeps this target's copy of each template,
 # so with no optimisation at all, reading a report would take twice as long.
-target_compile_options(optbench_cli PRIVATE -Og)
+optimise_lightly(optbench_cli)
 
 add_executable(optbench)
 target_link_libraries(optbench PRIVATE optbench::cli)
