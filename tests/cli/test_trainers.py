@@ -49,11 +49,12 @@ class Lightning(RecorderTest):
 
 
 class Recording(transformers.TrainerCallback):
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, accelerator):
+        self.folder, self.accelerator = folder, accelerator
 
     def on_train_begin(self, *_, model, optimizer, **_others):
-        optbench.record(optimizer, model, self.folder)
+        recorder = optbench.record(optimizer, model, self.folder)
+        self.accelerator.clip_grad_norm_ = recorder.clipping(self.accelerator.clip_grad_norm_)
 
 
 class HuggingFace(RecorderTest):
@@ -72,9 +73,9 @@ class HuggingFace(RecorderTest):
         )
         rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (64, 8))]
         model = transformers.GPT2LMHeadModel(config)
-        transformers.Trainer(
-            model, arguments, train_dataset=rows, callbacks=[Recording(trace)]
-        ).train(checkpoint and str(checkpoint))
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        trainer.add_callback(Recording(trace, trainer.accelerator))
+        trainer.train(checkpoint and str(checkpoint))
 
     def test_a_checkpoint_that_loses_its_schedule_or_its_optimizer_fails(self):
         trace, checkpoint = self.folder / "trace", self.folder / "out/checkpoint-4"
