@@ -137,6 +137,7 @@ Document drift_run_json(const verify::DriftRun& run) {
                   {"safe_up_to", run.safe_up_to ? Document(*run.safe_up_to) : Document()},
                   {"update_error", number(run.drift.overall.update_error)}};
   if (run.resampled_from > 0) result["resampled_from"] = run.resampled_from;
+  if (run.has_constant_lr) result["constant_lr"] = true;
   // The case's own run has the rest in its metrics.
   if (run.is_probe) add_whole_drift(run.drift, result);
   return result;

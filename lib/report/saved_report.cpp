@@ -100,9 +100,13 @@ void read_metrics(const Document& metrics, suite::CaseResult& result) {
 }
 
 verify::DriftRun drift_run_in(const Document& saved, const verify::Findings& findings) {
-  verify::DriftRun run{saved.at("grads"),    saved.at("steps"),
-                       saved.at("elements"), saved.value("resampled_from", int64_t{0}),
-                       saved.at("probe"),    saved.at("decided")};
+  verify::DriftRun run{.grads = saved.at("grads"),
+                       .steps = saved.at("steps"),
+                       .elements = saved.at("elements"),
+                       .resampled_from = saved.value("resampled_from", int64_t{0}),
+                       .is_probe = saved.at("probe"),
+                       .has_constant_lr = saved.value("constant_lr", false),
+                       .decided = saved.at("decided")};
   if (!member(saved, "safe_up_to").is_null()) run.safe_up_to = number_in(saved.at("safe_up_to"));
   run.check.status = status_in(saved);
   run.drift = !run.is_probe && findings.drift ? *findings.drift : drift_in(saved);

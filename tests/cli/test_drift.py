@@ -102,6 +102,21 @@ class Probes(DriftTest):
             self.assertEqual({t["name"] for t in run["per_tensor"]}, {"a.weight", "a.bias"})
 
 
+class SavedReports(DriftTest):
+    def test_a_saved_report_names_the_run_that_decided(self):
+        decay = ("--grads", "gaussian", "--lr-decay-style", "cosine")
+        for flags, words in (((), "heavy-tailed"), (decay, "constant")):
+            with self.subTest(words):
+                run = self.optbench("run", *BF16, "--model", "512", *flags, "--json", "r.json")
+                shown = self.optbench("report", "r.json")
+                live, saved = (
+                    done.stdout.partition("Drift was decided by")[2].split()
+                    for done in (run, shown)
+                )
+                self.assertIn(words, live)
+                self.assertEqual(saved[: live.index(words) + 1], live[: live.index(words) + 1])
+
+
 class Schedules(DriftTest):
     def test_a_decay_that_ends_with_the_run_does_not_hide_the_moments_error(self):
         flags = ("--model", "256", "--moment-dtype", "bf16", "--checks", "drift", "--threads", "1")
