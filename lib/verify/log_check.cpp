@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "lib/core/text.h"
+#include "lib/verify/restored_state.h"
 
 namespace optbench::verify {
 namespace {
@@ -108,7 +109,7 @@ void judge_successor(const Launch& launch, JobFaults& faults, Findings& findings
   if (!successor.is_alike || successor.count != 1) return;
   faults.add({"resume",
               Allowable::fresh_state,
-              "the optimizer's state was lost",
+              kLostState,
               fmt::format("after step {}, a new {} with fresh moments takes over the same tensors",
                           last, successor.name),
               {last, 0, "", 0, "the moments kept", 1, 0, std::nullopt}});
