@@ -41,6 +41,20 @@ function(compile_in_batches target size)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${OPTBENCH_BATCH} UNITY_BUILD_BATCH_SIZE ${size})
 endfunction()
 
+# add_batch(TARGET FOLDER... [EXCEPT REGEX]) adds every source under the folders, as one batch.
+function(add_batch target)
+  cmake_parse_arguments(PARSE_ARGV 1 batch "" EXCEPT "")
+  list(TRANSFORM batch_UNPARSED_ARGUMENTS APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
+  if(batch_EXCEPT)
+    list(FILTER sources EXCLUDE REGEX ${batch_EXCEPT})
+  endif()
+  target_sources(${target} PRIVATE ${sources})
+  string(MAKE_C_IDENTIFIER "${batch_UNPARSED_ARGUMENTS}" name)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${OPTBENCH_BATCH} UNITY_BUILD_MODE GROUP)
+endfunction()
+
 # For code that touches few tensors. Under the sanitizers, even -Og makes it five times as slow to build.
 function(optimise_lightly target)
   target_compile_options(${target} PRIVATE $<IF:$<BOOL:${OPTBENCH_SANITIZE}>,-O0,-Og>)

@@ -1,8 +1,8 @@
-# Writes a source file that defines lib/report/page.h from lib/report/page.
+# Writes a source file that defines lib/report/export/page.h from lib/report/export/page.
 function(embed_page output)
   set(script "")
   foreach(name style.css elements.js charts.js sections.js matrix.js main.js)
-    set(path ${PROJECT_SOURCE_DIR}/lib/report/page/${name})
+    set(path ${PROJECT_SOURCE_DIR}/lib/report/export/page/${name})
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
     file(READ ${path} text)
     if(name STREQUAL style.css)
@@ -12,7 +12,7 @@ function(embed_page output)
     endif()
   endforeach()
   file(CONFIGURE OUTPUT ${output} @ONLY CONTENT [[
-#include "lib/report/page.h"
+#include "lib/report/export/page.h"
 
 std::string_view optbench::report::page_style() { return R"page(@style@)page"; }
 std::string_view optbench::report::page_script() { return R"page(@script@)page"; }

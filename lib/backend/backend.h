@@ -17,7 +17,7 @@
 #include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
 #include "kernels/update_rule.h"
-#include "lib/core/host_memory.h"
+#include "lib/core/host/host_memory.h"
 
 namespace optbench::backend {
 

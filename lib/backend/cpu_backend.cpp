@@ -11,9 +11,9 @@
 #include "lib/backend/cpu_shards.h"
 #include "lib/backend/range_log.h"
 #include "lib/core/errors.h"
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
+#include "lib/core/host/thread_pool.h"
 #include "lib/core/text.h"
-#include "lib/core/thread_pool.h"
 
 namespace optbench::backend {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels/cpu/kernel_set.h"
-#include "lib/core/thread_pool.h"
+#include "lib/core/host/thread_pool.h"
 
 namespace optbench::backend {
 

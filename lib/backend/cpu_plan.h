@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/kernel_set.h"
 #include "lib/backend/backend.h"
-#include "lib/core/thread_pool.h"
+#include "lib/core/host/thread_pool.h"
 
 namespace optbench::backend {
 

@@ -4,7 +4,7 @@
 #include "kernels/accumulation.h"
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/shard_cast.h"
-#include "lib/core/thread_pool.h"
+#include "lib/core/host/thread_pool.h"
 
 namespace optbench::backend {
 

@@ -6,7 +6,7 @@
 #include <bit>
 #include <chrono>
 
-#include "lib/core/vectorised.h"
+#include "lib/core/host/vectorised.h"
 
 namespace optbench::bench {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "lib/core/thread_pool.h"
+#include "lib/core/host/thread_pool.h"
 
 namespace optbench::bench {
 

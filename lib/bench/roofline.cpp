@@ -7,7 +7,7 @@
 #include "kernels/random.h"
 
 #include "lib/bench/stream_walk.h"
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
 #include "lib/core/shape.h"
 #include "lib/subject/step_times.h"
 

@@ -5,7 +5,7 @@
 
 #include "lib/backend/backend.h"
 #include "lib/bench/traffic.h"
-#include "lib/core/thread_pool.h"
+#include "lib/core/host/thread_pool.h"
 
 namespace optbench::bench {
 

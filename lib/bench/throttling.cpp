@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
 
 namespace optbench::bench {
 namespace {

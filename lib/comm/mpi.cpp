@@ -8,7 +8,7 @@
 
 #include "lib/comm/mesh.h"
 #include "lib/core/errors.h"
-#include "lib/core/installation.h"
+#include "lib/core/host/installation.h"
 #include "lib/core/text.h"
 
 namespace optbench::comm {

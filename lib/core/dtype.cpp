@@ -7,8 +7,8 @@
 #include <map>
 #include <stdexcept>
 
+#include "lib/core/host/vectorised.h"
 #include "lib/core/text.h"
-#include "lib/core/vectorised.h"
 
 namespace optbench {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/core/hyperparameters.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 
 namespace optbench {
 

@@ -4,7 +4,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/hasher.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/optim/progress_metadata.h"
 #include "lib/optim/saved_state.h"

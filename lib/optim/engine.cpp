@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "lib/core/errors.h"
-#include "lib/core/ieee_mode.h"
+#include "lib/core/host/ieee_mode.h"
 #include "lib/core/require.h"
 #include "lib/core/text.h"
 #include "lib/optim/coefficients.h"

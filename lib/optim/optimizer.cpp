@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "lib/core/errors.h"
-#include "lib/core/ieee_mode.h"
+#include "lib/core/host/ieee_mode.h"
 #include "lib/core/text.h"
 #include "lib/optim/checkpoint_file.h"
 #include "lib/optim/engine.h"

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "lib/core/group_json.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 
 namespace optbench::optim {
 

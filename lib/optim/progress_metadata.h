@@ -1,7 +1,7 @@
 // An optimizer's progress as the text that its checkpoints hold.
 #pragma once
 
-#include "lib/core/safetensors.h"
+#include "lib/core/io/safetensors.h"
 #include "lib/optim/state_dict.h"
 
 namespace optbench::optim {

@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "lib/core/safetensors.h"
+#include "lib/core/io/safetensors.h"
 #include "lib/optim/engine.h"
 #include "lib/optim/state_dict.h"
 

@@ -1,6 +1,6 @@
 #include "lib/optim/state_arrays.h"
 
-#include "lib/core/safetensors.h"
+#include "lib/core/io/safetensors.h"
 
 namespace optbench::optim {
 

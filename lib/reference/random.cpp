@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/core/vectorised.h"
+#include "lib/core/host/vectorised.h"
 
 namespace optbench::reference {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "lib/core/vectorised.h"
+#include "lib/core/host/vectorised.h"
 
 namespace optbench::reference {
 namespace {

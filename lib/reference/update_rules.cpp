@@ -1,6 +1,6 @@
 #include "lib/reference/update_rules.h"
 
-#include "lib/core/vectorised.h"
+#include "lib/core/host/vectorised.h"
 
 namespace optbench::reference {
 namespace {

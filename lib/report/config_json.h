@@ -1,7 +1,7 @@
 // What the report of a run and that of a plan both say of their cases.
 #pragma once
 
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/report/document.h"
 #include "lib/suite/selection.h"

@@ -7,7 +7,7 @@
 #include <iostream>
 
 #include "lib/core/errors.h"
-#include "lib/core/file.h"
+#include "lib/core/io/file.h"
 #include "lib/core/text.h"
 
 namespace optbench::report {

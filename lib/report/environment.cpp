@@ -9,7 +9,7 @@
 #include "lib/backend/cuda_backend.h"
 #include "lib/comm/mpi.h"
 #include "lib/comm/nccl.h"
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
 #include "lib/core/text.h"
 #include "lib/core/version.h"
 

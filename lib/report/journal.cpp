@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "lib/core/errors.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/report/saved_report.h"
 

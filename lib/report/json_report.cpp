@@ -3,16 +3,16 @@
 #include <cmath>
 
 #include "lib/core/group_json.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/report/config_json.h"
-#include "lib/report/failure_text.h"
-#include "lib/report/format_ranking.h"
-#include "lib/report/recipe_report.h"
 #include "lib/report/run_key.h"
+#include "lib/report/terminal/failure_text.h"
+#include "lib/report/terminal/format_ranking.h"
+#include "lib/report/terminal/recipe_report.h"
 #include "lib/report/timing_json.h"
+#include "lib/run/scope.h"
 #include "lib/subject/faults/fault.h"
-#include "lib/suite/scope.h"
 
 namespace optbench::report {
 namespace {

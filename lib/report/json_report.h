@@ -6,7 +6,7 @@
 
 #include "lib/report/document.h"
 #include "lib/report/environment.h"
-#include "lib/suite/case_result.h"
+#include "lib/run/case_result.h"
 #include "lib/suite/selection.h"
 #include "lib/verify/trace_diff.h"
 

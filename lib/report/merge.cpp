@@ -7,7 +7,7 @@
 #include <set>
 
 #include "lib/core/errors.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/report/json_report.h"
 

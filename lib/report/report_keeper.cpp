@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include "lib/core/errors.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/report/json_report.h"
 #include "lib/report/saved_report.h"
-#include "lib/report/text_layout.h"
-#include "lib/subject/python_subject.h"
+#include "lib/report/terminal/text_layout.h"
+#include "lib/subject/python/python_subject.h"
 
 namespace optbench::report {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "lib/report/destination.h"
 #include "lib/report/journal.h"
-#include "lib/suite/runner.h"
+#include "lib/run/runner.h"
 #include "lib/suite/selection.h"
 
 namespace optbench::report {

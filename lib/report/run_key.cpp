@@ -9,7 +9,7 @@
 #include <set>
 
 #include "lib/core/hasher.h"
-#include "lib/core/installation.h"
+#include "lib/core/host/installation.h"
 
 namespace optbench::report {
 namespace {

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "lib/core/errors.h"
-#include "lib/core/file.h"
-#include "lib/core/json.h"
+#include "lib/core/io/file.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/report/timing_json.h"
 #include "lib/suite/shard.h"

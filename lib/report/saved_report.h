@@ -6,7 +6,7 @@
 #include <set>
 
 #include "lib/report/document.h"
-#include "lib/suite/case_result.h"
+#include "lib/run/case_result.h"
 
 namespace optbench::report {
 

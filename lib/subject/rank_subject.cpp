@@ -1,7 +1,7 @@
 #include "lib/subject/rank_subject.h"
 
 #include "lib/subject/device_values.h"
-#include "lib/subject/live_run.h"
+#include "lib/subject/drive/live_run.h"
 #include "lib/workload/gradient_tree.h"
 
 namespace optbench::subject {

@@ -1,10 +1,10 @@
 // One rank of the library's distributed optimizer, and the trainer around it.
 #pragma once
 
-#include "lib/core/thread_pool.h"
+#include "lib/core/host/thread_pool.h"
 #include "lib/optim/distributed/optimizer.h"
+#include "lib/step/step.h"
 #include "lib/subject/recipe.h"
-#include "lib/subject/step.h"
 #include "lib/subject/subject.h"
 #include "lib/subject/topology.h"
 #include "lib/workload/gradient_source.h"

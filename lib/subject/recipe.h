@@ -6,7 +6,7 @@
 #include "lib/core/hyperparameters.h"
 #include "lib/core/loss_scaling.h"
 #include "lib/core/schedule.h"
-#include "lib/subject/variants.h"
+#include "lib/step/variants.h"
 
 namespace optbench::subject {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
 #include "lib/reference/norm.h"
 #include "lib/reference/rounding.h"
 

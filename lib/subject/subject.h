@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "lib/subject/code_stamps.h"
-#include "lib/subject/step.h"
+#include "lib/step/step.h"
+#include "lib/subject/python/code_stamps.h"
 #include "lib/subject/step_times.h"
 
 namespace optbench::subject {

@@ -7,9 +7,9 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/subject/faults/fault.h"
-#include "lib/suite/comma_lists.h"
+#include "lib/suite/axes/comma_lists.h"
 #include "lib/suite/replay_case.h"
-#include "lib/verify/drift_check.h"
+#include "lib/verify/checks/drift_check.h"
 #include "lib/workload/networks.h"
 
 namespace optbench::suite {

@@ -9,6 +9,9 @@
 
 namespace optbench::suite {
 
+// The pattern that a lossy format must also hold on, unless the gradients were chosen.
+inline constexpr const char* kHeavyTailedGrads = "wide";
+
 // One point of a suite, checked and ready to run.
 struct Case {
   std::string suite;

@@ -1,7 +1,7 @@
 #include "lib/suite/case_config.h"
 
-#include "lib/verify/fp32_check.h"
-#include "lib/verify/rounding_check.h"
+#include "lib/verify/checks/fp32_check.h"
+#include "lib/verify/checks/rounding_check.h"
 
 namespace optbench::suite {
 

@@ -1,8 +1,8 @@
 // What --grads TRACE means for a case.
 #pragma once
 
-#include "lib/subject/replay.h"
-#include "lib/suite/axis.h"
+#include "lib/subject/drive/replay.h"
+#include "lib/suite/axes/axis.h"
 
 namespace optbench::suite {
 

@@ -10,9 +10,8 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
-#include "lib/subject/python_subject.h"
+#include "lib/subject/python/python_subject.h"
 #include "lib/suite/case_plan.h"
-#include "lib/suite/drift_verdict.h"
 #include "lib/suite/replay_case.h"
 #include "lib/suite/shard.h"
 #include "lib/suite/timed_checks.h"

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "lib/import/imported_recipe.h"
 #include "lib/suite/case.h"
-#include "lib/suite/recipes/imported_recipe.h"
 
 namespace optbench::suite {
 

@@ -6,10 +6,10 @@
 #include <cstdlib>
 
 #include "lib/core/errors.h"
-#include "lib/core/json.h"
+#include "lib/core/io/json.h"
 #include "lib/core/text.h"
-#include "lib/subject/python_subject.h"
-#include "lib/suite/comma_lists.h"
+#include "lib/subject/python/python_subject.h"
+#include "lib/suite/axes/comma_lists.h"
 
 namespace optbench::suite {
 namespace {

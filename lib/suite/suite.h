@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/suite/axis.h"
+#include "lib/suite/axes/axis.h"
 
 namespace optbench::suite {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lib/subject/step.h"
+#include "lib/step/step.h"
 #include "lib/verify/findings.h"
 
 namespace optbench::verify {

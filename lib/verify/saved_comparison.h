@@ -1,8 +1,8 @@
 // Compares arrays of two trace files, on the elements that both hold.
 #pragma once
 
-#include "lib/core/thread_pool.h"
-#include "lib/subject/trace_file.h"
+#include "lib/core/host/thread_pool.h"
+#include "lib/step/trace/trace_file.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {

@@ -1,8 +1,8 @@
 // Where two recorded runs first part, and why.
 #pragma once
 
-#include "lib/core/thread_pool.h"
-#include "lib/subject/trace.h"
+#include "lib/core/host/thread_pool.h"
+#include "lib/step/trace/trace.h"
 #include "lib/verify/findings.h"
 
 namespace optbench::verify {

@@ -3,15 +3,15 @@
 #include <fmt/format.h>
 
 #include "lib/core/text.h"
-#include "lib/verify/block_check.h"
-#include "lib/verify/continuity_check.h"
-#include "lib/verify/divergence_check.h"
-#include "lib/verify/log_check.h"
-#include "lib/verify/lost_update_check.h"
-#include "lib/verify/restart_check.h"
-#include "lib/verify/stall_check.h"
-#include "lib/verify/trace_norm_check.h"
-#include "lib/verify/trace_replicas_check.h"
+#include "lib/verify/checks/trace/block_check.h"
+#include "lib/verify/checks/trace/continuity_check.h"
+#include "lib/verify/checks/trace/divergence_check.h"
+#include "lib/verify/checks/trace/log_check.h"
+#include "lib/verify/checks/trace/lost_update_check.h"
+#include "lib/verify/checks/trace/restart_check.h"
+#include "lib/verify/checks/trace/stall_check.h"
+#include "lib/verify/checks/trace/trace_norm_check.h"
+#include "lib/verify/checks/trace/trace_replicas_check.h"
 #include "lib/verify/verifier.h"
 
 namespace optbench::verify {

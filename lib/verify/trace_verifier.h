@@ -1,7 +1,7 @@
 #pragma once
 
-#include "lib/core/thread_pool.h"
-#include "lib/subject/trace.h"
+#include "lib/core/host/thread_pool.h"
+#include "lib/step/trace/trace.h"
 #include "lib/verify/allowances.h"
 #include "lib/verify/findings.h"
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "lib/core/vectorised.h"
+#include "lib/core/host/vectorised.h"
 
 namespace optbench::workload {
 namespace {

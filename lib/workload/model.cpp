@@ -7,9 +7,9 @@
 #include <set>
 
 #include "lib/core/errors.h"
-#include "lib/core/pickles.h"
+#include "lib/core/io/pickles.h"
+#include "lib/core/io/user_text.h"
 #include "lib/core/text.h"
-#include "lib/core/user_text.h"
 #include "lib/workload/architectures.h"
 #include "lib/workload/hugging_face_config.h"
 #include "lib/workload/stored_model.h"

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/core/safetensors.h"
+#include "lib/core/io/safetensors.h"
 #include "lib/core/shape.h"
 
 namespace optbench::workload {

@@ -8,8 +8,8 @@
 #include <set>
 
 #include "lib/core/errors.h"
-#include "lib/core/json.h"
-#include "lib/core/pickles.h"
+#include "lib/core/io/json.h"
+#include "lib/core/io/pickles.h"
 #include "lib/core/text.h"
 
 namespace optbench::workload {

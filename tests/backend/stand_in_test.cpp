@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/grid.cuh"
 #include "lib/backend/cuda_backend.h"
-#include "lib/suite/bench_runner.h"
+#include "lib/run/timing/bench_runner.h"
 #include "tests/backend/targets.h"
 #include "tests/support/device_model.h"
 #include "tests/support/refusal.h"

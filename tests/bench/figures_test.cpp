@@ -8,7 +8,7 @@
 #include "lib/bench/rounds.h"
 #include "lib/bench/stream_walk.h"
 #include "lib/bench/throttling.h"
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
 #include "tests/support/temp_folder.h"
 
 namespace optbench::test {

@@ -1,6 +1,5 @@
 """The check of the direction of includes."""
 
-import shutil
 import sys
 
 from harness import ROOT, CommandTest
@@ -14,14 +13,20 @@ class Layers(CommandTest):
         self.assertEqual(self.faults(ROOT, 0), "")
 
     def test_each_kind_of_wrong_include_is_found(self):
-        shutil.copytree(ROOT / "docs", self.folder / "docs")
         for name, line in {
             "lib/optim/a.h": '#include "lib/verify/check.h"',
             "lib/reference/b.h": '#include "kernels/codecs.h"',
             "lib/core/c.h": "#include <kernels/codecs.h>",
             "kernels/d.cu": '#include "kernels/../lib/core/text.h"',
+            "lib/step/f.h": '#include "lib/workload/model.h"',
             "lib/extra/e.h": "",
         }.items():
             (self.folder / name).parent.mkdir(parents=True)
             (self.folder / name).write_text(line)
             self.assertIn(name, self.faults(self.folder, 1))
+
+    def test_a_crowded_folder_is_found(self):
+        (self.folder / "lib/run").mkdir(parents=True)
+        for number in range(50):
+            (self.folder / f"lib/run/{number}.h").touch()
+        self.assertIn("lib/run has 50 source files", self.faults(self.folder, 1))

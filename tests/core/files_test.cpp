@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
-#include "lib/core/json.h"
-#include "lib/core/safetensors.h"
+#include "lib/core/io/json.h"
+#include "lib/core/io/safetensors.h"
 #include "tests/support/refusal.h"
 #include "tests/support/temp_folder.h"
 

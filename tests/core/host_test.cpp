@@ -1,11 +1,11 @@
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "lib/core/thread_pool.h"
+#include "lib/core/host/thread_pool.h"
 #include "tests/support/temp_folder.h"
 
 namespace optbench::test {

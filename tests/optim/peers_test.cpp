@@ -3,7 +3,7 @@
 
 #include "lib/backend/cpu_backend.h"
 #include "lib/reference/fp8.h"
-#include "lib/subject/trace_source.h"
+#include "lib/step/trace/trace_source.h"
 #include "lib/verify/verifier.h"
 #include "tests/support/device_model.h"
 #include "tests/support/format_table.h"

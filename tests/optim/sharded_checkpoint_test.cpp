@@ -3,7 +3,7 @@
 #include <csignal>
 #include <fstream>
 
-#include "lib/core/file.h"
+#include "lib/core/io/file.h"
 #include "lib/subject/watched_group.h"
 #include "tests/support/rank_model.h"
 #include "tests/support/refusal.h"

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "lib/backend/cpu_backend.h"
-#include "lib/core/safetensors.h"
+#include "lib/core/io/safetensors.h"
 #include "tests/support/device_model.h"
 #include "tests/support/refusal.h"
 #include "tests/support/temp_folder.h"

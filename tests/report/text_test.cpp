@@ -2,8 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include "lib/report/failure_text.h"
-#include "lib/report/text_layout.h"
+#include "lib/report/terminal/failure_text.h"
+#include "lib/report/terminal/text_layout.h"
 
 namespace optbench::test {
 namespace {

@@ -1,7 +1,7 @@
 // Traces made by NumPy and PyTorch (tests/data/README.md), and those that optbench writes.
 #include <gmock/gmock.h>
 
-#include "lib/subject/trace_source.h"
+#include "lib/step/trace/trace_source.h"
 #include "lib/verify/verifier.h"
 #include "tests/support/refusal.h"
 #include "tests/support/run_case.h"

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "lib/suite/bench_runner.h"
+#include "lib/run/timing/bench_runner.h"
 #include "tests/support/run_case.h"
 
 namespace optbench::test {

@@ -2,8 +2,8 @@
 
 #include <mutex>
 
+#include "lib/run/layout_cost.h"
 #include "lib/subject/watched_group.h"
-#include "lib/suite/layout_cost.h"
 #include "tests/support/refusal.h"
 #include "tests/support/run_case.h"
 #include "tests/support/temp_folder.h"

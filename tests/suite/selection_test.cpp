@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "lib/suite/memory_budget.h"
+#include "lib/run/memory_budget.h"
 #include "tests/support/refusal.h"
 #include "tests/support/run_case.h"
 #include "tests/support/temp_folder.h"

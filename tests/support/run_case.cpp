@@ -3,7 +3,7 @@
 #include <stdexcept>
 
 #include "lib/core/text.h"
-#include "lib/report/terminal.h"
+#include "lib/report/terminal/terminal.h"
 
 namespace optbench::test {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "lib/suite/runner.h"
+#include "lib/run/runner.h"
 #include "lib/suite/selection.h"
 
 namespace optbench::test {

@@ -1,5 +1,5 @@
 // The bound admits each honest way to write Adam, and rejects ways that are slightly wrong.
-#include "lib/verify/step_bound.h"
+#include "lib/verify/bounds/step_bound.h"
 
 #include <gtest/gtest.h>
 

@@ -1,9 +1,8 @@
 # The whole command line, main included, for a program that adds subjects of its own.
-add_library(optbench_cli OBJECT bench.cpp check.cpp compare.cpp completion.cpp diff.cpp info.cpp interruption.cpp
-            list.cpp main.cpp output.cpp plan.cpp report.cpp run.cpp session.cpp standard_output.cpp)
+add_library(optbench_cli OBJECT)
+add_batch(optbench_cli .)
 add_library(optbench::cli ALIAS optbench_cli)
 target_link_libraries(optbench_cli PUBLIC optbench_harness optbench::optim PRIVATE CLI11::CLI11)
-compile_in_batches(optbench_cli 14)
 # Optimising CLI11 further takes half a minute. But the linker keeps this target's copy of each template,
 # so with no optimisation at all, reading a report would take twice as long.
 optimise_lightly(optbench_cli)

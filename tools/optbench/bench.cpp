@@ -3,7 +3,7 @@
 #include "lib/bench/rounds.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
-#include "lib/suite/bench_runner.h"
+#include "lib/run/timing/bench_runner.h"
 #include "tools/optbench/session.h"
 
 namespace optbench::cli {

@@ -1,7 +1,7 @@
-#include "lib/core/host.h"
+#include "lib/core/host/host.h"
 #include "lib/report/json_report.h"
-#include "lib/report/trace_text.h"
-#include "lib/suite/trace_case.h"
+#include "lib/report/terminal/trace_text.h"
+#include "lib/run/trace_case.h"
 #include "tools/optbench/commands.h"
 #include "tools/optbench/output.h"
 

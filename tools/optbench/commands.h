@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/suite/case_result.h"
+#include "lib/run/case_result.h"
 #include "lib/suite/selection.h"
 
 namespace optbench::cli {

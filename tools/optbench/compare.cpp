@@ -1,6 +1,6 @@
 #include <iostream>
 
-#include "lib/report/comparison_text.h"
+#include "lib/report/gate/comparison_text.h"
 #include "lib/report/journal.h"
 #include "lib/report/json_report.h"
 #include "tools/optbench/output.h"

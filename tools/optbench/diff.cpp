@@ -1,9 +1,9 @@
 #include <iostream>
 
-#include "lib/core/host.h"
-#include "lib/core/ieee_mode.h"
+#include "lib/core/host/host.h"
+#include "lib/core/host/ieee_mode.h"
 #include "lib/report/json_report.h"
-#include "lib/report/trace_text.h"
+#include "lib/report/terminal/trace_text.h"
 #include "tools/optbench/commands.h"
 #include "tools/optbench/output.h"
 

@@ -10,7 +10,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/temporary_folder.h"
-#include "lib/subject/child_process.h"
+#include "lib/subject/python/child_process.h"
 
 namespace optbench::cli {
 namespace {

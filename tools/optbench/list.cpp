@@ -1,10 +1,10 @@
 #include <iostream>
 
 #include "lib/core/text.h"
-#include "lib/report/catalogue.h"
-#include "lib/report/group_listing.h"
-#include "lib/report/recipe_report.h"
-#include "lib/report/terminal.h"
+#include "lib/report/terminal/catalogue.h"
+#include "lib/report/terminal/group_listing.h"
+#include "lib/report/terminal/recipe_report.h"
+#include "lib/report/terminal/terminal.h"
 #include "tools/optbench/commands.h"
 
 namespace optbench::cli {

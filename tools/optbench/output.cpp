@@ -7,13 +7,13 @@
 #include <iostream>
 
 #include "lib/core/errors.h"
-#include "lib/core/file.h"
+#include "lib/core/io/file.h"
 #include "lib/core/text.h"
-#include "lib/report/comparison_text.h"
-#include "lib/report/exports.h"
+#include "lib/report/export/exports.h"
+#include "lib/report/gate/comparison_text.h"
 #include "lib/report/journal.h"
 #include "lib/report/json_report.h"
-#include "lib/report/text_layout.h"
+#include "lib/report/terminal/text_layout.h"
 #include "tools/optbench/standard_output.h"
 
 namespace optbench::cli {

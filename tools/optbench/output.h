@@ -3,9 +3,9 @@
 
 #include <ostream>
 
-#include "lib/report/comparison.h"
 #include "lib/report/destination.h"
-#include "lib/report/terminal.h"
+#include "lib/report/gate/comparison.h"
+#include "lib/report/terminal/terminal.h"
 #include "tools/optbench/commands.h"
 
 namespace optbench::cli {

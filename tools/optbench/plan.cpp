@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "lib/report/destination.h"
-#include "lib/report/plan_report.h"
-#include "lib/report/recipe_report.h"
-#include "lib/report/terminal.h"
+#include "lib/report/terminal/plan_report.h"
+#include "lib/report/terminal/recipe_report.h"
+#include "lib/report/terminal/terminal.h"
 #include "tools/optbench/commands.h"
 #include "tools/optbench/output.h"
 

@@ -1,9 +1,9 @@
 #include <iostream>
 
-#include "lib/report/comparison_text.h"
+#include "lib/report/gate/comparison_text.h"
 #include "lib/report/journal.h"
 #include "lib/report/merge.h"
-#include "lib/report/text_layout.h"
+#include "lib/report/terminal/text_layout.h"
 #include "tools/optbench/output.h"
 
 namespace optbench::cli {

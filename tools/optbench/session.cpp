@@ -11,13 +11,13 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/report/json_report.h"
-#include "lib/report/recipe_report.h"
 #include "lib/report/report_keeper.h"
 #include "lib/report/run_key.h"
-#include "lib/report/terminal.h"
-#include "lib/report/text_layout.h"
-#include "lib/suite/comma_lists.h"
-#include "lib/suite/job.h"
+#include "lib/report/terminal/recipe_report.h"
+#include "lib/report/terminal/terminal.h"
+#include "lib/report/terminal/text_layout.h"
+#include "lib/run/job.h"
+#include "lib/suite/axes/comma_lists.h"
 #include "tools/optbench/interruption.h"
 
 namespace optbench::cli {

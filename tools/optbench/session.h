@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "lib/suite/runner.h"
+#include "lib/run/runner.h"
 #include "tools/optbench/output.h"
 
 namespace optbench::cli {

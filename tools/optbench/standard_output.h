@@ -1,7 +1,7 @@
 // Notices when what a command prints is lost, as on a full disk.
 #pragma once
 
-#include "lib/suite/case_result.h"
+#include "lib/run/case_result.h"
 
 namespace optbench::cli {
 

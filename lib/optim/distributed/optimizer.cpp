@@ -7,7 +7,7 @@
 
 #include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
-#include "lib/core/ieee_mode.h"
+#include "lib/core/host/ieee_mode.h"
 #include "lib/core/text.h"
 #include "lib/optim/distributed/fp8_shards.h"
 #include "lib/optim/distributed/global_norm.h"

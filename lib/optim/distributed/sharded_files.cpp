@@ -8,8 +8,8 @@
 #include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
 #include "lib/core/hasher.h"
-#include "lib/core/json.h"
-#include "lib/core/safetensors.h"
+#include "lib/core/io/json.h"
+#include "lib/core/io/safetensors.h"
 #include "lib/core/text.h"
 #include "lib/optim/progress_metadata.h"
 

@@ -1,0 +1,136 @@
+#include "lib/core/io/file.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <random>
+#include <system_error>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+
+namespace optbench {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+[[noreturn]] void fail_to_read(const std::filesystem::path& path, std::string_view cause) {
+  throw InputError(fmt::format("cannot read {}: {}", quote(path.string()), cause));
+}
+
+}  // namespace
+
+// O_NONBLOCK: opening a pipe by mistake must not hang.
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) fail_to_read(path_, last_error());
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(descriptor_);
+    fail_to_read(path_, "it is not a regular file");
+  }
+  size_ = static_cast<uint64_t>(status.st_size);
+}
+
+InputFile::~InputFile() { close(descriptor_); }
+
+void InputFile::read(uint64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t done = pread(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done <= 0) fail_to_read(path_, done == 0 ? "it ends too soon" : last_error());
+    bytes = bytes.subspan(static_cast<size_t>(done));
+    offset += static_cast<uint64_t>(done);
+  }
+}
+
+std::string read_text(const std::filesystem::path& path, size_t max_bytes) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"),
+                                                             &std::fclose);
+  if (!file) fail_to_read(path, last_error());
+  const auto require_within = [&](uint64_t size) {
+    if (size > max_bytes)
+      fail_to_read(path, "it is larger than " + with_byte_unit(static_cast<double>(max_bytes)));
+  };
+  if (struct stat status{}; fstat(fileno(file.get()), &status) == 0 && S_ISREG(status.st_mode))
+    require_within(static_cast<uint64_t>(status.st_size));
+  std::string text;
+  std::array<char, 1 << 16> piece{};
+  while (const size_t count = std::fread(piece.data(), 1, piece.size(), file.get())) {
+    text.append(piece.data(), count);
+    require_within(text.size());
+  }
+  if (std::ferror(file.get()) != 0) fail_to_read(path, last_error());
+  return text;
+}
+
+bool sync_folder(const std::filesystem::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return false;
+  const bool synced = fsync(descriptor) == 0 || errno == EINVAL || errno == ENOTSUP;
+  close(descriptor);
+  return synced;
+}
+
+AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
+  std::random_device entropy;
+  draft_ = path_.parent_path() / fmt::format(".optbench-{:08x}{:08x}.part", entropy(), entropy());
+  // A file with no name leaves nothing behind if the process is killed. Naming it takes /proc.
+  if (access("/proc/self/fd", X_OK) == 0) {
+    descriptor_ = open((path_.parent_path() / ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+  }
+  named_ = descriptor_ < 0;
+  if (named_) descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail();
+}
+
+AtomicFile::~AtomicFile() {
+  close(descriptor_);
+  unlink(draft_.c_str());
+}
+
+void AtomicFile::write(uint64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t done =
+        pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail();
+    bytes = bytes.subspan(static_cast<size_t>(done));
+    offset += static_cast<uint64_t>(done);
+  }
+}
+
+void AtomicFile::replace() {
+  struct stat old {};
+  if (stat(path_.c_str(), &old) == 0) fchmod(descriptor_, old.st_mode & 0777);
+  if (fsync(descriptor_) != 0) fail();
+  name_draft();
+  if (rename(draft_.c_str(), path_.c_str()) != 0) fail();
+}
+
+void AtomicFile::name_draft() {
+  const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
+  if (!named_ && linkat(AT_FDCWD, self.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) != 0)
+    fail();
+  named_ = true;
+}
+
+void AtomicFile::create() {
+  name_draft();
+  // File systems tend to have one of these two, or both.
+  if (renameat2(AT_FDCWD, draft_.c_str(), AT_FDCWD, path_.c_str(), RENAME_NOREPLACE) == 0) return;
+  if (errno == EEXIST || link(draft_.c_str(), path_.c_str()) != 0) fail();
+}
+
+void AtomicFile::fail() const {
+  const std::string cause = last_error();
+  throw ResourceError(fmt::format("cannot write {}: {}", quote(path_.string()), cause));
+}
+
+}  // namespace optbench

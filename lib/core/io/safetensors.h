@@ -1,0 +1,79 @@
+// The safetensors container: a JSON header, then each tensor's bytes, with no gaps.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/core/dtype.h"
+#include "lib/core/io/file.h"
+#include "lib/core/shape.h"
+
+namespace optbench {
+
+using Metadata = std::map<std::string, std::string>;
+
+struct StoredTensor {
+  std::string dtype;  // the container's own name, such as F32 or I64
+  Shape shape;
+  uint64_t offset = 0;  // from the start of the file
+  uint64_t bytes = 0;
+
+  // Set for F32, BF16 and F16.
+  std::optional<DType> float_dtype() const;
+};
+
+std::string safetensors_name(DType dtype);
+// Throws InputError for a name that the container does not have.
+uint64_t element_bytes(const std::string& dtype);
+
+// Checks the whole header on opening; every failure is an InputError that names the file.
+class SafetensorsReader {
+ public:
+  explicit SafetensorsReader(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return file_.path(); }
+  const Metadata& metadata() const { return metadata_; }
+  const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+
+  // For a tensor that has a float_dtype(), or is F64, which is rounded to nearest.
+  void read_floats(const StoredTensor& tensor, int64_t begin, std::span<float> values) const;
+  void read_bytes(const StoredTensor& tensor, uint64_t offset, std::span<std::byte> bytes) const {
+    file_.read(tensor.offset + offset, bytes);
+  }
+
+ private:
+  InputFile file_;
+  Metadata metadata_;
+  std::map<std::string, StoredTensor> tensors_;
+};
+
+// Takes the tensors' pieces in any order, from any thread.
+class SafetensorsWriter {
+ public:
+  struct Entry {
+    std::string name;
+    std::string dtype;  // the container's name for it
+    Shape shape;
+  };
+
+  SafetensorsWriter(const std::filesystem::path& path, const std::vector<Entry>& entries,
+                    const Metadata& metadata);
+
+  // The entry's dtype must hold `values` exactly.
+  void write_floats(size_t entry, int64_t begin, std::span<const float> values);
+  void write_bytes(size_t entry, uint64_t offset, std::span<const std::byte> bytes) {
+    file_.write(places_.at(entry).offset + offset, bytes);
+  }
+  AtomicFile& file() { return file_; }
+
+ private:
+  AtomicFile file_;
+  std::vector<StoredTensor> places_;
+};
+
+}  // namespace optbench

@@ -1,0 +1,209 @@
+// DeepSpeed's JSON, with the defaults of version 0.20.
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "lib/core/text.h"
+#include "lib/import/frameworks.h"
+
+namespace optbench::suite {
+namespace {
+
+void take_key(Draft& draft, const std::string& axis, const std::string& key,
+              const MaybeText& fallback, const std::function<bool()>& applies = nullptr) {
+  draft.settings.is_on(key);
+  draft.take(axis, [&]() -> MaybeText {
+    if (applies && !applies()) return std::nullopt;
+    const MaybeText text = draft.settings.text(key);
+    return text ? text : fallback;
+  });
+}
+
+bool has_warm_up(Settings& settings) {
+  return settings.word("scheduler.type", "").starts_with("warmup");
+}
+
+MaybeText deepspeed_lr(Settings& settings) {
+  // These two schedulers set the lr, whatever the optimizer was given.
+  if (has_warm_up(settings) && settings.word("scheduler.type", "") != "warmupcosinelr") {
+    if (MaybeText peak = settings.text("scheduler.params.warmup_max_lr")) return peak;
+    if (settings.word("scheduler.type", "") == "warmupdecaylr") return "0.001";
+  }
+  settings.used_keys();
+  if (!settings.has_section("optimizer."))
+    throw Unresolved("it has no optimizer, so the program makes its own");
+  return settings.word("optimizer.params.lr", "0.001");
+}
+
+void take_deepspeed_optimizer(Draft& draft) {
+  Settings& settings = draft.settings;
+  take_key(draft, "optimizer", "optimizer.type", "adam");
+  draft.take("lr", [&] { return deepspeed_lr(settings); });
+  draft.take("weight_decay", [&] {
+    if (MaybeText decay = settings.text("optimizer.params.weight_decay")) return *decay;
+    const bool is_torch_adamw = settings.flag("optimizer.params.torch_adam") &&
+                                settings.flag("optimizer.params.adam_w_mode", true);
+    return std::string(is_torch_adamw ? "0.01" : "0");
+  });
+  take_key(draft, "clip_grad", "gradient_clipping", "1");
+  draft.take("decay_policy", [] { return "all"; });
+  const auto is_adam = [&] { return draft.value_of("optimizer") == "adam"; };
+  const auto is_sgd = [&] { return !is_adam(); };
+  // The trainer fills in both betas at once.
+  for (const auto& [axis, key, usual] :
+       {std::tuple{"adam_beta1", "0", "0.9"}, {"adam_beta2", "1", "0.999"}})
+    take_key(draft, axis, fmt::format("optimizer.params.betas.{}", key), usual, [&] {
+      if (is_adam() && settings.text("optimizer.params.betas"))
+        throw Unresolved("optimizer.params.betas: it must be two numbers");
+      return is_adam();
+    });
+  take_key(draft, "adam_eps", "optimizer.params.eps", "1e-8", is_adam);
+  take_key(draft, "decoupled_weight_decay", "optimizer.params.adam_w_mode", {},
+           [&] { return settings.word("optimizer.type", "") == "adam"; });
+  take_key(draft, "amsgrad", "optimizer.params.amsgrad", {}, is_adam);
+  take_key(draft, "bias_correction", "optimizer.params.bias_correction", {}, is_adam);
+  take_key(draft, "maximize", "optimizer.params.maximize", {});
+  take_key(draft, "sgd_momentum", "optimizer.params.momentum", "0", is_sgd);
+  take_key(draft, "sgd_dampening", "optimizer.params.dampening", {}, is_sgd);
+  take_key(draft, "sgd_nesterov", "optimizer.params.nesterov", {}, is_sgd);
+  if (!settings.has_section("optimizer."))
+    draft.warnings.emplace_back(
+        "the recipe has no optimizer, so DeepSpeed's Adam stands in for the program's own");
+  if (const DraftValue* clip = draft.find("clip_grad"); clip->keys.empty() && !clip->problem)
+    draft.notes.emplace_back(
+        "older releases of DeepSpeed do not clip by default; for those, add --clip-grad 0");
+}
+
+void take_deepspeed_schedule(Draft& draft) {
+  Settings& settings = draft.settings;
+  const auto is_type = [&](const char* type) {
+    return settings.word("scheduler.type", "") == type;
+  };
+  const auto share_of_lr = [&](const char* key, double usual) {
+    return number_text(settings.real(key).value_or(usual) *
+                       parse_real(draft.value_of("lr")).value());
+  };
+  draft.take("lr_decay_style", [&]() -> MaybeText {
+    if (is_type("warmupdecaylr")) return "linear";
+    return is_type("warmupcosinelr") ? "cosine" : "constant";
+  });
+  take_key(draft, "lr_warmup_iters", "scheduler.params.warmup_num_steps", "1000",
+           [&] { return has_warm_up(settings); });
+  draft.take("lr_warmup_init", [&]() -> MaybeText {
+    if (is_type("warmupcosinelr")) return share_of_lr("scheduler.params.warmup_min_ratio", 0);
+    return has_warm_up(settings) ? settings.text("scheduler.params.warmup_min_lr") : std::nullopt;
+  });
+  draft.take("lr_decay_iters", [&]() -> MaybeText {
+    if (!is_type("warmupdecaylr") && !is_type("warmupcosinelr")) return std::nullopt;
+    if (MaybeText steps = settings.text("scheduler.params.total_num_steps")) return steps;
+    throw Unresolved("its scheduler has no total_num_steps");
+  });
+  draft.take("min_lr", [&]() -> MaybeText {
+    if (is_type("warmupcosinelr")) return share_of_lr("scheduler.params.cos_min_ratio", 1e-4);
+    return is_type("warmupdecaylr") ? settings.text("scheduler.params.warmup_min_lr")
+                                    : std::nullopt;
+  });
+  if (!has_warm_up(settings)) return draft.warn_if_on("scheduler.type");
+  if (settings.word("scheduler.params.warmup_type", "log") != "linear")
+    draft.notes.emplace_back("its warm-up is logarithmic, and here it is linear");
+}
+
+void take_deepspeed_formats(Draft& draft) {
+  Settings& settings = draft.settings;
+  settings.alias("bf16.enabled", {"bfloat16.enabled"});
+  draft.take("params_dtype", [&]() -> std::string {
+    const bool is_bf16 = settings.flag("bf16.enabled");
+    if (is_bf16 && settings.flag("fp16.enabled"))
+      throw Unresolved("it asks for both bf16 and fp16");
+    if (is_bf16) return "bf16";
+    return settings.flag("fp16.enabled") ? "fp16" : "fp32";
+  });
+  const auto holds = [&](const std::string& option) {
+    const std::string dtype = draft.value_of("params_dtype");
+    return settings.flag(fmt::format("{0}.{0}_{1}", dtype, option));
+  };
+  draft.take("main_params_dtype",
+             [&] { return holds("master_weights_and_grads") ? "none" : "fp32"; });
+  draft.take("main_grads_dtype", [&] {
+    return settings.word("data_types.grad_accum_dtype", draft.value_of("params_dtype"));
+  });
+  for (const char* axis : {"exp_avg_dtype", "exp_avg_sq_dtype"})
+    draft.take(axis, [&] {
+      const bool is_narrow = holds("optimizer_states") ||
+                             !settings.flag("optimizer.params.fp32_optimizer_states", true);
+      return is_narrow ? draft.value_of("params_dtype") : "fp32";
+    });
+  draft.take("loss_scale", [&]() -> MaybeText {
+    if (draft.value_of("params_dtype") != "fp16") return std::nullopt;
+    const double constant = settings.real("fp16.loss_scale").value_or(0);
+    return constant == 0 ? "dynamic" : number_text(constant);
+  });
+  const auto is_dynamic = [&] { return draft.value_of("loss_scale") == "dynamic"; };
+  draft.take("initial_loss_scale", [&]() -> MaybeText {
+    if (!is_dynamic()) return std::nullopt;
+    return number_text(std::exp2(settings.count("fp16.initial_scale_power").value_or(16)));
+  });
+  take_key(draft, "min_loss_scale", "fp16.min_loss_scale", "1", is_dynamic);
+  take_key(draft, "loss_scale_window", "fp16.loss_scale_window", "1000", is_dynamic);
+  take_key(draft, "hysteresis", "fp16.hysteresis", "2", is_dynamic);
+}
+
+void take_deepspeed_layout(Draft& draft) {
+  Settings& settings = draft.settings;
+  draft.take("use_distributed_optimizer", [&] {
+    const int64_t stage = settings.count("zero_optimization.stage").value_or(0);
+    if (stage > 1)
+      draft.warnings.push_back(fmt::format(
+          "ZeRO stage {} is taken as stage 1: only the optimizer's state is sharded", stage));
+    return stage > 0 || settings.flag("zero_optimization") ? "true" : "false";
+  });
+  draft.take("tp", [&] {
+    return number_text(std::max(1.0, settings.real("tensor_parallel.autotp_size").value_or(1)));
+  });
+}
+
+}  // namespace
+
+void draft_from_deepspeed(Draft& draft) {
+  take_deepspeed_optimizer(draft);
+  take_deepspeed_schedule(draft);
+  take_deepspeed_formats(draft);
+  take_deepspeed_layout(draft);
+  for (const char* key :
+       {"fp16.consecutive_hysteresis", "amp.enabled", "torch_autocast.enabled",
+        "communication_data_type", "zero_optimization.offload_optimizer.device",
+        "zero_optimization.zenflow.topk_ratio", "zero_optimization.zero_quantized_gradients",
+        "zero_optimization.zero_quantized_weights"})
+    draft.warn_if_on(key);
+  // The rest of the keys of the sections that are known whole.
+  for (const char* key : {"optimizer.params.lr",
+                          "optimizer.params.betas",
+                          "optimizer.params.torch_adam",
+                          "optimizer.params.set_grad_none",
+                          "optimizer.params.fused",
+                          "optimizer.params.foreach",
+                          "optimizer.params.fp32_optimizer_states",
+                          "optimizer.legacy_fusion",
+                          "fp16.enabled",
+                          "fp16.auto_cast",
+                          "fp16.loss_scale",
+                          "fp16.initial_scale_power",
+                          "fp16.fp16_master_weights_and_grads",
+                          "bf16.immediate_grad_update",
+                          "bf16.loss_scale",
+                          "bf16.loss_scale_window",
+                          "bf16.initial_scale_power",
+                          "bf16.hysteresis",
+                          "bf16.min_loss_scale",
+                          "bf16.auto_cast",
+                          "bf16.check_grad_overflow",
+                          "bf16.bf16_master_weights_and_grads",
+                          "bf16.bf16_optimizer_states",
+                          "data_types.grad_accum_dtype"})
+    draft.settings.is_on(key);
+  draft.closed_sections = {"fp16.", "bf16."};
+  // Another optimizer has keys of its own, and is refused by its name.
+  if (!draft.find("optimizer")->problem) draft.closed_sections.emplace_back("optimizer.");
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,91 @@
+#include "lib/import/draft.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "lib/core/text.h"
+
+namespace optbench::suite {
+
+void Draft::take(const std::string& axis, const std::function<MaybeText()>& derive) {
+  DraftValue taken{axis, "", {}};
+  settings.used_keys();
+  try {
+    const MaybeText text = derive();
+    if (!text) return;
+    taken.keys = settings.used_keys();
+    taken.value = find_axis(axis)->domain.canonical(*text);
+  } catch (const Unresolved& problem) {
+    taken.keys = settings.used_keys();
+    taken.problem = problem;
+  } catch (const InputError& error) {
+    taken.problem.emplace(fmt::format(
+        "{}: {}", printable(fmt::format("{}", fmt::join(taken.keys, ", "))), error.what()));
+  }
+  values.push_back(std::move(taken));
+}
+
+void Draft::take_field(const std::string& axis, const MaybeText& fallback) {
+  take(axis, [&] {
+    const MaybeText text = settings.text(axis);
+    return text ? text : fallback;
+  });
+}
+
+void Draft::warn_if_on(const std::string& field) {
+  settings.used_keys();
+  if (!settings.is_on(field)) return;
+  for (const std::string& key : settings.used_keys())
+    warnings.push_back(
+        fmt::format("the recipe's {}{} has no counterpart here, and is not checked", printable(key),
+                    plain_key(key).ends_with(field) ? "" : fmt::format(" ({})", field)));
+}
+
+bool Draft::is_flagged(const std::string& axis) const {
+  return std::any_of(flags_.begin(), flags_.end(), [&](const auto& flag) {
+    const std::vector<std::string>& covered = find_axis(flag.first)->sets;
+    return flag.first == axis || std::find(covered.begin(), covered.end(), axis) != covered.end();
+  });
+}
+
+std::string Draft::value_of(const std::string& axis) const {
+  const auto flag = flags_.find(axis);
+  if (flag != flags_.end() && flag->second.size() == 1) return flag->second[0];
+  for (const DraftValue& taken : values) {
+    if (taken.axis != axis) continue;
+    if (!taken.problem) return taken.value;
+    if (flag != flags_.end()) return flag->second[0];
+    throw Unresolved(*taken.problem);
+  }
+  return find_axis(axis)->fallback;
+}
+
+int64_t Draft::size_of(const std::string& axis) const {
+  if (const auto flag = flags_.find(axis); flag != flags_.end()) {
+    uint64_t multiple = 1;
+    for (const std::string& value : flag->second)
+      multiple = std::min<uint64_t>(comm::kMaxRanks,
+                                    std::lcm(multiple, parse_unsigned(value).value_or(1)));
+    return static_cast<int64_t>(multiple);
+  }
+  try {
+    return static_cast<int64_t>(parse_unsigned(value_of(axis)).value_or(0));
+  } catch (const Unresolved&) {
+    return 0;
+  }
+}
+
+DraftValue* Draft::find(const std::string& axis) {
+  const auto found = std::find_if(values.begin(), values.end(),
+                                  [&](const DraftValue& taken) { return taken.axis == axis; });
+  return found == values.end() ? nullptr : &*found;
+}
+
+void Draft::drop(const std::string& axis) {
+  std::erase_if(values, [&](const DraftValue& taken) { return taken.axis == axis; });
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,224 @@
+#include "lib/import/megatron_core.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/dtype.h"
+#include "lib/core/text.h"
+
+namespace optbench::suite {
+namespace {
+
+// Takes the fields of the same names, where `applies`.
+void take_where(Draft& draft, const std::function<bool()>& applies,
+                const std::vector<std::pair<std::string, MaybeText>>& fallbacks) {
+  for (const auto& entry : fallbacks) {
+    // So that its key counts as known either way.
+    draft.settings.is_on(entry.first);
+    draft.take(entry.first, [&]() -> MaybeText {
+      if (!applies()) return std::nullopt;
+      draft.settings.used_keys();
+      const MaybeText text = draft.settings.text(entry.first);
+      return text ? text : entry.second;
+    });
+  }
+}
+
+void take_megatron_optimizer(Draft& draft) {
+  Settings& settings = draft.settings;
+  draft.take("optimizer", [&] {
+    const std::string name = settings.word("optimizer", "adam");
+    const bool is_adam = name.ends_with("fused_adam") || name == "mcore_distributed_optim" ||
+                         name == "megatron_fused_adam";
+    return is_adam ? "adam" : name;
+  });
+  draft.take("lr", [&] {
+    if (MaybeText lr = settings.text("lr")) return lr;
+    throw Unresolved("it has no lr, and Megatron has no default");
+  });
+  draft.take_field("weight_decay", "0.01");
+  draft.take("clip_grad",
+             [&] { return number_text(std::max(0.0, settings.real("clip_grad").value_or(1))); });
+  take_where(draft, [&] { return draft.value_of("optimizer") == "adam"; },
+             {{"adam_beta1", "0.9"},
+              {"adam_beta2", "0.999"},
+              {"adam_eps", "1e-8"},
+              {"decoupled_weight_decay", {}},
+              {"amsgrad", {}},
+              {"bias_correction", {}}});
+  take_where(draft, [&] { return draft.value_of("optimizer") == "sgd"; },
+             {{"sgd_momentum", "0.9"}});
+  draft.take_field("decay_policy");
+  draft.take_field("decoupled_lr");
+  draft.take_field("decoupled_min_lr");
+}
+
+// From PREFIX_iters, or PREFIX_samples over the batch.
+std::optional<int64_t> iterations_of(Settings& settings, const std::string& prefix) {
+  const std::optional<int64_t> iterations = settings.count(prefix + "_iters");
+  const std::optional<int64_t> samples = settings.count(prefix + "_samples");
+  if (iterations.value_or(0) > 0 || samples.value_or(0) == 0) return iterations;
+  const int64_t batch = settings.count("global_batch_size").value_or(0);
+  if (batch == 0)
+    throw Unresolved(fmt::format("{}_samples needs a global batch size", prefix),
+                     "global_batch_size");
+  return ceil_div(*samples, batch);
+}
+
+void take_megatron_schedule(Draft& draft) {
+  Settings& settings = draft.settings;
+  draft.take_field("lr_decay_style", "linear");
+  const auto has_style = [&](const char* style) {
+    return draft.value_of("lr_decay_style") == style;
+  };
+  take_where(draft, [&] { return !has_style("constant"); }, {{"min_lr", "0"}});
+  draft.take("lr_warmup_iters", [&] { return text_of(iterations_of(settings, "lr_warmup")); });
+  draft.take_field("lr_warmup_fraction");
+  draft.take_field("lr_warmup_init");
+  draft.take("lr_decay_iters", [&]() -> MaybeText {
+    if (const auto own = iterations_of(settings, "lr_decay")) return text_of(own);
+    // Lightning writes -1 for no limit.
+    const bool is_open = settings.word("train_iters", "") == "-1";
+    const std::optional<int64_t> all = is_open ? std::nullopt : iterations_of(settings, "train");
+    if (all) return text_of(std::optional(*all - settings.count("constant_steps").value_or(0)));
+    if (has_style("constant") || draft.value_of("lr_warmup_iters") == "0") return std::nullopt;
+    throw Unresolved("it has a warm-up, and does not say how long the run is", "train_iters");
+  });
+  draft.take("lr_wsd_decay_iters",
+             [&] { return text_of(iterations_of(settings, "lr_wsd_decay")); });
+  take_where(draft, [&] { return has_style("wsd"); }, {{"lr_wsd_decay_style", "exponential"}});
+  // At a constant decay, they stand in for weight_decay.
+  for (const char* axis : {"weight_decay_incr_style", "start_weight_decay", "end_weight_decay"})
+    draft.take_field(axis);
+}
+
+std::string megatron_params_dtype(Settings& settings) {
+  const bool is_bf16 = settings.flag("bf16");
+  const bool is_fp16 = settings.flag("fp16");
+  if (is_bf16 && is_fp16) throw Unresolved("it asks for both bf16 and fp16");
+  if (is_bf16 || is_fp16) return is_bf16 ? "bf16" : "fp16";
+  return settings.word("params_dtype", "fp32");
+}
+
+// Only the fused path splits a master into the bf16 weight and a remainder.
+std::string megatron_master(Draft& draft) {
+  Settings& settings = draft.settings;
+  std::string dtype = settings.word("main_params_dtype", "fp32");
+  const bool is_split =
+      settings.flag("use_precision_aware_optimizer") && dtype_spelt(dtype) == DType::fp32 &&
+      draft.value_of("params_dtype") == "bf16" && settings.flag("store_param_remainders", true) &&
+      draft.value_of("fp8_param_gather") == "false" &&
+      settings.word("fp8_recipe", "delayed") == "delayed";
+  return is_split ? "remainder" : dtype;
+}
+
+void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp32) {
+  Settings& settings = draft.settings;
+  draft.take("params_dtype", [&] { return megatron_params_dtype(settings); });
+  if (const DraftValue* dtype = draft.find("params_dtype");
+      dtype->value == "fp32" && dtype->keys.empty() && !draft.is_flagged("params_dtype"))
+    draft.warnings.emplace_back(
+        "the recipe asks for no 16-bit weights, so they are fp32; if the program does, give "
+        "--params-dtype");
+  const auto has_fp8 = [&] {
+    const std::string format = settings.word("fp8_format", "false");
+    return format != "false" && format != "none";
+  };
+  draft.take("fp8_format", [&]() -> MaybeText {
+    if (!has_fp8()) return std::nullopt;
+    if (settings.word("fp8_format", "") != "true") return settings.text("fp8_format");
+    return settings.flag("fp8_hybrid") ? "hybrid" : "e4m3";
+  });
+  take_where(draft, has_fp8, {{"fp8_recipe", "delayed"}, {"fp8_param_gather", {}}});
+  take_where(draft, [&] { return draft.value_of("fp8_recipe") == "delayed"; },
+             {{"fp8_margin", "0"},
+              {"fp8_amax_history_len", "1"},
+              {"fp8_amax_compute_algo", "most_recent"}});
+  draft.take("main_params_dtype", [&] { return megatron_master(draft); });
+  draft.take("main_grads_dtype", [&]() -> std::string {
+    std::string own = settings.word("main_grads_dtype", "fp32");
+    if (dtype_spelt(own) != DType::fp32) return own;
+    return sums_in_fp32() ? "fp32" : draft.value_of("params_dtype");
+  });
+  draft.take_field("exp_avg_dtype", "fp32");
+  draft.take_field("exp_avg_sq_dtype", "fp32");
+  const auto is_narrow = [&](const DraftValue& taken) {
+    return taken.axis.starts_with("exp_avg") && !taken.problem && taken.value != "fp32";
+  };
+  if (std::any_of(draft.values.begin(), draft.values.end(), is_narrow) &&
+      !settings.is_on("use_precision_aware_optimizer"))
+    draft.notes.emplace_back(
+        "Megatron refuses narrow moments without use_precision_aware_optimizer");
+
+  draft.take("loss_scale", [&]() -> MaybeText {
+    if (settings.word("loss_scale", "") == "dynamic") return "dynamic";
+    const double constant = settings.real("loss_scale").value_or(0);
+    if (constant != 0) return number_text(constant);
+    return draft.value_of("params_dtype") == "fp16" ? MaybeText("dynamic") : std::nullopt;
+  });
+  take_where(draft, [&] { return draft.value_of("loss_scale") == "dynamic"; },
+             {{"initial_loss_scale", "4294967296"},
+              {"min_loss_scale", "1"},
+              {"loss_scale_window", "1000"},
+              {"hysteresis", "2"}});
+}
+
+void take_megatron_layout(Draft& draft) {
+  Settings& settings = draft.settings;
+  for (const char* axis : {"tp", "cp", "pp", "ep"})
+    draft.take(axis, [&] { return settings.word(find_axis(axis)->aliases.front(), "1"); });
+  draft.take_field("use_distributed_optimizer", "false");
+  take_where(draft, [&] { return draft.size_of("tp") != 1; }, {{"sequence_parallel", {}}});
+  take_where(draft, [&] { return draft.value_of("use_distributed_optimizer") == "true"; },
+             {{"overlap_param_gather", {}}});
+  take_where(draft, [&] { return settings.flag("overlap_grad_reduce"); },
+             {{"ddp_bucket_size", {}}});
+  draft.take_field("calculate_per_token_loss");
+  draft.take("model", [&] { return megatron_model(settings); });
+}
+
+}  // namespace
+
+void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in_fp32) {
+  take_megatron_optimizer(draft);
+  take_megatron_schedule(draft);
+  take_megatron_formats(draft, sums_in_fp32);
+  take_megatron_layout(draft);
+  for (const char* field : {"optimizer_cpu_offload",
+                            "use_torch_fsdp2",
+                            "use_megatron_fsdp",
+                            "use_custom_fsdp",
+                            "fp4",
+                            "fp4_format",
+                            "fp4_param_gather",
+                            "first_last_layers_bf16",
+                            "deepspeed",
+                            "yaml_cfg",
+                            "rampup_batch_size",
+                            "fsdp",
+                            "peft._target_",
+                            "offload_optimizer_states",
+                            "grad_norm_skip_threshold",
+                            "apply_wd_to_qk_layernorm",
+                            "no_weight_decay_cond_type",
+                            "use_layer_wise_distributed_optimizer",
+                            "use_mup",
+                            "qk_clip",
+                            "head_lr_mult",
+                            "average_in_collective",
+                            "ddp_average_in_collective",
+                            "reduce_scatter_with_fp32_accumulation",
+                            "ddp_reduce_scatter_with_fp32_accumulation"})
+    draft.warn_if_on(field);
+  for (const auto& [field, usual] : {std::pair{"num_distributed_optimizer_instances", int64_t{1}},
+                                     {"expert_tensor_parallel_size", draft.size_of("tp")}}) {
+    if (!draft.settings.is_on(field)) continue;
+    try {
+      if (draft.settings.count(field) == usual) continue;
+    } catch (const Unresolved&) {
+      // It may then be another.
+    }
+    draft.warn_if_on(field);
+  }
+}
+
+}  // namespace optbench::suite

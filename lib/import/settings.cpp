@@ -1,0 +1,158 @@
+#include "lib/import/settings.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "lib/core/text.h"
+
+namespace optbench::suite {
+namespace {
+
+bool is_null(const std::string& value) {
+  return lowercase(value) == "null" || value == "None" || value == "~";
+}
+
+}  // namespace
+
+void Settings::add(Setting setting) {
+  if (settings_.size() == kMaxSettings)
+    throw InputError(fmt::format("it has more than {} keys", with_commas(kMaxSettings)));
+  const auto [place, is_new] = settings_.emplace(plain_key(setting.key), setting);
+  Setting& earlier = place->second;
+  if (is_new) order_.push_back(place->first);
+  if (is_new || !earlier.doubt.empty()) return;
+  if (!setting.doubt.empty()) {
+    earlier = std::move(setting);
+  } else if (earlier.value != setting.value) {
+    earlier.doubt =
+        fmt::format("it is given twice, as {} and as {}", quote(earlier.value.value_or("null")),
+                    quote(setting.value.value_or("null")));
+  }
+}
+
+const Setting* Settings::at(const std::string& key) const {
+  const auto found = settings_.find(key);
+  return found == settings_.end() ? nullptr : &found->second;
+}
+
+bool Settings::has_section(const std::string& prefix) const {
+  const auto next = settings_.lower_bound(prefix);
+  return next != settings_.end() && next->first.starts_with(prefix);
+}
+
+void Settings::imply(const std::string& field, const std::string& value,
+                     const std::string& source) {
+  implied_[field] = {source, value};
+}
+
+std::optional<std::string> Settings::text(const std::string& field) {
+  std::vector<std::string> keys = aliases_[field];
+  for (const std::string& prefix : prefixes_) keys.push_back(prefix + field);
+  asked_.insert(keys.begin(), keys.end());
+  std::optional<std::string> answer = answers_.for_key(field);
+  const Setting* found = implied_.contains(field) ? &implied_.at(field) : nullptr;
+  for (const std::string& key : keys) {
+    if (std::optional<std::string> other = answers_.for_key(key)) answer = std::move(other);
+    const Setting* setting = at(key);
+    if (found == nullptr && setting != nullptr &&
+        (!setting->doubt.empty() || !is_null(setting->value.value_or("null"))))
+      found = setting;
+  }
+  if (answer) {
+    used_.push_back("--set " + field);
+    if (found != nullptr) replaced.insert(found->key);
+    if (!is_null(*answer)) return answer;
+  } else if (found != nullptr) {
+    used_.push_back(found->key);
+    if (found->doubt.empty()) return std::string(trimmed(found->value.value_or("")));
+    throw Unresolved(fmt::format("{}: {}", printable(found->key), found->doubt),
+                     found->variable.empty() ? plain_key(found->key) : found->variable);
+  }
+  return assumed_.contains(field) ? std::optional(assumed_.at(field)) : std::nullopt;
+}
+
+void Settings::refuse(const std::string& value, const char* kind) const {
+  throw Unresolved(fmt::format("{}: {} is not {}", printable(used_.back()), quote(value), kind));
+}
+
+std::string Settings::word(const std::string& field, const std::string& fallback) {
+  return lowercase(text(field).value_or(fallback));
+}
+
+bool Settings::flag(const std::string& field, bool fallback) {
+  const std::optional<std::string> value = text(field);
+  if (value && !parse_boolean(*value)) refuse(*value, "true or false");
+  return value ? *parse_boolean(*value) : fallback;
+}
+
+std::optional<double> Settings::real(const std::string& field) {
+  const std::optional<std::string> value = text(field);
+  if (value && !parse_number(*value)) refuse(*value, "a number");
+  return value ? parse_number(*value) : std::nullopt;
+}
+
+std::optional<int64_t> Settings::count(const std::string& field) {
+  const std::optional<std::string> value = text(field);
+  if (!value) return std::nullopt;
+  const std::optional<uint64_t> number = parse_count(*value);
+  if (!number || *number >= uint64_t{1} << 53) refuse(*value, "a whole number");
+  return static_cast<int64_t>(*number);
+}
+
+bool Settings::is_on(const std::string& field) {
+  try {
+    const std::string value = word(field, "none");
+    return value != "none" && !value.ends_with("inf") && parse_number(value) != 0 &&
+           parse_boolean(value).value_or(true);
+  } catch (const Unresolved&) {
+    return true;
+  }
+}
+
+std::vector<std::string> Settings::used_keys() {
+  std::vector<std::string> keys;
+  for (std::string& key : std::exchange(used_, {})) {
+    if (std::find(keys.begin(), keys.end(), key) == keys.end()) keys.push_back(std::move(key));
+  }
+  return keys;
+}
+
+std::vector<std::string> Settings::keys() const {
+  std::vector<std::string> all;
+  all.reserve(order_.size());
+  for (const std::string& key : order_) all.push_back(settings_.at(key).key);
+  return all;
+}
+
+void Settings::refuse_unknown(const std::vector<std::string>& closed) const {
+  std::vector<std::string> missing;
+  std::copy_if(asked_.begin(), asked_.end(), std::back_inserter(missing),
+               [&](const std::string& key) { return at(key) == nullptr; });
+  for (const auto& entry : settings_) {
+    const std::string& key = entry.first;
+    if (asked_.contains(key)) continue;
+    const auto holds_it = [&](const std::string& section) { return key.starts_with(section); };
+    const auto section = std::find_if(closed.begin(), closed.end(), holds_it);
+    const auto meant = std::find_if(missing.begin(), missing.end(), [&](const std::string& known) {
+      return is_slip_for(key, known);
+    });
+    if ((meant == missing.end() && section == closed.end()) || answers_.for_key(key)) continue;
+    std::string advice;
+    if (section == closed.end()) {
+      advice = fmt::format("did you mean {}? ", quote(nearest(key, missing).value_or(*meant)));
+    } else {
+      std::vector<std::string> choices;
+      for (const std::string& known : asked_) {
+        if (known.starts_with(*section)) choices.push_back(known.substr(section->size()));
+      }
+      advice = suggest(key.substr(section->size()), choices) + ". ";
+    }
+    throw InputError(
+        fmt::format("unknown key {}; {}If it is meant, leave it out with --set {}=null",
+                    quote(entry.second.key), advice, printable(key.substr(0, 200))));
+  }
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,89 @@
+// A recipe's keys and values, flat, whatever kind of file they came from. They are looked up by
+// *field*: one name for a setting that frameworks keep under several keys.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "lib/core/errors.h"
+#include "lib/import/answers.h"
+
+namespace optbench::suite {
+
+inline constexpr size_t kMaxSettings = 100'000;
+
+// The file does not say. It matters only if the value is needed, and no flag gives it.
+class Unresolved : public InputError {
+ public:
+  explicit Unresolved(const std::string& cause, std::string settable = "")
+      : InputError(cause), name(std::move(settable)) {}
+
+  std::string name;  // what --set could give, if anything
+};
+
+struct Setting {
+  std::string key;                   // as it is written; nested ones are joined with dots
+  std::optional<std::string> value;  // none: null
+  std::string doubt = {};            // why the value is not known, if it is not
+  std::string variable = {};         // the one that would tell
+
+  bool operator==(const Setting&) const = default;
+};
+
+class Settings {
+ public:
+  explicit Settings(Answers& answers) : answers_(answers) {}
+
+  // A key that comes again with another value is in doubt.
+  void add(Setting setting);
+  const Setting* at(const std::string& key) const;
+  bool has_section(const std::string& prefix) const;
+
+  // A field is the first of its aliases that is there, then itself under each prefix.
+  void look_in(std::vector<std::string> prefixes) { prefixes_ = std::move(prefixes); }
+  void alias(const std::string& field, std::vector<std::string> keys) {
+    aliases_[field] = std::move(keys);
+  }
+  // For a field that no key gives.
+  void assume(const std::string& field, const std::string& value) { assumed_[field] = value; }
+  // Over any key, because the key `source` implies it.
+  void imply(const std::string& field, const std::string& value, const std::string& source);
+
+  // Each throws Unresolved, also for a value of the wrong kind.
+  std::optional<std::string> text(const std::string& field);
+  std::string word(const std::string& field, const std::string& fallback);  // in lower case
+  bool flag(const std::string& field, bool fallback = false);
+  std::optional<double> real(const std::string& field);
+  std::optional<int64_t> count(const std::string& field);
+  // Whether it has a value other than false, 0, none or infinity, or might.
+  bool is_on(const std::string& field);
+
+  // The keys that lookups have used since the last call, as they are written.
+  std::vector<std::string> used_keys();
+  std::vector<std::string> keys() const;
+
+  // Throws InputError for a key that nothing asked for, if it is nearly one that is missing, or
+  // lies in one of the `closed` sections.
+  void refuse_unknown(const std::vector<std::string>& closed) const;
+
+  std::set<std::string> replaced;  // keys, as they are written
+
+ private:
+  [[noreturn]] void refuse(const std::string& value, const char* kind) const;
+
+  Answers& answers_;
+  std::map<std::string, Setting> settings_;  // by plain key
+  std::vector<std::string> order_;
+  std::vector<std::string> prefixes_{""};
+  std::map<std::string, std::vector<std::string>> aliases_;
+  std::map<std::string, std::string> assumed_;
+  std::map<std::string, Setting> implied_;
+  std::set<std::string> asked_;
+  std::vector<std::string> used_;
+};
+
+}  // namespace optbench::suite

@@ -1,0 +1,113 @@
+#include "lib/import/stand_ins.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "lib/core/text.h"
+
+namespace optbench::suite {
+namespace {
+
+// Ranks are threads of one process, unless the user names a number.
+constexpr int64_t kMostRanksToKeep = 16;
+constexpr int64_t kMostStandInRanks = 64;
+
+void stand_in(Draft& draft, const std::string& axis, const std::string& value) {
+  draft.drop(axis);
+  draft.values.push_back({axis, value, {}, std::nullopt, true});
+}
+
+void drop_layout(Draft& draft) {
+  std::erase_if(draft.values, [](const DraftValue& taken) {
+    return find_axis(taken.axis)->section == "Topology";
+  });
+}
+
+bool names_layout(const Draft& draft) {
+  return std::any_of(axes().begin(), axes().end(), [&](const Axis& axis) {
+    return axis.section == "Topology" && draft.is_flagged(axis.name);
+  });
+}
+
+int64_t factor_of(const Draft& draft, const char* axis) {
+  return std::max<int64_t>(draft.size_of(axis), 1);
+}
+
+// The fewest replicas that still share the work, and that the experts can be divided among.
+int64_t fewest_replicas(const Draft& draft, bool has_several) {
+  const int64_t for_experts =
+      factor_of(draft, "ep") / std::gcd(factor_of(draft, "ep"), factor_of(draft, "cp"));
+  return std::max<int64_t>(for_experts, has_several ? 2 : 1);
+}
+
+void shrink_layout(Draft& draft) {
+  if (draft.is_flagged("world") || draft.is_flagged("dp")) return draft.drop("world");
+  const int64_t world = draft.size_of("world");
+  if (world > 0 && world <= kMostRanksToKeep) return;
+  draft.drop("world");
+  const auto model_ranks = [&] {
+    return factor_of(draft, "tp") * factor_of(draft, "cp") * factor_of(draft, "pp");
+  };
+  const DraftValue* sharded = draft.find("use_distributed_optimizer");
+  const bool has_several =
+      world > 0 ? world > model_ranks() : sharded != nullptr && sharded->value == "true";
+  while (model_ranks() > kMostStandInRanks / fewest_replicas(draft, has_several)) {
+    const char* largest = nullptr;
+    for (const char* axis : {"pp", "ep", "cp", "tp"}) {
+      if (!draft.is_flagged(axis) &&
+          factor_of(draft, axis) > (largest == nullptr ? 2 : factor_of(draft, largest)))
+        largest = axis;
+    }
+    if (largest == nullptr) break;
+    stand_in(draft, largest, std::to_string(ceil_div(factor_of(draft, largest), 2)));
+  }
+  if (const int64_t replicas = fewest_replicas(draft, has_several); replicas > 1)
+    stand_in(draft, "dp", std::to_string(replicas));
+  if (world > 0)
+    draft.warnings.push_back(
+        fmt::format("fewer ranks stand in for the recipe's {}; --world {} asks for all",
+                    with_commas(world), world));
+}
+
+// The smallest model that the layout divides.
+std::string small_model(const Draft& draft) {
+  const int64_t tp = factor_of(draft, "tp");
+  const int64_t pp = factor_of(draft, "pp");
+  const int64_t ep = factor_of(draft, "ep");
+  if (ep == 1 && 8 % tp == 0 && 2 % pp == 0) return "tiny";
+  if (ep > 1 && 8 % tp == 0 && 4 % pp == 0 && 8 % ep == 0) return "tiny-moe";
+  const int64_t heads = std::lcm<int64_t>(tp, 8);
+  return fmt::format("{}:layers={}+hidden=16+ffn={}+heads={}+kv_heads={}+head_dim=2+vocab=136{}",
+                     ep > 1 ? "mixtral" : "llama", std::lcm<int64_t>(pp, 2),
+                     (ep > 1 ? 1 : 4) * heads, heads, heads,
+                     ep > 1 ? fmt::format("+experts={}", ep) : "");
+}
+
+}  // namespace
+
+void fit_draft(RecipeUse use, Draft& draft) {
+  if (use == RecipeUse::plan) {
+    const bool has_size = draft.is_flagged("world") || draft.is_flagged("dp");
+    if (draft.is_flagged("dp")) draft.drop("world");
+    if (!has_size && draft.find("world") == nullptr) {
+      stand_in(draft, "dp", std::to_string(fewest_replicas(draft, false)));
+      draft.notes.emplace_back("it does not say how many GPUs there are; --world does");
+    }
+    if (!draft.is_flagged("model") && draft.find("model") == nullptr)
+      draft.notes.emplace_back("it has no model's sizes; --model gives them");
+    return;
+  }
+  draft.drop("model");
+  const bool is_timed = use == RecipeUse::bench;
+  if (use == RecipeUse::settings_only || (is_timed && !names_layout(draft))) {
+    drop_layout(draft);
+  } else {
+    shrink_layout(draft);
+  }
+  if (use == RecipeUse::settings_only || draft.is_flagged("model")) return;
+  stand_in(draft, "model", is_timed ? "gpt2" : small_model(draft));
+}
+
+}  // namespace optbench::suite

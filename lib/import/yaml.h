@@ -1,0 +1,14 @@
+// YAML as plain data: tags are ignored, so nothing that a file names is loaded or called.
+#pragma once
+
+#include <string_view>
+
+#include "lib/core/io/json.h"
+
+namespace optbench::suite {
+
+// Its one document, with aliases and merges resolved, and every scalar as a string. Throws
+// InputError, naming the line.
+Json parse_yaml(std::string_view text);
+
+}  // namespace optbench::suite

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "lib/report/gate/comparison.h"
+
+namespace optbench::report {
+
+// How the machines of two results differ, in words; empty if they do not.
+std::string unlike_devices(const suite::CaseResult& old, const suite::CaseResult& now);
+
+struct SpeedVerdict {
+  Verdict verdict;  // a note: it is shown to be within the limit
+  std::string text;
+};
+
+// `old` must have a timing, and be one of `cases` that have.
+SpeedVerdict judge_speed(const suite::CaseResult& old, const suite::CaseResult& now,
+                         double max_slowdown, int64_t cases);
+
+}  // namespace optbench::report

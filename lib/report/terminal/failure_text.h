@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "lib/report/terminal/text_layout.h"
+#include "lib/run/case_result.h"
+
+namespace optbench::report {
+
+// An fp32 value's bits, such as 0x3f800000; any other as a hexadecimal float.
+std::string hexadecimal(double value);
+
+// As "step 3, rank 0, exp_avg of fc.weight[17]".
+std::string location_of(const verify::Failure& failure);
+
+// Its failed checks with their causes, or else its reason; in lines that fit the page, but for the
+// reproducer, which stays whole to be copied.
+std::string failure_details(const suite::CaseResult& result, bool with_repro = true,
+                            std::string (*lay_out)(std::string_view lead,
+                                                   std::string_view text) = &paragraph);
+
+// In decimal and in hex.
+std::string value_text(double value);
+
+}  // namespace optbench::report

@@ -1,0 +1,144 @@
+#include "lib/report/terminal/format_ranking.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "lib/core/text.h"
+#include "lib/report/terminal/text_layout.h"
+#include "lib/run/drift_verdict.h"
+
+namespace optbench::report {
+namespace {
+
+constexpr size_t kTensorsNamed = 4;
+
+std::string label_among(const suite::CaseResult& result,
+                        const std::vector<const suite::CaseResult*>& all) {
+  std::vector<std::string> words;
+  for (const suite::Axis& axis : suite::axes()) {
+    if (!axis.sets.empty()) continue;
+    const std::string& value = result.test->values.at(axis.name);
+    const auto differs = [&](const suite::CaseResult* other) {
+      return other->test->values.at(axis.name) != value;
+    };
+    if (value != axis.fallback && std::any_of(all.begin(), all.end(), differs))
+      words.push_back(fmt::format("{}={}", axis.label, value));
+  }
+  return words.empty() ? "the defaults" : fmt::format("{}", fmt::join(words, " "));
+}
+
+// After every entry that is cheaper, or as cheap and no less accurate.
+void insert_ranked(FormatRanking::Entry entry, FormatRanking::Entries& entries) {
+  const auto key = [](const FormatRanking::Entry& of) {
+    return std::pair(of.result->state_bytes_per_element, of.update_error);
+  };
+  const auto place = std::find_if(entries.begin(), entries.end(),
+                                  [&](const auto& other) { return key(entry) < key(other); });
+  entries.insert(place, std::move(entry));
+}
+
+// Whether the case shows that an error of this size is safe. A wrong implementation says nothing
+// about its format, and nor does a run that could not settle it.
+bool shows_safe(const suite::CaseResult& result, double update_error) {
+  const std::vector<verify::CheckResult>& checks = result.findings.checks;
+  const verify::DriftRun* run = suite::deciding_drift_run(result.findings);
+  const bool is_within = run == nullptr ? result.findings.drift_runs.empty() &&
+                                              update_error <= result.test->config.checks.max_drift
+                                        : run->safe_up_to && update_error <= *run->safe_up_to;
+  return is_within &&
+         std::all_of(checks.begin(), checks.end(), [](const verify::CheckResult& check) {
+           return check.name == "drift" ? check.compared > 0 : check.status != verify::Status::fail;
+         });
+}
+
+verify::Status drift_status(const suite::CaseResult& result) {
+  for (const verify::CheckResult& check : result.findings.checks) {
+    if (check.name == "drift") return check.status;
+  }
+  return verify::Status::skip;
+}
+
+std::string error_text(const FormatRanking::Entry& entry) {
+  const char* unsafe = drift_status(*entry.result) == verify::Status::skip ? "?" : "!";
+  return fmt::format("{:.1e}{}", entry.update_error, entry.is_safe ? "" : unsafe);
+}
+
+}  // namespace
+
+std::vector<FormatRanking> format_rankings(const std::vector<suite::CaseResult>& results) {
+  std::map<std::string, std::vector<const suite::CaseResult*>> by_trace;
+  for (const suite::CaseResult& result : results) {
+    if (result.test->config.replay && result.findings.drift)
+      by_trace[result.test->config.trace].push_back(&result);
+  }
+  std::vector<FormatRanking> rankings;
+  for (const auto& [trace, all] : by_trace) {
+    if (all.size() < 2) continue;
+    FormatRanking& ranking = rankings.emplace_back();
+    ranking.trace = trace;
+    std::map<std::string, size_t> places;
+    for (const suite::CaseResult* result : all) {
+      const std::string label = label_among(*result, all);
+      const verify::Drift& drift = *suite::telling_drift(result->findings);
+      const double error = drift.overall.update_error;
+      insert_ranked({result, label, error,
+                     drift_status(*result) == verify::Status::pass && shows_safe(*result, error)},
+                    ranking.overall);
+      for (const auto& [name, metrics] : drift.tensors) {
+        const auto [place, is_new] = places.emplace(name, ranking.tensors.size());
+        if (is_new) ranking.tensors.push_back({name, {}});
+        insert_ranked(
+            {result, label, metrics.update_error, shows_safe(*result, metrics.update_error)},
+            ranking.tensors[place->second].second);
+      }
+    }
+  }
+  return rankings;
+}
+
+const FormatRanking::Entry* cheapest_safe(const FormatRanking::Entries& entries) {
+  const auto found =
+      std::find_if(entries.begin(), entries.end(), std::mem_fn(&FormatRanking::Entry::is_safe));
+  return found == entries.end() ? nullptr : &*found;
+}
+
+std::string ranking_text(const FormatRanking& ranking) {
+  std::string text =
+      "\n" + paragraph("", fmt::format("Formats on {}, cheapest first", ranking.trace));
+  text += fmt::format("  {:>5} {:<8} {:<45} {}\n", "bytes", "error", "format",
+                      "tensors over the limit, and worst");
+  for (const FormatRanking::Entry& entry : ranking.overall) {
+    const auto& tensors = suite::telling_drift(entry.result->findings)->tensors;
+    const auto error_of = [](const auto& tensor) { return tensor.second.update_error; };
+    const auto over = std::count_if(tensors.begin(), tensors.end(), [&](const auto& tensor) {
+      return error_of(tensor) > entry.result->test->config.checks.max_drift;
+    });
+    const auto worst =
+        std::max_element(tensors.begin(), tensors.end(),
+                         [&](const auto& a, const auto& b) { return error_of(a) < error_of(b); });
+    text += fmt::format(
+        "  {:5.2f} {:<8} {} {}\n", entry.result->state_bytes_per_element, error_text(entry),
+        cell(entry.label, 45),
+        over == 0 ? "0"
+                  : fmt::format("{} {}", over,
+                                cell(worst->first, std::min<size_t>(worst->first.size(), 32))));
+  }
+  std::map<std::string, std::vector<std::string>> by_choice;
+  for (const auto& [name, entries] : ranking.tensors) {
+    const FormatRanking::Entry* best = cheapest_safe(entries);
+    by_choice[best == nullptr ? "none" : best->label].push_back(name);
+  }
+  text += "The cheapest within the limit, for each tensor\n";
+  for (auto& [label, names] : by_choice) {
+    const int64_t count = std::ssize(names);
+    if (names.size() > kTensorsNamed) {
+      names.resize(kTensorsNamed);
+      names.back() = "...";
+    }
+    text += paragraph(
+        "  ", fmt::format("{}: {} ({})", label, counted(count, "tensor"), fmt::join(names, ", ")));
+  }
+  return text;
+}
+
+}  // namespace optbench::report

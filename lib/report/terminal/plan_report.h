@@ -1,0 +1,20 @@
+// What `optbench plan` prints and writes; docs/reports.md describes the file.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lib/run/layout_cost.h"
+#include "lib/suite/selection.h"
+
+namespace optbench::report {
+
+struct PlannedCase {
+  const suite::Case* test;
+  suite::LayoutCost cost;
+};
+
+std::string plan_text(const PlannedCase& planned);
+std::string plan_json(const suite::Selection& selection, const std::vector<PlannedCase>& plans);
+
+}  // namespace optbench::report

@@ -1,0 +1,231 @@
+#include "lib/report/terminal/terminal.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "lib/core/text.h"
+#include "lib/report/terminal/failure_text.h"
+#include "lib/report/terminal/fault_table.h"
+#include "lib/report/terminal/format_ranking.h"
+#include "lib/report/terminal/text_layout.h"
+#include "lib/report/terminal/timing_text.h"
+#include "lib/run/drift_verdict.h"
+#include "lib/run/scope.h"
+
+namespace optbench::report {
+namespace {
+
+using suite::CaseResult;
+using verify::Status;
+
+constexpr std::string_view kClearLine = "\r\x1b[K";
+
+// Texts in the order that they first came, each with its rows.
+class RowsByText {
+ public:
+  void add(const std::string& text, size_t row) {
+    const auto [place, is_new] = places_.emplace(text, entries_.size());
+    if (is_new) entries_.push_back({text, {}});
+    entries_[place->second].second.push_back(row);
+  }
+
+  std::string section(std::string_view title) const {
+    std::string result = entries_.empty() ? "" : fmt::format("\n{}\n", title);
+    for (const auto& [text, rows] : entries_)
+      result += paragraph("  ", fmt::format("{}: {}", row_numbers(rows), text));
+    return result;
+  }
+
+ private:
+  std::map<std::string, size_t> places_;
+  std::vector<std::pair<std::string, std::vector<size_t>>> entries_;
+};
+
+// What the closing text says of the cases, by section.
+struct Remarks {
+  RowsByText formulas;
+  RowsByText drift_runs;
+  RowsByText expected;
+  RowsByText exceptions;
+  RowsByText skips;
+  RowsByText unfinished;
+  RowsByText notes;
+  RowsByText allowed;
+  RowsByText warnings;
+  RowsByText unanswered;
+
+  void add(const CaseResult& result, size_t row) {
+    const verify::Findings& findings = result.findings;
+    for (const std::string& warning : findings.warnings) warnings.add(warning, row);
+    for (const std::string& note : findings.notes) notes.add(note, row);
+    for (const std::string& text : findings.allowed) allowed.add(text, row);
+    for (const std::string& exception : findings.exceptions) exceptions.add(exception, row);
+    if (result.status == Status::skip)
+      (result.has_no_verdict ? unanswered : skips).add(result.reason, row);
+    if (result.status == Status::pass && !findings.formula.empty())
+      formulas.add(findings.formula, row);
+    if (const verify::DriftRun* run = suite::deciding_drift_run(findings);
+        run != nullptr && run->check.status != Status::skip && !result.fault)
+      drift_runs.add(suite::describe_drift_run(*run), row);
+    if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
+    if (!result.started) unfinished.add(result.reason, row);
+  }
+};
+
+std::string failure_text(size_t row, const CaseResult& result) {
+  const std::string lead =
+      fmt::format("{} #{} ", result.status == Status::fail ? "FAIL" : "ERROR", row);
+  return "\n" + paragraph(lead, result.test->id) + failure_details(result);
+}
+
+std::string scope_text(const std::vector<CaseResult>& results) {
+  const suite::Scope scope = suite::scope_of(results);
+  const auto line = [](std::string_view lead, const std::vector<std::string>& items) {
+    return items.empty() ? "" : paragraph(lead, fmt::format("{}.", fmt::join(items, ", ")));
+  };
+  return line("Checked: ", scope.checked) + line("Not checked: ", scope.unchecked);
+}
+
+std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStatus exit_status) {
+  const suite::Summary summary(results);
+  std::vector<std::string> counts;
+  for (const Status status :
+       {Status::pass, Status::xfail, Status::fail, Status::skip, Status::error}) {
+    if (summary.count(status) > 0)
+      counts.push_back(fmt::format("{} {}", summary.count(status), name_of(status)));
+  }
+  if (results.empty()) counts.emplace_back("no case ran");
+  if (summary.warned > 0) counts.push_back(fmt::format("{} with warnings", summary.warned));
+  std::vector<std::string> subjects;
+  std::set<std::string> communicators;
+  for (const CaseResult& result : results) {
+    if (!result.tested) continue;
+    const subject::SubjectDescription& tested = *result.tested;
+    if (tested.communicator != "none" && result.recorded == nullptr)
+      communicators.insert(tested.communicator);
+    const std::string subject = result.recorded != nullptr
+                                    ? "a trace of " + tested.subject
+                                    : fmt::format("{} on {} ({}, {})", tested.subject,
+                                                  tested.backend, tested.device, tested.isa);
+    if (std::find(subjects.begin(), subjects.end(), subject) == subjects.end())
+      subjects.push_back(subject);
+  }
+  std::string_view word = exit_status == suite::ExitStatus::passed ? "PASS" : "NO VERDICT";
+  if (exit_status == suite::ExitStatus::failed) word = "FAIL";
+  std::string text = fmt::format("\n{}: {}\n", word, fmt::join(counts, ", "));
+  const std::string ranks = communicators.empty()
+                                ? "no communicator"
+                                : fmt::format("ranks over {}", fmt::join(communicators, " and "));
+  if (!subjects.empty())
+    text +=
+        paragraph("Tested: ", fmt::format("{}{}", fmt::join(subjects, "; "),
+                                          results.front().recorded == nullptr ? "; " + ranks : ""));
+  return exit_status == suite::ExitStatus::passed ? text + scope_text(results) : text;
+}
+
+}  // namespace
+
+void Terminal::start_case(const suite::Case& test) {
+  const std::vector<suite::Case>& cases = selection_.cases;
+  index_ = static_cast<size_t>(&test - cases.data());
+  started_ = shown_ = Clock::now();
+  clear_progress();
+  if (index_ > 0 && cases[index_ - 1].suite == test.suite) return;
+  size_t end = index_;
+  while (end < cases.size() && cases[end].suite == test.suite) ++end;
+  out_ << (index_ > 0 ? "\n" : "")
+       << table_.emplace(std::span(cases).subspan(index_, end - index_)).heading() << std::flush;
+}
+
+bool Terminal::is_time_to_show() {
+  if (Clock::now() - shown_ < std::chrono::milliseconds(style_.interactive ? 250 : 15'000))
+    return false;
+  shown_ = Clock::now();
+  return true;
+}
+
+void Terminal::show(const std::string& text) {
+  clear_progress();
+  progress_ << "     " << text << (style_.interactive ? "" : "\n") << std::flush;
+  has_open_line_ = style_.interactive;
+}
+
+void Terminal::clear_progress() {
+  if (std::exchange(has_open_line_, false)) progress_ << kClearLine << std::flush;
+}
+
+void Terminal::note(const std::string& text) {
+  if (style_.interactive || is_time_to_show()) show(printable(text));
+}
+
+void Terminal::progress(int64_t step, double done) {
+  if (!is_time_to_show()) return;
+  // Early on, setting up is most of the time so far, and would predict nonsense.
+  const double elapsed = std::chrono::duration<double>(shown_ - started_).count();
+  const std::string left =
+      done < 0.05 ? "" : fmt::format(", about {:.0f} s left", elapsed * (1 - done) / done);
+  show(fmt::format("case {} of {}: step {} of {}, {:.0f}%{}", index_ + 1, selection_.cases.size(),
+                   step, selection_.cases[index_].steps, 100 * done, left));
+}
+
+void Terminal::finish_case(const CaseResult& result) {
+  clear_progress();
+  out_ << table_.value().row(index_ + 1, result, style_.colour) << std::flush;
+}
+
+std::string saved_cases_text(const std::vector<CaseResult>& results, bool colour) {
+  std::string text;
+  for (size_t row = 1; row <= results.size(); ++row) {
+    const CaseResult& result = results[row - 1];
+    const std::string number = fmt::format("{:>4} ", row);
+    const std::string plain = number + status_text(result.status, false);
+    const std::string time =
+        result.timing ? ": " + duration_text(result.timing->seconds().median) : "";
+    text += number + status_text(result.status, colour) +
+            paragraph(plain, result.test->id + time).substr(plain.size());
+  }
+  return text;
+}
+
+std::string dropped_text(const suite::Selection& selection) {
+  std::string text;
+  for (const auto& [reason, count] : selection.dropped) {
+    text += paragraph(
+        "", fmt::format("Dropped {}: {}", counted(count, "impossible combination"), reason));
+  }
+  return text;
+}
+
+std::string closing_text(const suite::Selection& selection, const std::vector<CaseResult>& results,
+                         suite::ExitStatus exit_status) {
+  Remarks remarks;
+  std::string failures;
+  for (size_t row = 1; row <= results.size(); ++row) {
+    const CaseResult& result = results[row - 1];
+    remarks.add(result, row);
+    if (result.status == Status::fail || (result.status == Status::error && result.started))
+      failures += failure_text(row, result);
+  }
+  std::string legend = timing_details(results);
+  if (!results.empty() && !results.front().test->is_timed &&
+      (results.front().test->model || !results.front().is_saved))
+    legend =
+        "equal: bit for bit. step: worst error / bound. drift: update error. !: too large. "
+        "?: no verdict.\n";
+  std::string rankings;
+  for (const FormatRanking& ranking : format_rankings(results)) rankings += ranking_text(ranking);
+  return legend + dropped_text(selection) + remarks.formulas.section("Formula") +
+         remarks.drift_runs.section("Drift was decided by") +
+         remarks.expected.section("Expected failures") +
+         remarks.exceptions.section("Declared exceptions to equal bits") +
+         remarks.skips.section("Skipped") + remarks.unfinished.section("Not run") +
+         fault_table(results) + rankings + remarks.notes.section("Notes") +
+         remarks.allowed.section("Allowed") + remarks.warnings.section("Warnings") +
+         remarks.unanswered.section("No verdict") + failures + verdict_text(results, exit_status);
+}
+
+}  // namespace optbench::report

@@ -1,0 +1,62 @@
+#include "lib/report/terminal/trace_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "lib/core/text.h"
+#include "lib/report/terminal/case_table.h"
+#include "lib/report/terminal/failure_text.h"
+#include "lib/report/terminal/text_layout.h"
+#include "lib/verify/check_table.h"
+
+namespace optbench::report {
+
+std::string trace_text(size_t number, const suite::CaseResult& result, bool colour) {
+  const subject::Trace& trace = *result.recorded;
+  const std::string indent(12, ' ');
+  std::vector<std::string> contents{fmt::format("{} from {} to {}",
+                                                counted(std::ssize(trace.files()), "step"),
+                                                trace.first_step(), trace.last_step())};
+  if (trace.files().empty()) contents = {"no step"};
+  if (trace.world_size > 1) contents.push_back(counted(trace.world_size, "rank"));
+  if (const std::optional<verify::Coverage>& coverage = result.findings.coverage;
+      coverage && coverage->tensors > 0) {
+    const std::string share =
+        coverage->saved == coverage->elements
+            ? "all"
+            : fmt::format("{:.3g}%", 100 * static_cast<double>(coverage->saved) /
+                                         static_cast<double>(coverage->elements));
+    contents.push_back(fmt::format("{} of {} in {}", share, counted(coverage->elements, "element"),
+                                   counted(coverage->tensors, "tensor")));
+  }
+  std::vector<std::string> checks;
+  for (const verify::CheckResult& check : result.findings.checks)
+    checks.push_back(fmt::format("{} {}", check.name,
+                                 verify::position_of(check.name) < verify::kChecks.size()
+                                     ? check_text(result, check.name)
+                                     : "failed!"));
+  return fmt::format("{:>4} {}{}\n", number, status_text(result.status, colour),
+                     printable(result.test->id)) +
+         paragraph(indent, fmt::format("{}", fmt::join(contents, ", "))) +
+         (checks.empty() ? "" : paragraph(indent, fmt::format("{}", fmt::join(checks, ", "))));
+}
+
+std::string diff_text(const verify::TraceDifference& difference) {
+  std::string text;
+  if (const std::optional<verify::Failure>& first = difference.first) {
+    text += paragraph("First difference: ", location_of(*first));
+    if (!std::isnan(first->expected) || !std::isnan(first->actual))
+      text += paragraph("  ", fmt::format("{} in the first, {} in the second",
+                                          value_text(first->expected), value_text(first->actual)));
+    text += paragraph("  ", difference.explanation);
+  }
+  for (const std::string& warning : difference.warnings) text += paragraph("Warning: ", warning);
+  if (difference.first)
+    return text + fmt::format("DIFFERENT: the {} changed\n", name_of(difference.kind));
+  return text + fmt::format("{}: {} of {} are equal, bit for bit\n",
+                            difference.is_complete ? "SAME" : "NO VERDICT",
+                            counted(difference.compared, "value"),
+                            counted(difference.steps, "step"));
+}
+
+}  // namespace optbench::report

@@ -1,0 +1,293 @@
+#include "lib/run/runner.h"
+
+#include <fmt/format.h>
+
+#include <atomic>
+
+#include "lib/comm/threads.h"
+#include "lib/core/errors.h"
+#include "lib/core/host/host.h"
+#include "lib/core/text.h"
+#include "lib/run/drift_verdict.h"
+#include "lib/run/foreign_case.h"
+#include "lib/run/one_rank_case.h"
+#include "lib/run/planting.h"
+#include "lib/run/rank_case.h"
+#include "lib/run/side_by_side.h"
+#include "lib/step/trace/trace_format.h"
+
+namespace optbench::suite {
+namespace {
+
+namespace fs = std::filesystem;
+using comm::Clock;
+
+CaseResult blank_result(const Case& test) {
+  CaseResult result;
+  result.test = &test;
+  result.resolved = test.values;
+  result.resolved["steps"] = std::to_string(test.steps);
+  result.resolved["microbatches"] = std::to_string(test.config.batching().microbatches);
+  result.repro = command_for(test, result.resolved);
+  return result;
+}
+
+// Keeps what was learnt of how the case ran, and drops any verdict.
+void end_in_error(CaseResult& result, std::string reason) {
+  result.status = Status::error;
+  result.reason = std::move(reason);
+  result.findings = {};
+  result.digest.reset();
+}
+
+void end_in_skip(CaseResult& result, std::string reason) {
+  end_in_error(result, std::move(reason));
+  result.status = Status::skip;
+}
+
+void end_by_exception(const std::exception& error, const RunOptions& options, CaseResult& result) {
+  result.lost_rank = ends_the_run(error, options);
+  end_in_error(result, abort_for(error, options));
+}
+
+// For a case whose own steps have been judged.
+void conclude(const RunOptions& options, const ProgressListener& progress, CaseResult& result) {
+  settle_drift(options, progress, result);
+  settle_verdict(result);
+}
+
+void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink& sink,
+                         CaseResult& result) {
+  // A lost rank outlives this call, so the ranks work on copies.
+  struct Shared {
+    Case test;
+    RunOptions options;
+    CaseResult blank;
+    CaseResult first = {};
+    bool has_run = false;
+    std::atomic<int64_t> step = 0;
+    std::atomic<double> done = 0;
+  };
+  const std::shared_ptr<Shared> shared(new Shared{test, options, result});
+  shared->blank.test = &shared->test;
+  const auto body = [shared](const comm::Group& world) {
+    CaseResult own = shared->blank;
+    const auto progress = [&](int64_t step, double done) {
+      if (world->rank() != 0) return;
+      shared->step = step;
+      shared->done = done;
+    };
+    const bool has_run = run_rank_of_case(shared->test, shared->options, world, progress, own);
+    if (world->rank() != 0) return;
+    shared->first = std::move(own);
+    shared->has_run = has_run;
+  };
+  comm::run_on_threads(test.config.ranks(), body, options.timeout, [&] {
+    if (shared->step > 0) sink.progress(shared->step, shared->done);
+  });
+  result = std::move(shared->first);
+  result.test = &test;
+  if (shared->has_run) conclude(options, std::bind_front(&ResultSink::progress, &sink), result);
+}
+
+void run_alone(const Case& test, const RunOptions& options, const ProgressListener& progress,
+               CaseResult& result) {
+  try {
+    run_one_rank_case(test, options, progress, result);
+    conclude(options, progress, result);
+  } catch (const subject::Unsupported& refusal) {
+    end_in_skip(result, refusal.what());
+  } catch (const std::exception& error) {
+    end_in_error(result, cause_of(error));
+  }
+}
+
+// The case takes the job's first ranks. The others cannot know how long it needs, so rank 0 tells
+// them now and then that it is alive.
+void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
+  comm::Communicator& job = *options.job;
+  const int ranks = test.config.ranks();
+  if (ranks > job.size())
+    return end_in_skip(result,
+                       fmt::format("it needs {} ranks, and the job has {}", ranks, job.size()));
+  const bool is_idle = job.rank() >= ranks;
+  const comm::Group world = job.split("the world", is_idle ? -1 : 0, job.rank());
+  const comm::Group waiting =
+      job.split("the idle ranks", is_idle || job.rank() == 0 ? 0 : -1, job.rank());
+  const auto has_ended = [&](bool ended) {
+    uint32_t flag = ended ? 1 : 0;
+    waiting->all_reduce("the wait for a case", &flag, 1, comm::Reduction::max_uint32);
+    return flag != 0;
+  };
+  if (is_idle) {
+    while (!has_ended(false)) {
+    }
+    return;
+  }
+  Clock::time_point told = Clock::now();
+  const auto progress = [&](int64_t step, double done) {
+    sink.progress(step, done);
+    if (job.rank() != 0 || Clock::now() - told < options.timeout / 8) return;
+    has_ended(false);
+    told = Clock::now();
+  };
+  if (test.config.has_ranks()) {
+    // Every rank runs the drift probes, so that none waits in a collective for longer than another.
+    if (run_rank_of_case(test, options, world, progress, result))
+      conclude(options, progress, result);
+  } else {
+    run_alone(test, options, progress, result);
+  }
+  if (job.rank() == 0) has_ended(true);
+}
+
+void run_case(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
+  const std::string obstacle = test.config.is_foreign() ? foreign_obstacle(test.config) : "";
+  if (!obstacle.empty()) return end_in_skip(result, obstacle);
+  try {
+    if (options.job) return run_in_job(test, options, sink, result);
+    if (test.config.has_ranks()) return run_on_thread_ranks(test, options, sink, result);
+    run_alone(test, options, std::bind_front(&ResultSink::progress, &sink), result);
+  } catch (const std::exception& error) {
+    end_by_exception(error, options, result);
+  }
+}
+
+// All ranks of a job run all three, whatever rank 0 has seen so far.
+void run_with_controls(const Case& test, const RunOptions& options, ResultSink& sink,
+                       CaseResult& result) {
+  const std::array others{control_of(test), usual_test_of(test)};
+  std::array results{blank_result(others[0]), blank_result(others[1])};
+  run_case(test, options, sink, result);
+  for (size_t index = 0; index < others.size() && !result.lost_rank; ++index) {
+    run_case(others.at(index), options, sink, results.at(index));
+    result.lost_rank = results.at(index).lost_rank;
+  }
+  settle_fault(results[0], results[1], result);
+}
+
+fs::path trace_folder(const RunOptions& options, size_t index, size_t count) {
+  if (options.trace.empty() || count == 1) return options.trace;
+  return options.trace / fmt::format("case-{:04}", index + 1);
+}
+
+CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& options,
+                          ResultSink& sink) {
+  const Clock::time_point start = Clock::now();
+  CaseResult result = blank_result(test);
+  result.trace = std::move(trace);
+  try {
+    (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
+  } catch (const std::exception& error) {
+    end_by_exception(error, options, result);
+  }
+  if (test.config.is_foreign() && options.python->program() != subject::Interpreter().program())
+    result.repro += " --subject-python " + shell_word(options.python->program());
+  if (options.job && test.config.has_ranks() && result.tested)
+    result.repro = fmt::format("mpirun -n {} {} --comm {}", test.config.ranks(), result.repro,
+                               result.tested->communicator);
+  result.seconds = comm::Seconds(Clock::now() - start).count();
+  return result;
+}
+
+// The cases from `first` on, up to one that must run alone. They share the cores.
+std::unique_ptr<SideBySide> start_side_by_side(const std::vector<Case>& cases, size_t first,
+                                               size_t& end, const RunOptions& options,
+                                               ResultSink& sink) {
+  std::vector<size_t> positions;
+  for (end = first; end < cases.size() && can_run_beside_others(cases[end]); ++end) {
+    if (!options.resumed->contains(cases[end].id)) positions.push_back(end);
+  }
+  const int threads = std::max(1, usable_cores() / options.jobs);
+  return std::make_unique<SideBySide>(
+      std::move(positions), options.jobs, [&, threads](size_t position) {
+        Case narrowed = cases[position];
+        if (narrowed.config.threads == 0) narrowed.config.threads = threads;
+        ResultSink silent;
+        CaseResult result = run_whole_case(narrowed, trace_folder(options, position, cases.size()),
+                                           options, silent);
+        result.test = &cases[position];
+        sink.save_case(result);
+        return result;
+      });
+}
+
+}  // namespace
+
+void require_runnable(const std::vector<Case>& cases, const RunOptions& options) {
+  for (const Case& test : cases) {
+    if (options.job || test.config.ranks() <= comm::kMaxThreadRanks) continue;
+    throw InputError(fmt::format(
+        "{} needs {} ranks, and threads can stand for {}; use mpirun, or optbench plan",
+        printable(test.id), with_commas(test.config.ranks()), with_commas(comm::kMaxThreadRanks)));
+  }
+  for (size_t index = 0; !options.trace.empty() && index < cases.size(); ++index) {
+    const fs::path folder = trace_folder(options, index, cases.size());
+    std::error_code ignored;
+    if (fs::exists(options.trace, ignored) && !fs::is_directory(options.trace, ignored))
+      throw InputError(fmt::format("--trace: {} is not a folder", quote(options.trace.string())));
+    if (!subject::trace_files(folder).empty())
+      throw InputError(fmt::format("--trace: {} already holds a trace, which is never overwritten",
+                                   quote(folder.string())));
+    if (options.trace_steps.count_up_to(cases[index].steps) == 0)
+      throw InputError(fmt::format("--trace-steps: {} has only {}", printable(cases[index].id),
+                                   counted(cases[index].steps, "step")));
+  }
+}
+
+std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
+                                  ResultSink& sink) {
+  if (!options.job || options.job->rank() == 0) require_runnable(cases, options);
+  std::vector<CaseResult> results;
+  std::unique_ptr<SideBySide> others;
+  size_t others_end = 0;
+  for (const Case& test : cases) {
+    const size_t position = results.size();
+    if (options.jobs > 1 && !options.job && position >= others_end)
+      others = start_side_by_side(cases, position, others_end, options, sink);
+    sink.start_case(test);
+    if (std::optional<CaseResult> earlier = resumed_result(test, options)) {
+      results.push_back(std::move(*earlier));
+    } else if (position < others_end) {
+      results.push_back(others->take(position));
+    } else {
+      sink.save_case(results.emplace_back(
+          run_whole_case(test, trace_folder(options, position, cases.size()), options, sink)));
+    }
+    sink.finish_case(results.back());
+    if (results.back().lost_rank) break;
+  }
+  add_unfinished(cases, "it did not run: a rank was lost before it", results);
+  return results;
+}
+
+bool ends_the_run(const std::exception& error, const RunOptions& options) {
+  return options.job || dynamic_cast<const comm::LostRank*>(&error) != nullptr;
+}
+
+std::string abort_for(const std::exception& error, const RunOptions& options) {
+  return options.job ? options.job->abort(cause_of(error)) : cause_of(error);
+}
+
+CaseResult unfinished_result(const Case& test, const std::string& reason) {
+  CaseResult result = blank_result(test);
+  result.reason = reason;
+  result.started = false;
+  return result;
+}
+
+std::optional<CaseResult> resumed_result(const Case& test, const RunOptions& options) {
+  const auto found = options.resumed->find(test.id);
+  if (found == options.resumed->end()) return std::nullopt;
+  CaseResult result = found->second;
+  result.test = &test;
+  return result;
+}
+
+void add_unfinished(const std::vector<Case>& cases, const std::string& reason,
+                    std::vector<CaseResult>& results) {
+  while (results.size() < cases.size())
+    results.push_back(unfinished_result(cases[results.size()], reason));
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,18 @@
+// A recorded run as a case, so that it is reported like any other.
+#pragma once
+
+#include "lib/core/host/thread_pool.h"
+#include "lib/run/case_result.h"
+#include "lib/step/trace/trace.h"
+#include "lib/verify/trace_verifier.h"
+
+namespace optbench::suite {
+
+Case case_of(const subject::Trace& trace);
+
+// Both must outlive the result. `flags` are those that its repro needs.
+CaseResult check_trace(const Case& test, const subject::Trace& trace,
+                       const verify::TraceOptions& options, const std::string& flags,
+                       ThreadPool& pool);
+
+}  // namespace optbench::suite

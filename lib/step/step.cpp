@@ -1,0 +1,62 @@
+#include "lib/step/step.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace optbench::subject {
+
+RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count,
+                     int64_t slice_length)
+    : tensors(std::move(records)),
+      iterations(iteration_count),
+      threads(static_cast<size_t>(thread_count)) {
+  for (TensorRecord& tensor : tensors) {
+    tensor.length = tensor.piece ? tensor.piece->length : element_count(tensor.shape);
+    tensor.offset = elements;
+    elements += tensor.length;
+  }
+  // Short slices spread a small model over the cores; long ones mean fewer copies from a device.
+  if (slice_length == 0)
+    slice_length = elements < (1 << 22) ? 2048 : (elements < (1 << 28) ? kLongSlice : 65536);
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const int64_t length = tensors[index].length;
+    for (int64_t begin = 0; begin < length; begin += slice_length) {
+      slices.push_back({index, begin, static_cast<size_t>(std::min(slice_length, length - begin))});
+    }
+  }
+}
+
+void replay(StepSource& source, const std::vector<StepObserver*>& observers) {
+  while (const StepHeader* header = source.next()) {
+    std::vector<StepObserver*> surveyors;
+    std::copy_if(observers.begin(), observers.end(), std::back_inserter(surveyors),
+                 [](const StepObserver* observer) { return observer->wants_survey(); });
+    for (StepObserver* observer : observers) observer->begin_step(*header);
+    if (!surveyors.empty()) {
+      source.sweep(
+          [&](const StepSlice& slice) {
+            for (StepObserver* observer : surveyors) observer->survey(*header, slice);
+          },
+          false);
+      for (StepObserver* observer : surveyors) observer->end_survey(*header);
+    }
+    source.sweep(
+        [&](const StepSlice& slice) {
+          for (StepObserver* observer : observers) observer->observe(*header, slice);
+        },
+        true);
+    for (StepObserver* observer : observers) observer->end_step(*header);
+  }
+  for (StepObserver* observer : observers) observer->end_run();
+}
+
+StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread) {
+  StepSlice slice;
+  slice.index = index;
+  slice.thread = thread;
+  slice.range = layout.slices[index];
+  slice.tensor = &layout.tensors[slice.range.tensor];
+  return slice;
+}
+
+}  // namespace optbench::subject

@@ -1,0 +1,231 @@
+// The record of one optimizer step, which is all that a check sees. A source hands it out in
+// slices, so that no step of a large model is ever held whole.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/comm/host_values.h"
+#include "lib/core/hyperparameters.h"
+#include "lib/core/precision.h"
+#include "lib/core/shape.h"
+#include "lib/core/tensor_shard.h"
+#include "lib/reference/stored_state.h"
+#include "lib/step/arithmetic.h"
+#include "lib/step/extent.h"
+#include "lib/step/variants.h"
+
+namespace optbench::subject {
+
+using reference::StateView;
+
+struct TensorRecord {
+  std::string name;
+  Shape shape;
+  Storage storage;
+  size_t group = 0;
+  bool frozen = false;  // it has a parameter, and nothing else
+  int64_t length = 0;   // set by RunLayout, like `offset`
+  int64_t offset = 0;   // of its first element, with all tensors laid end to end
+  // Where ranks share the work: the part of the tensor that this one's slices cover.
+  std::optional<Piece> piece = std::nullopt;
+
+  Arithmetic arithmetic = {};
+  // In a trace: the part of the logical tensor that was saved, and which `shape` is the shape of.
+  std::shared_ptr<const Extent> extent = nullptr;
+  Shape strides = {};  // of the parameter in the subject's memory, if they are known
+
+  ElementMap elements() const { return piece ? piece->elements : ElementMap{}; }
+  int64_t logical(int64_t index) const {
+    return extent ? extent->logical(index) : elements().logical(index);
+  }
+};
+
+inline constexpr int64_t kLongSlice = 16384;
+
+// Starts at a multiple of every block size.
+struct SliceRange {
+  size_t tensor = 0;
+  int64_t begin = 0;
+  size_t length = 0;
+};
+
+// What all steps of a live run share; in a trace, each has its own. The slices depend on the
+// tensors alone, so a sum that is taken slice by slice does not depend on the number of threads.
+struct RunLayout {
+  RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count,
+            int64_t slice_length = 0);
+
+  // Of the tensors that are not frozen.
+  template <class Predicate>
+  bool any_storage(Predicate holds) const {
+    return std::any_of(tensors.begin(), tensors.end(), [&](const TensorRecord& tensor) {
+      return !tensor.frozen && holds(tensor.storage);
+    });
+  }
+
+  // Collective, where there are peers.
+  template <class T>
+  std::vector<T> from_each_rank(std::string_view what, const T& own) const {
+    return peers == nullptr ? std::vector<T>{own} : comm::gather_values(*peers, what, own);
+  }
+
+  std::vector<TensorRecord> tensors;
+  std::vector<SliceRange> slices;
+  int64_t elements = 0;
+  int64_t iterations = 0;
+  size_t threads = 1;
+  uint64_t seed = 0;
+  bool is_recorded = false;
+  bool is_foreign = false;          // a live subject that does not promise the reference's bits
+  bool loss_scale_is_exact = true;  // a power of two, so scaling a gradient does not round it
+  int microbatches = 1;
+
+  // The ranks that share the work, if any do. Each has the same tensors and steps, with its own
+  // pieces.
+  comm::Communicator* peers = nullptr;
+  // Set where they do not sum gradients in the fixed tree: the most roundings that a leaf meets.
+  std::optional<int> summation_depth;
+};
+
+// What the subject says of a step.
+struct StepReport {
+  bool skipped = false;
+  std::optional<float> grad_norm;
+  std::optional<int64_t> num_zeros = std::nullopt;
+  std::optional<double> loss = std::nullopt;
+  std::optional<double> loss_scale = std::nullopt;  // that it asked the gradients to carry
+};
+
+// Whether a norm that was summed in fp32 may honestly be `reported`, since its squares overflow.
+inline bool overflows_in_fp32(double sum_of_squares, std::optional<float> reported) {
+  return reported && std::isinf(*reported) && std::isfinite(sum_of_squares) &&
+         sum_of_squares > traits(DType::fp32).max / 2;
+}
+
+// Exact norms, known only where the harness made the gradients.
+struct TrueNorms {
+  float stored = 0;      // of the gradients in their dtype, with the loss scale divided out
+  float unnarrowed = 0;  // of the fp32 gradients that they were scaled and rounded from
+  int64_t zeros = 0;     // among the stored ones
+};
+
+// Of other runs of a trained workload, on the same batch.
+struct OtherLosses {
+  double unquantised = 0;            // all in FP32, on gradients of its own
+  std::optional<double> fp32_state;  // with the same parameters and recipe; first iteration only
+};
+
+// Apart from the reports, this is what should happen, not what the subject claims.
+struct StepHeader {
+  int64_t iteration = 0;  // counts attempts, from 1
+  int64_t step = 0;       // counts applied steps, from 1
+  // The t of each tensor, which counts its own updates; 0 if it has no gradient.
+  std::vector<int64_t> steps;
+  bool skipped = false;
+  bool edited = false;  // the state was changed on purpose since the last step
+  std::vector<Hyperparameters> groups;
+  Variants variants;
+  float grad_scale = 1;
+  double max_norm = 0;
+  double loss_scale = 1;
+  bool dynamic_scale = false;  // so overflows are part of the recipe
+  std::optional<TrueNorms> norms;
+  std::optional<OtherLosses> losses;
+  int rank = 0;
+  StepReport report;                         // over ranks, rank 0's
+  std::optional<StepReport> own_report;      // this rank's, if it has an optimizer
+  std::optional<StepReport> resumed_report;  // of the copy that was loaded from a checkpoint
+
+  bool updates(size_t tensor) const { return !skipped && steps[tensor] > 0; }
+
+  reference::Update update(const TensorRecord& record, size_t tensor) const {
+    return variants.applied_to({groups[record.group], steps[tensor], grad_scale});
+  }
+};
+
+// A gradient that the subject summed over ranks, and what it should be.
+struct Reduction {
+  std::span<const float> reduced;
+  std::span<const float> one_rank;
+  // With a summation depth: the sums of the leaves and of their magnitudes, both divided.
+  std::span<const double> exact;
+  std::span<const double> magnitude;
+  double divisor = 1;
+};
+
+// Values are decoded to fp32, which holds every one of them exactly.
+struct StepSlice {
+  size_t index = 0;   // into RunLayout::slices
+  size_t thread = 0;  // below RunLayout::threads; no two concurrent slices share one
+  SliceRange range;
+  const TensorRecord* tensor = nullptr;
+  std::span<const float> grad;  // empty if the tensor has none
+  StateView before;
+  StateView after;
+  StateView resumed;  // after the step, where the header has a resumed_report
+  // Only where the harness made them: the gradient before it was narrowed, and on the first
+  // iteration the weights that the subject was given.
+  std::span<const float> unnarrowed_grad;
+  std::span<const float> initial_weights;
+  std::span<const float> initial_model;  // where the parameter was meant to start elsewhere
+
+  Reduction reduction;
+
+  ElementMap elements() const { return tensor->elements().from(range.begin); }
+  int64_t flat_begin() const { return tensor->offset + range.begin; }
+};
+
+// With no values yet.
+StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread);
+
+using SliceVisitor = std::function<void(const StepSlice&)>;
+
+// How often the settings in a driven optimizer's own groups were those that it had been given.
+struct SettingsAudit {
+  int64_t compared = 0;
+  int64_t wrong = 0;
+  std::string reason = {};  // of the first difference, like the cause
+  std::string cause = {};
+};
+
+class StepSource {
+ public:
+  virtual ~StepSource() = default;
+
+  virtual const RunLayout& layout() const = 0;
+  // Null after the last step. The header lives until the next call.
+  virtual const StepHeader* next() = 0;
+  // Visits each slice of the current step once, from several threads. After the sweep that is
+  // marked `last`, the step's `before` values are gone.
+  virtual void sweep(const SliceVisitor& visit, bool last) = 0;
+  // So far. It is not part of a step, since a wrong setting may be why a step was never finished.
+  virtual SettingsAudit settings_audit() const { return {}; }
+};
+
+// survey and observe are called from several threads. Each slice reaches a run's observers in
+// their order, on one thread.
+class StepObserver {
+ public:
+  virtual ~StepObserver() = default;
+
+  // Whether it needs to survey a whole step before it can observe any slice of it.
+  virtual bool wants_survey() const { return false; }
+  virtual void begin_step(const StepHeader& /*header*/) {}
+  virtual void survey(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
+  virtual void end_survey(const StepHeader& /*header*/) {}
+  virtual void observe(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
+  virtual void end_step(const StepHeader& /*header*/) {}
+  virtual void end_run() {}
+};
+
+// Shows every step of `source` to every observer.
+void replay(StepSource& source, const std::vector<StepObserver*>& observers);
+
+}  // namespace optbench::subject

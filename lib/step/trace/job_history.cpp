@@ -1,0 +1,180 @@
+#include "lib/step/trace/job_history.h"
+
+#include <deque>
+#include <set>
+
+#include "lib/step/trace/fingerprint.h"
+
+namespace optbench::subject {
+namespace {
+
+using MomentKind = Moment::Kind;
+
+// Of a launch's step files. They show only its path; a restart's exact source is a save.
+constexpr size_t kStepsKeptOfLaunch = 16;
+
+struct Landmark {
+  const Moment* moment;
+  Fingerprint print;
+  size_t run;
+};
+
+Fingerprint fingerprint_of(const Moment& moment, SavedArray::When when = SavedArray::When::after) {
+  const auto& [rank, path] = *moment.files.begin();
+  return {TraceFile(path, moment.step, rank, {}), when};
+}
+
+// Goes through a folder's launches in order, and finds what each start or load goes on from.
+class RunFinder {
+ public:
+  // Gives the launch's run. `moments` are its own, in order, and must outlive the finder.
+  size_t add_launch(const std::vector<Moment>& moments) {
+    std::optional<size_t> run;
+    for (const Moment& moment : moments) {
+      if (moment.resumes() && !is_overtaken(moment, moments)) {
+        run = resume(moment, run);
+      } else if (moment.kind != MomentKind::start && (run || !is_overtaken(moments[0], moments))) {
+        // With no state of its start, only a folder's first launch is known to be a new run.
+        if (!run) run = origins_.empty() ? begin_run(moment) : last_run;
+        Fingerprint print = fingerprint_of(moment);
+        // A job may have loaded other weights since its last step.
+        if (moment.kind != MomentKind::end || !print.is_edited)
+          landmarks_.push_back({&moment, std::move(print), *run});
+      }
+    }
+    last_run = run.value_or(last_run);
+    return last_run;
+  }
+
+  size_t last_run = 0;
+  std::vector<Restart> restarts;
+
+ private:
+  // PyTorch's distributed checkpoints make a dummy step, so that there is a state to load into.
+  static bool is_overtaken(const Moment& start, const std::vector<Moment>& moments) {
+    return start.kind == MomentKind::start &&
+           std::any_of(moments.begin(), moments.end(), [&](const Moment& other) {
+             return other.kind == MomentKind::load && other.step == start.step + 1;
+           });
+  }
+
+  size_t begin_run(const Moment& moment) {
+    origins_.push_back(fingerprint_of(moment, SavedArray::When::before));
+    // A job that began from a checkpoint may be restarted from the same one.
+    if (moment.resumes() && origins_.back().has_moments())
+      landmarks_.push_back({&moment, origins_.back(), origins_.size() - 1});
+    return origins_.size() - 1;
+  }
+
+  size_t resume(const Moment& moment, std::optional<size_t> run) {
+    const Fingerprint now = fingerprint_of(moment);
+    std::vector<Likeness> likenesses;
+    const Landmark* best = nullptr;
+    std::pair<int64_t, double> highest{0, 0};
+    for (const Landmark& landmark : landmarks_) {
+      const Likeness& likeness =
+          likenesses.emplace_back(likeness_of(now, landmark.print, origins_[landmark.run]));
+      const std::pair rank{likeness.score, likeness.score > 0 ? 0 : likeness.closeness};
+      if (rank >= highest && rank > std::pair<int64_t, double>{0, 0})
+        std::tie(best, highest) = std::pair(&landmark, rank);
+    }
+    if (best == nullptr) return resume_unknown(moment, now, run);
+    Restart& restart = restarts.emplace_back(Restart{moment, {}, highest.first > 0});
+    for (size_t index = 0; index < landmarks_.size(); ++index) {
+      const Moment& other = *landmarks_[index].moment;
+      const bool is_as_good = restart.is_exact && other.step == best->moment->step &&
+                              likenesses[index].score == highest.first;
+      if (is_as_good || &other == best->moment) restart.sources.push_back(other);
+    }
+    std::stable_partition(restart.sources.begin(), restart.sources.end(),
+                          [](const Moment& source) { return source.kind != MomentKind::step; });
+    return run.value_or(best->run);
+  }
+
+  size_t resume_unknown(const Moment& moment, const Fingerprint& now, std::optional<size_t> run) {
+    // A scheduler that is as far as an earlier one got shows a restart that loaded nothing else.
+    const auto reached = std::find_if(
+        landmarks_.rbegin(), landmarks_.rend(),
+        [&](const auto& other) { return other.print.schedule_position >= now.schedule_position; });
+    if (now.schedule_position > 1 && !now.has_moments() && reached != landmarks_.rend()) {
+      restarts.push_back(
+          {moment, {*reached->moment}, reached->print.schedule_position == now.schedule_position});
+      return run.value_or(reached->run);
+    }
+    // Ranks that each hold their own tensors share nothing with those of another world size.
+    const bool may_be_resharded =
+        !landmarks_.empty() && landmarks_.back().print.world_size != now.world_size;
+    if (now.has_moments() && (run || may_be_resharded)) {
+      restarts.push_back({moment, {}, false});
+      return run.value_or(last_run);
+    }
+    return run ? *run : begin_run(moment);
+  }
+
+  std::deque<Fingerprint> origins_;  // of each run
+  std::vector<Landmark> landmarks_;
+};
+
+// Evenly, with the first and the last.
+void thin_out(std::vector<Moment>& steps) {
+  if (steps.size() <= kStepsKeptOfLaunch) return;
+  std::vector<Moment> kept;
+  for (size_t turn = 0; turn < kStepsKeptOfLaunch; ++turn)
+    kept.push_back(steps[turn * (steps.size() - 1) / (kStepsKeptOfLaunch - 1)]);
+  steps = std::move(kept);
+}
+
+}  // namespace
+
+JobHistory::JobHistory(const std::filesystem::path& folder, const TraceFiles& steps)
+    : states(states_in(folder)), launches_(launches_in(folder)) {
+  is_included_.assign(launches_.size() + 1, true);
+  const bool has_unlogged_steps = !steps.empty() && number_at(steps.begin()->first) == 0;
+  const int64_t beginnings =
+      std::count_if(states.begin(), states.end(), std::mem_fn(&Moment::resumes));
+  if (beginnings < (has_unlogged_steps ? 1 : 2)) return;
+  std::vector<std::vector<Moment>> moments(is_included_.size());
+  for (const auto& [step, files] : steps)
+    moments[number_at(step)].push_back({step, MomentKind::step, files});
+  std::for_each(moments.begin(), moments.end(), &thin_out);
+  for (const Moment& state : states) moments[number_at(state.step_in_launch())].push_back(state);
+
+  RunFinder finder;
+  std::vector<size_t> runs;
+  std::set<size_t> distinct;
+  for (std::vector<Moment>& own : moments) {
+    std::sort(own.begin(), own.end(), [](const Moment& a, const Moment& b) {
+      return std::pair(a.step, a.kind) < std::pair(b.step, b.kind);
+    });
+    runs.push_back(finder.add_launch(own));
+    if (!own.empty()) distinct.insert(runs.back());
+  }
+  for (size_t number = 0; number < runs.size(); ++number)
+    is_included_[number] = runs[number] == runs.back();
+  other_runs = std::ssize(distinct) - 1;
+  restarts = std::move(finder.restarts);
+  std::erase_if(restarts, [&](const Restart& r) { return !includes(r.now.step_in_launch()); });
+  std::erase_if(states, [&](const Moment& state) { return !includes(state.step_in_launch()); });
+}
+
+size_t JobHistory::number_at(int64_t step) const {
+  const auto has_begun = [&](const Launch& launch) { return launch.first_step <= step; };
+  return static_cast<size_t>(std::partition_point(launches_.begin(), launches_.end(), has_begun) -
+                             launches_.begin());
+}
+
+bool JobHistory::includes(int64_t step) const { return is_included_[number_at(step)]; }
+
+const Launch* JobHistory::launch_at(int64_t step) const {
+  return number_at(step) == 0 ? nullptr : &launches_[number_at(step) - 1];
+}
+
+std::vector<const Launch*> JobHistory::launches() const {
+  std::vector<const Launch*> included;
+  for (const Launch& launch : launches_) {
+    if (includes(launch.first_step)) included.push_back(&launch);
+  }
+  return included;
+}
+
+}  // namespace optbench::subject

@@ -1,0 +1,133 @@
+#include "lib/step/trace/trace.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+
+namespace optbench::subject {
+namespace {
+
+bool holds_trace(const std::filesystem::path& folder) {
+  return !trace_files(folder).empty() || !states_in(folder).empty();
+}
+
+}  // namespace
+
+Trace::Trace(std::filesystem::path place, const Variants& variants)
+    : place_(std::move(place)), variants_(variants), files_(trace_files(place_)) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(place_, ignored))
+    throw InputError(fmt::format("{} does not exist", quote(place_.string())));
+  history_ = std::make_shared<JobHistory>(place_, files_);
+  if (files_.empty() && history_->launches().empty())
+    throw InputError(fmt::format("{} has no step-*.safetensors files", quote(place_.string())));
+  std::erase_if(files_, [&](const auto& entry) { return !history_->includes(entry.first); });
+  for (const Moment& state : history_->states) {
+    for (const auto& entry : state.files) open(state, entry.first);
+  }
+  for (const auto& [iteration, ranks] : files_) read_headers(iteration, ranks);
+}
+
+void Trace::read_headers(int64_t iteration, const std::map<int, std::filesystem::path>& ranks) {
+  std::shared_ptr<const TraceFile> first;
+  Holders holders;
+  for (const auto& entry : ranks) {
+    const std::shared_ptr<const TraceFile> file = open(iteration, entry.first);
+    if (!first) first = file;
+    if (file->world_size != first->world_size || file->run_id != first->run_id)
+      throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
+                                   quote(first->path().string()), quote(file->path().string()),
+                                   file->run_id != first->run_id ? "run_id" : "world_size"));
+    take_notes(*file, holders);
+  }
+  const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
+  for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
+    if (!ranks.contains(rank)) missing_[iteration] = rank;
+  }
+  world_size = std::max(world_size, size);
+  producer = first->producer;
+  declared = first->header.variants;
+  if (!first->header.groups.empty()) algorithm = first->header.groups.front().algorithm;
+}
+
+void Trace::take_notes(const TraceFile& file, Holders& holders) {
+  warnings.insert(file.warnings.begin(), file.warnings.end());
+  if (!file.impossible.empty())
+    impossible.try_emplace(file.header.iteration, file.impossible.front(), file.header.rank);
+  for (size_t index = 0; index < file.tensors.size(); ++index) {
+    const TensorRecord& tensor = file.tensors[index];
+    const Shape& offset = tensor.extent->offset();
+    const std::optional<std::vector<int>>& replicas = file.saved[index].replicas;
+    if (replicas && tensor.extent->saved() > 0) {
+      const int holder = holders.try_emplace({tensor.name, offset}, file.header.rank).first->second;
+      if (!std::binary_search(replicas->begin(), replicas->end(), holder))
+        private_tensors.insert(tensor.name);
+    }
+    const auto is_inner = [&](const int64_t& start) {
+      return &start != offset.data() && start > 0;
+    };
+    if (!tensor.extent->shard_length() && std::any_of(offset.begin(), offset.end(), is_inner))
+      unplaced.insert(tensor.name);
+  }
+}
+
+std::vector<std::filesystem::path> Trace::paths() const {
+  std::vector<std::filesystem::path> all;
+  for (const auto& ranks : files_) {
+    for (const auto& entry : ranks.second) all.push_back(entry.second);
+  }
+  for (const Moment& state : history_->states) {
+    for (const auto& entry : state.files) all.push_back(entry.second);
+  }
+  return all;
+}
+
+std::shared_ptr<const TraceFile> Trace::open(int64_t iteration, int rank) const {
+  const auto ranks = files_.find(iteration);
+  if (ranks == files_.end() || !ranks->second.contains(rank)) return nullptr;
+  return std::make_shared<TraceFile>(ranks->second.at(rank), iteration, rank, variants_);
+}
+
+std::shared_ptr<const TraceFile> Trace::open(const Moment& moment, int rank) const {
+  if (!moment.files.contains(rank)) return nullptr;
+  return std::make_shared<TraceFile>(moment.files.at(rank), moment.step, rank, variants_);
+}
+
+int64_t Trace::numbering_offset() const {
+  const std::vector<const Launch*> launches = history_->launches();
+  if (history_->other_runs == 0 || launches.empty()) return 0;
+  return launches.front()->first_step - 1 - launches.front()->start;
+}
+
+Trace Trace::only(int64_t iteration) const {
+  Trace part = *this;
+  part.files_ = {*files_.find(iteration)};
+  part.history_ = std::make_shared<JobHistory>();
+  return part;
+}
+
+std::string Trace::missing_ranks() const {
+  if (missing_.empty()) return "";
+  return fmt::format(
+      "step {} has no file of rank {}{}", missing_.begin()->first, missing_.begin()->second,
+      missing_.size() > 1
+          ? fmt::format(", and {} lack a rank in all", counted(std::ssize(missing_), "step"))
+          : "");
+}
+
+std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants) {
+  std::vector<Trace> traces;
+  for (const std::string& place : places) {
+    std::set<std::filesystem::path> inner;
+    std::error_code ignored;
+    for (const auto& entry : std::filesystem::directory_iterator(place, ignored)) {
+      if (entry.is_directory(ignored) && holds_trace(entry.path())) inner.insert(entry.path());
+    }
+    if (inner.empty() || holds_trace(place)) traces.emplace_back(place, variants);
+    for (const std::filesystem::path& folder : inner) traces.emplace_back(folder, variants);
+  }
+  return traces;
+}
+
+}  // namespace optbench::subject

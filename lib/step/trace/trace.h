@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <set>
+
+#include "lib/step/trace/job_history.h"
+#include "lib/step/trace/trace_file.h"
+#include "lib/step/trace/trace_format.h"
+
+namespace optbench::subject {
+
+// The files of one recorded run: the last, where a folder holds several. None stays open.
+class Trace {
+ public:
+  // Reads every header, so that bad input is an InputError before anything is judged.
+  explicit Trace(std::filesystem::path place, const Variants& variants = {});
+
+  const std::filesystem::path& place() const { return place_; }
+  // Empty if the job ended before the first step that was chosen.
+  const TraceFiles& files() const { return files_; }
+  int64_t first_step() const { return files_.empty() ? 0 : files_.begin()->first; }
+  int64_t last_step() const { return files_.empty() ? 0 : files_.rbegin()->first; }
+  // What the steps' numbers are above those that the run would have had in a folder of its own.
+  int64_t numbering_offset() const;
+  const JobHistory& history() const { return *history_; }
+  std::vector<std::filesystem::path> paths() const;
+  // Null if it has no such file.
+  std::shared_ptr<const TraceFile> open(int64_t iteration, int rank) const;
+  std::shared_ptr<const TraceFile> open(const Moment& moment, int rank) const;
+  // The same trace, with just that iteration.
+  Trace only(int64_t iteration) const;
+
+  bool is_whole_at(int64_t iteration) const { return !missing_.contains(iteration); }
+  // As "step 3 has no file of rank 1"; empty if every step has all its ranks.
+  std::string missing_ranks() const;
+
+  int world_size = 1;  // the largest
+  std::string producer;
+  Algorithm algorithm{};
+  Variants declared;  // by the caller, or by the last file
+  std::set<std::string> warnings;
+  // Tensors with a sampled shard that is not whole rows, and whose shape is not given.
+  std::set<std::string> unplaced;
+  // Tensors of which several ranks each hold their own, under one name.
+  std::set<std::string> private_tensors;
+  // By iteration: the first thing in its files that no job can mean, and the rank that has it.
+  std::map<int64_t, std::pair<std::string, int>> impossible;
+
+ private:
+  // By name and offset: the first rank of an iteration that holds the shard.
+  using Holders = std::map<std::pair<std::string, Shape>, int>;
+
+  void read_headers(int64_t iteration, const std::map<int, std::filesystem::path>& ranks);
+  void take_notes(const TraceFile& file, Holders& holders);
+
+  std::filesystem::path place_;
+  Variants variants_;
+  TraceFiles files_;
+  std::shared_ptr<const JobHistory> history_;
+  std::map<int64_t, int> missing_;  // the first rank that an iteration lacks
+};
+
+// Each place is a trace, or a folder of traces. Throws InputError if one has none.
+std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants);
+
+}  // namespace optbench::subject

@@ -1,0 +1,83 @@
+// One iteration of one rank as it was recorded, or its state between two. A state is read as a step
+// in which no tensor has a gradient, and nothing changes.
+#pragma once
+
+#include <filesystem>
+#include <map>
+
+#include "lib/core/io/safetensors.h"
+#include "lib/step/step.h"
+#include "lib/step/trace/job_facts.h"
+
+namespace optbench::subject {
+
+// A schedule that ends at zero may round to just below it, but to no less than this.
+inline constexpr double kLrRoundedFromZero = -1e-15;
+
+// One of a tensor's saved arrays.
+struct SavedArray {
+  enum class When : uint8_t { grad, before, after };
+
+  When when = When::grad;
+  Slot slot = Slot::param;
+
+  static SavedArray before(Slot slot) { return {When::before, slot}; }
+  static SavedArray after(Slot slot) { return {When::after, slot}; }
+};
+
+// What a file says of a tensor, beyond its record.
+struct SavedTensor {
+  std::optional<std::vector<int>> replicas;  // ascending; none if it does not say
+  // Of the whole shard's gradient: before any clipping, and as it is saved.
+  std::optional<double> grad_sumsq;
+  std::optional<double> clipped_sumsq;
+  const StoredTensor* grad = nullptr;
+  PerSlot<const StoredTensor*> before = {};
+  PerSlot<const StoredTensor*> after = {};
+  WholeTensor whole = {};  // only in a file that has a `launch`
+};
+
+class TraceFile {
+ public:
+  // Throws InputError, naming the file and the key, for what is malformed or cannot be judged.
+  TraceFile(const std::filesystem::path& path, int64_t iteration, int rank,
+            const Variants& variants);
+
+  std::optional<size_t> find(const std::string& name) const;
+  const Extent& extent(size_t tensor) const { return *tensors[tensor].extent; }
+  // From any thread. A moment that is missing is zeros, and a master that is, the parameter.
+  void read(size_t tensor, SavedArray array, int64_t begin, std::span<float> values) const;
+  const std::filesystem::path& path() const { return reader_.path(); }
+
+  StepHeader header;
+  std::vector<TensorRecord> tensors;  // in the order of their groups, and in their saved shapes
+  std::vector<SavedTensor> saved;     // one for each of those
+  std::vector<int64_t> counts;        // each one's t, as the file gives it
+  int world_size = 1;
+  std::string producer;
+  std::string run_id;
+  bool guards_overflow = false;       // its trainer scales the loss, or takes a norm
+  std::vector<std::string> warnings;  // about what was not recorded
+  // What no job can mean, such as a negative lr. The step's arithmetic cannot be judged then.
+  std::vector<std::string> impossible;
+  std::vector<std::string> declared_variants;  // by the file itself
+
+  // The rest is written by the recorder alone.
+  int64_t launch = 0;
+  int64_t interruptions = 0;    // the loads and declared edits of its launch so far
+  bool is_loaded = false;       // it is the first step of a launch, or the first after a load
+  bool has_overflowed = false;  // when it was unscaled, although it may be finite now
+  std::optional<IdleClipping> idle_clipping;
+  std::map<std::string, UnmovedTensor> unmoved;
+  // Of a state: each group's lr, and how many steps its scheduler has made.
+  std::vector<double> lr;
+  std::optional<double> schedule_position;
+
+ private:
+  friend class TraceParser;
+
+  SafetensorsReader reader_;
+  std::map<std::string, size_t> positions_;
+};
+
+}  // namespace optbench::subject

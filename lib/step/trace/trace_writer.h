@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lib/core/io/safetensors.h"
+#include "lib/step/step.h"
+
+namespace optbench::subject {
+
+// Closed ranges of iterations; none means all of them.
+class IterationSet {
+ public:
+  IterationSet() = default;
+  // From text such as "1-3,300". Throws InputError.
+  explicit IterationSet(const std::string& text);
+
+  bool contains(int64_t iteration) const;
+  int64_t count_up_to(int64_t last) const;
+
+ private:
+  std::vector<std::pair<int64_t, int64_t>> ranges_;
+};
+
+// Saves the chosen steps in `folder`, which it creates. It never replaces a file. Throws
+// ResourceError at once if they cannot fit on the disk.
+class TraceWriter final : public StepObserver {
+ public:
+  TraceWriter(const RunLayout& layout, std::filesystem::path folder, IterationSet iterations,
+              std::string producer);
+
+  void begin_step(const StepHeader& header) override;
+  void observe(const StepHeader& header, const StepSlice& slice) override;
+  void end_step(const StepHeader& header) override;
+
+ private:
+  void list_entries(const std::vector<int64_t>& steps);
+  void require_disk_space() const;
+
+  const RunLayout& layout_;
+  std::filesystem::path folder_;
+  IterationSet iterations_;
+  std::string producer_;
+  // For each tensor: its gradient if it has one, then before and after for each slot that it has.
+  std::vector<SafetensorsWriter::Entry> entries_;
+  std::vector<size_t> first_entry_;
+  std::unique_ptr<SafetensorsWriter> writer_;
+};
+
+}  // namespace optbench::subject

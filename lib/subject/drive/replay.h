@@ -1,0 +1,71 @@
+// A trace's gradients as a workload.
+#pragma once
+
+#include <memory>
+
+#include "lib/step/trace/trace.h"
+#include "lib/workload/gradient_source.h"
+#include "lib/workload/model.h"
+
+namespace optbench::subject {
+
+// It takes steps that were applied, and of each tensor the elements that all of those steps hold.
+// Each distinct shard is a tensor.
+class Replay {
+ public:
+  // Throws InputError.
+  explicit Replay(const std::filesystem::path& folder);
+
+  // With the weights that its first step began from.
+  const std::shared_ptr<const workload::Model>& model() const { return model_; }
+  // The first group's rule, with the values of any group that are hardest on a format.
+  const Hyperparameters& settings() const { return settings_; }
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+  // The recorded steps that it takes, and how many of them come before the first gap.
+  int64_t steps() const { return std::ssize(iterations_); }
+  int64_t unbroken_steps() const { return unbroken_steps_; }
+  // Whether the recorder left out elements of some tensor.
+  bool is_sampled() const { return is_sampled_; }
+
+  // The gradients as the optimizer took them, unscaled and clipped: each recorded step in turn, and
+  // then steps that are drawn at random from those. The source must not outlive this replay.
+  std::unique_ptr<workload::GradientSource> gradients(uint64_t seed) const;
+
+  // A replay that is cheap to resample. It has every tensor, and about `elements` elements in all.
+  Replay thinned(int64_t elements) const;
+
+ private:
+  class Gradients;
+  class PartReader;
+  struct Tensor {
+    std::string name;
+    int rank;
+    std::shared_ptr<const Extent> extent;
+  };
+
+  // For each tensor, its gradient in one step; empty if it had none.
+  using StepValues = std::vector<std::vector<float>>;
+
+  void take_hardest_settings(const Hyperparameters& group);
+  void find_steps();
+  void drop_smaller_samples(int64_t first_elements);
+  void find_tensors();
+  void make_model();
+  void note_coverage();
+  StepValues read_step(size_t step) const;
+  std::vector<int64_t> largest_gradients() const;
+
+  Trace trace_;
+  std::vector<int64_t> iterations_;
+  int64_t unbroken_steps_ = 0;
+  bool is_sampled_ = false;
+  std::vector<StepValues> kept_steps_;  // every step, or none if they are read from their files
+  std::vector<Tensor> tensors_;
+  std::map<std::string, int64_t> lengths_;  // of each logical tensor that any step has
+  std::shared_ptr<const workload::Model> model_;
+  Hyperparameters settings_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace optbench::subject

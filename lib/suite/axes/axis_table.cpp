@@ -1,0 +1,158 @@
+// The axes that say what is run and how it is checked, and the table of all sections.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "lib/backend/cpu_backend.h"
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+#include "lib/suite/axes/axis_sections.h"
+#include "lib/suite/axes/domains.h"
+#include "lib/workload/architectures.h"
+
+namespace optbench::suite {
+namespace {
+
+using workload::GradientPattern;
+using workload::WeightPattern;
+
+Domain model_domain() {
+  const std::string description = fmt::format(
+      "{}; shapes (278011, 100x100, 7+1000*3x5); a config.json; safetensors; a model folder; sizes "
+      "(llama:layers=2+...)",
+      fmt::join(workload::built_in_model_names(), ", "));
+  const auto canonical = [description](const std::string& text) {
+    if (text.empty() || text.find('\0') != std::string::npos) {
+      throw InputError(
+          fmt::format("{} names no model; the choices are {}", quote(text), description));
+    }
+    return workload::is_literal_model(text) ? lowercase(text) : text;
+  };
+  return {ValueType::text,
+          description,
+          canonical,
+          [](CaseConfig& c, const std::string& v) { c.model = v; },
+          true,
+          workload::built_in_model_names()};
+}
+
+// A pattern's name wins over a folder's.
+Domain or_trace(const Domain& patterns) {
+  const auto is_trace = [patterns](const std::string& text) {
+    const std::vector<std::string>& names = patterns.choices;
+    std::error_code ignored;
+    return std::find(names.begin(), names.end(), lowercase(text)) == names.end() &&
+           (text.find('/') != std::string::npos || std::filesystem::is_directory(text, ignored));
+  };
+  return {ValueType::text,
+          patterns.description + ", or a trace folder",
+          [=](const std::string& text) { return is_trace(text) ? text : patterns.canonical(text); },
+          [=](CaseConfig& c, const std::string& v) {
+            if (!is_trace(v)) return patterns.apply(c, v);
+            c.grads = GradientPattern::recorded;
+            c.trace = v;
+          },
+          true,
+          patterns.choices};
+}
+
+Domain isa_domain() {
+  std::vector<std::string> names = backend::cpu_isas();
+  names.insert(names.begin(), "best");
+  Domain domain = word_domain(
+      names, [names](CaseConfig& c, size_t index) { c.isa = index == 0 ? "" : names[index]; });
+  domain.description = "best, or one that optbench info lists";
+  return domain;
+}
+
+}  // namespace
+
+std::vector<Axis> workload_axes() {
+  return {
+      {"model", "model", "tiny", "the tensors, and their weights if it has any", model_domain()},
+      {"layers", "layers", "all", "keeps the model's first layers",
+       count_domain(
+           1, workload::kMaxTensors,
+           [](CaseConfig& c, uint64_t v) { c.layers = static_cast<int64_t>(v); }, "all")},
+      {"weights", "weights", "model", "edge mixes in zero, tiny, huge and non-finite weights",
+       choice_domain<WeightPattern>(
+           {{"model", WeightPattern::model}, {"edge", WeightPattern::edge}},
+           [](CaseConfig& c, WeightPattern v) { c.weights = v; })},
+      {"grads", "grads", "gaussian",
+       "the gradient pattern; unless it is given, drift must hold on wide too; backprop trains "
+       "linear, or by default mlp",
+       or_trace(choice_domain<std::optional<GradientPattern>>(
+           {{"gaussian", GradientPattern::gaussian},
+            {"uniform", GradientPattern::uniform},
+            {"wide", GradientPattern::wide},
+            {"decaying", GradientPattern::decaying},
+            {"sparse", GradientPattern::sparse},
+            {"spiky", GradientPattern::spiky},
+            {"backprop", std::nullopt},
+            {"noise", GradientPattern::noise},
+            {"zeros", GradientPattern::zeros},
+            {"subnormal", GradientPattern::subnormal},
+            {"ties", GradientPattern::ties},
+            {"huge", GradientPattern::huge},
+            {"nonfinite", GradientPattern::nonfinite}},
+           [](CaseConfig& c, std::optional<GradientPattern> v) { c.grads = v; }))},
+      {"steps", "steps", "auto", "auto settles drift, if need be on a small probe",
+       count_domain(
+           1, 1'000'000'000, [](CaseConfig& c, uint64_t v) { c.steps = static_cast<int64_t>(v); },
+           "auto")},
+      {"seed", "seed", "0", "of weights, gradients and stochastic rounding",
+       count_domain(0, UINT64_MAX, [](CaseConfig& c, uint64_t v) { c.seed = v; })},
+      {"view_offset", "offset", "0",
+       "elements by which parameters and gradients miss their alignment",
+       count_domain(0, 63, [](CaseConfig& c, uint64_t v) { c.view_offset = static_cast<int>(v); }),
+       [](const CaseConfig& c) { return !c.has_ranks(); }},
+  };
+}
+
+std::vector<Axis> harness_axes() {
+  return {
+      {"checks", "checks", "all", "the checks to run; this list does not multiply",
+       subset_domain(verify::check_names(),
+                     [](CaseConfig& c, const std::vector<std::string>& v) {
+                       c.checks.names = {v.begin(), v.end()};
+                     })},
+      {"max_drift", "limit", "0.05", "the update error that drift allows",
+       non_negative_domain([](CaseConfig& c, double v) { c.checks.max_drift = v; })},
+      {"max_loss_gap", "gap_limit", "none",
+       "turns on convergence: the share of the unquantised run's gain that may be lost",
+       or_word("none",
+               non_negative_domain([](CaseConfig& c, double v) { c.checks.max_loss_gap = v; })),
+       [](const CaseConfig& c) { return !c.grads; }},
+      {"low_memory", "low_memory", "false",
+       "replay the reference instead of keeping its state; no fp32 check, and drift on a probe",
+       boolean_domain([](CaseConfig& c, bool v) { c.low_memory = v; })},
+      {"backend", "backend", "auto", "auto takes a GPU if it can use one",
+       choice_domain<std::string>({{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}},
+                                  [](CaseConfig& c, std::string v) { c.backend = std::move(v); })},
+      {"threads", "threads", "all", "for the CPU kernels and the checks",
+       count_domain(
+           1, 1024, [](CaseConfig& c, uint64_t v) { c.threads = static_cast<int>(v); }, "all")},
+      {"isa", "isa", "best", "the CPU kernels' instruction set", isa_domain()},
+  };
+}
+
+const std::vector<Axis>& axes() {
+  static const std::vector<Axis> table = [] {
+    std::vector<Axis> all;
+    for (const auto& [section, part] : {std::pair{"Optimizer", optimizer_axes()},
+                                        {"Groups", group_axes()},
+                                        {"Schedules", schedule_axes()},
+                                        {"The step", step_axes()},
+                                        {"Formats", format_axes()},
+                                        {"FP8", fp8_axes()},
+                                        {"Topology", topology_axes()},
+                                        {"Workload", workload_axes()},
+                                        {"Subject", subject_axes()},
+                                        {"Checks and devices", harness_axes()}}) {
+      for (const Axis& axis : part) all.emplace_back(axis).section = section;
+    }
+    return all;
+  }();
+  return table;
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,55 @@
+// The kinds of value that axes take.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lib/suite/axes/axis.h"
+
+namespace optbench::suite {
+
+template <class T>
+using Setter = std::function<void(CaseConfig&, T)>;
+
+using Spellings = std::map<std::string, std::string>;
+
+// One of `words`, in any case, or another spelling of one, such as of a dtype. `set` gets its
+// position.
+Domain word_domain(std::vector<std::string> words, Setter<size_t> set, Spellings spellings = {});
+
+template <class T>
+Domain choice_domain(const std::vector<std::pair<std::string, T>>& choices, Setter<T> set,
+                     Spellings spellings = {}) {
+  std::vector<std::string> words;
+  words.reserve(choices.size());
+  for (const auto& choice : choices) words.push_back(choice.first);
+  return word_domain(
+      std::move(words),
+      [choices, set](CaseConfig& config, size_t index) { set(config, choices[index].second); },
+      std::move(spellings));
+}
+
+Domain dtype_domain(const std::vector<DType>& dtypes, Setter<DType> set);
+
+Domain boolean_domain(Setter<bool> set);
+
+// Finite, from 0 on; and from 0 to below 1.
+Domain non_negative_domain(Setter<double> set);
+Domain fraction_domain(Setter<double> set);
+
+// `zero_word`, if there is one, is a further choice that sets 0.
+Domain count_domain(uint64_t least, uint64_t most, Setter<uint64_t> set,
+                    const std::string& zero_word = "");
+
+// `domain`, or else a word, which calls `set` if there is one and otherwise sets nothing.
+Domain or_word(const std::string& word, const Domain& domain,
+               std::function<void(CaseConfig&)> set = nullptr);
+
+// Some of `words`, or "all". The canonical form joins them with +.
+Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<std::string>> set);
+
+}  // namespace optbench::suite

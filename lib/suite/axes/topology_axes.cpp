@@ -1,0 +1,134 @@
+// The axes that say how a case is spread over ranks.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <re2/re2.h>
+
+#include "lib/core/errors.h"
+#include "lib/core/text.h"
+#include "lib/suite/axes/axis_sections.h"
+#include "lib/suite/axes/domains.h"
+
+namespace optbench::suite {
+namespace {
+
+using optim::ReduceOrder;
+using optim::ShardingType;
+
+constexpr std::array<std::pair<const char*, int comm::Mesh::*>, 5> kFactors{
+    {{"tp", &comm::Mesh::tp},
+     {"cp", &comm::Mesh::cp},
+     {"dp", &comm::Mesh::dp},
+     {"pp", &comm::Mesh::pp},
+     {"ep", &comm::Mesh::ep}}};
+
+Axis factor_axis(size_t index, const char* help, std::vector<std::string> aliases) {
+  const auto factor = kFactors.at(index);
+  return {factor.first,
+          factor.first,
+          "1",
+          help,
+          count_domain(
+              1, comm::kMaxRanks,
+              [factor](CaseConfig& c, uint64_t v) { c.mesh.*factor.second = static_cast<int>(v); }),
+          nullptr,
+          std::move(aliases)};
+}
+
+// Takes tp2+dp4, and what people also write: tp=2 dp=4, TP2xDP4.
+comm::Mesh mesh_named(const std::string& text) {
+  static const RE2 term(R"([ x+_/:;-]*([tcdpe]p) *=? *([0-9]{1,6}) *)");
+  const std::string lower = lowercase(text);
+  re2::StringPiece rest(lower);
+  comm::Mesh mesh;
+  std::set<std::string> seen;
+  std::string name;
+  bool is_sound = !lower.empty();
+  for (int size = 0; is_sound && !rest.empty();) {
+    is_sound = RE2::Consume(&rest, term, &name, &size) && size > 0 && seen.insert(name).second;
+    for (const auto& [known, member] : kFactors) {
+      if (name == known) mesh.*member = size;
+    }
+  }
+  if (!is_sound) throw InputError(quote(text) + " is not a layout");
+  return mesh;
+}
+
+Domain layout_domain() {
+  const auto canonical = [](const std::string& text) {
+    const comm::Mesh mesh = mesh_named(text);
+    std::vector<std::string> terms;
+    for (const auto& [name, member] : kFactors) {
+      if (mesh.*member > 1) terms.push_back(fmt::format("{}{}", name, mesh.*member));
+    }
+    return terms.empty() ? "dp1" : fmt::format("{}", fmt::join(terms, "+"));
+  };
+  return {ValueType::text, "a layout such as tp2+dp4", canonical,
+          [](CaseConfig& c, const std::string& v) { c.reshard_to = mesh_named(v); }};
+}
+
+}  // namespace
+
+std::vector<Axis> topology_axes() {
+  const auto with_ranks = [](const CaseConfig& c) { return c.has_ranks(); };
+  return {
+      factor_axis(0, "tensor-parallel ranks", {"tensor_model_parallel_size"}),
+      factor_axis(1, "context-parallel ranks", {"context_parallel_size"}),
+      factor_axis(2, "data-parallel ranks", {"data_parallel_size"}),
+      factor_axis(3, "pipeline stages", {"pipeline_model_parallel_size"}),
+      factor_axis(4, "expert-parallel ranks, among those of dp x cp",
+                  {"expert_model_parallel_size"}),
+      {"world",
+       "world",
+       "any",
+       "keeps the layouts with this many ranks, and fills in an unset dp",
+       count_domain(
+           1, comm::kMaxRanks, [](CaseConfig&, uint64_t) {}, "any"),
+       nullptr,
+       {"world_size"}},
+      {"microbatches", "micro", "auto",
+       "of all ranks together; auto is the suite's largest dp x cp",
+       count_domain(
+           1, comm::kMaxRanks,
+           [](CaseConfig& c, uint64_t v) { c.distributed.microbatches = static_cast<int>(v); },
+           "auto")},
+      {"use_distributed_optimizer", "sharded", "false", "shard the state over dp x cp",
+       boolean_domain([](CaseConfig& c, bool v) { c.distributed.sharded = v; })},
+      {"reduce", "reduce", "ordered", "sum gradients in a fixed tree, or as the communicator likes",
+       choice_domain<ReduceOrder>(
+           {{"ordered", ReduceOrder::ordered}, {"native", ReduceOrder::native}},
+           [](CaseConfig& c, ReduceOrder v) { c.distributed.reduce = v; }),
+       with_ranks},
+      {"ddp_bucket_size",
+       "bucket",
+       "auto",
+       "elements that close a bucket; auto is max(40M, 1M x dp)",
+       count_domain(
+           1, kMaxElements,
+           [](CaseConfig& c, uint64_t v) { c.distributed.bucket_size = static_cast<int64_t>(v); },
+           "auto"),
+       with_ranks,
+       {"bucket_size"}},
+      {"sequence_parallel", "sp", "false", "each tp rank has a part of the norms' gradients",
+       boolean_domain([](CaseConfig& c, bool v) { c.sequence_parallel = v; })},
+      {"calculate_per_token_loss", "per_token", "false",
+       "microbatches have uneven tokens, and the sum is divided by all",
+       boolean_domain([](CaseConfig& c, bool v) { c.distributed.per_token_loss = v; })},
+      {"overlap_param_gather", "deferred", "false",
+       "leave the gather of parameters to the next forward pass",
+       boolean_domain([](CaseConfig& c, bool v) { c.distributed.overlap_param_gather = v; })},
+      {"sharding_type", "sharding", "fully_sharded_model_space",
+       "of the checkpoint that resume goes through",
+       choice_domain<ShardingType>(
+           {{"fully_sharded_model_space", ShardingType::fully_sharded_model_space},
+            {"dp_zero_gather_scatter", ShardingType::dp_zero_gather_scatter}},
+           [](CaseConfig& c, ShardingType v) { c.sharding_type = v; }),
+       [](const CaseConfig& c) {
+         return c.has_ranks() && c.checks.names.contains("resume") &&
+                c.checkpoint != CheckpointKind::none;
+       }},
+      {"reshard_to", "to", "none", "the layout that resume loads the checkpoint under",
+       or_word("none", layout_domain())},
+  };
+}
+
+}  // namespace optbench::suite

@@ -1,0 +1,106 @@
+#include "lib/verify/bounds/storage_bound.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "lib/core/host/vectorised.h"
+#include "lib/reference/rounding.h"
+
+namespace optbench::verify {
+namespace {
+
+struct Spacing {
+  bool scaled;      // a scale moves the binades, so only the worst place in one can be assumed
+  double least;     // the smallest normal magnitude
+  double share;     // of a magnitude's binade that rounding can take
+  double relative;  // from multiplying by scales in fp32
+  double most;      // times a magnitude, which rounding to nearest cannot pass: zero is a value too
+};
+
+OPTBENCH_VECTORISED void widen_all(const Spacing spacing, const double* __restrict value,
+                                   std::span<double> bound) {
+  for (size_t i = 0; i < bound.size(); ++i) {
+    const double magnitude = std::fabs(value[i]) + bound[i];
+    const double binade = spacing.scaled ? magnitude : reference::binade(magnitude);
+    bound[i] +=
+        std::min(std::max(binade, spacing.least) * spacing.share, magnitude * spacing.most) +
+        magnitude * spacing.relative + kFlushedToZero;
+  }
+}
+
+// `amax` is the largest stored magnitude under the same scale.
+void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t begin, size_t end,
+                       Estimates& estimates) {
+  const bool stochastic = format.rounding == Rounding::stochastic;
+  if (format.lossless() || (format.dtype == math && !format.scaled && !stochastic)) return;
+  const double u = unit_roundoff(format.dtype);
+  Spacing spacing{format.scaled, std::ldexp(1.0, traits(format.dtype).min_exponent),
+                  stochastic ? 2 * u : u, 0, stochastic ? std::numeric_limits<double>::max() : 1};
+  if (format.scaled) {
+    // The largest value lost at most 2u when it was stored; 4u also covers the scale's roundings.
+    const double scale = amax / (reference::scaled_range(format.dtype) * (1 - 4 * u));
+    spacing.least *= std::max(scale, kFlushedToZero);
+    spacing.relative = 5 * kFp32Roundoff;
+  }
+  widen_all(spacing, estimates.value.data() + begin,
+            std::span(estimates.bound).subspan(begin, end - begin));
+}
+
+// How far from `share` of a block's scale its code may be.
+double code_error(const std::vector<float>& codes, double share, Rounding rounding) {
+  const auto above = std::lower_bound(codes.begin(), codes.end(), share) - codes.begin();
+  const auto gap_below = [&](ptrdiff_t code) {
+    const auto at = static_cast<size_t>(std::clamp<ptrdiff_t>(code, 1, std::ssize(codes) - 1));
+    return double{codes[at]} - codes[at - 1];
+  };
+  const double outside = std::max({codes.front() - share, share - codes.back(), 0.0});
+  if (rounding == Rounding::nearest) return std::max(outside, gap_below(above) / 2);
+  return outside + std::max({gap_below(above - 1), gap_below(above), gap_below(above + 1)});
+}
+
+// The scale is the block's largest unrounded magnitude, known to within that value's bound. The
+// distance to a code moves no faster than the value or the scale does.
+void allow_for_codes(const subject::Codebook& book, Rounding rounding, size_t begin, size_t end,
+                     Estimates& estimates) {
+  double least = book.least_scale;
+  double most = book.least_scale;
+  for (size_t i = begin; i < end; ++i) {
+    const double magnitude = std::fabs(estimates.value[i]);
+    if (!std::isfinite(magnitude + estimates.bound[i])) continue;
+    least = std::max(least, magnitude - estimates.bound[i]);
+    most = std::max(most, magnitude + estimates.bound[i]);
+  }
+  for (size_t i = begin; i < end && most > 0; ++i) {
+    const double magnitude = std::fabs(estimates.value[i]);
+    if (!std::isfinite(magnitude)) continue;
+    // A table moves the value by half its spacing, and so its nearest code by as much again.
+    const double code =
+        most * (code_error(book.codes, estimates.value[i] / most, rounding) + book.resolution);
+    const double from_scale = (magnitude + code) * (most - least) / most;
+    // Dividing, comparing and multiplying in fp32.
+    estimates.bound[i] +=
+        estimates.bound[i] + code + 2 * from_scale + 5 * 0x1p-24 * (magnitude + code);
+  }
+}
+
+}  // namespace
+
+void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arithmetic, Slot slot,
+                       std::span<const float> stored, float tensor_amax, Estimates& estimates) {
+  const bool by_block = format.scaled && format.block != kPerTensor;
+  const size_t length = by_block ? static_cast<size_t>(format.block) : stored.size();
+  for (size_t first = 0; first < stored.size(); first += length) {
+    const size_t end = std::min(first + length, stored.size());
+    if (arithmetic.codebooks[slot]) {
+      allow_for_codes(*arithmetic.codebooks[slot], format.rounding, first, end, estimates);
+      continue;
+    }
+    const float amax = by_block
+                           ? reference::largest_finite_magnitude(stored.subspan(first, end - first))
+                           : std::max(tensor_amax, arithmetic.amax[slot]);
+    allow_for_storage(format, arithmetic.math, amax, first, end, estimates);
+  }
+}
+
+}  // namespace optbench::verify

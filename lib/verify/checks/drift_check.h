@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "lib/verify/checks/fp32_run.h"
+
+namespace optbench::verify {
+
+inline constexpr int kDriftBytesPerElement = 8;
+
+// The updates that a moment with this decay needs to show what its format does to it:
+// 5 / (1 - beta), after which less than 1% of its start is left.
+int64_t moment_horizon(double beta);
+// The horizon of the rule's slowest moment.
+int64_t drift_horizon(const Hyperparameters& values);
+
+// Why `drift` has no verdict on a run of `steps`, of which only `updates` were applied.
+std::string short_run_reason(int64_t steps, int64_t updates, int64_t horizon);
+
+// `drift`: the accumulated update is within `max_drift` of the FP32 run's, in relative L2 norm, and
+// no tensor's is far outside it. Lossy state that has not settled can fail, and is otherwise a
+// skip.
+std::unique_ptr<Check> make_drift_check(const RunLayout& layout, const Fp32Run& run,
+                                        double max_drift);
+
+}  // namespace optbench::verify

@@ -1,0 +1,103 @@
+#include "lib/verify/checks/reference_check.h"
+
+#include "lib/verify/mismatches.h"
+#include "lib/verify/tensor_maxima.h"
+
+namespace optbench::verify {
+namespace {
+
+class ReferenceCheck final : public Check {
+ public:
+  ReferenceCheck(const RunLayout& layout, ParamCast& cast, Mismatches& mismatches, bool reports)
+      : layout_(layout),
+        cast_(cast),
+        mismatches_(mismatches),
+        reports_(reports),
+        states_(layout.threads),
+        initial_maxima_(layout),
+        maxima_(layout) {}
+
+  bool wants_survey() const override { return maxima_.needed(); }
+
+  void begin_step(const StepHeader& header) override {
+    maxima_.reset();
+    if (layout_.is_recorded) initial_maxima_.reset();
+    if (!header.norms) return;
+    mismatches_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
+    if (header.report.grad_norm) {
+      mismatches_.compare(header, "grad_norm", header.norms->stored, *header.report.grad_norm);
+    }
+    if (header.report.num_zeros)
+      mismatches_.compare(header, "num_zeros", static_cast<double>(header.norms->zeros),
+                          static_cast<double>(*header.report.num_zeros));
+    if (header.report.loss_scale)
+      mismatches_.compare(header, "loss_scale", header.loss_scale, *header.report.loss_scale);
+  }
+
+  void survey(const StepHeader& header, const StepSlice& slice) override {
+    subject::StateView initial;
+    initial[Slot::master] = slice.initial_weights;
+    if (!slice.initial_weights.empty()) initial_maxima_.raise(slice, initial);
+    if (is_updated(header, slice)) maxima_.raise(slice, advanced(header, slice).view());
+  }
+
+  void observe(const StepHeader& header, const StepSlice& slice) override {
+    if (!slice.initial_weights.empty()) {
+      reference::StoredState& initial = states_[slice.thread];
+      initial.start(slice.tensor->storage, slice.initial_weights,
+                    initial_maxima_.of(slice)[Slot::master]);
+      subject::StateView expected = initial.view();
+      if (slice.tensor->storage.has_fp8_param()) expected[Slot::param] = cast_.initial(slice);
+      if (!slice.initial_model.empty()) expected[Slot::param] = slice.initial_model;
+      compare(header, slice, expected, slice.before, "initial ");
+    }
+    if (!is_updated(header, slice)) {
+      compare(header, slice, slice.before, slice.after, "");
+      return;
+    }
+    reference::StoredState& state = advanced(header, slice);
+    state.store(
+        {layout_.seed, slice.range.tensor, header.steps[slice.range.tensor], slice.elements()},
+        maxima_.of(slice));
+    subject::StateView expected = state.view();
+    if (slice.tensor->storage.has_fp8_param())
+      expected[Slot::param] = cast_.of(slice, expected[Slot::master]);
+    compare(header, slice, expected, slice.after, "");
+  }
+
+  void conclude(Findings& findings) const override {
+    if (reports_) findings.checks.push_back(mismatches_.bitwise_result("reference", layout_));
+  }
+
+ private:
+  reference::StoredState& advanced(const StepHeader& header, const StepSlice& slice) {
+    reference::StoredState& state = states_[slice.thread];
+    state.assign(slice.tensor->storage, slice.before);
+    state.advance(update_of(header, slice), slice.grad);
+    return state;
+  }
+
+  void compare(const StepHeader& header, const StepSlice& slice, const subject::StateView& expected,
+               const subject::StateView& actual, std::string_view when) {
+    for (const Slot slot : kCausalOrder) {
+      mismatches_.compare(header, slice, slot, expected[slot], actual[slot], when);
+    }
+  }
+
+  const RunLayout& layout_;
+  ParamCast& cast_;
+  Mismatches& mismatches_;
+  bool reports_;
+  std::vector<reference::StoredState> states_;  // one per thread
+  TensorMaxima initial_maxima_;
+  TensorMaxima maxima_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_reference_check(const RunLayout& layout, ParamCast& cast,
+                                            Mismatches& mismatches, bool reports) {
+  return std::make_unique<ReferenceCheck>(layout, cast, mismatches, reports);
+}
+
+}  // namespace optbench::verify

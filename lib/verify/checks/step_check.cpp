@@ -1,0 +1,158 @@
+#include "lib/verify/checks/step_check.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/text.h"
+#include "lib/verify/bounds/slice_judge.h"
+#include "lib/verify/bounds/term_visibility.h"
+#include "lib/verify/diagnosis/diagnosis.h"
+#include "lib/verify/tensor_maxima.h"
+
+namespace optbench::verify {
+namespace {
+
+class StepCheck final : public Check {
+ public:
+  StepCheck(const RunLayout& layout, ParamCast& cast)
+      : layout_(layout), cast_(cast), maxima_(layout), tallies_(layout.threads) {}
+
+  bool wants_survey() const override { return maxima_.needed(); }
+
+  void begin_step(const StepHeader& header) override {
+    maxima_.reset();
+    evidence_.begin_step();
+    for (const subject::TensorRecord& tensor : layout_.tensors) {
+      const SlotFormat& weight = tensor.storage.format(tensor.storage.weight());
+      is_stochastic_ =
+          is_stochastic_ || (weight.rounding == Rounding::stochastic && !weight.lossless());
+      may_underflow_ = may_underflow_ || tensor.arithmetic.math == DType::fp16;
+    }
+    if (layout_.is_recorded) terms_.begin_step(layout_, header);
+    if (layout_.is_foreign)
+      exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
+
+    for (const Hyperparameters& group : header.groups) {
+      decay_asked_ = decay_asked_ || group.weight_decay > 0;
+    }
+  }
+
+  void survey(const StepHeader& /*header*/, const StepSlice& slice) override {
+    maxima_.raise(slice, slice.after);
+  }
+
+  void observe(const StepHeader& header, const StepSlice& slice) override {
+    const Storage& storage = slice.tensor->storage;
+    for (const Slot slot : {Slot::param, storage.weight()}) {
+      if (layout_.is_foreign && !slice.initial_weights.empty() &&
+          (slot == Slot::param || storage.format(slot).lossless()))
+        exact_.compare(header, slice, slot, slice.initial_weights, slice.before[slot], "initial ");
+    }
+    if (!is_updated(header, slice)) {
+      bool changed = false;
+      for (const Slot slot : kSlots)
+        changed |= exact_.compare(header, slice, slot, slice.before[slot], slice.after[slot]);
+      if (changed) evidence_.add(header, slice, {}, {});
+      return;
+    }
+    ThreadTally& tally = tallies_[slice.thread];
+    if (layout_.is_recorded) terms_.prepare(slice, tally);
+    judge_slice(header, slice, maxima_.of(slice), layout_.is_foreign || layout_.is_recorded, tally,
+                bounded_);
+    if (layout_.is_recorded) terms_.take(slice, tally);
+    const bool is_miscast =
+        param_is_cast_of_stored(storage) &&
+        exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
+                       slice.after[Slot::param]);
+    if (is_miscast || !tally.wrong.empty())
+      evidence_.add(header, slice, maxima_.of(slice), tally.wrong);
+  }
+
+  void conclude(Findings& findings) const override {
+    Tally own;
+    for (const Tally& tally : tallies_) own.add(tally);
+    Tally all;
+    for (const Tally& tally : layout_.from_each_rank("the step check", own)) all.add(tally);
+    const Mismatches::Total bounded = bounded_.total(layout_);
+    const std::optional<Failure>& beyond = bounded.first;
+    const std::optional<Failure> inexact = exact_.total(layout_).first;
+    if (inexact) all.worst = kInfinity;
+    CheckResult result = judge("step", all.worst, 1, bounded.compared);
+    if (beyond && (!inexact || beyond->step <= inexact->step)) {
+      result.failure = beyond;
+      result.reason = fmt::format("{} of {} beyond the rounding bound", with_commas(bounded.wrong),
+                                  counted(bounded.compared, "value"));
+    } else if (inexact) {
+      result.failure = inexact;
+      result.reason = "a value that must be exact is not";
+    }
+    if (result.failure) result.cause = cause_of(*result.failure);
+    // Where nothing else judges the weights, a bound that hides every update is no verdict.
+    const bool stands_alone = layout_.is_recorded || layout_.is_foreign;
+    if (stands_alone && result.status == Status::pass && all.updates.asked > 0 &&
+        all.updates.visible == 0 && !is_stochastic_) {
+      result.status = Status::skip;
+      result.reason = "no weight's update is larger than its bound";
+    }
+    findings.checks.push_back(result);
+    if (bounded.compared > 0) warn(all, findings.warnings);
+    terms_.add_to(findings);
+  }
+
+ private:
+  // Collective.
+  std::string cause_of(const Failure& failure) const {
+    if (failure.state.starts_with("initial "))
+      return fmt::format("the {} is not the weights that were loaded", failure.state.substr(8));
+    if (failure.state == "skipped")
+      return failure.actual == 0 ? "a step that must be skipped is reported as applied"
+                                 : "a step with a finite gradient is skipped";
+    if (layout_.peers == nullptr) return diagnose(evidence_);
+    const std::string own = layout_.peers->rank() == failure.rank ? diagnose(evidence_) : "";
+    return comm::gather_texts(*layout_.peers, "a diagnosis", own)
+        .at(static_cast<size_t>(failure.rank));
+  }
+
+  void warn(const Tally& all, std::vector<std::string>& warnings) const {
+    const auto& [worst, unbounded, decay_seen, from_stored, updates] = all;
+    if (from_stored > 0)
+      warnings.emplace_back(
+          "the update takes the moments after they are rounded for storage, which adds their error "
+          "to it");
+    if (decay_asked_ && !decay_seen && !layout_.is_recorded) {
+      warnings.emplace_back(
+          "weight decay not verified: it is smaller than the step bound everywhere");
+    }
+    if (2 * updates.visible < updates.asked) {
+      const char* fate = is_stochastic_ ? "move only by chance" : "cannot move";
+      warnings.push_back(
+          fmt::format("{}% of weights {}: their updates are smaller than the step bound",
+                      100 * (updates.asked - updates.visible) / updates.asked,
+                      may_underflow_ ? "were not verified" : fate));
+    }
+    if (unbounded > 0) {
+      warnings.push_back(
+          fmt::format("{} had no step bound: they overflow, or divide by almost zero",
+                      counted(unbounded, "value")));
+    }
+  }
+
+  const RunLayout& layout_;
+  ParamCast& cast_;
+  TensorMaxima maxima_;
+  std::vector<ThreadTally> tallies_;
+  bool decay_asked_ = false;
+  bool is_stochastic_ = false;  // some weight is rounded so
+  bool may_underflow_ = false;  // which widens the bound far beyond a weight's spacing
+  Mismatches bounded_;
+  Mismatches exact_;
+  Evidence evidence_;
+  TermVisibility terms_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_step_check(const RunLayout& layout, ParamCast& cast) {
+  return std::make_unique<StepCheck>(layout, cast);
+}
+
+}  // namespace optbench::verify

@@ -1,0 +1,142 @@
+#include "lib/verify/checks/trace/block_check.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <set>
+
+#include "lib/core/text.h"
+#include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/param_cast.h"
+
+namespace optbench::verify {
+namespace {
+
+using subject::BlockSums;
+using subject::kSummedBlock;
+using subject::TraceFile;
+
+// The recorder's own error in a sum of 256 products of doubles, and in forming its terms.
+constexpr double kSummationError = 0x1p-44;
+
+// What storing adds to a value, relative to it. Empty where small values lose all their digits.
+std::optional<double> relative_storage_error(const Storage& storage, Slot slot) {
+  if (!storage.has(slot) || storage.format(slot).lossless()) return 0;
+  const SlotFormat& format = storage.format(slot);
+  if (format.dtype != DType::bf16) return std::nullopt;
+  return unit_roundoff(format.dtype) * (format.rounding == Rounding::stochastic ? 2 : 1);
+}
+
+// Empty where the formats leave none.
+std::optional<double> bound_on(const BlockSums& sums, const TraceFile& file, size_t index) {
+  const subject::TensorRecord& tensor = file.tensors[index];
+  const Storage& storage = tensor.storage;
+  const double size = sums.held + sums.change;
+  if (!file.header.updates(index)) return kSummationError * size;
+  if (sums.slot == Slot::param && storage.has(Slot::master))
+    return param_is_cast_of_stored(storage) ? std::optional(kSummationError * size) : std::nullopt;
+  const std::optional<double> stored = relative_storage_error(storage, sums.slot);
+  if (!stored || tensor.arithmetic.math == DType::fp16) return std::nullopt;
+  const StepBound bound(file.header.update(tensor, index), tensor.arithmetic.math);
+  double error = bound.of_sum(sums.slot, sums.held, sums.change, kSummedBlock);
+  if (sums.slot == storage.weight()) {
+    // The recorder takes the direction from the stored moments, and the step may have used them
+    // before they were narrowed. Its variants are the file's, and not those of the command.
+    const std::optional<double> first = relative_storage_error(storage, first_moment_of(storage));
+    const std::optional<double> second = relative_storage_error(storage, Slot::exp_avg_sq);
+    if (!first || !second || file.declared_variants != file.header.variants.declared())
+      return std::nullopt;
+    error += (*first + *second) * sums.change;
+  }
+  if (const std::optional<subject::SparseTerms>& sparse = tensor.arithmetic.sparse)
+    error += bound.of_sparse_terms(sums.slot, *sparse, size, kSummedBlock);
+  return error + (*stored + kSummationError) * (size + error);
+}
+
+std::string cause_in_block(const BlockSums& sums, const TraceFile& file, size_t index) {
+  const subject::TensorRecord& tensor = file.tensors[index];
+  const std::string place = fmt::format(
+      "elements {} to {} of {}{}", sums.block * kSummedBlock, (sums.block + 1) * kSummedBlock - 1,
+      file.world_size > 1 ? "this rank's part of " : "", tensor.name);
+  if (!file.header.updates(index))
+    return fmt::format("{} changes in {}, although it is not updated", name_of(sums.slot), place);
+  if (sums.slot == Slot::param && tensor.storage.has(Slot::master))
+    return fmt::format("some of {} are not their masters' cast", place);
+  if (sums.slot == tensor.storage.weight())
+    return fmt::format("some of {} do not get the update that their moments give", place);
+  return fmt::format("{} does not follow the gradient in some of {}", name_of(sums.slot), place);
+}
+
+class BlockCheck final : public Check {
+ public:
+  BlockCheck(const subject::TraceSource& source, JobFaults& faults)
+      : source_(source), faults_(faults) {}
+
+  void begin_step(const StepHeader& header) override {
+    const TraceFile& file = *source_.file();
+    for (size_t index = 0; index < file.tensors.size(); ++index) {
+      const subject::TensorRecord& tensor = file.tensors[index];
+      if (tensor.extent->saved() == 0 || tensor.extent->holds_whole_shard()) continue;
+      bool covers_weight = false;
+      for (const BlockSums& sums : file.saved[index].whole.worst_blocks) {
+        const std::optional<double> bound = bound_on(sums, file, index);
+        if (!bound || !std::isfinite(*bound)) continue;
+        covers_weight = covers_weight || sums.slot == tensor.storage.weight();
+        if (std::fabs(sums.actual - sums.expected) > *bound) blame(sums, *bound, index);
+      }
+      if (header.updates(index)) (covers_weight ? covered_ : uncovered_).insert(tensor.name);
+      has_sums_ = has_sums_ || file.launch > 0;
+    }
+  }
+
+  void conclude(Findings& findings) const override {
+    for (const JobFault& fault : found_) {
+      // The sample's own failure says more, since it has each element.
+      if (!has_failed(findings, "step")) faults_.add(fault);
+    }
+    if (uncovered_.empty() && !covered_.empty())
+      findings.checked.emplace_back("sums over every element outside the sample");
+    if (uncovered_.empty()) return;
+    findings.unchecked.push_back(fmt::format(
+        "the update outside the sample ({})",
+        has_sums_ ? fmt::format("no sum has a bound in the formats of {}",
+                                tensors_in_words({uncovered_.begin(), uncovered_.end()}))
+                  : "the trace has no sums over blocks"));
+  }
+
+ private:
+  static bool has_failed(const Findings& findings, std::string_view name) {
+    return std::any_of(findings.checks.begin(), findings.checks.end(), [&](const auto& check) {
+      return check.name == name && check.status == Status::fail;
+    });
+  }
+
+  void blame(const BlockSums& sums, double bound, size_t index) {
+    const TraceFile& file = *source_.file();
+    const std::string& name = file.tensors[index].name;
+    if (!blamed_.insert(name).second) return;
+    found_.push_back({"step",
+                      std::nullopt,
+                      "a sum over a block outside the sample is beyond the rounding bound",
+                      cause_in_block(sums, file, index),
+                      {file.header.iteration, file.header.rank, name, sums.block * kSummedBlock,
+                       fmt::format("a block's sum of {}", name_of(sums.slot)), sums.expected,
+                       sums.actual, bound}});
+  }
+
+  const subject::TraceSource& source_;
+  JobFaults& faults_;
+  std::vector<JobFault> found_;  // the first of each tensor
+  std::set<std::string> blamed_;
+  std::set<std::string> covered_;
+  std::set<std::string> uncovered_;
+  bool has_sums_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_block_check(const subject::TraceSource& source, JobFaults& faults) {
+  return std::make_unique<BlockCheck>(source, faults);
+}
+
+}  // namespace optbench::verify

@@ -1,0 +1,112 @@
+#include "lib/verify/checks/trace/restart_check.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/text.h"
+#include "lib/verify/checks/trace/restored_schedule.h"
+#include "lib/verify/checks/trace/restored_state.h"
+
+namespace optbench::verify {
+namespace {
+
+using subject::Moment;
+using subject::Restart;
+using subject::TraceFile;
+
+// After a change of layout, a rank's elements are looked for in this many of the old ranks' files.
+constexpr size_t kMostSourceRanks = 8;
+
+// Its own rank's file in the first source that has one. But one rank often saves for all.
+std::vector<std::shared_ptr<const TraceFile>> sources_for(const subject::Trace& trace,
+                                                          const Restart& restart,
+                                                          const TraceFile& now) {
+  for (const Moment& source : restart.sources) {
+    const std::shared_ptr<const TraceFile> own = trace.open(source, now.header.rank);
+    if (own && own->world_size == now.world_size) return {own};
+  }
+  std::vector<std::shared_ptr<const TraceFile>> files;
+  for (const auto& entry : restart.sources.front().files) {
+    if (files.size() < kMostSourceRanks)
+      files.push_back(trace.open(restart.sources.front(), entry.first));
+  }
+  return files;
+}
+
+// Gives the values that it compared.
+int64_t judge_restart(const subject::Trace& trace, const Restart& restart, ThreadPool& pool,
+                      JobFaults& faults) {
+  int64_t compared = 0;
+  for (const auto& entry : restart.now.files) {
+    const std::shared_ptr<const TraceFile> now = trace.open(restart.now, entry.first);
+    if (now->header.edited) continue;
+    for (const std::shared_ptr<const TraceFile>& saved : sources_for(trace, restart, *now))
+      compared += judge_restored_state({trace, restart, *saved, *now, pool}, faults);
+    if (entry.first == 0) judge_restored_schedule(trace, restart, *now, faults);
+  }
+  return restart.is_exact ? compared : 0;
+}
+
+std::string_view why_unchecked(const subject::Trace& trace, const Restart& restart) {
+  if (trace.open(restart.now, restart.now.files.begin()->first)->header.edited)
+    return "it is marked as edited";
+  if (restart.sources.empty() || restart.is_exact)
+    return "it shares no element with a state that the trace has";
+  return "the recorder saw no state_dict() of its checkpoint, so only a gross loss would show";
+}
+
+// `start` says that the job is resumed, even where the folder holds nothing of its past.
+void judge_declared_start(const subject::Trace& trace, const Moment& state, JobFaults& faults) {
+  const subject::Launch* launch = trace.history().launch_at(state.step_in_launch());
+  if (state.kind != Moment::Kind::start || launch == nullptr || launch->start == 0) return;
+  const std::shared_ptr<const TraceFile> file = trace.open(state, state.files.begin()->first);
+  bool needs_moments = false;
+  for (const subject::TensorRecord& tensor : file->tensors) {
+    const Storage needed = storage_of({}, file->header.groups[tensor.group]);
+    for (const Slot slot : kMoments) {
+      if (tensor.storage.has(slot) || file->header.edited) return;
+      needs_moments = needs_moments || needed.has(slot);
+    }
+  }
+  if (!needs_moments) return;
+  faults.add({"resume",
+              Allowable::fresh_state,
+              kLostState,
+              fmt::format("the job has {} behind it, and its optimizer has no moments",
+                          counted(launch->start, "update")),
+              {state.step + 1, file->header.rank, "", 0, "the moments kept", 1, 0, std::nullopt}});
+}
+
+}  // namespace
+
+void judge_restarts(const subject::Trace& trace, ThreadPool& pool, JobFaults& faults,
+                    Findings& findings) {
+  const subject::JobHistory& history = trace.history();
+  int64_t judged = 0;
+  int64_t compared = 0;
+  for (const Restart& restart : history.restarts) {
+    const int64_t values =
+        restart.sources.empty() ? 0 : judge_restart(trace, restart, pool, faults);
+    compared += values;
+    judged += values > 0 ? 1 : 0;
+    if (values == 0)
+      findings.warnings.push_back(
+          fmt::format("{} not checked: {}", name_of(restart), why_unchecked(trace, restart)));
+  }
+  for (const Moment& state : history.states) {
+    const auto is_its = [&](const Restart& restart) { return restart.now.files == state.files; };
+    if (std::none_of(history.restarts.begin(), history.restarts.end(), is_its))
+      judge_declared_start(trace, state, faults);
+  }
+  if (history.restarts.empty()) findings.unchecked.emplace_back("restarts (the trace shows none)");
+  if (judged == 0) return;
+  findings.checked.push_back(counted(judged, "restart"));
+  const auto is_resume = [](const CheckResult& check) { return check.name == "resume"; };
+  auto resume = std::find_if(findings.checks.begin(), findings.checks.end(), is_resume);
+  if (resume == findings.checks.end()) {
+    findings.checks.push_back(judge("resume", 0, 0, compared));
+  } else {
+    resume->compared += compared;
+  }
+}
+
+}  // namespace optbench::verify

@@ -1,0 +1,226 @@
+#include "lib/verify/diagnosis/known_causes.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "lib/reference/rounding.h"
+#include "lib/verify/diagnosis/layout_causes.h"
+#include "lib/verify/mismatches.h"
+
+namespace optbench::verify {
+namespace {
+
+using CauseList = std::vector<KnownCause>;
+
+std::string to_declare(std::string_view variant) {
+  return fmt::format("; if that is meant, declare --variant {}", variant);
+}
+
+void add_adam_causes(const Hyperparameters& h, CauseList& causes) {
+  causes.push_back({"decay is applied after the update, so it shrinks the update too",
+                    [](Guess& g) { g.decays_after_update = true; }});
+  causes.push_back(
+      {h.decoupled_weight_decay
+           ? "decay is added to the gradient (L2), not decoupled as declared"
+           : "decay is decoupled (AdamW), not added to the gradient as declared",
+       [](Guess& g) { g.values().decoupled_weight_decay = !g.values().decoupled_weight_decay; }});
+  const auto add_variant = [&](const std::string& words, const std::string& name) {
+    subject::Variants variants;
+    variants.declare(name);
+    causes.push_back({words + to_declare(name),
+                      [variants](Guess& g) { g.update = variants.applied_to(g.update); }});
+  };
+  add_variant("eps is added before the bias correction, as in TensorFlow", "tensorflow-eps");
+  add_variant("decay is not multiplied by the learning rate", "unscaled-decay");
+  add_variant("there is no bias correction", "no-bias-correction");
+  causes.push_back(
+      {"the first moment has no bias correction", [](Guess& g) { g.correction_beta1 = 0; }});
+  causes.push_back(
+      {"the second moment has no bias correction", [](Guess& g) { g.correction_beta2 = 0; }});
+  causes.push_back({"eps is added inside the square root", [](Guess& g) { g.eps_in_root = true; }});
+  causes.push_back(
+      {"amsgrad's maximum is kept, but not used", [](Guess& g) { g.values().amsgrad = false; }});
+  causes.push_back({"beta1 and beta2 are swapped",
+                    [](Guess& g) { std::swap(g.values().beta1, g.values().beta2); }});
+  causes.push_back({"the second moment is corrected with beta1",
+                    [](Guess& g) { g.correction_beta2 = g.values().beta1; }});
+}
+
+void add_sgd_causes(const Hyperparameters& h, CauseList& causes) {
+  causes.push_back({h.nesterov ? "Nesterov momentum is not applied" : "the momentum is Nesterov's",
+                    [](Guess& g) { g.values().nesterov = !g.values().nesterov; }});
+  causes.push_back(
+      {"the first step is dampened too: the buffer starts from zero, not from the gradient",
+       [](Guess& g) { g.dampens_first_step = true; }});
+  causes.push_back(
+      {"the momentum buffer is dropped, as on a first step", [](Guess& g) { g.update.t = 1; }});
+  causes.push_back({"decay is applied outside the momentum",
+                    [](Guess& g) { g.decays_outside_momentum = true; }});
+}
+
+void add_scaling_causes(const Specimen& specimen, CauseList& causes) {
+  const double loss_scale = specimen.loss_scale;
+  const double scale = specimen.update.gradient_scale;
+  if (loss_scale != 1) {
+    causes.push_back(
+        {"the loss scale is divided out twice", [=](Guess& g) { g.scale /= loss_scale; }});
+    causes.push_back(
+        {"the loss scale is not divided out", [=](Guess& g) { g.scale *= loss_scale; }});
+  }
+  if (scale != 1) {
+    causes.push_back(
+        {fmt::format("the gradient is not clipped: its factor of {:.4g} is not applied",
+                     scale * loss_scale),
+         [=](Guess& g) { g.scale = 1 / loss_scale; }});
+    causes.push_back(
+        {"the gradient is neither unscaled nor clipped", [](Guess& g) { g.scale = 1; }});
+    causes.push_back({fmt::format("the gradient's factor of {:.4g} is applied twice", scale),
+                      [](Guess& g) { g.scale *= g.scale; }});
+  }
+  causes.push_back({"the gradient has the wrong sign, as if maximize were the opposite",
+                    [](Guess& g) { g.values().maximize = !g.values().maximize; }});
+}
+
+double narrowed(double value, DType dtype, bool truncates) {
+  auto nearest = static_cast<float>(value);
+  reference::round_nearest(dtype, {&nearest, 1});
+  if (!truncates || nearest <= value) return nearest;
+  const double spacing =
+      std::ldexp(std::max(reference::binade(value), std::ldexp(1.0, traits(dtype).min_exponent)),
+                 -traits(dtype).mantissa_bits);
+  return std::floor(value / spacing) * spacing;
+}
+
+using NamedField = std::pair<const char*, double Hyperparameters::*>;
+
+void add_narrow_settings(const Hyperparameters& h, const std::vector<NamedField>& fields,
+                         DType dtype, bool truncates, CauseList& causes) {
+  std::vector<std::string> parts;
+  for (const auto& [name, field] : fields) {
+    const double value = narrowed(h.*field, dtype, truncates);
+    if (value != h.*field)
+      parts.push_back(
+          fmt::format("{} is {:.5g}, its {} rounding", name, value, traits(dtype).name));
+  }
+  if (parts.empty()) return;
+  for (const bool keeps_correction : {false, true}) {
+    causes.push_back(
+        {fmt::format("{}{}", fmt::join(parts, "; "), truncates ? " (toward zero)" : ""),
+         [=](Guess& g) {
+           if (keeps_correction) {
+             g.correction_beta1 = g.values().beta1;
+             g.correction_beta2 = g.values().beta2;
+           }
+           for (const NamedField& named : fields)
+             g.values().*named.second = narrowed(g.values().*named.second, dtype, truncates);
+         }});
+  }
+}
+
+void add_narrow_settings(const Hyperparameters& h, CauseList& causes) {
+  using H = Hyperparameters;
+  const NamedField lr{"lr", &H::lr};
+  const NamedField decay{"weight decay", &H::weight_decay};
+  const NamedField beta1{"beta1", &H::beta1};
+  const NamedField beta2{"beta2", &H::beta2};
+  const NamedField eps{"eps", &H::eps};
+  const NamedField momentum{"momentum", &H::momentum};
+  using Sets = std::vector<std::vector<NamedField>>;
+  const Sets sets =
+      h.algorithm == Algorithm::sgd
+          ? Sets{{momentum}, {lr}, {momentum, lr, decay}}
+          : Sets{{beta2}, {beta1}, {lr}, {eps}, {beta2, beta1}, {beta2, beta1, lr, eps, decay}};
+  for (const std::vector<NamedField>& fields : sets) {
+    for (const DType dtype : {DType::bf16, DType::fp16}) {
+      for (const bool truncates : {false, true})
+        add_narrow_settings(h, fields, dtype, truncates, causes);
+    }
+  }
+}
+
+void add_narrow_storage(const Specimen& specimen, DType dtype, CauseList& causes) {
+  const Storage& storage = specimen.tensor.storage;
+  std::vector<Slot> slots;
+  std::vector<std::string_view> names;
+  bool all_narrow = true;
+  for (const Slot slot : kSlots) {
+    if (!storage.has(slot) || (slot == Slot::param && storage.weight() != slot)) continue;
+    const bool is_narrow = is_rounding_of(dtype, specimen.after[slot], specimen.after[slot]);
+    all_narrow = all_narrow && is_narrow;
+    if (!is_narrow || !storage.format(slot).lossless()) continue;
+    slots.push_back(slot);
+    names.push_back(name_of(slot));
+  }
+  const std::string_view name = traits(dtype).name;
+  for (const bool uses_stored : {false, true}) {
+    if (slots.empty()) break;
+    causes.push_back(
+        {fmt::format("{} {} rounded to {}, although stored in fp32", fmt::join(names, " and "),
+                     names.size() == 1 ? "is" : "are", name),
+         [=](Guess& g) {
+           for (const Slot slot : slots) g.storage.slots[slot] = SlotFormat{.dtype = dtype};
+           g.uses_stored_moments = uses_stored;
+         }});
+  }
+  if (all_narrow)
+    causes.push_back(
+        {fmt::format("the errors are those of rounding every operation to {0}; if that "
+                     "is meant, declare math {0}",
+                     name),
+         [dtype](Guess& g) { g.arithmetic.math = dtype; }});
+}
+
+}  // namespace
+
+std::vector<KnownCause> formula_causes(const Specimen& specimen) {
+  const Hyperparameters& h = specimen.update.values;
+  CauseList causes{{"weight decay is not applied", [](Guess& g) { g.values().weight_decay = 0; }}};
+  if (h.algorithm == Algorithm::adam) {
+    add_adam_causes(h, causes);
+  } else {
+    add_sgd_causes(h, causes);
+  }
+  causes.push_back(
+      {"the update is added to the weight, not subtracted", [](Guess& g) { g.update_sign = -1; }});
+  causes.push_back({"the moments are updated, but only the decay reaches the weight" +
+                        layout_hint(specimen.tensor),
+                    [](Guess& g) { g.update_sign = 0; }});
+  causes.push_back(
+      {"the lr has the wrong sign", [](Guess& g) { g.update_sign = g.decay_sign = -1; }});
+  causes.push_back({"decay has the wrong sign", [](Guess& g) { g.decay_sign = -1; }});
+  causes.push_back({"decay is taken from the parameter, not from its master",
+                    [](Guess& g) { g.decays_parameter = true; }});
+  add_scaling_causes(specimen, causes);
+  add_narrow_settings(h, causes);
+  causes.push_back({"the update uses the moments of the step before",
+                    [](Guess& g) { g.uses_old_moments = true; }});
+  causes.push_back({"the update uses the moments after they are rounded for storage",
+                    [](Guess& g) { g.uses_stored_moments = true; }});
+  for (const DType dtype : {DType::bf16, DType::fp16})
+    causes.push_back({fmt::format("the gradient is first rounded to {}", traits(dtype).name),
+                      [dtype](Guess& g) { g.grad_rounding = dtype; }});
+  return causes;
+}
+
+std::vector<KnownCause> precision_causes(const Specimen& specimen) {
+  const auto allow_either_neighbour = [](Guess& g) {
+    for (std::optional<SlotFormat>& format : g.storage.slots.items) {
+      if (format) format->rounding = Rounding::stochastic;
+    }
+  };
+  CauseList causes{
+      {"values are truncated when they are stored, not rounded to nearest",
+       [=](Guess& g) {
+         allow_either_neighbour(g);
+         g.truncates = true;
+       }},
+      {"stored values are within one spacing, but not the nearest; if they are rounded "
+       "stochastically, declare that",
+       allow_either_neighbour}};
+  for (const DType dtype : {DType::bf16, DType::fp16}) add_narrow_storage(specimen, dtype, causes);
+  return causes;
+}
+
+}  // namespace optbench::verify
