@@ -19,7 +19,7 @@ inline constexpr uint32_t kMagnitudeMask = 0x7FFFFFFF;
 inline constexpr uint32_t kInfinityBits = 0x7F800000;
 inline constexpr uint32_t kQuietNanBits = 0x7FC00000;
 
-// A format with fewer exponent bits than fp32. One without infinities saturates.
+// A float format with fewer exponent bits than fp32. If it has no infinities, overflow saturates.
 template <int kExponentBits, int kMantissaBits, bool kHasInfinity>
 struct Minifloat {
   static constexpr bool kSaturates = !kHasInfinity;
@@ -32,7 +32,7 @@ struct Minifloat {
   static constexpr uint32_t kRebias = (127U - kBias) << 23;
   static constexpr uint32_t kMinNormalBits = (128U - kBias) << 23;
   static constexpr float kQuantum = 1.0F / static_cast<float>(1U << (kBias + kMantissaBits - 1));
-  // fp32 values next to this one are a quantum apart, so adding it rounds to a subnormal code.
+  // Near this value, fp32 numbers are kQuantum apart, so adding it rounds to a subnormal code.
   static constexpr float kSubnormalAnchor = kQuantum * 0x1p23F;
   static constexpr float kDrawsPerUnit = static_cast<float>(1U << kDrawBits) / kQuantum;
 
@@ -81,7 +81,7 @@ OPTBENCH_INLINE uint32_t bits_with_one_nan(float value) {
   return (bits & kMagnitudeMask) > kInfinityBits ? kQuietNanBits : bits;
 }
 
-// The value of a code, before any scale.
+// The value that a code stands for, before any scale is applied.
 OPTBENCH_INLINE float decode(Codec codec, uint32_t code) {
   switch (codec) {
     case Codec::bf16:

@@ -7,10 +7,10 @@
 
 namespace optbench::kernels {
 
-// A square spans at most 554 bits, and 2^63 of them add 63 more.
+// A square spans at most 554 bits, and a sum of 2^63 squares needs 63 more.
 inline constexpr int kExactDigits = 20;
 
-// Base 2^32. Each digit has room for 2^32 additions between calls of propagate_carries.
+// The digits are in base 2^32. Each has room for 2^32 additions between calls of propagate_carries.
 struct ExactSum {
   unsigned long long digit[kExactDigits];  // the type that CUDA's atomicAdd takes
 };
@@ -40,7 +40,7 @@ OPTBENCH_INLINE void propagate_carries(ExactSum& sum) {
   }
 }
 
-// The nearest double, ties to even.
+// Rounds the sum to the nearest double, ties to even.
 OPTBENCH_INLINE double round_to_double(ExactSum& sum) {
   propagate_carries(sum);
   int position = 32 * kExactDigits;

@@ -8,33 +8,33 @@
 
 namespace optbench::kernels {
 
-// What one scale covers, and where it comes from.
+// Which elements share a scale, and how the scale is chosen.
 enum class CastScaling : uint8_t {
-  delayed,     // the matrix, from earlier maxima
-  tensorwise,  // the matrix
+  delayed,     // the whole matrix; from the maxima of earlier casts
+  tensorwise,  // the whole matrix; from its current maximum
   row_128,     // 1x128, a power of two
   tile_128,    // 128x128, a power of two
   mx_32,       // 1x32, an E8M0 byte
 };
 
-// Both back ends take a matrix in square patches of this side, so that a patch holds whole blocks.
+// Both back ends cast a matrix in patches of kPatchSide^2 elements, which hold whole blocks.
 inline constexpr int64_t kPatchSide = 128;
 
 struct CastWork {
   int64_t rows = 0;
   int64_t columns = 0;
-  Codec master_codec = Codec::fp32;  // or scaled_fp16
+  Codec master_codec = Codec::fp32;  // fp32 or scaled_fp16
   StateArray master;
-  int master_block_shift = 0;  // an element's index, shifted by this, is that of its master scale
+  int master_block_shift = 0;  // element index >> this = index of the master's scale
   uint8_t* codes = nullptr;
-  void* scales = nullptr;  // what decodes the codes, row-major: fp32, or bytes for mx_32
+  void* scales = nullptr;  // the decoding scales, row-major: fp32, or E8M0 bytes for mx_32
   CastScaling scaling = CastScaling::tensorwise;
   // Delayed scaling: the next scale, then `history_length` maxima.
   float* delayed_state = nullptr;
   int history_length = 0;
   bool most_recent = false;
   float delayed_range = 0;  // 448 * 2^-margin
-  uint32_t tensor = 0;      // its TensorWork
+  uint32_t tensor = 0;      // the index of the matrix's TensorWork
 };
 
 OPTBENCH_INLINE constexpr int64_t patches_along(int64_t extent) {
@@ -56,7 +56,7 @@ OPTBENCH_INLINE int64_t scale_index(const CastWork& work, int64_t row, int64_t c
   return block_row * patches_along(work.columns) + column / kPatchSide;
 }
 
-// The recipes' maximum ignores NaNs but not infinities.
+// In Transformer Engine, a block's maximum ignores NaNs but not infinities.
 OPTBENCH_INLINE uint32_t magnitude_bits_unless_nan(float value) {
   const uint32_t magnitude = bits_of(value) & kMagnitudeMask;
   return magnitude <= kInfinityBits ? magnitude : 0;
@@ -78,7 +78,7 @@ OPTBENCH_INLINE float mx_value(uint32_t exponent) {
   return exponent == 0 ? 0x1p-127F : float_of(exponent << 23);
 }
 
-// What a block's values are multiplied by. With `publish`, also stores what decodes them.
+// Returns the factor that encodes a block. With `publish`, also stores the scale that decodes it.
 OPTBENCH_INLINE float block_multiplier(const CastWork& work, uint32_t amax_bits, int64_t index,
                                        bool publish) {
   if (work.scaling == CastScaling::mx_32) {
@@ -93,7 +93,7 @@ OPTBENCH_INLINE float block_multiplier(const CastWork& work, uint32_t amax_bits,
   return scale;
 }
 
-// Once every patch is cast: files the new maximum, and derives the next scale.
+// Appends the new maximum to the history and derives the next scale. Call it after the last patch.
 OPTBENCH_INLINE void advance_delayed_scale(const CastWork& work, uint32_t amax_bits) {
   float* history = work.delayed_state + 1;
   uint32_t chosen = amax_bits;

@@ -11,14 +11,14 @@ namespace optbench::kernels {
 struct NormRequest {
   double max_norm = 0;  // 0: no clipping
   double loss_scale = 1;
-  // False: no pass over the gradients. The next two stand for it; zeros mean no clipping or
-  // skipping.
+  // If false, the gradients are not read, and the caller's `sum_of_squares` and `zeros` are used. A
+  // sum of 0 then means that the step is neither clipped nor skipped.
   bool measure = true;
   double sum_of_squares = 0;
   int64_t zeros = 0;
 };
 
-// Of one rank's gradients.
+// One rank's share of the gradient norm.
 struct PartialNorm {
   double sum_of_squares = 0;
   int64_t depth = 0;  // the most additions that any term passed through
@@ -28,7 +28,7 @@ struct PartialNorm {
 struct StepOutcome {
   float grad_norm = 0;
   float grad_scale = 1;
-  int64_t zeros = 0;  // among the stored gradients
+  int64_t zeros = 0;  // how many stored gradient elements are zero
   bool skipped = false;
   bool summed_exactly = false;
 };

@@ -1,4 +1,4 @@
-// What lets one inline function serve the host compiler and nvcc.
+// Macros and helpers that let one inline function compile for both the host and the GPU.
 #pragma once
 
 #include <cstdint>

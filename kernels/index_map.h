@@ -6,8 +6,8 @@
 
 namespace optbench::kernels {
 
-// Where an array's elements lie in the logical tensor that it is a piece of: it holds `run` of
-// every `stride`, from `base` on, and starts at the `first` of those. The default is the identity.
+// Maps an array's elements into the logical (unsharded) tensor. A shard holds `run` of every
+// `stride` elements, from `base` on, and the array starts at the shard's element `first`.
 struct IndexMap {
   int64_t stride = INT64_MAX;
   int64_t base = 0;
@@ -17,7 +17,7 @@ struct IndexMap {
 
 struct LogicalIndex {
   int64_t index;
-  int64_t contiguous;  // how many elements follow one another from there
+  int64_t contiguous;  // how many elements, from `index` on, are adjacent in both
 };
 
 OPTBENCH_INLINE LogicalIndex locate(const IndexMap& map, int64_t element) {

@@ -7,7 +7,7 @@
 
 namespace optbench::kernels {
 
-// Enough to cover the 20 bits that FP8 drops from an fp32 significand.
+// A draw is wide enough to cover the 20 bits that FP8 drops from an fp32 significand.
 inline constexpr int kDrawBits = 20;
 
 inline constexpr uint32_t kMixFirst = 0x7FEB352D;
@@ -26,8 +26,8 @@ OPTBENCH_INLINE uint64_t rounding_key(uint64_t seed, int state, uint64_t tensor,
   return absorb(absorb(absorb(purpose, tensor), step), microbatch);
 }
 
-// A draw is the top of mix(mix(low) ^ high), with mix(x) = fold(scramble(fold(x))). A fold is
-// linear and undoes itself, so the two in the middle leave only a fold of `high`.
+// A draw is the top bits of mix(mix(low) ^ high), with mix(x) = fold(scramble(fold(x))). fold is
+// linear and its own inverse, so the two folds in the middle reduce to one fold of `high`.
 OPTBENCH_INLINE uint32_t fold(uint32_t x) { return x ^ (x >> 16); }
 
 OPTBENCH_INLINE uint32_t scramble(uint32_t x) {
@@ -35,8 +35,8 @@ OPTBENCH_INLINE uint32_t scramble(uint32_t x) {
   return (x ^ (x >> 15)) * kMixSecond;
 }
 
-// The two words that, with a lane's offset added to `low`, give the draws from `index` on. A run
-// of lanes must not cross a multiple of 2^32.
+// The generator's input for one element; adding a lane's offset to `low` gives that of a later one.
+// The elements that share a Counter must not cross an index that is a multiple of 2^32.
 struct Counter {
   uint32_t low;
   uint32_t high;

@@ -12,8 +12,8 @@ struct Scale {
   float decode = 1;  // value = code * decode; this is the one that is stored
 };
 
-// Magnitudes order as their bits do. Infinities and NaNs count as zero, so that one of them does
-// not take its neighbours with it.
+// Magnitudes order as their bits do. Infinities and NaNs count as zero, so that one bad value does
+// not ruin the scale of its whole block.
 OPTBENCH_INLINE uint32_t finite_magnitude_bits(float value) {
   const uint32_t magnitude = bits_of(value) & kMagnitudeMask;
   return magnitude < kInfinityBits ? magnitude : 0;

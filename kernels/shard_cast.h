@@ -9,19 +9,19 @@
 namespace optbench::kernels {
 
 struct ShardCast {
-  CastWork matrix;  // its master and codes start at the piece
+  CastWork matrix;  // its `master` and `codes` point to the piece's first element
   IndexMap map;     // from the piece into the matrix
   int64_t length = 0;
-  // One for each of the matrix's blocks: its maximum, from zero, and then its multiplier.
+  // One word for each block of the matrix: first its maximum (zeroed beforehand), then its factor.
   uint32_t* block_bits = nullptr;
   int64_t blocks = 0;
 };
 
 enum class ShardPass : uint8_t {
   measure,
-  scale,  // every block, so that each rank has all scales without gathering them
+  scale,  // covers every block, so that each rank has all scales without gathering them
   quantise,
-  remember,  // instead of the last two: only a delayed scale learns of the maximum
+  remember,  // replaces scale and quantise: only records the maximum for delayed scaling
 };
 
 OPTBENCH_INLINE float value_to_cast(const CastWork& matrix, int64_t element) {

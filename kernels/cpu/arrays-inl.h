@@ -21,8 +21,8 @@ HWY_INLINE uint32_t code_at(Codec codec, const void* codes, int64_t at) {
   return static_cast<const uint16_t*>(codes)[at];
 }
 
-// These two take whole pairs, up to a tile. Each `span` elements have the next of `scales`, if
-// there are any.
+// widen_spans and narrow_spans take a whole number of Pairs, and at most kTileLength elements.
+// `scales` is null, or has one scale for every `span` elements.
 inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t count,
                                      const float* scales, int64_t span, float* values) {
 #ifdef OPTBENCH_HARDWARE_FP16
@@ -44,7 +44,7 @@ inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t cou
   });
 }
 
-// With `drawn`, the rounding is stochastic.
+// The rounding is stochastic if `drawn`, one random draw for each element, is not null.
 inline HWY_NOINLINE void narrow_spans(Codec codec, const float* values, int64_t count,
                                       const float* scales, int64_t span, const uint32_t* drawn,
                                       void* codes) {

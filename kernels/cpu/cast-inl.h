@@ -26,8 +26,8 @@ struct Segment {
   int64_t first(const CastWork& work) const { return row * work.columns + column; }
 };
 
-// Calls visit(number, segment) for each of a patch's. Only square blocks need a square patch; for
-// the other recipes it is a run of segments, so that memory is read in order.
+// Calls visit(number, segment) for each segment of a patch. Only tile_128 needs a square patch;
+// under any other scaling a patch is consecutive segments, so that memory is read in order.
 template <class Visit>
 HWY_INLINE void for_each_segment(const CastWork& work, int64_t patch, Visit visit) {
   const int64_t along = patches_along(work.columns);
@@ -41,7 +41,7 @@ HWY_INLINE void for_each_segment(const CastWork& work, int64_t patch, Visit visi
   }
 }
 
-// `length` values of the master, and zeros up to the next multiple of 32.
+// Returns `length` master values as fp32, followed by zeros up to the next multiple of 32.
 HWY_INLINE const float* master_of(const CastWork& work, int64_t first, int64_t length,
                                   float* buffer) {
   if (work.master_codec == Codec::fp32 && length % 32 == 0)
@@ -70,8 +70,8 @@ HWY_INLINE void prefetch_after(const CastWork& work, const Segment& segment) {
   hwy::Prefetch(work.codes + first + 64);
 }
 
-// Stores `count` values, and the rest of their last vector, rounded to bf16, and raises `amax` to
-// those that are not NaNs.
+// Stores `count` values, and the rest of their last vector, rounded to bf16. Returns `amax` raised
+// to their magnitudes, ignoring NaNs.
 HWY_INLINE Words round_and_measure(const float* master, int64_t count, float* rounded, Words amax) {
   for (int64_t at = 0; at < count; at += lanes()) {
     const Floats value = hn::LoadU(FloatTag(), master + at);
@@ -85,7 +85,7 @@ HWY_INLINE Words round_and_measure(const float* master, int64_t count, float* ro
   return amax;
 }
 
-// Rounding keeps the order of magnitudes, so only the largest is rounded.
+// Rounding to bf16 keeps the order of magnitudes, so only the largest needs to be rounded.
 inline uint32_t measure_run(const CastWork& work, int64_t first, int64_t length) {
   HWY_ALIGN float buffer[kPatchSide];
   const float* master = master_of(work, first, length, buffer);

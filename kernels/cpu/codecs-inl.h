@@ -15,7 +15,7 @@ namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Capped so that the smallest block is a whole number of vectors.
+// The vector length is capped so that kSmallestBlock is a whole number of vectors.
 inline constexpr int kMaxLanes = 16;
 using FloatTag = hn::CappedTag<float, kMaxLanes>;
 using WordTag = hn::RebindToUnsigned<FloatTag>;
@@ -29,7 +29,7 @@ HWY_INLINE Words words(uint32_t value) { return hn::Set(WordTag(), value); }
 HWY_INLINE Words as_words(Floats value) { return hn::BitCast(WordTag(), value); }
 HWY_INLINE Floats as_floats(Words bits) { return hn::BitCast(FloatTag(), bits); }
 
-// For operands under 2^31: the signed comparison is one instruction everywhere.
+// a < b, for operands under 2^31. A signed comparison is one instruction on every target.
 HWY_INLINE hn::Mask<WordTag> below(Words a, Words b) {
   return hn::RebindMask(WordTag(), hn::Lt(hn::BitCast(IntTag(), a), hn::BitCast(IntTag(), b)));
 }
@@ -99,8 +99,8 @@ HWY_INLINE Words ties_to_even_increment(Words bits) {
                  hn::And(hn::ShiftRight<kDroppedBits>(bits), words(1)));
 }
 
-// A magnitude is cut at the smallest normal value. The part below gives a subnormal code, or that
-// value's own; the bits above it are rounded as integers, and the two codes add up.
+// A magnitude is split at the smallest normal value. The part up to there becomes a subnormal code
+// (or the smallest normal one), the excess is rounded as an integer, and the two codes are added.
 template <class Format>
 HWY_INLINE Words subnormal_part(Floats value) {
   return hn::Min(magnitude_bits(value), words(Format::kMinNormalBits));
@@ -124,14 +124,14 @@ HWY_INLINE Words stochastic_minifloat(Floats value, Words draw) {
   const Words above = hn::Sub(magnitude_bits(value), small);
   const Floats units = hn::Mul(as_floats(small), floats(Format::kDrawsPerUnit));
   if constexpr (Format::kDroppedBits == kDrawBits) {
-    // Both parts are in the draw's units, and the lower is at most 2^23.
+    // `above` and `units` are both in the draw's units, and `units` is at most 2^23.
     const Floats anchor = floats(0x1p23F);
     const Words fixed_point =
         hn::Sub(as_words(hn::Add(hn::Floor(units), anchor)), as_words(anchor));
     return finish_minifloat<Format>(
         value, hn::ShiftRight<kDrawBits>(hn::Add(hn::Add(above, draw), fixed_point)));
   } else {
-    // The part that is not in use is a whole code, which the draw cannot raise.
+    // The part that the value does not end in is an exact code, which the draw cannot round up.
     const Words fixed_point = hn::BitCast(WordTag(), hn::ConvertTo(IntTag(), units));
     const Words normal = hn::ShiftRight<Format::kDroppedBits>(
         hn::Add(above, hn::ShiftRight<kDrawBits - Format::kDroppedBits>(draw)));
@@ -140,7 +140,7 @@ HWY_INLINE Words stochastic_minifloat(Floats value, Words draw) {
   }
 }
 
-// The upper half of the result is the nearest bf16. A NaN must be that of with_one_nan.
+// The result's upper half is the nearest bf16. NaNs must have gone through with_one_nan.
 HWY_INLINE Words toward_nearest_bf16(Words bits) {
   return hn::Add(bits, ties_to_even_increment<16>(bits));
 }

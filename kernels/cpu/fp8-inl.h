@@ -14,7 +14,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
-// An E4M3 magnitude, moved up by 7 bits, is the fp16 of its value / 256, subnormals included.
+// An E4M3 magnitude, shifted left by 7 bits, is the fp16 of its value / 256, subnormals included.
 HWY_INLINE Shorts fp16_of(const void* codes, int64_t at) {
   const hn::Rebind<int8_t, ShortTag> bytes;
   const auto extended =
@@ -24,8 +24,8 @@ HWY_INLINE Shorts fp16_of(const void* codes, int64_t at) {
   return hn::Or(bits, hn::And(hn::Add(bits, shorts(0x80)), shorts(0x4000)));
 }
 
-// Of values / 256. Rounding to odd, at 6 bits after the point, makes the conversion exact
-// wherever that matters, so only the rounding in fp8_of counts.
+// Stores `x`, already divided by 256, as fp16. Rounding to odd at 6 fraction bits first makes that
+// conversion exact wherever it matters, so the only rounding that counts is the one in fp8_of.
 HWY_INLINE void store_toward_fp8(Pair x, uint16_t* halves) {
   const auto to_odd = [](Floats value) OPTBENCH_LAMBDA {
     const Words bits = as_words(value);
@@ -48,9 +48,8 @@ HWY_INLINE Shorts fp8_of(const uint16_t* halves) {
   return hn::Or(code, hn::ShiftRight<8>(hn::Xor(bits, magnitude)));
 }
 
-// Each way takes two short loops, since one with a long chain of latencies stalls.
-// The 256 between the two formats moves into each scale, which must stay normal for that to be
-// exact.
+// Whether every scale stays normal when the factor 256 between FP8 and fp16 is folded into it, as
+// it must for the result to be exact.
 HWY_INLINE bool have_headroom(const float* scales, int64_t count, int64_t span) {
   bool all = scales != nullptr;
   for (int64_t at = 0; all && at < count; at += span, ++scales)
@@ -58,6 +57,7 @@ HWY_INLINE bool have_headroom(const float* scales, int64_t count, int64_t span) 
   return all;
 }
 
+// Each direction is two short loops, since one loop with a long chain of latencies stalls.
 HWY_INLINE void widen_through_fp16(const void* codes, int64_t count, const float* scales,
                                    int64_t span, float* values) {
   HWY_ALIGN uint16_t halves[kTileLength];

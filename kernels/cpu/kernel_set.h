@@ -15,13 +15,13 @@ namespace optbench::kernels::cpu {
 // unless it is the tensor's length.
 struct UpdateRange {
   const TensorWork* tensor;
-  int variant;  // of its formats
+  int variant;  // variant_of(tensor->formats)
   const void* grad;
   const Coefficients* coefficients;
   float grad_scale;
   int64_t begin;
   int64_t end;
-  // A parameter that is only written goes around the cache, which saves reading it first.
+  // Store a write-only parameter with non-temporal stores, which saves reading it first.
   bool streams_param = false;
 };
 
@@ -35,22 +35,22 @@ struct KernelSet {
   // Raises maxima.amax_bits to the new values' magnitudes, decoding with maxima.old_scale. Writes
   // no state.
   void (*measure)(const UpdateRange& range, TensorMaxima& maxima);
-  // Reads `maxima` under Scaling::tensor only, and leaves the tensor's own scale to the caller.
+  // Reads `maxima` only under Scaling::tensor, where the caller must store the new scale.
   void (*update)(const UpdateRange& range, const TensorMaxima& maxima);
-  // No term passes through more than `count` additions that round. It takes at most 2^16.
+  // `count` is at most 2^16. No term passes through more than `count` rounded additions.
   GradientSums (*sum_squares)(Codec codec, const void* codes, int64_t count);
   // values = decode(codes) * scale, and codes = encode_nearest(values * scale).
   void (*widen)(Codec codec, const void* codes, int64_t count, float scale, float* values);
   void (*narrow)(Codec codec, const float* values, int64_t count, float scale, void* codes);
-  // Each gives the patch's maximum, where a scale covers the matrix.
+  // Both return the bits of the patch's largest magnitude, if one scale covers the whole matrix.
   uint32_t (*measure_patch)(const CastWork& work, int64_t patch);
   uint32_t (*cast_patch)(const CastWork& work, int64_t patch, uint32_t matrix_amax_bits);
-  // The same for up to kPatchSide elements that share a scale, wherever they lie.
+  // Measure or cast up to kPatchSide consecutive elements that share a scale.
   uint32_t (*measure_run)(const CastWork& work, int64_t first, int64_t length);
   void (*cast_run)(const CastWork& work, int64_t first, int64_t length, float multiplier);
 };
 
-// Those that this processor runs, best first. Never empty.
+// The kernel sets that this processor can run, best first. Never empty.
 const std::vector<KernelSet>& kernel_sets();
 
 }  // namespace optbench::kernels::cpu

@@ -19,14 +19,14 @@
 #define OPTBENCH_HARDWARE_FP16
 #endif
 
-// A lambda inherits neither the target of the function around it nor its need to be inlined.
+// A lambda inherits neither the instruction set nor the forced inlining of its enclosing function.
 #undef OPTBENCH_LAMBDA
 #define OPTBENCH_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
-// What waits in L1 between two loops.
+// The elements that one loop hands to the next: few enough to stay in the L1 cache.
 inline constexpr int64_t kTileLength = int64_t{4} * kLargestBlock;
 
 struct Pair {
@@ -42,7 +42,7 @@ HWY_INLINE Pair times(Pair x, Floats factor) {
 
 HWY_INLINE Pair plus(Pair a, Pair b) { return {hn::Add(a.low, b.low), hn::Add(a.high, b.high)}; }
 
-// It may also be true of opposite infinities.
+// True if `x` holds a NaN, but also if a lane of `low` and of `high` are opposite infinities.
 HWY_INLINE bool may_hold_nan(Pair x) {
   return !hn::AllFalse(FloatTag(), hn::IsNaN(hn::Add(x.low, x.high)));
 }
@@ -80,7 +80,7 @@ using Shorts = hn::Vec<ShortTag>;
 
 HWY_INLINE Shorts shorts(uint16_t value) { return hn::Set(ShortTag(), value); }
 
-// Each must be below 256.
+// Every lane of `value` must be below 256.
 HWY_INLINE void store_bytes(Shorts value, void* codes, int64_t at) {
   const hn::Rebind<uint8_t, ShortTag> tag;
   hn::StoreU(hn::DemoteTo(tag, hn::BitCast(SignedShortTag(), value)), tag,
@@ -141,7 +141,7 @@ HWY_INLINE void store_fp16(Pair x, void* codes, int64_t at) {
 
 #endif
 
-// The values of the codes from `at` on, before any scale.
+// Decodes a Pair of codes from element `at` on, without applying any scale.
 HWY_INLINE Pair load(Codec codec, const void* codes, int64_t at) {
   if (codec == Codec::fp32) {
     const float* first = static_cast<const float*>(codes) + at;
@@ -156,8 +156,8 @@ HWY_INLINE Pair load(Codec codec, const void* codes, int64_t at) {
           decode_minifloat<Fp8>(load_codes<uint8_t>(codes, at + lanes()))};
 }
 
-// In alternate order a pair is the even elements and the odd ones. A word holds one bf16 code of
-// each, so they are parted and joined with no shuffle.
+// In alternate order, `low` holds the even elements and `high` the odd ones. A 32-bit word holds
+// one bf16 code of each, so loads and stores need no shuffle.
 #if HWY_TARGET == HWY_SCALAR
 
 HWY_INLINE Pair load_alternate(const void* codes, int64_t at) {
@@ -189,7 +189,7 @@ HWY_INLINE Pair from_alternate(Pair x) {
   return load(Codec::fp32, values, 0);
 }
 
-// No NaN may have bits in its lower half.
+// A NaN must have zeros in its lower 16 bits, or rounding could carry into its sign.
 HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
   const ShortTag tag;
   const Words even = hn::ShiftRight<16>(toward_nearest_bf16(as_words(x.low)));
@@ -200,7 +200,7 @@ HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
 
 #endif
 
-// Any NaN that goes to bf16 must be that of with_one_nan.
+// store_nearest for values whose NaNs, if the codec is bf16, have gone through with_one_nan.
 HWY_INLINE void store_tame(Codec codec, Pair x, void* codes, int64_t at, bool streams = false) {
   if (codec == Codec::fp32) {
     float* first = static_cast<float*>(codes) + at;
@@ -220,7 +220,7 @@ HWY_INLINE void store_nearest(Codec codec, Pair x, void* codes, int64_t at, bool
   store_tame(codec, codec == Codec::bf16 ? with_one_nan(x) : x, codes, at, streams);
 }
 
-// Not for fp32, which has nothing to round.
+// `codec` must not be fp32, which has nothing to round.
 HWY_INLINE void store_stochastic(Codec codec, Pair x, const uint32_t* drawn, void* codes,
                                  int64_t at) {
   const Words low = hn::Load(WordTag(), drawn);
@@ -249,7 +249,7 @@ HWY_INLINE Pair load_split(const void* params, const void* remainders, int64_t a
   return {join(at), join(at + lanes())};
 }
 
-// Any NaN must be that of with_one_nan.
+// NaNs in `master` must have gone through with_one_nan.
 HWY_INLINE void store_split(Pair master, void* params, void* remainders, int64_t at) {
   const Words low = as_words(master.low);
   const Words high = as_words(master.high);

@@ -20,8 +20,8 @@ using HalfTag = hn::Half<FloatTag>;
 using DoubleTag = hn::Rebind<double, HalfTag>;
 using Doubles = hn::Vec<DoubleTag>;
 
-// A vector's worth, in any order. Halves are loaded as such, which saves the shuffle that parts
-// them. The square of an fp32 value is exact in double, so a fused multiply-add changes nothing.
+// Adds the squares of one vector's elements, in any order. Loading each half vector separately
+// saves a shuffle. An fp32 square is exact in double, so a fused multiply-add changes nothing.
 template <Codec kCodec>
 HWY_INLINE void add_squares(const void* codes, int64_t at, Doubles& first_sum,
                             Doubles& second_sum) {
@@ -44,7 +44,7 @@ HWY_INLINE void add_squares(const void* codes, int64_t at, Doubles& first_sum,
   second_sum = hn::MulAdd(y, y, second_sum);
 }
 
-// Each half of each word of `counts` is a count.
+// Each 16-bit half of each lane of `counts` is a separate counter.
 template <Codec kCodec>
 HWY_INLINE Words count_zeros(const void* codes, int64_t at, Words counts) {
   if constexpr (kCodec == Codec::bf16) {
@@ -60,10 +60,10 @@ HWY_INLINE Words count_zeros(const void* codes, int64_t at, Words counts) {
   }
 }
 
-// Of the whole pairs; it gives how many elements those are.
+// Adds the squares and zeros of all whole Pairs to `sums`, and returns how many elements that was.
 template <Codec kCodec>
 int64_t add_pairs(const void* codes, int64_t count, GradientSums& sums) {
-  // One stream alone does not keep enough reads in flight. A prefetch past the end does no harm.
+  // One stream of loads keeps too few reads in flight. A prefetch past the end does no harm.
   constexpr int64_t kBytesAhead = 3072;
   Doubles sum0 = hn::Zero(DoubleTag());
   Doubles sum1 = sum0;

@@ -9,12 +9,12 @@
 
 namespace optbench::kernels::cpu {
 
-// Every pointer is at the window's first element, or at its block's scale.
+// Every pointer points to the window's first element, or to the scale of that element's block.
 struct Window {
   int64_t first;     // index in the tensor
-  IndexMap logical;  // from the window on, for the random draws
+  IndexMap logical;  // maps the window's elements to their random draws
   int64_t length;
-  int block_shift;  // the logarithm of its length
+  int block_shift;  // log2 of the block length
   void* param;
   const void* grad;
   StateArray state[kStateCount];
@@ -25,7 +25,7 @@ struct Window {
   bool streams_param;
 };
 
-// The parameter must be bf16, only written, and aligned to a cache line.
+// Non-temporal stores need a bf16 parameter that is never read and is aligned to a cache line.
 inline bool may_stream(const UpdateRange& range) {
   const Formats& f = range.tensor->formats;
   return range.streams_param && f.param == Codec::bf16 && f.master != Codec::none &&

@@ -56,7 +56,7 @@ __device__ __forceinline__ void load_share(const CastWork& work, uint32_t patch,
   }
 }
 
-// The whole block must call it, once.
+// Every thread of the block must call this exactly once, because it synchronises them.
 __device__ __forceinline__ uint32_t patch_amax(const Share& share) {
   __shared__ uint32_t warp_maxima[kThreads / kWarp];
   uint32_t amax = 0;

@@ -12,7 +12,7 @@ namespace optbench::kernels::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
 
-// Plain C++ rather than <<< >>>, so that the tests can compile it for the host.
+// Launches without the <<< >>> syntax, so that the tests can compile the kernels for the host.
 template <class... Parameters, class... Arguments>
 cudaError_t launch(void (*kernel)(Parameters...), uint32_t blocks, uint32_t threads,
                    cudaStream_t stream, const Arguments&... arguments) {
@@ -24,7 +24,7 @@ cudaError_t launch(void (*kernel)(Parameters...), uint32_t blocks, uint32_t thre
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// Over each aligned group of `lanes` threads, a power of two. The whole warp must call it.
+// The maximum in each aligned group of `lanes` threads (a power of two). The whole warp must call.
 __device__ __forceinline__ uint32_t max_over_lanes(uint32_t value, int lanes) {
   for (int distance = 1; distance < lanes; distance *= 2) {
     value = greater(value, __shfl_xor_sync(kWholeWarp, value, distance));

@@ -25,7 +25,7 @@ struct ChunkList {
   uint32_t count;
 };
 
-// Zeroed before each step.
+// The norm kernels' accumulators, which are zeroed before each sum.
 struct NormScratch {
   double rounded_sum;
   unsigned long long zeros;
@@ -47,22 +47,22 @@ struct CastArguments {
   bool any_tensorwise;
   bool any_delayed;
   uint32_t* amax_bits;  // one per cast
-  // Null outside a step. Within one, only what it updated is cast.
+  // `outcome` is null outside a step. Within a step, only the tensors that it updated are cast.
   const StepOutcome* outcome;
   const TensorInput* inputs;
 };
 
-// The norm of all chunks' gradients, then the clip factor and skip flag, into `outcome`.
+// Computes the gradient norm of all chunks, the clip factor and the skip flag, into `outcome`.
 cudaError_t launch_norm(const ChunkList& work, const NormRequest& request, NormScratch* scratch,
                         StepOutcome* outcome, cudaStream_t stream);
 
-// Only the sum of squares, into `scratch`: rounded, with the zeros, or exact.
+// Sums the squares into `scratch`: exactly, or else in double while also counting the zeros.
 cudaError_t launch_sum(const ChunkList& work, bool exact, NormScratch* scratch,
                        cudaStream_t stream);
 // The most additions that a term of the rounded sum passes through.
 int64_t depth_of_sum(const ChunkList& work);
 
-// The first pass, for chunks under Scaling::tensor.
+// Finds the new maxima of tensors under Scaling::tensor, which launch_update then scales by.
 cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaStream_t stream);
 
 // Every chunk's tensor must have formats of this variant (kernels/formats.h).

@@ -7,11 +7,11 @@ namespace optbench::kernels::cuda {
 namespace {
 
 constexpr int kNormWidth = 8;
-// Enough to fill any current GPU twice over; each block strides over the chunks.
+// Enough blocks to fill any current GPU twice over; each block strides over the chunks.
 constexpr uint32_t kMaxBlocks = 2048;
 
-// Gives `visit` this thread's gradients in a chunk, and zeros past its end. Returns how many of
-// them were padding.
+// Calls `visit` on this thread's gradients in a chunk, and on zeros past the tensor's end. Returns
+// how many of the values were such padding.
 template <class Visit>
 __device__ __forceinline__ int visit_gradients(const ChunkList& work, uint32_t index, Visit visit) {
   constexpr int kTiles = kChunkLength / (int64_t{kThreads} * kNormWidth);
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Always queued, so that the host need not look at the rounded sum; it almost always exits at once.
+// This kernel is always queued, so that the host need not wait. It almost always exits at once.
 __global__ void __launch_bounds__(kThreads)
     exact_sum_kernel(const ChunkList work, bool always, int64_t depth, double loss_scale,
                      NormScratch* scratch) {

@@ -9,8 +9,8 @@
 
 namespace optbench::kernels::cuda {
 
-// Elements [first, first + count) of a tensor. `wide`: the run is full and every array of it is
-// 16-byte aligned.
+// Elements [first, first + count) of a tensor. `wide` allows 16-byte accesses: the run is full, and
+// all of the tensor's arrays are aligned.
 struct Run {
   int64_t first;
   int count;
@@ -27,8 +27,8 @@ __device__ __forceinline__ bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % sizeof(uint4) == 0;
 }
 
-// Loading is apart from decoding so that all of a thread's loads are in flight before the first is
-// used. Codes past the end of the run read as zero.
+// Loading is separate from decoding, so that all of a thread's loads are in flight before the first
+// is used. Codes past the end of the run read as zero.
 template <int kWidth>
 struct Packet {
   uint32_t word[kWidth];
@@ -39,7 +39,7 @@ struct Packet {
     return static_cast<Code>(word[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Code)));
   }
 
-  // In order of `i`, from 0.
+  // Codes must be appended in the order i = 0, 1, 2...
   template <class Code>
   __device__ __forceinline__ void append(int i, uint32_t code) {
     constexpr int kPerWord = 4 / sizeof(Code);
@@ -138,7 +138,7 @@ __device__ __forceinline__ void decode_packet(Codec codec, const Packet<kWidth>&
   }
 }
 
-// `encode` takes a codec and a lane, and gives that lane's code.
+// encode(codec, i) returns the code of the packet's element i.
 template <int kWidth, class Encode>
 __device__ __forceinline__ void store_packet(Codec codec, void* codes, const Run& run,
                                              Encode encode) {

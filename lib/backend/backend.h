@@ -1,4 +1,4 @@
-// Where tensors live and kernels run.
+// The interface to a device (CPU or GPU): its memory, copies and kernel launches.
 #pragma once
 
 #include <cstddef>
@@ -25,8 +25,8 @@ struct Description {
   std::string backend;  // "cpu" or "cuda"
   std::string device;
   std::string isa;         // an instruction set, or a compute capability
-  std::string place = {};  // tells a GPU from the others of its host
-  size_t cache_bytes = 0;  // of the last level
+  std::string place = {};  // a GPU's UUID, which tells it from the others on its host
+  size_t cache_bytes = 0;  // the size of the last-level cache
 };
 
 struct TimedRange {
@@ -39,33 +39,33 @@ class StepPlan {
  public:
   virtual ~StepPlan() = default;
 
-  // Starts a step, and may return before it ends. There is one input for each tensor, and at most
-  // as many rules. The FP8 parameters that it updates are cast at its end.
+  // Starts a step, and may return before it ends. `inputs` has one entry for each tensor, and
+  // `rules` no more than that. The step ends by casting the FP8 parameters that it updated.
   virtual void launch(std::span<const kernels::TensorInput> inputs,
                       std::span<const kernels::Coefficients> rules,
                       const kernels::NormRequest& norm) = 0;
-  // The outcome of the last launch, once that has ended.
+  // Waits for the last launch to end, and returns its outcome.
   virtual kernels::StepOutcome wait() = 0;
 
-  // For a norm over several ranks. Both wait. The second takes finite gradients only.
+  // One rank's part of a global norm. Both calls block. The exact sum needs finite gradients.
   virtual kernels::PartialNorm sum_squares(std::span<const kernels::TensorInput> inputs) = 0;
   virtual kernels::ExactSum sum_squares_exactly(std::span<const kernels::TensorInput> inputs) = 0;
 };
 
-// Copies are ordered after earlier launches, end before they return, and may come from any thread.
-// Device failures are ResourceErrors.
+// Uploads and downloads run after earlier launches, block until done, and may come from any thread.
+// Device failures throw ResourceError.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   virtual Description describe() const = 0;
-  // Empty where device memory is the host's.
+  // Empty if the device's memory is the host's.
   virtual std::optional<uint64_t> free_device_bytes() const = 0;
-  // Zeroed, and 64-byte aligned.
+  // The memory is zeroed and 64-byte aligned.
   virtual Memory allocate(size_t bytes) = 0;
   virtual void upload(const void* host, size_t bytes, void* device) = 0;
   virtual void download(const void* device, size_t bytes, void* host) = 0;
-  // These four are queued like a launch.
+  // clear, copy, accumulate and cast_shard are queued like a launch, and may return early.
   virtual void clear(void* device, size_t bytes) = 0;
   virtual void copy(const void* from, size_t bytes, void* to) = 0;
   virtual void accumulate(const kernels::Accumulation& work) = 0;
@@ -78,8 +78,8 @@ class Backend {
   // Marks a span of time for a profiler, where the back end has one. Ranges nest.
   virtual void begin_range(const char* /*name*/) {}
   virtual void end_range() {}
-  // Times the ranges between these two calls, on a GPU with events. The second waits for them, and
-  // gives them in the order that they began. Meanwhile only one thread may mark ranges.
+  // Times the ranges between start_timing and stop_timing, which waits for them and returns them in
+  // the order that they began. In between, only one thread may mark ranges.
   virtual void start_timing() = 0;
   virtual std::vector<TimedRange> stop_timing() = 0;
   // The plan must not outlive the back end.

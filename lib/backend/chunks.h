@@ -1,3 +1,4 @@
+// Cuts tensors and FP8 matrices into the units of work that threads or thread blocks take.
 #pragma once
 
 #include <cstdint>

@@ -10,10 +10,10 @@ namespace optbench::backend {
 
 struct CpuOptions {
   int threads = 0;  // 0: all usable cores
-  std::string isa;  // empty: the best
+  std::string isa;  // empty: the best that the processor runs
 };
 
-// Those that this processor runs, best first.
+// The instruction sets that this processor can run, best first.
 std::vector<std::string> cpu_isas();
 
 // Throws InputError for an instruction set that cpu_isas() does not list.

@@ -8,14 +8,14 @@
 
 namespace optbench::backend {
 
-// The FP8 casts of a list of matrices, on all threads.
+// Casts a list of matrices from their masters to FP8, on all of a pool's threads.
 class CpuCasts {
  public:
   CpuCasts(const kernels::cpu::KernelSet& kernels, ThreadPool& pool,
            std::vector<kernels::CastWork> casts);
 
   bool empty() const { return casts_.empty(); }
-  // Those whose tensor has a gradient; with no inputs, all.
+  // Casts the matrices whose tensor has a gradient in `inputs`, or all of them if it is empty.
   void run(std::span<const kernels::TensorInput> inputs);
 
  private:

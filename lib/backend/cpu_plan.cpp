@@ -18,12 +18,12 @@ using kernels::Scaling;
 using kernels::TensorWork;
 
 constexpr int64_t kChunkLength = 32768;
-// Their step moves over 64 MiB, so the parameters would not stay in a cache anyway.
+// A step on more elements moves over 64 MiB, so the parameters would not stay in a cache anyway.
 constexpr int64_t kElementsBeyondCache = int64_t{1} << 22;
 static_assert(kChunkLength % kernels::kLargestBlock == 0);
 
-// What a thread takes at a time. Each jump in memory restarts the prefetcher, so tasks are long;
-// but they shrink toward the end, so that the threads finish together.
+// How many elements a thread takes at a time. Each jump in memory restarts the prefetcher, so tasks
+// are long; but they shrink toward the end, so that the threads finish together.
 int64_t task_length(int64_t elements_left, int threads) {
   return std::clamp<int64_t>(elements_left / (int64_t{4} * threads), 1 << 15, 1 << 20);
 }
@@ -150,7 +150,7 @@ class CpuPlan final : public StepPlan {
            chunk.index * kChunkLength * code_bytes(tensor.formats.grad);
   }
 
-  // Of the tensors that have a gradient.
+  // Calls visit(chunk, index, thread) for the chunks of the tensors that have a gradient.
   template <class Visit>
   void for_each_chunk(const Visit& visit) {
     pool_.for_each(task_starts_.size() - 1, [&](size_t task, size_t thread) {
@@ -222,10 +222,10 @@ class CpuPlan final : public StepPlan {
   ThreadPool& pool_;
   std::vector<TensorWork> tensors_;
   CpuCasts casts_;
-  std::span<const kernels::TensorInput> inputs_;  // during a launch, like rules_
+  std::span<const kernels::TensorInput> inputs_;  // this and rules_ are valid only during a call
   std::span<const kernels::Coefficients> rules_;
   std::vector<Chunk> chunks_;
-  std::vector<size_t> task_starts_;  // into chunks_, with its size last
+  std::vector<size_t> task_starts_;  // indices into chunks_, ending with its size
   std::vector<size_t> tensor_scaled_;
   std::vector<uint8_t> variants_;
   bool streams_params_ = false;

@@ -1,3 +1,4 @@
+// The CPU's StepPlan, which runs a step's kernels on a thread pool.
 #pragma once
 
 #include <memory>

@@ -43,7 +43,7 @@ class EventClock {
  public:
   EventClock(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
 
-  // A range ends in a destructor, so a failure waits for seconds().
+  // Ranges end in destructors, which must not throw, so a failure is kept for seconds() to throw.
   void mark(size_t index) noexcept {
     try {
       const DeviceScope scope(device_);
@@ -150,7 +150,7 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     const cudaError_t status = cudaStreamIsCapturing(stream_, &capture);
-    // The default stream gives this error while a stream that it synchronises with is captured.
+    // The default stream returns this error while a stream that it synchronises with is captured.
     if (status == cudaErrorStreamCaptureImplicit) {
       cudaGetLastError();
     } else {

@@ -1,4 +1,4 @@
-// Implemented by cuda_backend.cpp, or by no_cuda.cpp in a build without the toolkit.
+// The CUDA back end: cuda_backend.cpp, or no_cuda.cpp in a build without the toolkit.
 #pragma once
 
 #include <memory>
@@ -18,17 +18,17 @@ CudaStatus cuda_status();
 struct CudaOptions {
   int device = -1;         // -1: the calling thread's current device
   void* stream = nullptr;  // a cudaStream_t on that device; steps and copies are queued on it
-  // A thread that copies is left on the device. Otherwise it goes back to its own, which for one
-  // that never chose makes a context on GPU 0.
+  // Leave a thread that uploads or downloads with `device` as its current device. Otherwise its own
+  // is restored, which for a thread that never chose one creates a context on GPU 0.
   bool claims_threads = false;
 };
 
-// The visible ones; 0 with no driver.
+// The number of visible GPUs; 0 if there is no driver.
 int cuda_device_count();
-// Makes it the calling thread's current device.
+// Makes `device` the calling thread's current device.
 void choose_cuda_device(int device);
 
-// Throws ResourceError, with the problem, where there is one.
+// Throws ResourceError, with the reason, if CUDA cannot be used.
 std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& options = {});
 
 }  // namespace optbench::backend

@@ -14,7 +14,7 @@ namespace optbench::backend {
 
 inline void check_cuda(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the caller's next, unrelated check would see it
+  cudaGetLastError();  // clears the error, so that a later, unrelated check does not see it
   throw ResourceError("CUDA failed to " + std::string(action) + ": " + cudaGetErrorString(status));
 }
 
@@ -26,7 +26,7 @@ inline Event create_event(unsigned flags) {
   return {event, &cudaEventDestroy};
 }
 
-// The current device belongs to the thread, and the caller's may be another.
+// Makes `device` the thread's current device, and restores the caller's at the end of the scope.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) : device_(device) {

@@ -10,7 +10,7 @@
 
 namespace optbench::backend {
 
-// The tables for the FP8 casts of a list of matrices.
+// Holds the device tables for casting a list of matrices to FP8, and queues the casts.
 class CudaCasts {
  public:
   CudaCasts(Backend& owner, const std::vector<kernels::CastWork>& casts) : arrays_(owner) {

@@ -15,7 +15,7 @@ namespace {
 namespace cuda = kernels::cuda;
 using kernels::TensorWork;
 
-// Page-locked, so that a copy from or to it is queued without waiting.
+// Page-locked host memory, from or to which a copy is queued without waiting.
 template <class T>
 using Pinned = std::unique_ptr<T, cudaError_t (*)(void*)>;
 
@@ -27,7 +27,7 @@ Pinned<T> allocate_pinned(size_t count) {
   return {static_cast<T*>(data), &cudaFreeHost};
 }
 
-// The chunks are sorted into two runs for each variant: those that take one pass, then two.
+// Chunks are sorted into two runs for each variant: tensors that take one pass, then two passes.
 constexpr size_t kRunCount = size_t{2} * kernels::kVariantCount;
 
 size_t run_of(const TensorWork& tensor) {

@@ -1,3 +1,4 @@
+// The GPU's StepPlan, which queues a step's kernels on a stream.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,7 +10,7 @@
 
 namespace optbench::backend {
 
-// `owner` allocates and copies on `device` and `stream`.
+// `owner` must allocate and copy on the same `device` and `stream`.
 std::unique_ptr<StepPlan> make_cuda_plan(Backend& owner, int device, cudaStream_t stream,
                                          const std::vector<kernels::TensorWork>& tensors,
                                          const std::vector<kernels::CastWork>& casts);

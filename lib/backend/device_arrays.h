@@ -6,7 +6,7 @@
 
 namespace optbench::backend {
 
-// Typed allocations on a back end, which live as long as this does.
+// Owns typed arrays in a back end's memory, and frees them when it is destroyed.
 class DeviceArrays {
  public:
   explicit DeviceArrays(Backend& backend) : backend_(backend) {}

@@ -10,20 +10,21 @@
 namespace optbench::comm {
 
 Membership Communicator::agree_on_split(const std::string& name, int color, int key) {
-  struct Wish {
+  struct SplitRequest {
     int color;
     int key;
     int rank;
   };
-  std::vector<Wish> wishes =
-      gather_values(*this, "the split into " + name, Wish{color, key, rank()});
-  std::erase_if(wishes, [&](const Wish& wish) { return wish.color != color || color < 0; });
-  std::stable_sort(wishes.begin(), wishes.end(),
-                   [](const Wish& a, const Wish& b) { return a.key < b.key; });
+  std::vector<SplitRequest> requests =
+      gather_values(*this, "the split into " + name, SplitRequest{color, key, rank()});
+  std::erase_if(requests,
+                [&](const SplitRequest& request) { return request.color != color || color < 0; });
+  std::stable_sort(requests.begin(), requests.end(),
+                   [](const SplitRequest& a, const SplitRequest& b) { return a.key < b.key; });
   Membership part{name, 0, {}};
-  for (const Wish& wish : wishes) {
-    if (wish.rank == rank()) part.rank = static_cast<int>(part.world_ranks.size());
-    part.world_ranks.push_back(membership_.world_ranks[static_cast<size_t>(wish.rank)]);
+  for (const SplitRequest& request : requests) {
+    if (request.rank == rank()) part.rank = static_cast<int>(part.world_ranks.size());
+    part.world_ranks.push_back(membership_.world_ranks[static_cast<size_t>(request.rank)]);
   }
   return part;
 }

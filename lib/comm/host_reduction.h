@@ -13,7 +13,7 @@ void combine_codes(void* into, const void* other, size_t count, Combine combine)
   std::transform(results, results + count, static_cast<const Code*>(other), results, combine);
 }
 
-// One step of a reduction, for the communicators that do their own arithmetic.
+// Reduces `other` into `into` elementwise, for communicators that do their own arithmetic.
 inline void reduce_into(Reduction reduction, void* into, const void* other, size_t count) {
   using kernels::Codec;
   if (reduction == Reduction::sum_fp32)

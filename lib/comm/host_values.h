@@ -12,7 +12,7 @@
 
 namespace optbench::comm {
 
-// Each of these gives every rank's, in the group's order.
+// gather_values, gather_lists and gather_texts give every rank all ranks' values, in rank order.
 template <class T>
 std::vector<T> gather_values(Communicator& group, std::string_view what, const T& own) {
   static_assert(std::is_trivially_copyable_v<T>);
@@ -41,19 +41,19 @@ std::vector<std::vector<T>> gather_lists(Communicator& group, std::string_view w
 std::vector<std::string> gather_texts(Communicator& group, std::string_view what,
                                       const std::string& own);
 
-// The same, but only the first rank gets them.
+// Like gather_texts, but only rank 0 receives the texts.
 std::vector<std::string> gather_at_first(Communicator& group, std::string_view what,
                                          std::string own);
 
-// The first rank whose text is not the first rank's. All ranks get the same answer.
+// The first rank whose text differs from rank 0's, if any. All ranks get the same answer.
 std::optional<int> first_to_differ(Communicator& group, std::string_view what,
                                    const std::string& own);
 
-// Returns once every rank has called it.
+// A barrier: returns once every rank has called it.
 void wait_for_all(Communicator& group, std::string_view what);
 
-// Runs `work`, which must make no collective call. If it throws an InputError or a ResourceError on
-// any rank, all throw the first, so that the group stays in step and can be used again.
+// Runs `work`, which must make no collective call. If it throws InputError or ResourceError on any
+// rank, all ranks throw the lowest such rank's error, so that the group can be used again.
 void all_or_none(Communicator& group, std::string_view what, const std::function<void()>& work);
 
 }  // namespace optbench::comm

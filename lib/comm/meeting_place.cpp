@@ -26,10 +26,10 @@ std::shared_ptr<const std::vector<Parcel>> MeetingPlace::meet(const std::string&
   }
   meeting->parcels[static_cast<size_t>(members.rank)] = std::move(parcel);
   self.waiting_in = what;
-  ++meeting_;
+  ++waiting_;
   if (++meeting->arrived == size) {
     meetings_.erase(group);
-    meeting_ -= size;
+    waiting_ -= size;
     for (const int member : members.world_ranks) {
       ranks_[static_cast<size_t>(member)].waiting_in.clear();
       ranks_[static_cast<size_t>(member)].wake.notify_one();
@@ -77,7 +77,7 @@ MeetingPlace::Ending MeetingPlace::watch(const std::function<void()>& tick) {
   constexpr std::chrono::milliseconds kTick{50};
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kTick, [&] { return left_ == ranks_.size(); })) {
-    // This catches ranks that hang while none waits for them.
+    // This catches ranks that hang while no other rank is waiting for them.
     if (Clock::now() - last_arrival_ > patience_.wait) fail(diagnosis());
     if (failure_ && Clock::now() - failed_at_ > 2 * patience_.grace) break;
     lock.unlock();
@@ -96,8 +96,8 @@ const std::string& MeetingPlace::fail(const std::string& cause) {
   return *failure_;
 }
 
-// No rank is left that could complete a meeting.
-bool MeetingPlace::is_stuck() const { return meeting_ > 0 && meeting_ + left_ == ranks_.size(); }
+// Whether every rank is waiting or has left, so that no meeting can be completed.
+bool MeetingPlace::is_stuck() const { return waiting_ > 0 && waiting_ + left_ == ranks_.size(); }
 
 std::string MeetingPlace::diagnosis() const {
   std::vector<int> working;

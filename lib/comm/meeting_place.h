@@ -1,4 +1,4 @@
-// Where the thread ranks of one world wait for each other, and are watched.
+// The state that thread ranks share: they meet here for collectives, and hangs are detected here.
 #pragma once
 
 #include <condition_variable>
@@ -11,8 +11,8 @@
 
 namespace optbench::comm {
 
-// What one rank brings to a collective. It is a copy, so a rank that fails and frees its buffers
-// cannot pull them from under the others.
+// The data that one rank brings to a collective. It is a copy, so that the other ranks can still
+// read it if its sender fails and frees its buffers.
 struct Parcel {
   struct Letter {
     int peer;
@@ -28,27 +28,27 @@ class MeetingPlace {
  public:
   MeetingPlace(int ranks, Seconds timeout);
 
-  // Gives all members' parcels, once each has come with the same `what`. `group` tells this group
-  // from every other.
+  // Waits until every member has come with the same `what`, and returns all their parcels. `group`
+  // is a key that no other group has.
   std::shared_ptr<const std::vector<Parcel>> meet(const std::string& group,
                                                   const Membership& members,
                                                   const std::string& what, Parcel parcel);
   void wait_until(int rank, const std::string& what, const std::function<bool()>& done);
   std::string abort(int rank, const std::string& cause);
-  // A rank's body has ended.
+  // Records that a rank's thread has finished its work.
   void leave(int rank);
 
   struct Ending {
     std::optional<std::string> failure;
     bool all_left;
   };
-  // For the thread that started the ranks. It calls `tick` several times a second.
+  // Blocks the starting thread until all ranks leave or are given up, calling `tick` every 50 ms.
   Ending watch(const std::function<void()>& tick);
 
  private:
   struct Rank {
     std::condition_variable wake;
-    std::string waiting_in;  // empty while it works
+    std::string waiting_in;  // the collective's name; empty while the rank is working
     bool left = false;
   };
   struct Meeting {
@@ -58,7 +58,7 @@ class MeetingPlace {
     std::vector<Parcel> parcels;
   };
 
-  // These need the lock.
+  // The caller of these three must hold mutex_.
   const std::string& fail(const std::string& cause);
   std::string diagnosis() const;
   bool is_stuck() const;
@@ -69,7 +69,7 @@ class MeetingPlace {
   std::vector<Rank> ranks_;
   std::map<std::string, std::shared_ptr<Meeting>> meetings_;  // by group
   size_t left_ = 0;
-  size_t meeting_ = 0;  // ranks that wait in one
+  size_t waiting_ = 0;  // how many ranks are waiting in a meeting
   Clock::time_point last_arrival_ = Clock::now();
   Clock::time_point failed_at_;
   std::optional<std::string> failure_;

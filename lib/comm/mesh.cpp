@@ -18,7 +18,7 @@ struct Axis {
   int coordinate(int rank) const { return rank / stride % size; }
 };
 
-// The faster first.
+// The one or two axes along which a group's ranks differ, the one with the smaller stride first.
 std::array<Axis, 2> axes_of(const Mesh& m, GroupKind kind) {
   const int data = m.cp * m.dp;
   const Axis stages{m.tp * data, m.pp};

@@ -11,7 +11,7 @@ namespace optbench::comm {
 
 inline constexpr int kMaxRanks = 1 << 17;
 
-// A group is the ranks that differ only along the named axes. mp is tp x pp.
+// A group is the ranks that differ only along the named axes. mp is tp x pp; expt_dp is expert dp.
 enum class GroupKind : uint8_t { tp, cp, dp, pp, ep, dp_cp, mp, expt_dp, tp_ep_pp };
 
 std::string_view name_of(GroupKind kind);
@@ -25,12 +25,12 @@ struct Mesh {
 
   int world() const { return tp * cp * dp * pp; }
   int size(GroupKind kind) const;
-  // A rank's position in its group, whose members ascend.
+  // A rank's position in its group, whose members are in ascending order.
   int index(GroupKind kind, int rank) const;
-  // The lowest rank of its group.
+  // The lowest rank in the group that `rank` belongs to.
   int leader(GroupKind kind, int rank) const;
   std::vector<int> members(GroupKind kind, int rank) const;
-  // As "tp 2 x dp 4", or "one rank".
+  // Returns text such as "tp 2 x dp 4" or "one rank".
   std::string describe() const;
 
   bool operator==(const Mesh&) const = default;

@@ -21,13 +21,13 @@ std::optional<int> count_in(const char* variable) {
   return static_cast<int>(std::min<uint64_t>(*count, kMaxRanks + 1));
 }
 
-// It lies beside this library, and is never unloaded.
+// The module lies beside this library, and is never unloaded.
 decltype(&optbench_start_mpi) load_module() {
   const std::filesystem::path path = library_file().parent_path() / "liboptbench_mpi.so";
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored))
     throw ResourceError("this build has no MPI module; install MPI's headers and build again");
-  // Open MPI's own plugins look for its symbols globally.
+  // RTLD_GLOBAL, because Open MPI's plugins look for MPI's symbols in the global scope.
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   void* entry = module == nullptr ? nullptr : dlsym(module, "optbench_start_mpi");
   if (entry == nullptr) throw ResourceError(fmt::format("cannot load MPI: {}", dlerror()));

@@ -11,10 +11,10 @@ namespace optbench::comm {
 // What mpirun, mpiexec or srun told this process.
 struct Launch {
   std::string launcher;
-  int ranks = 0;  // 0: it did not say
+  int ranks = 0;  // 0: the launcher did not say
 };
 
-// Empty outside a launcher, and in a Slurm step of one task.
+// Empty if no launcher started this process, or in a Slurm step of one task.
 std::optional<Launch> detect_launch();
 
 class MpiJob {
@@ -23,8 +23,8 @@ class MpiJob {
 
   virtual Group world() const = 0;
   virtual std::string library() const = 0;
-  // Every rank must call it last. After a RankError it ends all ranks and does not return; rank 0
-  // has a short while to call it first, and so to choose the job's exit status.
+  // Every rank must call finish last. After a RankError it aborts the job and does not return; the
+  // other ranks pause first, so that rank 0 can choose the job's exit status.
   virtual void finish(int status) = 0;
 };
 
@@ -32,7 +32,7 @@ class MpiJob {
 // does not see the ranks that the launcher started.
 std::unique_ptr<MpiJob> start_mpi(Seconds timeout = kDefaultTimeout);
 
-// Why start_mpi would fail to load; empty if it would not.
+// Why the MPI module cannot be loaded; empty if it can.
 std::string mpi_problem();
 
 // The module's one entry point.

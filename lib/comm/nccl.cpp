@@ -1,5 +1,5 @@
-// Communicators are non-blocking: only those can be aborted safely, and no call then hangs on a
-// lost rank. Any call may leave one in progress, and it must settle before the next.
+// The NCCL communicators are non-blocking: only those can be aborted safely, and no call then hangs
+// on a lost rank. A call may return while still in progress, and must settle before the next.
 #include "lib/comm/nccl.h"
 
 #include <fmt/format.h>
@@ -33,7 +33,7 @@ class NcclCommunicator final : public Communicator {
         stream_(static_cast<cudaStream_t>(options.stream)),
         failed_(std::move(failed)) {}
 
-  // A rank that is unwinding has peers that may never finalise.
+  // Finalising is skipped while an exception unwinds, since the peers may never finalise too.
   ~NcclCommunicator() override {
     if (handle_ == nullptr) return;
     try {
@@ -42,7 +42,7 @@ class NcclCommunicator final : public Communicator {
         nccl_.ncclCommDestroy(std::exchange(handle_, nullptr));
       }
     } catch (const std::exception&) {
-      // The host side keeps the failure, for its next call.
+      // The host communicator has recorded the failure, and throws it at its next call.
     }
     abort_handle();
   }
@@ -142,7 +142,8 @@ class NcclCommunicator final : public Communicator {
     if (handle_ != nullptr) nccl_.ncclCommAbort(std::exchange(handle_, nullptr));
   }
 
-  // A kernel that waits for a lost peer never ends, and would block the stream and every cudaFree.
+  // Runs `work`, and aborts NCCL if it throws. Otherwise a kernel that waits for a lost peer would
+  // never end, and would block the stream and every cudaFree.
   template <class Work>
   void guarded(Work work) {
     if (*failed_) throw RankError(host_->abort("NCCL was used after a failure"));
@@ -154,7 +155,7 @@ class NcclCommunicator final : public Communicator {
     }
   }
 
-  // Whether it has no call in progress.
+  // Whether the communicator has no call in progress. Throws if NCCL reports an error.
   bool is_settled(std::string_view what, ncclResult_t result = ncclSuccess) const {
     ncclResult_t state = result;
     if (!is_error(result)) result = nccl_.ncclCommGetAsyncError(handle_, &state);
@@ -185,7 +186,7 @@ class NcclCommunicator final : public Communicator {
   Group host_;
   backend::CudaOptions options_;
   cudaStream_t stream_;
-  std::shared_ptr<bool> failed_;  // shared with the groups that are split from it
+  std::shared_ptr<bool> failed_;  // shared with the groups split from this one
   ncclComm_t handle_ = nullptr;
   ncclComm_t split_handle_ = nullptr;
 };

@@ -1,5 +1,5 @@
 // Collectives on GPU memory. Implemented by nccl.cpp, or by no_nccl.cpp in a build without NCCL's
-// header. The library itself is loaded on demand.
+// header. libnccl is loaded on demand.
 #pragma once
 
 #include "lib/backend/cuda_backend.h"
@@ -10,9 +10,9 @@ namespace optbench::comm {
 // Why NCCL cannot be loaded; empty if it can.
 std::string nccl_problem();
 
-// The ranks of `bootstrap`, each on a GPU of its own, with the back end's device and stream. It is
-// collective. `bootstrap` becomes its host side, and gives it its timeout. Throws ResourceError on
-// all ranks if any cannot load NCCL.
+// Collective. Connects the ranks of `bootstrap`, each on a GPU of its own, on the device and stream
+// in `options`. `bootstrap` supplies host() and the timeout. Throws ResourceError on all ranks if
+// any cannot load NCCL.
 Group make_nccl_communicator(Group bootstrap, const backend::CudaOptions& options);
 
 }  // namespace optbench::comm

@@ -8,7 +8,7 @@
 namespace optbench::comm {
 namespace {
 
-// The first with ncclCommSplit.
+// The first version with ncclCommSplit.
 constexpr int kOldestVersion = NCCL_VERSION(2, 18, 0);
 
 NcclFunctions load() {

@@ -1,4 +1,4 @@
-// The part of NCCL that is used.
+// The NCCL functions that optbench calls, looked up in libnccl at run time.
 #pragma once
 
 #include <nccl.h>

@@ -1,3 +1,4 @@
+// Timeouts and polling, shared by the communicators.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +13,8 @@ using Clock = std::chrono::steady_clock;
 
 inline constexpr Seconds kDefaultTimeout{600};
 
-// Divides a timeout so that finding the lost rank, and ending the run, still fit within it.
+// Splits a timeout into the wait for a collective and four grace periods, in which the lost rank is
+// found and the run is ended.
 struct Patience {
   explicit Patience(Seconds timeout)
       : grace(std::chrono::duration_cast<Clock::duration>(std::min(timeout / 12, Seconds(5)))),
@@ -21,10 +23,10 @@ struct Patience {
   double waited_seconds() const { return Seconds(wait).count(); }
 
   Clock::duration grace;
-  Clock::duration wait;  // for one collective
+  Clock::duration wait;
 };
 
-// Between polls. Ranks may outnumber cores, so it yields at once, and sleeps once a wait is long.
+// Pauses between polls. Ranks may outnumber cores, so even a short wait yields; a long one sleeps.
 inline void rest_after(Clock::duration waited) {
   if (waited < std::chrono::milliseconds(5)) {
     std::this_thread::yield();

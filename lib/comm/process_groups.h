@@ -8,15 +8,15 @@
 
 namespace optbench::comm {
 
-// A member that was never set is absent. One set to null is explicitly none, and is then made from
-// the mesh if it is needed.
+// A required group that was never set fails validation. A group that is set to null passes, and
+// optbench creates it from the mesh if it is needed.
 struct GroupCollection {
   std::optional<Group> dp;
-  std::optional<Group> dp_cp;  // without cp, dp stands for it
+  std::optional<Group> dp_cp;  // required only if cp > 1; otherwise dp serves as dp_cp
   std::optional<Group> expt_dp;
   std::optional<Group> mp;
   std::optional<Group> tp_ep_pp;
-  // These may be absent.
+  // tp, cp and pp are optional.
   std::optional<Group> tp;
   std::optional<Group> cp;
   std::optional<Group> pp;
@@ -24,8 +24,8 @@ struct GroupCollection {
 
 struct GroupOptions {
   std::optional<GroupCollection> collection = std::nullopt;
-  // Megatron's switch. Every communicator here has a host side, so it changes nothing; but with a
-  // collection it is refused, as it is there.
+  // Accepted for compatibility with Megatron, and without effect, since every communicator here has
+  // a host side. As in Megatron, it cannot be combined with a collection.
   bool use_gloo_process_groups = false;
 };
 
@@ -35,12 +35,12 @@ struct ProcessGroups {
   Group tp;
   Group dp_cp;
   Group expt_dp;
-  Group embedding;  // the first and last stage; null on the others, and with one stage
+  Group embedding;  // the first and last stage; null on other stages, and if pp is 1
   int stage = 0;
 };
 
-// It is collective over the world. Throws InputError, in Megatron's order, for a collection that
-// lacks a group; and for a group or a world whose size is not the mesh's.
+// Collective over the world. Throws InputError if the collection lacks a required group (checked in
+// Megatron's order), or if the size of a group or of the world does not match the mesh.
 ProcessGroups make_process_groups(const Group& world, const Mesh& mesh,
                                   const GroupOptions& options = {});
 

@@ -22,7 +22,7 @@ class StagedCommunicator final : public Communicator {
     return for_backend(host_->split(name, color, key), backend_, staging_bytes_);
   }
 
-  // Only the caller knows what its peers send, so bounding these is left to it.
+  // Messages are staged whole. Only the caller knows what its peers send, so it must bound them.
   void exchange(std::string_view what, std::span<const Message> sends,
                 std::span<const Message> receives) override {
     if (is_host_memory_) return host_->exchange(what, sends, receives);

@@ -5,11 +5,11 @@
 
 namespace optbench::comm {
 
-// The most that one staged call moves through the host at a time.
+// The size of the host buffer through which a staged collective moves its data.
 inline constexpr size_t kStagingBytes = size_t{16} << 20;
 
-// The group, for buffers of any size in a back end's memory. One that takes host memory is given
-// them through a staging buffer, a bounded part at a time; any other is returned as it is.
+// Adapts `group` to buffers of any size in a back end's memory. A group that takes host memory is
+// wrapped to copy them through the host, a part at a time; any other is returned unchanged.
 Group for_backend(Group group, std::shared_ptr<backend::Backend> backend,
                   size_t staging_bytes = kStagingBytes);
 

@@ -116,7 +116,7 @@ class ThreadCommunicator final : public Communicator {
         abort(fmt::format("its buffers in {} do not match the others'", describe(what))));
   }
 
-  // One rank after another, from `start` on, as NCCL's ring does.
+  // Adds one rank's values after another, from rank `start` on, as NCCL's ring does.
   static void reduce_as_a_ring(const std::vector<Parcel>& parcels, size_t start, size_t offset,
                                size_t count, Reduction reduction, void* data) {
     const auto part = [&](size_t turn) {

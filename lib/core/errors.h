@@ -4,7 +4,7 @@
 
 namespace optbench {
 
-// Something that the caller gave is wrong. The message names it and what would be right.
+// The caller's input is wrong. The message names the bad value and says what would be right.
 class InputError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;

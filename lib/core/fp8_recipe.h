@@ -10,7 +10,7 @@ namespace optbench {
 
 enum class Fp8Scaling : uint8_t { none, delayed, tensorwise, blockwise, mxfp8 };
 
-// What one scale covers.
+// The rows and columns of the elements that share one scale.
 struct BlockShape {
   int64_t rows;
   int64_t columns;
@@ -19,22 +19,22 @@ struct BlockShape {
 struct Fp8Recipe {
   Fp8Scaling scaling = Fp8Scaling::none;
   bool hybrid = false;  // gradients in E5M2; weights and activations are always E4M3
-  int margin = 0;       // this and the next two are for delayed scaling
+  int margin = 0;       // margin, history_length and most_recent apply to delayed scaling only
   int history_length = 1;
-  bool most_recent = true;    // or the largest of the history
-  bool square_blocks = true;  // blockwise weights in 128x128, or 1x128 as other operands are
+  bool most_recent = true;    // false: scale by the largest maximum in the history
+  bool square_blocks = true;  // blockwise weights use 128x128 blocks; false: 1x128
 
-  // Larger than any matrix where one scale covers it all.
+  // Where one scale covers a whole matrix, the block returned is larger than any matrix.
   BlockShape block(bool is_weight) const;
-  // Of a weight, whose rows are all of its dimensions but the last.
+  // The shape of a weight's array of scales. All dimensions but the last count as rows.
   Shape scale_shape(const Shape& weight) const;
-  // Names all that a weight's codes depend on.
+  // Names every setting that affects a weight's codes; checkpoints compare this text.
   std::string describe() const;
 
   bool operator==(const Fp8Recipe&) const = default;
 };
 
-// Throws InputError.
+// Throws InputError for a margin or history length that is out of range.
 void validate(const Fp8Recipe& recipe);
 
 BlockShape as_matrix(const Shape& shape);

@@ -9,7 +9,7 @@ struct XXH3_state_s;
 
 namespace optbench {
 
-// XXH3-128 of all the bytes added.
+// Computes the XXH3-128 hash of all the bytes added.
 class Hasher {
  public:
   Hasher();

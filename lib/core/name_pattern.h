@@ -19,11 +19,11 @@ class NamePattern {
   // anchored at the start only. Throws InputError.
   explicit NamePattern(std::string pattern, std::string_view match_type = "contains");
 
-  // From "TYPE:PATTERN", or a bare pattern that a name must contain.
+  // Parses "TYPE:PATTERN", or a bare pattern that a name must contain.
   static NamePattern parse(std::string_view text);
 
   bool matches(std::string_view name) const;
-  // What parse() takes.
+  // The inverse of parse().
   std::string text() const;
 
  private:

@@ -21,7 +21,7 @@ enum class LrStyle : uint8_t {
 enum class WsdStyle : uint8_t { exponential, linear, cosine, minus_sqrt };
 enum class WeightDecayStyle : uint8_t { constant, linear, cosine };
 
-// Factors on the learning rate, for the lambda styles.
+// One cycle of a lambda schedule. `start`, `max` and `min` are factors on the learning rate.
 struct Cycle {
   int64_t length = 0;
   int64_t warm_up = 0;
@@ -41,7 +41,7 @@ struct Schedule {
   LrStyle style = LrStyle::constant;
   int64_t warmup_steps = 0;
   double warmup_init = 0;
-  int64_t decay_steps = 0;  // where the decay ends, warm-up included
+  int64_t decay_steps = 0;  // the step at which the decay ends, counting the warm-up
   int64_t wsd_steps = 0;    // the length of WSD's final decay
   WsdStyle wsd_style = WsdStyle::exponential;
   std::vector<Cycle> cycles = {};
@@ -54,7 +54,7 @@ struct Schedule {
 
 // Throws InputError, naming the field.
 void validate(const Schedule& schedule);
-// The group, and that the schedule suits it.
+// Validates the group, and that the schedule's warm-up does not start above the group's lr.
 void validate(const ParamGroup& group, const Schedule& schedule);
 
 }  // namespace optbench

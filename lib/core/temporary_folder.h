@@ -13,7 +13,7 @@
 
 namespace optbench {
 
-// A fresh folder under `parent`, or else TMPDIR. It is removed with all that it holds.
+// Creates a fresh folder under `parent` (by default TMPDIR), and removes it with its contents.
 class TemporaryFolder {
  public:
   explicit TemporaryFolder(const std::filesystem::path& parent = {}) {
@@ -39,8 +39,8 @@ class TemporaryFolder {
     in_use().paths.erase(path_);
   }
 
-  // For a process that is about to end without unwinding. A thread that makes another then waits
-  // for good.
+  // Removes every live folder, for a process that is about to exit without unwinding. The lock is
+  // never released, so a thread that then creates another folder blocks forever.
   static void remove_all_in_use() {
     in_use().mutex.lock();
     std::error_code ignored;

@@ -33,13 +33,13 @@ TensorShard shard_of(const Shape& shape, const Cut& cut, int rank) {
   shard.room = shard.length();
   shard.shape[cut.dimension] = count * cut.sections;
   shard.pitch = cut.share * inner;
-  // An empty shard keeps a run, since the map divides by it.
+  // Even an empty shard has a run of 1, since ElementMap divides by it.
   shard.elements = {section * inner, begin * inner, std::max<int64_t>(count * inner, 1)};
   shard.cuts_columns = after == shape.end();
   return shard;
 }
 
-// The pieces with one base must fill their shard from end to end, and the shards a whole stride.
+// Pieces with the same base must fill their shard, and the shards' runs must fill a whole stride.
 std::string coverage_fault(std::span<Piece> pieces, int64_t length) {
   const auto fault = [](int64_t element, bool is_doubled) {
     return fmt::format("element {} has {}", element, is_doubled ? "two owners" : "no owner");

@@ -1,4 +1,4 @@
-// Which of a logical tensor's elements a rank holds.
+// Which elements of a logical (whole, unsharded) tensor a rank holds.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +10,8 @@
 
 namespace optbench {
 
-// Of every `stride` elements of the flattened tensor, `run` are held, from `base` on. Element 0 is
-// the `first` of those. The default is the identity.
+// Maps an array's elements into the flattened logical tensor. A shard holds `run` of every `stride`
+// elements, from `base` on, and the array starts at the shard's element `first`.
 struct ElementMap {
   int64_t stride = kMaxElements;
   int64_t base = 0;
@@ -23,7 +23,7 @@ struct ElementMap {
     return at < run ? base + at : at / run * stride + base + at % run;
   }
   ElementMap from(int64_t index) const { return {stride, base, run, first + index}; }
-  // How many of the first `length` elements lie before a logical index.
+  // How many of the array's first `length` elements lie before `logical_index`.
   int64_t count_before(int64_t logical_index, int64_t length) const;
 
   // Calls visit(logical index, part) for each part of `values` that is logically contiguous.
@@ -43,14 +43,14 @@ struct ElementMap {
 struct TensorShard {
   Shape shape;
   ElementMap elements = {};
-  // The elements of a full share. Buffers keep this much room on every rank, so that they line up.
+  // The length of the largest rank's shard. Every rank reserves this much, so that buffers line up.
   int64_t room = 0;
-  int64_t pitch = 0;  // the run of a full share; 0 if the tensor is whole
+  int64_t pitch = 0;  // `elements.run` of the largest shard; 0 if the tensor is not split
   bool cuts_columns = false;
 
   int64_t length() const { return element_count(shape); }
   bool is_split() const { return pitch > 0; }
-  // Whether blocks of `unit` elements are, on every rank, blocks of the logical tensor.
+  // Whether, on every rank, the shard's blocks of `unit` elements are blocks of the logical tensor.
   bool keeps_blocks(int64_t unit) const {
     return !is_split() || (pitch % unit == 0 && (room == pitch || elements.stride % unit == 0));
   }
@@ -60,14 +60,14 @@ TensorShard whole_tensor(const Shape& shape);
 
 struct Cut {
   size_t dimension = 0;
-  int64_t share = 0;     // indices for each rank; the last ranks get what is left
-  int64_t sections = 1;  // equal parts of the dimension that are each cut, as in a fused QKV
+  int64_t share = 0;     // how much of the dimension each rank gets; the last get what is left
+  int64_t sections = 1;  // equal parts of the dimension, each cut separately, as in a fused QKV
 };
 
-// Throws InputError for a cut that the shape does not have.
+// Throws InputError if the shape lacks the cut's dimension, or the sections do not divide it.
 TensorShard shard_of(const Shape& shape, const Cut& cut, int rank);
 
-// A flat run of a shard.
+// Consecutive elements of a flattened shard, such as those whose state one rank owns.
 struct Piece {
   ElementMap elements;
   int64_t length = 0;
@@ -75,8 +75,8 @@ struct Piece {
   bool operator==(const Piece&) const = default;
 };
 
-// Empty if the pieces hold each of `length` logical elements exactly once; otherwise it names an
-// element that they do not. It sorts them.
+// Returns "" if the pieces hold each of `length` logical elements exactly once, and otherwise says
+// what is wrong. Reorders `pieces`.
 std::string coverage_fault(std::span<Piece> pieces, int64_t length);
 
 }  // namespace optbench

@@ -15,8 +15,8 @@ namespace {
 constexpr const char* kVersionKey = "optbench_checkpoint";
 constexpr const char* kChecksumKey = "checksum";
 
-// It does not depend on where the arrays lie, so another program may rewrite the container.
-// common_step repeats the parameters' steps and is checked against them instead, so it may be null.
+// The checksum ignores the arrays' offsets, so that another program may rewrite the container. It
+// also skips common_step, which may be null and is checked against the parameters' steps instead.
 std::string checksum_of(const Metadata& metadata, const SavedArrays& arrays) {
   Hasher hash;
   const auto add = [&](const std::string& text) {

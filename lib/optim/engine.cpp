@@ -77,7 +77,7 @@ Engine::Engine(std::vector<std::shared_ptr<Member>> all_members, StepOptions ste
     for (ManagedTensor& tensor : member->state.tensors) {
       if (tensor.cast && !tensor.piece)
         casts.emplace_back(*tensor.cast).tensor = static_cast<uint32_t>(tensors.size());
-      // Numbered over the whole chain, so that members do not share their random streams.
+      // Default ids run over the whole chain, so that members do not share their random streams.
       work.emplace_back(tensor.work).id = tensor.parameter.id.value_or(tensors.size());
       tensors.push_back(&tensor);
       group_of.push_back(groups.size() + tensor.parameter.group);
@@ -95,7 +95,7 @@ Engine::~Engine() {
   try {
     settle();
   } catch (const ResourceError&) {
-    // The device is lost; the members' next call will say so.
+    // The device is lost. A destructor must not throw, and the next call on a member will.
   }
 }
 
@@ -177,7 +177,8 @@ void Engine::launch_plan() {
   }
 }
 
-// The weights go into the parameter for the update to read, and a skipped step takes them back.
+// Pending weights are written into the tensor for the update to read. A skipped step restores the
+// model's weights, and leaves the new ones pending.
 void Engine::launch_with_pending_weights() {
   std::vector<std::pair<ManagedTensor*, std::vector<float>>> models;
   for (ManagedTensor* tensor : tensors) {

@@ -16,11 +16,12 @@ class Engine;
 struct Member {
   std::shared_ptr<backend::Backend> backend;
   std::vector<ParamGroup> groups;
-  std::vector<ParamGroup> groups_as_built;  // they fixed which states exist
+  std::vector<ParamGroup> groups_as_built;  // the groups at construction, which fixed the slots
   StateLayout state;
   uint64_t seed = 0;
-  Engine* stepping = nullptr;  // whose step on this member is yet to be settled
-  // Stands for the engine that last stepped it, if that one has a schedule or a dynamic loss scale.
+  Engine* stepping = nullptr;  // the engine whose step on this member is not yet settled, if any
+  // Identifies the engine that last stepped this member, if that engine has a schedule or a dynamic
+  // loss scale. Only that engine may then save, since it holds their state.
   std::shared_ptr<const int> progress_owner;
 };
 
@@ -39,21 +40,21 @@ class Engine {
   backend::Backend& backend() const { return *members.front()->backend; }
   Hyperparameters in_force(const ParamGroup& group) const;
   void launch(std::optional<double> loss);
-  // Waits for any step on any member, and books its outcome.
+  // Waits for any step in flight on a member, and updates the counts and loss scale by its outcome.
   void settle();
-  // Throws InputError if what it would save could not be loaded, or could not go on as it would.
+  // Throws InputError if a checkpoint saved now could not be loaded, or would not resume exactly.
   void require_saveable() const;
 
-  // The members' tensors and groups, end to end.
+  // `tensors` and `groups` list those of all members, in order.
   std::vector<std::shared_ptr<Member>> members;
   std::vector<ManagedTensor*> tensors;
   std::vector<ParamGroup*> groups;
-  std::vector<size_t> group_of;  // each tensor's, in `groups`
+  std::vector<size_t> group_of;  // each tensor's index into `groups`
   StepOptions options;
   ScalerState scaler;
   int64_t applied_steps = 0;
   StepResult last_step;
-  // Set where the tensors are pieces: it fills in the sum and the zeros of all ranks.
+  // Set by DistributedOptimizer: fills in the request's sum of squares and zeros over all ranks.
   std::function<void(backend::StepPlan&, std::span<const kernels::TensorInput>,
                      kernels::NormRequest&)>
       measure_over_ranks;
@@ -62,14 +63,14 @@ class Engine {
   struct GroupStep {
     Hyperparameters in_force;
     uint64_t seed = 0;
-    // The rule that the group's last tensor took; most tensors are at the same count.
+    // The t and the index into rules_ of the group's previous tensor, which most tensors can reuse.
     int64_t step = 0;
     uint32_t rule = 0;
   };
 
   bool measures_norm() const;
   void prepare_groups();
-  // Gives whether any tensor has pending weights.
+  // Returns whether any tensor has pending weights.
   bool prepare_inputs();
   void launch_with_pending_weights();
   void launch_plan();

@@ -1,3 +1,4 @@
+// Sorts parameters into groups by rules for weight decay and learning rate.
 #pragma once
 
 #include <string>
@@ -12,7 +13,7 @@ namespace optbench::optim {
 struct Grouping {
   std::vector<Parameter> parameters;  // all but the frozen ones, with their group and id set
   std::vector<ParamGroup> groups;     // in the order of their first parameters
-  std::vector<std::string> warnings;  // about rules that changed nothing
+  std::vector<std::string> warnings;  // about rules that matched no parameter
 };
 
 // Each group is `base` with its lr, min_lr, lr_mult and wd_mult set by the rules.

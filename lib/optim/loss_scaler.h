@@ -7,7 +7,7 @@
 
 namespace optbench::optim {
 
-// Under Megatron's names.
+// The state of a dynamic loss scale, under Megatron's field names.
 struct ScalerState {
   double scale = 1;
   int64_t growth_tracker = 0;

@@ -18,8 +18,8 @@ namespace optbench::optim {
 
 class Engine;
 
-// Bad arguments are InputErrors, and change nothing. Only read_state may be called from several
-// threads at once. Calls whose answer depends on the last step wait for it.
+// Bad arguments throw InputError and change nothing. Only read_state may be called from several
+// threads at once. A call whose answer depends on the last step waits for that step.
 class Optimizer {
  public:
   // Masters start as copies of the parameters, and moments as zeros. Names must be unique.
@@ -29,23 +29,23 @@ class Optimizer {
   Optimizer& operator=(Optimizer&& other) noexcept;
   ~Optimizer();
 
-  // Steps the members as one, under one norm, loss scale and schedule. Its parameters, groups and
-  // state are theirs, end to end, and not copies. It stays valid after they are destroyed.
+  // Returns an optimizer that steps `members` under one norm, loss scale and schedule. It shares
+  // their parameters, groups and state, in order, and stays valid after they are destroyed.
   static Optimizer chain(const std::vector<const Optimizer*>& members, const StepOptions& options);
 
   // Runs the closure, if there is one, and updates each parameter that has a gradient.
   StepResult step(const Closure& closure = nullptr);
-  // The same, but on a GPU it only queues the work; last_step() then has the result. It first waits
-  // for the step before, whose outcome decides the counts. Both throw InputError, and change
-  // nothing, while the stream is being captured into a CUDA graph.
+  // Like step, but on a GPU it only queues the work, and last_step() gives the result. It first
+  // waits for the previous step, whose outcome decides the step counts. step and queue_step throw
+  // InputError, and change nothing, while the stream is being captured into a CUDA graph.
   void queue_step(const Closure& closure = nullptr);
   StepResult last_step() const;
 
-  // Detaches every gradient until set_gradient gives it one again, or else fills them with zeros.
+  // Detaches every gradient until set_gradient is called, or without set_to_none fills it with 0.
   void zero_grad(bool set_to_none = true);
   void set_gradient(size_t parameter, void* grad);
 
-  // What the next step's gradients must carry.
+  // The factor by which the next step's gradients must be scaled.
   double loss_scale() const;
   int64_t applied_steps() const;
   int64_t steps_of(size_t parameter) const;
@@ -56,27 +56,27 @@ class Optimizer {
   // Changes through these pointers take effect at the next step.
   std::span<ParamGroup* const> param_groups() const;
   size_t group_of(size_t parameter) const;
-  // What the next step will use, after the schedule and the multipliers.
+  // The settings that the next step will use, after the schedule and the multipliers.
   Hyperparameters values_in_force(size_t group) const;
   size_t state_bytes() const;
 
   bool has_state(size_t parameter, Slot slot) const;
-  // Elements from `begin` on, decoded and unscaled, into host memory.
+  // Reads a slot's elements from `begin` on, decoded and unscaled, into host memory.
   void read_state(size_t parameter, Slot slot, int64_t begin, std::span<float> values) const;
-  // The whole tensor, unscaled, from host memory; rounded to nearest under fresh scales. Writing
+  // Writes a whole slot from unscaled host values, rounding to nearest under fresh scales. Writing
   // the master also casts it to the parameter, and writing the parameter resets the master.
   void write_state(size_t parameter, Slot slot, std::span<const float> values);
 
-  // After the model's weights were changed from outside: resets the masters to them.
+  // Resets the masters to the parameters, after the caller has changed those.
   void reload_model_params();
-  // The next update starts from these weights instead. The model stays as it is until then.
+  // Makes the next update start from `model`'s weights. The parameters are unchanged until then.
   void reload_model_params(const ModelStateDict& model);
 
-  // Both hold all state, with codes and scales as they are stored, and saving changes nothing. They
-  // hold each parameter that has a master, and loading restores it; the others are the model's own.
+  // A state dict or file holds all state, with codes and scales as stored; saving changes nothing.
+  // Parameters that have a master are saved and restored too. The caller must save the others.
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
-  // Atomic and checksummed. A file that is damaged, or does not fit, is refused by name.
+  // The file is written atomically, with a checksum. Loading refuses a damaged or mismatched one.
   void save_parameter_state(const std::filesystem::path& path) const;
   void load_parameter_state(const std::filesystem::path& path);
 

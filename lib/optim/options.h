@@ -10,11 +10,11 @@
 
 namespace optbench::optim {
 
-// What a whole step shares. A chain has its own, in place of its members'.
+// Options that apply to a step as a whole. A chain has its own, in place of its members'.
 struct StepOptions {
   double max_grad_norm = 0;  // 0: no clipping
-  // Skip a step whose gradient norm is not finite. Clipping and dynamic loss scaling always do.
-  // With none of the three the norm is not computed, which saves a pass over the gradients.
+  // Skip a step whose gradient norm is not finite, as clipping and dynamic loss scaling always do.
+  // If all three are off, the norm is not computed, which saves a pass over the gradients.
   bool skip_non_finite = true;
   LossScaling loss_scaling = {};
   Schedule schedule = {};
@@ -25,17 +25,17 @@ struct StepOptions {
 struct Options {
   StateFormats formats = {};
   StepOptions step = {};
-  Fp8Recipe fp8 = {};  // of the FP8 parameters, if there are any
-  uint64_t seed = 0;   // of stochastic rounding
+  Fp8Recipe fp8 = {};  // applies to FP8 parameters only
+  uint64_t seed = 0;   // for stochastic rounding
 };
 
-// Computes the loss, and the gradients of the loss times `loss_scale`. Gives the unscaled loss.
+// Computes the gradients of the loss times `loss_scale`, and returns the unscaled loss.
 using Closure = std::function<double(double loss_scale)>;
 
 struct StepResult {
-  std::optional<double> loss;  // the closure's
+  std::optional<double> loss;  // what the closure returned
   bool success = false;        // false: the step was skipped, and only the loss scale changed
-  // These two are empty if the norm was not computed.
+  // grad_norm and num_zeros are empty if the norm was not computed.
   std::optional<float> grad_norm;  // before clipping, with the loss scale divided out
   std::optional<int64_t> num_zeros;
   int64_t parameters_with_gradients = 0;  // 0 after zero_grad() with no set_gradient

@@ -11,39 +11,39 @@
 
 namespace optbench::optim {
 
-// An embedding that is also the output layer is held by both ends of a pipeline.
+// For an embedding tied to the output layer, the first stage has the original and the last a copy.
 enum class Tie : uint8_t { none, original, copy };
 
 // How a parameter is spread over a mesh. By default every tp rank holds all of it.
 struct Placement {
   std::optional<TensorShard> shard = std::nullopt;
-  // Each tp rank has only a part of its gradient, as a norm's under sequence parallelism.
+  // The gradient must be summed over tp, as a LayerNorm's must under sequence parallelism.
   bool is_partial_over_tp = false;
   bool is_expert = false;
   Tie tie = Tie::none;
 };
 
-// A view of a contiguous tensor and of its gradient. Both are the caller's, lie in the back end's
-// memory and outlive the optimizer. They need only be aligned to their element size.
+// A view of a contiguous tensor and of its gradient. The caller owns both; they must lie in the
+// back end's memory and outlive the optimizer, and need only be aligned to their element size.
 struct Parameter {
   std::string name;
   Shape shape;
   DType dtype = DType::fp32;
   void* data = nullptr;
   DType grad_dtype = DType::fp32;
-  void* grad = nullptr;  // null: none yet. Only zero_grad writes to it.
+  void* grad = nullptr;  // null: no gradient yet. The optimizer writes it only in zero_grad.
   size_t group = 0;
-  // What decodes an FP8 parameter, in Fp8Recipe::scale_shape: fp32, or E8M0 bytes under MXFP8.
+  // An FP8 parameter's decoding scales, in Fp8Recipe::scale_shape: fp32, or E8M0 bytes for MXFP8.
   void* fp8_scales = nullptr;
-  // Keys stochastic rounding. By default, its position among the optimizer's parameters.
+  // Picks the random stream for stochastic rounding. By default, the parameter's position.
   std::optional<uint32_t> id = std::nullopt;
 
-  // Read by group_parameters alone.
+  // Only group_parameters reads these three.
   bool frozen = false;
   bool is_embedding_or_output = false;
-  std::string mesh = {};  // any label of the devices that it is spread over
+  std::string mesh = {};  // any label for the devices that hold the parameter
 
-  Placement placement = {};  // read by DistributedOptimizer alone
+  Placement placement = {};  // only DistributedOptimizer reads this
 };
 
 // Throws InputError, naming the parameter, for a missing or misaligned pointer.

@@ -19,7 +19,7 @@ Metadata metadata_of(const Progress& progress) {
     tensors[name] = {
         {"group", tensor.group}, {"formats", tensor.formats}, {"step", tensor.step.value()}};
   }
-  // Not to_json_text: a name that it mended would no longer match on loading.
+  // Not to_json_text, which replaces invalid UTF-8: such a name would no longer match on loading.
   Metadata metadata{{"param_groups", groups.dump()},
                     {"params", tensors.dump()},
                     {"applied_steps", std::to_string(progress.applied_steps)},

@@ -1,4 +1,4 @@
-// An optimizer's progress as the text that its checkpoints hold.
+// Converts an optimizer's Progress to and from the text metadata of its checkpoints.
 #pragma once
 
 #include "lib/core/io/safetensors.h"

@@ -17,7 +17,7 @@ std::string_view without_wrappers(std::string_view name) {
   return name;
 }
 
-// The key that equals the name, or else the only one that ends in it after a dot.
+// Finds the key that equals the parameter's name, or else the only key that ends in ".NAME".
 ModelStateDict::const_iterator entry_for(const ModelStateDict& model, const Parameter& parameter) {
   const std::string name(without_wrappers(parameter.name));
   for (const std::string& key : {parameter.name, name}) {

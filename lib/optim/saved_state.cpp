@@ -33,8 +33,7 @@ std::string describe(const Storage& storage) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
-// A parameter is saved if it has a master: it is then the optimizer's product, or part of its
-// state.
+// A parameter is saved only if it has a master: it is then cast from the master, or half of it.
 void add_regions(const ManagedTensor& tensor, std::map<std::string, Region>& regions) {
   const Parameter& parameter = tensor.parameter;
   for (const ArraySpec& array : arrays_of(tensor.storage, tensor.work.length)) {
@@ -46,7 +45,7 @@ void add_regions(const ManagedTensor& tensor, std::map<std::string, Region>& reg
                                                  bytes_at(address_of(tensor, array))};
   }
   if (!tensor.cast) return;
-  // Loading does not cast again, so every recipe's scales are saved, in their own shape.
+  // Loading does not cast again, so the FP8 scales are saved under every recipe, as a matrix.
   const Fp8Recipe& recipe = tensor.storage.fp8;
   regions["param.scales/" + parameter.name] = {recipe.scaling == Fp8Scaling::mxfp8 ? "U8" : "F32",
                                                recipe.scale_shape(tensor.cast_shape()),

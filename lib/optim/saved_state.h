@@ -36,9 +36,9 @@ struct SavedArrays {
 // Calls visit(offset, buffer) for each piece of an array, so that none is held whole.
 void for_each_piece(size_t bytes, const std::function<void(size_t, std::span<std::byte>)>& visit);
 
-// Throws InputError with the first thing that does not fit, before it changes anything.
+// Loads saved state. Throws InputError for the first mismatch, before it changes anything.
 void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays);
-// The same two halves, for all but the arrays.
+// The two halves of restore, checking and then loading, for everything but the arrays.
 void require_fitting(const Engine& engine, const Progress& progress);
 void adopt_progress(Engine& engine, const Progress& progress);
 

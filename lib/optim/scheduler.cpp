@@ -17,7 +17,7 @@ double ratio(int64_t part, int64_t whole) {
 
 double between(double from, double to, double share) { return from + share * (to - from); }
 
-// From 1 at 0 to 0 at 1.
+// Falls from 1 to 0 as `progress` goes from 0 to 1.
 double half_cosine(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
 
 double wsd_share(const Schedule& schedule, int64_t position) {

@@ -1,3 +1,4 @@
+// The learning rate and weight decay that a Schedule gives after a number of applied steps.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 
 namespace optbench::optim {
 
-// Before the group's multipliers. Throws InputError past the last cycle of a lambda schedule.
+// The lr before the group's lr_mult. Throws InputError past the last cycle of a lambda schedule.
 double scheduled_lr(const Schedule& schedule, const ParamGroup& group, int64_t position);
 double scheduled_weight_decay(const Schedule& schedule, const ParamGroup& group, int64_t position);
 

@@ -20,7 +20,7 @@ size_t bytes_of(Codec codec, int64_t count) {
   return static_cast<size_t>(count * code_bytes(codec));
 }
 
-// Left uninitialised: it is about to be filled, and reading state is the harness's hot path.
+// The buffer is left uninitialised: it is about to be filled, and checks read state constantly.
 template <class T>
 std::unique_ptr<T[]> staging(size_t count) {
   return std::make_unique_for_overwrite<T[]>(count);

@@ -1,4 +1,4 @@
-// One tensor's state as plain fp32 values, converted on the host a piece at a time.
+// Reads and writes one tensor's state as fp32 values, converted on the host a piece at a time.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace optbench::optim {
 
-// Gives the values from `begin` on. It may be asked for the same ones twice.
+// Fills `values` with the elements from `begin` on. It may be asked for the same elements twice.
 using ValueSource = std::function<void(int64_t begin, std::span<float> values)>;
 
 ValueSource source_of(std::span<const float> values);
@@ -26,10 +26,10 @@ class StateAccess {
   void read(Slot slot, int64_t begin, std::span<float> values) const;
   // Rounds to nearest. The parameter and its master change together.
   void write(Slot slot, const ValueSource& source) const;
-  // These two give the master new weights, and leave the parameter alone. A delayed FP8 scale takes
-  // note of their maximum, or the next cast would use one that has nothing to do with them.
+  // adopt_param and adopt_master set the master, and leave the parameter alone. A delayed FP8 scale
+  // records the new maximum, or the next cast would use a scale that fits the old weights.
   void adopt_param() const;
-  void adopt_master(const ValueSource& source) const;  // an fp32 or fp16 one
+  void adopt_master(const ValueSource& source) const;  // not for a master stored as a remainder
 
  private:
   struct Array {
@@ -42,7 +42,7 @@ class StateAccess {
   int64_t scale_length(const Array& array) const;
   void read_array(const Array& array, int64_t begin, std::span<float> values) const;
   void read_split(int64_t begin, std::span<float> values) const;
-  // `begin` is where that element lies in the matrix.
+  // `element` indexes this tensor's codes, and `begin` is the same element's index in the matrix.
   void read_fp8_param(int64_t element, int64_t begin, std::span<float> values) const;
   void write_array(const Array& array, const ValueSource& source) const;
   void write_split(const ValueSource& source) const;

@@ -14,7 +14,7 @@ namespace optbench::optim {
 struct ArraySpec {
   enum class Content : uint8_t { codes, scales, delayed_state };
 
-  std::string key;  // as "exp_avg" and "exp_avg.scales"
+  std::string key;  // such as "exp_avg" or "exp_avg.scales"
   Slot slot;
   Content content;
   std::string dtype;  // as safetensors names it
@@ -24,10 +24,10 @@ struct ArraySpec {
   RawArray make() const { return {dtype, {length}, std::vector<std::byte>(bytes())}; }
 };
 
-// Of an FP8 parameter's scales, only a delayed one is listed: the others follow from the master.
+// An FP8 parameter's scales are listed only under delayed scaling; others follow from the master.
 std::vector<ArraySpec> arrays_of(const Storage& storage, int64_t length);
 
-// In the back end's memory. Null for the scale and history of an empty FP8 parameter.
+// The array's address on the back end. Null for an empty FP8 parameter's scale and history.
 void* address_of(const ManagedTensor& tensor, const ArraySpec& array);
 
 }  // namespace optbench::optim

@@ -1,3 +1,4 @@
+// An optimizer's state in host memory, as state_dict returns it and load_state_dict takes it.
 #pragma once
 
 #include <cstddef>
@@ -13,21 +14,21 @@
 
 namespace optbench::optim {
 
-// All that an optimizer knows but its arrays.
+// All of an optimizer's state except its arrays: settings, step counts, loss scale and seeds.
 struct Progress {
   struct Tensor {
     size_t group = 0;
     std::string formats;
-    std::optional<int64_t> step;  // empty: common_step
+    std::optional<int64_t> step;  // empty: use common_step
   };
 
   std::vector<ParamGroup> param_groups;
   std::map<std::string, Tensor> tensors;
-  // Set where all tensors have taken the same number of steps, and at least one.
+  // Set if all tensors have taken the same number of steps, and at least one.
   std::optional<int64_t> common_step;
   int64_t applied_steps = 0;               // the schedule's position
-  std::optional<ScalerState> grad_scaler;  // if it is dynamic
-  std::vector<uint64_t> seeds;             // one for each member
+  std::optional<ScalerState> grad_scaler;  // set if the loss scale is dynamic
+  std::vector<uint64_t> seeds;             // one for each member of a chain
 };
 
 // Codes or scales, exactly as they are stored.
@@ -39,7 +40,7 @@ struct RawArray {
 
 struct StateDict {
   Progress progress;
-  std::map<std::string, RawArray> arrays;  // as "exp_avg/NAME" and "exp_avg.scales/NAME"
+  std::map<std::string, RawArray> arrays;  // keyed as "exp_avg/NAME", "exp_avg.scales/NAME"
 };
 
 // Weights by name, as a model saves them.

@@ -25,7 +25,7 @@ double lambda_factor(const Schedule& schedule, int64_t t) {
   return cycle.min + k * (cycle.max - cycle.min);
 }
 
-// The share of the way from the least lr to the peak.
+// How far the lr is from min_lr (0) toward its peak (1).
 double decay_share(const Schedule& schedule, double t) {
   const double end = real(schedule.decay_steps);
   const bool wsd = schedule.style == LrStyle::wsd;

@@ -1,5 +1,5 @@
-// All that decides a step apart from the tensors' values: the schedule, the loss scale and the
-// counts.
+// The reference's version of what decides a step besides the tensors' values: the schedule, the
+// loss scale and the step counts.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace optbench::reference {
 
-// With the group's multipliers, after `applied` steps.
+// A group's settings after `applied` steps, with its schedule and multipliers applied.
 Hyperparameters values_in_force(const ParamGroup& group, const Schedule& schedule, int64_t applied);
 
 class Controller {
@@ -23,7 +23,7 @@ class Controller {
   int64_t updates_of(size_t tensor) const { return updates_[tensor]; }
   double loss_scale() const { return loss_scale_; }
 
-  // `steps`: each tensor's t on this step, or 0 if it had no gradient.
+  // `steps` has each tensor's step number t in this step, or 0 if it had no gradient.
   void record(bool skipped, const std::vector<int64_t>& steps);
 
  private:

@@ -48,7 +48,7 @@ void Fp8Quantiser::for_each_block(int64_t first, size_t count, Visit visit) cons
 void Fp8Quantiser::measure(int64_t first, std::span<const float> values) {
   for_each_block(first, values.size(), [&](size_t block, size_t offset, size_t length) {
     float amax = maxima_[block];
-    // std::max keeps its first argument against a NaN.
+    // std::max returns its first argument if the second is a NaN, so NaNs are ignored.
     for (const float value : values.subspan(offset, length))
       amax = std::max(amax, std::fabs(value));
     maxima_[block] = amax;

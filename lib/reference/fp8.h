@@ -1,4 +1,4 @@
-// The FP8 recipes, as values in and values out.
+// The reference's FP8 cast, which replaces values with what their codes would decode to.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@ namespace optbench::reference {
 
 enum class Operand : uint8_t { weight, activation, gradient };
 
-// Casts one row-major matrix, again and again. A cast is: measure every element, quantise them,
-// then next_cast. `first` is the flat index of values[0].
+// Casts one row-major matrix repeatedly. For each cast, call measure on every element, then
+// quantise, then next_cast. `first` is the flat index of values[0].
 class Fp8Quantiser {
  public:
   Fp8Quantiser(const Fp8Recipe& recipe, Operand operand, BlockShape matrix);
@@ -21,12 +21,12 @@ class Fp8Quantiser {
   void measure(int64_t first, std::span<const float> values);
   void quantise(int64_t first, std::span<float> values) const;
   void next_cast();
-  // Of each block, so far; ranks that measured parts of the matrix must agree on them.
+  // Each block's maximum so far. Ranks that each measured a part must reduce these before quantise.
   std::span<float> maxima() { return maxima_; }
 
-  // All three, on the whole matrix.
+  // Calls measure, quantise and next_cast on the whole matrix.
   void cast(std::span<float> values);
-  // Files what `earlier` has measured, as if that cast had been this quantiser's last.
+  // Adds the maximum that `earlier` measured to this quantiser's history, for delayed scaling.
   void remember(const Fp8Quantiser& earlier);
 
  private:
@@ -40,7 +40,7 @@ class Fp8Quantiser {
   int64_t columns_;
   BlockShape block_;
   std::vector<float> maxima_;  // one per block
-  std::deque<float> history_;  // of earlier casts, the latest first
+  std::deque<float> history_;  // the maxima of earlier casts, the latest first
   float delayed_scale_ = 1;
 };
 

@@ -23,7 +23,7 @@ class SumOfSquares {
 
 float gradient_norm(const SumOfSquares& sum, double loss_scale);
 
-// `max_norm` 0 is no clipping.
+// The factor that unscales and clips the gradients. A `max_norm` of 0 means no clipping.
 float gradient_scale(float norm, double max_norm, double loss_scale);
 
 }  // namespace optbench::reference

@@ -8,7 +8,7 @@
 
 namespace optbench::reference {
 
-// The numbers are part of every digest.
+// What a stream is used for. Changing a number changes the stream, and so the digests.
 enum class Purpose : uint8_t {
   weight_rounding = 0,
   exp_avg_rounding = 1,
@@ -40,7 +40,7 @@ class RandomStream {
   RandomStream(uint64_t seed, Purpose purpose, uint64_t tensor, uint64_t step,
                uint64_t microbatch = 0);
 
-  // The same bits, indexed by the elements of a piece.
+  // The same stream, indexed by a piece's own elements instead of the logical tensor's.
   RandomStream through(const ElementMap& elements) const;
 
   uint32_t at(int64_t index) const;

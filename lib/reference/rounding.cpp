@@ -20,14 +20,14 @@ class Grid {
         max_(format.max),
         overflow_(saturates ? max_ : std::numeric_limits<double>::infinity()) {}
 
-  // Doubles from 2^52 spacings on are one spacing apart, so the sum rounds, ties to even.
+  // Doubles near 2^52 x spacing are one spacing apart, so adding that anchor rounds, ties to even.
   float nearest(float value) const {
     const double magnitude = magnitude_of(value);
     const double anchor = spacing(magnitude) * 0x1p52;
     return finish((magnitude + anchor) - anchor, value);
   }
 
-  // The next value away from zero if the fraction of a spacing, plus `offset`, reaches 1.
+  // Rounds away from zero if the dropped fraction of a spacing, plus `offset`, reaches 1.
   float truncated_after(float value, double offset) const {
     const double magnitude = magnitude_of(value);
     const double step = spacing(magnitude);
@@ -35,7 +35,7 @@ class Grid {
   }
 
  private:
-  // Infinity becomes a number that overflows every format; NaN stays.
+  // Infinity becomes a finite number that overflows every format; a NaN stays a NaN.
   static double magnitude_of(float value) {
     const double magnitude = std::fabs(static_cast<double>(value));
     return magnitude > 0x1p200 ? 0x1p200 : magnitude;
@@ -74,7 +74,7 @@ OPTBENCH_VECTORISED void multiply(float factor, std::span<float> values) {
   for (float& value : values) value *= factor;
 }
 
-// A maximum of integers is one that the compiler may reorder; magnitudes sort as their bits do.
+// Compares bits, which order as magnitudes do, because the compiler can vectorise an integer max.
 OPTBENCH_VECTORISED int32_t largest_finite_bits(std::span<const float> values) {
   int32_t largest = 0;
   for (const float value : values) {

@@ -31,11 +31,12 @@ float largest_finite_magnitude(std::span<const float> values);
 // The code that a scaled format gives to its largest value.
 float scaled_range(DType dtype);
 
-// `first` must start a block. `tensor_amax` is used where one scale covers the whole tensor.
+// Rounds `values` as storing them in `format` would. `first` must start a block. `tensor_amax` is
+// used only if one scale covers the whole tensor.
 void store(const SlotFormat& format, const RandomStream& stream, int64_t first, float tensor_amax,
            std::span<float> values);
 
-// The parameter that goes with an unrounded master.
+// Rounds a master, before it is stored, to the parameter's format.
 void cast_to_param(const Storage& storage, std::span<const float> master, std::span<float> param);
 
 }  // namespace optbench::reference

@@ -1,4 +1,4 @@
-// Which elements of a logical tensor a trace file holds: runs of a box.
+// Which elements of a logical tensor a trace file holds: ranges of a rectangular shard.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +21,8 @@ class Extent {
     int64_t length;
   };
 
-  // `ranges` are flat [begin, end) runs of the shard; without them, all of it was saved. A sampled
-  // shard of unknown shape is taken to be whole rows. Throws InputError.
+  // `ranges` are the saved [begin, end) ranges of the flattened shard; if absent, all was saved. A
+  // sampled shard of unknown shape is taken to be whole rows. Throws InputError.
   Extent(Shape shape, Shape offset, std::optional<Shape> shard,
          const std::optional<Ranges>& ranges);
 
@@ -33,7 +33,7 @@ class Extent {
   bool holds_whole_shard() const { return shard_length() == saved(); }
 
   int64_t logical(int64_t saved_index) const;
-  // Ascending.
+  // The runs, in ascending order.
   std::vector<Run> runs() const;
 
   bool operator==(const Extent&) const = default;
@@ -45,7 +45,7 @@ class Extent {
   Shape offset_;
   std::optional<Shape> shard_;
   Ranges ranges_;
-  std::vector<int64_t> starts_;  // of each range among the saved values, and then their count
+  std::vector<int64_t> starts_;  // where each range starts among the saved values, then their count
 };
 
 // Elements that two extents share, by their places among the saved values.

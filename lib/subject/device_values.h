@@ -1,4 +1,4 @@
-// Elements of a trainer's array in a back end's memory, from `begin` on, as fp32 values.
+// Copies fp32 values to and from an array in a back end's memory, from element `begin` on.
 #pragma once
 
 #include <memory>

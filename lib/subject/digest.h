@@ -1,3 +1,4 @@
+// A hash of a subject's whole state, which reports and baselines compare.
 #pragma once
 
 #include <string>

@@ -4,7 +4,7 @@
 
 namespace optbench::subject {
 
-// Passes every call on to another back end, for wrappers that change a few.
+// Passes every call on to another back end: a base for wrappers that override a few calls.
 class ForwardingBackend : public backend::Backend {
  public:
   explicit ForwardingBackend(std::shared_ptr<Backend> inner) : inner_(std::move(inner)) {}
@@ -36,7 +36,7 @@ class ForwardingBackend : public backend::Backend {
   }
 
  protected:
-  // Called before the device works on its own memory, other than through a plan.
+  // Called before clear, copy, accumulate and the casts, which work on the device's own memory.
   virtual void before_work() {}
 
  private:

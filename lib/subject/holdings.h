@@ -1,4 +1,4 @@
-// Who holds what of each tensor, as the ranks themselves say; and the logical state that follows.
+// Which ranks hold which pieces of each tensor, and a reader that joins the pieces again.
 #pragma once
 
 #include "lib/subject/rank_subject.h"
@@ -7,11 +7,11 @@ namespace optbench::subject {
 
 class Holdings {
  public:
-  // The ranks, ascending, that hold the same elements.
+  // A piece, and the ranks that hold it, in ascending order.
   struct Copies {
     Piece piece;
     std::vector<int> ranks;
-    int judge = 0;  // the one whose copy goes to the reference; replicas take turns by tensor
+    int judge = 0;  // the rank whose copy is checked against the reference; it varies by tensor
   };
 
   // Collective. Throws std::runtime_error unless the distinct pieces hold each element once.
@@ -23,7 +23,7 @@ class Holdings {
   Piece judged_by(size_t tensor, int rank) const;
   int judge_of(size_t tensor, int64_t element) const;
 
-  // What the scales of a state cover; empty if it is what they cover on one rank.
+  // The pieces over which a slot's scales are laid; empty if the scales are as on a single rank.
   std::vector<Piece> scale_ranges(size_t tensor, const SlotFormat& format) const;
 
  private:

@@ -34,7 +34,7 @@ void HostSubject::write_gradient(size_t tensor, int64_t begin, std::span<const f
 
 StepReport HostSubject::step(const Closure& closure) {
   for (Tensor& tensor : tensors_) {
-    // An empty gradient is never written.
+    // write_gradient is never called for an empty tensor, so that always counts as having one.
     tensor.has_grad = (keeps_gradients_ || tensor.grad.empty()) && !tensor.record->frozen;
     if (tensor.has_grad) std::fill(tensor.grad.begin(), tensor.grad.end(), 0.0F);
   }

@@ -144,8 +144,8 @@ class LibrarySubject final : public Subject {
   }
 
   std::optional<StepTimes> repeat_step() override {
-    // A GPU's outcome is read after its time, as a trainer would. A CPU's books are part of the
-    // step.
+    // On a GPU the outcome is read after the timed span, as a trainer would read it. On a CPU,
+    // settling the outcome is part of the step.
     StepTimes times = time_on(*backend_, [&] {
       optimizer_->queue_step();
       if (is_on_host_) optimizer_->last_step();
@@ -164,7 +164,7 @@ class LibrarySubject final : public Subject {
 
   std::unique_ptr<Subject> resumed_copy() const override {
     auto copy = std::make_unique<LibrarySubject>(backend_, layout_, setup_);
-    // The model's own checkpoint, but only for weights that the optimizer's does not hold.
+    // Stands in for the model's checkpoint: copies the weights that the optimizer's does not hold.
     std::vector<float> values;
     for (const SliceRange& range : layout_.slices) {
       if (layout_.tensors[range.tensor].storage.has(Slot::master)) continue;
@@ -189,7 +189,7 @@ class LibrarySubject final : public Subject {
   }
 
  private:
-  // All tensors, so that each keeps its position as its id; those of other members count as frozen.
+  // Lists all tensors, so that each keeps its position as its id. Other members' are marked frozen.
   std::vector<optim::Parameter> parameters_of(size_t member) const {
     std::vector<optim::Parameter> parameters;
     for (size_t index = 0; index < layout_.tensors.size(); ++index) {
@@ -217,7 +217,7 @@ class LibrarySubject final : public Subject {
   std::mutex mutex_;
   std::vector<std::vector<float>> fp8_weights_;  // until the optimizer exists to cast them
   std::vector<std::atomic<bool>> has_gradient_;
-  std::vector<size_t> positions_;  // of each tensor among the optimizer's parameters
+  std::vector<size_t> positions_;  // each tensor's index among the optimizer's parameters
   std::unique_ptr<optim::Optimizer> optimizer_;
 };
 

@@ -4,7 +4,7 @@
 
 namespace optbench::subject {
 
-// Counts what is allocated through it. A back end's own tables are not among that.
+// Counts the bytes allocated through it, which leaves out the inner back end's own tables.
 class MeteredBackend final : public ForwardingBackend {
  public:
   using ForwardingBackend::ForwardingBackend;

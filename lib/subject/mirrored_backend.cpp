@@ -48,7 +48,7 @@ class MirroredBackend final : public ForwardingBackend,
   }
 
  private:
-  // Of the host's copy against the device's.
+  // Whether the host's copy is older than the device's, the same, or newer.
   enum class State : uint8_t { behind, equal, ahead };
 
   struct Mirror {
@@ -85,7 +85,7 @@ class MirroredBackend final : public ForwardingBackend,
     std::unique_ptr<StepPlan> plan_;
   };
 
-  // Null if the range has no mirror. Otherwise the mirror is up to date, and at least `becomes`.
+  // Returns the range's up-to-date mirror, raising its state to `becomes`; null if it has none.
   std::byte* mirror_of(const void* device, size_t bytes, State becomes) {
     const std::lock_guard lock(mutex_);
     const auto* first = static_cast<const std::byte*>(device);

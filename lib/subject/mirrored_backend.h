@@ -10,8 +10,8 @@ namespace optbench::subject {
 // The most host memory that the mirrors of one back end take.
 inline constexpr size_t kMirrorBytes = size_t{512} << 20;
 
-// The harness moves state in small slices, and each copy from a GPU costs a round trip. This keeps
-// a host copy of each allocation that fits, so that it crosses once between two launches.
+// Checks read state in small slices, and each copy from a GPU costs a round trip. This wrapper
+// keeps a host copy of each allocation that fits, so that it is transferred once between launches.
 std::shared_ptr<backend::Backend> with_host_mirrors(std::shared_ptr<backend::Backend> device);
 
 }  // namespace optbench::subject

@@ -12,10 +12,10 @@
 
 namespace optbench::subject {
 
-// Tensors are numbered as in the whole model. Its functions that change something are collective.
+// Tensors are numbered as in the whole model. Functions that change state are collective.
 class RankSubject final : public StateReader {
  public:
-  // With no `world`, this rank is outside the layout, and holds nothing. The rest must outlive it.
+  // A null `world` makes a rank that takes no part. Arguments held by reference must outlive this.
   RankSubject(std::shared_ptr<backend::Backend> backend, const comm::Group& world,
               const std::vector<TensorRecord>& tensors, const LibrarySetup& setup,
               const Topology& topology, const workload::Weights& weights);
@@ -24,25 +24,25 @@ class RankSubject final : public StateReader {
   bool takes_part() const { return optimizer_.has_value(); }
   optim::DistributedOptimizer& optimizer() { return optimizer_.value(); }
 
-  // Null if it has none of the tensor.
+  // Null if this rank holds none of the tensor.
   const TensorShard* shard(size_t tensor) const {
     return held_[tensor] ? &held_[tensor]->shard : nullptr;
   }
-  // The part of that shard whose state it has.
+  // The part of the tensor's shard whose optimizer state this rank holds.
   Piece piece(size_t tensor) const;
 
   void start(Reload reload);
-  // Makes this rank's own leaves, from a source that is prepared, and steps.
+  // Generates this rank's share of the gradients from `source`, which must be prepared, and steps.
   StepReport step(const StepHeader& header, const Recipe& recipe,
                   const workload::GradientSource& source, ThreadPool& pool);
 
-  // For bench. A step sums the gradients in place, so a copy is kept to put back before each.
+  // For bench: a step sums gradients in place, so this keeps a copy for restore_gradients.
   void keep_gradients(const StepHeader& header, const Recipe& recipe,
                       const workload::GradientSource& source, ThreadPool& pool);
   void restore_gradients();
   StepTimes repeat_step();
 
-  // These two count from the piece's start, and the last from the shard's.
+  // `begin` counts from the start of the piece, except in read_shard, where it is the shard's.
   void read_state(size_t tensor, Slot slot, int64_t begin, std::span<float> values) const override;
   void read_gradient(size_t tensor, int64_t begin, std::span<float> values) const;
   void read_shard(size_t tensor, int64_t begin, std::span<float> values) const;
@@ -50,7 +50,7 @@ class RankSubject final : public StateReader {
  private:
   struct Held {
     TensorShard shard;
-    // Among the optimizer's parameters, unless it is frozen.
+    // The tensor's index among the optimizer's parameters; empty if it is frozen.
     std::optional<size_t> position = std::nullopt;
   };
   struct Stretch {
@@ -71,7 +71,7 @@ class RankSubject final : public StateReader {
   const workload::Weights& weights_;
   int rank_ = 0;
   std::vector<std::optional<Held>> held_;
-  std::vector<Stretch> stretches_;  // of all its shards
+  std::vector<Stretch> stretches_;  // all the shards, cut into tasks for threads
   std::optional<optim::DistributedOptimizer> optimizer_;
   std::vector<Memory> kept_gradients_;
   int64_t tokens_ = 0;

@@ -10,10 +10,10 @@
 
 namespace optbench::subject {
 
-// How a subject first gets its weights. With a reload, it starts from their negatives.
+// How a subject gets its weights. With a reload, it starts from their negatives, then loads them.
 enum class Reload : uint8_t { none, model, state_dict };
 
-// What a live run asks of its subject.
+// The training settings that a live run applies to its subject.
 struct Recipe {
   std::vector<ParamGroup> groups;
   double max_norm = 0;
@@ -22,13 +22,13 @@ struct Recipe {
   Variants variants;
   // For each tensor: whether the workload withholds its gradient on one step in three.
   std::vector<bool> intermittent;
-  // A withheld gradient is zeros, as after zero_grad(false), instead of none.
+  // Treat a withheld gradient as zeros, as after zero_grad(false), instead of as absent.
   bool keeps_gradients = false;
   Reload reload = Reload::none;
   // Halfway, checkpoint the subject and run a copy beside it.
   bool resumes = false;
-  // Keep no copy of the state: make each slice's `before` by running the reference from the start.
-  // Time grows with the square of the steps, and no scale may cover more than a block.
+  // Keep no copy of the state, and recompute each slice's `before` with the reference from step 1.
+  // Time then grows with the square of the steps, and no scale may cover more than a block.
   bool low_memory = false;
 
   bool withholds(int64_t iteration, size_t tensor) const {

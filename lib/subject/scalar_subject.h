@@ -1,5 +1,5 @@
-// A plain optimizer on the reference's arithmetic, which the checks treat as someone else's. It is
-// the honest control for faults, and what most of them are planted in.
+// A plain optimizer built on the reference's arithmetic, which the checks treat as a third party's.
+// Most faults are planted in it, and without one it is the control that must pass.
 #pragma once
 
 #include "lib/subject/host_subject.h"
@@ -10,7 +10,7 @@ namespace optbench::subject {
 struct ScalarWork {
   HostSubject::Tensor* tensor;
   reference::Update update;
-  size_t length;                 // it updates the first so many elements
+  size_t length;                 // only the first `length` elements are updated
   reference::Position position;  // keys its stochastic rounding
 
   const TensorRecord& record() const { return *tensor->record; }
@@ -20,24 +20,24 @@ struct ScalarWork {
 // What a step is about to do.
 struct ScalarPlan {
   const StepSettings& settings;
-  std::vector<ScalarWork> work;  // for each tensor that has a gradient
+  std::vector<ScalarWork> work;  // one for each tensor that has a gradient
   StepReport report;
   bool applies = true;
   bool is_resumed = false;
 };
 
-// Each of these may be null.
+// Hooks that plant a fault in the scalar subject. Each may be null.
 struct ScalarChanges {
   void (*declare)(TensorRecord& tensor) = nullptr;
   void (*start)(std::vector<HostSubject::Tensor>& tensors) = nullptr;
   void (*plan)(ScalarPlan& plan) = nullptr;
-  // After a tensor's update; `before` is what it began with.
+  // Called after a tensor's update; `before` is the tensor as it was.
   void (*finish)(const ScalarWork& work, const HostSubject::Tensor& before) = nullptr;
   void (*resume)(std::vector<HostSubject::Tensor>& loaded) = nullptr;
   bool reloads_masters = true;
 };
 
-// The exact norm of those gradients, with the loss scale divided out.
+// The exact norm of the gradients in `work`, with the loss scale divided out.
 float norm_of(std::span<const ScalarWork> work, double loss_scale);
 
 std::unique_ptr<Subject> make_scalar_subject(const SubjectRequest& request,

@@ -10,17 +10,18 @@
 
 namespace optbench::subject {
 
-// `gradients` is what is done to them besides the sum over data-parallel ranks. `cast` is only for
-// conversions that take a pass of their own.
+// The phase "gradients" is all work on gradients except their sum over data-parallel ranks. "cast"
+// covers only conversions that take a pass of their own.
 inline constexpr std::array<std::string_view, 7> kPhases{
     "reduce_scatter", "all_reduce", "gradients", "norm", "update", "cast", "all_gather"};
 
 struct StepTimes {
   double seconds = 0;
-  std::array<double, kPhases.size()> phases{};  // 0: there is no such phase
+  // Seconds, in kPhases' order; 0 if a phase is absent.
+  std::array<double, kPhases.size()> phases{};
   bool skipped = false;
 
-  // A name that is no phase's is ignored.
+  // Adds to a phase's time. A name that is not in kPhases is ignored.
   void add(std::string_view phase, double duration);
 };
 
@@ -29,7 +30,7 @@ StepTimes time_on(backend::Backend& backend, const std::function<void()>& work);
 
 struct MemoryUse {
   uint64_t resting = 0;  // parameters, gradients and state
-  uint64_t peak = 0;     // measured; 0 if it cannot be
+  uint64_t peak = 0;     // the measured peak; 0 if it cannot be measured
 };
 
 }  // namespace optbench::subject

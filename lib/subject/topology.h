@@ -1,4 +1,4 @@
-// A case's layout, as the library is told of it.
+// How a case's model is spread over ranks, and the library's options for that.
 #pragma once
 
 #include "lib/optim/distributed/options.h"
@@ -11,8 +11,8 @@ namespace optbench::subject {
 struct Topology {
   workload::Partition partition;
   optim::DistributedOptions options;
-  // Set where the gradient's sum is not the fixed tree's: the most roundings that a leaf can pass
-  // through on its way to the root. The reasons are for the report.
+  // Set if gradients are not summed by the fixed tree: the most roundings that one term can pass
+  // through on its way into the sum. `inexact_because` gives the reasons, for the report.
   std::optional<int> summation_depth = std::nullopt;
   std::vector<std::string> inexact_because = {};
 };

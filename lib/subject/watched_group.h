@@ -1,4 +1,4 @@
-// A communicator that shows each collective to a watcher, which may spoil or count it.
+// A communicator that shows each collective to a watcher, which may corrupt it or count its bytes.
 #pragma once
 
 #include "lib/comm/communicator.h"
@@ -8,12 +8,12 @@ namespace optbench::subject {
 struct Call {
   std::string_view what;
   int world_rank;
-  size_t sent_bytes;                   // to other ranks, by a ring
-  void* result;                        // the first that it receives, if any
-  std::span<std::byte> own_part = {};  // of an all-gather
+  size_t sent_bytes;                   // what a ring would send to other ranks
+  void* result;                        // the first buffer that this rank receives into, if any
+  std::span<std::byte> own_part = {};  // this rank's input to an all-gather
 };
 
-// It must call `proceed` for the collective to happen.
+// A watcher must call `proceed` for the collective to happen.
 using Watcher = std::function<void(const Call& call, const std::function<void()>& proceed)>;
 
 class WatchedGroup final : public comm::Communicator {

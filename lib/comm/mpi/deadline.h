@@ -12,11 +12,11 @@ namespace optbench::comm {
 
 inline constexpr int kNoVerdict = 3;
 
-// For the few MPI calls that have no form that can be polled. If this outlives its time, the
+// A watchdog for the few MPI calls that cannot be polled. If it is not destroyed in time, the
 // process exits, and the launcher ends the rest of the job.
 class Deadline {
  public:
-  // It is later than a polled wait's, which can name the lost rank.
+  // The limit is longer than a polled wait's, so that ranks which can name the lost one go first.
   Deadline(const Patience& patience, std::string what)
       : watcher_([limit = patience.wait + 2 * patience.grace, what = std::move(what),
                   met = met_.get_future()] {

@@ -16,9 +16,9 @@
 namespace optbench::comm {
 namespace {
 
-// A launcher starts its ranks at its own pace, whatever a step may take.
+// A launcher may be slow to start its ranks, so start-up gets this long under any timeout.
 constexpr Seconds kLeastToStart{60};
-// MPI 3 counts in int.
+// MPI 3 counts elements in an int, so longer messages are sent in parts.
 constexpr size_t kLongestMessage = size_t{1} << 30;
 
 int as_count(size_t count, size_t parts = 1) {

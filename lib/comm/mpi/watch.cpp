@@ -10,22 +10,22 @@
 namespace optbench::comm {
 namespace {
 
-constexpr int kInquirers = 2;
+constexpr int kDiagnosingRanks = 2;
 
 }  // namespace
 
 MpiWatch::MpiWatch(Seconds timeout) : patience_(timeout) {
-  MPI_Comm_dup(MPI_COMM_WORLD, &alarm_);
-  MPI_Comm_set_errhandler(alarm_, MPI_ERRORS_RETURN);
-  MPI_Comm_rank(alarm_, &rank_);
-  MPI_Comm_size(alarm_, &size_);
+  MPI_Comm_dup(MPI_COMM_WORLD, &notes_channel_);
+  MPI_Comm_set_errhandler(notes_channel_, MPI_ERRORS_RETURN);
+  MPI_Comm_rank(notes_channel_, &rank_);
+  MPI_Comm_size(notes_channel_, &size_);
 }
 
 void MpiWatch::wait_until(const std::string& what, const std::function<bool()>& done) {
   require_usable();
   for (const Clock::time_point start = Clock::now(); !done(); rest_after(Clock::now() - start)) {
     if (read_notes() || Clock::now() - start > patience_.wait)
-      throw RankError(hold_inquest(false, what));
+      throw RankError(diagnose_failure(false, what));
   }
 }
 
@@ -34,7 +34,7 @@ Deadline MpiWatch::while_blocked_in(const std::string& what) const {
 }
 
 std::string MpiWatch::abort(const std::string& cause) {
-  return failure_ ? *failure_ : hold_inquest(true, blame(rank_, cause));
+  return failure_ ? *failure_ : diagnose_failure(true, blame(rank_, cause));
 }
 
 void MpiWatch::check(int code, const std::string& what) {
@@ -60,16 +60,17 @@ void MpiWatch::end_all(int status) const {
   std::_Exit(code);
 }
 
-void MpiWatch::release() { MPI_Comm_free(&alarm_); }
+void MpiWatch::release() { MPI_Comm_free(&notes_channel_); }
 
-// Whether any has ever come.
+// Receives the notes that are waiting, and returns whether any note has ever come.
 bool MpiWatch::read_notes() {
   for (int waiting = 1; waiting != 0;) {
     MPI_Status status;
-    if (MPI_Iprobe(MPI_ANY_SOURCE, 0, alarm_, &waiting, &status) != MPI_SUCCESS || waiting == 0)
+    if (MPI_Iprobe(MPI_ANY_SOURCE, 0, notes_channel_, &waiting, &status) != MPI_SUCCESS ||
+        waiting == 0)
       break;
-    MPI_Recv(&notes_[status.MPI_SOURCE], sizeof(Note), MPI_BYTE, status.MPI_SOURCE, 0, alarm_,
-             MPI_STATUS_IGNORE);
+    MPI_Recv(&notes_[status.MPI_SOURCE], sizeof(Note), MPI_BYTE, status.MPI_SOURCE, 0,
+             notes_channel_, MPI_STATUS_IGNORE);
   }
   return !notes_.empty();
 }
@@ -77,15 +78,15 @@ bool MpiWatch::read_notes() {
 void MpiWatch::send_notes(bool is_cause, const std::string& text) {
   sent_.is_cause = is_cause;
   text.copy(sent_.text.data(), sent_.text.size() - 1);
-  for (int peer = 0; peer < (rank_ < kInquirers ? size_ : kInquirers); ++peer) {
+  for (int peer = 0; peer < (rank_ < kDiagnosingRanks ? size_ : kDiagnosingRanks); ++peer) {
     MPI_Request request = MPI_REQUEST_NULL;
     if (peer != rank_ &&
-        MPI_Isend(&sent_, sizeof sent_, MPI_BYTE, peer, 0, alarm_, &request) == MPI_SUCCESS)
+        MPI_Isend(&sent_, sizeof sent_, MPI_BYTE, peer, 0, notes_channel_, &request) == MPI_SUCCESS)
       MPI_Request_free(&request);
   }
 }
 
-const std::string& MpiWatch::hold_inquest(bool is_cause, const std::string& text) {
+const std::string& MpiWatch::diagnose_failure(bool is_cause, const std::string& text) {
   send_notes(is_cause, text);
   notes_[rank_] = sent_;
   for (const Clock::time_point start = Clock::now(); Clock::now() - start < patience_.grace;
@@ -93,16 +94,16 @@ const std::string& MpiWatch::hold_inquest(bool is_cause, const std::string& text
     read_notes();
     if (rank_ == 0 && std::ssize(notes_) == size_) break;
   }
-  return failure_.emplace(finding(text));
+  return failure_.emplace(diagnosis(text));
 }
 
-std::string MpiWatch::finding(const std::string& own_wait) const {
+std::string MpiWatch::diagnosis(const std::string& own_wait) const {
   std::map<std::string, std::vector<int>> waiting;
   for (const auto& [rank, note] : notes_) {
     if (note.is_cause) return note.text.data();
     waiting[note.text.data()].push_back(rank);
   }
-  if (rank_ >= kInquirers)
+  if (rank_ >= kDiagnosingRanks)
     return fmt::format("a rank was lost while rank {} waited in {}", rank_, own_wait);
   std::vector<int> silent;
   for (int rank = 0; rank < size_; ++rank) {

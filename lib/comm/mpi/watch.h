@@ -11,9 +11,9 @@
 
 namespace optbench::comm {
 
-// A rank in trouble sends a note to ranks 0 and 1, on a communicator kept for that. Those two then
-// send one to all, each rank that is polling answers, and the silent ones are the lost ones. There
-// are two in case rank 0 is among them.
+// A rank that fails or times out sends a note to ranks 0 and 1, on a dedicated communicator. Those
+// two send a note to all ranks; each rank that is polling answers, and the silent ones are lost.
+// Rank 1 takes part in case rank 0 is lost itself.
 class MpiWatch {
  public:
   explicit MpiWatch(Seconds timeout);
@@ -21,28 +21,28 @@ class MpiWatch {
   void wait_until(const std::string& what, const std::function<bool()>& done);
   Deadline while_blocked_in(const std::string& what) const;
   std::string abort(const std::string& cause);
-  // Throws RankError unless the call succeeded.
+  // Throws RankError unless `code`, an MPI call's result, is MPI_SUCCESS.
   void check(int code, const std::string& what);
-  // After a failure, unfinished requests point to freed buffers, so MPI must make no progress.
+  // Throws after a failure: pending requests then point to freed buffers, so MPI must not run on.
   void require_usable() const;
   bool has_failed() const { return failure_.has_value(); }
-  // After a failure: ends the job.
+  // Aborts the whole job after a failure.
   [[noreturn]] void end_all(int status) const;
   void release();
 
  private:
   struct Note {
-    bool is_cause;  // or else the text is what its sender was waiting in
+    bool is_cause;  // true: the text is an error; false: the collective that the sender waited in
     std::array<char, 1023> text;
   };
 
   bool read_notes();
   void send_notes(bool is_cause, const std::string& text);
-  const std::string& hold_inquest(bool is_cause, const std::string& text);
-  std::string finding(const std::string& own_wait) const;
+  const std::string& diagnose_failure(bool is_cause, const std::string& text);
+  std::string diagnosis(const std::string& own_wait) const;
 
   Patience patience_;
-  MPI_Comm alarm_ = MPI_COMM_NULL;
+  MPI_Comm notes_channel_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;
   Note sent_{};

@@ -60,7 +60,7 @@ BufferLayout::BufferLayout(const std::vector<Parameter>& parameters, const comm:
     const Parameter& parameter = parameters[index];
     const size_t own = buffer_for(parameter);
     Buffer& buffer = buffers[own];
-    // Alone in its bucket, a tied weight is sliced alike on both of its stages.
+    // A tied weight gets a bucket of its own, so that both of its stages slice it alike.
     const bool stands_alone = parameter.placement.tie != Tie::none;
     if (stands_alone) close(own);
     if (!open_buckets[own]) {

@@ -21,34 +21,34 @@ struct Position {
 
 Position position_of(const comm::Mesh& mesh, int rank);
 
-// Elements of a shard, or of a buffer.
+// Consecutive elements of a shard or of a buffer.
 struct Range {
   int64_t begin = 0;
   int64_t length = 0;
 };
 
-// The matrix whose blocks an FP8 parameter's scales cover: the rank's own shard where tp cuts along
-// the blocks' edges, and otherwise the logical one, with its maxima reduced over tp.
+// The matrix over which an FP8 parameter's blocks are laid. It is the rank's own shard if tp cuts
+// along block edges; otherwise it is the logical matrix, and the maxima are reduced over tp.
 struct CastGrid {
   Shape shape;
-  ElementMap elements;  // from the shard into it
+  ElementMap elements;  // maps the shard's elements into that matrix
   bool spans_tp = false;
 };
 
 struct BufferLayout {
-  // One for each pair of dtypes, and experts apart.
+  // There is one buffer for each pair of parameter and gradient dtypes; experts get their own.
   struct Buffer {
     DType dtype;
     DType grad_dtype;
     bool is_expert;
-    int members;  // of the group that reduces it
+    int members;  // the size of the group that reduces this buffer
     int64_t length;
 
     int member_at(const Position& position) const {
       return is_expert ? position.expt_dp : position.dp_cp;
     }
   };
-  // Its length is a multiple of its buffer's members.
+  // The part of a buffer that one collective moves. Its length is a multiple of `members`.
   struct Bucket {
     size_t buffer;
     Range range;
@@ -59,20 +59,21 @@ struct BufferLayout {
     TensorShard shard;
   };
 
-  // As Megatron does it: last parameter first, each at a multiple of 64, and buckets padded to
-  // split evenly. Both are also multiples of the state's block, so that no block straddles ranks.
+  // Follows Megatron: last parameter first, each at a multiple of 64 elements, and buckets padded
+  // to split evenly. Starts and slices are also multiples of the state's block, so none is split.
   BufferLayout(const std::vector<Parameter>& parameters, const comm::Mesh& mesh,
                const StateFormats& formats, const DistributedOptions& options);
 
   const Buffer& buffer_of(size_t parameter) const {
     return buffers[buckets[places[parameter].bucket].buffer];
   }
-  // What a member of the reducing group updates: of a bucket's buffer, and of a parameter's shard.
+  // The elements that one member of the reducing group updates: slice_of counts within a bucket's
+  // buffer, owned within a parameter's shard, and piece maps those into the logical tensor.
   Range slice_of(const Bucket& bucket, int member) const;
   Range owned(size_t parameter, int member) const;
   Piece piece(size_t parameter, int member) const;
-  // Whether this rank's piece stands for its elements, in the norm and in a checkpoint. Of all that
-  // hold an element, exactly one does.
+  // Whether this rank's piece is the copy that enters the norm and checkpoints. Of all the ranks
+  // that hold an element, exactly one is counted.
   bool is_counted(size_t parameter, const Placement& placement, const Position& position) const;
 
   bool sharded;

@@ -8,14 +8,14 @@
 
 namespace optbench::optim {
 
-// Casts a rank's pieces of the FP8 parameters, under scales that are those of the logical matrix.
+// Casts a rank's pieces of the FP8 parameters, with the scales that the whole matrix would get.
 class Fp8Shards {
  public:
   Fp8Shards(const RankBuffers& rank, const std::vector<ManagedTensor*>& tensors);
 
-  // Both are collective, and `is_due` must answer alike on all ranks.
+  // Collective. `is_due` picks the parameters to cast, and must answer alike on all ranks.
   void cast(const std::function<bool(size_t parameter)>& is_due);
-  // After the masters were reset: a delayed scale takes note of their maximum.
+  // Collective. Adds the masters' maxima to the delayed scales' history, after a reset of masters.
   void remember_masters();
 
  private:
@@ -25,7 +25,7 @@ class Fp8Shards {
     size_t parameter;
     kernels::ShardCast work;
   };
-  // The maxima that are reduced over the same groups lie together.
+  // The maxima that are reduced over the same groups are contiguous, and share one collective.
   struct Segment {
     bool is_expert;
     bool spans_tp;

@@ -4,13 +4,13 @@
 
 namespace optbench::optim {
 
-// The exact norm of the logical gradient. It is always reduced over the world, so that all ranks
-// take one decision from the same numbers.
+// Computes the exact norm of the whole model's gradient. The sum is always reduced over the world,
+// so that all ranks clip or skip by the same number.
 class GlobalNorm {
  public:
   explicit GlobalNorm(const RankBuffers& rank) : rank_(rank) {}
 
-  // Collective. It fills in the request's sum and zeros.
+  // Collective. Fills in request.sum_of_squares and request.zeros.
   void measure(backend::StepPlan& plan, std::span<const kernels::TensorInput> inputs,
                kernels::NormRequest& request);
 

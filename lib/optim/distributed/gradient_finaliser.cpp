@@ -17,7 +17,7 @@ GradientFinaliser::GradientFinaliser(const RankBuffers& rank) : rank_(rank), sum
 }
 
 void GradientFinaliser::run_all() {
-  // First, since it can refuse the step.
+  // divisor() may throw, so it is called before any gradient changes.
   const int64_t count = divisor();
   sum_over_data_parallel();
   sum_over_tensor_parallel();

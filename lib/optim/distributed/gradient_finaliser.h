@@ -1,4 +1,4 @@
-// From each rank's own gradients to the logical ones, in the pieces that it owns.
+// Sums and averages the ranks' gradients, leaving the final values in the pieces that each owns.
 #pragma once
 
 #include <optional>
@@ -12,17 +12,17 @@ class GradientFinaliser {
  public:
   explicit GradientFinaliser(const RankBuffers& rank);
 
-  // The next four, in order, the last with 1 / divisor().
+  // Calls the three sum_ functions in the order below, and then scale(1 / divisor()).
   void run_all();
 
-  // Over dp_cp, and experts over expt_dp.
+  // Sums dense gradients over dp_cp, and expert gradients over expt_dp.
   void sum_over_data_parallel();
-  // Of the parameters that are partial over tp.
+  // Sums the gradients of the parameters whose placement has is_partial_over_tp.
   void sum_over_tensor_parallel();
   void sum_tied_embeddings();
-  // It rounds to the gradient's dtype.
+  // Multiplies the gradients by `factor`, rounding to their dtype.
   void scale(double factor);
-  // The microbatches; or with a per-token loss the last stage's tokens over dp_cp, but at least 1.
+  // The number of microbatches or, with a per-token loss, of tokens over dp_cp (at least 1).
   int64_t divisor();
 
   const RankBuffers& rank() const { return rank_; }

@@ -28,7 +28,7 @@ void GroupSum::reduce_scatter(comm::Communicator& group, const char* what, const
     return group.reduce_scatter(what, values.data, static_cast<size_t>(part_length),
                                 sum_of(values.dtype));
 
-  // Each rank collects every rank's copy of its own part, so the order of the sum is its to choose.
+  // Each rank collects every rank's copy of its own part, so that it can add them in a fixed order.
   const size_t part_bytes = byte_size(values.dtype, part_length);
   const size_t round = round_bytes(part_bytes, ranks, options_);
   for (size_t at = 0; at < part_bytes; at += round) {

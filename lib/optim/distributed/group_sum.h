@@ -17,15 +17,15 @@ class GroupSum {
 
   explicit GroupSum(const RankBuffers& rank);
 
-  // Both work in place, on a length that the group's size divides.
+  // Both collectives work in place, and need a length that the group's size divides.
   void reduce_scatter(comm::Communicator& group, const char* what, const Values& values);
   void all_reduce(comm::Communicator& group, const char* what, const Values& values);
-  // For many short arrays of any length, which share their collectives.
+  // All-reduces many short arrays of any length, packed together so that they share collectives.
   void all_reduce_packed(comm::Communicator& group, const char* what,
                          std::span<const Values> arrays);
 
  private:
-  // Leaves the sum of the inbox's parts [first, end) in the first of them.
+  // Sums parts [first, end) of the inbox as a pairwise tree, into part `first`.
   void add_up(const Values& part, int first, int end);
   void all_reduce_alike(comm::Communicator& group, const char* what, DType dtype,
                         std::span<const Values> arrays);

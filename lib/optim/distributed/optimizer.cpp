@@ -39,7 +39,7 @@ std::unique_ptr<Engine> engine_for(const RankBuffers& rank, const std::vector<Pa
       std::vector{make_member(rank.backend, parameters, groups, options, pieces)}, options.step);
 }
 
-// Fit for reading the parameter, and nothing else.
+// Widens an owned piece to the rank's whole shard. The result is valid only for reading weights.
 ManagedTensor whole_shard(ManagedTensor piece, const Parameter& parameter, const Range& owned,
                           int64_t length) {
   piece.work.param = parameter.data;
@@ -77,7 +77,8 @@ struct DistributedOptimizer::Parts {
   std::vector<ManagedTensor> shards;
   std::vector<bool> left_out;
   bool defers_gather;
-  size_t stale_buckets = 0;  // the first ones, which the forward pass reaches last
+  // Buckets [0, stale_buckets) are not yet gathered. The forward pass reaches them last.
+  size_t stale_buckets = 0;
 };
 
 void unify_groups(comm::Communicator& world, Grouping& grouping) {
@@ -258,7 +259,7 @@ ShardedStateDict DistributedOptimizer::sharded_state_dict(ShardingType type) con
 void DistributedOptimizer::load_sharded_state_dict(const ShardedStateDict& state) {
   const IeeeMode ieee;
   distribute_state(parts_->rank, parts_->engine, state);
-  // Any other scale is a function of the masters, and its shape depends on the layout.
+  // Only delayed FP8 scales are saved. Others depend on the layout, so a new cast recomputes them.
   parts_->casts.cast([&](size_t index) {
     return parts_->rank.storages[index].fp8.scaling != Fp8Scaling::delayed;
   });

@@ -1,3 +1,4 @@
+// How a DistributedOptimizer shards its state and reduces its gradients.
 #pragma once
 
 #include <cstddef>
@@ -19,13 +20,13 @@ struct DistributedOptions {
   ReduceOrder reduce = ReduceOrder::ordered;
   // A bucket is closed once it has this many elements. 0: max(40,000,000, 1,000,000 x dp).
   int64_t bucket_size = 0;
-  // The summed gradients are divided by this: the microbatches of all dp x cp ranks. 0: dp x cp.
+  // The microbatches of all dp x cp ranks together, which divide the summed gradients. 0: dp x cp.
   int microbatches = 0;
-  // They are divided by the sum of set_token_count instead.
+  // Divide the gradients by the ranks' total of set_token_count instead of by `microbatches`.
   bool per_token_loss = false;
-  // A step leaves the gather of parameters to pre_forward; as if enable_pre_hook had been called.
+  // Start as if enable_pre_hook had been called: pre_forward gathers the parameters, not step.
   bool overlap_param_gather = false;
-  // The most that an ordered or packed sum moves at a time. It bounds the scratch memory.
+  // The most bytes that an ordered or packed sum moves at a time, which bounds its scratch memory.
   size_t transfer_bytes = size_t{32} << 20;
   // Replaces GradientFinaliser::run_all.
   std::function<void(GradientFinaliser&)> finalize_gradients = nullptr;

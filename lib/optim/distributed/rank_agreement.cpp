@@ -29,8 +29,8 @@ std::string text_of(const Schedule& schedule) {
   return text;
 }
 
-// All that decides which collectives a rank calls, or what its replicas compute. Of an lr_function,
-// only whether there is one can be compared.
+// Every option that decides which collectives a rank calls, or what its replicas compute. Functions
+// cannot be compared, so the text only says whether there is an lr_function.
 std::string text_of(const Options& options, const DistributedOptions& distributed) {
   const StateFormats& formats = options.formats;
   const StepOptions& step = options.step;
@@ -69,7 +69,7 @@ bool is_alike_over(comm::Communicator& group, const RankBuffers& rank, Picks pic
   return !comm::first_to_differ(group, "the check of the parameters", hash.hex());
 }
 
-// Empty if there is none.
+// Names a process group whose ranks were given different parameters; empty if there is none.
 std::string group_with_unlike_parameters(const RankBuffers& rank) {
   const auto is_expert = [&](size_t index) { return rank.layout.buffer_of(index).is_expert; };
   const auto is_tied = [&](size_t index) {
@@ -85,7 +85,7 @@ std::string group_with_unlike_parameters(const RankBuffers& rank) {
   return unlike;
 }
 
-// Its name follows it.
+// A rank's claim to own a piece. In the serialised text, the parameter's name follows it.
 struct Claim {
   Piece piece;
   int64_t elements = 0;
@@ -104,8 +104,8 @@ std::string claims_of(const RankBuffers& rank) {
   return text;
 }
 
-// A checkpoint finds a piece by its name, so one name on two stages would load one stage's into
-// both.
+// A checkpoint finds a piece by its name, so a name that two stages use would load one stage's
+// state into both.
 void require_one_owner(const std::vector<std::string>& all_claims) {
   std::map<std::string, std::pair<int64_t, std::vector<Piece>>> tensors;
   for (const std::string& claims : all_claims) {
@@ -151,8 +151,8 @@ void require_matching_ranks(const RankBuffers& rank, const std::vector<ParamGrou
   comm::all_or_none(world, "the check of the owners", [&] { require_one_owner(claims); });
 }
 
-// A parameter's first holder votes against all the others together, so the world's votes cancel if
-// all of them leave it out, or none does.
+// For each parameter left out, its first holder adds (1 - holders) x hash(name) and every other
+// holder adds the hash. The world's total is 0 if all holders leave it out, or none does.
 void require_left_out_alike(const RankBuffers& rank, const std::vector<bool>& left_out) {
   uint64_t vote = 0;
   for (size_t index = 0; index < left_out.size(); ++index) {

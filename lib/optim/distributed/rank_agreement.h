@@ -1,13 +1,13 @@
-// Ranks that were told different things would sum, gather or save unrelated values, and none would
-// notice. Each function is collective, and throws InputError on all ranks.
+// Checks that the ranks were configured alike; otherwise they would silently sum, gather or save
+// unrelated values. Each function is collective, and throws InputError on all ranks.
 #pragma once
 
 #include "lib/optim/distributed/rank_buffers.h"
 
 namespace optbench::optim {
 
-// The options and groups are the same everywhere, so are the parameters within each process group,
-// and the pieces of each name tile its tensor.
+// Requires the same options and parameter groups on all ranks, the same parameters within each
+// process group, and that the pieces under each name tile their tensor.
 void require_matching_ranks(const RankBuffers& rank, const std::vector<ParamGroup>& param_groups,
                             const Options& options);
 

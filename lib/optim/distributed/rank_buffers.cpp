@@ -18,7 +18,7 @@ comm::ProcessGroups groups_for(comm::ProcessGroups groups,
   return groups;
 }
 
-std::string misplacement(const Parameter& parameter, const comm::ProcessGroups& groups) {
+std::string placement_error(const Parameter& parameter, const comm::ProcessGroups& groups) {
   const Placement& placement = parameter.placement;
   const bool is_split = placement.shard && placement.shard->is_split();
   if (parameter.data != nullptr || parameter.grad != nullptr || parameter.fp8_scales != nullptr)
@@ -40,7 +40,7 @@ std::vector<Storage> storages_of(const std::vector<Parameter>& parameters,
                                  const Options& options) {
   std::vector<Storage> storages;
   for (const Parameter& parameter : parameters) {
-    if (const std::string fault = misplacement(parameter, groups); !fault.empty())
+    if (const std::string fault = placement_error(parameter, groups); !fault.empty())
       throw InputError(fmt::format("parameter {} {}", quote(parameter.name), fault));
     storages.push_back(storage_for(parameter, param_groups, options.formats, options.fp8));
   }

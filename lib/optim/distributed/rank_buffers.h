@@ -9,7 +9,7 @@
 namespace optbench::optim {
 
 struct RankBuffers {
-  // It makes no collective call. Throws InputError, naming the parameter.
+  // Makes no collective call. Throws InputError, naming the parameter.
   RankBuffers(std::shared_ptr<backend::Backend> on, const comm::ProcessGroups& process_groups,
               std::vector<Parameter> shards, const std::vector<ParamGroup>& param_groups,
               const Options& optimizer_options, DistributedOptions distributed_options);
@@ -17,7 +17,7 @@ struct RankBuffers {
   comm::Communicator& group_of(const BufferLayout::Buffer& buffer) const {
     return buffer.is_expert ? *groups.expt_dp : *groups.dp_cp;
   }
-  // This rank's place in the group that reduces a parameter.
+  // This rank's index in the group that reduces a parameter's gradient.
   int member_for(size_t parameter) const { return layout.buffer_of(parameter).member_at(position); }
   Range owned(size_t parameter) const { return layout.owned(parameter, member_for(parameter)); }
   std::byte* owned_gradient(size_t parameter) const {
@@ -37,14 +37,14 @@ struct RankBuffers {
   }
 
   std::shared_ptr<backend::Backend> backend;
-  comm::ProcessGroups groups;  // for the back end's memory
+  comm::ProcessGroups groups;  // adapted to the back end's memory by comm::for_backend
   DistributedOptions options;
   Position position;
-  std::vector<Parameter> parameters;  // pointing to their shards
+  std::vector<Parameter> parameters;  // `data` and `grad` point to the shards in the buffers
   std::vector<Storage> storages;
   BufferLayout layout;
   RankCost cost;
-  std::vector<Memory> parameter_memory;  // one for each buffer, like the next
+  std::vector<Memory> parameter_memory;  // these two have one entry for each of layout.buffers
   std::vector<Memory> gradient_memory;
   Memory scale_memory;
 };

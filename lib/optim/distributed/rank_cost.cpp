@@ -8,9 +8,9 @@
 namespace optbench::optim {
 namespace {
 
-class Accountant {
+class CostBuilder {
  public:
-  Accountant(const BufferLayout& layout, const comm::Mesh& mesh, const DistributedOptions& options)
+  CostBuilder(const BufferLayout& layout, const comm::Mesh& mesh, const DistributedOptions& options)
       : layout_(layout), mesh_(mesh), options_(options) {}
 
   void add_buckets() {
@@ -95,22 +95,22 @@ class Accountant {
 RankCost cost_of(const std::vector<Parameter>& parameters, const std::vector<Storage>& storages,
                  const BufferLayout& layout, const comm::Mesh& mesh, const Position& position,
                  const DistributedOptions& options) {
-  Accountant accountant(layout, mesh, options);
-  accountant.add_buckets();
+  CostBuilder builder(layout, mesh, options);
+  builder.add_buckets();
   std::map<DType, int64_t> partial;
   std::map<DType, int64_t> tied;
   for (size_t index = 0; index < parameters.size(); ++index) {
     const Parameter& parameter = parameters[index];
     const int64_t length = layout.owned(index, layout.buffer_of(index).member_at(position)).length;
-    accountant.cost.state += state_bytes(storages[index], length);
+    builder.cost.state += state_bytes(storages[index], length);
     if (storages[index].has_fp8_param())
-      accountant.add_fp8(parameter.shape, index, storages[index].fp8);
+      builder.add_fp8(parameter.shape, index, storages[index].fp8);
     if (parameter.placement.is_partial_over_tp) partial[parameter.grad_dtype] += length;
     if (parameter.placement.tie != Tie::none) tied[parameter.grad_dtype] += length;
   }
-  accountant.add_packed(kPartialSum, "tp", mesh.tp, partial);
-  accountant.add_packed(kTiedSum, "the first and last stage", 2, tied);
-  return std::move(accountant).finish();
+  builder.add_packed(kPartialSum, "tp", mesh.tp, partial);
+  builder.add_packed(kTiedSum, "the first and last stage", 2, tied);
+  return std::move(builder).finish();
 }
 
 size_t round_bytes(size_t part_bytes, int ranks, const DistributedOptions& options) {

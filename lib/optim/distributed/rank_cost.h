@@ -8,7 +8,7 @@
 
 namespace optbench::optim {
 
-// The collectives of a step, as errors and plans name them.
+// The names of a step's collectives, as errors and plans show them.
 inline constexpr const char* kGradientReduceScatter = "the gradient reduce-scatter";
 inline constexpr const char* kGradientAllReduce = "the gradient all-reduce";
 inline constexpr const char* kPartialSum = "the sum of partial gradients";
@@ -21,17 +21,17 @@ struct Traffic {
   std::string group;
   int ranks = 1;
   size_t buffer_bytes = 0;
-  // To other ranks, by a ring: (n - 1) / n of the buffer, and twice that for an all-reduce.
+  // What a ring sends to other ranks: (n - 1) / n of the buffer, and twice that for an all-reduce.
   size_t sent_bytes = 0;
 };
 
-// Bytes in the back end's memory.
+// The bytes that one rank allocates in its back end's memory, and its traffic in one step.
 struct RankCost {
   size_t parameters = 0;
   size_t fp8_scales = 0;
   size_t gradients = 0;
   size_t state = 0;
-  // Used during a step only.
+  // Scratch memory for ordered sums, packed sums and FP8 maxima, used only during a step.
   size_t inbox = 0;
   size_t packed = 0;
   size_t maxima = 0;
@@ -41,16 +41,16 @@ struct RankCost {
   size_t peak() const { return resting() + inbox + packed + maxima; }
 };
 
-// `storages` has one for each parameter.
+// `storages` has one entry for each parameter.
 RankCost cost_of(const std::vector<Parameter>& parameters, const std::vector<Storage>& storages,
                  const BufferLayout& layout, const comm::Mesh& mesh, const Position& position,
                  const DistributedOptions& options);
 
-// What an ordered sum takes from each of `ranks` at a time, of parts with `part_bytes`.
+// The bytes that an ordered sum receives from each rank in one round, out of `part_bytes`.
 size_t round_bytes(size_t part_bytes, int ranks, const DistributedOptions& options);
-// How many of `length` scattered elements a packed sum takes at a time; a multiple of `ranks`.
+// How many of `length` elements a packed sum takes in one round; a multiple of `ranks`.
 int64_t packed_length(int64_t length, DType dtype, int ranks, const DistributedOptions& options);
-// With room to align the next.
+// The scales' size, rounded up to 64 bytes so that the array after them is aligned.
 size_t fp8_scale_bytes(const CastGrid& grid, const Fp8Recipe& recipe);
 
 }  // namespace optbench::optim

@@ -1,3 +1,4 @@
+// Rebuilds a rank's piece of state from pieces that were saved under another layout.
 #pragma once
 
 #include <span>
@@ -7,7 +8,7 @@
 
 namespace optbench::optim {
 
-// Whether the two may have an element in common.
+// False only if the two pieces certainly have no element in common.
 bool may_overlap(const Piece& a, const Piece& b);
 
 // Fills in the arrays of `wanted` from saved pieces of its tensor. Codes and scales are copied

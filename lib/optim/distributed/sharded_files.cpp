@@ -46,7 +46,7 @@ std::string checksum_of(const SavedPiece& saved) {
   return hash.hex();
 }
 
-// Gives the pieces' entries in the manifest.
+// Writes this rank's file, and returns its pieces' entries for the manifest.
 Json write_pieces(const ShardedStateDict& state, const fs::path& shards, int rank) {
   Json listed = Json::array();
   std::vector<SafetensorsWriter::Entry> entries;
@@ -126,7 +126,7 @@ void commit(const fs::path& folder, const std::string& shards, const std::string
   file.replace();
 }
 
-// They stay if the manifest that no longer names them might not outlast a crash.
+// Older shards are kept unless the new manifest is safely on disk: a crash may bring back the old.
 void remove_older_shards(const fs::path& folder, const std::string& shards) {
   if (!sync_folder(folder)) return;
   std::error_code error;
@@ -179,7 +179,7 @@ ShardedStateDict listing_from(const Json& content) {
   return state;
 }
 
-// The chosen pieces are still in the manifest's order.
+// `pieces` must be in the same order as the manifest's `entries`.
 void read_arrays(const fs::path& shards, const Json& entries, std::vector<SavedPiece>& pieces) {
   std::unique_ptr<SafetensorsReader> file;
   auto entry = entries.begin();

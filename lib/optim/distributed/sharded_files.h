@@ -11,8 +11,8 @@ namespace optbench::optim {
 void write_sharded_checkpoint(comm::Communicator& world, const ShardedStateDict& state,
                               const std::filesystem::path& folder);
 
-// `choose` gets every piece and parameter, with no arrays, and drops those that this rank does not
-// need. It is an InputError if no rank keeps a parameter.
+// `choose` is given the list of all pieces and parameters, before any array is read, and removes
+// those that this rank does not need. Throws InputError if no rank keeps a parameter.
 ShardedStateDict read_sharded_checkpoint(comm::Communicator& world,
                                          const std::filesystem::path& folder,
                                          const std::function<void(ShardedStateDict&)>& choose);

@@ -13,7 +13,7 @@ enum class ShardingType : uint8_t {
   // Each rank keeps its own pieces. Any layout can load them.
   fully_sharded_model_space,
   // The first rank of each data-parallel group gathers the group's pieces, and scatters them on
-  // loading. It reads no other group's, so only dp and cp may change.
+  // loading. It reads no other group's pieces, so only dp and cp may change.
   dp_zero_gather_scatter,
 };
 
@@ -21,12 +21,12 @@ std::string_view name_of(ShardingType type);
 
 struct SavedPiece {
   std::string name;
-  Shape shape;  // the logical tensor's
+  Shape shape;  // of the logical tensor
   Piece piece;
-  bool keeps_blocks = true;  // its state's blocks are the logical tensor's
-  int model_rank = 0;        // its writer's index over tp x pp
+  bool keeps_blocks = true;  // the blocks of its scaled state are blocks of the logical tensor
+  int model_rank = 0;        // the saving rank's index over tp x pp
   bool is_replica = false;   // another rank has these values too, and writes them
-  // As "exp_avg" and "exp_avg.scales"; arrays_of lists them.
+  // Keyed by names such as "exp_avg" and "exp_avg.scales", which arrays_of lists.
   std::map<std::string, RawArray> arrays = {};
 };
 

@@ -18,7 +18,7 @@ int model_rank_of(const RankBuffers& rank) {
   return rank.position.tp + rank.groups.mesh.tp * rank.position.stage;
 }
 
-// A member's piece, with no arrays yet.
+// Describes a group member's piece of a parameter, with no arrays yet.
 SavedPiece outline(const RankBuffers& rank, size_t parameter, int member) {
   const bool keeps_blocks =
       keeps_state_blocks(rank.layout.places[parameter].shard, rank.storages[parameter]);
@@ -67,7 +67,7 @@ std::vector<SavedPiece> gather(const RankBuffers& rank, size_t parameter, SavedP
   return pieces;
 }
 
-// `pieces` has each member's on the first member, or just one if all take the same.
+// The first member passes every member's piece, or a single one if the state is not sharded.
 SavedPiece scatter(const RankBuffers& rank, size_t parameter, std::vector<SavedPiece> pieces) {
   comm::Communicator& group = rank.group_of(rank.layout.buffer_of(parameter)).host();
   std::vector<comm::Message> sends;
@@ -83,7 +83,7 @@ SavedPiece scatter(const RankBuffers& rank, size_t parameter, std::vector<SavedP
   return std::move(pieces.front());
 }
 
-// The members whose pieces this rank puts together.
+// The range [first, end) of group members whose pieces this rank assembles.
 std::pair<int, int> members_to_assemble(const RankBuffers& rank, size_t parameter,
                                         ShardingType type) {
   const int own = rank.member_for(parameter);

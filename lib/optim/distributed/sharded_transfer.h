@@ -7,7 +7,7 @@
 
 namespace optbench::optim {
 
-// These two are collective. A refusal comes on all ranks, before anything changes.
+// collect_state and distribute_state are collective. They throw on all ranks, before any change.
 ShardedStateDict collect_state(const RankBuffers& rank, const Engine& engine, ShardingType type);
 void distribute_state(const RankBuffers& rank, Engine& engine, const ShardedStateDict& state);
 

@@ -11,13 +11,13 @@ namespace {
 using Ends = Fingerprint::Ends;
 
 constexpr int64_t kValuesAtEachEnd = 16;
-// Two independent draws of 32 values reach this correlation with a chance of 1e-10, and two of
-// kLeastCorrelated with 2e-3.
+// Two independent samples reach this correlation with a chance of 1e-10 if they have 32 values, and
+// of 2e-3 if they have only kFewestToCorrelate.
 constexpr double kCorrelated = 0.87;
-constexpr size_t kLeastCorrelated = 8;
-// So near to a state, for how far that has come, a model is on its path however few weights it has.
-constexpr double kBesideThePath = 0.1;
-// Only a multiple of a vector, rounded to fp32, correlates with it as well as this.
+constexpr size_t kFewestToCorrelate = 8;
+// With a Moves::gap() below this, a model is on the earlier state's path, however few its weights.
+constexpr double kLargestGapOnPath = 0.1;
+// A correlation above this means that one vector is a multiple of the other, up to fp32 rounding.
 constexpr double kProportional = 1 - 1e-13;
 
 Ends ends_of(const TraceFile& file, size_t index, SavedArray array) {
@@ -45,7 +45,7 @@ bool is_narrowed(const Ends& exact, const Ends& rounded) {
 
 double correlation(const Ends& a, const Ends& b) {
   const size_t count = a.values.size();
-  if (count < kLeastCorrelated || count != b.values.size()) return 0;
+  if (count < kFewestToCorrelate || count != b.values.size()) return 0;
   const auto mean = [&](const Ends& ends) {
     return std::accumulate(ends.values.begin(), ends.values.end(), 0.0) /
            static_cast<double>(count);
@@ -71,7 +71,7 @@ bool is_initial(const Ends& weight, const Ends& origin) {
 
 // How far two states' weights have moved from their origin, and how alike those moves are.
 struct Moves {
-  double own = 0;  // each of these is a sum over the values, of squares or of products
+  double own = 0;  // sums over the values: own^2, earlier^2, own x earlier, and their count
   double earlier = 0;
   double shared = 0;
   double values = 0;
@@ -93,15 +93,15 @@ struct Moves {
   bool share_a_direction() const {
     return shared * std::sqrt(values) > 3 * std::sqrt(own * earlier);
   }
-  // The distance between the two states, over that of the earlier one from the origin.
+  // The distance between the two states, divided by the earlier state's distance from the origin.
   double gap() const { return std::sqrt(std::fabs(own + earlier - 2 * shared) / earlier); }
 };
 
 struct Tally {
   Moves moves;
-  int64_t trained = 0;  // of the earlier state's weights
+  int64_t trained = 0;  // the earlier state's weights that have left their initial values
   int64_t equal = 0;
-  int64_t alike = 0;  // rounded, or equal only at their ends
+  int64_t alike = 0;  // equal after rounding to 16 bits, or equal at their ends only
   int64_t near = 0;
   double correlations = 0;
   int64_t moments = 0;
@@ -119,8 +119,8 @@ struct Tally {
     } else if (has_own_ends && (now.values == earlier.values || is_narrowed(earlier, now))) {
       ++alike;
     }
-    // A run that began from a checkpoint has initial weights that we never saw. To be told from
-    // those, `now` must be nearer to `earlier` than the checkpoint is.
+    // A run that began from a checkpoint has initial weights that were never recorded. To rule
+    // those out, `now` must be nearer to `earlier` than the checkpoint is.
     const double least = origin == nullptr || is_fresh_origin
                              ? kCorrelated
                              : std::max(kCorrelated, correlation(*origin, earlier));
@@ -176,11 +176,10 @@ Likeness likeness_of(const Fingerprint& now, const Fingerprint& earlier,
   // Biases and gains start as constants and soon lose their correlation, so a quarter is enough.
   const bool is_correlated = tally.near > 0 && 4 * tally.near >= tally.trained;
   if (!is_fresh_origin) return {score, is_correlated ? tally.correlations : 0};
-  // Weights that were pruned, or tuned on other data, are correlated too, but have moved another
-  // way.
+  // Pruned weights, or weights tuned on other data, are correlated too, but moved another way.
   const double gap = tally.moves.gap();
   const bool is_on_path =
-      gap < kBesideThePath || (is_correlated && tally.moves.share_a_direction());
+      gap < kLargestGapOnPath || (is_correlated && tally.moves.share_a_direction());
   return {score, is_on_path ? 1 / (1 + gap) : 0};
 }
 

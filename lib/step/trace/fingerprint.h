@@ -13,7 +13,7 @@ struct Fingerprint {
   };
   struct Tensor {
     Ends weight;
-    Ends moment;  // the first; it has no values while it is fresh
+    Ends moment;  // the first moment; it has no values while it is still zero
   };
 
   Fingerprint(const TraceFile& file, SavedArray::When when);
@@ -28,12 +28,12 @@ struct Fingerprint {
 
 // How a state that a job resumes with resembles an earlier one.
 struct Likeness {
-  int64_t score = 0;     // above 0 if most weights, or most moments, are that state's
+  int64_t score = 0;     // above 0 if most weights, or most moments, equal the earlier state's
   double closeness = 0;  // above 0 if the weights were trained along the same path
 };
 
-// `origin` is the state that `earlier`'s run began with. A weight that is still as it was there
-// says nothing, since a new run may begin with it too.
+// `origin` is the state that `earlier`'s run began with. A weight that has not changed since then
+// is no evidence, because a new run may begin with the same weight.
 Likeness likeness_of(const Fingerprint& now, const Fingerprint& earlier, const Fingerprint& origin);
 
 }  // namespace optbench::subject

@@ -14,25 +14,25 @@ namespace optbench::subject {
 
 inline constexpr int64_t kSummedBlock = 256;
 
-// Sums over one block of a slot, in which each place counts with a share from 0.5 to 1.
+// Weighted sums over one block of a slot; each position has its own weight, from 0.5 to 1.
 struct BlockSums {
   Slot slot = Slot::param;
-  int64_t block = 0;  // within the shard
+  int64_t block = 0;  // the block's index within the shard
   double expected = 0;
   double actual = 0;
-  // Of magnitudes: those of the values before the step, and of the terms that it adds to them.
+  // Sums of magnitudes: `held` of the values before the step, `change` of the terms added to them.
   double held = 0;
   double change = 0;
 };
 
-// A slot's sums over all its blocks, and that of its magnitudes before the step.
+// A slot's sums over all its blocks. `size` is the sum of its magnitudes before the step.
 struct SlotTotals {
   double before = 0;
   double after = 0;
   double size = 0;
 };
 
-// Of all of a rank's shard.
+// What the recorder measured on all elements of a rank's shard, and not only on the sample.
 struct WholeTensor {
   PerSlot<int64_t> non_finite_before = {};
   PerSlot<int64_t> non_finite_after = {};
@@ -40,25 +40,25 @@ struct WholeTensor {
   std::vector<BlockSums> worst_blocks;
   PerSlot<std::optional<SlotTotals>> totals = {};
   bool is_trainable = true;
-  bool is_listed_twice = false;  // in the optimizer's groups
+  bool is_listed_twice = false;  // the optimizer's groups list the tensor more than once
 };
 
 // A tensor of the model that has had a gradient, and has not changed since the launch began.
 struct UnmovedTensor {
   enum class Holder : uint8_t { optimizer, master, none };
 
-  int64_t updates = 0;  // of the job, since that gradient
+  int64_t updates = 0;  // the job's updates since that gradient
   Holder holder = Holder::none;
 };
 
-// A call to clip that cannot have clipped the step's gradient.
+// A clipping call that cannot have clipped the gradient that the step used.
 struct IdleClipping {
-  int64_t tensors = 0;    // that it was given
-  int64_t gradients = 0;  // that those had
+  int64_t tensors = 0;    // how many tensors the call was given
+  int64_t gradients = 0;  // how many of those had a gradient
   bool is_before_backward = false;
 };
 
-// Each throws InputError.
+// These parse a file's metadata, and throw InputError if it is malformed.
 WholeTensor whole_tensor_in(const Json& entry);
 std::optional<SparseTerms> sparse_terms_in(const Json& entry);
 std::map<std::string, UnmovedTensor> unmoved_tensors_in(const Json& entries);

@@ -10,12 +10,12 @@ namespace {
 
 using MomentKind = Moment::Kind;
 
-// Of a launch's step files. They show only its path; a restart's exact source is a save.
+// Only so many of a launch's steps are compared. They show its path; exact sources are saves.
 constexpr size_t kStepsKeptOfLaunch = 16;
 
 struct Landmark {
   const Moment* moment;
-  Fingerprint print;
+  Fingerprint fingerprint;
   size_t run;
 };
 
@@ -24,22 +24,23 @@ Fingerprint fingerprint_of(const Moment& moment, SavedArray::When when = SavedAr
   return {TraceFile(path, moment.step, rank, {}), when};
 }
 
-// Goes through a folder's launches in order, and finds what each start or load goes on from.
+// Goes through a folder's launches in order, and finds what each start or load continues from.
 class RunFinder {
  public:
-  // Gives the launch's run. `moments` are its own, in order, and must outlive the finder.
+  // Returns the index of the launch's run. `moments` must be in order, and outlive the finder.
   size_t add_launch(const std::vector<Moment>& moments) {
     std::optional<size_t> run;
     for (const Moment& moment : moments) {
-      if (moment.resumes() && !is_overtaken(moment, moments)) {
+      if (moment.resumes() && !is_dummy_start(moment, moments)) {
         run = resume(moment, run);
-      } else if (moment.kind != MomentKind::start && (run || !is_overtaken(moments[0], moments))) {
-        // With no state of its start, only a folder's first launch is known to be a new run.
+      } else if (moment.kind != MomentKind::start &&
+                 (run || !is_dummy_start(moments[0], moments))) {
+        // With no start state to compare, only a folder's first launch is known to be a new run.
         if (!run) run = origins_.empty() ? begin_run(moment) : last_run;
-        Fingerprint print = fingerprint_of(moment);
+        Fingerprint fingerprint = fingerprint_of(moment);
         // A job may have loaded other weights since its last step.
-        if (moment.kind != MomentKind::end || !print.is_edited)
-          landmarks_.push_back({&moment, std::move(print), *run});
+        if (moment.kind != MomentKind::end || !fingerprint.is_edited)
+          landmarks_.push_back({&moment, std::move(fingerprint), *run});
       }
     }
     last_run = run.value_or(last_run);
@@ -50,8 +51,9 @@ class RunFinder {
   std::vector<Restart> restarts;
 
  private:
-  // PyTorch's distributed checkpoints make a dummy step, so that there is a state to load into.
-  static bool is_overtaken(const Moment& start, const std::vector<Moment>& moments) {
+  // Whether a load follows this start's first step. PyTorch's distributed checkpoints make such a
+  // dummy step, so that there is a state to load into.
+  static bool is_dummy_start(const Moment& start, const std::vector<Moment>& moments) {
     return start.kind == MomentKind::start &&
            std::any_of(moments.begin(), moments.end(), [&](const Moment& other) {
              return other.kind == MomentKind::load && other.step == start.step + 1;
@@ -73,7 +75,7 @@ class RunFinder {
     std::pair<int64_t, double> highest{0, 0};
     for (const Landmark& landmark : landmarks_) {
       const Likeness& likeness =
-          likenesses.emplace_back(likeness_of(now, landmark.print, origins_[landmark.run]));
+          likenesses.emplace_back(likeness_of(now, landmark.fingerprint, origins_[landmark.run]));
       const std::pair rank{likeness.score, likeness.score > 0 ? 0 : likeness.closeness};
       if (rank >= highest && rank > std::pair<int64_t, double>{0, 0})
         std::tie(best, highest) = std::pair(&landmark, rank);
@@ -92,18 +94,21 @@ class RunFinder {
   }
 
   size_t resume_unknown(const Moment& moment, const Fingerprint& now, std::optional<size_t> run) {
-    // A scheduler that is as far as an earlier one got shows a restart that loaded nothing else.
-    const auto reached = std::find_if(
-        landmarks_.rbegin(), landmarks_.rend(),
-        [&](const auto& other) { return other.print.schedule_position >= now.schedule_position; });
+    // If the scheduler is as far on as an earlier one but the moments are zero, this is a restart
+    // that loaded only its scheduler.
+    const auto reached =
+        std::find_if(landmarks_.rbegin(), landmarks_.rend(), [&](const auto& other) {
+          return other.fingerprint.schedule_position >= now.schedule_position;
+        });
     if (now.schedule_position > 1 && !now.has_moments() && reached != landmarks_.rend()) {
-      restarts.push_back(
-          {moment, {*reached->moment}, reached->print.schedule_position == now.schedule_position});
+      restarts.push_back({moment,
+                          {*reached->moment},
+                          reached->fingerprint.schedule_position == now.schedule_position});
       return run.value_or(reached->run);
     }
     // Ranks that each hold their own tensors share nothing with those of another world size.
     const bool may_be_resharded =
-        !landmarks_.empty() && landmarks_.back().print.world_size != now.world_size;
+        !landmarks_.empty() && landmarks_.back().fingerprint.world_size != now.world_size;
     if (now.has_moments() && (run || may_be_resharded)) {
       restarts.push_back({moment, {}, false});
       return run.value_or(last_run);
@@ -111,11 +116,11 @@ class RunFinder {
     return run ? *run : begin_run(moment);
   }
 
-  std::deque<Fingerprint> origins_;  // of each run
+  std::deque<Fingerprint> origins_;  // the state that each run began with
   std::vector<Landmark> landmarks_;
 };
 
-// Evenly, with the first and the last.
+// Keeps kStepsKeptOfLaunch evenly spaced steps, including the first and the last.
 void thin_out(std::vector<Moment>& steps) {
   if (steps.size() <= kStepsKeptOfLaunch) return;
   std::vector<Moment> kept;

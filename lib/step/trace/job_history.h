@@ -6,16 +6,16 @@
 
 namespace optbench::subject {
 
-// A start or a load that goes on from an earlier part of its run.
+// A start or a load that continues from an earlier moment of the same run.
 struct Restart {
   Moment now;
-  // The moments whose state it has, all of one step; a save comes first. If `is_exact` is false,
-  // the one whose weights are most like its own; and none where nothing can be compared.
+  // The earlier moments that have the same state, all of one step, with saves first. Unless
+  // `is_exact`, the one moment whose weights are most alike, or none if nothing can be compared.
   std::vector<Moment> sources;
   bool is_exact = false;
 };
 
-// The last run in a folder. A run is a launch from fresh weights, and its restarts.
+// The launches, states and restarts of a folder's last run: a fresh launch and its restarts.
 class JobHistory {
  public:
   JobHistory() = default;
@@ -23,7 +23,7 @@ class JobHistory {
   JobHistory(const std::filesystem::path& folder, const TraceFiles& steps);
 
   bool includes(int64_t step) const;
-  // The launch that a step is of; null for one that was written with no log.
+  // The launch that made a step; null for a step that was written with no log.
   const Launch* launch_at(int64_t step) const;
   std::vector<const Launch*> launches() const;
 
@@ -32,11 +32,11 @@ class JobHistory {
   int64_t other_runs = 0;
 
  private:
-  // 0 for steps before the first log.
+  // The number of a step's launch, from 1; 0 for steps before the first log.
   size_t number_at(int64_t step) const;
 
   std::vector<Launch> launches_;
-  std::vector<bool> is_included_{true};  // by that number
+  std::vector<bool> is_included_{true};  // by launch number: whether it is in the last run
 };
 
 }  // namespace optbench::subject

@@ -52,7 +52,7 @@ void read_event(const Json& line, bool has_steps, Launch& launch) {
                         count_at(line, "count", kMaxElements, 0)};
 }
 
-// Only rank 0 logs its steps. A last line with no end is one that a kill cut short.
+// Only rank 0 logs its steps. A last line with no newline was cut short by a kill, and is ignored.
 void read_log(const std::filesystem::path& path, bool has_steps, Launch& launch) {
   const std::string text = read_text(path, kMostLogBytes);
   int64_t number = 0;

@@ -39,7 +39,7 @@ void Trace::read_headers(int64_t iteration, const std::map<int, std::filesystem:
       throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
                                    quote(first->path().string()), quote(file->path().string()),
                                    file->run_id != first->run_id ? "run_id" : "world_size"));
-    take_notes(*file, holders);
+    note_problems(*file, holders);
   }
   const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
   for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
@@ -51,7 +51,7 @@ void Trace::read_headers(int64_t iteration, const std::map<int, std::filesystem:
   if (!first->header.groups.empty()) algorithm = first->header.groups.front().algorithm;
 }
 
-void Trace::take_notes(const TraceFile& file, Holders& holders) {
+void Trace::note_problems(const TraceFile& file, Holders& holders) {
   warnings.insert(file.warnings.begin(), file.warnings.end());
   if (!file.impossible.empty())
     impossible.try_emplace(file.header.iteration, file.impossible.front(), file.header.rank);

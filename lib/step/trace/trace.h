@@ -9,41 +9,41 @@
 
 namespace optbench::subject {
 
-// The files of one recorded run: the last, where a folder holds several. None stays open.
+// The files of one recorded run: the last run, if a folder holds several. No file stays open.
 class Trace {
  public:
   // Reads every header, so that bad input is an InputError before anything is judged.
   explicit Trace(std::filesystem::path place, const Variants& variants = {});
 
   const std::filesystem::path& place() const { return place_; }
-  // Empty if the job ended before the first step that was chosen.
+  // Empty if the job ended before the first step that was to be recorded.
   const TraceFiles& files() const { return files_; }
   int64_t first_step() const { return files_.empty() ? 0 : files_.begin()->first; }
   int64_t last_step() const { return files_.empty() ? 0 : files_.rbegin()->first; }
-  // What the steps' numbers are above those that the run would have had in a folder of its own.
+  // How much higher the steps' numbers are than if the run had had a folder of its own.
   int64_t numbering_offset() const;
   const JobHistory& history() const { return *history_; }
   std::vector<std::filesystem::path> paths() const;
-  // Null if it has no such file.
+  // Both overloads return null if the trace has no such file.
   std::shared_ptr<const TraceFile> open(int64_t iteration, int rank) const;
   std::shared_ptr<const TraceFile> open(const Moment& moment, int rank) const;
-  // The same trace, with just that iteration.
+  // A copy of this trace that has only one iteration, and no history.
   Trace only(int64_t iteration) const;
 
   bool is_whole_at(int64_t iteration) const { return !missing_.contains(iteration); }
-  // As "step 3 has no file of rank 1"; empty if every step has all its ranks.
+  // Text such as "step 3 has no file of rank 1"; empty if every step has all its ranks.
   std::string missing_ranks() const;
 
-  int world_size = 1;  // the largest
+  int world_size = 1;  // the largest of any step
   std::string producer;
   Algorithm algorithm{};
-  Variants declared;  // by the caller, or by the last file
+  Variants declared;  // the variants that the caller or the last file declared
   std::set<std::string> warnings;
-  // Tensors with a sampled shard that is not whole rows, and whose shape is not given.
+  // Tensors whose elements cannot be located: a sampled shard, not whole rows, with no shape given.
   std::set<std::string> unplaced;
-  // Tensors of which several ranks each hold their own, under one name.
+  // Names under which several ranks hold different tensors, and not replicas.
   std::set<std::string> private_tensors;
-  // By iteration: the first thing in its files that no job can mean, and the rank that has it.
+  // By iteration: the first value that no job can intend, such as a negative lr, and its rank.
   std::map<int64_t, std::pair<std::string, int>> impossible;
 
  private:
@@ -51,7 +51,7 @@ class Trace {
   using Holders = std::map<std::pair<std::string, Shape>, int>;
 
   void read_headers(int64_t iteration, const std::map<int, std::filesystem::path>& ranks);
-  void take_notes(const TraceFile& file, Holders& holders);
+  void note_problems(const TraceFile& file, Holders& holders);
 
   std::filesystem::path place_;
   Variants variants_;
@@ -60,7 +60,7 @@ class Trace {
   std::map<int64_t, int> missing_;  // the first rank that an iteration lacks
 };
 
-// Each place is a trace, or a folder of traces. Throws InputError if one has none.
+// Each place is a trace, or a folder of traces. Throws InputError for a place with no trace.
 std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants);
 
 }  // namespace optbench::subject

@@ -1,5 +1,5 @@
-// One iteration of one rank as it was recorded, or its state between two. A state is read as a step
-// in which no tensor has a gradient, and nothing changes.
+// One rank's file of a recorded step, or of the state between two steps. A state file is read as a
+// step in which no tensor has a gradient, and nothing changes.
 #pragma once
 
 #include <filesystem>
@@ -11,7 +11,7 @@
 
 namespace optbench::subject {
 
-// A schedule that ends at zero may round to just below it, but to no less than this.
+// A schedule that ends at zero may round to a slightly negative lr, but not to less than this.
 inline constexpr double kLrRoundedFromZero = -1e-15;
 
 // One of a tensor's saved arrays.
@@ -25,10 +25,10 @@ struct SavedArray {
   static SavedArray after(Slot slot) { return {When::after, slot}; }
 };
 
-// What a file says of a tensor, beyond its record.
+// What a file says of a tensor, beyond its TensorRecord.
 struct SavedTensor {
-  std::optional<std::vector<int>> replicas;  // ascending; none if it does not say
-  // Of the whole shard's gradient: before any clipping, and as it is saved.
+  std::optional<std::vector<int>> replicas;  // the ranks with a copy, ascending, if the file says
+  // Sums of squares of the whole shard's gradient: before any clipping, and as it was saved.
   std::optional<double> grad_sumsq;
   std::optional<double> clipped_sumsq;
   const StoredTensor* grad = nullptr;
@@ -45,31 +45,31 @@ class TraceFile {
 
   std::optional<size_t> find(const std::string& name) const;
   const Extent& extent(size_t tensor) const { return *tensors[tensor].extent; }
-  // From any thread. A moment that is missing is zeros, and a master that is, the parameter.
+  // Thread-safe. A missing moment reads as zeros, and a missing master as the parameter.
   void read(size_t tensor, SavedArray array, int64_t begin, std::span<float> values) const;
   const std::filesystem::path& path() const { return reader_.path(); }
 
   StepHeader header;
   std::vector<TensorRecord> tensors;  // in the order of their groups, and in their saved shapes
-  std::vector<SavedTensor> saved;     // one for each of those
-  std::vector<int64_t> counts;        // each one's t, as the file gives it
+  std::vector<SavedTensor> saved;     // one for each of `tensors`
+  std::vector<int64_t> counts;        // each tensor's step number t, as the file gives it
   int world_size = 1;
   std::string producer;
   std::string run_id;
-  bool guards_overflow = false;       // its trainer scales the loss, or takes a norm
+  bool guards_overflow = false;       // the trainer scales the loss or takes a norm
   std::vector<std::string> warnings;  // about what was not recorded
-  // What no job can mean, such as a negative lr. The step's arithmetic cannot be judged then.
+  // Values that no job can intend, such as a negative lr. With any, the update cannot be judged.
   std::vector<std::string> impossible;
-  std::vector<std::string> declared_variants;  // by the file itself
+  std::vector<std::string> declared_variants;  // those that the file itself declares
 
-  // The rest is written by the recorder alone.
+  // Only the Python recorder writes the remaining fields.
   int64_t launch = 0;
-  int64_t interruptions = 0;    // the loads and declared edits of its launch so far
-  bool is_loaded = false;       // it is the first step of a launch, or the first after a load
-  bool has_overflowed = false;  // when it was unscaled, although it may be finite now
+  int64_t interruptions = 0;    // the loads and declared edits in this launch so far
+  bool is_loaded = false;       // this is the first step of a launch, or the first after a load
+  bool has_overflowed = false;  // a gradient was not finite when unscaled, even if it is now
   std::optional<IdleClipping> idle_clipping;
   std::map<std::string, UnmovedTensor> unmoved;
-  // Of a state: each group's lr, and how many steps its scheduler has made.
+  // In a state file only: each group's lr, and how many steps the lr scheduler has made.
   std::vector<double> lr;
   std::optional<double> schedule_position;
 

@@ -18,14 +18,14 @@ std::string trace_file_name(int64_t iteration, std::optional<int> rank = std::nu
 // By iteration, and then by the rank in the file's name, or else 0.
 using TraceFiles = std::map<int64_t, std::map<int, std::filesystem::path>>;
 
-// Of a folder, or one file. Empty if there are none. Throws InputError for a safetensors file that
-// starts like a step's and is not named as one, so that none is passed over.
+// Lists the step files in a folder, or the one file given. Throws InputError for a safetensors file
+// whose name starts like a step's but is malformed, so that no step is silently ignored.
 TraceFiles trace_files(const std::filesystem::path& place);
 
-// As "before/exp_avg/NAME".
+// The name of a saved array, such as "before/exp_avg/NAME".
 std::string state_key(std::string_view when, Slot slot, const std::string& name);
 
-// A scaled state is saved decoded.
+// A scaled state is saved decoded, as fp32.
 inline DType saved_dtype(const SlotFormat& format) {
   return format.scaled || format.dtype == DType::fp8 ? DType::fp32 : format.dtype;
 }

@@ -5,12 +5,12 @@
 
 namespace optbench::subject {
 
-// Hands out each file as a step, by iteration and then by rank. Each may hold other tensors, or
-// other parts of them, so the layout is that of the current one. It leaves out an iteration whose
-// settings are impossible.
+// Hands out each file of a trace as a step, by iteration and then by rank. Files may hold different
+// tensors, or parts of them, so layout() is the current file's. Iterations that are in
+// Trace::impossible are left out.
 class TraceSource final : public StepSource {
  public:
-  // Both must outlive it.
+  // `trace` and `pool` must outlive the source.
   TraceSource(const Trace& trace, ThreadPool& pool);
 
   const RunLayout& layout() const override { return layout_; }

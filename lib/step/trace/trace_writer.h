@@ -11,11 +11,11 @@
 
 namespace optbench::subject {
 
-// Closed ranges of iterations; none means all of them.
+// A set of iterations, as inclusive ranges. The default set has all iterations.
 class IterationSet {
  public:
   IterationSet() = default;
-  // From text such as "1-3,300". Throws InputError.
+  // Parses text such as "1-3,300". Throws InputError.
   explicit IterationSet(const std::string& text);
 
   bool contains(int64_t iteration) const;
@@ -25,8 +25,8 @@ class IterationSet {
   std::vector<std::pair<int64_t, int64_t>> ranges_;
 };
 
-// Saves the chosen steps in `folder`, which it creates. It never replaces a file. Throws
-// ResourceError at once if they cannot fit on the disk.
+// Saves the chosen steps in `folder`, which it creates, and never replaces a file. The constructor
+// throws ResourceError if the steps cannot fit on the disk.
 class TraceWriter final : public StepObserver {
  public:
   TraceWriter(const RunLayout& layout, std::filesystem::path folder, IterationSet iterations,

@@ -18,8 +18,8 @@ double correction_at(double beta, const ScalarWork& work) {
   return 1 - reference::integer_power(beta, work.update.t);
 }
 
-// Tensors queue up in a table, which is launched from within the loop over a tensor's chunks: when
-// it is full, or the tensor is the last. An empty tensor has no chunk to do that from.
+// Tensors queue up in a table. It is launched from inside the loop over a tensor's chunks, when the
+// table is full or the tensor is the last. For an empty tensor that loop never runs.
 template <size_t kTableLength>
 void launch_from_chunk_loop(ScalarPlan& plan) {
   std::vector<ScalarWork> launched;
@@ -56,7 +56,7 @@ void fold_correction_into_step_size(ScalarWork& work) {
   work.update.values.eps /= std::sqrt(correction_at(work.update.values.beta2, work));
 }
 
-// (p - u) (1 - k) is p - k p - (1 - k) u.
+// With update u and k = lr x decay, (p - u) (1 - k) = p - k p - (1 - k) u: only u is scaled.
 void decay_after_update(ScalarWork& work) {
   Hyperparameters& values = work.update.values;
   const double kept = 1 - values.lr * values.weight_decay;

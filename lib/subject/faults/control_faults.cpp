@@ -57,7 +57,7 @@ void save_second_moment_in_fp16(HostTensors& tensors) {
     reference::round_nearest(DType::fp16, tensor.state[Slot::exp_avg_sq]);
 }
 
-// With zero gradients and no lr, such a step changes only the counts.
+// A dummy step has zero gradients and a zero lr, so it changes only the step counts.
 void take_a_dummy_step(HostTensors& tensors) {
   for (HostSubject::Tensor& tensor : tensors) ++tensor.updates;
 }
@@ -71,7 +71,7 @@ void match_groups_without_lr(ScalarPlan& plan) {
   }
 }
 
-// GPT-2's norms stand for LayerNorm, and any other for a class that the filter does not know.
+// The filter knows only LayerNorm (GPT-2's "ln_" weights), so each "norm.weight" is decayed.
 void exempt_by_class(ScalarPlan& plan) {
   double decay = 0;
   for (const Hyperparameters& group : plan.settings.groups)

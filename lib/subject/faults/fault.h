@@ -12,14 +12,14 @@
 
 namespace optbench::subject {
 
-// What one rank's changes tell each other.
+// State that a fault's hooks share on one rank.
 struct FaultMemory {
   int64_t steps = 0;
   double sum_of_squares = 0;
   int64_t tokens = 0;
 };
 
-// Wrappers around the library, which has no switches for them. Each may be null.
+// Hooks that plant a fault around the library, which has no switches for faults. Each may be null.
 struct LibraryChanges {
   void (*set_up)(LibrarySetup& setup, const comm::Mesh& mesh) = nullptr;
   void (*launch)(kernels::TensorWork& work, int rank) = nullptr;
@@ -32,16 +32,16 @@ struct LibraryChanges {
 struct Fault {
   enum class Host : uint8_t { scalar, library, ranks };
 
-  std::string name;  // as "B07-decay-after-update"
+  std::string name;  // such as "B07-decay-after-update"
   std::string mechanism;
-  std::string report;  // as "owner/repository#number", on GitHub
-  std::string check;   // the one that must fail
+  std::string report;  // the public bug report on GitHub, as "owner/repository#number"
+  std::string check;   // the check that must fail
   ScalarChanges scalar = {};
   LibraryChanges library = {};
   Host host = Host::scalar;
 };
 
-// By name.
+// All faults, sorted by name.
 const std::vector<Fault>& faults();
 
 std::vector<Fault> arithmetic_faults();

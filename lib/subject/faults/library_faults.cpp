@@ -1,5 +1,5 @@
-// Faults in the library's launches, collectives and sharded checkpoints. They take its memory to be
-// the host's.
+// Faults in the library's launches, collectives and sharded checkpoints. They assume that the back
+// end's memory is the host's.
 #include <cstring>
 
 #include "lib/comm/host_values.h"
@@ -13,7 +13,7 @@ using optim::GradientFinaliser;
 using optim::RankBuffers;
 using Proceed = std::function<void()>;
 
-// A tensor of 2^31 elements or more comes out negative, and no loop runs.
+// A length of 2^31 or more becomes negative, so that no element is updated.
 void hold_length_in_32_bits(kernels::TensorWork& work, int /*rank*/) {
   work.length = std::max(static_cast<int32_t>(work.length), 0);
 }
@@ -72,7 +72,7 @@ void count_own_experts(GradientFinaliser& gradients, FaultMemory& memory) {
       rank, counted(true), rank.groups.mesh.index(comm::GroupKind::ep, rank.groups.world->rank()));
 }
 
-// Puts the wrong sum in place of the ranks' parts.
+// Replaces the ranks' gathered parts of the norm with the wrong sum in `memory`.
 void replace_norm(const Call& call, const Proceed& proceed, FaultMemory& memory) {
   proceed();
   if (call.what != "the gradient norm") return;
@@ -130,7 +130,7 @@ void gather_before_restaging(const Call& call, const Proceed& proceed, FaultMemo
   proceed();
 }
 
-// The last group stands for one that the rank whose count is taken has no part of.
+// The last group gets the step count of a rank that holds none of it, and so never stepped it.
 void take_an_idle_ranks_count(optim::ShardedStateDict& state) {
   const std::optional<int64_t> common = std::exchange(state.progress.common_step, std::nullopt);
   for (auto& entry : state.progress.tensors) {
@@ -140,7 +140,7 @@ void take_an_idle_ranks_count(optim::ShardedStateDict& state) {
   }
 }
 
-// The second half of the pieces stands for the buckets after one that ends in padding.
+// The second half of the pieces is shifted, as buckets are after one that ends in padding.
 void slice_with_padded_offsets(optim::ShardedStateDict& state) {
   constexpr ptrdiff_t kPaddingBytes = 64;
   for (size_t piece = state.pieces.size() / 2; piece < state.pieces.size(); ++piece) {

@@ -38,10 +38,9 @@ LiveChildren& live_children() {
   return children;
 }
 
-// The end of a child's output. Where Python has dumped its stacks, it is the innermost calls of the
-// thread that crashed, and the lines before the dump. Other threads and a long list of extension
-// modules come after those, and would crowd them out.
-std::string last_words_in(const std::filesystem::path& log) {
+// The last lines of a child's output. If Python dumped its stacks, returns the lines before the
+// dump and the crashed thread's innermost calls, which the rest of the dump would crowd out.
+std::string output_excerpt(const std::filesystem::path& log) {
   constexpr uint64_t kMostBytes = 1 << 17;
   constexpr ptrdiff_t kMostLines = 6;
   constexpr size_t kMostFrames = 8;
@@ -69,7 +68,7 @@ std::string last_words_in(const std::filesystem::path& log) {
   return words;
 }
 
-// Whether it ended, without reaping it: its id must stay its own until its group is killed.
+// Does not reap the child, since its id must not be reused before its process group is killed.
 bool has_exited(pid_t pid) {
   siginfo_t info{};
   return waitid(P_PID, static_cast<id_t>(pid), &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
@@ -97,8 +96,8 @@ ChildProcess::ChildProcess(const std::vector<std::string>& command) {
   const std::lock_guard lock(live_children().mutex);
   pid_ = fork();
   if (pid_ == 0) {
-    // Other threads may hold locks, so only system calls may follow. A group of its own lets its
-    // compilers and workers be ended with it.
+    // Other threads may have held locks at the fork, so only system calls are safe here. A process
+    // group of its own lets the child's compilers and workers be killed with it.
     setpgid(0, 0);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     const int channel = fcntl(ends[1], F_DUPFD_CLOEXEC, kChildSocket + 1);
@@ -155,7 +154,7 @@ void ChildProcess::pause() const {
 void ChildProcess::fail(const std::string& what, const std::string& doing) const {
   std::error_code ignored;
   const std::filesystem::path log = folder_.path() / "output";
-  const std::string output = std::filesystem::exists(log, ignored) ? last_words_in(log) : "";
+  const std::string output = std::filesystem::exists(log, ignored) ? output_excerpt(log) : "";
   throw ResourceError(fmt::format("the subject's process {} {}{}", what, doing,
                                   output.empty() ? "" : "; its last output: " + output));
 }
@@ -179,7 +178,7 @@ std::string ChildProcess::ask(const std::string& line, comm::Seconds timeout,
     }
     const bool sends = sent < request.size();
     pollfd channel{socket_, static_cast<int16_t>(sends ? POLLOUT : POLLIN), 0};
-    // A worker that it forked may keep the socket open after its death.
+    // A worker that the child forked may keep the socket open after the child has died.
     if (poll(&channel, 1, 100) <= 0) {
       if (has_exited(pid_)) break;
       continue;
@@ -197,7 +196,7 @@ std::string ChildProcess::ask(const std::string& line, comm::Seconds timeout,
     }
   }
   if (answer.ends_with('\n')) return answer;
-  // Its socket closes a moment before its status is known.
+  // The socket closes a moment before the child's exit status is known.
   wait_for_exit(pid_);
   const int status = end();
   fail(WIFSIGNALED(status)

@@ -1,4 +1,4 @@
-// A program that answers lines of text, and may crash or hang.
+// A child process that answers one line of text with another, and that may crash or hang.
 #pragma once
 
 #include <sys/types.h>
@@ -11,32 +11,32 @@
 
 namespace optbench::subject {
 
-// The child has a socket as descriptor 3, and its own output goes to a file. When that socket
-// closes, the child is to end its own workers and exit: that works even if this process is killed.
-// A child that does not is killed with its process group, when this object ends.
+// The child gets a socket as descriptor 3, and its output goes to a file. When the socket closes,
+// the child must end its workers and exit, which works even if this process is killed. The
+// destructor kills the process group of a child that does not.
 class ChildProcess {
  public:
-  // Throws ResourceError.
+  // Throws ResourceError if no process can be started.
   explicit ChildProcess(const std::vector<std::string>& command);
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;
   ~ChildProcess() { end(); }
 
-  // Sends a line and gives the next. If the child dies or takes too long, it is ended, and a
-  // ResourceError says how, with the last of its output. `doing` is as "during step 3".
+  // Sends a line and returns the answer. If the child dies or times out, it is ended, and the
+  // ResourceError quotes its last output. `doing` completes that message, as in "during step 3".
   std::string ask(const std::string& line, comm::Seconds timeout, const std::string& doing);
-  // Stops it until the next question, so that threads that spin after their work take no core.
+  // Suspends the child until the next ask(), so that its spinning threads take no core.
   void pause() const;
   bool is_alive() const { return pid_ > 0; }
 
-  // For a process that is about to exit without unwinding: ends every child, and waits for that. A
-  // thread that then starts or ends a child waits for good.
+  // Ends every child and waits, for a process that is about to exit without unwinding. The lock is
+  // never released, so a thread that then starts or ends a child blocks forever.
   static void end_all();
 
  private:
-  // Has the child end its workers and exit, and leaves it to be reaped.
+  // Closes the socket and waits for the child to exit, then kills its group. Does not reap it.
   void hang_up() const;
-  // Gives its wait status.
+  // Ends and reaps the child, and returns its wait status.
   int end();
   [[noreturn]] void fail(const std::string& what, const std::string& doing) const;
 

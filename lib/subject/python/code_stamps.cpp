@@ -40,7 +40,7 @@ std::string package_listing(const fs::path& folder) {
 std::string stamped_text(const fs::path& place) {
   std::error_code ignored;
   if (fs::is_directory(place, ignored)) return package_listing(place);
-  // The size of what is no regular file is given as the largest number.
+  // file_size returns the largest number for anything but a regular file, so that is never read.
   if (fs::file_size(place, ignored) > kLargestCodeToRead) return size_and_time(place);
   std::ostringstream bytes;
   bytes << std::ifstream(place, std::ios::binary).rdbuf();

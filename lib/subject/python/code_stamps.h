@@ -7,11 +7,11 @@
 
 namespace optbench::subject {
 
-// Stamps, by the path of a file or of an installed package's folder.
+// The stamp_of each loaded file, or installed package's folder, by its path.
 using CodeStamps = std::map<std::string, std::string>;
 
-// A hash of a file's bytes; or, for a large file and for a folder's modules and libraries, of their
-// sizes and times. Empty if there is no such path.
+// A hash of a file's bytes. For a large file, or a folder's modules and libraries, the hash covers
+// only sizes and modification times. Empty if the path does not exist.
 std::string stamp_of(const std::filesystem::path& place);
 
 }  // namespace optbench::subject

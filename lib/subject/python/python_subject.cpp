@@ -15,7 +15,7 @@ namespace optbench::subject {
 namespace {
 
 constexpr int kProtocol = 3;
-// Each tensor has its gradient and then each slot, as fp32.
+// In the shared memory, each tensor has an fp32 array for its gradient and one for each slot.
 constexpr int64_t kArrays = 1 + kSlots.size();
 
 // Loads just the package that came with this program, whatever else its folder holds.
@@ -103,9 +103,9 @@ class Interpreter::Peer final : public Subject {
       adopt(ask(case_of(name, request_), "while it made the optimizer"));
     } catch (const std::runtime_error&) {
       if (audit_->wrong == 0 || request_.is_timed) throw;
-      // The constructor's wrong settings are a failure, and may have caused the exception. That is
-      // put off until the first step, when there is a check to report them.
-      put_off_ = std::current_exception();
+      // The optimizer was built with wrong settings, which may have caused the exception. It is
+      // rethrown at the first step, by when a check exists that can report those settings.
+      deferred_error_ = std::current_exception();
       description_ = {name, request_.backend, "unknown", "unknown"};
     }
     description_.code = interpreter_.code_;
@@ -136,7 +136,7 @@ class Interpreter::Peer final : public Subject {
   }
 
   void start() override {
-    if (!put_off_) ask({{"call", "start"}}, "while it set the weights");
+    if (!deferred_error_) ask({{"call", "start"}}, "while it set the weights");
   }
   void reload(const WeightsOf& /*weights*/) override {
     throw Unsupported("PyTorch's optimizers have no call that reloads masters");
@@ -144,14 +144,14 @@ class Interpreter::Peer final : public Subject {
   void set_settings(const StepSettings& settings) override { settings_ = settings; }
 
   StepReport step(const Closure& closure) override {
-    if (put_off_) std::rethrow_exception(put_off_);
+    if (deferred_error_) std::rethrow_exception(deferred_error_);
     if (steps_++ == request_.steps / 2 && !request_.is_timed &&
         request_.restart_memory_format != "none")
       ask({{"call", "restart"}, {"memory_format", request_.restart_memory_format}},
           "while it restarted");
     for (size_t tensor = 0; tensor < has_gradient_.size(); ++tensor) {
       const TensorRecord& record = request_.tensors[tensor];
-      // An empty gradient is never written.
+      // write_gradient is never called for an empty tensor, so that always counts as having one.
       const bool stays = request_.recipe.keeps_gradients || element_count(record.shape) == 0;
       has_gradient_[tensor] = stays && !record.frozen ? 1 : 0;
       if (has_gradient_[tensor] != 0)
@@ -214,7 +214,7 @@ class Interpreter::Peer final : public Subject {
     }
   }
 
-  // Every answer has these, even one that reports an exception.
+  // Every answer has "settings" and "code", even one that reports an exception.
   void note_settings_and_code(const Json& answer) const {
     const Json& settings = answer.at("settings");
     *audit_ = {settings.at("compared"), settings.at("wrong"),
@@ -245,7 +245,7 @@ class Interpreter::Peer final : public Subject {
   SubjectDescription description_;
   StepSettings settings_;
   std::shared_ptr<SettingsAudit> audit_ = std::make_shared<SettingsAudit>();
-  std::exception_ptr put_off_;
+  std::exception_ptr deferred_error_;
   int64_t steps_ = 0;
   int64_t repeats_ = 0;
 };

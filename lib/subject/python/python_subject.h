@@ -8,7 +8,7 @@ namespace optbench::subject {
 
 const std::vector<std::string>& python_subject_names();
 
-// The file of a subject such as "file.py:factory"; empty for any other.
+// The file named in a subject such as "file.py:factory"; empty for any other subject.
 std::filesystem::path factory_file(const std::string& subject);
 
 bool is_python_subject(const std::string& subject);
@@ -21,13 +21,13 @@ class Interpreter {
       : program_(std::move(program)), timeout_(timeout) {}
 
   const std::string& program() const { return program_; }
-  // What decides which code it imports: where PATH finds it, and Python's own variables.
+  // The paths that decide which code is imported: the program's, PYTHONPATH, PYTHONHOME and cwd.
   std::string search_paths() const;
-  // The same program, with a child of its own.
+  // Another Interpreter of the same program, with a child process of its own.
   std::shared_ptr<Interpreter> another() const {
     return std::make_shared<Interpreter>(program_, timeout_);
   }
-  // Throws Unsupported or ResourceError. The subject must not outlive this.
+  // Throws Unsupported or ResourceError. The subject must not outlive the Interpreter.
   std::unique_ptr<Subject> make_subject(const std::string& name, const SubjectRequest& request);
 
  private:
@@ -36,7 +36,7 @@ class Interpreter {
   std::string program_;
   comm::Seconds timeout_;
   std::unique_ptr<ChildProcess> child_;
-  std::shared_ptr<CodeStamps> code_;  // that the child has loaded
+  std::shared_ptr<CodeStamps> code_;  // the code that the child has loaded
 };
 
 }  // namespace optbench::subject

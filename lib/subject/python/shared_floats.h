@@ -11,7 +11,7 @@
 
 namespace optbench::subject {
 
-// Memory that a child maps too, by its path. Pages that are never written take no room.
+// Memory that a child process can map too, through path(). Unwritten pages take no room.
 class SharedFloats {
  public:
   explicit SharedFloats(int64_t count)
@@ -32,7 +32,7 @@ class SharedFloats {
   }
 
   std::string path() const { return fmt::format("/proc/{}/fd/{}", getpid(), descriptor_); }
-  // Gives the pages back, in the child too. They then read as zeros.
+  // Frees the pages, in the child too. They then read as zeros.
   void discard() const { madvise(data_, bytes_, MADV_REMOVE); }
   float* data() const { return static_cast<float*>(data_); }
 

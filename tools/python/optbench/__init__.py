@@ -21,7 +21,7 @@ _HOMES = {
 }
 
 
-# The command starts from this package too, and needs no PyTorch.
+# Imports are lazy, because the `optbench` command starts from this package and needs no PyTorch.
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'optbench' has no attribute {name!r}")

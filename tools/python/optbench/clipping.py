@@ -26,18 +26,18 @@ def _gradient_sums(params: Iterable[Tensor]) -> dict[int, float]:
 
 @dataclass
 class Clipping:
-    """One call."""
+    """One call to a clipping function, with the gradients' sums of squares around it."""
 
     max_norm: float
     carried_scale: float  # the loss scale in the gradients at that time
     is_l2: bool
-    is_wrapped: bool  # by the user, who thereby says that it is this optimizer's whole clipping
+    is_wrapped: bool  # the user wrapped the function, declaring it this optimizer's only clipping
     params: list[Tensor] = field(default_factory=list)
-    sums: dict[int, float] = field(default_factory=dict)  # of the squares before it, by id
-    results: dict[int, float] = field(default_factory=dict)  # and after it, if it is not wrapped
+    sums: dict[int, float] = field(default_factory=dict)  # before the call, by parameter id
+    results: dict[int, float] = field(default_factory=dict)  # after it, unless is_wrapped
     norm: float | None = None
     precedes_backward: bool = False
-    is_added_to: bool = False  # by that backward pass, since the gradient was not cleared first
+    is_added_to: bool = False  # a later backward pass accumulated into the clipped gradient
     hooks: list[Any] = field(default_factory=list)
 
     def take_sums(self, params: Iterable[Tensor]) -> None:
@@ -76,7 +76,7 @@ class Clipping:
             hook.remove()
 
     def is_of_skipped_step(self) -> bool:
-        """A job may leave out its step, with no word to us, for a norm that is not finite."""
+        """Whether the job seems to have skipped its step because the norm was not finite."""
         return self.precedes_backward and not math.isfinite(sum(self.sums.values()))
 
     def is_final(self) -> bool:
@@ -86,8 +86,8 @@ class Clipping:
 def described(
     calls: list[Clipping], sums: dict[int, float], carried_scale: float
 ) -> dict[str, Any]:
-    """The metadata of a step whose gradients have these sums of squares. `unclipped` has the sums
-    from before the clipping, in the same units."""
+    """The clipping metadata of a step whose gradients have the sums of squares `sums`. Its key
+    "unclipped" has the sums from before the clipping, under the same loss scale."""
     # A step with no gradients leaves nothing to clip.
     calls = [call for call in calls if sums and not call.is_of_skipped_step()]
     # An unwrapped call on a whole model may have been made for another optimizer's step.
@@ -119,7 +119,7 @@ def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> s
         return "they cover other gradients than the step's"
     if call.is_wrapped:
         return None
-    # What follows is for a call that nobody pointed out, and that may be one stage among several.
+    # The remaining tests are for a call that the user did not wrap: it may be one of several.
     if call.carried_scale > 1 and call.max_norm > 100:
         return "max_norm may have been multiplied by the loss scale"
     clipped = sum(call.results.values()) / call.carried_scale**2
@@ -132,7 +132,7 @@ def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> s
 
 
 class ClipWatch:
-    """One optimizer's calls since its last step.
+    """Collects the clipping calls on one optimizer's gradients since its last step.
 
     replicas:        the ranks that hold the same plain tensors.
     scale_if_chosen: the loss scale that the gradients carry; None on a step that is not recorded.
@@ -157,7 +157,7 @@ class ClipWatch:
         self.finish = guarded(self._finish)
         self.see_norm = guarded(self._see_norm)
         self.on_skip = on_skip
-        self.last_norm: tuple[int, Any] | None = None  # after the first tensor's id
+        self.last_norm: tuple[int, Any] | None = None  # (id of the first tensor, norm)
         torch_clipping.listen(self)
 
     def take(self) -> list[Clipping]:
@@ -173,7 +173,7 @@ class ClipWatch:
             if call is None:
                 return clip(parameters, max_norm, *args, **kwargs)
             if isinstance(parameters, Iterator):
-                # It stays an iterator: a list would mend a function that walks it twice.
+                # Pass an iterator on as one: a list would hide a bug that walks it twice.
                 parameters = self._passing_on(parameters, call)
             self.is_in_wrapper = True
             try:
@@ -207,8 +207,9 @@ class ClipWatch:
         call = self._begin(max_norm, norm_type, True)
         if call is None:
             return None
-        # An iterator's tensors are known only as the function walks it, by when that may have
-        # unscaled them. And a function that never walks it is taken to clip the optimizer's.
+        # An iterator's tensors are known only as the function walks it, and may be unscaled by
+        # then. So the sums start from the optimizer's own, which also covers a function that never
+        # walks it.
         given = [parameters] if isinstance(parameters, Tensor) else parameters
         call.params = self._own() if isinstance(given, Iterator) else list(given)
         call.take_sums(call.params)
@@ -243,7 +244,8 @@ class ClipWatch:
             self.last_norm = (id(params[0]), norm)
 
     def _look_for_skip(self, params: list[Tensor]) -> None:
-        """The last norm is read, which waits for a GPU, only if no step has followed it."""
+        """Reports a skip if the last norm was not finite and no step has followed it. Only then is
+        the norm read, since that waits for the GPU."""
         if not params or self.last_norm is None or self.last_norm[0] != id(params[0]):
             return
         is_ours = not set(map(id, self._own())).isdisjoint(map(id, params))

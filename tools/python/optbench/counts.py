@@ -1,4 +1,4 @@
-"""Counts each parameter's updates apart from the optimizer, so that one that loses count shows."""
+"""Counts each parameter's updates independently, to catch an optimizer that loses count."""
 
 from torch import Tensor
 
@@ -9,13 +9,13 @@ MOST_PENDING = 64
 
 class Counts:
     def __init__(self) -> None:
-        self.applied: dict[int, int] = {}  # by id
-        self.steps = 0  # that were applied, since the recorder was made
+        self.applied: dict[int, int] = {}  # each parameter's updates, by its id
+        self.steps = 0  # steps applied since the recorder was made
         self.pending: list[tuple[list[int], Tensor]] = []
 
     def with_gradients(self, adapter: Adapter, start: int | None) -> list[int]:
-        """Their ids. A parameter that is new gets the optimizer's count; or `start`, if it has kept
-        up with the others."""
+        """Returns the ids of the parameters that have a gradient. A parameter seen for the first
+        time takes the optimizer's count, or `start` if it has kept up with the others."""
         updated: dict[int, None] = {}
         new = {}
         for group, param in adapter.parameters():
@@ -30,7 +30,7 @@ class Counts:
         return list(updated)
 
     def advance(self, updated: list[int], overflow: Tensor | None) -> None:
-        """Reading a fused step's overflow flag waits for the GPU, so that is put off."""
+        """Counts a step; a fused one later, since reading its overflow flag waits for the GPU."""
         if overflow is None:
             self.steps += 1
             for key in updated:

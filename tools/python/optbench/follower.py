@@ -1,4 +1,4 @@
-"""Finds the moments of a step: when it begins, when its gradients are final, and when it ends."""
+"""Hooks a step at three points: its beginning, when its gradients are final, and its end."""
 
 import functools
 import weakref
@@ -15,9 +15,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Follower:
-    """For each attempt it calls `on_inputs` at least once, and then `on_end` with a function that
-    gives the outcome: None if the step raised an exception. `on_unscaled` gets what the scaler was
-    given."""
+    """For each attempted step, calls `on_inputs` at least once, and then `on_end` with a function
+    that gives the outcome, or with None if the step raised an exception. `on_unscaled` gets the
+    optimizer that was passed to the GradScaler's unscale_."""
 
     def __init__(
         self,
@@ -29,13 +29,13 @@ class Follower:
     ) -> None:
         self.adapter = adapter
         self.scaler: Any = None
-        self.ended = 0  # attempts
+        self.ended = 0  # how many attempted steps have ended
         self.on_inputs = on_inputs
         self.on_unscaled = on_unscaled
         self.on_end = on_end
         self.is_stepping = self.has_inputs = self.is_unscaled = False
         self.hook: Any = None
-        # Under torch.compile, the optimizer's step must still be compiled, and nothing of ours.
+        # Under torch.compile the optimizer's step must still be compiled, but not these hooks.
         self.see_inputs = torch.compiler.disable(self._see_inputs)
         self.begin = torch.compiler.disable(self._begin)
         self.end = torch.compiler.disable(self._end)
@@ -55,7 +55,8 @@ class Follower:
         self.patches.wrap(scaler, "unscale_", self.unscale_)
 
     def loss_scale(self) -> float | Tensor:
-        """A tensor where one holds it, so that the caller chooses when to wait for the GPU."""
+        """The loss scale, left as a tensor if it is one, so that the caller decides when to wait
+        for the GPU."""
         if self.scaler is not None:
             scale = getattr(self.scaler, "_scale", None)
             return scale if isinstance(scale, Tensor) else self.scaler.get_scale()
@@ -63,11 +64,11 @@ class Follower:
         return scale if isinstance(scale, Tensor) else 1.0
 
     def carried_scale(self) -> float:
-        """What the gradients are multiplied by now."""
+        """The loss scale that is in the gradients now: 1 once they have been unscaled."""
         return 1.0 if self.is_unscaled else float(self.loss_scale())
 
     def is_ours(self, optimizer: Any) -> bool:
-        """Or a wrapper around ours."""
+        """Whether `optimizer` is the recorded one, or a wrapper around it."""
         first = next((param for _, param in self.adapter.parameters()), None)
         return any(param is first for group in optimizer.param_groups for param in group["params"])
 
@@ -83,7 +84,7 @@ class Follower:
     ) -> Any:
         ended = self.ended
         result = step(optimizer, *args, **kwargs)
-        # An unfused skip never reaches the optimizer.
+        # A scaler skips an unfused optimizer's step by not calling it, so end the attempt here.
         if self.ended == ended and self.is_ours(optimizer):
             self.end(None, is_whole=True)
         return result

@@ -17,7 +17,7 @@ def _is_on_device(value: Any) -> bool:
 
 
 def _held(value: Any) -> Any:
-    """As it is now. Reading a tensor on a GPU would wait for it, so that is copied instead."""
+    """A copy of the value as it is now. A GPU tensor is cloned, since reading it would wait."""
     if isinstance(value, list):
         return [_held(item) for item in value]
     return value.detach().clone() if _is_on_device(value) else float(value)
@@ -48,7 +48,7 @@ class JobLog:
             self._write({"step": step} | line | ({"skipped": True} if skipped else {}))
 
     def add_event(self, event: str, **facts: Any) -> None:
-        # An event may be the report of a full disk, which must not raise in its turn.
+        # An event may be the report of a full disk, so writing it must not raise again.
         with contextlib.suppress(OSError):
             self.settle()
             self._write({"event": event} | facts)

@@ -1,4 +1,4 @@
-"""Turns the moments of a job into a trace's files: its steps, its saves and loads, and its end."""
+"""Turns a job's steps, saves, loads and end into the files of a trace."""
 
 import atexit
 import contextlib
@@ -55,8 +55,8 @@ class Attempt:
 
     is_edited: bool = False
     follows_load: bool = False
-    has_overflowed: bool = False  # when it was unscaled, which a later clamp would hide
-    updated: list[int] | None = None  # ids
+    has_overflowed: bool = False  # seen when unscaling, since a later clamp would hide it
+    updated: list[int] | None = None  # the ids of the parameters with gradients
     overflow: Tensor | None = None  # the flag that a fused step is given
     snapshot: StepSnapshot | None = None
     metadata: dict[str, Any] | None = None
@@ -88,11 +88,11 @@ class Observer:
         self.has_begun = self.has_ended = self.is_superseded = False
         self.errors = 0
         self.interruptions = 0  # steps that followed a load or a declared edit
-        self.lrs: list[Any] = []  # of the logged groups, at the latest step
+        self.lrs: list[Any] = []  # each logged group's lr at the latest step
         self.process = os.getpid()
         self.last_version: tuple[Tensor, int] | None = None
         self.folder = TraceFolder(folder)
-        # Ranks could agree on one only through a collective.
+        # Several ranks get no run id, since agreeing on one would take a collective.
         self.run_id = uuid.uuid4().hex if self.folder.world == 1 else ""
         guarded = self.guarded
         self.follower = Follower(
@@ -110,7 +110,7 @@ class Observer:
         other_optimizers.note_recorded(adapter)
 
     def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The recorder's own failure never ends the job. It leaves the trace with no verdict."""
+        """Wraps `function` so that its failure leaves no verdict, but never ends the job."""
 
         def call(*args: Any) -> Any:
             try:
@@ -166,8 +166,8 @@ class Observer:
             )
 
     def _see_skip(self) -> None:
-        """Of a step that never reached the optimizer, and whose gradients are gone by now. A
-        scaler's skips are seen by the follower."""
+        """Logs a step that the job skipped without calling the optimizer. The Follower sees a
+        GradScaler's skips."""
         if self.log is not None and self.follower.patches.is_active and not self.follower.scaler:
             self.follower.ended += 1
             self._log_step(self.follower.ended, True)
@@ -211,7 +211,7 @@ class Observer:
         # A closure may be called several times in a step.
         is_first_look = attempt.updated is None
         if is_first_look and attempt.follows_load and not attempt.is_edited:
-            # A load may rightly take the count back. The state's file shows whether it lost it.
+            # A load may rightly lower the count. The state file shows whether the count was lost.
             self.counts.forget()
         attempt.updated = self.counts.with_gradients(self.adapter, self.start)
         self.lrs = [group.get("lr", 0) for group in self.adapter.groups()[:MOST_LOGGED_GROUPS]]
@@ -243,7 +243,7 @@ class Observer:
         attempt.snapshot = snapshot
 
     def _facts_of(self, tracked: list[Tracked]) -> dict[str, Any]:
-        """What a step's file and a state's both hold."""
+        """The metadata that step files and state files have in common."""
         return {
             "producer": producer_of(self.adapter.optimizer),
             "unmoved": self.unmoved.look(tracked, named_parameters(self.model), self.counts.steps),
@@ -257,7 +257,7 @@ class Observer:
             return
         outcome, number = outcome_of(), self.follower.ended + 1
         if attempt.snapshot is not None:
-            # What should have happened, whatever the optimizer was told.
+            # Record whether the step should have been skipped, whatever the optimizer was told.
             is_finite = math.isfinite(sum(attempt.snapshot.sums.values()))
             outcome.skipped |= attempt.overflow is not None and bool(attempt.overflow.item())
             outcome.skipped |= self.follower.scaler is not None and not is_finite
@@ -303,12 +303,12 @@ class Observer:
         self.folder.save_state(self.follower.ended, kind, snapshot, metadata)
 
     def end(self) -> None:
-        """Saves the state that the job ends with. That is only ever more evidence, so a failure,
-        as when the folder is gone, is passed over."""
+        """Saves the state that the job ends with. No verdict depends on having it, so a failure,
+        such as a deleted folder, is ignored."""
         if self.log is None or self.has_ended or self.process != os.getpid():
             return
         self.has_ended = True
-        # The collector may call this at any time, and waiting for the GPU would break a capture.
+        # The garbage collector may call this at any time, and a wait would break a graph capture.
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
         with contextlib.suppress(Exception):

@@ -24,7 +24,7 @@ def _params_of(optimizer: Any) -> Iterator[Tensor]:
 
 
 def _is_recorded(optimizer: Any) -> bool:
-    """Or wraps one that is, or is wrapped by it: all of those have the same groups."""
+    """Whether `optimizer` is recorded, or wraps or is wrapped by one that is: they share groups."""
     recorded = {id(group) for adapter in list(_RECORDED) for group in adapter.groups()}
     return any(id(group) in recorded for group in optimizer.param_groups)
 
@@ -35,13 +35,13 @@ def note_recorded(adapter: Adapter) -> None:
 
 
 def stepped_elsewhere(own: set[int]) -> set[int]:
-    """The ids of all that other optimizers have stepped, where `own` are those of ours."""
+    """The ids of the parameters that any optimizer has stepped, other than those in `own`."""
     return {id(param) for optimizer in list(_STEPPED) for param in _params_of(optimizer)} - own
 
 
 class Succession:
-    """Logs an unrecorded optimizer that steps a recorded one's tensors. It outlives the recorder,
-    which a job that builds a new optimizer has dropped by then, and it keeps no tensor alive."""
+    """Logs an unrecorded optimizer that steps a recorded one's tensors. This outlives the recorder,
+    which a job drops when it builds a new optimizer, and it keeps no tensor alive."""
 
     def __init__(self, params: list[Tensor], kind: type, log: JobLog) -> None:
         self.params = weakref.WeakValueDictionary({id(param): param for param in params})
@@ -68,7 +68,7 @@ class Succession:
 def _after_step(optimizer: Any, *_call: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    # Any class of optimizer comes by here, and one that is unlike torch.optim's is passed over.
+    # This hook sees every class of optimizer, and ignores one that is unlike torch.optim's.
     with contextlib.suppress(Exception):
         if optimizer not in _STEPPED:
             _STEPPED.add(optimizer)

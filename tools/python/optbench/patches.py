@@ -1,4 +1,4 @@
-"""Wraps methods of single objects, and undoes that."""
+"""Wraps methods of individual objects, and can switch the wrappers off again."""
 
 import functools
 import types
@@ -13,13 +13,13 @@ class Patches:
         self.is_active = True
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """`around` gets the method, and then its arguments. torch.compile passes over it, but not
-        over what it calls."""
+        """Replaces a method with `around`, which gets the original method and then its arguments.
+        torch.compile skips `around`, but still compiles what it calls."""
         original = getattr(owner, name)
         uncompiled = torch.compiler.disable(around, recursive=False)
 
         def method(caller: Any, *args: Any, **kwargs: Any) -> Any:
-            if caller is not owner:  # a deep copy of it
+            if caller is not owner:  # a deep copy of the owner
                 return getattr(type(caller), name)(caller, *args, **kwargs)
             if not self.is_active:
                 return original(*args, **kwargs)
@@ -30,5 +30,5 @@ class Patches:
         setattr(owner, name, types.MethodType(wrapper, owner))
 
     def undo(self) -> None:
-        """The wrappers stay, idle, since others may have been put around them."""
+        """Switches the wrappers off but leaves them in place: others may have wrapped them."""
         self.is_active = False

@@ -32,14 +32,14 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_gradient(grad: Tensor, param: Tensor) -> Tensor:
-    """It is collective if the gradient is still a partial sum."""
+    """This rank's values of a gradient. Collective if the gradient is still a partial sum."""
     if is_dtensor(grad) and is_dtensor(param) and grad.placements != param.placements:
         grad = grad.detach().redistribute(placements=param.placements)
     return local(grad)
 
 
 def replica_ranks(model: Any, replicated: bool) -> list[int]:
-    """Of a parameter that is not a DTensor."""
+    """The ranks that hold a copy of each parameter that is not a DTensor."""
     rank, world = rank_and_world()
     kinds = {kind.__name__ for kind in type(model).__mro__}
     if world == 1 or not replicated or "FullyShardedDataParallel" in kinds:
@@ -50,7 +50,7 @@ def replica_ranks(model: Any, replicated: bool) -> list[int]:
 
 
 def placement_of(param: Tensor, replicas: list[int]) -> dict[str, Any]:
-    """As in a trace's `tensors`."""
+    """A parameter's entry in a trace's `tensors` metadata: its shape, offset and replicas."""
     values = local(param)
     entry: dict[str, Any] = {"shape": list(values.shape), "replicas": replicas}
     if not values.is_contiguous():

@@ -26,7 +26,7 @@ class Recorder:
                   a count, or a function of the number. By default they go on for the whole job,
                   a tenth apart, with a smaller sample after the third.
     scaler:       the GradScaler. Without it, the first that steps the optimizer is followed.
-    max_elements: of a tensor on a rank, beyond which it is sampled. None keeps all.
+    max_elements: a rank's part of a tensor is sampled if it is larger. None keeps all.
     start:        the updates that a resumed job has behind it, for a folder that does not hold its
                   earlier steps. Without it, the optimizer's own count is trusted.
     variants:     deliberate departures from the formula, as for `optbench check --variant`.
@@ -76,7 +76,7 @@ class Recorder:
 
     @property
     def files(self) -> list[Path]:
-        """Those of this rank's steps."""
+        """The step files that this rank has written."""
         return self._observer.folder.files
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-# A whole number of any optimizer's blocks.
+# Samples are made of blocks of this length, which any optimizer's own block length divides.
 BLOCK = 256
 LEAST_BUDGET = 8 * BLOCK
 SMALL_SHARE = 32
@@ -14,7 +14,7 @@ Ranges = list[list[int]]
 
 
 def spread(items: Sequence[int], count: int) -> set[int]:
-    """Evenly, with both ends."""
+    """Picks `count` evenly spaced items, including the first and the last."""
     if len(items) <= count:
         return set(items)
     return {items[turn * (len(items) - 1) // max(count - 1, 1)] for turn in range(count)}
@@ -43,9 +43,9 @@ def both_ends(length: int) -> Ranges | None:
 
 
 class Sampler:
-    """Half of a budget is spread over the tensor, and a quarter follows the live gradients of each
-    step. The rest stays with those of the first step, so that a replay has some throughout.
-    """
+    """Spreads half of the budget over the tensor, and a quarter over the blocks whose gradient is
+    not zero in this step. The rest stays on those of the first step, so that a replay can
+    follow some throughout."""
 
     def __init__(self, budget: int | None) -> None:
         if budget is not None and budget < LEAST_BUDGET:
@@ -53,11 +53,11 @@ class Sampler:
         self.budget = budget
         self.is_small = False
         self.first_live: dict[str, list[int]] = {}
-        # By name: a block whose sums looked wrong, which the next sample takes in to show why.
+        # By tensor name: a block whose sums looked wrong. The next sample includes it, to show why.
         self.suspects: dict[str, int] = {}
 
     def ranges(self, name: str, length: int, grad: Tensor | None) -> Ranges | None:
-        """None for all of it."""
+        """The ranges of a tensor's elements to save, or None to save all of them."""
         if self.budget is None:
             return None
         small = max(LEAST_BUDGET, self.budget // SMALL_SHARE)
@@ -79,7 +79,7 @@ class Sampler:
 
 
 def sample(values: Tensor, ranges: Ranges | None) -> Tensor:
-    """A contiguous copy on the host."""
+    """A contiguous copy, on the host, of the elements in `ranges`."""
     if ranges is not None:
         flat = values.reshape(-1)
         values = torch.cat([flat[begin:end] for begin, end in ranges])

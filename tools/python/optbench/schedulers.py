@@ -19,10 +19,11 @@ class Schedulers:
         self.found: list[weakref.ref[Any]] | None = None
 
     def position(self) -> int | None:
-        """The `last_epoch` of its scheduler; of the furthest one, where several are composed."""
+        """The `last_epoch` of the optimizer's scheduler, or the largest if several are composed."""
         schedulers = [scheduler for reference in self.found or [] if (scheduler := reference())]
-        # An optimizer does not know its schedulers, and the search through all objects takes a
-        # moment. So it is repeated only where one has left its key, and is not yet found.
+        # An optimizer does not know its schedulers, and searching all objects is slow. So the
+        # search is repeated only if a scheduler has left "initial_lr" behind and none has been
+        # found.
         has_key = any("initial_lr" in group for group in self.adapter.groups())
         if self.found is None or (has_key and not schedulers):
             kinds = _subclasses_of(LRScheduler)

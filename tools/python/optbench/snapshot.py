@@ -20,7 +20,7 @@ class Tracked:
     group: Group
     param: Tensor
     step: int  # the t of its next update
-    listings: int = 0  # in the optimizer's groups
+    listings: int = 0  # how many times the optimizer's groups list it
 
 
 class Snapshot:
@@ -89,7 +89,7 @@ class StepSnapshot(Snapshot):
     ) -> None:
         super().__init__(adapter, tracked, replicas)
         self.sampler = sampler
-        self.sums: dict[int, float] = {}  # of each gradient's squares, by id
+        self.sums: dict[int, float] = {}  # each gradient's sum of squares, by parameter id
         self.blocks: dict[str, BlockSums] = {}
         self.elements = self.saved = 0
         for item in tracked:

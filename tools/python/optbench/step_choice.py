@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterable
 
 Steps = int | str | Iterable[int] | Callable[[int], bool]
 
-# The default steps after these get a smaller sample.
+# With the default choice of steps, only this many get the full sample; later ones get a small one.
 FULLY_SAMPLED = 3
-# A job may call state_dict() at every step, only to read its lr. So once this many saves are
-# recorded, a further one is only if it comes RARE_SAVES steps or more after the call before.
+# A job may call state_dict() at every step, only to read its lr. So after this many recorded saves,
+# another is recorded only if at least RARE_SAVES steps have passed since the last call.
 MOST_FREQUENT_SAVES = 100
 RARE_SAVES = 50
-# A step with no gradient is followed up: only a long run of them shows that the job has stopped.
+# After a zero gradient the next step is recorded too: only many in a row show a stalled job.
 ZERO_STEPS_FOLLOWED = 16
 
 
 def _default_steps() -> frozenset[int]:
-    """Each is at most a tenth later than the one before. They come in adjacent pairs, because only
-    a pair shows what happens between two steps."""
+    """Each step is at most a tenth later than the one before. They come in adjacent pairs, because
+    only a pair shows what happens between two steps."""
     steps = {*range(1, 21), 300, 301, 3000, 3001}
     last = 20
     while last < 1 << 40:
@@ -56,15 +56,16 @@ def _chooser(steps: Steps | None) -> Callable[[int], bool]:
 
 
 class StepChoice:
-    """`is_alone`: the job has one rank. Over ranks, often only one of them saves, and all must
-    record the same steps; so there nothing that a rank sees adds a step."""
+    """Chooses the steps to record. If the job has one rank (`is_alone`), a save, load or zero
+    gradient adds the next step. Several ranks must record the same steps, yet often only one of
+    them saves, so they add none."""
 
     def __init__(self, steps: Steps | None, is_alone: bool) -> None:
         self.is_listed = _chooser(steps)
         self.is_default = steps is None
         self.adds_steps = self.is_default and is_alone
         self.added = 0  # the step after the last save, load or zero gradient
-        self.zero_steps = 0  # among the recorded ones, in a row
+        self.zero_steps = 0  # recorded steps in a row whose gradient was zero
         self.saves = 0
         self.last_save = -RARE_SAVES
 

@@ -1,4 +1,4 @@
-"""Wraps PyTorch's own clipping functions, so that a job need not point them out."""
+"""Wraps PyTorch's own clipping functions, so that they are recorded with no change to the job."""
 
 import functools
 import weakref
@@ -12,7 +12,7 @@ _WATCHES: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def listen(watch: Any) -> None:
-    """`watch` is a ClipWatch, which is held only as long as its recorder lives."""
+    """Shows PyTorch's clipping calls to `watch`, a ClipWatch, for as long as its recorder lives."""
     _patch()
     _WATCHES.add(watch)
 
@@ -20,7 +20,7 @@ def listen(watch: Any) -> None:
 def _watched(
     clip: Callable[..., Any], parameters: Any, limit: Any, norm: Any, norm_type: Any
 ) -> Any:
-    """Each of PyTorch's functions walks its parameters once, so a list of them changes nothing."""
+    """Runs `clip` under every watch. It walks its parameters once, so it can be given a list."""
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     calls = [(watch, watch.begin_unwrapped(params, limit, norm_type)) for watch in list(_WATCHES)]
     result = clip(params)
@@ -46,9 +46,9 @@ def _scaling(scale: Callable[..., Any], norm_type: Callable[[], Any]) -> Callabl
 
 @functools.cache
 def _patch() -> None:
-    """clip_grad_norm_ looks its two halves up at each call, so wrapping those sees it under any
-    name that a job has imported. PyTorch before 2.6 has no such halves, and is left alone. Of the
-    other two functions no norm is known, so only their timing is judged."""
+    """clip_grad_norm_ looks up its two halves at each call, so wrapping those sees it under any
+    name that a job has imported. PyTorch before 2.6 has no such halves, and is left alone. For
+    clip_grads_with_norm_ and clip_grad_value_ no norm is known, so only their timing is judged."""
     utils, module = torch.nn.utils, torch.nn.utils.clip_grad
     if not hasattr(module, "_clip_grads_with_norm_"):
         return

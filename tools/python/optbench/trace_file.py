@@ -28,7 +28,7 @@ def json_text(value: Any) -> str:
 
 
 def bytes_of(values: Tensor) -> bytes:
-    """Of a contiguous tensor on the host."""
+    """The bytes of a contiguous tensor on the host."""
     return ctypes.string_at(values.data_ptr(), values.nbytes) if values.numel() else b""
 
 
@@ -40,7 +40,7 @@ def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> N
             for key, value in metadata.items()
         }
     }
-    # Widest first, so that each is aligned.
+    # The widest dtypes go first, so that every array is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
     end = 0
     for name, values in ordered:

@@ -27,7 +27,7 @@ def _ends_of(log: Path) -> tuple[bytes, bytes]:
 
 
 def _ends_with(path: Path, adapter: Adapter, tracked: list[Tracked]) -> bool:
-    """Whether that step has led to just these weights."""
+    """Whether the step saved at `path` ended with exactly the current weights."""
     try:
         last = trace_file.SavedStep(path)
         entries = last.value("tensors", {})
@@ -39,7 +39,7 @@ def _ends_with(path: Path, adapter: Adapter, tracked: list[Tracked]) -> bool:
             for item in tracked
         )
     except Exception:
-        # This only chooses a number. What is wrong with the file or the state shows later.
+        # The answer only chooses a step number. A bad file or state is reported later.
         return False
 
 
@@ -49,7 +49,7 @@ class TraceFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.base = 0  # a file's number, less its attempt's
+        self.base = 0  # added to an attempt's number to give its file's number
         self.launch = 0
         self.files: list[Path] = []
         self.rank, self.world = rank_and_world()
@@ -64,7 +64,7 @@ class TraceFolder:
         if first is None:
             last = self._last_step(names, logs)
             goes_on = self.world == 1 and _ends_with(self._step_path(last), adapter, tracked)
-            # With other weights it is not the next step, and a gap keeps the two apart.
+            # If the weights differ, this is not the next step, and a gap in the numbers shows that.
             first = last + 1 if goes_on else max(start or 0, last + (last > 0)) + 1
         self.base = first - 1
         head = {"first_step": first, "rank": self.rank, "world_size": self.world, "start": start}

@@ -17,8 +17,8 @@ from optbench.whole_tensor import digest
 class Watched:
     param: Tensor
     digest: str
-    master: Tensor | None = None  # that the job keeps by hand, and gives to the optimizer
-    since: int | None = None  # the job's updates when the tensor first had a gradient
+    master: Tensor | None = None  # a copy that the job keeps by hand for the optimizer
+    since: int | None = None  # the job's update count when the tensor first had a gradient
     has_moved: bool = False
 
 
@@ -35,13 +35,13 @@ class Unmoved:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         self.watched: dict[int, Watched] = {}
-        self.in_model: set[int] = set()  # now or earlier: a tensor that was replaced is no master
+        self.in_model: set[int] = set()  # ids ever in the model, so never taken for masters
 
     def look(
         self, tracked: list[Tracked], named: list[tuple[str, Tensor]], updates: int
     ) -> dict[str, dict[str, Any]]:
-        """By name, the tensors that have had a gradient and are still as they were first seen: for
-        how many `updates`, and their `holder`, which is the optimizer, a master or none."""
+        """By name, the tensors that have had a gradient and have never changed: for how many
+        `updates`, and their `holder`, which is "optimizer", "master" or "none"."""
         still = {}
         for item in tracked:
             if self._is_still(item.param, True, updates):
@@ -56,7 +56,7 @@ class Unmoved:
     def _outside(
         self, tracked: list[Tracked], named: list[tuple[str, Tensor]], updates: int
     ) -> dict[str, tuple[Tensor, str]]:
-        """Those of the model's tensors that no optimizer holds."""
+        """The model's unmoved tensors that no optimizer holds, each with its holder."""
         own = {id(item.param) for item in tracked}
         self.in_model |= {id(param) for _, param in named}
         elsewhere = stepped_elsewhere(own)
@@ -74,8 +74,8 @@ class Unmoved:
                 watched.master = next((m for m in masters.values() if _is_cast(m, param)), None)
                 masters.pop(id(watched.master), None)
             still[name] = watched
-        # An unknown master may be moving by less than a 16-bit weight's spacing. That it is never
-        # copied is plain only while none of these tensors moves.
+        # An unknown master may be moving by less than a 16-bit weight's spacing. So an unmoved
+        # 16-bit weight is reported only if none of the tensors outside the optimizer moves.
         has_unknown_masters = bool(elsewhere - self.in_model) or any(
             self.adapter.gradient(master) is not None for master in masters.values()
         )

@@ -7,13 +7,13 @@ _ROW = 256
 
 
 def pieces_of(values: Tensor) -> tuple[Tensor, ...]:
-    """Each is a whole number of blocks, but for the last. On a CPU a piece fits in the cache; on a
-    GPU it is large enough to hide a launch."""
+    """Cuts a tensor into pieces, all but the last a whole number of blocks. On a CPU a piece fits
+    in the cache; on a GPU it is large enough to hide the cost of a launch."""
     return tuple(values.reshape(-1).split(1 << 16 if values.is_cpu else 1 << 21))
 
 
 def sum_of_squares(values: Tensor) -> float:
-    """In double."""
+    """The sum of the squares, accumulated in double."""
     doubles = (piece.double() for piece in pieces_of(values))
     return float(sum(torch.dot(piece, piece) for piece in doubles))
 
