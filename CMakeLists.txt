@@ -19,6 +19,7 @@ endif()
 # First, so that a library that is built here does not get our warnings.
 include(cmake/dependencies.cmake)
 include(cmake/compiler.cmake)
+include(cmake/rules.cmake)
 include(cmake/cuda.cmake)
 include(cmake/communicators.cmake)
 

@@ -26,7 +26,7 @@ install(RUNTIME_DEPENDENCY_SET needed
 
 install(DIRECTORY lib/backend lib/comm lib/core lib/optim DESTINATION include/optbench/lib
         COMPONENT development FILES_MATCHING PATTERN *.h PATTERN mpi EXCLUDE)
-install(DIRECTORY kernels DESTINATION include/optbench COMPONENT development
+install(DIRECTORY kernels ${PROJECT_BINARY_DIR}/include/generated DESTINATION include/optbench COMPONENT development
         FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE)
 install(EXPORT optbench FILE optbench-config.cmake NAMESPACE optbench:: DESTINATION lib/cmake/optbench
         COMPONENT development)

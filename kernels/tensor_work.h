@@ -8,17 +8,14 @@
 
 namespace optbench::kernels {
 
-// The values that an update produces. The order numbers their random streams.
+// An update produces the weight, which is state 0, and then each moment. A state's number is also
+// that of its random stream.
 inline constexpr int kWeight = 0;
-inline constexpr int kExpAvg = 1;
-inline constexpr int kExpAvgSq = 2;
-inline constexpr int kMaxExpAvgSq = 3;
-inline constexpr int kStateCount = 4;
+inline constexpr int kFirstMoment = 1;
+inline constexpr int kStateCount = kFirstMoment + kMostMoments;
 
 OPTBENCH_INLINE constexpr Codec state_codec(const Formats& formats, int state) {
-  if (state == kWeight) return formats.master;
-  if (state == kExpAvg) return formats.exp_avg;
-  return state == kExpAvgSq || formats.amsgrad ? formats.exp_avg_sq : Codec::none;
+  return state == kWeight ? formats.master : formats.moment[state - kFirstMoment];
 }
 
 struct StateArray {

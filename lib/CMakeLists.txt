@@ -14,7 +14,8 @@ set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSI
 add_library(optbench_optim SHARED)
 add_library(optbench::optim ALIAS optbench_optim)
 target_link_libraries(optbench_optim PRIVATE optbench_optim_objects optbench_cpu_kernels)
-target_include_directories(optbench_optim INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+target_include_directories(optbench_optim INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>
+                           $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_compile_features(optbench_optim INTERFACE cxx_std_20)
 set_target_properties(optbench_optim PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
                       EXPORT_NAME optim)

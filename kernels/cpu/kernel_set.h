@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "kernels/coefficients.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/tensor_work.h"
-#include "kernels/update_rule.h"
 
 namespace optbench::kernels::cpu {
 

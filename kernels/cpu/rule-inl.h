@@ -1,4 +1,4 @@
-// kernels/update_rule.h on vectors. Highway includes this once per target.
+// The rules of kernels/rules, compiled for pairs of vectors. Highway includes this once per target.
 #if defined(OPTBENCH_KERNELS_CPU_RULE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef OPTBENCH_KERNELS_CPU_RULE_INL_H
 #undef OPTBENCH_KERNELS_CPU_RULE_INL_H
@@ -9,99 +9,83 @@
 #include <hwy/highway.h>
 
 #include "kernels/cpu/pairs-inl.h"
-#include "kernels/update_rule.h"
+#include "kernels/variants.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
+// What kernels/update_rule.h describes, for vectors.
+using Real = Pair;
+
 // Coefficients, a lane each. Left to itself, the compiler would broadcast some in every iteration.
-struct Rule {
+struct Constants {
   // GCC compiles an implicit one for the base target, where NEON's vectors cannot be made.
-  Rule() {}  // NOLINT(modernize-use-equals-default)
+  Constants() {}  // NOLINT(modernize-use-equals-default)
 
-  Floats grad_scale, l2, old_m, new_m, old_v, new_v, root_correction, eps, step_size, decay;
-  bool scales, coupled, nesterov, is_first;
+  Floats grad_scale, l2, step_size, decay;
+  Floats own[kOwnConstants];
+  bool scales, coupled;
+  bool flags[kOwnFlags];
 };
 
-inline HWY_NOINLINE void spread(const Coefficients& c, float grad_scale, Rule& rule) {
-  rule.grad_scale = floats(grad_scale);
-  rule.l2 = floats(c.l2);
-  rule.old_m = floats(c.old_m);
-  rule.new_m = floats(c.new_m);
-  rule.old_v = floats(c.old_v);
-  rule.new_v = floats(c.new_v);
-  rule.root_correction = floats(c.root_correction);
-  rule.eps = floats(c.eps);
-  rule.step_size = floats(c.step_size);
-  rule.decay = floats(c.decay);
-  rule.scales = grad_scale != 1;
-  rule.coupled = c.coupled;
-  rule.nesterov = c.nesterov;
-  rule.is_first = c.step == 1;
+inline HWY_NOINLINE void spread(const Coefficients& c, float grad_scale, Constants& constants) {
+  constants.grad_scale = floats(grad_scale);
+  constants.l2 = floats(c.l2);
+  constants.step_size = floats(c.step_size);
+  constants.decay = floats(c.decay);
+  for (int i = 0; i < kOwnConstants; ++i) constants.own[i] = floats(c.own[i]);
+  constants.scales = grad_scale != 1;
+  constants.coupled = c.coupled;
+  for (int i = 0; i < kOwnFlags; ++i) constants.flags[i] = c.flags[i];
 }
 
-// The moments are new, and unrounded.
-struct Moments {
-  Pair m;
-  Pair v;
-  Pair v_max;
-};
+HWY_INLINE Pair real(float x) { return {floats(x), floats(x)}; }
+HWY_INLINE Pair operator*(Floats factor, Pair x) { return times(x, factor); }
+HWY_INLINE Pair operator+(Pair a, Pair b) { return plus(a, b); }
+HWY_INLINE Pair operator+(Pair a, Floats b) { return plus(a, {b, b}); }
+HWY_INLINE Pair operator-(Pair a, Pair b) {
+  return {hn::Sub(a.low, b.low), hn::Sub(a.high, b.high)};
+}
+HWY_INLINE Pair operator*(Pair a, Pair b) {
+  return {hn::Mul(a.low, b.low), hn::Mul(a.high, b.high)};
+}
+HWY_INLINE Pair operator/(Pair a, Pair b) {
+  return {hn::Div(a.low, b.low), hn::Div(a.high, b.high)};
+}
+HWY_INLINE Pair square_root(Pair x) { return {hn::Sqrt(x.low), hn::Sqrt(x.high)}; }
 
-// What is left of an update once its moments are known. SGD has no root.
+HWY_INLINE Pair if_greater(Pair a, Pair b, Pair then, Pair otherwise) {
+  return {hn::IfThenElse(hn::Gt(a.low, b.low), then.low, otherwise.low),
+          hn::IfThenElse(hn::Gt(a.high, b.high), then.high, otherwise.high)};
+}
+
+HWY_INLINE Pair if_nan(Pair x, Pair then, Pair otherwise) {
+  return {hn::IfThenElse(hn::IsNaN(x.low), then.low, otherwise.low),
+          hn::IfThenElse(hn::IsNaN(x.high), then.high, otherwise.high)};
+}
+
 struct Quotient {
-  Pair numerator;
-  Pair root;
+  Real numerator;
+  Real denominator;
 };
 
-HWY_INLINE Pair with_decay(const Rule& c, Pair g, Pair p) { return plus(g, times(p, c.l2)); }
+template <Rule kRule>
+struct Kernel;
 
-// `g` is scaled and signed, and has any coupled decay. Moments that the formats lack are left
-// alone.
-HWY_INLINE Quotient advance_moments(const Formats& f, const Rule& c, Pair g, Moments& x) {
-  if (f.exp_avg == Codec::none) return {g, g};
-  const Pair average = plus(times(x.m, c.old_m), times(g, c.new_m));
-  if (!is_adam(f)) {
-    x.m = c.is_first ? g : average;
-    return {c.nesterov ? plus(g, times(x.m, c.old_m)) : x.m, g};
-  }
-  x.m = average;
-  const Pair square{hn::Mul(g.low, g.low), hn::Mul(g.high, g.high)};
-  x.v = plus(times(x.v, c.old_v), times(square, c.new_v));
-  if (f.amsgrad) {
-    const auto larger = [](Floats v, Floats most) OPTBENCH_LAMBDA {
-      return hn::IfThenElse(hn::Or(hn::Gt(v, most), hn::IsNaN(v)), v, most);
-    };
-    x.v_max = {larger(x.v.low, x.v_max.low), larger(x.v.high, x.v_max.high)};
-  }
-  const Pair under_root = f.amsgrad ? x.v_max : x.v;
-  return {x.m, {hn::Sqrt(under_root.low), hn::Sqrt(under_root.high)}};
-}
-
-HWY_INLINE Pair direction_of(const Formats& f, const Rule& c, const Quotient& q) {
-  if (!is_adam(f)) return q.numerator;
-  const Pair d = plus(times(q.root, c.root_correction), {c.eps, c.eps});
-  return {hn::Div(q.numerator.low, d.low), hn::Div(q.numerator.high, d.high)};
-}
-
-HWY_INLINE Pair descend(const Formats& f, const Rule& c, Pair p, Pair direction) {
-  Pair change = times(direction, c.step_size);
-  if (is_adam(f)) change = plus(change, times(p, c.decay));
-  return {hn::Sub(p.low, change.low), hn::Sub(p.high, change.high)};
-}
+#include "generated/kernel_rules.h"
 
 // One pair's root and division take some 70 cycles end to end, and what waits for them fills the
 // processor's queues. So three pairs are under way, a stage apart: start(at) gives a Quotient, and
 // finish(at, direction) moves the weight.
-template <class Start, class Finish>
-HWY_INLINE void run_in_stages(const Formats& f, const Rule& c, int64_t length, Start start,
-                              Finish finish) {
+template <Rule kRule, class Start, class Finish>
+HWY_INLINE void run_in_stages(const Constants& c, int64_t length, Start start, Finish finish) {
   const Pair ones{floats(1), floats(1)};
   Quotient quotient{ones, ones};
   Pair direction = ones;
   const int64_t lag = 2 * pair_lanes();
   for (int64_t at = 0; at < length + lag; at += pair_lanes()) {
     if (HWY_LIKELY(at >= lag)) finish(at - lag, direction);
-    direction = direction_of(f, c, quotient);
+    direction = Kernel<kRule>::direction(c, quotient);
     if (HWY_LIKELY(at < length)) quotient = start(at);
   }
 }

@@ -18,7 +18,7 @@ HWY_BEFORE_NAMESPACE();
 namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
 struct Tile {
-  Rule rule;
+  Constants constants;
   int64_t start;  // in the window
   int64_t length;
   int64_t span;  // elements that share a scale
@@ -69,64 +69,60 @@ HWY_INLINE void open_tile(const Window& w, int64_t start, Tile& tile) {
   tile.grad = static_cast<const std::byte*>(w.grad) + start * code_bytes(w.formats.grad);
 }
 
-// `f` tells which moments there are, how tile.grad is stored, and whether to write a bf16
-// parameter. Without kMoves, the weight is neither read nor changed.
-template <bool kMoves>
-HWY_INLINE void advance_as(const Formats& f, const Window& w, Tile& tile) {
-  const Rule& c = tile.rule;
-  const void* grad = tile.grad;
+// Applies the rule to a tile that has been decoded.
+using TileStep = void (*)(const Window&, Tile&);
 
-  uint16_t* const param =
-      f.param == Codec::bf16 ? static_cast<uint16_t*>(w.param) + tile.start : nullptr;
+// kGrad is how tile.grad is stored. Without kMoves, the weight is neither read nor changed; with
+// kCasts, it is also written to a bf16 parameter.
+template <Rule kRule, int kMoments, bool kMoves, Codec kGrad = Codec::fp32, bool kCasts = false>
+HWY_INLINE void advance_as(const Window& w, Tile& tile) {
+  const Constants& c = tile.constants;
+  const void* grad = tile.grad;
+  uint16_t* const param = kCasts ? static_cast<uint16_t*>(w.param) + tile.start : nullptr;
   const bool streams = w.streams_param;
   float* const weight = tile.state[kWeight];
-  float* const first = tile.state[kExpAvg];
-  float* const second = tile.state[kExpAvgSq];
-  float* const maximum = tile.state[kMaxExpAvgSq];
+  float* moments[kMostMoments];
+  for (int k = 0; k < kMoments; ++k) moments[k] = tile.state[kFirstMoment + k];
   const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
-    Pair g = load(f.grad, grad, at);
-    if (c.scales) g = times(g, c.grad_scale);
-    if (kMoves && HWY_UNLIKELY(c.coupled)) g = with_decay(c, g, load(Codec::fp32, weight, at));
-    Moments x{g, g, g};
-    if (f.exp_avg != Codec::none) x.m = load(Codec::fp32, first, at);
-    if (is_adam(f)) x.v = load(Codec::fp32, second, at);
-    if (f.amsgrad) x.v_max = load(Codec::fp32, maximum, at);
-    const Quotient quotient = advance_moments(f, c, g, x);
-    if (f.exp_avg != Codec::none) store_tame(Codec::fp32, x.m, first, at);
-    if (is_adam(f)) store_tame(Codec::fp32, x.v, second, at);
-    if (f.amsgrad) store_tame(Codec::fp32, x.v_max, maximum, at);
+    Pair g = load(kGrad, grad, at);
+    if (c.scales) g = c.grad_scale * g;
+    if (kMoves && HWY_UNLIKELY(c.coupled)) g = g + c.l2 * load(Codec::fp32, weight, at);
+    Pair m[kMostMoments];
+    for (int k = 0; k < kMoments; ++k) m[k] = load(Codec::fp32, moments[k], at);
+    const Quotient quotient = Kernel<kRule>::template advance<kMoments>(c, g, m);
+    for (int k = 0; k < kMoments; ++k) store_tame(Codec::fp32, m[k], moments[k], at);
     return quotient;
   };
-  run_in_stages(f, c, tile.length, start, [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
+  run_in_stages<kRule>(c, tile.length, start, [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
     if (!kMoves) return;
-    const Pair p = descend(f, c, load(Codec::fp32, weight, at), direction);
+    const Pair p = Kernel<kRule>::descend(c, load(Codec::fp32, weight, at), direction);
     store_tame(Codec::fp32, p, weight, at);
-    if (f.param == Codec::bf16) store_nearest(Codec::bf16, p, param, at, streams);
+    if (kCasts) store_nearest(Codec::bf16, p, param, at, streams);
   });
 }
 
-template <bool kMoves>
+template <Rule kRule, int kMoments, bool kMoves>
 HWY_NOINLINE void advance(const Window& w, Tile& tile) {
-  const Formats& f = w.formats;
-  if (f.grad != Codec::fp32) {
-    widen_spans(f.grad, tile.grad, tile.length, nullptr, tile.length, tile.buffer[kStateCount]);
+  const Codec grad = w.formats.grad;
+  if (grad != Codec::fp32) {
+    widen_spans(grad, tile.grad, tile.length, nullptr, tile.length, tile.buffer[kStateCount]);
     tile.grad = tile.buffer[kStateCount];
   }
-  if (f.amsgrad) return advance_as<kMoves>({.amsgrad = true}, w, tile);
-  if (is_adam(f)) return advance_as<kMoves>({}, w, tile);
-  advance_as<kMoves>({.exp_avg = f.exp_avg, .exp_avg_sq = Codec::none}, w, tile);
+  advance_as<kRule, kMoments, kMoves>(w, tile);
 }
 
-// Adam's loop waits for the divider, which leaves room for the usual conversions.
-inline HWY_NOINLINE void advance_and_cast(const Window& w, Tile& tile) {
+// The usual conversions go into the rule's own loop, where Adam has time for them while it waits
+// for the divider.
+template <Rule kRule, int kMoments>
+HWY_NOINLINE void advance_and_cast(const Window& w, Tile& tile) {
   const Formats& f = w.formats;
   const bool casts =
       f.master != Codec::none && f.master != Codec::remainder && f.param != Codec::none;
-  if (casts && f.param == Codec::bf16 && f.grad != Codec::fp16 && is_adam(f) && !f.amsgrad) {
-    if (f.grad == Codec::bf16) return advance_as<true>({Codec::bf16, Codec::bf16}, w, tile);
-    return advance_as<true>({Codec::bf16, Codec::fp32}, w, tile);
-  }
-  advance<true>(w, tile);
+  if (casts && f.param == Codec::bf16 && f.grad == Codec::bf16)
+    return advance_as<kRule, kMoments, true, Codec::bf16, true>(w, tile);
+  if (casts && f.param == Codec::bf16 && f.grad == Codec::fp32)
+    return advance_as<kRule, kMoments, true, Codec::fp32, true>(w, tile);
+  advance<kRule, kMoments, true>(w, tile);
   if (!casts) return;
   narrow_spans(f.param, tile.state[kWeight], tile.length, nullptr, tile.length, nullptr,
                static_cast<std::byte*>(w.param) + tile.start * code_bytes(f.param));
@@ -194,27 +190,28 @@ HWY_INLINE void encode_state(const Window& w, const TensorMaxima& maxima, int st
                w.formats.stochastic ? tile.drawn : nullptr, codes);
 }
 
-inline HWY_NOINLINE void update_by_tiles(const Window& w, const TensorMaxima& maxima) {
+inline HWY_NOINLINE void update_by_tiles(const Window& w, const TensorMaxima& maxima,
+                                         TileStep step) {
   Tile tile;
-  spread(w.coefficients, w.grad_scale, tile.rule);
+  spread(w.coefficients, w.grad_scale, tile.constants);
   for (int64_t start = 0; start < w.length; start += kTileLength) {
     open_tile(w, start, tile);
     for (int state = 0; state < kStateCount; ++state) decode_state(w, maxima, state, true, tile);
-    advance_and_cast(w, tile);
+    step(w, tile);
     for (int state = 0; state < kStateCount; ++state) encode_state(w, maxima, state, tile);
   }
 }
 
-inline HWY_NOINLINE void measure_by_tiles(const Window& w, TensorMaxima& maxima) {
-  const bool needs_weight = is_scaled(w.formats.master) || w.coefficients.coupled;
+inline HWY_NOINLINE void measure_by_tiles(const Window& w, TensorMaxima& maxima, bool needs_weight,
+                                          TileStep step) {
   Tile tile;
-  spread(w.coefficients, w.grad_scale, tile.rule);
+  spread(w.coefficients, w.grad_scale, tile.constants);
   tile.state[kWeight] = nullptr;
   for (int64_t start = 0; start < w.length; start += kTileLength) {
     open_tile(w, start, tile);
-    for (int state = needs_weight ? kWeight : kExpAvg; state < kStateCount; ++state)
+    for (int state = needs_weight ? kWeight : kFirstMoment; state < kStateCount; ++state)
       decode_state(w, maxima, state, false, tile);
-    needs_weight ? advance<true>(w, tile) : advance<false>(w, tile);
+    step(w, tile);
     for (int state = 0; state < kStateCount; ++state) {
       if (!is_scaled(state_codec(w.formats, state))) continue;
       maxima.amax_bits[state] =

@@ -6,12 +6,12 @@
 #include <cstdint>
 
 #include "kernels/accumulation.h"
+#include "kernels/coefficients.h"
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
 #include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
-#include "kernels/update_rule.h"
 
 namespace optbench::kernels::cuda {
 

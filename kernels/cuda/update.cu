@@ -5,21 +5,37 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/packet.cuh"
 #include "kernels/scales.h"
+#include "kernels/variants.h"
 
 namespace optbench::kernels::cuda {
 namespace {
 
+// Elements per thread, where the formats are known only at run time.
+constexpr int kGeneralWidth = 16;
+
 // Elements per thread: as few as fill 16 bytes of the narrowest array.
-OPTBENCH_INLINE constexpr int width_of(int variant) {
-  if (variant >= kGeneral) return 16;
-  const Formats f = hot_formats(variant);
-  return 16 / lesser(lesser(code_bytes(f.param), code_bytes(f.grad)),
-                     lesser(code_bytes(f.exp_avg), is_adam(f) ? code_bytes(f.exp_avg_sq) : 4));
+OPTBENCH_INLINE constexpr int width_of(const Variant& variant) {
+  if (!variant.is_hot) return kGeneralWidth;
+  const Formats& f = variant.formats;
+  int narrowest = lesser(code_bytes(f.param), code_bytes(f.grad));
+  for (int i = 0; i < variant.moments; ++i) narrowest = lesser(narrowest, code_bytes(f.moment[i]));
+  return 16 / narrowest;
 }
 
-// Two resident blocks leave a thread 128 registers, which is too few for four states.
+// Two resident blocks leave a thread 128 registers, which is too few for three moments.
 OPTBENCH_INLINE constexpr int blocks_per_multiprocessor(int variant) {
-  return variant == kGeneralAmsgrad ? 1 : 2;
+  return variant_at(variant).moments > 2 ? 1 : 2;
+}
+
+// Spelling out what the variant fixes lets the compiler fold the switches on it.
+template <int kVariant>
+__device__ __forceinline__ Formats formats_of_variant(const Formats& at_run_time) {
+  constexpr Variant kKnown = variant_at(kVariant);
+  if constexpr (kKnown.is_hot) return kKnown.formats;
+  Formats formats = at_run_time;
+  OPTBENCH_UNROLL
+  for (int i = kKnown.moments; i < kMostMoments; ++i) formats.moment[i] = Codec::none;
+  return formats;
 }
 
 template <int kWidth>
@@ -28,7 +44,7 @@ struct Values {
 };
 
 // The new weight and moments of a run, unrounded. Lanes past its end hold zero or NaN.
-template <int kWidth>
+template <int kVariant, int kWidth>
 __device__ __forceinline__ void advance(const TensorWork& tensor, const void* gradient,
                                         const Formats& f, const Coefficients& c, float grad_scale,
                                         const float (&scale)[kStateCount], const Run& run,
@@ -40,7 +56,7 @@ __device__ __forceinline__ void advance(const TensorWork& tensor, const void* gr
   Packet<kWidth> grad{};
   load_packet(f.grad, gradient, run, grad);
   OPTBENCH_UNROLL
-  for (int state = kExpAvg; state < kStateCount; ++state) {
+  for (int state = kFirstMoment; state < kStateCount; ++state) {
     if (state_codec(f, state) != Codec::none)
       load_packet(state_codec(f, state), tensor.state[state].codes, run, stored[state]);
   }
@@ -61,14 +77,20 @@ __device__ __forceinline__ void advance(const TensorWork& tensor, const void* gr
   float g[kWidth];
   decode_packet(f.grad, grad, 1, g);
   OPTBENCH_UNROLL
-  for (int state = kExpAvg; state < kStateCount; ++state) {
+  for (int state = kFirstMoment; state < kStateCount; ++state) {
     decode_packet(state_codec(f, state), stored[state], scale[state], x.of[state]);
   }
   const float signed_scale = grad_scale * c.sign;
   OPTBENCH_UNROLL
   for (int i = 0; i < kWidth; ++i) {
-    update_element(f, c, g[i] * signed_scale, x.of[kWeight][i], x.of[kExpAvg][i],
-                   x.of[kExpAvgSq][i], x.of[kMaxExpAvgSq][i]);
+    float moments[kMostMoments];
+    OPTBENCH_UNROLL
+    for (int k = 0; k < kMostMoments; ++k) moments[k] = x.of[kFirstMoment + k][i];
+    constexpr Variant kKnown = variant_at(kVariant);
+    update_element<kKnown.formats.rule, kKnown.moments>(c, g[i] * signed_scale, x.of[kWeight][i],
+                                                        moments);
+    OPTBENCH_UNROLL
+    for (int k = 0; k < kMostMoments; ++k) x.of[kFirstMoment + k][i] = moments[k];
   }
 }
 
@@ -157,7 +179,7 @@ __device__ __forceinline__ int64_t chunk_end(const TensorWork& tensor, const Chu
   return lesser(tensor.length, (chunk.index + int64_t{1}) * kChunkLength);
 }
 
-template <int kWidth>
+template <int kVariant, int kWidth>
 __device__ __forceinline__ void update_run(const TensorWork& tensor, const void* grad,
                                            const Formats& f, const Coefficients& c,
                                            float grad_scale, const TensorMaxima& maxima,
@@ -171,10 +193,10 @@ __device__ __forceinline__ void update_run(const TensorWork& tensor, const void*
                        : maxima.old_scale[state];
   }
   Values<kWidth> x{};
-  advance(tensor, grad, f, c, grad_scale, scale, run, x);
+  advance<kVariant>(tensor, grad, f, c, grad_scale, scale, run, x);
   store_weight(tensor, f, c, maxima, run, x.of[kWeight]);
   OPTBENCH_UNROLL
-  for (int state = kExpAvg; state < kStateCount; ++state) {
+  for (int state = kFirstMoment; state < kStateCount; ++state) {
     if (state_codec(f, state) != Codec::none)
       store_state(tensor, f, c, state, maxima, run, x.of[state]);
   }
@@ -183,7 +205,7 @@ __device__ __forceinline__ void update_run(const TensorWork& tensor, const void*
 template <int kVariant>
 __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
     update_kernel(const UpdateArguments arguments) {
-  constexpr int kWidth = width_of(kVariant);
+  constexpr int kWidth = width_of(variant_at(kVariant));
   constexpr int64_t kTile = int64_t{kThreads} * kWidth;
   if (arguments.outcome->skipped) return;
   const float grad_scale = arguments.outcome->grad_scale;
@@ -199,26 +221,27 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
   const int64_t own = int64_t{threadIdx.x} * kWidth;
 
   int64_t tile = chunk.index * kChunkLength;
-  if constexpr (kVariant < kGeneral) {
+  if constexpr (variant_at(kVariant).is_hot) {
     // Whole, aligned tiles have a loop with no narrow access. Copies that no store can alias keep
     // its loads from waiting for their addresses.
     const TensorWork held = tensor;
     const Coefficients rule = c;
     OPTBENCH_KEEP_LOOP
     for (; aligned && tile + kTile <= end; tile += kTile)
-      update_run<kWidth>(held, input.grad, f, rule, grad_scale, maxima, {tile + own, kWidth, true});
+      update_run<kVariant, kWidth>(held, input.grad, f, rule, grad_scale, maxima,
+                                   {tile + own, kWidth, true});
   }
   // The bounds are the same for the whole block: threads past the end still join the shuffles.
   OPTBENCH_KEEP_LOOP
   for (; tile < end; tile += kTile)
-    update_run<kWidth>(tensor, input.grad, f, c, grad_scale, maxima,
-                       run_at<kWidth>(tile + own, end, aligned));
+    update_run<kVariant, kWidth>(tensor, input.grad, f, c, grad_scale, maxima,
+                                 run_at<kWidth>(tile + own, end, aligned));
 }
 
 template <int kVariant>
 __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
     measure_kernel(const UpdateArguments arguments) {
-  constexpr int kWidth = width_of(kGeneral);
+  constexpr int kWidth = kGeneralWidth;
   if (arguments.outcome->skipped) return;
   const Chunk chunk = arguments.work.chunks[blockIdx.x];
   const TensorInput input = arguments.work.inputs[chunk.tensor];
@@ -238,8 +261,8 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
   for (int64_t tile = chunk.index * kChunkLength; tile < end; tile += int64_t{kThreads} * kWidth) {
     const Run run = run_at<kWidth>(tile + int64_t{threadIdx.x} * kWidth, end, aligned);
     Values<kWidth> x{};
-    advance(tensor, input.grad, f, arguments.rules[input.rule], arguments.outcome->grad_scale,
-            scale, run, x);
+    advance<kVariant>(tensor, input.grad, f, arguments.rules[input.rule],
+                      arguments.outcome->grad_scale, scale, run, x);
     OPTBENCH_UNROLL
     for (int state = 0; state < kStateCount; ++state) {
       amax[state] = greater(amax[state], largest(x.of[state]));
@@ -254,27 +277,35 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
   }
 }
 
+struct KernelPair {
+  void (*measure)(UpdateArguments);
+  void (*update)(UpdateArguments);
+};
+
 template <int... kVariants>
-auto kernel_of(int variant, std::integer_sequence<int, kVariants...> /*all*/) {
-  void (*const kernels[])(UpdateArguments) = {&update_kernel<kVariants>...};
-  return kernels[variant];
+KernelPair kernels_of(int variant, std::integer_sequence<int, kVariants...> /*all*/) {
+  const KernelPair pairs[] = {
+      {&measure_kernel<general_variant(kVariants)>, &update_kernel<kVariants>}...};
+  return pairs[variant];
+}
+
+KernelPair kernels_of(int variant) {
+  return kernels_of(variant, std::make_integer_sequence<int, kVariantCount>());
 }
 
 }  // namespace
 
 cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaStream_t stream) {
-  return launch(variant == kGeneral ? &measure_kernel<kGeneral> : &measure_kernel<kGeneralAmsgrad>,
-                arguments.work.count, kThreads, stream, arguments);
+  return launch(kernels_of(variant).measure, arguments.work.count, kThreads, stream, arguments);
 }
 
 cudaError_t launch_update(int variant, const UpdateArguments& arguments, cudaStream_t stream) {
-  return launch(kernel_of(variant, std::make_integer_sequence<int, kVariantCount>()),
-                arguments.work.count, kThreads, stream, arguments);
+  return launch(kernels_of(variant).update, arguments.work.count, kThreads, stream, arguments);
 }
 
 cudaError_t probe_kernels() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, &measure_kernel<kGeneral>);
+  return cudaFuncGetAttributes(&attributes, kernels_of(0).measure);
 }
 
 }  // namespace optbench::kernels::cuda

@@ -11,12 +11,12 @@
 #include <vector>
 
 #include "kernels/accumulation.h"
+#include "kernels/coefficients.h"
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
 #include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
-#include "kernels/update_rule.h"
 #include "lib/core/host/host_memory.h"
 
 namespace optbench::backend {

@@ -6,6 +6,7 @@
 
 #include "kernels/exact_sum.h"
 #include "kernels/scales.h"
+#include "kernels/variants.h"
 #include "lib/backend/chunks.h"
 #include "lib/backend/cpu_casts.h"
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/cuda/launch.h"
+#include "kernels/variants.h"
 #include "lib/backend/chunks.h"
 #include "lib/backend/cuda_calls.h"
 #include "lib/backend/cuda_casts.h"

@@ -1,7 +1,7 @@
 #include "lib/core/dtype.h"
+#include "lib/core/built_in_specs.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstring>
 #include <map>
@@ -51,34 +51,51 @@ OPTBENCH_VECTORISED void pack_16(bool half, std::span<const float> values, std::
   }
 }
 
-void refuse_fp8(DType dtype) {
-  if (dtype == DType::fp8) throw std::logic_error("fp8 codes cannot be moved without their scale");
+void refuse_scaled(DType dtype) {
+  if (traits(dtype).needs_scale)
+    throw std::logic_error("codes cannot be moved without their scale");
+}
+
+std::vector<FormatSpec> read_formats() {
+  using Grid = FormatSpec::Grid;
+  std::vector<FormatSpec> formats;
+  for (const Json& spec : built_in_specs().at("formats"))
+    formats.push_back({spec.at("name").get_ref<const std::string&>(), spec.at("bits"),
+                       spec.at("grid") == "codebook" ? Grid::codebook : Grid::minifloat,
+                       spec.value("mantissa_bits", 0), spec.value("min_exponent", 0),
+                       spec.at("max"), spec.value("saturates", false),
+                       spec.value("scaled_max", 0.0F), spec.value("needs_scale", false)});
+  return formats;
+}
+
+std::map<std::string, DType> read_spellings() {
+  std::map<std::string, DType> spellings;
+  uint8_t index = 0;
+  for (const Json& spec : built_in_specs().at("formats")) {
+    const auto dtype = static_cast<DType>(index++);
+    if (traits(dtype).grid != FormatSpec::Grid::minifloat) continue;
+    spellings[spec.at("name")] = spellings[spec.at("torch")] = dtype;
+    for (const Json& word : spec.value("spellings", Json::array())) spellings[word] = dtype;
+  }
+  return spellings;
 }
 
 }  // namespace
 
-const DTypeTraits& traits(DType dtype) {
-  static constexpr std::array<DTypeTraits, 4> kTraits{{{"fp32", 4, 23, -126, 0x1.fffffep127},
-                                                       {"bf16", 2, 7, -126, 0x1.fep127},
-                                                       {"fp16", 2, 10, -14, 65504},
-                                                       {"fp8", 1, 3, -6, 448}}};
-  return kTraits.at(static_cast<size_t>(dtype));
+const FormatSpec& traits(DType dtype) {
+  static const std::vector<FormatSpec> formats = read_formats();
+  return formats.at(static_cast<size_t>(dtype));
 }
 
 std::optional<DType> dtype_spelt(std::string_view name) {
-  static const std::map<std::string, DType> spellings{
-      {"fp32", DType::fp32},   {"f32", DType::fp32},          {"float32", DType::fp32},
-      {"float", DType::fp32},  {"bf16", DType::bf16},         {"bfloat16", DType::bf16},
-      {"fp16", DType::fp16},   {"f16", DType::fp16},          {"float16", DType::fp16},
-      {"half", DType::fp16},   {"fp8", DType::fp8},           {"e4m3", DType::fp8},
-      {"f8_e4m3", DType::fp8}, {"float8_e4m3fn", DType::fp8}, {"uint8", DType::fp8}};
+  static const std::map<std::string, DType> spellings = read_spellings();
   const std::string word = lowercase(trimmed(name));
   const auto found = spellings.find(word.substr(word.starts_with("torch.") ? 6 : 0));
   return found == spellings.end() ? std::nullopt : std::optional(found->second);
 }
 
 void unpack(DType dtype, const std::byte* codes, std::span<float> values) {
-  refuse_fp8(dtype);
+  refuse_scaled(dtype);
   if (dtype != DType::fp32) {
     unpack_16(dtype == DType::fp16, codes, values);
   } else if (!values.empty()) {
@@ -87,7 +104,7 @@ void unpack(DType dtype, const std::byte* codes, std::span<float> values) {
 }
 
 void pack_exact(DType dtype, std::span<const float> values, std::byte* codes) {
-  refuse_fp8(dtype);
+  refuse_scaled(dtype);
   if (dtype != DType::fp32) {
     pack_16(dtype == DType::fp16, values, codes);
   } else if (!values.empty()) {

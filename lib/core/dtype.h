@@ -1,4 +1,4 @@
-// Element types, and moving values that they hold exactly. Nothing here rounds.
+// Number formats, and moving values that they hold exactly. Nothing here rounds.
 #pragma once
 
 #include <cstddef>
@@ -9,26 +9,37 @@
 
 namespace optbench {
 
-enum class DType : uint8_t { fp32, bf16, fp16, fp8 };  // fp8 is E4M3
+// In the order of their specs in tools/python/optbench/formats.json. fp8 is E4M3.
+enum class DType : uint8_t { fp32, bf16, fp16, fp8, codebook };
 
-struct DTypeTraits {
+struct FormatSpec {
+  // A minifloat has a sign, an exponent and a mantissa. A codebook's codes index a table of values.
+  enum class Grid : uint8_t { minifloat, codebook };
+
   std::string_view name;
-  int bytes;
-  int mantissa_bits;
-  int min_exponent;  // of a normal number
-  double max;
+  int bits = 0;
+  Grid grid = Grid::minifloat;
+  int mantissa_bits = 0;
+  int min_exponent = 0;  // of a normal number
+  double max = 0;
+  bool saturates = false;  // a value beyond `max` becomes `max`, and not infinity
+  // What a scale maps the largest value that it covers to; 0 if the library never scales the
+  // format.
+  float scaled_max = 0;
+  bool needs_scale = false;  // its codes mean nothing without one
 };
 
-const DTypeTraits& traits(DType dtype);
+const FormatSpec& traits(DType dtype);
 
-// In any case, and as PyTorch, safetensors or Transformer Engine (uint8 for fp8) spell it.
+// A minifloat's name, in any case, or as PyTorch, safetensors or Transformer Engine (uint8 for fp8)
+// spell it.
 std::optional<DType> dtype_spelt(std::string_view name);
 
 inline size_t byte_size(DType dtype, int64_t count) {
-  return static_cast<size_t>(count) * static_cast<size_t>(traits(dtype).bytes);
+  return static_cast<size_t>(count) * static_cast<size_t>(traits(dtype).bits) / 8;
 }
 
-// `codes` need no alignment. Neither takes fp8, whose codes mean nothing without their scale.
+// `codes` need no alignment. Neither function takes a format that needs a scale.
 void unpack(DType dtype, const std::byte* codes, std::span<float> values);
 void pack_exact(DType dtype, std::span<const float> values, std::byte* codes);
 

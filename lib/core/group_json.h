@@ -1,16 +1,12 @@
 // A group's values in JSON, under PyTorch's names, as traces and checkpoints hold them.
 #pragma once
 
-#include "lib/core/hyperparameters.h"
 #include "lib/core/io/json.h"
+#include "lib/core/rule_spec.h"
 
 namespace optbench {
 
-std::string name_of(Algorithm algorithm);
-// Throws InputError with the choices.
-Algorithm algorithm_named(const std::string& name);
-
-// Only the algorithm's own fields, and its name as "optimizer".
+// Only the rule's own fields, and its name as "optimizer".
 Json to_json(const Hyperparameters& values);
 // Throws InputError or Json::exception. `algorithm` is for a group that does not name its own.
 Hyperparameters hyperparameters_from(const Json& group, Algorithm algorithm);

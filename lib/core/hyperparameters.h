@@ -1,19 +1,25 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <string_view>
+
+#include "generated/rule_names.h"
 
 namespace optbench {
 
-enum class Algorithm : uint8_t { adam, sgd };
+// The rules of cmake/rules.cmake, by their names: Algorithm::adam, Algorithm::sgd and so on.
+enum class Algorithm : uint8_t { OPTBENCH_RULES(OPTBENCH_ENUMERATOR) };
 
-// The update rule of one group of tensors. Each algorithm ignores the other's fields.
+// The update rule of one group of tensors, and its settings. A rule reads lr, weight_decay,
+// maximize and the fields that its spec lists (rule_spec.h), and ignores the rest.
 struct Hyperparameters {
   double lr = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0.01;
-  bool decoupled_weight_decay = true;  // AdamW. If false, and in SGD, the decay joins the gradient.
+  bool decoupled_weight_decay = true;  // AdamW. If false, the decay joins the gradient.
   Algorithm algorithm = Algorithm::adam;
   bool amsgrad = false;
   bool bias_correction = true;
@@ -21,7 +27,10 @@ struct Hyperparameters {
   double momentum = 0.9;
   double dampening = 0;
   bool nesterov = false;
+  std::array<double, 6> others = {};  // the rule's fields that have no member above, in order
 
+  // The value of one of the rule's fields, by the name in its spec.
+  double operator[](std::string_view field) const;
   bool operator==(const Hyperparameters&) const = default;
 };
 

@@ -12,7 +12,10 @@ namespace {
 
 void require_possible(const Precision& precision) {
   const StateFormats& state = precision.state;
-  if (precision.grad == DType::fp8) throw InputError("gradients must be fp32, bf16 or fp16");
+  for (const DType dtype : {precision.param, state.exp_avg, state.exp_avg_sq}) {
+    if (dtype == DType::codebook) throw InputError("the library has no kernel for a codebook");
+  }
+  if (traits(precision.grad).needs_scale) throw InputError("gradients must be fp32, bf16 or fp16");
   if (precision.param == DType::fp8) {
     validate(precision.fp8);
     if (precision.fp8.scaling == Fp8Scaling::none)
@@ -34,17 +37,17 @@ void require_possible(const Precision& precision) {
 }
 
 SlotFormat state_format(DType dtype, const StateFormats& state) {
-  const bool scaled = dtype == DType::fp16 || dtype == DType::fp8;
+  const bool scaled = traits(dtype).scaled_max > 0;
   return {dtype, scaled, scaled ? state.block : kPerTensor,
           dtype == DType::fp32 ? Rounding::nearest : state.rounding};
 }
 
 }  // namespace
 
-std::string_view name_of(Slot slot) {
-  static constexpr PerSlot<std::string_view> kNames{
-      {"param", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}};
-  return kNames[slot];
+bool SlotFormat::operator==(const SlotFormat& other) const {
+  return dtype == other.dtype && scaled == other.scaled && block == other.block &&
+         rounding == other.rounding && split == other.split &&
+         (codebook == other.codebook || *codebook == *other.codebook);
 }
 
 int64_t SlotFormat::scale_count(int64_t length) const {
@@ -54,6 +57,11 @@ int64_t SlotFormat::scale_count(int64_t length) const {
 
 size_t SlotFormat::code_bytes(int64_t length) const {
   return byte_size(split ? DType::bf16 : dtype, length);
+}
+
+std::optional<Slot> Storage::average(int order) const {
+  const SlotSpec* moment = rule().average(order);
+  return moment != nullptr && has(moment->slot) ? std::optional(moment->slot) : std::nullopt;
 }
 
 bool Storage::lossless_state() const {
@@ -67,7 +75,7 @@ bool Storage::has_tensor_scale() const {
                      [&](Slot slot) { return has(slot) && format(slot).scaled_per_tensor(); });
 }
 
-Storage storage_of(const Precision& precision, const Hyperparameters& rule) {
+Storage storage_of(const Precision& precision, const Hyperparameters& values) {
   require_possible(precision);
   const StateFormats& state = precision.state;
   Storage storage;
@@ -84,14 +92,12 @@ Storage storage_of(const Precision& precision, const Hyperparameters& rule) {
   }
   storage.slots[Slot::param] = param;
   if (precision.param == DType::fp8) storage.fp8 = precision.fp8;
-  if (rule.algorithm == Algorithm::sgd) {
-    if (rule.momentum != 0)
-      storage.slots[Slot::momentum_buffer] = state_format(state.exp_avg, state);
-    return storage;
+  storage.algorithm = values.algorithm;
+  for (const SlotSpec& moment : storage.rule().slots) {
+    if (storage.rule().keeps(moment, values))
+      storage.slots[moment.slot] =
+          state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);
   }
-  storage.slots[Slot::exp_avg] = state_format(state.exp_avg, state);
-  storage.slots[Slot::exp_avg_sq] = state_format(state.exp_avg_sq, state);
-  if (rule.amsgrad) storage.slots[Slot::max_exp_avg_sq] = storage.slots[Slot::exp_avg_sq];
   return storage;
 }
 

@@ -3,12 +3,14 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "lib/core/dtype.h"
 #include "lib/core/fp8_recipe.h"
-#include "lib/core/hyperparameters.h"
+#include "lib/core/rule_spec.h"
 
 namespace optbench {
 
@@ -26,8 +28,8 @@ inline constexpr int kPerTensor = 0;
 // The optimizer's own state. fp16 and fp8 are scaled. An fp32 parameter is its own fp32 master.
 struct StateFormats {
   MasterFormat master = MasterFormat::fp32;
-  DType exp_avg = DType::fp32;     // and SGD's momentum buffer
-  DType exp_avg_sq = DType::fp32;  // and amsgrad's maximum
+  DType exp_avg = DType::fp32;     // every first moment, such as SGD's momentum buffer
+  DType exp_avg_sq = DType::fp32;  // every second moment, such as amsgrad's maximum
   int block = kPerTensor;          // elements per scale: kPerTensor, 32, 64, 128 or 256
   Rounding rounding = Rounding::nearest;
 };
@@ -39,20 +41,14 @@ struct Precision {
   Fp8Recipe fp8 = {};  // of an FP8 parameter
 };
 
-enum class Slot : uint8_t { param, master, exp_avg, exp_avg_sq, max_exp_avg_sq, momentum_buffer };
-inline constexpr std::array kSlots{Slot::param,      Slot::master,         Slot::exp_avg,
-                                   Slot::exp_avg_sq, Slot::max_exp_avg_sq, Slot::momentum_buffer};
-inline constexpr std::array kMoments{Slot::exp_avg, Slot::exp_avg_sq, Slot::max_exp_avg_sq,
-                                     Slot::momentum_buffer};
+// A block's values are divided by their largest magnitude, and each becomes one of the codes.
+struct Codebook {
+  std::vector<float> codes;  // ascending, within [-1, 1]
+  double least_scale = 0;
+  // The spacing of a table that values are looked up in, in place of a search.
+  double resolution = 0;
 
-std::string_view name_of(Slot slot);
-
-template <class T>
-struct PerSlot {
-  std::array<T, kSlots.size()> items{};
-  T& operator[](Slot slot) { return items[static_cast<size_t>(slot)]; }
-  const T& operator[](Slot slot) const { return items[static_cast<size_t>(slot)]; }
-  bool operator==(const PerSlot&) const = default;
+  bool operator==(const Codebook&) const = default;
 };
 
 struct SlotFormat {
@@ -61,20 +57,31 @@ struct SlotFormat {
   int block = kPerTensor;
   Rounding rounding = Rounding::nearest;
   bool split = false;  // a remainder master: fp32 in value, 16 bits in memory
+  std::shared_ptr<const Codebook> codebook = nullptr;  // set exactly if `dtype` is codebook
 
+  // As traces and checkpoints name it.
+  std::string_view name() const { return split ? "remainder" : traits(dtype).name; }
   bool lossless() const { return dtype == DType::fp32; }
   bool scaled_per_tensor() const { return scaled && block == kPerTensor; }
   int64_t scale_count(int64_t length) const;
   size_t code_bytes(int64_t length) const;
-  bool operator==(const SlotFormat&) const = default;
+  bool operator==(const SlotFormat& other) const;
 };
 
 // A Precision spelled out slot by slot; a trace may hold formats that no Precision names.
 struct Storage {
   DType grad = DType::fp32;
   PerSlot<std::optional<SlotFormat>> slots;
-  Fp8Recipe fp8 = {};  // none unless the parameter is FP8
+  Fp8Recipe fp8 = {};     // none unless the parameter is FP8
+  Algorithm algorithm{};  // whose moments the slots are
 
+  const RuleSpec& rule() const { return rule_of(algorithm); }
+  // The moment that the rule lists first. The tensor may lack it, as under SGD with no momentum.
+  Slot first_moment() const { return rule().slots.front().slot; }
+  // Whether the tensor has been stepped by a rule whose state includes the count.
+  bool has_count() const { return rule().uses_count && has(first_moment()); }
+  // The slot of the rule's moving average of that order, if the tensor has it.
+  std::optional<Slot> average(int order) const;
   bool has(Slot slot) const { return slots[slot].has_value(); }
   const SlotFormat& format(Slot slot) const { return slots[slot].value(); }
   // Where the weight that the update reads is kept.
@@ -88,6 +95,6 @@ struct Storage {
 };
 
 // Throws InputError for a combination that cannot exist.
-Storage storage_of(const Precision& precision, const Hyperparameters& rule = {});
+Storage storage_of(const Precision& precision, const Hyperparameters& values = {});
 
 }  // namespace optbench

@@ -120,9 +120,8 @@ void Engine::prepare_groups() {
     for (size_t own = 0; own < member->groups.size(); ++own) {
       const ParamGroup& group = member->groups[own];
       validate(group, options.schedule);
-      if (storage_of({}, group.values) != storage_of({}, member->groups_as_built[own].values)) {
-        throw InputError(
-            "a group's algorithm, its amsgrad and whether it has momentum cannot change");
+      if (!keep_the_same_state(group.values, member->groups_as_built[own].values)) {
+        throw InputError("a group's algorithm and the moments that it keeps cannot change");
       }
       group_steps_[index++] = {in_force(group), member->seed, 0, 0};
     }

@@ -22,8 +22,7 @@ std::string describe(const Storage& storage) {
   for (const Slot slot : kSlots) {
     if (!storage.has(slot)) continue;
     const SlotFormat& format = storage.format(slot);
-    std::string part =
-        fmt::format("{} {}", name_of(slot), format.split ? "remainder" : traits(format.dtype).name);
+    std::string part = fmt::format("{} {}", name_of(slot), format.name());
     if (format.scaled)
       part += format.block == kPerTensor ? " per tensor" : fmt::format(" per {}", format.block);
     if (slot == Slot::param && storage.has_fp8_param())
@@ -69,10 +68,9 @@ void require_same_groups(const Engine& engine, const Progress& saved) {
   }
   for (size_t index = 0; index < engine.groups.size(); ++index) {
     validate(saved.param_groups[index]);
-    if (storage_of({}, saved.param_groups[index].values) !=
-        storage_of({}, engine.groups[index]->values)) {
+    if (!keep_the_same_state(saved.param_groups[index].values, engine.groups[index]->values)) {
       throw InputError(
-          fmt::format("group {} has another algorithm, amsgrad or use of momentum", index));
+          fmt::format("group {} has another algorithm, or keeps other moments", index));
     }
   }
 }

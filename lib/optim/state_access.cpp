@@ -54,7 +54,7 @@ StateAccess::Array StateAccess::array_of(Slot slot) const {
   if (slot == Slot::param) {
     return {tensor_.formats.param, static_cast<std::byte*>(tensor_.param), nullptr};
   }
-  const int state = state_index(slot);
+  const int state = state_index(managed_.storage, slot);
   return {state_codec(tensor_.formats, state), static_cast<std::byte*>(tensor_.state[state].codes),
           tensor_.state[state].scales};
 }

@@ -33,7 +33,7 @@ void* address_of(const ManagedTensor& tensor, const ArraySpec& array) {
   if (array.slot == Slot::param)
     return array.content == Content::codes ? tensor.parameter.data
                                            : (tensor.cast ? tensor.cast->scales : nullptr);
-  const kernels::StateArray& state = tensor.work.state[state_index(array.slot)];
+  const kernels::StateArray& state = tensor.work.state[state_index(tensor.storage, array.slot)];
   return array.content == Content::codes ? state.codes : state.scales;
 }
 

@@ -8,14 +8,14 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/optim/coefficients.h"
 
 namespace optbench::optim {
 namespace {
 
 using kernels::Codec;
 
-constexpr std::array kStateSlots{Slot::master, Slot::exp_avg, Slot::exp_avg_sq,
-                                 Slot::max_exp_avg_sq, Slot::momentum_buffer};
+constexpr std::span kStateSlots = std::span(kSlots).subspan<1>();  // all but the parameter
 
 // Arrays that lie a large power of two apart evict each other from L1, which can halve the speed.
 size_t padded(size_t bytes) {
@@ -24,12 +24,12 @@ size_t padded(size_t bytes) {
 }
 
 kernels::Formats formats_of(const Storage& storage) {
-  kernels::Formats formats{
-      codec_of(storage.slots[Slot::param]), codec_of(storage.grad),
-      codec_of(storage.slots[Slot::master]),
-      codec_of(storage.slots[storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer]),
-      codec_of(storage.slots[Slot::exp_avg_sq])};
-  formats.amsgrad = storage.has(Slot::max_exp_avg_sq);
+  kernels::Formats formats{codec_of(storage.slots[Slot::param]), codec_of(storage.grad),
+                           codec_of(storage.slots[Slot::master])};
+  formats.rule = static_cast<kernels::Rule>(storage.algorithm);
+  Codec* next = formats.moment;
+  for (const SlotSpec& moment : storage.rule().slots)
+    *next++ = codec_of(storage.slots[moment.slot]);
   for (const std::optional<SlotFormat>& format : storage.slots.items) {
     if (!format) continue;
     if (format->scaled) {
@@ -85,7 +85,8 @@ void place(backend::Backend& backend, std::vector<ManagedTensor>& tensors, std::
       if (!tensor.storage.has(slot)) continue;
       const SlotFormat& format = tensor.storage.format(slot);
       std::byte* scales = next + padded(format.code_bytes(tensor.work.length));
-      tensor.work.state[state_index(slot)] = {next, reinterpret_cast<float*>(scales)};
+      tensor.work.state[state_index(tensor.storage, slot)] = {next,
+                                                              reinterpret_cast<float*>(scales)};
       next = scales + scale_bytes(format, tensor.work.length);
     }
   }
@@ -119,10 +120,9 @@ Codec codec_of(const std::optional<SlotFormat>& format) {
 
 Codec codec_of(DType dtype) { return codec_of(SlotFormat{.dtype = dtype}); }
 
-int state_index(Slot slot) {
+int state_index(const Storage& storage, Slot slot) {
   if (slot == Slot::master) return kernels::kWeight;
-  if (slot == Slot::exp_avg_sq) return kernels::kExpAvgSq;
-  return slot == Slot::max_exp_avg_sq ? kernels::kMaxExpAvgSq : kernels::kExpAvg;
+  return kernels::kFirstMoment + static_cast<int>(storage.rule().position_of(slot));
 }
 
 size_t state_bytes(const Storage& storage, int64_t length) {
@@ -145,6 +145,7 @@ Storage storage_for(const Parameter& parameter, const std::vector<ParamGroup>& g
       throw InputError(
           fmt::format("it is in group {}, but there are only {}", parameter.group, groups.size()));
     element_count(parameter.shape);
+    require_kernel(groups[parameter.group].values.algorithm);
     return storage_of(precision, groups[parameter.group].values);
   } catch (const InputError& error) {
     throw InputError(fmt::format("parameter {}: {}", quote(parameter.name), error.what()));

@@ -21,7 +21,7 @@ kernels::Codec codec_of(const std::optional<SlotFormat>& format);
 kernels::Codec codec_of(DType dtype);  // with no scale
 
 // Which of the kernels' states holds a slot other than the parameter.
-int state_index(Slot slot);
+int state_index(const Storage& storage, Slot slot);
 
 // Throws InputError, naming the parameter.
 Storage storage_for(const Parameter& parameter, const std::vector<ParamGroup>& groups,

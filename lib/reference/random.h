@@ -11,9 +11,7 @@ namespace optbench::reference {
 // What a stream is used for. Changing a number changes the stream, and so the digests.
 enum class Purpose : uint8_t {
   weight_rounding = 0,
-  exp_avg_rounding = 1,
-  exp_avg_sq_rounding = 2,
-  max_exp_avg_sq_rounding = 3,
+  first_moment_rounding = 1,  // a rule's further moments take the numbers after it
   weight_radius = 16,
   weight_angle = 17,
   weight_kind = 18,

@@ -12,13 +12,13 @@ namespace {
 // The values of a format, as multiples of a spacing that doubles with each binade.
 class Grid {
  public:
-  explicit Grid(DType dtype) : Grid(traits(dtype), dtype == DType::fp8) {}
+  explicit Grid(DType dtype) : Grid(traits(dtype)) {}
 
-  Grid(const DTypeTraits& format, bool saturates)
+  explicit Grid(const FormatSpec& format)
       : min_normal_(std::ldexp(1.0, format.min_exponent)),
         relative_spacing_(std::ldexp(1.0, -format.mantissa_bits)),
         max_(format.max),
-        overflow_(saturates ? max_ : std::numeric_limits<double>::infinity()) {}
+        overflow_(format.saturates ? max_ : std::numeric_limits<double>::infinity()) {}
 
   // Doubles near 2^52 x spacing are one spacing apart, so adding that anchor rounds, ties to even.
   float nearest(float value) const {
@@ -101,7 +101,12 @@ void round_nearest(DType dtype, std::span<float> values) {
 }
 
 void round_to_e5m2(std::span<float> values) {
-  round_all(Grid({"e5m2", 1, 2, -14, 57344}, true), values);
+  round_all(Grid({.name = "e5m2",
+                  .mantissa_bits = 2,
+                  .min_exponent = -14,
+                  .max = 57344,
+                  .saturates = true}),
+            values);
 }
 
 void round_ties_away(DType dtype, std::span<float> values) { round_all_away(Grid(dtype), values); }
@@ -121,8 +126,6 @@ float largest_finite_magnitude(std::span<const float> values) {
   return std::bit_cast<float>(largest_finite_bits(values));
 }
 
-float scaled_range(DType dtype) { return dtype == DType::fp8 ? 448.0F : 32752.0F; }
-
 void store(const SlotFormat& format, const RandomStream& stream, int64_t first, float tensor_amax,
            std::span<float> values) {
   if (!format.scaled) {
@@ -135,7 +138,7 @@ void store(const SlotFormat& format, const RandomStream& stream, int64_t first, 
     const std::span<float> block = values.subspan(begin, std::min(length, values.size() - begin));
     const float amax = format.block == kPerTensor ? tensor_amax : largest_finite_magnitude(block);
     const float scale =
-        std::max(amax / scaled_range(format.dtype), std::numeric_limits<float>::min());
+        std::max(amax / traits(format.dtype).scaled_max, std::numeric_limits<float>::min());
     const float reciprocal = 1 / scale;
     multiply(reciprocal, block);
     round_as(format, stream, first + static_cast<int64_t>(begin), block);

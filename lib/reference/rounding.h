@@ -19,6 +19,10 @@ inline double binade(double magnitude) {
 
 // fp8 saturates; the others overflow to infinity.
 void round_nearest(DType dtype, std::span<float> values);
+inline float nearest(DType dtype, float value) {
+  round_nearest(dtype, {&value, 1});
+  return value;
+}
 // Saturates, as FP8 casts in training do.
 void round_to_e5m2(std::span<float> values);
 void round_ties_away(DType dtype, std::span<float> values);
@@ -27,9 +31,6 @@ void round_stochastic(DType dtype, const RandomStream& stream, int64_t first,
                       std::span<float> values);
 
 float largest_finite_magnitude(std::span<const float> values);
-
-// The code that a scaled format gives to its largest value.
-float scaled_range(DType dtype);
 
 // Rounds `values` as storing them in `format` would. `first` must start a block. `tensor_amax` is
 // used only if one scale covers the whole tensor.

@@ -38,10 +38,8 @@ void StoredState::store(const Position& position, const PerSlot<float>& tensor_a
                      values_[slot]);
   };
   round(storage_.weight(), Purpose::weight_rounding);
-  round(Slot::exp_avg, Purpose::exp_avg_rounding);
-  round(Slot::exp_avg_sq, Purpose::exp_avg_sq_rounding);
-  round(Slot::max_exp_avg_sq, Purpose::max_exp_avg_sq_rounding);
-  round(Slot::momentum_buffer, Purpose::exp_avg_rounding);
+  auto purpose = static_cast<uint8_t>(Purpose::first_moment_rounding);
+  for (const SlotSpec& moment : storage_.rule().slots) round(moment.slot, Purpose{purpose++});
 }
 
 StateView StoredState::view() const {

@@ -1,35 +1,34 @@
 #include "lib/reference/update_rules.h"
 
+#include "generated/reference_rules.h"
 #include "lib/core/host/vectorised.h"
 
 namespace optbench::reference {
 namespace {
 
-template <bool kAmsgrad>
-void apply_adam(const Adam<float>& adam, std::span<const float> grad, float* __restrict p,
-                float* __restrict m, float* __restrict v, float* __restrict v_max) {
+// The loop is vectorised only if it knows how many moments there are, so this tries each count.
+template <size_t kCount = 0, class AnyRule>
+void apply_rule(const AnyRule rule, std::span<const float> grad, float* __restrict p,
+                const PerMoment<float*> moments) {
+  if constexpr (kCount < OPTBENCH_MOST_MOMENTS) {
+    if (moments[kCount] != nullptr) return apply_rule<kCount + 1>(rule, grad, p, moments);
+  }
   for (size_t i = 0; i < grad.size(); ++i) {
-    const Adam<float>::Result next = adam(grad[i], p[i], m[i], v[i], kAmsgrad ? v_max[i] : 0);
+    PerMoment<float> old{};
+    for (size_t k = 0; k != kCount; ++k) old[k] = moments[k][i];
+    const auto next = rule(grad[i], p[i], old);
     p[i] = next.p;
-    m[i] = next.m;
-    v[i] = next.v;
-    if constexpr (kAmsgrad) v_max[i] = next.v_used;
+    for (size_t k = 0; k != kCount; ++k) moments[k][i] = next.moments[k];
   }
 }
 
-OPTBENCH_VECTORISED void apply_rule(const Adam<float> adam, std::span<const float> grad, float* p,
-                                    float* m, float* v, float* v_max) {
-  if (v_max == nullptr) return apply_adam<false>(adam, grad, p, m, v, v_max);
-  apply_adam<true>(adam, grad, p, m, v, v_max);
-}
-
-OPTBENCH_VECTORISED void apply_rule(const Sgd<float> sgd, std::span<const float> grad,
-                                    float* __restrict p, float* __restrict buffer) {
-  for (size_t i = 0; i < grad.size(); ++i) {
-    const Sgd<float>::Result next = sgd(grad[i], p[i], buffer == nullptr ? 0 : buffer[i]);
-    p[i] = next.p;
-    if (buffer != nullptr) buffer[i] = next.buffer;
-  }
+OPTBENCH_VECTORISED void apply_any_rule(const Update& update, std::span<const float> grad, float* p,
+                                        const PerMoment<float*>& moments) {
+#define OPTBENCH_CASE(name) \
+  case Algorithm::name:     \
+    return apply_rule(Rule<Algorithm::name, float>(update), grad, p, moments);
+  switch (update.values.algorithm) { OPTBENCH_RULES(OPTBENCH_CASE) }
+#undef OPTBENCH_CASE
 }
 
 }  // namespace
@@ -45,15 +44,11 @@ double integer_power(double base, int64_t exponent) {
 
 void apply(const Update& update, std::span<const float> grad, std::span<float> weights,
            const PerSlot<std::span<float>>& moments) {
-  const auto data = [&](Slot slot) {
-    return moments[slot].empty() ? nullptr : moments[slot].data();
-  };
-  if (update.values.algorithm == Algorithm::sgd) {
-    apply_rule(Sgd<float>(update), grad, weights.data(), data(Slot::momentum_buffer));
-  } else {
-    apply_rule(Adam<float>(update), grad, weights.data(), data(Slot::exp_avg),
-               data(Slot::exp_avg_sq), data(Slot::max_exp_avg_sq));
-  }
+  PerMoment<float*> arrays{};
+  float** next = arrays.data();
+  for (const SlotSpec& moment : rule_of(update.values).slots)
+    *next++ = moments[moment.slot].empty() ? nullptr : moments[moment.slot].data();
+  apply_any_rule(update, grad, weights.data(), arrays);
 }
 
 }  // namespace optbench::reference

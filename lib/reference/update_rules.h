@@ -1,13 +1,13 @@
-// Adam and SGD as docs/formats.md writes them: in fp32, which fixes the bits, and in double, which
-// stands for the true value. Every constant is computed in double, and rounded once.
+// What the reference's rules share. Each rule in rules/ is written as docs/formats.md writes it,
+// for any Real: fp32 fixes the bits, and double stands for the true value. Every constant is
+// computed in double, and rounded once.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <span>
 
-#include "lib/core/hyperparameters.h"
-#include "lib/core/precision.h"
+#include "lib/core/rule_spec.h"
 
 namespace optbench::reference {
 
@@ -22,15 +22,14 @@ struct Update {
   bool eps_is_corrected = false;  // so it shares the error of the second moment's correction
 };
 
-// Conditions are Reals, 0 or 1: a bool would keep GCC from vectorising a loop over a rule.
+// Scales the gradient, and adds any coupled decay. Conditions in a rule are Reals, 0 or 1, because
+// a bool would keep GCC from vectorising a loop over the rule.
 template <class Real>
 struct GradientRule {
-  explicit GradientRule(const Update& update)
+  GradientRule(const Update& update, bool is_coupled)
       : s(update.values.maximize ? -update.gradient_scale : update.gradient_scale),
         wd(static_cast<Real>(update.values.weight_decay)),
-        coupled(update.values.algorithm == Algorithm::sgd ? update.values.weight_decay != 0
-                                                          : !update.values.decoupled_weight_decay) {
-  }
+        coupled(is_coupled) {}
 
   Real operator()(Real grad, Real p) const {
     const Real scaled = grad * s;
@@ -43,100 +42,13 @@ struct GradientRule {
   Real coupled;
 };
 
-template <class Real>
-struct Adam {
-  struct Result {
-    Real g;  // scaled, and with coupled decay added
-    Real m;
-    Real v;
-    Real v_used;  // amsgrad's maximum, or v
-    Real root;    // of v_used
-    Real d;
-    Real ratio;  // m / d
-    Real p;
-  };
+// A rule is made from an Update. Its operator() takes one element's gradient, weight and moments,
+// and gives a struct with the new weight `p`, the new `moments`, and the terms that its bound
+// needs.
+template <Algorithm kAlgorithm, class Real>
+struct Rule;
 
-  explicit Adam(const Update& update) : Adam(update, update.values) {}
-
-  Result operator()(Real grad, Real p, Real m, Real v, Real v_max) const {
-    Result next{};
-    next.g = gradient(grad, p);
-    next.m = b1 * m + w1 * next.g;
-    next.v = b2 * v + w2 * (next.g * next.g);
-    // A NaN on either side wins.
-    const Real larger = v_max >= next.v || std::isnan(v_max) ? v_max : next.v;
-    next.v_used = amsgrad > 0 ? larger : next.v;
-    next.root = std::sqrt(next.v_used);
-    next.d = next.root * c + eps;
-    next.ratio = next.m / next.d;
-    next.p = p - (a * next.ratio + k * p);
-    return next;
-  }
-
-  GradientRule<Real> gradient;
-  Real amsgrad;
-  Real k;
-  Real b1;
-  Real w1;
-  Real b2;
-  Real w2;
-  Real c;
-  Real eps;
-  Real a;
-
- private:
-  Adam(const Update& update, const Hyperparameters& h)
-      : gradient(update),
-        amsgrad(h.amsgrad),
-        k(static_cast<Real>(h.decoupled_weight_decay ? h.lr * h.weight_decay : 0)),
-        b1(static_cast<Real>(h.beta1)),
-        w1(static_cast<Real>(1 - h.beta1)),
-        b2(static_cast<Real>(h.beta2)),
-        w2(static_cast<Real>(1 - h.beta2)),
-        c(static_cast<Real>(h.bias_correction ? 1 / std::sqrt(1 - integer_power(h.beta2, update.t))
-                                              : 1)),
-        eps(static_cast<Real>(h.eps)),
-        a(static_cast<Real>(h.bias_correction ? h.lr / (1 - integer_power(h.beta1, update.t))
-                                              : h.lr)) {}
-};
-
-template <class Real>
-struct Sgd {
-  struct Result {
-    Real g;
-    Real buffer;
-    Real direction;
-    Real p;
-  };
-
-  explicit Sgd(const Update& update)
-      : gradient(update),
-        remembers(update.t > 1 && update.values.momentum != 0),
-        nesterov(update.values.nesterov),
-        mu(static_cast<Real>(update.values.momentum)),
-        w(static_cast<Real>(1 - update.values.dampening)),
-        lr(static_cast<Real>(update.values.lr)) {}
-
-  Result operator()(Real grad, Real p, Real buffer) const {
-    Result next{};
-    next.g = gradient(grad, p);
-    const Real averaged = mu * buffer + w * next.g;
-    next.buffer = remembers > 0 ? averaged : next.g;
-    const Real ahead = next.g + mu * next.buffer;
-    next.direction = nesterov > 0 ? ahead : next.buffer;
-    next.p = p - lr * next.direction;
-    return next;
-  }
-
-  GradientRule<Real> gradient;
-  Real remembers;
-  Real nesterov;
-  Real mu;
-  Real w;
-  Real lr;
-};
-
-// In place, in fp32, with no rounding to a storage format. Moments that the rule lacks are empty.
+// In place, in fp32, with no rounding to a storage format. Moments that are not kept are empty.
 void apply(const Update& update, std::span<const float> grad, std::span<float> weights,
            const PerSlot<std::span<float>>& moments);
 

@@ -141,9 +141,9 @@ class DriftJudge {
   void doubt_fp8_first_moment(DriftRun& run) const {
     const Storage storage = test_.config.usual_storage();
     const double safe = test_.config.checks.max_drift / kResamplingMargin;
-    if (test_.chose_grads || !storage.has(Slot::exp_avg) ||
-        storage.format(Slot::exp_avg).dtype != DType::fp8 || run.check.status != Status::pass ||
-        run.check.value <= safe)
+    if (test_.chose_grads || !storage.rule().steps_by_lr ||
+        storage.format(storage.first_moment()).dtype != DType::fp8 ||
+        run.check.status != Status::pass || run.check.value <= safe)
       return;
     run.safe_up_to = safe;
     run.check.status = Status::skip;

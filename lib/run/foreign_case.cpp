@@ -10,7 +10,7 @@ namespace {
 std::string format_text(const subject::TensorRecord& tensor, Slot slot) {
   if (!tensor.storage.has(slot)) return "nothing";
   const SlotFormat& format = tensor.storage.format(slot);
-  if (const auto& book = tensor.arithmetic.codebooks[slot])
+  if (const auto& book = format.codebook)
     return fmt::format("{} codes in blocks of {}", book->codes.size(), format.block);
   return fmt::format(
       "{}{}{}{}", format.rounding == Rounding::stochastic ? "stochastic " : "",

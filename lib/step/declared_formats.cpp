@@ -37,14 +37,6 @@ DType dtype_named(const std::string& name) {
                                suggest(name, {"fp32", "bf16", "fp16", "fp8"})));
 }
 
-Slot slot_named(const std::string& name) {
-  std::vector<std::string> names;
-  for (const Slot slot : kSlots) {
-    if (names.emplace_back(name_of(slot)) == name) return slot;
-  }
-  throw InputError(fmt::format("unknown slot {}; {}", quote(name), suggest(name, names)));
-}
-
 void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor) {
   if (!entry.is_object()) throw InputError("a slot's format must be an object");
   for (auto item = entry.begin(); item != entry.end(); ++item)
@@ -55,13 +47,14 @@ void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tenso
   if (dtype == "remainder") {
     format.split = true;
   } else if (dtype == "codebook") {
-    format.dtype = DType::fp8;
-    tensor.arithmetic.codebooks[slot] = codebook_of(entry);
+    format.dtype = DType::codebook;
+    format.codebook = codebook_of(entry);
   } else {
     format.dtype = dtype_named(dtype);
   }
   const Json block = entry.value("block", Json());
-  format.scaled = format.dtype == DType::fp8 || (!block.is_null() && format.dtype == DType::fp16);
+  const FormatSpec& spec = traits(format.dtype);
+  format.scaled = spec.needs_scale || (!block.is_null() && spec.scaled_max > 0);
   if (format.scaled && !block.is_null() && lowercase(scalar_text(block)) != "tensor") {
     const uint64_t length = parse_count(scalar_text(block)).value_or(0);
     if (length < 2 || length > 256 || 256 % length != 0)

@@ -2,42 +2,39 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
-#include <string_view>
 
+#include "lib/core/built_in_specs.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 
 namespace optbench::subject {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, bool Variants::*>, 4> kVariants{
-    {{"tensorflow-eps", &Variants::tensorflow_eps},
-     {"unscaled-decay", &Variants::unscaled_decay},
-     {"no-bias-correction", &Variants::no_bias_correction},
-     {"ties-away", &Variants::ties_away}}};
+// In the order of their names in tools/python/optbench/variants.json.
+constexpr std::array kVariants{&Variants::tensorflow_eps, &Variants::unscaled_decay,
+                               &Variants::no_bias_correction, &Variants::ties_away};
 
 }  // namespace
 
 void Variants::declare(const std::string& name) {
-  for (const auto& [known, flag] : kVariants) {
-    if (lowercase(name) != known) continue;
-    this->*flag = true;
-    return;
-  }
-  throw InputError(
-      fmt::format("unknown variant {}; {}", quote(name), suggest(name, variant_names())));
+  const std::vector<std::string> names = variant_names();
+  const auto found = std::ranges::find(names, lowercase(name));
+  if (found == names.end())
+    throw InputError(fmt::format("unknown variant {}; {}", quote(name), suggest(name, names)));
+  this->*kVariants.at(static_cast<size_t>(found - names.begin())) = true;
 }
 
 reference::Update Variants::applied_to(reference::Update update) const {
   Hyperparameters& values = update.values;
-  if (values.algorithm != Algorithm::adam) return update;
+  const RuleSpec& rule = rule_of(values);
   if (no_bias_correction) values.bias_correction = false;
-  if (tensorflow_eps && values.bias_correction) {
+  if (tensorflow_eps && rule.value_of("bias_correction", values) != 0) {
     values.eps /= std::sqrt(1 - reference::integer_power(values.beta2, update.t));
     update.eps_is_corrected = true;
   }
-  if (unscaled_decay && values.decoupled_weight_decay && values.lr > 0)
+  if (unscaled_decay && rule.is_decoupled(values) && values.lr > 0)
     values.weight_decay /= values.lr;
   return update;
 }
@@ -50,8 +47,8 @@ void Variants::apply_to(Storage& storage) const {
 
 std::vector<std::string> Variants::declared() const {
   std::vector<std::string> names;
-  for (const auto& [name, flag] : kVariants) {
-    if (this->*flag) names.emplace_back(name);
+  for (size_t index = 0; index < kVariants.size(); ++index) {
+    if (this->*kVariants.at(index)) names.push_back(variant_names().at(index));
   }
   return names;
 }
@@ -64,6 +61,8 @@ Variants variants_named(const std::vector<std::string>& lists) {
   return variants;
 }
 
-std::vector<std::string> variant_names() { return Variants{true, true, true, true}.declared(); }
+std::vector<std::string> variant_names() {
+  return built_in_specs().at("variants").get<std::vector<std::string>>();
+}
 
 }  // namespace optbench::subject

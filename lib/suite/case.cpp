@@ -172,11 +172,11 @@ int64_t steps_of(const CaseConfig& config, int64_t elements) {
   if (config.steps > 0) return config.steps;
   if (config.replay) return config.replay->steps();
   const bool lossless = config.usual_storage().lossless_state();
-  const Hyperparameters& rule = config.hyperparameters;
+  const RuleSpec& rule = rule_of(config.hyperparameters);
+  const SlotSpec* slowest = rule.average(rule.average(2) == nullptr ? 1 : 2);
+  const double beta = slowest == nullptr ? 0 : config.hyperparameters[slowest->beta];
   // Stored digests depend on this length. Where it is short of drift's horizon, a probe goes on.
-  const int64_t wanted = std::max(
-      kUsualSteps,
-      lossless ? 0 : verify::moment_horizon(config.uses_adam() ? rule.beta2 : rule.momentum));
+  const int64_t wanted = std::max(kUsualSteps, lossless ? 0 : verify::moment_horizon(beta));
   return std::max(kFewestSteps, std::min(wanted, (kMostElementSteps - 1) / elements));
 }
 

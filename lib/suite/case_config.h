@@ -99,8 +99,10 @@ struct CaseConfig {
 
   bool scales_loss() const { return loss_scaling.dynamic || loss_scaling.scale != 1; }
   bool is_foreign() const { return subject != "optbench"; }
-  bool uses_adam() const { return hyperparameters.algorithm == Algorithm::adam; }
-  bool uses_sgd() const { return !uses_adam() || !sgd_params.empty(); }
+  // Whether that is the rule of the main optimizer, or of the one that --sgd-params chains to it.
+  bool uses(Algorithm rule) const {
+    return rule == hyperparameters.algorithm || (rule == Algorithm::sgd && !sgd_params.empty());
+  }
   // Of a tensor that takes the main optimizer and is not cast to FP8.
   Storage usual_storage() const { return storage_of(precision, hyperparameters); }
 };

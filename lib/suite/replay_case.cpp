@@ -17,18 +17,7 @@ AxisValues recorded_values(const Hyperparameters& h) {
                     {"lr", text(h.lr)},
                     {"weight_decay", text(h.weight_decay)},
                     {"maximize", text(h.maximize)}};
-  if (h.algorithm == Algorithm::sgd) {
-    values.insert({{"sgd_momentum", text(h.momentum)},
-                   {"sgd_dampening", text(h.dampening)},
-                   {"sgd_nesterov", text(h.nesterov)}});
-  } else {
-    values.insert({{"adam_beta1", text(h.beta1)},
-                   {"adam_beta2", text(h.beta2)},
-                   {"adam_eps", text(h.eps)},
-                   {"amsgrad", text(h.amsgrad)},
-                   {"bias_correction", text(h.bias_correction)},
-                   {"decoupled_weight_decay", text(h.decoupled_weight_decay)}});
-  }
+  for (const FieldSpec& field : rule_of(h).fields) values[field.axis] = field.text_of(field.of(h));
   return values;
 }
 
@@ -42,8 +31,9 @@ AxisValues with_recorded_defaults(AxisValues given, const subject::Replay& repla
 }
 
 bool is_recorded_axis(const std::string& name) {
-  return recorded_values({}).contains(name) ||
-         recorded_values({.algorithm = Algorithm::sgd}).contains(name);
+  return std::ranges::any_of(kAlgorithms, [&](Algorithm algorithm) {
+    return recorded_values({.algorithm = algorithm}).contains(name);
+  });
 }
 
 bool replays_every_format(const AxisLists& flags) {

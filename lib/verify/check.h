@@ -10,9 +10,7 @@ using subject::StepHeader;
 using subject::StepSlice;
 
 // Moments first: a wrong moment also makes a wrong weight, and is the better clue.
-inline constexpr std::array kCausalOrder{Slot::exp_avg,        Slot::exp_avg_sq,
-                                         Slot::max_exp_avg_sq, Slot::momentum_buffer,
-                                         Slot::master,         Slot::param};
+inline constexpr std::array kCausalOrder{OPTBENCH_MOMENTS(OPTBENCH_SLOT) Slot::master, Slot::param};
 
 inline bool is_updated(const StepHeader& header, const StepSlice& slice) {
   return header.updates(slice.range.tensor);

@@ -178,7 +178,7 @@ TEST_P(Conformance, TheUpdateKernelRoundsEveryBoundary) {
     const FormatTable table(dtype);
     std::vector<float> points = table.boundaries();
     if (dtype != DType::bf16) {
-      const float range = reference::scaled_range(dtype);
+      const float range = traits(dtype).scaled_max;
       std::erase_if(points,
                     [&](float point) { return std::isfinite(point) && std::fabs(point) > range; });
       points.push_back(range);

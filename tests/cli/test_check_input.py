@@ -17,7 +17,7 @@ class BadInput(TraceTest):
         group = ADAM | {"params": ["fc.weight", "fc.bias"]}
         for metadata, words in [
             ({"optbench_trace": "2"}, "key 'optbench_trace'"),
-            ({"optimizer": "lion"}, "unknown optimizer 'lion'"),
+            ({"optimizer": "soap"}, "unknown optimizer 'soap'"),
             ({"step": 0}, "key 'step'"),
             ({"step": 1.5}, "whole number"),
             ({"groups": "["}, "key 'groups'"),

@@ -116,7 +116,7 @@ TEST_P(Conversion, ReferenceRoundsEveryBoundary) {
                              })),
             -1);
 
-  const reference::RandomStream stream(1, reference::Purpose::exp_avg_rounding, 2, 3);
+  const reference::RandomStream stream(1, reference::Purpose::first_moment_rounding, 2, 3);
   values = points_;
   reference::round_stochastic(GetParam(), stream, 0, values);
   const auto by_draw = [&](float value, size_t i) {
@@ -205,8 +205,8 @@ TEST(Scale, OfAnySizeGivesTheScalarKernelsFp8OnEveryInstructionSet) {
 }
 
 TEST(Draws, EqualTheReferenceBeyondTwoToThe32) {
-  const reference::RandomStream stream(11, reference::Purpose::exp_avg_sq_rounding, 5, 9);
-  const uint64_t key = kernels::rounding_key(11, kernels::kExpAvgSq, 5, 9);
+  const reference::RandomStream stream(11, reference::Purpose{2}, 5, 9);
+  const uint64_t key = kernels::rounding_key(11, kernels::kFirstMoment + 1, 5, 9);
   constexpr int64_t kWrap = int64_t{1} << 32;
   std::vector<uint32_t> bits(32);
   stream.fill(kWrap - 16, bits);

@@ -101,13 +101,15 @@ double worst_ratio(const Formula& formula, const Setting& setting, float scale,
   for (std::vector<float>& values : in) reference::round_nearest(math, values);
   verify::TileEstimates tile{};
   const std::vector<float> none(verify::kTileLength);
-  verify::StepBound({setting.h, setting.t}, math)
-      .estimate({in[0], in[1].data(), in[2].data(), in[3].data(), none.data()}, tile);
+  verify::TileInputs inputs{in[0], in[1].data(), {in[2].data(), in[3].data()}};
+  std::fill(inputs.moments.begin() + 2, inputs.moments.end(), none.data());
+  verify::make_step_bound({setting.h, setting.t}, math)->estimate(inputs, tile);
   double worst = 0;
   for (size_t i = 0; i < verify::kTileLength; ++i) {
     const Element out = formula(setting, {in[0][i], in[1][i], in[2][i], in[3][i]});
-    for (const auto& [value, estimates] :
-         {std::pair{out.p, &tile.weight}, {out.m, &tile.first}, {out.v, &tile.second}}) {
+    for (const auto& [value, estimates] : {std::pair{out.p, &tile.weight},
+                                           {out.m, tile.moments.data()},
+                                           {out.v, &tile.moments[1]}}) {
       const double ratio = std::fabs(value - estimates->value.at(i)) / estimates->bound.at(i);
       worst = ratio <= worst ? worst : ratio;
       if (std::isnan(worst)) return worst;

@@ -50,6 +50,8 @@ def faults_in(root: Path) -> list[str]:
             continue
         pattern = r'^\s*#\s*include\s*(?:"(.*)"|<((?:kernels|lib|tools|tests)/.*)>)'
         for quoted, angled in re.findall(pattern, file.read_text(), re.MULTILINE):
+            if quoted.startswith("generated/"):
+                continue
             if ".." in quoted or layer_of(quoted or angled, layers) not in allowed[own]:
                 faults.append(f"{name} must not include {quoted or angled}")
     return faults if files else ["there is no source file"]

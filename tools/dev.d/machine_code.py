@@ -18,8 +18,8 @@ SLOW = ("MUFU", "F2F.", "F2I", "I2F", "FRND")
 # The only inner loop is a block's maximum over up to 16 lanes.
 INNER_TRIPS = 4
 
-# The hot list of kernels/formats.h: parameter, gradient, master and moments; a thread's elements;
-# and the bytes that each moves.
+# The table of kernels/variants.h. A hot variant has its parameter, gradient, master and moments, a
+# thread's elements, and the bytes that each moves. A general one is None.
 VARIANTS = [
     ("all fp32", 4, 28),
     ("bf16, fp32, fp32, fp32", 8, 30),
@@ -28,11 +28,14 @@ VARIANTS = [
     ("bf16, bf16, fp32, bf16", 8, 20),
     ("bf16, fp32, remainder, fp32", 8, 28),
     ("bf16, bf16, remainder, bf16", 8, 18),
+    ("bf16, bf16, fp32, fp8 in blocks", 16, 16),
+    None,
+    None,
     ("SGD, all fp32", 4, 20),
     ("SGD, bf16, fp32, fp32, fp32", 8, 22),
-    ("bf16, bf16, fp32, fp8 in blocks", 16, 16),
+    None,
+    None,
 ]
-GENERAL_VARIANTS = 2
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,10 @@ def main_loop(code: list[Instruction]) -> list[Instruction]:
     return []
 
 
-def count_variant(code: list[Instruction], variant: int, problems: list[str]) -> Count:
-    formats, width, expected = VARIANTS[variant]
+def count_variant(
+    code: list[Instruction], variant: tuple[str, int, int], problems: list[str]
+) -> Count:
+    formats, width, expected = variant
     path = main_loop(code)
     moved = 16 * sum(instruction.is_wide for instruction in path) / width
     slow = sum(instruction.name.startswith(SLOW) for instruction in path)
@@ -135,9 +140,9 @@ def judge(listing: str, usage: str) -> tuple[list[Count], list[str]]:
             problems.append(f"{name} has no 16-byte access")
         if match := re.search(r"update_kernelILi(\d+)E", name):
             updates[int(match[1])] = code
-    if sorted(updates) != list(range(len(VARIANTS) + GENERAL_VARIANTS)):
+    if sorted(updates) != list(range(len(VARIANTS))):
         return [], [*problems, f"the update kernels are {sorted(updates)}, not those of VARIANTS"]
-    return [count_variant(updates[v], v, problems) for v in range(len(VARIANTS))], problems
+    return [count_variant(updates[i], v, problems) for i, v in enumerate(VARIANTS) if v], problems
 
 
 def dump(cuobjdump: Path, library: Path) -> tuple[str, str]:

@@ -13,7 +13,7 @@ using comm::GroupKind;
 int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 
 int64_t state_block_of(const StateFormats& formats) {
-  const auto is_scaled = [](DType dtype) { return dtype == DType::fp16 || dtype == DType::fp8; };
+  const auto is_scaled = [](DType dtype) { return traits(dtype).scaled_max > 0; };
   const bool any_scaled = formats.master == MasterFormat::fp16 || is_scaled(formats.exp_avg) ||
                           is_scaled(formats.exp_avg_sq);
   return any_scaled && formats.block != kPerTensor ? formats.block : 1;

@@ -141,8 +141,7 @@ Fingerprint::Fingerprint(const TraceFile& file, SavedArray::When when)
     const Storage& storage = file.tensors[index].storage;
     Tensor& tensor = tensors[file.tensors[index].name];
     tensor.weight = ends_of(file, index, {when, storage.weight()});
-    const Slot first = storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
-    Ends moment = ends_of(file, index, {when, first});
+    Ends moment = ends_of(file, index, {when, storage.first_moment()});
     const auto is_nonzero = [](float value) { return value != 0; };
     if (std::any_of(moment.values.begin(), moment.values.end(), is_nonzero))
       tensor.moment = std::move(moment);

@@ -22,9 +22,8 @@ constexpr std::string_view kMetadataKeys =
     "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "
     "launch interruptions loaded overflowed clipping unmoved schedule format";
 constexpr std::string_view kGroupKeys =
-    "params optimizer lr weight_decay maximize betas eps decoupled_weight_decay amsgrad "
-    "bias_correction momentum dampening nesterov foreach fused capturable differentiable "
-    "initial_lr max_lr min_lr param_names";
+    "params optimizer lr weight_decay maximize foreach fused capturable differentiable initial_lr "
+    "max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
     "shape offset ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
     "scaling sparse non_finite digests blocks totals trainable listings";
@@ -201,15 +200,20 @@ class TraceParser {
 
   Hyperparameters parse_settings(Json group) {
     if (!group.is_object()) throw InputError("each group must be an object");
+    const RuleSpec& rule = rule_of(algorithm_named(group.value("optimizer", name_of(algorithm_))));
+    std::string known(kGroupKeys);
+    std::vector<std::string> required{"params", "lr", "weight_decay"};
+    for (const FieldSpec& field : rule.fields) {
+      known += " " + field.key;
+      if (field.is_required) required.push_back(field.key);
+    }
     for (auto entry = group.begin(); entry != group.end(); ++entry)
-      note_unknown(entry.key(), kGroupKeys);
-    const bool is_adam =
-        algorithm_named(group.value("optimizer", name_of(algorithm_))) == Algorithm::adam;
-    if (group.value("weight_decay", Json()) == 0) group.emplace("decoupled_weight_decay", true);
-    for (const std::string& key :
-         split(is_adam ? "params lr weight_decay betas eps decoupled_weight_decay"
-                       : "params lr weight_decay momentum",
-               ' ')) {
+      note_unknown(entry.key(), known);
+    // With no decay, it does not matter whether that is decoupled.
+    if (const auto* flag = std::get_if<std::string>(&rule.decoupled_decay);
+        flag != nullptr && group.value("weight_decay", Json()) == 0)
+      group.emplace(*flag, true);
+    for (const std::string& key : required) {
       if (!group.contains(key)) throw InputError(fmt::format("a group has no '{}'", key));
     }
     return possible_settings(std::move(group));
@@ -224,7 +228,7 @@ class TraceParser {
       return hyperparameters_from(group, algorithm_);
     } catch (const InputError& error) {
       refuse_or_blame(error.what());
-      return {.algorithm = algorithm_named(group.value("optimizer", name_of(algorithm_)))};
+      return defaults_of(algorithm_named(group.value("optimizer", name_of(algorithm_))));
     }
   }
 
@@ -253,14 +257,16 @@ class TraceParser {
       file_.warnings.emplace_back("FP8 parameters were not compared with their masters");
   }
 
-  // Null if the file has none.
-  const StoredTensor* array(const std::string& key, const Shape* shape, bool is_needed) {
+  // Null if the file has none. It must have one of `shapes`, unless that is empty.
+  const StoredTensor* array(const std::string& key, const std::vector<Shape>& shapes,
+                            bool is_needed) {
     const auto found = file_.reader_.tensors().find(key);
     if (found == file_.reader_.tensors().end()) {
       if (is_needed) throw InputError(fmt::format("tensor {} is missing", quote(key)));
       return nullptr;
     }
-    if (!found->second.float_dtype() || (shape != nullptr && found->second.shape != *shape))
+    if (!found->second.float_dtype() ||
+        (!shapes.empty() && std::ranges::count(shapes, found->second.shape) == 0))
       throw InputError(
           fmt::format("tensor {} must be F32, BF16 or F16, in its parameter's shape", quote(key)));
     used_.insert(&found->second);
@@ -276,8 +282,8 @@ class TraceParser {
     SavedTensor& saved = file_.saved.emplace_back();
     tensor.name = name;
     tensor.group = header_.groups.size() - 1;
-    tensor.shape = array(state_key("before", Slot::param, name), nullptr, true)->shape;
-    saved.grad = array("grad/" + name, &tensor.shape, false);
+    tensor.shape = array(state_key("before", Slot::param, name), {}, true)->shape;
+    saved.grad = array("grad/" + name, {tensor.shape}, false);
     tensor.frozen = saved.grad == nullptr;
     if (saved.grad != nullptr) tensor.storage.grad = saved.grad->float_dtype().value();
     tensor.arithmetic.math = entry.contains("math") ? math_named(entry["math"]) : math_;
@@ -294,9 +300,10 @@ class TraceParser {
             : header_.step;
     if (updates && count < 1) throw InputError("its step must be at least 1");
     file_.counts.push_back(count);
-    // SGD's count says only whether its buffer is fresh.
+    // Where a rule does not use the count, that says only whether its state is fresh.
+    const Storage& storage = tensor.storage;
     const bool starts =
-        rule.algorithm == Algorithm::sgd && saved.before[Slot::momentum_buffer] == nullptr;
+        !storage.rule().uses_count && saved.before[storage.first_moment()] == nullptr;
     header_.steps.push_back(saved.grad == nullptr ? 0 : (starts ? 1 : std::max<int64_t>(count, 1)));
   }
 
@@ -304,13 +311,18 @@ class TraceParser {
                    SavedTensor& saved) {
     const Storage needed = storage_of({}, rule);
     const bool updates = saved.grad != nullptr && !header_.skipped;
+    tensor.storage.algorithm = rule.algorithm;
     for (const Slot slot : kSlots) {
-      saved.before[slot] = array(state_key("before", slot, tensor.name), &tensor.shape, false);
+      std::vector<Shape> shapes{tensor.shape};
+      for (const SlotSpec& moment : rule_of(rule).slots) {
+        if (moment.slot == slot) shapes.push_back(moment.shape_for(tensor.shape));
+      }
+      saved.before[slot] = array(state_key("before", slot, tensor.name), shapes, false);
       // An optimizer may make its moments and masters only at their first update.
       const bool must_end =
           needed.has(slot) && (saved.before[slot] != nullptr || (updates && slot != Slot::master));
       saved.after[slot] = array(state_key(is_state_ ? "before" : "after", slot, tensor.name),
-                                &tensor.shape, must_end && file_.launch == 0);
+                                shapes, must_end && file_.launch == 0);
       if (must_end && saved.after[slot] == nullptr)
         refuse_or_blame(fmt::format("the step leaves {} with no {}", tensor.name, name_of(slot)));
       if (!needed.has(slot) || saved.after[slot] == nullptr) continue;
@@ -401,7 +413,15 @@ void TraceFile::read(size_t tensor, SavedArray array, int64_t begin,
     if (stored == nullptr && array.slot == Slot::master) stored = slots[Slot::param];
   }
   if (stored == nullptr) return std::fill(values.begin(), values.end(), 0.0F);
-  reader_.read_floats(*stored, begin, values);
+  const TensorRecord& record = tensors[tensor];
+  if (stored->shape == record.shape) return reader_.read_floats(*stored, begin, values);
+  // A moment that is kept by rows or columns is shown as a value for each weight, like any other.
+  std::vector<float> kept(static_cast<size_t>(element_count(stored->shape)));
+  reader_.read_floats(*stored, 0, kept);
+  const RuleSpec& rule = record.storage.rule();
+  const SlotSpec& moment = rule.slots[rule.position_of(array.slot)];
+  for (float& value : values)
+    value = kept[static_cast<size_t>(moment.index_for(record.shape, begin++))];
 }
 
 }  // namespace optbench::subject

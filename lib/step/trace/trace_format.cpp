@@ -35,13 +35,11 @@ Json storage_json(const TensorRecord& tensor) {
     const bool stochastic = format.rounding == Rounding::stochastic;
     if (!format.scaled && !format.split && !stochastic) continue;
     Json& entry = slots[std::string(name_of(slot))];
-    entry = {{"dtype", format.split ? "remainder" : traits(format.dtype).name},
-             {"rounding", stochastic ? "stochastic" : "nearest"}};
+    entry = {{"dtype", format.name()}, {"rounding", stochastic ? "stochastic" : "nearest"}};
     if (format.scaled)
       entry["block"] = format.block == kPerTensor ? Json("tensor") : Json(format.block);
-    if (const Codebook* book = tensor.arithmetic.codebooks[slot].get())
-      entry.update({{"dtype", "codebook"},
-                    {"codes", book->codes},
+    if (const Codebook* book = format.codebook.get())
+      entry.update({{"codes", book->codes},
                     {"least_scale", book->least_scale},
                     {"resolution", book->resolution}});
   }

@@ -146,10 +146,11 @@ void Replay::take_hardest_settings(const Hyperparameters& group) {
   settings_.lr = std::max(settings_.lr, group.lr);
   settings_.weight_decay = std::max(settings_.weight_decay, group.weight_decay);
   if (group.algorithm != settings_.algorithm) return;
-  settings_.beta1 = std::max(settings_.beta1, group.beta1);
-  settings_.beta2 = std::max(settings_.beta2, group.beta2);
-  settings_.momentum = std::max(settings_.momentum, group.momentum);
-  settings_.eps = std::min(settings_.eps, group.eps);
+  for (const FieldSpec& field : rule_of(group).fields) {
+    const bool is_larger = field.of(group) > field.of(settings_);
+    if (field.hardest == (is_larger ? "largest" : "smallest"))
+      field.set(settings_, field.of(group));
+  }
 }
 
 void Replay::find_steps() {

@@ -31,10 +31,12 @@ void check_overflow_only_in_fp16(ScalarPlan& plan) {
 void report_success(ScalarPlan& plan) { plan.report.skipped = false; }
 
 void clip_each_member(ScalarPlan& plan) {
-  const auto is_adam = [](const ScalarWork& work) {
-    return work.update.values.algorithm == Algorithm::adam;
+  if (plan.work.empty()) return;
+  const auto is_of_first = [first =
+                                plan.work.front().update.values.algorithm](const ScalarWork& work) {
+    return work.update.values.algorithm == first;
   };
-  const auto middle = std::stable_partition(plan.work.begin(), plan.work.end(), is_adam);
+  const auto middle = std::stable_partition(plan.work.begin(), plan.work.end(), is_of_first);
   for (const std::span<ScalarWork> member :
        {std::span(plan.work.begin(), middle), std::span(middle, plan.work.end())}) {
     const float norm = norm_of(member, plan.settings.loss_scale);

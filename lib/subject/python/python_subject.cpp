@@ -14,7 +14,7 @@
 namespace optbench::subject {
 namespace {
 
-constexpr int kProtocol = 3;
+constexpr int kProtocol = 4;
 // In the shared memory, each tensor has an fp32 array for its gradient and one for each slot.
 constexpr int64_t kArrays = 1 + kSlots.size();
 
@@ -40,9 +40,8 @@ Json asked_formats(const Storage& storage) {
   for (const Slot slot : kSlots) {
     if (!storage.has(slot)) continue;
     const SlotFormat& format = storage.format(slot);
-    slots[std::string(name_of(slot))] = {
-        {"dtype", format.split ? "remainder" : traits(format.dtype).name},
-        {"stochastic", format.rounding == Rounding::stochastic}};
+    slots[std::string(name_of(slot))] = {{"dtype", format.name()},
+                                         {"stochastic", format.rounding == Rounding::stochastic}};
   }
   return slots;
 }
@@ -61,11 +60,14 @@ Json case_of(const std::string& name, const SubjectRequest& request) {
     groups.push_back(group.values);
     groups.back().weight_decay *= group.wd_mult;
   }
+  Json arrays{"grad"};
+  for (const Slot slot : kSlots) arrays.push_back(name_of(slot));
   const LossScaling& scaling = request.recipe.loss_scaling;
   return {{"call", "open"},
           {"protocol", kProtocol},
           {"subject", name},
           {"tensors", tensors},
+          {"arrays", arrays},
           {"groups", groups_of(groups)},
           {"backend", request.backend},
           {"threads", request.threads},

@@ -33,7 +33,7 @@ struct Axis {
   std::string help;
   Domain domain;
   // False in a case that ignores the axis, so that setting it there draws a warning.
-  bool (*matters)(const CaseConfig&) = nullptr;
+  std::function<bool(const CaseConfig&)> matters = nullptr;
   std::vector<std::string> aliases = {};
   // A shorthand has no value of its own: it gives one to each of these axes.
   std::vector<std::string> sets = {};

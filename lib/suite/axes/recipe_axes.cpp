@@ -1,12 +1,14 @@
 // The axes that say what the optimizer does.
+#include <fmt/format.h>
+
+#include <algorithm>
+
 #include "lib/suite/axes/axis_sections.h"
 #include "lib/suite/axes/list_domains.h"
 
 namespace optbench::suite {
 namespace {
 
-bool with_adam(const CaseConfig& c) { return c.uses_adam(); }
-bool with_sgd(const CaseConfig& c) { return c.uses_sgd(); }
 bool with_cycles(const CaseConfig& c) { return c.schedule.schedule.is_cyclic(); }
 bool with_wsd(const CaseConfig& c) { return c.schedule.schedule.style == LrStyle::wsd; }
 bool with_decay(const CaseConfig& c) {
@@ -30,12 +32,38 @@ Domain patterns_at(Patterns CaseConfig::*field) {
   return patterns_domain([field](CaseConfig& c, Patterns v) { c.*field = std::move(v); });
 }
 
-Domain switch_at(bool Hyperparameters::*field) {
-  return boolean_domain([field](CaseConfig& c, bool v) { c.hyperparameters.*field = v; });
+Axis optimizer_axis() {
+  std::vector<std::pair<std::string, Algorithm>> choices;
+  Spellings spellings;
+  std::string help = "the update rule";
+  for (const Algorithm algorithm : kAlgorithms) {
+    const RuleSpec& rule = rule_of(algorithm);
+    choices.emplace_back(rule.name, algorithm);
+    for (const std::string& spelling : rule.spellings) {
+      spellings[spelling] = rule.name;
+      help += fmt::format("; {} is accepted for {}", spelling, rule.name);
+    }
+  }
+  return {
+      "optimizer", "optimizer", choices.front().first, help,
+      choice_domain<Algorithm>(
+          choices, [](CaseConfig& c, Algorithm v) { c.hyperparameters.algorithm = v; }, spellings)};
 }
 
-Domain fraction_at(double Hyperparameters::*field) {
-  return fraction_domain([field](CaseConfig& c, double v) { c.hyperparameters.*field = v; });
+Axis field_axis(Algorithm algorithm, const FieldSpec& field) {
+  // Rules share places such as beta1, and there the value of the case's own rule must win.
+  const auto set = [algorithm, &field](CaseConfig& c, double v) {
+    const std::vector<FieldSpec>& own = rule_of(c.hyperparameters).fields;
+    if (c.hyperparameters.algorithm == algorithm ||
+        std::ranges::count(own, field.place, &FieldSpec::place) == 0)
+      field.set(c.hyperparameters, v);
+  };
+  Domain domain =
+      field.range == FieldSpec::Range::fraction ? fraction_domain(set) : non_negative_domain(set);
+  if (field.range == FieldSpec::Range::flag) domain = boolean_domain(set);
+  return {field.axis,   field.label, field.text_of(field.fallback),
+          field.help,   domain,      [algorithm](const CaseConfig& c) { return c.uses(algorithm); },
+          field.aliases};
 }
 
 Domain loss_scale_domain() {
@@ -48,12 +76,8 @@ Domain loss_scale_domain() {
 }  // namespace
 
 std::vector<Axis> optimizer_axes() {
-  using H = Hyperparameters;
-  return {
-      {"optimizer", "optimizer", "adam", "the update rule; adamw is accepted for adam",
-       choice_domain<Algorithm>({{"adam", Algorithm::adam}, {"sgd", Algorithm::sgd}},
-                                [](CaseConfig& c, Algorithm v) { c.hyperparameters.algorithm = v; },
-                                {{"adamw", "adam"}})},
+  std::vector<Axis> all{
+      optimizer_axis(),
       {"lr",
        "lr",
        "0.001",
@@ -63,46 +87,19 @@ std::vector<Axis> optimizer_axes() {
        {"learning_rate"}},
       {"weight_decay", "decay", "0.01", "weight decay",
        non_negative_domain([](CaseConfig& c, double v) { c.hyperparameters.weight_decay = v; })},
-      {"decoupled_weight_decay", "decoupled", "true",
-       "AdamW; false adds the decay to the gradient, as SGD does",
-       switch_at(&H::decoupled_weight_decay)},
       {"clip_grad", "clip", "1", "largest global gradient norm; 0 is off",
        non_negative_domain([](CaseConfig& c, double v) { c.clip_grad = v; })},
-      {"adam_beta1", "beta1", "0.9", "decay rate of the first moment", fraction_at(&H::beta1),
-       &with_adam},
-      {"adam_beta2", "beta2", "0.999", "decay rate of the second moment", fraction_at(&H::beta2),
-       &with_adam},
-      {"adam_eps", "eps", "1e-08", "added to the denominator",
-       non_negative_domain([](CaseConfig& c, double v) { c.hyperparameters.eps = v; }), &with_adam},
-      {"amsgrad", "amsgrad", "false", "divide by the largest second moment so far",
-       switch_at(&H::amsgrad), &with_adam},
-      {"bias_correction", "correct", "true", "of Adam's moments", switch_at(&H::bias_correction),
-       &with_adam},
-      {"maximize", "maximize", "false", "negate the gradient", switch_at(&H::maximize)},
-      {"sgd_momentum",
-       "momentum",
-       "0.9",
-       "0 keeps no buffer",
-       fraction_at(&H::momentum),
-       &with_sgd,
-       {"momentum"}},
-      {"sgd_dampening",
-       "dampening",
-       "0",
-       "the buffer takes 1 - dampening of each gradient",
-       fraction_at(&H::dampening),
-       &with_sgd,
-       {"dampening"}},
-      {"sgd_nesterov",
-       "nesterov",
-       "false",
-       "Nesterov momentum",
-       switch_at(&H::nesterov),
-       &with_sgd,
-       {"nesterov"}},
-      {"sgd_params", "sgd", "none", "tensors for a second optimizer, SGD, chained to the first",
-       patterns_at(&CaseConfig::sgd_params)},
+      {"maximize", "maximize", "false", "negate the gradient",
+       boolean_domain([](CaseConfig& c, bool v) { c.hyperparameters.maximize = v; })},
   };
+  for (const Algorithm algorithm : kAlgorithms) {
+    for (const FieldSpec& field : rule_of(algorithm).fields)
+      all.push_back(field_axis(algorithm, field));
+  }
+  all.push_back({"sgd_params", "sgd", "none",
+                 "tensors for a second optimizer, SGD, chained to the first",
+                 patterns_at(&CaseConfig::sgd_params)});
+  return all;
 }
 
 std::vector<Axis> group_axes() {

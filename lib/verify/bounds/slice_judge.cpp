@@ -63,21 +63,20 @@ class TileJudge {
     count_ = std::min(kTileLength, slice_.range.length - begin);
     const Slot weight = storage_.weight();
     TileEstimates& tile = tally_.tile;
-    const Slot first = first_moment_of(storage_);
     bound_.estimate(tile_inputs(storage_, slice_.grad, slice_.before, begin), tile);
-    if (const std::optional<subject::SparseTerms>& terms = slice_.tensor->arithmetic.sparse) {
-      widen_for_sparse(weight, *terms, tile.weight);
-      widen_for_sparse(first, *terms, tile.first);
+    if (slice_.tensor->arithmetic.sparse) {
+      widen_for_sparse(weight, tile.weight);
+      widen_for_sparse(storage_.first_moment(), tile.moments[0]);
     }
 
     const bool judges_param = weight == Slot::master && !param_is_cast_of_stored(storage_);
     if (judges_param) tally_.param = tile.weight;
-    int64_t compared = judge_slot(first, tile.first);
-    compared += judge_slot(Slot::exp_avg_sq, tile.second);
-    compared += judge_slot(Slot::max_exp_avg_sq, tile.second_max);
+    int64_t compared = 0;
+    for (size_t k = 0; k < moments_.size(); ++k)
+      compared += judge_slot(moments_[k].slot, tile.moments.at(k));
     compared += judge_slot(weight, tile.weight);
     if (judges_param) compared += judge_slot(Slot::param, tally_.param);
-    note_what_is_visible(storage_.has(first));
+    note_what_is_visible();
     return compared;
   }
 
@@ -91,9 +90,11 @@ class TileJudge {
                       part(slice_.after[slot]), tensor_amax_[slot], estimates);
   }
 
-  void widen_for_sparse(Slot slot, const subject::SparseTerms& terms, Estimates& estimates) const {
+  void widen_for_sparse(Slot slot, Estimates& estimates) const {
+    const reference::Update update = update_of(header_, slice_);
     for (size_t i = 0; i < count_; ++i)
-      estimates.bound[i] += bound_.of_sparse_terms(slot, terms, std::fabs(estimates.value[i]), 1);
+      estimates.bound[i] +=
+          sparse_error(update, slice_.tensor->arithmetic, slot, std::fabs(estimates.value[i]), 1);
   }
 
   int64_t judge_slot(Slot slot, Estimates& estimates) {
@@ -105,12 +106,13 @@ class TileJudge {
     // the last bit of the worst ratio would depend on which thread met which tile first.
     const double seen = std::min(tally_.worst, 1.0) * (1 - 0x1p-50);
     if (count_beyond(estimates, actual, seen) == 0) return compared;
-    Estimates decayed = tally_.tile.decayed_weight;
-    if (slot == Slot::param || slot == Slot::master) widen(slot, decayed);
+    std::vector<Estimates> others;
+    if (is_weight(slot)) others = bound_.other_weights(tally_.tile);
+    for (Estimates& window : others) widen(slot, window);
     int64_t wrong = 0;
     Failure first;
     for (size_t i = 0; i < count_; ++i) {
-      std::optional<double> ratio = error_ratio(slot, estimates, decayed, i, actual[i]);
+      std::optional<double> ratio = error_ratio(slot, estimates, others, i, actual[i]);
       if (ratio > 1) ratio = ratio_from_stored(slot, estimates, i, actual[i]).value_or(*ratio);
       if (!ratio) {
         ++tally_.unbounded;
@@ -141,19 +143,15 @@ class TileJudge {
   // second narrow window, and no wider bound. Empty unless the weight is in it.
   std::optional<double> ratio_from_stored(Slot slot, const Estimates& estimates, size_t i,
                                           float actual) {
-    const auto is_narrow = [&](Slot moment) {
-      return storage_.has(moment) && !storage_.format(moment).lossless();
-    };
-    if (!is_foreign_ || (slot != Slot::param && slot != Slot::master) ||
-        std::none_of(kMoments.begin(), kMoments.end(), is_narrow))
-      return std::nullopt;
-    const auto stored = [&](Slot moment, Slot otherwise) -> double {
-      const Slot held = storage_.has(moment) ? moment : otherwise;
-      return storage_.has(held) ? slice_.after[held][begin_ + i] : 0;
-    };
-    const StepBound::Shift shift =
-        bound_.shift_from_stored(tally_.tile, i, stored(Slot::exp_avg, Slot::momentum_buffer),
-                                 stored(Slot::max_exp_avg_sq, Slot::exp_avg_sq));
+    bool has_narrow_moment = false;
+    PerMoment<double> stored{};
+    for (size_t k = 0; k < moments_.size(); ++k) {
+      if (!storage_.has(moments_[k].slot)) continue;
+      has_narrow_moment = has_narrow_moment || !storage_.format(moments_[k].slot).lossless();
+      stored.at(k) = slice_.after[moments_[k].slot][begin_ + i];
+    }
+    if (!is_foreign_ || !is_weight(slot) || !has_narrow_moment) return std::nullopt;
+    const StepBound::Shift shift = bound_.shift_from_stored(tally_.tile, i, stored);
     // The shift may take a narrow weight into a coarser binade.
     const double value = estimates.value[i] + shift.value;
     const double growth = storage_.format(slot).lossless()
@@ -166,58 +164,47 @@ class TileJudge {
     return ratio;
   }
 
-  // The arithmetic may make eps zero, and leave no bound. But eps is there to keep a weight finite.
-  bool loses_eps(size_t i, float weight) const {
-    const double most = traits(slice_.tensor->arithmetic.math).max;
-    return !std::isfinite(weight) && bound_.eps() > 0 && tally_.tile.first_peak[i] <= most &&
-           tally_.tile.second_peak[i] <= most && slice_.tensor->arithmetic.math == DType::fp16;
-  }
-
   // The error over its bound, never NaN; empty where no bound exists.
-  std::optional<double> error_ratio(Slot slot, const Estimates& estimates, const Estimates& decayed,
-                                    size_t i, float actual) const {
+  std::optional<double> error_ratio(Slot slot, const Estimates& estimates,
+                                    const std::vector<Estimates>& others, size_t i,
+                                    float actual) const {
     const double expected = estimates.value[i];
     const SlotFormat& format = storage_.format(slot);
-    const bool saturates = format.dtype == DType::fp8;
+    const bool saturates = traits(format.dtype).saturates;
     if (!std::isfinite(expected)) {
       // Honest orders of operations disagree on infinity against NaN, but never give a number.
       if (saturates && std::isinf(expected)) return std::nullopt;
       return std::isfinite(actual) ? kInfinity : 0;
     }
+    if (!std::isfinite(estimates.bound[i])) {
+      const bool breaks_promise =
+          is_weight(slot) && !std::isfinite(actual) && bound_.must_stay_finite(tally_.tile, i);
+      return breaks_promise ? std::optional(kInfinity) : std::nullopt;
+    }
     double ratio = ratio_to(estimates, i, actual);
-    const TileEstimates& tile = tally_.tile;
-    const double math_max = traits(slice_.tensor->arithmetic.math).max;
-    const double correction = bound_.second_correction();
-    const bool is_weight = slot == Slot::param || slot == Slot::master;
-    if (is_weight && tile.second_peak[i] * correction > math_max)
-      ratio = std::min(ratio, ratio_to(decayed, i, actual));
-    if (is_weight && std::isinf(tile.second_peak[i]))
-      ratio = ratio_to(decayed, i, actual);
-    else if (!std::isfinite(estimates.bound[i]))
-      return is_weight && loses_eps(i, actual) ? std::optional(kInfinity) : std::nullopt;
+    for (const Estimates& window : others) ratio = std::min(ratio, ratio_to(window, i, actual));
     if (ratio <= 1) return ratio;
 
-    const double peak = slot == Slot::exp_avg_sq || slot == Slot::max_exp_avg_sq
-                            ? tile.second_peak[i]
-                            : tile.first_peak[i];
+    const double math_max = traits(slice_.tensor->arithmetic.math).max;
     const double stored_max =
         format.scaled ? math_max : std::min(math_max, traits(format.dtype).max);
     const bool may_overflow =
-        peak > math_max || std::fabs(expected) + estimates.bound[i] > stored_max;
+        estimates.peak[i] > math_max || std::fabs(expected) + estimates.bound[i] > stored_max;
     if (may_overflow && std::isinf(actual) && (actual > 0) == (expected > 0)) return 0;
     if (may_overflow && saturates) return std::nullopt;
     return ratio;
   }
 
-  void note_what_is_visible(bool has_first) {
+  void note_what_is_visible() {
     const std::span<const float> weights = part(slice_.before[storage_.weight()]);
     const UpdateCounts updates = count_updates(weights, tally_.tile.weight);
     tally_.updates.asked += updates.asked;
     tally_.updates.visible += updates.visible;
-    tally_.decay_seen =
-        tally_.decay_seen ||
-        count_visible(bound_.decay_in_weight(), weights, tally_.tile.weight) > 0 ||
-        (has_first && count_visible(bound_.decay_in_first(), weights, tally_.tile.first) > 0);
+    const StepBound::Decay decay = bound_.decay();
+    tally_.decay_seen = tally_.decay_seen ||
+                        count_visible(decay.in_weight, weights, tally_.tile.weight) > 0 ||
+                        (storage_.has(storage_.first_moment()) &&
+                         count_visible(decay.in_moment, weights, tally_.tile.moments[0]) > 0);
     for (size_t i = 0; i < count_ && !tally_.eps_seen; ++i)
       tally_.eps_seen = bound_.shows_eps(tally_.tile, i);
   }
@@ -225,6 +212,7 @@ class TileJudge {
   const StepHeader& header_;
   const StepSlice& slice_;
   const Storage& storage_;
+  const std::vector<SlotSpec>& moments_ = storage_.rule().slots;
   const PerSlot<float>& tensor_amax_;
   bool is_foreign_;
   const StepBound& bound_;
@@ -241,8 +229,8 @@ void judge_slice(const StepHeader& header, const StepSlice& slice,
                  Mismatches& mismatches) {
   tally.wrong.clear();
   const subject::Arithmetic& arithmetic = slice.tensor->arithmetic;
-  const StepBound bound(update_of(header, slice), arithmetic.math, arithmetic.scaling);
-  TileJudge tile(header, slice, tensor_amax, is_foreign, bound, tally, mismatches);
+  const auto bound = make_step_bound(update_of(header, slice), arithmetic.math, arithmetic.scaling);
+  TileJudge tile(header, slice, tensor_amax, is_foreign, *bound, tally, mismatches);
   int64_t compared = 0;
   for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)
     compared += tile.judge(begin);

@@ -1,12 +1,14 @@
-// How far an honest step may be from the FP64 step from the same state, element by element.
-// docs/checks.md derives each term.
+// How far an honest step may be from the FP64 step from the same state, element by element. Each
+// rule's bound is in rules/, and docs/checks.md derives their terms.
 #pragma once
 
 #include <array>
 #include <cmath>
 #include <cstddef>
 #include <limits>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "lib/core/precision.h"
 #include "lib/reference/stored_state.h"
@@ -16,6 +18,7 @@
 namespace optbench::verify {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+inline constexpr double kNoBound = std::numeric_limits<double>::quiet_NaN();
 
 inline constexpr double kFp32Roundoff = 0x1p-24;
 inline constexpr double kFlushedToZero = 0x1p-126;
@@ -30,94 +33,136 @@ inline double unit_roundoff(DType dtype) {
 struct Estimates {
   std::array<double, kTileLength> value;
   std::array<double, kTileLength> bound;  // NaN or infinite where there is none
+  // The largest magnitude that an implementation may form on the way to the value.
+  std::array<double, kTileLength> peak;
 };
 
-struct TileEstimates {
-  Estimates weight;
-  Estimates first;  // exp_avg, or the momentum buffer
-  Estimates second;
-  Estimates second_max;
-  // The weight if the second moment overflows, which leaves only the decay.
-  Estimates decayed_weight;
-  // The largest magnitudes that an implementation may form on the way to each moment.
-  std::array<double, kTileLength> first_peak;
-  std::array<double, kTileLength> second_peak;
-};
-
-// At most kTileLength elements of each. A moment that the rule lacks is zeros.
+// At most kTileLength elements of each. A moment that the tensor lacks is zeros.
 struct TileInputs {
   std::span<const float> grad;
   const float* weight;
-  const float* first;
-  const float* second;
-  const float* second_max;
+  PerMoment<const float*> moments;
+
+  template <class Real = double>
+  PerMoment<Real> moments_at(size_t i) const {
+    PerMoment<Real> values{};
+    for (size_t k = 0; k < values.size(); ++k) values[k] = moments[k][i];
+    return values;
+  }
 };
 
-// Where TileEstimates::first is stored, if it is.
-inline Slot first_moment_of(const Storage& storage) {
-  return storage.has(Slot::exp_avg) ? Slot::exp_avg : Slot::momentum_buffer;
-}
+struct TileEstimates {
+  TileInputs inputs;
+  Estimates weight;
+  PerMoment<Estimates> moments;
+
+  // For any slot of the rule but a parameter that has a master.
+  Estimates& of(const Storage& storage, Slot slot) {
+    return is_weight(slot) ? weight : moments.at(storage.rule().position_of(slot));
+  }
+};
 
 // The tile of a slice's inputs from `begin` on.
 TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
                        const reference::StateView& before, size_t begin);
 
-// For any slot but a parameter that has a master.
-Estimates& estimates_of(Slot slot, TileEstimates& tile);
+// The errors of the arithmetic that an optimizer declares, from which each rule builds its bound.
+struct Roundoff {
+  // `math` is what each operation rounds to, and `scaled_in` what a trainer clips in, if one does.
+  Roundoff(const reference::Update& update, DType math, std::optional<DType> scaled_in);
 
+  // Of the gradient after scaling and any coupled decay, whose magnitude is `g`.
+  double of_gradient(const reference::GradientRule<double>& rule, double grad, double old_p,
+                     double g) const {
+    const double s = std::fabs(rule.s);
+    const double coupled = rounding * (2 * rule.wd * old_p + g) + underflow * (2 + rule.wd);
+    return scaling * std::fabs(grad) * s + grad_underflow * (1 + s) +
+           (rule.coupled * rule.wd > 0 ? coupled : 0);
+  }
+
+  // What |x| and |y| each add to the error of beta x + (1 - beta) y, before its own rounding.
+  struct Average {
+    double old_value;
+    double new_value;
+  };
+  Average of_average(double beta) const;
+  // What |p| adds to the error of a decoupled decay by the share `k`.
+  double of_decay(double k) const;
+
+  // For the sums of StepBound::of_sum: the gradient's relative error, and what underflow adds.
+  double of_summed_gradient() const { return scaling + 3 * rounding; }
+  double of_flushes(double count) const { return 8 * count * underflow; }
+  // Of a sum of averages whose new terms have the weight `w`, and the relative error `term_error`.
+  double of_summed_average(Average average, double w, double term_error, double held,
+                           double change) const;
+
+  DType dtype;
+  double rounding;        // of one operation, relative
+  double underflow;       // of one operation, absolute
+  double scaling;         // of grad * s, relative
+  double grad_underflow;  // of grad * s, absolute
+};
+
+// How much a value changes if it is rounded to fp32.
+inline double fp32_shift(double value) { return std::fabs(value - static_cast<float>(value)); }
+
+// The bounds of one rule at one step. They leave out the rounding to a storage format.
 class StepBound {
  public:
-  // `math` is what each operation rounds to, and `scaling` what a trainer clips in, if one does.
-  StepBound(const reference::Update& update, DType math,
-            std::optional<DType> scaling = std::nullopt);
+  virtual ~StepBound() = default;
 
-  // The bounds leave out the rounding to a storage format.
-  void estimate(const TileInputs& inputs, TileEstimates& out) const;
+  void estimate(const TileInputs& inputs, TileEstimates& out) const {
+    out.inputs = inputs;
+    fill(out);
+  }
 
-  // How much further the weight moves if the update takes the moments as they were stored, and what
-  // that adds to its bound. `second` is the one that it divides by.
+  // Further windows that an honest weight may lie in, where a rounding decides between outcomes
+  // that are far apart. An element with no such outcome has kNoBound in them.
+  virtual std::vector<Estimates> other_weights(const TileEstimates& /*tile*/) const { return {}; }
+
+  // How much further weight i moves if the update takes the moments as they were `stored`, and what
+  // that adds to its bound.
   struct Shift {
-    double value;
-    double bound;
+    double value = 0;
+    double bound = 0;
   };
-  Shift shift_from_stored(const TileEstimates& exact, size_t i, double first, double second) const;
+  virtual Shift shift_from_stored(const TileEstimates& /*tile*/, size_t /*i*/,
+                                  const PerMoment<double>& /*stored*/) const {
+    return {};
+  }
 
-  // The bound on a sum over `count` elements of a slot. `held` is the sum of their magnitudes
-  // before the step, and `change` that of the terms which it adds: for a weight, as the new moments
-  // give.
-  double of_sum(Slot slot, double held, double change, double count) const;
-  // What the listings of a sparse tensor add to such a sum, whose magnitudes add up to `size`.
-  double of_sparse_terms(Slot slot, const subject::SparseTerms& terms, double size,
-                         double count) const;
+  // Whether the rule promises that weight i stays finite, although it has no bound.
+  virtual bool must_stay_finite(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
+  // Whether leaving out the rule's eps would move weight i by more than its bound.
+  virtual bool shows_eps(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
 
   // What the decay adds to the weight and to the first moment, as a share of the weight.
-  double decay_in_weight() const;
-  double decay_in_first() const;
-  double eps() const { return is_adam_ ? adam_.eps : 0; }
-  // Whether leaving eps out would move weight i of a tile by more than its bound.
-  bool shows_eps(const TileEstimates& exact, size_t i) const;
-  // What an implementation may multiply the second moment by before it takes the root.
-  double second_correction() const { return is_adam_ ? adam_.c * adam_.c : 0; }
-
-  struct Terms {
-    double rounding;        // of one operation, relative
-    double underflow;       // of one operation, absolute
-    double scaling;         // of grad * s, relative
-    double grad_underflow;  // of grad * s, absolute
-    double old_m;           // what |m| before the step adds to the error of m
-    double new_g;           // what |g| adds
-    double old_v;
-    double new_g_squared;
-    double denominator;  // of sqrt(v) * c, relative, beyond that of v
-    double update;       // of a * m / d, relative, beyond those of m and d
-    double decay;        // what |p| adds when the decay is decoupled
+  struct Decay {
+    double in_weight;
+    double in_moment;
   };
+  virtual Decay decay() const = 0;
+
+  // The bound on a sum over `count` elements of a slot. `held` is the sum of their magnitudes
+  // before the step, and `change` that of the terms which the step adds.
+  virtual double of_sum(Slot slot, double held, double change, double count) const = 0;
 
  private:
-  bool is_adam_;
-  reference::Adam<double> adam_;
-  reference::Sgd<double> sgd_;
-  Terms terms_{};
+  virtual void fill(TileEstimates& tile) const = 0;
 };
+
+std::unique_ptr<StepBound> make_step_bound(const reference::Update& update, DType math,
+                                           std::optional<DType> scaling = std::nullopt);
+
+// What the listings of a sparse tensor add to the bound on a sum over `count` elements of a slot,
+// whose magnitudes add up to `size`.
+double sparse_error(const reference::Update& update, const subject::Arithmetic& arithmetic,
+                    Slot slot, double size, double count);
+
+// Each rule's file in rules/ defines its own.
+#define OPTBENCH_DECLARE(name) \
+  std::unique_ptr<StepBound> make_##name##_bound(const reference::Update&, const Roundoff&);
+OPTBENCH_RULES(OPTBENCH_DECLARE)
+#undef OPTBENCH_DECLARE
 
 }  // namespace optbench::verify

@@ -39,7 +39,7 @@ void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t 
                   stochastic ? 2 * u : u, 0, stochastic ? std::numeric_limits<double>::max() : 1};
   if (format.scaled) {
     // The largest value lost at most 2u when it was stored; 4u also covers the scale's roundings.
-    const double scale = amax / (reference::scaled_range(format.dtype) * (1 - 4 * u));
+    const double scale = amax / (traits(format.dtype).scaled_max * (1 - 4 * u));
     spacing.least *= std::max(scale, kFlushedToZero);
     spacing.relative = 5 * kFp32Roundoff;
   }
@@ -61,7 +61,7 @@ double code_error(const std::vector<float>& codes, double share, Rounding roundi
 
 // The scale is the block's largest unrounded magnitude, known to within that value's bound. The
 // distance to a code moves no faster than the value or the scale does.
-void allow_for_codes(const subject::Codebook& book, Rounding rounding, size_t begin, size_t end,
+void allow_for_codes(const Codebook& book, Rounding rounding, size_t begin, size_t end,
                      Estimates& estimates) {
   double least = book.least_scale;
   double most = book.least_scale;
@@ -92,8 +92,8 @@ void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arit
   const size_t length = by_block ? static_cast<size_t>(format.block) : stored.size();
   for (size_t first = 0; first < stored.size(); first += length) {
     const size_t end = std::min(first + length, stored.size());
-    if (arithmetic.codebooks[slot]) {
-      allow_for_codes(*arithmetic.codebooks[slot], format.rounding, first, end, estimates);
+    if (format.codebook) {
+      allow_for_codes(*format.codebook, format.rounding, first, end, estimates);
       continue;
     }
     const float amax = by_block

@@ -20,8 +20,7 @@ void TermVisibility::begin_step(const RunLayout& layout, const StepHeader& heade
       group.name = fmt::format("group {}, with {}", number, tensors_in_words(members[number]));
     const Hyperparameters& values = header.groups[number];
     group.decay.is_asked = group.decay.is_asked || values.weight_decay > 0;
-    group.eps.is_asked =
-        group.eps.is_asked || (values.algorithm == Algorithm::adam && values.eps > 0);
+    group.eps.is_asked = group.eps.is_asked || rule_of(values).value_of("eps", values) > 0;
   }
 }
 

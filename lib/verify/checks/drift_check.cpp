@@ -48,8 +48,7 @@ struct Sums {
     DriftMetrics result{update_error(), {}};
     for (const Slot slot : kSlots) {
       if (states[slot].updates == 0) continue;
-      result.causes.emplace_back(name_of(slot),
-                                 states[slot].causes(slot != Slot::param && slot != Slot::master));
+      result.causes.emplace_back(name_of(slot), states[slot].causes(!is_weight(slot)));
     }
     if (grad.updates > 0) result.causes.emplace_back("grad", grad.causes(false));
     return result;
@@ -82,12 +81,11 @@ class DriftCheck final : public Check {
     };
     sampling_ = mark(header.iteration) > mark(header.iteration - 1);
     if (!header.skipped) applied_ = header.step;
-    adam_lr_.resize(header.groups.size());
+    step_sizes_.resize(header.groups.size());
     for (size_t group = 0; group < header.groups.size(); ++group) {
       const Hyperparameters& values = header.groups[group];
       horizon_ = std::max(horizon_, drift_horizon(values));
-      if (values.algorithm == Algorithm::adam)
-        adam_lr_[group] = std::max(adam_lr_[group], values.lr);
+      if (rule_of(values).steps_by_lr) step_sizes_[group] = std::max(step_sizes_[group], values.lr);
     }
   }
 
@@ -231,7 +229,7 @@ class DriftCheck final : public Check {
   // look large. So the error is measured against the farthest that the tensor had moved, and at
   // least against the update of one average element of its group.
   std::optional<size_t> tensor_far_over_limit(const std::vector<Sums>& tensors) const {
-    std::vector<Sums> groups(adam_lr_.size());
+    std::vector<Sums> groups(step_sizes_.size());
     for (size_t index = 0; index < tensors.size(); ++index) {
       if (!layout_.tensors[index].frozen) groups[layout_.tensors[index].group].add(tensors[index]);
     }
@@ -242,8 +240,9 @@ class DriftCheck final : public Check {
       const size_t group = layout_.tensors[index].group;
       const double average =
           groups[group].squared_update / static_cast<double>(groups[group].compared);
-      // Adam's first update is lr times the gradient's sign, which one rounding can turn round.
-      const double error = std::sqrt(sums.squared_error) - 2 * adam_lr_[group];
+      // Such a rule's first update is lr times the gradient's sign, which one rounding can turn
+      // round.
+      const double error = std::sqrt(sums.squared_error) - 2 * step_sizes_[group];
       if (error > kTensorFactor * max_drift_ * std::sqrt(std::max(sums.farthest, average)) &&
           (!worst || sums.update_error() > tensors[*worst].update_error()))
         worst = index;
@@ -302,7 +301,7 @@ class DriftCheck final : public Check {
   std::vector<WorstElement> worst_;
   std::vector<reference::StoredState> unrounded_;  // one per thread
   std::vector<std::pair<int64_t, double>> curve_;
-  std::vector<double> adam_lr_;  // each group's largest learning rate; 0 for SGD
+  std::vector<double> step_sizes_;  // each group's largest lr, if its rule steps by about that
   bool sampling_ = false;
   int64_t applied_ = 0;
   int64_t horizon_ = 0;
@@ -316,8 +315,10 @@ int64_t moment_horizon(double beta) {
 }
 
 int64_t drift_horizon(const Hyperparameters& values) {
-  return moment_horizon(values.algorithm == Algorithm::sgd ? values.momentum
-                                                           : std::max(values.beta1, values.beta2));
+  double longest = 0;
+  for (const SlotSpec& moment : rule_of(values).slots)
+    longest = std::max(longest, rule_of(values).value_of(moment.beta, values));
+  return moment_horizon(longest);
 }
 
 std::string short_run_reason(int64_t steps, int64_t updates, int64_t horizon) {

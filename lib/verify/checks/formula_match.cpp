@@ -3,11 +3,14 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <atomic>
+#include <algorithm>
 #include <cmath>
+#include <map>
+#include <mutex>
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/diagnosis/implementations.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -18,127 +21,21 @@ constexpr size_t kSlicesMatched = 32;
 // Two formulas agree on some 70% of values by chance; a vector loop and its tail on nearly all.
 constexpr double kLeastShare = 0.95;
 
-struct Element {
-  float g;  // scaled
-  float p;
-  float m;
-  float v;
-  float v_max;
-};
-
-struct Operands {
-  Operands(const reference::Update& step, DType dtype)
-      : update(step),
-        h(update.values),
-        math(dtype),
-        c1(correction(h.beta1)),
-        c2(correction(h.beta2)),
-        rounded_c1(static_cast<float>(correction(b1))),
-        rounded_c2(static_cast<float>(correction(b2))) {
-    if (!h.bias_correction) return;
-    const auto t = static_cast<float>(update.t);
-    from_powf = {1 - std::pow(b1, t), 1 - std::pow(b2, t)};
-    // By then either is too small to show. The small term keeps them from going subnormal.
-    for (int64_t count = 0; count < std::min<int64_t>(update.t, 20'000); ++count)
-      running = {running.first * b1 + 0x1p-100F, running.second * b2 + 0x1p-100F};
-    running = {1 - running.first, 1 - running.second};
-  }
-
-  double correction(double beta) const {
-    return h.bias_correction ? 1 - std::pow(beta, static_cast<double>(update.t)) : 1;
-  }
-  float coupled() const { return h.decoupled_weight_decay ? 0 : wd; }
-  float decoupled() const { return h.decoupled_weight_decay ? wd : 0; }
-  float rounded(float value) const {
-    reference::round_nearest(math, {&value, 1});
-    return value;
-  }
-  float root(Element& e) const {
-    e.v_max = std::max(e.v_max, e.v);
-    return std::sqrt(h.amsgrad ? e.v_max : e.v);
-  }
-
-  reference::Update update;
-  Hyperparameters h;
-  DType math;
-  float lr = static_cast<float>(h.lr);
-  float b1 = static_cast<float>(h.beta1);
-  float b2 = static_cast<float>(h.beta2);
-  float eps = static_cast<float>(h.eps);
-  float wd = static_cast<float>(h.weight_decay);
-  double c1;
-  double c2;
-  float rounded_c1;
-  float rounded_c2;
-  std::pair<float, float> from_powf{1, 1};
-  std::pair<float, float> running{1, 1};
-};
-
-void own_formula(const Operands& o, Element& e) {
-  const reference::Update update{o.h, o.update.t, o.h.maximize ? -1.0F : 1.0F};
-  if (o.h.algorithm == Algorithm::sgd) {
-    const auto next = reference::Sgd<float>(update)(e.g, e.p, e.m);
-    e = {0, next.p, next.buffer, 0, 0};
-  } else {
-    const auto next = reference::Adam<float>(update)(e.g, e.p, e.m, e.v, e.v_max);
-    e = {0, next.p, next.m, next.v, next.v_used};
-  }
-}
-
-void pytorch_sgd(const Operands& o, Element& e) {
-  const auto mu = static_cast<float>(o.h.momentum);
-  const float g = o.rounded(std::fma(e.p, o.wd, e.g));
-  e.m = o.update.t > 1 && mu != 0
-            ? o.rounded(std::fma(g, static_cast<float>(1 - o.h.dampening), o.rounded(e.m * mu)))
-            : g;
-  e.p = std::fma(o.h.nesterov ? o.rounded(std::fma(e.m, mu, g)) : e.m, -o.lr, e.p);
-}
-
-template <bool kOnCuda>
-void pytorch_adam(const Operands& o, Element& e) {
-  const float g = o.rounded(std::fma(e.p, o.coupled(), e.g));
-  if (o.h.decoupled_weight_decay)
-    e.p = o.rounded(e.p * static_cast<float>(1 - o.h.lr * o.h.weight_decay));
-  const auto w1 = static_cast<float>(1 - o.h.beta1);
-  const auto w2 = static_cast<float>(1 - o.h.beta2);
-  e.m = o.rounded(w1 < 0.5F ? std::fma(w1, g - e.m, e.m) : std::fma(w1 - 1, g - e.m, g));
-  const float decayed = o.rounded(e.v * o.b2);
-  e.v = o.rounded(kOnCuda ? std::fma(w2, g * g, decayed) : std::fma(w2 * g, g, decayed));
-  const float d =
-      o.rounded(o.rounded(o.rounded(o.root(e)) / static_cast<float>(std::sqrt(o.c2))) + o.eps);
-  const auto size = static_cast<float>(o.h.lr / o.c1);
-  e.p = kOnCuda ? std::fma(-size, e.m / d, e.p) : e.p - size * e.m / d;
-}
-
-void pytorch_fused_cuda(const Operands& o, Element& e) {
-  const float g = std::fma(e.p, o.coupled(), e.g);
-  e.p -= o.lr * o.decoupled() * e.p;
-  e.m = std::fma(o.b1, e.m, std::fma(-o.b1, g, g));
-  e.v = std::fma(o.b2, e.v, std::fma(-o.b2, g * g, g * g));
-  e.p -= o.lr / o.rounded_c1 * e.m / (o.root(e) / std::sqrt(o.rounded_c2) + o.eps);
-}
-
-template <bool kContracts>
-void transformer_engine(const Operands& o, Element& e) {
-  const auto sum = [](float a, float b, float c) {
-    return kContracts ? std::fma(a, b, c) : a * b + c;
+// optbench's own formula, and then the other programs'.
+std::vector<Formula> formulas_for(const reference::Update& update, DType math) {
+  std::vector<Formula> formulas =
+      implementations_of(update.values.algorithm).formulas(update, math);
+  // An element's gradient is already scaled and signed.
+  const reference::Update unscaled{update.values, update.t, update.values.maximize ? -1.0F : 1.0F};
+  const auto own = [unscaled](Element& e) {
+    PerSlot<std::span<float>> moments;
+    float* next = e.moments.data();
+    for (const SlotSpec& moment : rule_of(unscaled.values).slots)
+      moments[moment.slot] = {next++, 1};
+    reference::apply(unscaled, {&e.g, 1}, {&e.p, 1}, moments);
   };
-  const float g = sum(o.coupled(), e.p, e.g);
-  e.m = sum(o.b1, e.m, (1 - o.b1) * g);
-  e.v = sum(o.b2, e.v, (1 - o.b2) * g * g);
-  const float update = e.m / o.rounded_c1 / (std::sqrt(e.v / o.rounded_c2) + o.eps);
-  e.p = sum(-o.lr, sum(o.decoupled(), e.p, update), e.p);
-}
-
-// Its powers are a running product while the count goes up by one, and otherwise come from powf.
-template <bool kRuns>
-void deepspeed_cpu(const Operands& o, Element& e) {
-  const float g = std::fma(e.p, o.coupled(), e.g);
-  e.m = std::fma(g, 1 - o.b1, e.m * o.b1);
-  e.v = std::fma(g * g, 1 - o.b2, e.v * o.b2);
-  const auto [c1, c2] = kRuns ? o.running : o.from_powf;
-  const float d = std::fma(std::sqrt(e.v), 1 / std::sqrt(c2), o.eps);
-  e.p = std::fma(e.m / d, -o.lr / c1, std::fma(e.p, -o.lr * o.decoupled(), e.p));
+  formulas.insert(formulas.begin(), {"optbench's", own});
+  return formulas;
 }
 
 // As clip_grad_norm_ rounds it.
@@ -147,21 +44,6 @@ float pytorch_factor(const StepHeader& header) {
   const float clip = 1 / (*header.report.grad_norm + 1e-6F) * static_cast<float>(header.max_norm);
   return std::min(clip, 1.0F) / static_cast<float>(header.loss_scale);
 }
-
-struct Formula {
-  std::string_view name;
-  void (*adam)(const Operands&, Element&);
-  void (*sgd)(const Operands&, Element&) = nullptr;
-};
-
-constexpr std::array<Formula, 8> kFormulas{{{"optbench's", &own_formula, &own_formula},
-                                            {"PyTorch's", &pytorch_adam<false>, &pytorch_sgd},
-                                            {"PyTorch's", &pytorch_adam<true>, &pytorch_sgd},
-                                            {"PyTorch's", &pytorch_fused_cuda, &pytorch_sgd},
-                                            {"Transformer Engine's", &transformer_engine<false>},
-                                            {"Transformer Engine's", &transformer_engine<true>},
-                                            {"DeepSpeed's", &deepspeed_cpu<false>},
-                                            {"DeepSpeed's", &deepspeed_cpu<true>}}};
 
 class FormulaMatch final : public Check {
  public:
@@ -174,37 +56,45 @@ class FormulaMatch final : public Check {
     const auto& formats = slice.tensor->storage.slots.items;
     const auto is_scaled = [](const auto& format) { return format && format->scaled; };
     if (std::any_of(formats.begin(), formats.end(), is_scaled)) return;
-    const Operands operands(update_of(header, slice), slice.tensor->arithmetic.math);
+    const reference::Update update = update_of(header, slice);
     const TileInputs in = tile_inputs(slice.tensor->storage, slice.grad, slice.before, 0);
     const float factor =
         slice.tensor->arithmetic.scaling ? pytorch_factor(header) : header.grad_scale;
-    const float scale = operands.h.maximize ? -factor : factor;
-    for (size_t index = 0; index < kFormulas.size(); ++index) {
-      const Formula& formula = kFormulas.at(index);
-      const auto apply = operands.h.algorithm == Algorithm::adam ? formula.adam : formula.sgd;
-      int64_t compared = 0;
-      int64_t equal = 0;
-      for (size_t i = 0; apply != nullptr && i < in.grad.size(); ++i) {
+    const float scale = update.values.maximize ? -factor : factor;
+    std::map<std::string_view, std::vector<int64_t>> matches;
+    int64_t compared = 0;
+    for (const Formula& formula : formulas_for(update, slice.tensor->arithmetic.math)) {
+      int64_t& equal = matches[formula.owner].emplace_back();
+      compared = 0;
+      for (size_t i = 0; i < in.grad.size(); ++i) {
         if (in.grad[i] == 0) continue;
-        Element next{in.grad[i] * scale, in.weight[i], in.first[i], in.second[i], in.second_max[i]};
-        apply(operands, next);
+        Element next{in.grad[i] * scale, in.weight[i], in.moments_at<float>(i)};
+        formula.apply(next);
         compare(slice, i, next, compared, equal);
       }
-      equal_.at(index) += equal;
-      if (index == 0) compared_ += compared;
+    }
+    const std::lock_guard lock(mutex_);
+    compared_ += compared;
+    for (const auto& [owner, counts] : matches) {
+      std::vector<int64_t>& totals = equal_[owner][update.values.algorithm];
+      totals.resize(counts.size());
+      std::ranges::transform(totals, counts, totals.begin(), std::plus());
     }
   }
 
   void conclude(Findings& findings) const override {
     if (compared_ == 0) return;
-    const int64_t most = *std::max_element(equal_.begin(), equal_.end());
+    // For each rule, a program counts with the best of its formulas.
+    std::map<std::string_view, int64_t> scores;
+    int64_t most = 0;
+    for (const auto& [owner, rules] : equal_) {
+      for (const auto& entry : rules) scores[owner] += std::ranges::max(entry.second);
+      most = std::max(most, scores[owner]);
+    }
     const double share = static_cast<double>(most) / static_cast<double>(compared_);
     std::vector<std::string_view> names;
-    for (size_t index = 0; index < kFormulas.size(); ++index) {
-      const std::string_view name = kFormulas.at(index).name;
-      if (compared_ - equal_.at(index) <= 2 * (compared_ - most) + 2 &&
-          (names.empty() || names.back() != name))
-        names.push_back(name);
+    for (const auto& [owner, score] : scores) {
+      if (compared_ - score <= 2 * (compared_ - most) + 2) names.push_back(owner);
     }
     if (share < kLeastShare) {
       findings.formula = "no known formula gives these bits";
@@ -220,22 +110,26 @@ class FormulaMatch final : public Check {
   static void compare(const StepSlice& slice, size_t i, const Element& next, int64_t& compared,
                       int64_t& equal) {
     const Storage& storage = slice.tensor->storage;
-    for (auto [slot, value] : {std::pair{storage.weight(), next.p},
-                               {Slot::exp_avg, next.m},
-                               {Slot::momentum_buffer, next.m},
-                               {Slot::exp_avg_sq, next.v}}) {
-      if (!storage.has(slot)) continue;
+    const auto count = [&](Slot slot, float value) {
+      if (!storage.has(slot)) return;
       const SlotFormat& format = storage.format(slot);
-      if (format.rounding == Rounding::stochastic && !format.lossless()) continue;
-      reference::round_nearest(format.dtype, {&value, 1});
+      if (format.rounding == Rounding::stochastic && !format.lossless()) return;
       ++compared;
-      equal += same_bits(value, slice.after[slot][i]) ? 1 : 0;
+      equal += same_bits(reference::nearest(format.dtype, value), slice.after[slot][i]) ? 1 : 0;
+    };
+    count(storage.weight(), next.p);
+    // Only averages are counted: a maximum mostly stays as it was, under any formula.
+    for (const SlotSpec& moment : storage.rule().slots) {
+      if (!moment.beta.empty())
+        count(moment.slot, next.moments.at(storage.rule().position_of(moment.slot)));
     }
   }
 
   int64_t steps_ = 0;
-  std::atomic<int64_t> compared_ = 0;
-  std::array<std::atomic<int64_t>, kFormulas.size()> equal_{};
+  std::mutex mutex_;
+  int64_t compared_ = 0;
+  // The values that each formula gave exactly, by program and by rule.
+  std::map<std::string_view, std::map<Algorithm, std::vector<int64_t>>> equal_;
 };
 
 }  // namespace

@@ -17,10 +17,14 @@ class HazardWarnings final : public Check {
     for (const subject::TensorRecord& tensor : layout_.tensors) {
       if (tensor.frozen) continue;
       const Hyperparameters& values = header.groups[tensor.group];
-      if (tensor.storage.has(Slot::exp_avg_sq)) look_at_second_moment(tensor, values);
-      for (const Slot slot : kMoments) {
-        const subject::Codebook* book = tensor.arithmetic.codebooks[slot].get();
-        if (book != nullptr && book->resolution > 0 && slot != Slot::exp_avg_sq)
+      const RuleSpec& rule = tensor.storage.rule();
+      if (const std::optional<Slot> second = tensor.storage.average(2))
+        look_at_second_moment(tensor.storage.format(*second), values[rule.average(2)->beta]);
+      for (const SlotSpec& moment : rule.slots) {
+        const Slot slot = moment.slot;
+        const Codebook* book =
+            tensor.storage.has(slot) ? tensor.storage.format(slot).codebook.get() : nullptr;
+        if (book != nullptr && book->resolution > 0 && moment.order == 1)
           warnings_.insert(
               fmt::format("{} may hold zero as {:.0e} of its block's largest value, so weights "
                           "with no gradient can drift",
@@ -31,7 +35,7 @@ class HazardWarnings final : public Check {
         warnings_.insert(fmt::format(
             "the weights are {} with no wider master: an update under half their spacing is lost",
             traits(weight.dtype).name));
-      if (tensor.storage.has(Slot::exp_avg_sq) && tensor.arithmetic.math == DType::fp16 &&
+      if (rule.field("eps") != nullptr && tensor.arithmetic.math == DType::fp16 &&
           values.eps <= 0x1p-25)
         warnings_.insert(
             fmt::format("eps {:g} is zero in fp16, so a zero gradient gives 0/0", values.eps));
@@ -44,19 +48,16 @@ class HazardWarnings final : public Check {
 
  private:
   // Half a spacing is between u / 2 and u of a value, and a step takes 1 - beta2 of it.
-  void look_at_second_moment(const subject::TensorRecord& tensor, const Hyperparameters& values) {
-    const SlotFormat& format = tensor.storage.format(Slot::exp_avg_sq);
+  void look_at_second_moment(const SlotFormat& format, double beta2) {
     const double u = unit_roundoff(format.dtype);
-    const bool has_codes = tensor.arithmetic.codebooks[Slot::exp_avg_sq] != nullptr;
     if (format.dtype == DType::fp16 && !format.scaled)
       warnings_.emplace(
           "an unscaled fp16 second moment is zero below 3e-8, which leaves eps alone to divide by");
-    if (format.rounding == Rounding::stochastic || has_codes || 1 - values.beta2 >= u) return;
+    if (format.rounding == Rounding::stochastic || format.codebook || 1 - beta2 >= u) return;
     warnings_.insert(fmt::format(
         "{} {} second moment cannot decay at beta2 {:g}{}: beta2 times a value rounds back to it",
-        format.dtype == DType::bf16 ? "a" : "an", traits(format.dtype).name, values.beta2,
-        format.scaled ? ", except with its scale"
-                      : (1 - values.beta2 < u / 2 ? "" : " for some values")));
+        format.dtype == DType::bf16 ? "a" : "an", traits(format.dtype).name, beta2,
+        format.scaled ? ", except with its scale" : (1 - beta2 < u / 2 ? "" : " for some values")));
   }
 
   const RunLayout& layout_;

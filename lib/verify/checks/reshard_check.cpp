@@ -19,8 +19,8 @@ constexpr int64_t kStretch = 1 << 18;
 // last place, or half the least code; and the fp32 roundings of the scale, its inverse and the two
 // products.
 double rescaling_bound(DType dtype, float value, float amax) {
-  const DTypeTraits& format = traits(dtype);
-  const double scale = std::max<double>(amax / reference::scaled_range(dtype), 0x1p-126);
+  const FormatSpec& format = traits(dtype);
+  const double scale = std::max<double>(amax / traits(dtype).scaled_max, 0x1p-126);
   const double rounding =
       std::max(std::ldexp(std::fabs(double{value}), -format.mantissa_bits - 1),
                std::ldexp(scale, format.min_exponent - format.mantissa_bits - 1));

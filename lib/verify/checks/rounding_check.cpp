@@ -99,14 +99,14 @@ class RoundingCheck final : public Check {
   void observe(const StepHeader& header, const StepSlice& slice) override {
     if (!looks_ || !is_updated(header, slice)) return;
     const subject::TensorRecord& tensor = *slice.tensor;
-    const StepBound bound(update_of(header, slice), tensor.arithmetic.math,
-                          tensor.arithmetic.scaling);
+    const auto bound = make_step_bound(update_of(header, slice), tensor.arithmetic.math,
+                                       tensor.arithmetic.scaling);
     TileEstimates tile{};
     for (size_t begin = 0; begin < slice.range.length; begin += kTileLength) {
-      bound.estimate(tile_inputs(tensor.storage, slice.grad, slice.before, begin), tile);
+      bound->estimate(tile_inputs(tensor.storage, slice.grad, slice.before, begin), tile);
       for (const Slot slot : kSlots) {
         if (has_judged_noise(tensor.storage, slot))
-          add_tile(slice, slot, begin, estimates_of(slot, tile));
+          add_tile(slice, slot, begin, tile.of(tensor.storage, slot));
       }
     }
   }
@@ -154,7 +154,7 @@ class RoundingCheck final : public Check {
   }
 
   void add_tile(const StepSlice& slice, Slot slot, size_t begin, const Estimates& exact) {
-    const DTypeTraits& format = traits(slice.tensor->storage.format(slot).dtype);
+    const FormatSpec& format = traits(slice.tensor->storage.format(slot).dtype);
     const double least = std::ldexp(1.0, format.min_exponent);
     const double per_binade = std::ldexp(1.0, format.mantissa_bits);
     auto& sums = sums_[slice.thread][slot];

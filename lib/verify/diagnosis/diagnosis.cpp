@@ -29,8 +29,11 @@ std::string unasked_change(const Specimen& specimen) {
   if (!same_values(specimen.before[weight], specimen.after[weight]))
     return fmt::format("the step is applied although it should be skipped: {} changed", what);
   const auto is_zero = [](float value) { return value == 0; };
-  const std::vector<float>& buffer = specimen.before[Slot::momentum_buffer];
-  const bool was_fresh = !buffer.empty() && std::all_of(buffer.begin(), buffer.end(), is_zero);
+  const Storage& storage = specimen.tensor.storage;
+  const std::vector<float>& buffer = specimen.before[storage.first_moment()];
+  // With no count, an optimizer tells its first step by whether the buffer exists.
+  const bool was_fresh = !storage.rule().uses_count && !buffer.empty() &&
+                         std::all_of(buffer.begin(), buffer.end(), is_zero);
   return fmt::format("the skipped step leaves the weights, but changes {}{}", what,
                      was_fresh ? ", which looks like a buffer that was made and never initialised"
                                : (is_finite ? "" : ", to values that are not finite"));
@@ -92,12 +95,12 @@ std::string untouched_elements(const std::vector<WrongElements>& tensors) {
 std::string spoilt_values(const Specimen& specimen) {
   const size_t i = specimen.first_wrong;
   const Storage& storage = specimen.tensor.storage;
-  const std::vector<float>& first = specimen.after[Slot::exp_avg];
-  if (!first.empty() && storage.format(Slot::exp_avg).scaled && specimen.grad[i] == 0 &&
-      specimen.before[Slot::exp_avg][i] == 0 && std::isnormal(first[i]))
-    return "the format of exp_avg cannot hold zero, so weights with no gradient drift";
-  for (const Slot slot :
-       {Slot::exp_avg, Slot::exp_avg_sq, Slot::momentum_buffer, storage.weight()}) {
+  const Slot first = storage.first_moment();
+  if (storage.has(first) && storage.format(first).scaled && specimen.grad[i] == 0 &&
+      specimen.before[first][i] == 0 && std::isnormal(specimen.after[first][i]))
+    return fmt::format("the format of {} cannot hold zero, so weights with no gradient drift",
+                       name_of(first));
+  for (const Slot slot : kCausalOrder) {
     if (!storage.has(slot) || std::isfinite(specimen.after[slot][i])) continue;
     const SlotFormat& format = storage.format(slot);
     const size_t block =
@@ -110,9 +113,8 @@ std::string spoilt_values(const Specimen& specimen) {
       return fmt::format("{} makes the scale of {} infinite, and its whole block NaN",
                          largest == 0 ? "an all-zero block" : "one value that overflows",
                          name_of(slot));
-    const bool has_no_root =
-        storage.has(Slot::exp_avg_sq) && specimen.after[Slot::exp_avg_sq][i] == 0;
-    if (slot == storage.weight() && has_no_root)
+    const std::optional<Slot> second = storage.average(2);
+    if (slot == storage.weight() && second && specimen.after[*second][i] == 0)
       return fmt::format(
           "the update divides by zero: the second moment is 0, and eps ({:g}) is lost, as in fp16",
           specimen.update.values.eps);

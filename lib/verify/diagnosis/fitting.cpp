@@ -15,8 +15,7 @@ namespace {
 constexpr int64_t kLastCountTried = 20'000;
 
 struct Knob {
-  const char* name;
-  double Hyperparameters::*field;  // null for the gradient's scale
+  std::optional<FieldSpec> field;  // empty for the gradient's scale
   bool is_factor = false;          // on the declared value, which may differ between specimens
   bool is_beta = false;
   // Beyond this, a value fits only by switching a term off, and names no setting that anyone has.
@@ -30,20 +29,21 @@ struct Setting {
   bool keeps_correction = false;  // the declared betas stay in the bias corrections
 
   void operator()(Guess& guess) const {
-    if (keeps_correction) {
-      guess.correction_beta1 = guess.values().beta1;
-      guess.correction_beta2 = guess.values().beta2;
-    }
+    if (keeps_correction) guess.fix_correction();
     for (size_t index = 0; index < knobs.size(); ++index) {
-      const Knob& knob = knobs[index];
-      double& value = knob.field == nullptr ? guess.scale : guess.values().*knob.field;
-      value = knob.is_factor ? value * values[index] : values[index];
+      const std::optional<FieldSpec>& field = knobs[index].field;
+      if (field) {
+        field->set(guess.values(),
+                   values[index] * (knobs[index].is_factor ? field->of(guess.values()) : 1));
+      } else {
+        guess.scale *= values[index];
+      }
     }
   }
 
   bool is_possible() const {
     for (size_t index = 0; index < knobs.size(); ++index) {
-      const bool is_signed = knobs[index].field == nullptr;
+      const bool is_signed = !knobs[index].field;
       if (!(is_signed || values[index] >= 0) ||
           !(std::fabs(values[index]) < (knobs[index].is_beta ? 1 : 1e30)))
         return false;
@@ -62,23 +62,20 @@ struct Setting {
 };
 
 std::vector<Knob> knobs_for(const Specimen& specimen) {
-  using H = Hyperparameters;
-  std::vector<Knob> knobs{{"lr", &H::lr, true, false, 1e6},
-                          {"the gradient", nullptr, true, false, 0x1p33},
-                          {"weight decay", &H::weight_decay, false, false, 100}};
-  if (specimen.update.values.algorithm == Algorithm::sgd) {
-    knobs.push_back({"momentum", &H::momentum, false, true});
-    knobs.push_back({"dampening", &H::dampening, false, true});
-  } else {
-    knobs.push_back({"beta1", &H::beta1, false, true, 1 - 1e-6});
-    knobs.push_back({"beta2", &H::beta2, false, true, 1 - 1e-7});
-    knobs.push_back({"eps", &H::eps});
+  const std::vector<FieldSpec> settings = numeric_settings(specimen.update.values.algorithm);
+  std::vector<Knob> knobs{{settings[0], true, false, 1e6},
+                          {std::nullopt, true, false, 0x1p33},
+                          {settings[1], false, false, 100}};
+  for (const FieldSpec& field : std::span(settings).subspan(2)) {
+    const bool is_beta = field.range == FieldSpec::Range::fraction;
+    knobs.push_back(
+        {field, false, is_beta, is_beta ? 1 - 1e-7 : std::max(1.0, 100 * field.fallback)});
   }
   return knobs;
 }
 
 double declared_value(const Knob& knob, const Specimen& specimen) {
-  return knob.is_factor ? 1 : specimen.update.values.*knob.field;
+  return knob.is_factor || !knob.field ? 1 : knob.field->of(specimen.update.values);
 }
 
 // Gauss-Jordan on rows that end in their right-hand side. The matrix is positive definite.
@@ -135,8 +132,8 @@ Setting refined(const Residuals& residuals, Setting best) {
       const std::vector<double> move = solved(std::move(damped));
       for (size_t index = 0; index < move.size(); ++index) {
         double& value = tried.values[index];
-        value = tried.knobs[index].field == nullptr ? value + move[index]
-                                                    : std::max(value + move[index], 0.0);
+        value =
+            !tried.knobs[index].field ? value + move[index] : std::max(value + move[index], 0.0);
       }
       const double sum = tried.is_possible() ? residuals.squared(tried) : kInfinity;
       if (sum < least) std::tie(best, least) = std::pair(tried, sum);
@@ -148,13 +145,13 @@ Setting refined(const Residuals& residuals, Setting best) {
 
 std::string described(const Knob& knob, double value, const Specimen& specimen) {
   const double scale = specimen.update.gradient_scale;
-  if (knob.field == nullptr)
+  if (!knob.field)
     return fmt::format("the gradient is multiplied by {:.6g}, not {:.6g}", value * scale, scale);
-  const double declared = specimen.update.values.*knob.field;
+  const double declared = knob.field->of(specimen.update.values);
   if (knob.is_factor)
-    return fmt::format("{} is {:.6g}, {:.6g} times the declared {:.6g}", knob.name,
+    return fmt::format("{} is {:.6g}, {:.6g} times the declared {:.6g}", knob.field->name,
                        value * declared, value, declared);
-  return fmt::format("{} is {:.8g}, not {:.8g}", knob.name, value, declared);
+  return fmt::format("{} is {:.8g}, not {:.8g}", knob.field->name, value, declared);
 }
 
 // Gives each knob its declared value, or else the shortest one, that still fits.
@@ -193,7 +190,7 @@ std::string in_words(Setting setting, const Specimens& specimens, double limit) 
 std::string fit_step_count(const Specimens& specimens, double limit) {
   const Specimen& first = *specimens.front();
   const int64_t declared = first.update.t;
-  if (first.update.values.algorithm != Algorithm::adam) return "";
+  if (!rule_of(first.update.values).uses_count) return "";
   const Residuals residuals({&first}, 16);
   std::pair<double, int64_t> best{kInfinity, declared};
   for (int64_t t = 1; t <= kLastCountTried; ++t)

@@ -4,82 +4,29 @@
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/bounds/storage_bound.h"
+#include "lib/verify/diagnosis/implementations.h"
 
 namespace optbench::verify {
 namespace {
 
-class Prediction {
- public:
-  Prediction(const Guess& guess, const Specimen& specimen)
-      : guess_(guess),
-        h_(guess.update.values),
-        specimen_(specimen),
-        weight_(specimen.tensor.storage.weight()),
-        first_correction_(correction(guess.correction_beta1.value_or(h_.beta1))),
-        second_correction_(correction(guess.correction_beta2.value_or(h_.beta2))) {}
-
-  PerSlot<double> at(size_t i) const {
-    float grad = specimen_.grad[i];
-    if (guess_.grad_rounding) reference::round_nearest(*guess_.grad_rounding, {&grad, 1});
-    const double g = grad * (h_.maximize ? -guess_.scale : guess_.scale);
-    const double p = specimen_.before[weight_][i];
-    PerSlot<double> next;
-    next[weight_] = h_.algorithm == Algorithm::adam ? adam(i, g, p, next) : sgd(i, g, p, next);
-    return next;
+// The values of element i after the guessed step.
+PerSlot<double> predict(const Guess& guess, const Specimen& specimen, size_t i) {
+  const Storage& storage = specimen.tensor.storage;
+  const float grad =
+      reference::nearest(guess.grad_rounding.value_or(DType::fp32), specimen.grad[i]);
+  GuessedElement element{guess, grad * (guess.update.values.maximize ? -guess.scale : guess.scale),
+                         specimen.before[storage.weight()][i], specimen.before[Slot::param][i]};
+  const std::vector<SlotSpec>& moments = storage.rule().slots;
+  for (size_t k = 0; k < moments.size(); ++k) {
+    if (!storage.has(moments[k].slot)) continue;
+    element.old.at(k) = specimen.before[moments[k].slot][i];
+    element.stored.at(k) = specimen.after[moments[k].slot][i];
   }
-
- private:
-  double correction(double beta) const {
-    return h_.bias_correction ? 1 - reference::integer_power(beta, guess_.update.t) : 1;
-  }
-
-  double old(Slot slot, size_t i) const {
-    return specimen_.before[slot].empty() ? 0 : specimen_.before[slot][i];
-  }
-
-  double decay_of(size_t i, double p) const {
-    return guess_.decay_sign * h_.weight_decay *
-           (guess_.decays_parameter ? old(Slot::param, i) : p);
-  }
-
-  double used(Slot slot, size_t i, const PerSlot<double>& next) const {
-    if (guess_.uses_old_moments) return old(slot, i);
-    const bool is_stored = guess_.uses_stored_moments && !specimen_.after[slot].empty();
-    return is_stored ? specimen_.after[slot][i] : next[slot];
-  }
-
-  double adam(size_t i, double g, double p, PerSlot<double>& next) const {
-    if (!h_.decoupled_weight_decay) g += decay_of(i, p);
-    next[Slot::exp_avg] = h_.beta1 * old(Slot::exp_avg, i) + (1 - h_.beta1) * g;
-    next[Slot::exp_avg_sq] = h_.beta2 * old(Slot::exp_avg_sq, i) + (1 - h_.beta2) * g * g;
-    next[Slot::max_exp_avg_sq] = std::max(old(Slot::max_exp_avg_sq, i), next[Slot::exp_avg_sq]);
-    const double v =
-        used(h_.amsgrad ? Slot::max_exp_avg_sq : Slot::exp_avg_sq, i, next) / second_correction_;
-    const double d = guess_.eps_in_root ? std::sqrt(v + h_.eps) : std::sqrt(v) + h_.eps;
-    const double update =
-        guess_.update_sign * h_.lr / first_correction_ * used(Slot::exp_avg, i, next) / d;
-    const double decay = decay_of(i, guess_.decays_after_update ? p - update : p);
-    return p - update - (h_.decoupled_weight_decay ? h_.lr * decay : 0);
-  }
-
-  double sgd(size_t i, double g, double p, PerSlot<double>& next) const {
-    const double outside = guess_.decays_outside_momentum ? h_.weight_decay * p : 0;
-    g += decay_of(i, p) - outside;
-    const bool remembers = h_.momentum != 0 && (guess_.update.t > 1 || guess_.dampens_first_step);
-    next[Slot::momentum_buffer] =
-        remembers ? h_.momentum * old(Slot::momentum_buffer, i) + (1 - h_.dampening) * g : g;
-    const double buffer = used(Slot::momentum_buffer, i, next);
-    return p - guess_.update_sign * h_.lr *
-                   ((h_.nesterov ? g + h_.momentum * buffer : buffer) + outside);
-  }
-
-  const Guess& guess_;
-  const Hyperparameters& h_;
-  const Specimen& specimen_;
-  Slot weight_;
-  double first_correction_;
-  double second_correction_;
-};
+  PerSlot<double> next;
+  next[storage.weight()] = implementations_of(storage.algorithm).predict(element);
+  for (size_t k = 0; k < moments.size(); ++k) next[moments[k].slot] = element.next.at(k);
+  return next;
+}
 
 bool is_predicted(const Specimen& specimen, Slot slot) {
   const Storage& storage = specimen.tensor.storage;
@@ -95,17 +42,23 @@ void visit_tile(const Guess& guess, const Specimen& specimen, size_t begin, Visi
   for (const Slot slot : kSlots) before[slot] = specimen.before[slot];
   const TileInputs inputs = tile_inputs(specimen.tensor.storage, specimen.grad, before, begin);
   TileEstimates tile{};
-  StepBound(update, guess.arithmetic.math, guess.arithmetic.scaling).estimate(inputs, tile);
-  const Prediction prediction(guess, specimen);
+  const auto bound = make_step_bound(update, guess.arithmetic.math, guess.arithmetic.scaling);
+  bound->estimate(inputs, tile);
+  // A weight that a rounding may send to one of several places tells nothing of the formula.
+  for (const Estimates& window : bound->other_weights(tile)) {
+    for (size_t i = 0; i < inputs.grad.size(); ++i) {
+      if (!std::isnan(window.bound[i])) tile.weight.bound[i] = kNoBound;
+    }
+  }
   for (size_t i = 0; i < inputs.grad.size(); ++i) {
-    const PerSlot<double> next = prediction.at(begin + i);
+    const PerSlot<double> next = predict(guess, specimen, begin + i);
     for (const Slot slot : kSlots) {
-      if (is_predicted(specimen, slot)) estimates_of(slot, tile).value[i] = next[slot];
+      if (is_predicted(specimen, slot)) tile.of(guess.storage, slot).value[i] = next[slot];
     }
   }
   for (const Slot slot : kSlots) {
     if (!is_predicted(specimen, slot)) continue;
-    Estimates& estimates = estimates_of(slot, tile);
+    Estimates& estimates = tile.of(guess.storage, slot);
     const std::array<double, kTileLength> unstored = estimates.bound;
     const auto stored = std::span(specimen.after[slot]).subspan(begin, inputs.grad.size());
     widen_for_storage(guess.storage.format(slot), guess.arithmetic, slot, stored,
@@ -124,6 +77,18 @@ Guess::Guess(const Specimen& specimen)
       scale(specimen.update.gradient_scale),
       storage(specimen.tensor.storage),
       arithmetic(specimen.tensor.arithmetic) {}
+
+std::vector<FieldSpec> numeric_settings(Algorithm algorithm) {
+  std::vector<FieldSpec> settings(2);
+  settings[0].name = "lr";
+  settings[0].place = &Hyperparameters::lr;
+  settings[1].name = "weight decay";
+  settings[1].place = &Hyperparameters::weight_decay;
+  for (const FieldSpec& field : rule_of(algorithm).fields) {
+    if (field.range != FieldSpec::Range::flag) settings.push_back(field);
+  }
+  return settings;
+}
 
 double worst_ratio(const Specimens& specimens, const Change& change, double enough) {
   double worst = 0;
@@ -174,9 +139,8 @@ std::vector<double> Residuals::of(const Change& change) const {
   for (const Window& window : windows_) {
     Guess guess = window.declared;
     change(guess);
-    const Prediction prediction(guess, *window.specimen);
     for (size_t i = window.begin; i < window.end; ++i) {
-      const PerSlot<double> next = prediction.at(i);
+      const PerSlot<double> next = predict(guess, *window.specimen, i);
       for (const Slot slot : kSlots) {
         if (!is_predicted(*window.specimen, slot)) continue;
         const double weight = weights_[errors.size()];

@@ -13,28 +13,54 @@ struct Guess {
   explicit Guess(const Specimen& specimen);
 
   Hyperparameters& values() { return update.values; }
+  // From now on, the bias correction keeps the betas that it has, whatever happens to the
+  // averages'.
+  Hyperparameters& fix_correction() { return in_correction.emplace(update.values); }
 
   reference::Update update;
   double scale;  // of the gradient
   Storage storage;
   subject::Arithmetic arithmetic;
-  // Of the bias corrections, where they are not the averages'. 0 leaves a correction out.
-  std::optional<double> correction_beta1 = std::nullopt;
-  std::optional<double> correction_beta2 = std::nullopt;
+  // The settings that a bias correction uses, where they differ. A beta of 0 leaves it out.
+  std::optional<Hyperparameters> in_correction = std::nullopt;
   std::optional<DType> grad_rounding = std::nullopt;
   double update_sign = 1;
   double decay_sign = 1;
   bool decays_parameter = false;  // in place of its master
-  bool eps_in_root = false;
-  bool decays_after_update = false;
-  bool decays_outside_momentum = false;  // SGD
-  bool dampens_first_step = false;
+  int mistake = 0;                // one that the rule's own file numbers, from 1
   bool uses_old_moments = false;
   bool uses_stored_moments = false;
   bool truncates = false;
 };
 
+// One element of a specimen, as a rule's formula takes it under a guess.
+struct GuessedElement {
+  // The decay's term, for a weight of `weight`.
+  double decay_of(double weight) const {
+    return guess.decay_sign * guess.update.values.weight_decay *
+           (guess.decays_parameter ? param : weight);
+  }
+  // The value of moment k that the update takes, once `next` has it.
+  double used(size_t k) const {
+    if (guess.uses_old_moments) return old.at(k);
+    return guess.uses_stored_moments ? stored.at(k).value_or(next.at(k)) : next.at(k);
+  }
+
+  const Guess& guess;
+  double g;  // scaled and signed
+  double p;
+  double param;
+  PerMoment<double> old = {};
+  PerMoment<std::optional<double>> stored = {};  // after the step
+  PerMoment<double> next = {};
+};
+
 using Change = std::function<void(Guess&)>;
+
+// lr, the decay, and then each of the rule's fields that is a number, named as a sentence names
+// them.
+std::vector<FieldSpec> numeric_settings(Algorithm algorithm);
+
 using Specimens = std::vector<const Specimen*>;
 
 // The largest error of the changed formula over its step bound. It stops once that is past

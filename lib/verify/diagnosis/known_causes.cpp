@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "lib/reference/rounding.h"
+#include "lib/verify/diagnosis/implementations.h"
 #include "lib/verify/diagnosis/layout_causes.h"
 #include "lib/verify/mismatches.h"
 
@@ -13,52 +15,6 @@ namespace optbench::verify {
 namespace {
 
 using CauseList = std::vector<KnownCause>;
-
-std::string to_declare(std::string_view variant) {
-  return fmt::format("; if that is meant, declare --variant {}", variant);
-}
-
-void add_adam_causes(const Hyperparameters& h, CauseList& causes) {
-  causes.push_back({"decay is applied after the update, so it shrinks the update too",
-                    [](Guess& g) { g.decays_after_update = true; }});
-  causes.push_back(
-      {h.decoupled_weight_decay
-           ? "decay is added to the gradient (L2), not decoupled as declared"
-           : "decay is decoupled (AdamW), not added to the gradient as declared",
-       [](Guess& g) { g.values().decoupled_weight_decay = !g.values().decoupled_weight_decay; }});
-  const auto add_variant = [&](const std::string& words, const std::string& name) {
-    subject::Variants variants;
-    variants.declare(name);
-    causes.push_back({words + to_declare(name),
-                      [variants](Guess& g) { g.update = variants.applied_to(g.update); }});
-  };
-  add_variant("eps is added before the bias correction, as in TensorFlow", "tensorflow-eps");
-  add_variant("decay is not multiplied by the learning rate", "unscaled-decay");
-  add_variant("there is no bias correction", "no-bias-correction");
-  causes.push_back(
-      {"the first moment has no bias correction", [](Guess& g) { g.correction_beta1 = 0; }});
-  causes.push_back(
-      {"the second moment has no bias correction", [](Guess& g) { g.correction_beta2 = 0; }});
-  causes.push_back({"eps is added inside the square root", [](Guess& g) { g.eps_in_root = true; }});
-  causes.push_back(
-      {"amsgrad's maximum is kept, but not used", [](Guess& g) { g.values().amsgrad = false; }});
-  causes.push_back({"beta1 and beta2 are swapped",
-                    [](Guess& g) { std::swap(g.values().beta1, g.values().beta2); }});
-  causes.push_back({"the second moment is corrected with beta1",
-                    [](Guess& g) { g.correction_beta2 = g.values().beta1; }});
-}
-
-void add_sgd_causes(const Hyperparameters& h, CauseList& causes) {
-  causes.push_back({h.nesterov ? "Nesterov momentum is not applied" : "the momentum is Nesterov's",
-                    [](Guess& g) { g.values().nesterov = !g.values().nesterov; }});
-  causes.push_back(
-      {"the first step is dampened too: the buffer starts from zero, not from the gradient",
-       [](Guess& g) { g.dampens_first_step = true; }});
-  causes.push_back(
-      {"the momentum buffer is dropped, as on a first step", [](Guess& g) { g.update.t = 1; }});
-  causes.push_back({"decay is applied outside the momentum",
-                    [](Guess& g) { g.decays_outside_momentum = true; }});
-}
 
 void add_scaling_causes(const Specimen& specimen, CauseList& causes) {
   const double loss_scale = specimen.loss_scale;
@@ -84,8 +40,7 @@ void add_scaling_causes(const Specimen& specimen, CauseList& causes) {
 }
 
 double narrowed(double value, DType dtype, bool truncates) {
-  auto nearest = static_cast<float>(value);
-  reference::round_nearest(dtype, {&nearest, 1});
+  const float nearest = reference::nearest(dtype, static_cast<float>(value));
   if (!truncates || nearest <= value) return nearest;
   const double spacing =
       std::ldexp(std::max(reference::binade(value), std::ldexp(1.0, traits(dtype).min_exponent)),
@@ -93,46 +48,38 @@ double narrowed(double value, DType dtype, bool truncates) {
   return std::floor(value / spacing) * spacing;
 }
 
-using NamedField = std::pair<const char*, double Hyperparameters::*>;
-
-void add_narrow_settings(const Hyperparameters& h, const std::vector<NamedField>& fields,
+void add_narrow_settings(const Hyperparameters& h, const std::vector<FieldSpec>& fields,
                          DType dtype, bool truncates, CauseList& causes) {
   std::vector<std::string> parts;
-  for (const auto& [name, field] : fields) {
-    const double value = narrowed(h.*field, dtype, truncates);
-    if (value != h.*field)
+  for (const FieldSpec& field : fields) {
+    const double value = narrowed(field.of(h), dtype, truncates);
+    if (value != field.of(h))
       parts.push_back(
-          fmt::format("{} is {:.5g}, its {} rounding", name, value, traits(dtype).name));
+          fmt::format("{} is {:.5g}, its {} rounding", field.name, value, traits(dtype).name));
   }
   if (parts.empty()) return;
   for (const bool keeps_correction : {false, true}) {
     causes.push_back(
         {fmt::format("{}{}", fmt::join(parts, "; "), truncates ? " (toward zero)" : ""),
          [=](Guess& g) {
-           if (keeps_correction) {
-             g.correction_beta1 = g.values().beta1;
-             g.correction_beta2 = g.values().beta2;
-           }
-           for (const NamedField& named : fields)
-             g.values().*named.second = narrowed(g.values().*named.second, dtype, truncates);
+           if (keeps_correction) g.fix_correction();
+           for (const FieldSpec& field : fields)
+             field.set(g.values(), narrowed(field.of(g.values()), dtype, truncates));
          }});
   }
 }
 
 void add_narrow_settings(const Hyperparameters& h, CauseList& causes) {
-  using H = Hyperparameters;
-  const NamedField lr{"lr", &H::lr};
-  const NamedField decay{"weight decay", &H::weight_decay};
-  const NamedField beta1{"beta1", &H::beta1};
-  const NamedField beta2{"beta2", &H::beta2};
-  const NamedField eps{"eps", &H::eps};
-  const NamedField momentum{"momentum", &H::momentum};
-  using Sets = std::vector<std::vector<NamedField>>;
-  const Sets sets =
-      h.algorithm == Algorithm::sgd
-          ? Sets{{momentum}, {lr}, {momentum, lr, decay}}
-          : Sets{{beta2}, {beta1}, {lr}, {eps}, {beta2, beta1}, {beta2, beta1, lr, eps, decay}};
-  for (const std::vector<NamedField>& fields : sets) {
+  // The last beta goes first, since it is usually the nearest to 1 and so the most sensitive.
+  std::vector<FieldSpec> all = numeric_settings(h.algorithm);
+  std::ranges::reverse(all);
+  const auto others = std::ranges::stable_partition(
+      all, [](const FieldSpec& field) { return field.range == FieldSpec::Range::fraction; });
+  std::vector<std::vector<FieldSpec>> sets;
+  for (const FieldSpec& field : all) sets.push_back({field});
+  sets.emplace_back(all.begin(), others.begin());
+  sets.push_back(all);
+  for (const std::vector<FieldSpec>& fields : sets) {
     for (const DType dtype : {DType::bf16, DType::fp16}) {
       for (const bool truncates : {false, true})
         add_narrow_settings(h, fields, dtype, truncates, causes);
@@ -174,14 +121,17 @@ void add_narrow_storage(const Specimen& specimen, DType dtype, CauseList& causes
 
 }  // namespace
 
+KnownCause undeclared_variant(const std::string& words, const std::string& variant) {
+  subject::Variants variants;
+  variants.declare(variant);
+  return {fmt::format("{}; if that is meant, declare --variant {}", words, variant),
+          [variants](Guess& g) { g.update = variants.applied_to(g.update); }};
+}
+
 std::vector<KnownCause> formula_causes(const Specimen& specimen) {
   const Hyperparameters& h = specimen.update.values;
   CauseList causes{{"weight decay is not applied", [](Guess& g) { g.values().weight_decay = 0; }}};
-  if (h.algorithm == Algorithm::adam) {
-    add_adam_causes(h, causes);
-  } else {
-    add_sgd_causes(h, causes);
-  }
+  std::ranges::move(implementations_of(h.algorithm).mistakes(h), std::back_inserter(causes));
   causes.push_back(
       {"the update is added to the weight, not subtracted", [](Guess& g) { g.update_sign = -1; }});
   causes.push_back({"the moments are updated, but only the decay reaches the weight" +

@@ -36,7 +36,7 @@ Specimen in_memory_order(Specimen specimen, const std::vector<size_t>& order, bo
   };
   if (grad) reorder(specimen.grad);
   for (const Slot slot : kSlots) {
-    if (!(slot == Slot::param || slot == Slot::master ? weight : moments)) continue;
+    if (!(is_weight(slot) ? weight : moments)) continue;
     reorder(specimen.before[slot]);
     reorder(specimen.after[slot]);
   }

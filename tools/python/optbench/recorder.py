@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from optbench.adapters.adapter import DTYPE_NAMES
 from optbench.adapters.lookup import adapter_for
 from optbench.naming import named_parameters
 from optbench.observer import Observer
 from optbench.placement import local, rank_and_world, replica_ranks
 from optbench.sampling import Sampler
+from optbench.specs import DTYPE_NAMES, VARIANTS
 from optbench.step_choice import StepChoice, Steps
-
-VARIANTS = ("tensorflow-eps", "unscaled-decay", "no-bias-correction", "ties-away")
 
 
 class Recorder:

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter, Group
-from optbench.block_sums import BlockSums, suspect_in
+from optbench.adapters.adapter import Adapter
+from optbench.block_sums import BlockStep, BlockSums, suspect_in
 from optbench.placement import local_gradient, placement_of
 from optbench.sampling import Ranges, Sampler, both_ends, sample
+from optbench.specs import DTYPES, RULES, Group
 from optbench.whole_tensor import count_non_finite, digest, sparse_terms, sum_of_squares
 
 
@@ -43,7 +44,7 @@ class Snapshot:
         step = usual[0][0] if usual else 1
         return {
             "optbench_trace": "1",
-            "optimizer": self.adapter.algorithm,
+            "optimizer": self.adapter.rule.name,
             "step": step,
             "steps": {item.name: item.step for item in self.tracked if item.step != step},
             "groups": list(groups.values()),
@@ -108,8 +109,10 @@ class StepSnapshot(Snapshot):
         self.elements += state["param"].numel()
         self.saved += self.tensors[f"before/param/{item.name}"].numel()
         if ranges is not None:
-            rule = self.rules[item.name]
-            self.blocks[item.name] = BlockSums(state, grad, rule, item.step, grad_scale)
+            settings = self.rules[item.name]
+            self.blocks[item.name] = RULES[settings["optimizer"]].code.Blocks(
+                state, grad, BlockStep(settings, item.step, grad_scale, DTYPES[entry["math"]])
+            )
         if grad is None:
             entry["trainable"] = item.param.requires_grad
             return

@@ -37,19 +37,21 @@ std::optional<double> bound_on(const BlockSums& sums, const TraceFile& file, siz
     return param_is_cast_of_stored(storage) ? std::optional(kSummationError * size) : std::nullopt;
   const std::optional<double> stored = relative_storage_error(storage, sums.slot);
   if (!stored || tensor.arithmetic.math == DType::fp16) return std::nullopt;
-  const StepBound bound(file.header.update(tensor, index), tensor.arithmetic.math);
-  double error = bound.of_sum(sums.slot, sums.held, sums.change, kSummedBlock);
+  const reference::Update update = file.header.update(tensor, index);
+  double error = make_step_bound(update, tensor.arithmetic.math)
+                     ->of_sum(sums.slot, sums.held, sums.change, kSummedBlock);
   if (sums.slot == storage.weight()) {
+    // The recorder's variants are the file's, and not those of the command.
+    if (file.declared_variants != file.header.variants.declared()) return std::nullopt;
     // The recorder takes the direction from the stored moments, and the step may have used them
-    // before they were narrowed. Its variants are the file's, and not those of the command.
-    const std::optional<double> first = relative_storage_error(storage, first_moment_of(storage));
-    const std::optional<double> second = relative_storage_error(storage, Slot::exp_avg_sq);
-    if (!first || !second || file.declared_variants != file.header.variants.declared())
-      return std::nullopt;
-    error += (*first + *second) * sums.change;
+    // before they were narrowed.
+    for (const SlotSpec& moment : storage.rule().slots) {
+      const std::optional<double> narrowing = relative_storage_error(storage, moment.slot);
+      if (!narrowing) return std::nullopt;
+      error += moment.beta.empty() ? 0 : *narrowing * sums.change;
+    }
   }
-  if (const std::optional<subject::SparseTerms>& sparse = tensor.arithmetic.sparse)
-    error += bound.of_sparse_terms(sums.slot, *sparse, size, kSummedBlock);
+  error += sparse_error(update, tensor.arithmetic, sums.slot, size, kSummedBlock);
   return error + (*stored + kSummationError) * (size + error);
 }
 

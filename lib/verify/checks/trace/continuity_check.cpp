@@ -53,8 +53,7 @@ class ContinuityCheck final : public Check {
       const auto known = counts.extract(name);
       if (file.tensors[index].frozen) continue;
       counts[name] = file.counts[index] + 1;
-      if (known.empty() || header.groups[file.tensors[index].group].algorithm == Algorithm::sgd)
-        continue;
+      if (known.empty() || !file.tensors[index].storage.rule().uses_count) continue;
       verdict_.add_count(
           header, name, "step", known.mapped(), file.counts[index],
           fmt::format("the count goes from {} to {}", known.mapped() - 1, file.counts[index]));
@@ -107,27 +106,30 @@ class ContinuityCheck final : public Check {
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
       const std::optional<size_t> old = last.find(tensor.name);
-      if (!old || file.saved[index].before[Slot::exp_avg_sq] == nullptr ||
-          !tensor.storage.has(Slot::exp_avg_sq) ||
-          !tensor.storage.format(Slot::exp_avg_sq).lossless() ||
+      const std::optional<Slot> slot = tensor.storage.average(2);
+      if (!old || !slot || file.saved[index].before[*slot] == nullptr ||
+          !tensor.storage.format(*slot).lossless() ||
+          last.tensors[*old].storage.algorithm != tensor.storage.algorithm ||
           last.extent(*old).shape() != file.extent(index).shape())
         continue;
-      const double beta2 = std::min(file.header.groups[tensor.group].beta2,
-                                    last.header.groups[last.tensors[*old].group].beta2);
+      const std::string& beta = tensor.storage.rule().average(2)->beta;
+      const double beta2 = std::min(file.header.groups[tensor.group][beta],
+                                    last.header.groups[last.tensors[*old].group][beta]);
       const SavedDifference sums =
-          compare_saved({last, *old, SavedArray::after(Slot::exp_avg_sq)},
-                        {file, index, SavedArray::before(Slot::exp_avg_sq)}, "", source_.pool());
+          compare_saved({last, *old, SavedArray::after(*slot)},
+                        {file, index, SavedArray::before(*slot)}, "", source_.pool());
       const double least = std::pow(beta2, steps) * std::sqrt(sums.squared_expected) / 2;
       if (!(std::sqrt(sums.squared_actual) < least) || least < kLeastUnflushed) continue;
-      faults_.add(
-          {"resume",
-           Allowable::fresh_state,
-           kLostState,
-           fmt::format("exp_avg_sq of {} shrinks between steps {} and {} by more than beta2 "
-                       "allows, as when it is reset",
-                       tensor.name, last.header.iteration, file.header.iteration),
-           {file.header.iteration, file.header.rank, tensor.name, kWholeTensor,
-            "the norm of exp_avg_sq", least, std::sqrt(sums.squared_actual), std::nullopt}});
+      faults_.add({"resume",
+                   Allowable::fresh_state,
+                   kLostState,
+                   fmt::format("{} of {} shrinks between steps {} and {} by more than {} "
+                               "allows, as when it is reset",
+                               name_of(*slot), tensor.name, last.header.iteration,
+                               file.header.iteration, beta),
+                   {file.header.iteration, file.header.rank, tensor.name, kWholeTensor,
+                    fmt::format("the norm of {}", name_of(*slot)), least,
+                    std::sqrt(sums.squared_actual), std::nullopt}});
     }
   }
 
@@ -150,7 +152,7 @@ class ContinuityCheck final : public Check {
     if (std::exchange(run_id, file.run_id) != file.run_id || file.is_loaded) names.clear();
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
-      const Slot slot = first_moment_of(tensor.storage);
+      const Slot slot = tensor.storage.first_moment();
       if (!tensor.storage.has(slot) || !file.header.updates(index)) continue;
       const bool is_new = names.insert(tensor.name).second;
       if (file.saved[index].before[slot] != nullptr || file.counts[index] <= 1 ||

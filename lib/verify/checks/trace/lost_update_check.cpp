@@ -37,12 +37,12 @@ class LostUpdateCheck final : public Check {
     const Storage& storage = slice.tensor->storage;
     const std::span<const float> before = slice.before[storage.weight()];
     const std::span<const float> after = slice.after[storage.weight()];
-    const StepBound exact(update_of(header, slice), DType::fp32);
+    const auto exact = make_step_bound(update_of(header, slice), DType::fp32);
     TileEstimates& tile = tiles_[slice.thread];
     UpdateSizes& sizes = slices_[slice.index];
     for (size_t i = 0; i < before.size(); ++i) {
       if (i % kTileLength == 0)
-        exact.estimate(tile_inputs(storage, slice.grad, slice.before, i), tile);
+        exact->estimate(tile_inputs(storage, slice.grad, slice.before, i), tile);
       const double update = std::fabs(tile.weight.value[i % kTileLength] - before[i]);
       if (!std::isfinite(update)) continue;
       sizes.all += update;

@@ -15,11 +15,11 @@ using subject::TraceFile;
 // A job may save before its scheduler steps, and a scheduler steps once when it is made.
 constexpr double kMostPositionsAhead = 2;
 
-// The most updates that a file's Adam tensors have behind them after it; 0 if it has none.
+// The most updates that a file's tensors have behind them after it; 0 if none keeps a count.
 int64_t updates_in(const TraceFile& file) {
   int64_t most = 0;
   for (size_t index = 0; index < file.tensors.size(); ++index) {
-    if (file.tensors[index].storage.has(Slot::exp_avg))
+    if (file.tensors[index].storage.has_count())
       most = std::max(most, file.counts[index] - (file.header.updates(index) ? 0 : 1));
   }
   return most;

@@ -21,8 +21,11 @@ Json flat_settings(const TraceFile& file, size_t index) {
   const Hyperparameters& values = file.header.groups[file.tensors[index].group];
   Json settings = to_json(values);
   settings.erase("lr");
-  if (settings.erase("betas") > 0)
-    settings.update({{"beta1", values.beta1}, {"beta2", values.beta2}});
+  for (const FieldSpec& field : rule_of(values).fields) {
+    if (!field.index) continue;
+    settings.erase(field.key);
+    settings[field.name] = field.of(values);
+  }
   return settings;
 }
 
@@ -128,11 +131,12 @@ class TensorRestore {
     std::string fate = fate_of(difference);
     if (!now_.tensors[here_].storage.has(slot)) {
       fate = "is fresh, as when the optimizer's state is not loaded";
-    } else if (slot == Slot::exp_avg && !difference.is_zeroed &&
-               compare_saved({saved_, there_, SavedArray::after(Slot::exp_avg_sq)},
+    } else if (const std::optional<Slot> second = saved_.tensors[there_].storage.average(2);
+               second && slot != second && !difference.is_zeroed &&
+               compare_saved({saved_, there_, SavedArray::after(*second)},
                              {now_, here_, SavedArray::after(slot)}, "", files_.pool)
                        .wrong == 0) {
-      fate = "is the saved exp_avg_sq: the moments are swapped";
+      fate = fmt::format("is the saved {}: the moments are swapped", name_of(*second));
     }
     blame(Allowable::fresh_state, kLostState,
           fmt::format("{} of {} {}", name_of(slot), name_, fate),
@@ -144,8 +148,7 @@ class TensorRestore {
   void judge_count(bool is_exact) {
     const int64_t before = saved_.counts[there_] - (saved_.header.updates(there_) ? 0 : 1);
     const int64_t after = now_.counts[here_] - 1;
-    if (!saved_.tensors[there_].storage.has(Slot::exp_avg) || after == before ||
-        (!is_exact && after > 0))
+    if (!saved_.tensors[there_].storage.has_count() || after == before || (!is_exact && after > 0))
       return;
     blame(Allowable::fresh_state, kLostState,
           fmt::format("{} has {} updates behind it, not {}{}", name_, after, before,

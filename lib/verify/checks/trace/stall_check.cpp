@@ -61,10 +61,15 @@ class StallCheck final : public Check {
   void observe(const StepHeader& header, const StepSlice& slice) override {
     Squares& sums = slices_[slice.index];
     for (const double value : slice.grad) sums.grad += value * value;
-    if (sums.grad != 0 || header.groups[slice.tensor->group].beta1 < kLeastBeta1ThatRemembers)
+    const Storage& storage = slice.tensor->storage;
+    const std::optional<Slot> first = storage.average(1);
+    const std::optional<Slot> second = storage.average(2);
+    if (sums.grad != 0 || !first || !second ||
+        header.groups[slice.tensor->group][storage.rule().average(1)->beta] <
+            kLeastBeta1ThatRemembers)
       return;
-    for (const double value : slice.after[Slot::exp_avg]) sums.first += value * value;
-    for (const double value : slice.after[Slot::exp_avg_sq]) sums.second += value;
+    for (const double value : slice.after[*first]) sums.first += value * value;
+    for (const double value : slice.after[*second]) sums.second += value;
   }
 
   void end_step(const StepHeader& header) override {

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 
 from optbench.placement import local
+from optbench.specs import DTYPE_NAMES, Group, Rule
 
-Group = dict[str, Any]
 Declaration = dict[str, Any]
-
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
-DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 @dataclass
@@ -25,9 +22,9 @@ class Outcome:
 
 
 class Adapter:
-    def __init__(self, optimizer: Any, algorithm: str = "adam") -> None:
+    def __init__(self, optimizer: Any, rule: Rule) -> None:
         self.optimizer = optimizer
-        self.algorithm = algorithm
+        self.rule = rule
 
     def inner_optimizers(self) -> list[Any]:
         """Those that `optimizer.step` calls once the gradients are final, if it is a wrapper."""
@@ -53,25 +50,7 @@ class Adapter:
 
     def settings(self, group: Group, param: Tensor) -> Group:
         """The values in force, under PyTorch's names."""
-        values: Group = {
-            "optimizer": self.algorithm,
-            "lr": float(group["lr"]),
-            "weight_decay": float(group.get("weight_decay", 0)),
-            "maximize": bool(group.get("maximize", False)),
-        }
-        if self.algorithm == "sgd":
-            return values | {
-                "momentum": float(group.get("momentum", 0)),
-                "dampening": float(group.get("dampening", 0)),
-                "nesterov": bool(group.get("nesterov", False) and group.get("momentum", 0)),
-            }
-        return values | {
-            "betas": [float(beta) for beta in group["betas"]],
-            "eps": float(group["eps"]),
-            "decoupled_weight_decay": self.is_decoupled(group),
-            "amsgrad": bool(group.get("amsgrad", False)),
-            "bias_correction": bool(group.get("bias_correction", True)),
-        }
+        return self.rule.settings(group | {"decoupled_weight_decay": self.is_decoupled(group)})
 
     def gradient(self, param: Tensor) -> Tensor | None:
         return param.grad
@@ -82,9 +61,12 @@ class Adapter:
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
         """This rank's part of each slot that exists, decoded."""
-        own = self.own_state(param)
-        moments = {slot: local(own[slot]) for slot in MOMENTS if own.get(slot) is not None}
-        return {"param": local(param)} | moments
+        own, weight = self.own_state(param), local(param)
+        return {"param": weight} | {
+            slot: self.rule.for_each_weight(slot, local(own[slot]), weight)
+            for slot in self.rule.moments
+            if own.get(slot) is not None
+        }
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         """The formats that the dtypes of `state` do not show."""
@@ -96,8 +78,8 @@ class Adapter:
     def count(self, group: Group, param: Tensor) -> int:
         """The updates that it believes it has applied."""
         own = self.own_state(param)
-        if self.algorithm == "sgd":
-            return int("momentum_buffer" in self.state(param))
+        if not self.rule.spec.get("uses_count"):
+            return int(self.rule.moments[0] in self.state(param))
         # Some keep one count for a whole group.
         return int((group | own).get("step", 0)) if own else 0
 

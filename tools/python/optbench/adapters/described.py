@@ -6,15 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from optbench.adapters.adapter import MOMENTS, Adapter, Declaration, Group
+from optbench.adapters.adapter import Adapter, Declaration
 from optbench.placement import local
+from optbench.specs import DTYPES, RULES, Group, Rule
 
 StateReader = Callable[[Any, Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
 class Description:
-    algorithm: str
+    rule: Rule
     state: Mapping[str, str | StateReader]
     settings: Group | Callable[[Group], Group]
     storage: Mapping[str, Declaration]
@@ -37,7 +38,7 @@ def describe(
 ) -> None:
     """Says how a class of optimizers keeps its state. Call it before `record`.
 
-    optimizer: the rule that it should follow, "adam" or "sgd".
+    optimizer: the rule that it should follow, as `--optimizer` names it.
     state:     for each slot that it does not keep under PyTorch's name, its key in
                `optimizer.state[param]`, or a function of (optimizer, param) that gives it decoded.
     settings:  values that replace or add to a group's, such as {"decoupled_weight_decay": False};
@@ -46,22 +47,21 @@ def describe(
     math:      what each operation rounds to.
     count:     the key of its step count, which is read once, when recording starts.
     """
-    if optimizer not in ("adam", "sgd"):
-        raise ValueError(f"optimizer must be 'adam' or 'sgd', not {optimizer!r}")
-    if math not in ("fp32", "bf16", "fp16"):
-        raise ValueError(f"math must be 'fp32', 'bf16' or 'fp16', not {math!r}")
-    slots = ("param", "master", *MOMENTS)
+    for name, value, choices in (("optimizer", optimizer, RULES), ("math", math, DTYPES)):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    slots = ("param", "master", *RULES[optimizer].moments)
     for slot in [*(state or {}), *(storage or {})]:
         if slot not in slots:
             raise ValueError(f"unknown slot {slot!r}; the choices are {', '.join(slots)}")
     DESCRIPTIONS[optimizer_class] = Description(
-        optimizer, state or {}, settings or {}, storage or {}, math, count
+        RULES[optimizer], state or {}, settings or {}, storage or {}, math, count
     )
 
 
 class DescribedAdapter(Adapter):
     def __init__(self, optimizer: Any, description: Description) -> None:
-        super().__init__(optimizer, description.algorithm)
+        super().__init__(optimizer, description.rule)
         self.description = description
 
     def settings(self, group: Group, param: Tensor) -> Group:
@@ -74,7 +74,7 @@ class DescribedAdapter(Adapter):
         for slot, source in self.description.state.items() if own else ():
             values = source(self.optimizer, param) if callable(source) else own.get(source)
             if values is not None:
-                slots[slot] = local(values)
+                slots[slot] = self.rule.for_each_weight(slot, local(values), local(param))
         return slots
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:

@@ -3,14 +3,11 @@
 import sys
 from typing import Any
 
-import torch
-
-from optbench.adapters.adapter import Adapter, ApexStyleAdapter, TorchAdapter
+from optbench.adapters.adapter import Adapter
 from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
-from optbench.adapters.low_bit import BitsandbytesAdapter, TorchaoAdapter
-from optbench.adapters.nvidia import ApexAdapter, MegatronAdapter, TransformerEngineAdapter
+from optbench.adapters.nvidia import MegatronAdapter
+from optbench.specs import RULES
 
-DEEPSPEED = {("deepspeed", "DeepSpeedCPUAdam"), ("deepspeed", "FusedAdam")}
 # Trainers' wrappers, which clip or skip inside their `step` before they call the optimizer's.
 WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer"}
 
@@ -27,21 +24,12 @@ def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
     name = (package_of(kind), kind.__name__)
     if kind in DESCRIPTIONS:
         return DescribedAdapter(optimizer, DESCRIPTIONS[kind])
-    if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
-        return TorchAdapter(optimizer, "sgd" if kind is torch.optim.SGD else "adam")
-    if name == ("torchao", "_AdamBase"):
-        return TorchaoAdapter(optimizer)
-    if name[0] == "bitsandbytes" and getattr(optimizer, "optimizer_name", "") in (
-        "adam",
-        "momentum",
-    ):
-        return BitsandbytesAdapter(optimizer)
-    if name in DEEPSPEED:
-        return ApexStyleAdapter(optimizer)
-    if name == ("apex", "FusedAdam"):
-        return ApexAdapter(optimizer)
-    if name == ("transformer_engine", "FusedAdam"):
-        return TransformerEngineAdapter(optimizer)
+    if name[0] == "bitsandbytes":
+        name = (name[0], getattr(optimizer, "optimizer_name", ""))
+    for rule in RULES.values():
+        if name in rule.code.CLASSES:
+            adapter: Adapter = rule.code.CLASSES[name](optimizer, rule)
+            return adapter
     if name == ("megatron", "MegatronOptimizer"):
         return MegatronAdapter(optimizer, adapter_for)
     return None
@@ -56,8 +44,8 @@ def adapter_for(optimizer: Any) -> Adapter:
     name = type(optimizer).__name__
     raise UnknownOptimizerError(
         f"optbench does not know the optimizer {name}. If it wraps another, record that one. If it "
-        "is meant to be Adam or SGD, first say where it keeps its state: optbench.describe("
-        f'{name}, optimizer="adam", state={{"exp_avg": "m", "exp_avg_sq": "v"}})'
+        f"is meant to be one of {', '.join(RULES)}, first say which, and where it keeps its state: "
+        f'optbench.describe({name}, optimizer="adam", state={{"exp_avg": "m", "exp_avg_sq": "v"}})'
     )
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter, Declaration, Group
+from optbench.adapters.adapter import Adapter, Declaration
 from optbench.placement import local
+from optbench.specs import Group
 
 BITSANDBYTES_BLOCK = 256
 # Its CPU kernel looks codes up in a table of 65,536 values from -1 to 1. Its CUDA kernel searches,
@@ -49,23 +50,22 @@ class TorchaoAdapter(Adapter):
 
 
 class BitsandbytesAdapter(Adapter):
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer, "adam" if optimizer.optimizer_name == "adam" else "sgd")
-        self.slots = ["exp_avg", "exp_avg_sq"] if self.algorithm == "adam" else ["momentum_buffer"]
-
     def is_decoupled(self, group: Group) -> bool:
         return any("AdamW" in kind.__name__ for kind in type(self.optimizer).__mro__)
 
     def settings(self, group: Group, param: Tensor) -> Group:
-        group = group | self.optimizer.mng.pid2config.get(id(param), {})
-        if self.algorithm == "sgd":
-            group = group | {"momentum": group["betas"][0], "dampening": group["betas"][1]}
-        return super().settings(group, param)
+        return super().settings(self.group_of(group, param), param)
+
+    def group_of(self, group: Group, param: Tensor) -> Group:
+        """The group, with whatever has been overridden for the tensor."""
+        return group | dict(self.optimizer.mng.pid2config.get(id(param), {}))
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
         own = self.own_state(param)
         slots = {"param": local(param)}
-        for number, slot in enumerate(self.slots if own else [], 1):
+        for number, slot in enumerate(self.rule.moments, 1):
+            if f"state{number}" not in own:
+                continue
             values = local(own[f"state{number}"])
             if values.dtype == torch.uint8:
                 scales = own[f"absmax{number}"].repeat_interleave(BITSANDBYTES_BLOCK)
@@ -79,6 +79,6 @@ class BitsandbytesAdapter(Adapter):
         resolution = BITSANDBYTES_RESOLUTIONS.get(param.device.type, 0)
         return {
             slot: codebook(own[f"qmap{number}"], BITSANDBYTES_BLOCK, resolution=resolution)
-            for number, slot in enumerate(self.slots, 1)
+            for number, slot in enumerate(self.rule.moments, 1)
             if f"qmap{number}" in own
         }

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter, ApexStyleAdapter, Declaration, Group, Outcome
+from optbench.adapters.adapter import Adapter, ApexStyleAdapter, Declaration, Outcome
 from optbench.placement import local
+from optbench.specs import RULES, Group, Rule
 
 ENGINE_SLOTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "master_param": "master"}
 ENGINE_FORMATS: dict[Any, Declaration] = {
@@ -32,8 +33,8 @@ def as_scaled_fp16(values: Tensor) -> Tensor:
 class ApexAdapter(ApexStyleAdapter):
     """With `master_weights`, the masters are in `param_groups_master`, in the parameters' order."""
 
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
+    def __init__(self, optimizer: Any, rule: Rule) -> None:
+        super().__init__(optimizer, rule)
         self.places: dict[int, tuple[int, int]] = {}
 
     def _master(self, param: Tensor) -> Tensor | None:
@@ -112,7 +113,7 @@ class MegatronAdapter(Adapter):
             for member in members
             if not getattr(member, "is_stub_optimizer", False)
         ]
-        super().__init__(optimizer, self.members[0].algorithm if self.members else "adam")
+        super().__init__(optimizer, self.members[0].rule if self.members else RULES["adam"])
         self.owners = {
             id(param): member for member in self.members for _, param in member.parameters()
         }

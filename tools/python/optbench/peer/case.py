@@ -5,17 +5,16 @@ from typing import Any
 
 import torch
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from optbench.specs import RULES, Group, Rule
 
-# A group's settings, under PyTorch's names: its numbers, and its flags with their usual values.
-NUMBERS = ("lr", "betas", "eps", "weight_decay", "momentum")
-USUAL_FLAGS = {
-    "amsgrad": False,
-    "maximize": False,
-    "nesterov": False,
-    "dampening": 0,
-    "bias_correction": True,
-    "decoupled_weight_decay": True,
+Groups = list[Group]
+
+# What each of PyTorch's subjects passes to its optimizer.
+TORCH_MODES: dict[str, Group] = {
+    "torch": {"foreach": False},
+    "torch-foreach": {"foreach": True},
+    "torch-fused": {"fused": True},
+    "torch-mixed": {"fused": True},
 }
 
 
@@ -39,7 +38,8 @@ class TensorCase:
 class Case:
     subject: str
     tensors: list[TensorCase]
-    groups: list[dict[str, Any]]
+    arrays: list[str]  # of each tensor, in the order of the shared memory
+    groups: Groups
     backend: str
     threads: int
     seed: int
@@ -54,6 +54,25 @@ class Case:
     def settings(self) -> dict[str, Any]:
         """The groups differ only in lr and decay."""
         return self.groups[0]
+
+    @property
+    def rule(self) -> Rule:
+        return RULES[self.settings["optimizer"]]
+
+    def arguments(self, takes: set[str] | None = None) -> Group:
+        """For a constructor: the numbers, and the options that are not as usual.
+
+        The case is skipped if one of those options is not among `takes`, unless that is None.
+        """
+        settings = self.settings
+        options = {
+            key: settings[key] for key, usual in self.rule.options.items() if settings[key] != usual
+        }
+        for key, value in options.items():
+            if takes is not None and key not in takes:
+                raise UnsupportedError(f"it has no {key}={value}")
+        numbers = {key: settings[key] for key in self.rule.numbers}
+        return {k: tuple(v) if isinstance(v, list) else v for k, v in numbers.items()} | options
 
     @property
     def first_trained(self) -> TensorCase:

@@ -25,10 +25,8 @@ from optbench.peer.meters import MemoryGauge
 from optbench.peer.settings import Audit
 from optbench.peer.trainer import Trainer
 
-PROTOCOL = 3
+PROTOCOL = 4
 MOST_FRAMES = 8
-# Each tensor's arrays, in the order of the shared memory.
-ARRAYS = ("grad", "param", "master", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
 Message = dict[str, Any]
 
@@ -42,10 +40,11 @@ class Instance:
         self.repeats = 0
         with open(path, "r+b") as file:
             memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32)
+        names = trainer.case.arrays
         shapes = [tensor.shape for tensor in trainer.case.tensors]
-        parts = memory.split([len(ARRAYS) * math.prod(shape) for shape in shapes])
+        parts = memory.split([len(names) * math.prod(shape) for shape in shapes])
         self.arrays: list[dict[str, Tensor]] = [
-            dict(zip(ARRAYS, part.view(len(ARRAYS), *shape).unbind(), strict=True))
+            dict(zip(names, part.view(len(names), *shape).unbind(), strict=True))
             for part, shape in zip(parts, shapes, strict=True)
         ]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter, Group
-from optbench.peer.case import NUMBERS
+from optbench.adapters.adapter import Adapter
+from optbench.specs import Group
 
 
 def agree(own: Any, asked: Any) -> bool:
@@ -88,7 +88,7 @@ class GroupSettings:
         if earlier == scheduled:
             return
         for group, _, _, index in self._samples():
-            for key in NUMBERS:
+            for key in self.adapter.rule.numbers:
                 if scheduled[index].get(key) != earlier[index].get(key):
                     _write(group, key, scheduled[index][key])
         self.compare(

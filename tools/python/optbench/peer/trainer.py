@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import DTYPE_NAMES, Adapter, Group
+from optbench.adapters.adapter import Adapter
 from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
-from optbench.peer.case import DTYPES, NUMBERS, USUAL_FLAGS, Case, TensorCase, UnsupportedError
+from optbench.peer.case import Case, TensorCase, UnsupportedError
 from optbench.peer.factories import is_users_own, keeps_own_masters, make_optimizer, takes_setting
 from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
 from optbench.peer.meters import Stopwatch, bytes_held
 from optbench.peer.settings import Audit, GroupSettings, agree
+from optbench.specs import DTYPE_NAMES, DTYPES, RULES, Group
 
 
 @dataclass
@@ -27,14 +28,18 @@ class Weight:
 
 
 def _adapter_of(optimizer: Any) -> Adapter:
-    """One that is not known is held to the case's rule, with its state under PyTorch's names."""
+    """An unknown optimizer is held to the rule whose settings it has most of, if it has them all.
+
+    Its state must then be under PyTorch's names.
+    """
     try:
         return adapter_for(optimizer)
     except UnknownOptimizerError:
         defaults = getattr(optimizer, "defaults", {})
-        if "betas" not in defaults and "momentum" not in defaults:
+        rules = [rule for rule in RULES.values() if set(rule.required_numbers) <= defaults.keys()]
+        if not rules:
             raise
-        return Adapter(optimizer, "adam" if "betas" in defaults else "sgd")
+        return Adapter(optimizer, max(rules, key=lambda rule: len(rule.required_numbers)))
 
 
 class Trainer:
@@ -122,12 +127,13 @@ class Trainer:
         first = next(self.adapter.parameters())
         decays = any(group["weight_decay"] for group in self.case.groups)
         # The lr and the decay are given in the groups themselves, so every factory takes them.
-        for key in ("optimizer", *USUAL_FLAGS, "betas", "eps", "momentum"):
+        rule = self.case.rule
+        for key in ("optimizer", *rule.options, *rule.required_numbers):
             own, asked = self.adapter.settings(*first).get(key), self.case.settings.get(key)
             is_idle = key == "decoupled_weight_decay" and not decays
             if is_idle or agree(own, asked) or takes_setting(self.case, key, self._groups):
                 continue
-            if key in NUMBERS:
+            if key in rule.numbers:
                 self.settings.supply(key)
             if not agree(self.adapter.settings(*first).get(key), asked):
                 raise UnsupportedError(f"it has {key}={own}, and the case asks for {asked}")
@@ -160,6 +166,13 @@ class Trainer:
                 f"after a step, its state has no {', '.join(sorted(missing))}; in the factory's "
                 "file, say where that is with optbench.describe"
             )
+        strange = {moment for rule in RULES.values() for moment in rule.moments}
+        strange -= set(self.case.rule.moments)
+        if (
+            type(self.adapter) is Adapter
+            and strange & self.adapter.own_state(weight.stepped).keys()
+        ):
+            raise UnsupportedError(f"it keeps state that {self.case.rule.spec['title']} has not")
         declared = self.adapter.storage(weight.stepped)
         entry = {
             "math": self.adapter.math(group, weight.stepped),

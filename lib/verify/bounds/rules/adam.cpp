@@ -1,0 +1,180 @@
+#include "lib/reference/rules/adam.h"
+
+#include <algorithm>
+
+#include "lib/core/host/vectorised.h"
+#include "lib/verify/bounds/step_bound.h"
+
+namespace optbench::verify {
+namespace {
+
+// What fast math may add to a correctly rounded result: division is good to 2 ulps, and a square
+// root, as a reciprocal root and a multiplication, to as much.
+constexpr double kFastMath = 3 * kFp32Roundoff;
+
+// The relative error of 1 - beta^t when beta is first rounded to fp32 and the power is taken in
+// fp32: by a running product (t roundings) or by powf (4 ulps).
+double correction_error(double beta, const reference::Update& update) {
+  if (!update.values.bias_correction) return 0;
+  const double power = reference::integer_power(beta, update.t);
+  const double from_rounded = reference::integer_power(static_cast<float>(beta), update.t);
+  const double roundings = std::max(static_cast<double>(update.t), 8.0) * kFp32Roundoff;
+  const double error =
+      std::fabs(power - from_rounded) + from_rounded * std::expm1(std::min(roundings, 1.0));
+  const double relative = error / (1 - power);
+  return relative < 1 ? relative / (1 - relative) : kInfinity;
+}
+
+struct AdamTerms {
+  AdamTerms(const reference::Update& step, const Roundoff& errors)
+      : adam(step),
+        roundoff(errors),
+        first(errors.of_average(step.values.beta1)),
+        second(errors.of_average(step.values.beta2)),
+        denominator(5 * errors.rounding + 2 * kFastMath +
+                    correction_error(step.values.beta2, step) / 2),
+        update(7 * errors.rounding + 2 * kFastMath + correction_error(step.values.beta1, step) +
+               (step.eps_is_corrected ? correction_error(step.values.beta2, step) / 2 : 0)),
+        decay(errors.of_decay(adam.k)) {}
+
+  double decay_error(double p) const {
+    return decay * std::fabs(p) + roundoff.underflow * (4 + adam.a);
+  }
+
+  reference::Rule<Algorithm::adam, double> adam;
+  Roundoff roundoff;
+  Roundoff::Average first;
+  Roundoff::Average second;
+  double denominator;  // of sqrt(v) * c, relative, beyond that of v
+  double update;       // of a * m / d, relative, beyond those of m and d
+  double decay;        // what |p| adds when the decay is decoupled
+};
+
+OPTBENCH_VECTORISED void estimate_adam(const AdamTerms t, const TileInputs in,
+                                       TileEstimates* __restrict out) {
+  const auto& adam = t.adam;
+  const double u = t.roundoff.rounding;
+  const double tiny = t.roundoff.underflow;
+  const double least_eps = std::max(adam.eps * (1 - 4 * u) - tiny, 0.0);
+  for (size_t i = 0; i < in.grad.size(); ++i) {
+    const PerMoment<double> old = in.moments_at(i);
+    const auto next = adam(in.grad[i], in.weight[i], old);
+    const double m = next.moments[0];
+    const double v = next.moments[1];
+    const double v_used = next.moments[2];
+    const double g = std::fabs(next.g);
+    const double g_error =
+        t.roundoff.of_gradient(adam.gradient, in.grad[i], std::fabs(in.weight[i]), g);
+    const double square_error = g_error * (2 * g + g_error) + u * g * g + tiny;
+    const double m_error = t.first.old_value * std::fabs(old[0]) + t.first.new_value * g +
+                           u * std::fabs(m) + adam.w1 * g_error + 4 * tiny;
+    const double v_error = t.second.old_value * std::fabs(old[1]) + t.second.new_value * g * g +
+                           u * v + adam.w2 * square_error + 4 * tiny;
+    const double v_peak = std::max(g * g + square_error, v_used + v_error);
+
+    // A maximum is no further off than its operands.
+    // The root is concave, so it moves further down than up; near zero, sqrt(e) <= root + gap.
+    const double gap = std::sqrt(std::fabs(v_used - v_error));
+    const double root_error = next.root - std::copysign(gap, v_used - v_error);
+    const double d_error = adam.c * (root_error + (next.root + root_error) * t.denominator) +
+                           u * (3 * adam.eps + next.d) + 3 * tiny;
+    const double least_d = std::max(next.d - d_error, least_eps);
+    const double ratio = std::fabs(next.ratio);
+    const double update_error =
+        (adam.a * (m_error + ratio * d_error) + tiny * (1 + adam.a)) / least_d;
+    const double with_roundings = update_error + (adam.a * ratio + update_error) * t.update;
+
+    out->weight.value[i] = next.p;
+    // An infinite second moment leaves only the decay.
+    out->weight.bound[i] = (v_peak == kInfinity ? 0 : with_roundings) +
+                           t.decay_error(in.weight[i]) + u * std::fabs(next.p);
+    out->weight.peak[i] = out->moments[0].peak[i] = g + g_error + std::fabs(old[0]);
+    out->moments[0].value[i] = m;
+    out->moments[0].bound[i] = m_error;
+    out->moments[1].value[i] = v;
+    out->moments[2].value[i] = v_used;
+    out->moments[1].bound[i] = out->moments[2].bound[i] = v_error;
+    out->moments[1].peak[i] = out->moments[2].peak[i] = v_peak;
+  }
+}
+
+class AdamBound final : public StepBound {
+ public:
+  AdamBound(const reference::Update& update, const Roundoff& roundoff) : t_(update, roundoff) {}
+
+  // An implementation may correct the second moment before it takes the root. If that overflows,
+  // only the decay is left.
+  std::vector<Estimates> other_weights(const TileEstimates& tile) const override {
+    std::vector<Estimates> windows(1);
+    for (size_t i = 0; i < tile.inputs.grad.size(); ++i) {
+      const double p = windows[0].value[i] = decayed(tile, i);
+      const bool may_overflow = tile.moments[1].peak[i] * t_.adam.c * t_.adam.c > math_max_;
+      windows[0].bound[i] =
+          may_overflow ? t_.decay_error(tile.inputs.weight[i]) + t_.roundoff.rounding * std::fabs(p)
+                       : kNoBound;
+    }
+    return windows;
+  }
+
+  Shift shift_from_stored(const TileEstimates& tile, size_t i,
+                          const PerMoment<double>& stored) const override {
+    const auto update = [&](double m, double v) {
+      return t_.adam.a * m / (std::sqrt(v) * t_.adam.c + t_.adam.eps);
+    };
+    const double shift = update(tile.moments[0].value[i], tile.moments[2].value[i]) -
+                         update(stored[0], stored[t_.adam.amsgrad > 0 ? 2 : 1]);
+    return {shift, std::fabs(shift) * (t_.update + t_.denominator)};
+  }
+
+  // fp16 arithmetic may make eps zero, and leave no bound. But eps is there to keep a weight
+  // finite.
+  bool must_stay_finite(const TileEstimates& tile, size_t i) const override {
+    return t_.adam.eps > 0 && t_.roundoff.dtype == DType::fp16 &&
+           tile.moments[0].peak[i] <= math_max_ && tile.moments[1].peak[i] <= math_max_;
+  }
+
+  bool shows_eps(const TileEstimates& tile, size_t i) const override {
+    const double root = std::sqrt(tile.moments[2].value[i]) * t_.adam.c;
+    const double update = std::fabs(decayed(tile, i) - tile.weight.value[i]);
+    return root == 0 || update * t_.adam.eps > tile.weight.bound[i] * root;
+  }
+
+  Decay decay() const override {
+    return {t_.adam.k, t_.adam.gradient.coupled * t_.adam.gradient.wd * t_.adam.w1};
+  }
+
+  double of_sum(Slot slot, double held, double change, double count) const override {
+    const Roundoff& r = t_.roundoff;
+    const double u = r.rounding;
+    const double g_error = r.of_summed_gradient();
+    const double flushes = r.of_flushes(count);
+    if (slot == Slot::exp_avg)
+      return r.of_summed_average(t_.first, t_.adam.w1, g_error, held, change) + flushes;
+    if (!is_weight(slot))
+      return r.of_summed_average(t_.second, t_.adam.w2, u + g_error * (2 + g_error), held, change) +
+             flushes;
+    const double d_error = t_.denominator + 4 * u;
+    if (d_error >= 1) return kInfinity;
+    return (t_.decay + u) * held + ((1 + t_.update) / (1 - d_error) - 1 + u) * change +
+           flushes * (1 + t_.adam.a);
+  }
+
+ private:
+  void fill(TileEstimates& tile) const override { estimate_adam(t_, tile.inputs, &tile); }
+
+  double decayed(const TileEstimates& tile, size_t i) const {
+    return tile.inputs.weight[i] - t_.adam.k * tile.inputs.weight[i];
+  }
+
+  AdamTerms t_;
+  double math_max_ = traits(t_.roundoff.dtype).max;
+};
+
+}  // namespace
+
+std::unique_ptr<StepBound> make_adam_bound(const reference::Update& update,
+                                           const Roundoff& roundoff) {
+  return std::make_unique<AdamBound>(update, roundoff);
+}
+
+}  // namespace optbench::verify
