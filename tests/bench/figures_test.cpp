@@ -1,6 +1,7 @@
 // What bench computes, from samples and formats that are made up.
 #include <dlfcn.h>
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -117,7 +118,11 @@ TEST(MemoryGauge, SeesMemoryThatIsFreedAgain) {
   const bench::MemoryGauge gauge(nullptr);
   const uint64_t peak =
       gauge.peak_during([] { std::memset(allocate_host(kBytes).get(), 1, kBytes); });
-  if (peak == 0) GTEST_SKIP() << "this system has no high-water mark to reset";
+  // The system is asked, not the gauge: a gauge that is dead must not excuse itself.
+  if (access("/proc/self/clear_refs", W_OK) != 0) {
+    EXPECT_EQ(peak, 0) << "with no high-water mark to reset, the peak is not known";
+    return;
+  }
   EXPECT_GT(peak, kBytes * 9 / 10);
   EXPECT_LT(gauge.peak_during([] {}), kBytes / 2);
 }

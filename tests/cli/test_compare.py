@@ -1,4 +1,4 @@
-"""`optbench compare` and `--baseline`. The times are made up, so nothing here depends on speed."""
+"""`optbench compare` and `--baseline`. Times are made up, but for one hundredfold slowdown."""
 
 import copy
 import json
@@ -239,8 +239,17 @@ class Times(GateTest):
             "peak", self.verdict(lambda case: case["metrics"].update(peak_bytes=2**30), 1)
         )
 
-    def test_a_kernel_that_is_a_hundred_times_slower_is_never_a_pass(self):
-        self.optbench("bench", *SWEEP, "--rounds", "9", "--json", "old.json")
-        line = f"OPTBENCH_SLOWDOWN=99 {SPOILT} optbench bench {' '.join(SWEEP)} --rounds 9"
-        # A busy machine may make it inconclusive.
-        self.shell(f"{line} --baseline old.json; [[ $? == [13] ]]")
+    def test_a_kernel_that_is_a_hundred_times_slower_is_a_regression(self):
+        def timed(prefix):
+            line = f"{prefix} optbench bench {' '.join(SWEEP)} --rounds 21 --json -"
+            report = json.loads(self.shell(line).stdout)
+            # The steps' times are real. The calibrations are made steady, since those of a busy
+            # machine would rightly make the comparison inconclusive.
+            steady = {"roofline_seconds": 1e-9, "arithmetic_seconds": 1e-9, "throttled": False}
+            for case in report["cases"]:
+                case["samples"] |= {key: 21 * [value] for key, value in steady.items()}
+            return report
+
+        self.baseline = timed("")
+        words = self.compared(timed(f"OPTBENCH_SLOWDOWN=99 {SPOILT}"), 1)
+        self.assertEqual(words.count("its step is slower by more than 5%"), 2)

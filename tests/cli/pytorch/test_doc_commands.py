@@ -12,6 +12,11 @@ FACTORY = """from torch.optim import SGD, AdamW
 def make(groups, **settings):
     return (AdamW if "betas" in settings else SGD)(groups, **settings)
 """
+GATE_VERDICTS = {
+    "0": "PASS: no regression",
+    "1": r"FAIL: \d+ regression",
+    "3": r"NO VERDICT: \d+ inconclusive",
+}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -54,6 +59,12 @@ class DocCommands(CommandTest):
         for name in ("trace", "other"):
             self.optbench("run", "--model", "32x32", "--steps", "20", "--trace", name)
 
+    def assert_gate_spoke(self, line):
+        """Real times may earn any verdict, but there must be one, and the status must be its."""
+        *output, status = self.shell(f"{line}; echo $?").stdout.splitlines()
+        self.assertIn(status, GATE_VERDICTS)
+        self.assertRegex("\n".join(output), GATE_VERDICTS[status])
+
     def test_each_gives_the_status_that_its_comment_says(self):
         start = f"export HOME=$PWD PATH={Path(sys.executable).parent}:$PATH; "
         seen = set()
@@ -63,11 +74,10 @@ class DocCommands(CommandTest):
                 if command.strip() in seen:
                     continue
                 seen.add(command.strip())
-                # What the gate makes of real times is not for a test to say.
-                ending = (
-                    "; (($? != 2))" if "main.json" in command and "--json" not in command else ""
-                )
                 with self.subTest(page=page.name, command=command):
-                    status = int(comment.strip().startswith("exits 1"))
-                    self.shell(start + cut_short(command) + ending, status)
+                    if "main.json" in command and "--json" not in command:
+                        self.assert_gate_spoke(start + cut_short(command))
+                    else:
+                        status = int(comment.strip().startswith("exits 1"))
+                        self.shell(start + cut_short(command), status)
         self.assertGreater(len(seen), 30)
