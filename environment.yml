@@ -13,7 +13,10 @@ dependencies:
   - eigen
   - fmt
   - libhwy
+  - libutf8proc
   - nlohmann_json
+  - pugixml
+  - rapidjson
   - re2
   - xxhash
   - yaml

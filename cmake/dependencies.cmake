@@ -84,10 +84,25 @@ fetch_library(json nlohmann_json::nlohmann_json HEADERS include
   URL https://github.com/nlohmann/json/archive/refs/tags/v3.11.2.tar.gz
   SHA256 d69f9deb6a75e2580465c6c4c5111b89c4dc2fa94e3a85fcd2ffcd9a143d9273)
 
+find_system_library(pugixml pugixml::pugixml PACKAGE pugixml 1.11)
+fetch_library(pugixml pugixml::pugixml BUILT pugixml
+  URL https://github.com/zeux/pugixml/archive/refs/tags/v1.13.tar.gz
+  SHA256 5c5ad5d7caeb791420408042a7d88c2c6180781bf218feca259fd9d840a888e1)
+
+find_system_library(rapidjson optbench::rapidjson MODULE RapidJSON>=1.1)
+fetch_library(rapidjson optbench::rapidjson HEADERS include
+  URL https://github.com/Tencent/rapidjson/archive/refs/tags/v1.1.0.tar.gz
+  SHA256 bf7ced29704a1e696fbccf2a2b4ea068e7774fa37f6d7dd4039d0787f8bed98e)
+
 find_system_library(re2 optbench::re2 MODULE re2)
 fetch_library(re2 optbench::re2 BUILT re2 OFF RE2_BUILD_TESTING
   URL https://github.com/google/re2/archive/refs/tags/2022-06-01.tar.gz
   SHA256 f89c61410a072e5cbcf8c27e3a778da7d6fd2f2b5b1445cd4f4508bee946ab0f)
+
+find_system_library(utf8proc optbench::utf8proc MODULE libutf8proc)
+fetch_library(utf8proc optbench::utf8proc BUILT utf8proc OFF UTF8PROC_INSTALL
+  URL https://github.com/JuliaStrings/utf8proc/archive/v2.8.0.tar.gz
+  SHA256 a0a60a79fe6f6d54e7d411facbfcc867a6e198608f2cd992490e46f04b1bcecc)
 
 find_system_library(xxhash optbench::xxhash MODULE libxxhash>=0.8)
 fetch_library(xxhash optbench::xxhash HEADERS .

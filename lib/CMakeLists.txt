@@ -6,6 +6,7 @@ add_batch(optbench_optim_objects optim EXCEPT /distributed/)
 add_batch(optbench_optim_objects optim/distributed)
 target_link_libraries(optbench_optim_objects PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_optim_objects PUBLIC optbench::xxhash optbench::re2 ${CMAKE_DL_LIBS})
+target_link_libraries(optbench_optim_objects PRIVATE optbench::rapidjson)
 if(OPTBENCH_SANITIZE)
   optimise_lightly(optbench_optim_objects)
 endif()
@@ -57,7 +58,8 @@ foreach(floor suite import run)
 endforeach()
 add_batch(optbench_front report EXCEPT "/(terminal|export)/")
 add_batch(optbench_front report/terminal report/export)
-target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json optbench::re2 optbench::yaml)
+target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json optbench::re2 optbench::yaml
+                      optbench::utf8proc pugixml::pugixml)
 optimise_lightly(optbench_front)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
@@ -71,7 +73,7 @@ add_batch(optbench_harness verify/checks EXCEPT /trace/)
 add_batch(optbench_harness verify/checks/trace)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen optbench::re2 hwy::hwy benchmark::benchmark
-                      optbench::yaml)
+                      optbench::yaml optbench::utf8proc pugixml::pugixml)
 # Highway includes it once for each target.
 set_property(SOURCE bench/stream_walk.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS

@@ -2,10 +2,11 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <rapidjson/encodings.h>
+#include <rapidjson/memorystream.h>
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <charconv>
 #include <cmath>
 #include <numeric>
@@ -25,23 +26,16 @@ std::optional<Number> parse_whole(std::string_view text) {
   return value;
 }
 
-// The length of the well-formed character at the front, or 0 if it is malformed or a control.
+// The length in bytes of the first character of `text`; or 0 if that is invalid UTF-8, a control
+// character, or one of Unicode's bidirectional controls, which reorder the text around them.
 size_t visible_character(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7F ? 1 : 0;
-  const size_t length = lead >= 0xF0 ? 4 : (lead >= 0xE0 ? 3 : 2);
-  if (lead < 0xC2 || lead > 0xF4 || text.size() < length) return 0;
-  uint32_t point = lead & (0x7FU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xC0) != 0x80) return 0;
-    point = (point << 6) | (next & 0x3FU);
-  }
-  constexpr std::array<uint32_t, 5> kLeast{0, 0, 0xA0, 0x800, 0x10000};
-  const bool surrogate = point >= 0xD800 && point < 0xE000;
+  rapidjson::MemoryStream input(text.data(), text.size());
+  unsigned point = 0;
+  if (!rapidjson::UTF8<>::Decode(input, &point)) return 0;
+  const bool is_control = point < 0x20 || (point >= 0x7F && point < 0xA0);
   const bool reorders =
       (point >= 0x202A && point <= 0x202E) || (point >= 0x2066 && point <= 0x2069);
-  return point < kLeast.at(length) || point > 0x10FFFF || surrogate || reorders ? 0 : length;
+  return is_control || reorders ? 0 : input.Tell();
 }
 
 // Swapping two neighbours counts as one edit.
@@ -148,28 +142,6 @@ std::optional<std::string> nearest(std::string_view given,
     if (distance < best) std::tie(best, found) = std::tie(distance, choice);
   }
   return found;
-}
-
-bool is_slip_for(std::string_view given, std::string_view known) {
-  const size_t length = known.size() - (known.rfind('.') + 1);
-  const size_t most = length < 9 ? 1 : 2;
-  if (length < 5 ||
-      std::max(given.size(), known.size()) > std::min(given.size(), known.size()) + most)
-    return false;
-  // An edit changes the set of letters by two at most, and most keys differ by more.
-  const auto alphabet = [](std::string_view key) {
-    uint32_t bits = 0;
-    for (const char letter : key) bits |= 1U << (letter & 31);
-    return bits;
-  };
-  if (static_cast<size_t>(std::popcount(alphabet(given) ^ alphabet(known))) > 2 * most)
-    return false;
-  const auto letters = [](std::string_view key) {
-    std::string rest(key);
-    std::erase_if(rest, [](char letter) { return letter >= '0' && letter <= '9'; });
-    return rest;
-  };
-  return letters(given) != letters(known) && edit_distance(given, known) <= most;
 }
 
 std::string suggest(std::string_view given, const std::vector<std::string>& choices) {

@@ -20,26 +20,25 @@ std::vector<std::string> split(std::string_view text, char separator);
 std::optional<uint64_t> parse_unsigned(std::string_view text);
 std::optional<double> parse_real(std::string_view text);
 
-// As people write them: also +1, 1_000, and for a count 1e3 and 1000.0; true, Yes, ON or 1.
+// These also take the spellings that people use: +1 and 1_000; for a count, 1e3 and 1000.0; and for
+// a boolean, true, Yes, ON or 1 and their opposites.
 std::optional<double> parse_number(std::string_view text);
 std::optional<uint64_t> parse_count(std::string_view text);
 std::optional<bool> parse_boolean(std::string_view text);
 
-// The shortest text that reads back as it.
+// The shortest text that reads back as the same double.
 std::string number_text(double value);
 
-// Control characters and invalid UTF-8 as \xNN, so that a name cannot drive a terminal.
+// Writes control characters and invalid UTF-8 as \xNN, so that a name cannot drive a terminal.
 std::string printable(std::string_view text);
 
-// In single quotes, and cut short if it would flood a message.
+// The printable text in single quotes, cut short if it would flood a message.
 std::string quote(std::string_view text);
 
+// The choice that is fewest edits from `given`, if it is near enough to suggest.
 std::optional<std::string> nearest(std::string_view given, const std::vector<std::string>& choices);
 
-// Whether a key is so near a known one that it must be a slip. Other digits make another key.
-bool is_slip_for(std::string_view given, std::string_view known);
-
-// "did you mean 'a'? The choices are a, b", with the question only if one is near.
+// "did you mean 'a'? The choices are a, b", with the question only if a choice is near.
 std::string suggest(std::string_view given, const std::vector<std::string>& choices);
 
 // As "1,234,567", and as "1.5 GiB".

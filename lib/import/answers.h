@@ -1,4 +1,4 @@
-// What the user says with --set, where a recipe leaves a value open.
+// An *answer* is a value that the user gives with --set, for a variable or a key of a recipe.
 #pragma once
 
 #include <map>
@@ -10,19 +10,19 @@
 
 namespace optbench::suite {
 
-// In lower case, with _ for -, and with no dashes in front.
+// The spelling in which keys are compared: "--Min-LR" becomes "min_lr".
 std::string plain_key(std::string_view key);
 
 class Answers {
  public:
-  // Each is NAME=VALUE. Throws InputError.
+  // Each assignment is NAME=VALUE. Throws InputError.
   explicit Answers(const std::vector<std::string>& assignments);
 
   std::optional<std::string> for_variable(const std::string& name);
-  // In any spelling, unless a variable took it.
+  // Matches any spelling of the key, but not an answer that a shell variable has already taken.
   std::optional<std::string> for_key(const std::string& key);
 
-  // Throws InputError for one that nothing asked for.
+  // Throws InputError for an answer that was never looked up, since it would have no effect.
   void require_all_used() const;
 
  private:

@@ -42,11 +42,11 @@ void account_for_unknown_words(const std::vector<Argument>& arguments, size_t ow
   for (size_t index = 0, flag = 0; index < arguments.size(); ++index) {
     const Argument& word = arguments[index];
     if (is_flag(word.text)) flag = index;
-    if (index < own || !word.text.empty() || word.doubt.empty()) continue;
+    if (index < own || !word.text.empty() || word.why_unknown.empty()) continue;
     if (flag < own || may_hold_flags(arguments, flag, index)) {
       open.insert(word.variable.empty()
-                      ? word.doubt
-                      : fmt::format("{} (--set {}=FLAGS)", word.doubt, word.variable));
+                      ? word.why_unknown
+                      : fmt::format("{} (--set {}=FLAGS)", word.why_unknown, word.variable));
     } else if (!is_megatron_flag(arguments[flag].text)) {
       passed_over.insert(word.variable.empty() ? "that of " + arguments[flag].text
                                                : "$" + word.variable);
@@ -86,7 +86,7 @@ void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
     if (!is_flag(word->text)) continue;
     const size_t equals = word->text.find('=');
-    Setting setting{word->text.substr(0, equals), "true", word->doubt, word->variable};
+    Setting setting{word->text.substr(0, equals), "true", word->why_unknown, word->variable};
     std::vector<std::string> values;
     if (equals != std::string::npos) values.push_back(word->text.substr(equals + 1));
     // A launcher's flag has one value, and the next word may be the program.
@@ -94,8 +94,9 @@ void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
     for (auto next = word + 1; next != arguments.end() && !is_flag(next->text) && !is_full();
          ++next) {
       values.push_back(next->text);
-      if (setting.doubt.empty())
-        std::tie(setting.doubt, setting.variable) = std::tie(next->doubt, next->variable);
+      if (setting.why_unknown.empty())
+        std::tie(setting.why_unknown, setting.variable) =
+            std::tie(next->why_unknown, next->variable);
     }
     if (!values.empty()) setting.value = fmt::format("{}", fmt::join(values, " "));
     settings.add(std::move(setting));

@@ -1,4 +1,4 @@
-// The settings on a command line.
+// Turns the flags on a training job's command line into Settings.
 #pragma once
 
 #include <string>
@@ -9,11 +9,11 @@
 
 namespace optbench::suite {
 
-// Whether it is a flag that tells Megatron's command line from another program's.
+// Whether the word is a flag that tells Megatron's command line from another program's.
 bool is_megatron_flag(const std::string& word);
 
-// Throws Unresolved for a word that is not known and may hold any flag. One that is taken for the
-// value of a flag with no bearing on the optimizer gets a note.
+// Throws Unresolved for an unknown word, such as an unset $EXTRA, that may hold any flag. If such a
+// word follows a flag that has no bearing on the optimizer, it is taken for its value, with a note.
 void add_arguments(const std::vector<shell::Argument>& arguments, Settings& settings,
                    std::vector<std::string>& notes);
 

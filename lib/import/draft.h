@@ -1,4 +1,5 @@
-// The axis values that a recipe's settings come to, each with the keys behind it.
+// A *draft* is the axis values that a recipe's settings come to, before flags override any. A value
+// in it may be unresolved, which is an error only if no flag then gives that axis.
 #pragma once
 
 #include <functional>
@@ -26,15 +27,17 @@ class Draft {
  public:
   Draft(Settings& source, const AxisLists& flags) : settings(source), flags_(flags) {}
 
-  // `derive` gives none where the axis does not apply. What it throws is kept for later.
+  // Adds an axis's value. `derive` returns none where the axis does not apply, and what it throws
+  // becomes the value's `problem`.
   void take(const std::string& axis, const std::function<MaybeText()>& derive);
-  // The field of the same name.
+  // Adds an axis's value from the recipe's field of the same name.
   void take_field(const std::string& axis, const MaybeText& fallback = std::nullopt);
-  // It changes the real optimizer, and has no counterpart.
+  // Warns if the recipe turns on a field that changes the real optimizer, and that optbench lacks.
   void warn_if_on(const std::string& field);
 
   bool is_flagged(const std::string& axis) const;
-  // What other axes should go by: a flag's one value, or else the recipe's. Throws Unresolved.
+  // An axis's value, for deriving others: its flag's single value, or else the recipe's. Throws
+  // Unresolved.
   std::string value_of(const std::string& axis) const;
   // The least common multiple of a flag's counts, or the recipe's count; 0 if that is not known.
   int64_t size_of(const std::string& axis) const;
@@ -44,8 +47,9 @@ class Draft {
   Settings& settings;
   std::vector<DraftValue> values;
   std::vector<std::string> notes;
-  std::vector<std::string> warnings;         // for each case
-  std::vector<std::string> closed_sections;  // in which every key is known
+  std::vector<std::string> warnings;  // added to each case
+  std::vector<std::string>
+      closed_sections;  // key prefixes, such as "fp16.", under which an unknown key is an error
 
  private:
   const AxisLists& flags_;

@@ -6,10 +6,12 @@
 
 namespace optbench::suite {
 
-// All but the number of ranks. `sums_in_fp32` tells whether gradients are kept in fp32.
+// Drafts every axis but the number of ranks. `sums_in_fp32` tells whether gradients are kept in
+// fp32.
 void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in_fp32);
 
-// For --model. None if the settings have no sizes; throws Unresolved if they have only some.
+// The recipe's model, as a value of --model. Returns none if the settings have no sizes, and throws
+// Unresolved if they have only some.
 MaybeText megatron_model(Settings& settings);
 
 }  // namespace optbench::suite

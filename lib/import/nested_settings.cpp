@@ -56,10 +56,10 @@ class Flattening {
 
   Setting resolved(Setting setting) {
     std::string place = setting.key;
-    for (int hops = 0; setting.value && setting.doubt.empty(); ++hops) {
+    for (int hops = 0; setting.value && setting.why_unknown.empty(); ++hops) {
       const std::string value = *setting.value;
       if (value == "???" || lowercase(value) == "auto")
-        setting.doubt = fmt::format("it is {}, for the trainer to fill in", quote(value));
+        setting.why_unknown = fmt::format("it is {}, for the trainer to fill in", quote(value));
       if (value.find("${") == std::string::npos) break;
       const bool is_whole = value.starts_with("${") && value.find('}') == value.size() - 1;
       const std::string reference = is_whole ? value.substr(2, value.size() - 3) : ":";
@@ -71,7 +71,7 @@ class Flattening {
         setting.value = answer;
       } else if (target == flat_.end() || hops >= kMostReferences ||
                  target->second.value.value_or("").size() > kLongestKey) {
-        setting.doubt = fmt::format("{} cannot be worked out", quote(value));
+        setting.why_unknown = fmt::format("{} cannot be worked out", quote(value));
       } else {
         place = target->first;
         setting.value = target->second.value;
@@ -85,7 +85,7 @@ class Flattening {
     setting.value = answers_.for_variable(parts[0]);
     if (!setting.value && parts.size() == 2) setting.value = parts[1];
     if (setting.value && setting.value->find("${") == std::string::npos) return;
-    setting.doubt = fmt::format("${} is not set", printable(parts[0].substr(0, kLongestKey)));
+    setting.why_unknown = fmt::format("${} is not set", printable(parts[0].substr(0, kLongestKey)));
     setting.variable = parts[0];
   }
 

@@ -22,11 +22,11 @@ void Settings::add(Setting setting) {
   const auto [place, is_new] = settings_.emplace(plain_key(setting.key), setting);
   Setting& earlier = place->second;
   if (is_new) order_.push_back(place->first);
-  if (is_new || !earlier.doubt.empty()) return;
-  if (!setting.doubt.empty()) {
+  if (is_new || !earlier.why_unknown.empty()) return;
+  if (!setting.why_unknown.empty()) {
     earlier = std::move(setting);
   } else if (earlier.value != setting.value) {
-    earlier.doubt =
+    earlier.why_unknown =
         fmt::format("it is given twice, as {} and as {}", quote(earlier.value.value_or("null")),
                     quote(setting.value.value_or("null")));
   }
@@ -57,7 +57,7 @@ std::optional<std::string> Settings::text(const std::string& field) {
     if (std::optional<std::string> other = answers_.for_key(key)) answer = std::move(other);
     const Setting* setting = at(key);
     if (found == nullptr && setting != nullptr &&
-        (!setting->doubt.empty() || !is_null(setting->value.value_or("null"))))
+        (!setting->why_unknown.empty() || !is_null(setting->value.value_or("null"))))
       found = setting;
   }
   if (answer) {
@@ -66,8 +66,8 @@ std::optional<std::string> Settings::text(const std::string& field) {
     if (!is_null(*answer)) return answer;
   } else if (found != nullptr) {
     used_.push_back(found->key);
-    if (found->doubt.empty()) return std::string(trimmed(found->value.value_or("")));
-    throw Unresolved(fmt::format("{}: {}", printable(found->key), found->doubt),
+    if (found->why_unknown.empty()) return std::string(trimmed(found->value.value_or("")));
+    throw Unresolved(fmt::format("{}: {}", printable(found->key), found->why_unknown),
                      found->variable.empty() ? plain_key(found->key) : found->variable);
   }
   return assumed_.contains(field) ? std::optional(assumed_.at(field)) : std::nullopt;
@@ -127,31 +127,17 @@ std::vector<std::string> Settings::keys() const {
 }
 
 void Settings::refuse_unknown(const std::vector<std::string>& closed) const {
-  std::vector<std::string> missing;
-  std::copy_if(asked_.begin(), asked_.end(), std::back_inserter(missing),
-               [&](const std::string& key) { return at(key) == nullptr; });
-  for (const auto& entry : settings_) {
-    const std::string& key = entry.first;
-    if (asked_.contains(key)) continue;
-    const auto holds_it = [&](const std::string& section) { return key.starts_with(section); };
-    const auto section = std::find_if(closed.begin(), closed.end(), holds_it);
-    const auto meant = std::find_if(missing.begin(), missing.end(), [&](const std::string& known) {
-      return is_slip_for(key, known);
-    });
-    if ((meant == missing.end() && section == closed.end()) || answers_.for_key(key)) continue;
-    std::string advice;
-    if (section == closed.end()) {
-      advice = fmt::format("did you mean {}? ", quote(nearest(key, missing).value_or(*meant)));
-    } else {
-      std::vector<std::string> choices;
-      for (const std::string& known : asked_) {
-        if (known.starts_with(*section)) choices.push_back(known.substr(section->size()));
-      }
-      advice = suggest(key.substr(section->size()), choices) + ". ";
+  for (const std::string& section : closed) {
+    std::vector<std::string> choices;
+    for (const std::string& known : asked_) {
+      if (known.starts_with(section)) choices.push_back(known.substr(section.size()));
     }
-    throw InputError(
-        fmt::format("unknown key {}; {}If it is meant, leave it out with --set {}=null",
-                    quote(entry.second.key), advice, printable(key.substr(0, 200))));
+    for (const auto& [key, setting] : settings_) {
+      if (!key.starts_with(section) || asked_.contains(key) || answers_.for_key(key)) continue;
+      throw InputError(fmt::format(
+          "unknown key {}; {}. If it is meant, leave it out with --set {}=null", quote(setting.key),
+          suggest(key.substr(section.size()), choices), printable(key.substr(0, 200))));
+    }
   }
 }
 

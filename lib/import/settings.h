@@ -16,7 +16,8 @@ namespace optbench::suite {
 
 inline constexpr size_t kMaxSettings = 100'000;
 
-// The file does not say. It matters only if the value is needed, and no flag gives it.
+// A value that the recipe does not determine. It ends the command only if the value is needed, and
+// no flag gives it.
 class Unresolved : public InputError {
  public:
   explicit Unresolved(const std::string& cause, std::string settable = "")
@@ -28,8 +29,8 @@ class Unresolved : public InputError {
 struct Setting {
   std::string key;                   // as it is written; nested ones are joined with dots
   std::optional<std::string> value;  // none: null
-  std::string doubt = {};            // why the value is not known, if it is not
-  std::string variable = {};         // the one that would tell
+  std::string why_unknown = {};      // empty if the value is known
+  std::string variable = {};         // the shell or environment variable that would settle it
 
   bool operator==(const Setting&) const = default;
 };
@@ -38,7 +39,7 @@ class Settings {
  public:
   explicit Settings(Answers& answers) : answers_(answers) {}
 
-  // A key that comes again with another value is in doubt.
+  // A key that comes again with another value becomes unknown.
   void add(Setting setting);
   const Setting* at(const std::string& key) const;
   bool has_section(const std::string& prefix) const;
@@ -48,29 +49,29 @@ class Settings {
   void alias(const std::string& field, std::vector<std::string> keys) {
     aliases_[field] = std::move(keys);
   }
-  // For a field that no key gives.
+  // Gives a field the value that it has if no key sets it.
   void assume(const std::string& field, const std::string& value) { assumed_[field] = value; }
-  // Over any key, because the key `source` implies it.
+  // Gives a field a value that wins over its own keys, because the key `source` implies it.
   void imply(const std::string& field, const std::string& value, const std::string& source);
 
-  // Each throws Unresolved, also for a value of the wrong kind.
+  // These look up a field. Each throws Unresolved if its value is unknown, or of the wrong type.
   std::optional<std::string> text(const std::string& field);
   std::string word(const std::string& field, const std::string& fallback);  // in lower case
   bool flag(const std::string& field, bool fallback = false);
   std::optional<double> real(const std::string& field);
   std::optional<int64_t> count(const std::string& field);
-  // Whether it has a value other than false, 0, none or infinity, or might.
+  // Whether the field's value is unknown, or anything but false, 0, none or infinity.
   bool is_on(const std::string& field);
 
   // The keys that lookups have used since the last call, as they are written.
   std::vector<std::string> used_keys();
   std::vector<std::string> keys() const;
 
-  // Throws InputError for a key that nothing asked for, if it is nearly one that is missing, or
-  // lies in one of the `closed` sections.
+  // Throws InputError for a key that starts with one of the `closed` prefixes and was never looked
+  // up. Other keys that were never looked up are listed as ignored.
   void refuse_unknown(const std::vector<std::string>& closed) const;
 
-  std::set<std::string> replaced;  // keys, as they are written
+  std::set<std::string> replaced;  // keys that a flag or --set overrides, as they are written
 
  private:
   [[noreturn]] void refuse(const std::string& value, const char* kind) const;

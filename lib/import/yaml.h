@@ -7,7 +7,7 @@
 
 namespace optbench::suite {
 
-// Its one document, with aliases and merges resolved, and every scalar as a string. Throws
+// The text's one document, with aliases and merges resolved, and every scalar as a string. Throws
 // InputError, naming the line.
 Json parse_yaml(std::string_view text);
 

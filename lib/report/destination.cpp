@@ -37,11 +37,9 @@ Destination::Destination(const std::string& name, const std::vector<fs::path>& i
   if (path_.has_parent_path()) fs::create_directories(path_.parent_path(), error);
   try {
     const AtomicFile trial(path_);
-  } catch (const ResourceError& failure) {
+  } catch (const WriteError& failure) {
     // A full disk is no mistake in the command.
-    for (const int full : {ENOSPC, EDQUOT}) {
-      if (std::string_view(failure.what()).ends_with(std::generic_category().message(full))) throw;
-    }
+    if (failure.code == ENOSPC || failure.code == EDQUOT) throw;
     throw InputError(fmt::format("{}; choose another place with {}", failure.what(), flag));
   }
 }

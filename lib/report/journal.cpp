@@ -37,7 +37,7 @@ bool is_in_use(const std::filesystem::path& path) {
 Document line_of(const std::string& line) {
   try {
     screen_json(line, "");
-    return Document::parse(line, nullptr, true, true);
+    return Document::parse(line);
   } catch (const InputError&) {
     return {};
   }

@@ -12,27 +12,30 @@ namespace optbench::report {
 
 std::filesystem::path journal_of(const std::filesystem::path& report);
 
-// The report that the journal beside this one stands for, with its other cases unfinished. Empty if
-// there is none.
+// Rebuilds a report from the journal beside the path `report`. Cases that the journal lacks are
+// errors, marked as unfinished. Returns none if there is no journal.
 std::optional<Document> read_journal(const std::filesystem::path& report);
 
-// That, if there is one, since the report itself is then an older run's. Throws InputError.
+// Reads the journal if there is one, since the report itself is then an older run's; and otherwise
+// the report. Throws InputError.
 Document read_latest(const std::filesystem::path& report);
 
-// Gives it the suffix ".old", unless a live run has it.
+// Renames the report's journal to FILE.journal.old, unless a run is still writing it.
 void set_journal_aside(const std::filesystem::path& report);
 
 class Journal {
  public:
   // `head` is the report with no cases, `ids` are all of the run's, and `entries` those that are
-  // done. It takes an older journal's place only once it holds them, and never a live run's.
+  // already done. The new journal replaces an older one only once it holds `entries`, and never
+  // replaces one that another run is still writing.
   Journal(const std::filesystem::path& report, const Document& head, const Document& ids,
           const std::map<std::string, Document>& entries);
   Journal(const Journal&) = delete;
   Journal& operator=(const Journal&) = delete;
   ~Journal();
 
-  // What cannot be written is tried again with the next. Gives the cause, or else nothing.
+  // Returns why the entry could not be written, or an empty string. An entry that could not be
+  // written is tried again at the next append().
   std::string append(const Document& entry);
   void remove();
 

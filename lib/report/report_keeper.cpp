@@ -13,8 +13,6 @@
 namespace optbench::report {
 namespace {
 
-constexpr const char* kBeforeJob = ".before-job";
-
 // Of the code that an entry's Python subject had loaded, a file or package that is no longer the
 // same; empty if there is none. `current` keeps each stamp, since most entries have the same
 // places.
@@ -67,12 +65,10 @@ SavedEntries entries_to_resume(const Destination& destination, const Document& h
 }
 
 ReportKeeper::ReportKeeper(Document head, const suite::Selection& selection,
-                           const Destination& destination, SavedEntries resumed, bool rewrites,
+                           const Destination& destination, SavedEntries resumed,
                            suite::ResultSink& next, std::ostream& notes)
     : head_(std::move(head)),
       selection_(selection),
-      destination_(destination),
-      rewrites_(rewrites && destination.is_replaceable()),
       next_(next),
       notes_(notes),
       entries_(std::move(resumed)) {
@@ -80,11 +76,6 @@ ReportKeeper::ReportKeeper(Document head, const suite::Selection& selection,
   Document ids = Document::array();
   for (const suite::Case& test : selection.cases) ids.push_back(test.id);
   journal_.emplace(destination.path(), head_, ids, entries_);
-  if (!rewrites_) return;
-  std::error_code ignored;
-  std::filesystem::copy_file(destination.path(), destination.path().string() + kBeforeJob,
-                             std::filesystem::copy_options::skip_existing, ignored);
-  rewrite();
 }
 
 void ReportKeeper::save_case(const suite::CaseResult& result) {
@@ -97,29 +88,10 @@ void ReportKeeper::save_case(const suite::CaseResult& result) {
   if (!problem.empty() && !std::exchange(has_complained_, true))
     notes_ << paragraph("Note: ",
                         "cannot keep the journal, so a kill would lose finished cases: " + problem);
-  if (rewrites_) rewrite();
-}
-
-// In a long sweep of short cases it waits its turn, so as to take a tenth of the time at most.
-void ReportKeeper::rewrite() {
-  const auto start = std::chrono::steady_clock::now();
-  if (start < next_rewrite_) return;
-  try {
-    destination_.write(
-        report_text(report_while_locked("the run ended before this case did", false)));
-  } catch (const ResourceError&) {
-    // The last write will say so, if the cause lasts.
-  }
-  const auto taken = std::chrono::steady_clock::now() - start;
-  if (selection_.cases.size() > 100) next_rewrite_ = start + 10 * taken;
 }
 
 Document ReportKeeper::report(const std::string& reason, bool strict) {
   const std::lock_guard lock(mutex_);
-  return report_while_locked(reason, strict);
-}
-
-Document ReportKeeper::report_while_locked(const std::string& reason, bool strict) const {
   Document document = head_;
   for (const suite::Case& test : selection_.cases) {
     const auto found = entries_.find(as_in_json(test.id));
@@ -134,9 +106,6 @@ Document ReportKeeper::report_while_locked(const std::string& reason, bool stric
 void ReportKeeper::discard_journal() {
   const std::lock_guard lock(mutex_);
   if (journal_) journal_->remove();
-  std::error_code ignored;
-  if (std::exchange(rewrites_, false))
-    std::filesystem::remove(destination_.path().string() + kBeforeJob, ignored);
 }
 
 }  // namespace optbench::report

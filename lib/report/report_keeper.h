@@ -15,18 +15,19 @@ namespace optbench::report {
 // The entries of cases that need not run again, by id.
 using SavedEntries = std::map<std::string, Document>;
 
-// Those of the journal, or else of the report, if its `run_key` is the head's. Errors are left out,
-// and so are the cases of a Python subject whose code has changed. `note` says what was found.
+// The finished cases in the destination's journal, or else in its report, if that run had the same
+// `run_key` as `head`. Errors are left out, and so are the cases of a Python subject whose code has
+// changed. `note` is set to a sentence for the user.
 SavedEntries entries_to_resume(const Destination& destination, const Document& head,
                                std::string& note);
 
-// It passes all but save_case on to the next sink. That and `report` may come from any thread.
+// Keeps each saved case, in memory and in the journal, and passes every other event on to `next`.
+// save_case() and report() may be called from any thread.
 class ReportKeeper final : public suite::ResultSink {
  public:
-  // With `rewrites` it also replaces the report as it goes, and keeps an older one as
-  // FILE.before-job: a launcher kills all ranks when one dies, and may give none the time to write.
+  // `head` is the report without its cases. A problem with the journal is told to `notes`.
   ReportKeeper(Document head, const suite::Selection& selection, const Destination& destination,
-               SavedEntries resumed, bool rewrites, suite::ResultSink& next, std::ostream& notes);
+               SavedEntries resumed, suite::ResultSink& next, std::ostream& notes);
 
   void start_case(const suite::Case& test) override { next_.start_case(test); }
   void progress(int64_t step, double done) override { next_.progress(step, done); }
@@ -34,26 +35,20 @@ class ReportKeeper final : public suite::ResultSink {
   void finish_case(const suite::CaseResult& result) override { next_.finish_case(result); }
   void save_case(const suite::CaseResult& result) override;
 
-  // With the cases that were not saved as errors, for that reason.
+  // The report so far. Each case that has not been saved is an error, with `reason` as its reason.
   Document report(const std::string& reason, bool strict);
-  // Once the report is written.
+  // Call this only once the report has been written.
   void discard_journal();
 
  private:
-  Document report_while_locked(const std::string& reason, bool strict) const;
-  void rewrite();
-
   Document head_;
   const suite::Selection& selection_;
-  const Destination& destination_;
-  bool rewrites_;
   suite::ResultSink& next_;
   std::ostream& notes_;
   std::mutex mutex_;
   SavedEntries entries_;
   std::optional<Journal> journal_;
   bool has_complained_ = false;
-  std::chrono::steady_clock::time_point next_rewrite_;
 };
 
 }  // namespace optbench::report

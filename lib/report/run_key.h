@@ -11,7 +11,8 @@ namespace optbench::report {
 // A hash of this program and its optimizer library.
 const std::string& build_key();
 
-// What a sweep's shards share, wherever they run: its ids, its command and the files that it reads.
+// A hash that all shards of a sweep share, wherever they run: of the sweep's ids, whether it is
+// timed, and the files that it reads.
 std::string sweep_key(const suite::Selection& selection, bool is_timed);
 
 // A hash of the build and what it may load, the machine, the cases, the files that they read, and

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "lib/core/errors.h"
-#include "lib/core/io/file.h"
 #include "lib/core/io/json.h"
+#include "lib/core/io/user_text.h"
 #include "lib/core/text.h"
 #include "lib/report/timing_json.h"
 #include "lib/suite/shard.h"
@@ -209,9 +209,9 @@ std::string SavedReport::gap() const {
 }
 
 Document read_document(const std::filesystem::path& path) {
-  const std::string text = relaxed_json(read_user_text(path, kMostReportBytes));
+  const std::string text = read_user_text(path, kMostReportBytes);
   screen_json(text, printable(path.string()));
-  Document document = Document::parse(text, nullptr, true, true);
+  Document document = Document::parse(text);
   if (!document.is_object())
     throw InputError(fmt::format("{}: it is not a report", printable(path.string())));
   return document;

@@ -19,22 +19,6 @@
 namespace optbench::suite {
 namespace {
 
-AxisLists parse_flags(const Request& request) {
-  AxisLists flags;
-  for (const auto& [name, items] : request.flags) {
-    const Axis* axis = find_axis(name);
-    if (axis == nullptr)
-      throw InputError(
-          fmt::format("unknown axis {}; {}", quote(name), suggest(name, axis_names())));
-    try {
-      flags[axis->name] = parse_values(*axis, items);
-    } catch (const InputError& error) {
-      throw InputError(fmt::format("{}: {}", flag_of(axis->name), error.what()));
-    }
-  }
-  return flags;
-}
-
 // `upper` wins, also where its shorthand covers an axis that `lower` names.
 AxisLists overlay(AxisLists lower, const AxisLists& upper) {
   for (const auto& entry : upper) {
@@ -105,30 +89,12 @@ bool applies(const ExpectedFailure& expected, const Case& test) {
          (expected.check == "drift" && !test.chose_grads && matches(expected, heavy_tailed));
 }
 
-RecipeUse use_of(const Request& request, const AxisLists& flags) {
-  if (request.is_planned) return RecipeUse::plan;
-  const auto has_any = [&](const char* axis, const auto& picks) {
-    return flags.contains(axis) && std::any_of(flags.at(axis).begin(), flags.at(axis).end(), picks);
-  };
-  const auto brings_model = [](const std::string& grads) {
-    CaseConfig config;
-    find_axis("grads")->domain.apply(config, grads);
-    return !config.grads || !config.trace.empty();
-  };
-  if (!request.suites.empty() || has_any("grads", brings_model)) return RecipeUse::settings_only;
-  if (has_any("subject", [](const std::string& name) { return name != "optbench"; }) &&
-      !request.is_timed)
-    return RecipeUse::settings_only;
-  return request.is_timed ? RecipeUse::bench : RecipeUse::run;
-}
-
 class Selector {
  public:
   explicit Selector(const Request& request)
       : filters_(request.filters), flags_(parse_flags(request)), is_timed_(request.is_timed) {
-    if (!request.from) return;
-    const ImportedRecipe& recipe = selection_.recipe.emplace(
-        import_recipe(*request.from, request.answers, flags_, use_of(request, flags_)));
+    if (!request.recipe) return;
+    const ImportedRecipe& recipe = selection_.recipe.emplace(*request.recipe);
     selection_.inputs = recipe.inputs;
     for (const ImportedValue& taken : recipe.taken) recipe_[taken.axis] = {taken.value};
   }
@@ -303,8 +269,24 @@ class Selector {
 
 }  // namespace
 
+AxisLists parse_flags(const Request& request) {
+  AxisLists flags;
+  for (const auto& [name, items] : request.flags) {
+    const Axis* axis = find_axis(name);
+    if (axis == nullptr)
+      throw InputError(
+          fmt::format("unknown axis {}; {}", quote(name), suggest(name, axis_names())));
+    try {
+      flags[axis->name] = parse_values(*axis, items);
+    } catch (const InputError& error) {
+      throw InputError(fmt::format("{}: {}", flag_of(axis->name), error.what()));
+    }
+  }
+  return flags;
+}
+
 Request or_defaults(Request request) {
-  if (request.suites.empty() && !request.from)
+  if (request.suites.empty() && !request.recipe)
     request.flags.emplace("optimizer", std::vector<std::string>{"adam"});
   return request;
 }
@@ -315,7 +297,7 @@ Selection select_cases(const Request& request) {
   if (request.suites.empty() && replays_every_format(parse_flags(request))) {
     selector.add(load_suite("formats"));
   } else if (request.suites.empty()) {
-    selector.add(request.flags.empty() && !request.from
+    selector.add(request.flags.empty() && !request.recipe
                      ? load_suite(request.is_timed ? "speed" : "quick")
                      : Suite{"custom", {}, {}, {}, {AxisLists{}}, {}});
   }

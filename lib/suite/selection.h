@@ -7,39 +7,41 @@
 #include <string>
 #include <vector>
 
-#include "lib/import/imported_recipe.h"
 #include "lib/suite/case.h"
+#include "lib/suite/imported_recipe.h"
 
 namespace optbench::suite {
 
+// What a command asks for, before any of it is checked.
 struct Request {
-  std::vector<std::string> suites;
-  std::map<std::string, std::vector<std::string>> flags;  // as typed, by axis name
+  std::vector<std::string> suites;                        // built-in names, or paths
+  std::map<std::string, std::vector<std::string>> flags;  // values as typed, by axis name
   std::vector<std::string> filters;                       // globs on the id; any may match
-  bool is_timed = false;
-  std::optional<std::string> shard = std::nullopt;  // as "2/5"
-  std::optional<std::string> from = std::nullopt;   // a training job's own configuration
-  std::vector<std::string> answers = {};            // NAME=VALUE, for what that leaves open
-  bool is_planned = false;
+  bool is_timed = false;                                  // the command is bench
+  std::optional<std::string> shard = std::nullopt;        // as typed, such as "2/5"
+  std::optional<ImportedRecipe> recipe = std::nullopt;
 };
 
-// It has every `count`th case of a sweep, from the `index`th on.
+// One part of a sweep that is split over machines: every `count`th case, from the `index`th on.
 struct Shard {
   size_t index = 1;
   size_t count = 1;
-  std::string sweep = {};                // a hash of all the ids
+  std::string sweep = {};                // a hash of the ids in all the shards
   std::vector<std::string> others = {};  // the ids in the other shards
 };
 
 struct Selection {
   std::vector<Case> cases;
-  std::map<std::string, int64_t> dropped;  // impossible combinations, counted by reason
-  std::vector<std::filesystem::path> inputs;
+  std::map<std::string, int64_t> dropped;     // impossible combinations, counted by reason
+  std::vector<std::filesystem::path> inputs;  // the files read, which no output may replace
   std::optional<Shard> shard;
   std::optional<ImportedRecipe> recipe;
 };
 
-// With nothing chosen, the one case of all defaults, instead of the quick suite.
+// The request's flags, with each value checked and in its canonical spelling. Throws InputError.
+AxisLists parse_flags(const Request& request);
+
+// Makes a request that chooses nothing select the one case of all defaults, not the quick suite.
 Request or_defaults(Request request);
 
 // Reads every suite and model header, so that bad input is an InputError before anything runs.

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "lib/core/errors.h"
-#include "lib/core/io/json.h"
+#include "lib/core/io/user_json.h"
 #include "lib/core/text.h"
 #include "lib/subject/python/python_subject.h"
 #include "lib/suite/axes/comma_lists.h"
@@ -201,7 +201,7 @@ Suite load_suite(const std::string& name_or_path) {
   for (const BuiltInSuite& built_in : built_in_suites()) {
     const std::string& name = names.emplace_back(built_in.name);
     if (lowercase(name_or_path) != name) continue;
-    return SuiteParser(name, {}).parse(parse_json_object(built_in.text, name), name);
+    return SuiteParser(name, {}).parse(parse_user_json(built_in.text, name), name);
   }
   const fs::path path = name_or_path;
   std::error_code ignored;

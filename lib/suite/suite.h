@@ -15,15 +15,15 @@ struct ExpectedFailure {
   std::string check;
   std::string reason;
   AxisLists when;  // applies to a case that has one of the listed values on each of these axes
-  bool may_pass = false;  // it is so near its limit that another seed or setting can pass
+  bool may_pass = false;  // the value is so near its limit that another seed can pass
 };
 
 struct Suite {
   std::string name;
   std::string description;
-  std::filesystem::path file;  // empty for a built-in suite
-  AxisLists shared;
-  std::vector<AxisLists> products;  // each over `shared`; never empty
+  std::filesystem::path file;       // empty for a built-in suite
+  AxisLists shared;                 // the axes at the top level of the file
+  std::vector<AxisLists> products;  // the entries of "cases", each overriding `shared`; never empty
   std::vector<ExpectedFailure> expected_failures;
 };
 
@@ -35,7 +35,7 @@ struct BuiltInSuite {
 // The files in suites/, compiled in.
 std::span<const BuiltInSuite> built_in_suites();
 
-// A built-in suite's name, or a path. Throws InputError, naming the file, the key and the choices.
+// Loads a built-in suite by name, or else a file. Throws InputError, naming the file and the key.
 Suite load_suite(const std::string& name_or_path);
 
 }  // namespace optbench::suite

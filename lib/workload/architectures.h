@@ -16,7 +16,7 @@ struct TransformerSizes {
   int64_t feed_forward = 0;
   bool tied_head = false;
 
-  int64_t positions = 0;  // GPT-2 only; the rest are for the Llama family
+  int64_t positions = 0;  // GPT-2 only; the fields below are for the Llama family
 
   int64_t query_width = 0;  // heads x head size
   int64_t key_width = 0;

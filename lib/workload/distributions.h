@@ -12,7 +12,7 @@ namespace optbench::workload {
 void fill_normal(const reference::RandomStream& radius, const reference::RandomStream& angle,
                  int64_t first, float deviation, std::span<float> values);
 
-// In [0, limit).
+// Uniform in [0, limit); `first` is the index of values[0].
 void fill_uniform(const reference::RandomStream& stream, int64_t first, float limit,
                   std::span<float> values);
 

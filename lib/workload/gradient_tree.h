@@ -9,7 +9,7 @@
 
 namespace optbench::workload {
 
-// One thread's. Its results last until its next call.
+// Each thread needs its own GradientTree. A result is valid until the next sum_all() or sum().
 class GradientTree {
  public:
   struct Request {
@@ -25,17 +25,19 @@ class GradientTree {
 
   explicit GradientTree(const GradientSource& source) : source_(&source) {}
 
-  // The logical gradient: all leaves, and the division at the root.
+  // Computes the whole gradient: the sum of all leaves, over the source's divisor.
   void sum_all(const Request& request);
-  // One rank's contribution, from its leaves in ascending order.
+  // Computes one rank's contribution, undivided. `leaves` must be in ascending order.
   void sum(const Request& request, std::span<const int> leaves);
 
+  // The sum as the job would hold it: multiplied by the loss scale, and rounded to the dtype.
   std::span<const float> stored() const {
     return is_narrowed_ ? nodes_.front().stored : nodes_.front().wide;
   }
   // The same tree in fp32, with no loss scale.
   std::span<const float> unnarrowed() const { return nodes_.front().wide; }
-  // In double, of the stored leaves and of their magnitudes; sum_all divides both.
+  // With `keeps_exact_sums`: the sums, in double, of the stored leaves and of their absolute
+  // values. sum_all() divides both by the divisor.
   std::span<const double> exact() const { return exact_; }
   std::span<const double> magnitude() const { return magnitude_; }
 

@@ -23,16 +23,18 @@ enum class GradientPattern : uint8_t {
   ties,
   huge,
   nonfinite,
-  recorded,  // from a trace, and never asked of this class
+  recorded,  // replayed from a trace; Gradients does not make it
 };
 
-// A function of its arguments alone: any run of elements can be made again, on any thread.
+// Each value is a function of the seed and its position alone, so any run of elements can be made
+// again, on any thread.
 class Gradients final : public GradientSource {
  public:
   Gradients(const Model& model, GradientPattern pattern, uint64_t seed, int64_t iterations,
             const Batching& batching = {});
 
-  // They do not depend on the layout. Each element of a microbatch falls to one part, at random.
+  // The number of parts does not depend on the layout. Each element of a microbatch falls to one
+  // part, at random.
   int parts(size_t tensor) const override { return parts_[tensor]; }
   int64_t tokens(int64_t iteration, int microbatch) const override;
   void fill_leaf(int64_t iteration, size_t tensor, const Leaf& leaf, const ElementMap& elements,

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "lib/core/errors.h"
-#include "lib/core/io/json.h"
+#include "lib/core/io/user_json.h"
 #include "lib/core/text.h"
 #include "lib/workload/architectures.h"
 
@@ -17,19 +17,7 @@ namespace {
 // Any two such sizes multiply without overflow.
 constexpr uint64_t kMaxSize = uint64_t{1} << 30;
 
-// Most of a config's keys say nothing of shapes, so only a slip of one that does is an error.
-bool is_set(const Json& config, const char* key) {
-  if (config.contains(key)) return !config[key].is_null();
-  for (const auto& item : config.items()) {
-    if (is_slip_for(item.key(), key))
-      throw InputError(fmt::format("unknown key {}; did you mean '{}'?", quote(item.key()), key));
-  }
-  return false;
-}
-
-bool switch_at(const Json& config, const char* key, bool fallback) {
-  return is_set(config, key) ? flag_at(config, key) : fallback;
-}
+bool is_set(const Json& config, const char* key) { return !config.value(key, Json()).is_null(); }
 
 int64_t size_at(const Json& config, const char* key,
                 std::optional<int64_t> fallback = std::nullopt) {
@@ -59,9 +47,9 @@ Model gpt2_from(const Json& config) {
   sizes.hidden = size_at(config, "n_embd");
   sizes.layers = size_at(config, "n_layer");
   sizes.feed_forward = size_at(config, "n_inner", 4 * sizes.hidden);
-  sizes.tied_head = switch_at(config, "tie_word_embeddings", true);
+  sizes.tied_head = flag_at(config, "tie_word_embeddings", true);
   sizes.positions = size_at(config, "n_positions");
-  if (switch_at(config, "add_cross_attention", false)) {
+  if (flag_at(config, "add_cross_attention", false)) {
     throw InputError(
         "key 'add_cross_attention' must be false; give the model's safetensors instead");
   }
@@ -75,7 +63,7 @@ Model llama_from(const Json& config, const std::string& type) {
   sizes.hidden = size_at(config, "hidden_size");
   sizes.layers = size_at(config, "num_hidden_layers");
   sizes.feed_forward = size_at(config, "intermediate_size");
-  sizes.tied_head = switch_at(config, "tie_word_embeddings", false);
+  sizes.tied_head = flag_at(config, "tie_word_embeddings", false);
   const int64_t heads = size_at(config, "num_attention_heads");
   const int64_t head_size =
       size_at(config, "head_dim", type == "qwen3" ? 128 : sizes.hidden / heads);
@@ -87,9 +75,9 @@ Model llama_from(const Json& config, const std::string& type) {
   sizes.head_norm_width = type == "qwen3" ? head_size : 0;
   sizes.experts = type == "mixtral" ? size_at(config, "num_local_experts") : 0;
   sizes.output_bias =
-      (type == "llama" || type == "qwen3") && switch_at(config, "attention_bias", false);
+      (type == "llama" || type == "qwen3") && flag_at(config, "attention_bias", false);
   sizes.qkv_bias = sizes.output_bias || type == "qwen2";
-  sizes.feed_forward_bias = type == "llama" && switch_at(config, "mlp_bias", false);
+  sizes.feed_forward_bias = type == "llama" && flag_at(config, "mlp_bias", false);
   require_few_tensors(sizes);
   return llama_model(sizes);
 }
@@ -144,9 +132,9 @@ Json language_config(const Json& given) {
 Model model_from(const Json& config) {
   const std::string type = type_of(config);
   if (std::find(known_types().begin(), known_types().end(), type) == known_types().end()) {
-    throw UnknownArchitecture(
-        fmt::format("key 'model_type' is {}; {}. For any other, give its safetensors",
-                    type.empty() ? "missing" : quote(type), suggest(type, known_types())));
+    throw InputError(fmt::format(
+        "key 'model_type' is {}; {}. For any other, give its safetensors or their folder",
+        type.empty() ? "missing" : quote(type), suggest(type, known_types())));
   }
   Model model = type == "gpt2" ? gpt2_from(config) : llama_from(config, type);
   set_heads(config, model);
@@ -175,8 +163,6 @@ Model load_config(const std::filesystem::path& path) {
     Model model = model_from(language_config(config));
     model.inputs = {path};
     return model;
-  } catch (const UnknownArchitecture& error) {
-    throw UnknownArchitecture(fmt::format("{}: {}", printable(path.string()), error.what()));
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: {}", printable(path.string()), error.what()));
   }

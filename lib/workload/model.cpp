@@ -7,7 +7,6 @@
 #include <set>
 
 #include "lib/core/errors.h"
-#include "lib/core/io/pickles.h"
 #include "lib/core/io/user_text.h"
 #include "lib/core/text.h"
 #include "lib/workload/architectures.h"
@@ -61,13 +60,9 @@ Model model_of_shapes(const std::string& text) {
 // Hugging Face's cache keeps a model under snapshots/, and the name of the latest in refs/main.
 fs::path snapshot_in(const fs::path& folder) {
   std::error_code ignored;
-  if (!fs::is_directory(folder / "snapshots", ignored)) return folder;
-  if (fs::is_regular_file(folder / "refs" / "main", ignored))
-    return folder / "snapshots" /
-           fs::path(trimmed(read_user_text(folder / "refs" / "main"))).filename();
-  if (find_weights(folder) || fs::exists(folder / "config.json", ignored)) return folder;
-  throw InputError(fmt::format("{} has no refs/main; name one of the folders in its snapshots",
-                               quote(folder.string())));
+  const fs::path latest = folder / "refs" / "main";
+  if (!fs::is_regular_file(latest, ignored)) return folder;
+  return folder / "snapshots" / fs::path(trimmed(read_user_text(latest))).filename();
 }
 
 Model model_in_folder(const fs::path& folder) {
@@ -77,26 +72,13 @@ Model model_in_folder(const fs::path& folder) {
     return model;
   }
   std::error_code ignored;
-  // Random weights in place of those would pass for the user's own.
+  // Beside a pickle, config.json's random weights would be mistaken for the user's own.
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    const std::string name = entry.path().filename().string();
-    if (has_pickle_suffix(name) && name != "training_args.bin")
-      throw InputError(pickle_refusal(quote(entry.path().string())) +
-                       ". For its shapes alone, name its config.json");
+    if (entry.path().filename() != "training_args.bin") refuse_pickle(entry.path());
   }
   if (fs::exists(folder / "config.json", ignored)) return load_config(folder / "config.json");
   throw InputError(
       fmt::format("folder {} has no safetensors file and no config.json", quote(folder.string())));
-}
-
-Model model_of_config(const fs::path& path) {
-  try {
-    return load_config(path);
-  } catch (const UnknownArchitecture&) {
-    const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-    if (lowercase(path.filename().string()) != "config.json" || !find_weights(folder)) throw;
-    return model_in_folder(folder);
-  }
 }
 
 Model model_at(const fs::path& path) {
@@ -109,9 +91,9 @@ Model model_at(const fs::path& path) {
                                  suggest(path.string(), built_in_model_names())));
   }
   const std::string name = lowercase(path.filename().string());
-  if (has_pickle_suffix(path)) throw InputError(pickle_refusal(quote(path.string())));
+  refuse_pickle(path);
   const bool is_config = name.ends_with(".json") && !name.ends_with(".index.json");
-  return is_config ? model_of_config(path) : load_stored_model(path);
+  return is_config ? load_config(path) : load_stored_model(path);
 }
 
 // The number after the first part of a name that says it holds layers.

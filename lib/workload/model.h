@@ -19,19 +19,21 @@ inline constexpr int64_t kMaxTensors = 1'000'000;
 struct TensorSpec {
   std::string name;
   Shape shape;
-  // A bare element count stands for a flattened weight matrix, not for a bias or a norm.
+  // Set for a tensor that was given as a bare element count, which stands for a flattened weight
+  // matrix, not for a bias or a norm.
   bool flattened = false;
-  // Where its weights are; null if they are drawn at random.
+  // The file that holds the tensor's weights; null if no file does.
   std::shared_ptr<const SafetensorsReader> file = nullptr;
-  std::optional<float> constant = std::nullopt;  // in place of random weights
+  std::optional<float> constant =
+      std::nullopt;  // every weight has this value, in place of a random one
 
   bool is_bare_shape = false;  // it was given as a shape, so no name says how to split it
 
-  // In place of a file: fills in weights from an index on.
+  // If set, supplies the weights from index `first` on, in place of a file.
   std::function<void(int64_t first, std::span<float> values)> read = nullptr;
 
   bool is_embedding_or_output() const;
-  // As the rules for groups and for splitting see it.
+  // The shape that decides parameter groups and parallel splits. A flattened matrix is 1 x n.
   Shape grouping_shape() const { return flattened ? Shape{1, shape[0]} : shape; }
 };
 
@@ -39,7 +41,7 @@ struct Model {
   std::vector<TensorSpec> tensors;
   std::vector<std::string> left_out = {};          // stored tensors that no optimizer updates
   std::vector<std::filesystem::path> inputs = {};  // every file that it comes from
-  int64_t query_heads = 0;                         // 0: not known, like the next
+  int64_t query_heads = 0;                         // both counts are 0 if they are not known
   int64_t key_heads = 0;
 
   int64_t elements() const;
@@ -53,7 +55,7 @@ bool is_literal_model(const std::string& text);
 Model load_model(const std::string& text);
 
 int64_t count_layers(const Model& model);
-// For each tensor: which of those layers it is in, from 0.
+// For each tensor, the position of its layer among the model's layers, from 0; none outside them.
 std::vector<std::optional<int64_t>> layer_positions(const Model& model);
 
 // Keeps the first `count` layers and everything outside the layers. Throws InputError if the model

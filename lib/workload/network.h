@@ -1,4 +1,5 @@
-// What the trained networks share: weights, microbatches and the leaves that they leave.
+// The base class of the trained networks. It reads the weights, splits each batch into microbatches
+// and keeps each microbatch's gradients, which are the leaves of gradient_source.h.
 #pragma once
 
 #include <map>
@@ -30,8 +31,8 @@ class Network : public GradientSource {
   struct Microbatch {
     uint64_t iteration;
     int index;
-    std::vector<int64_t> rows;  // of the whole batch; never empty
-    float gain;                 // of each row's loss, in the gradients
+    std::vector<int64_t> rows;  // indices into the whole batch; never empty
+    float gain;                 // the factor on each row's loss in the gradients
   };
 
   // Sets the microbatch's leaves from weights_, and gives the sum of its rows' losses.

@@ -21,7 +21,7 @@ Model mlp_model();
 bool has_network(const std::string& model);
 
 struct NetworkOptions {
-  // The operands of the projections' products are quantised under it, and multiplied in fp32.
+  // How the operands of the projections' matrix products are quantised. The products are in fp32.
   Fp8Recipe recipe = {};
   uint64_t seed = 0;
   Batching batching = {};
@@ -35,7 +35,7 @@ struct NetworkOptions {
   std::optional<std::pair<int, int>> microbatches = std::nullopt;
 };
 
-// It fills gradients for the latest iteration only.
+// The network can fill gradients only for the iteration that it last prepared.
 std::unique_ptr<GradientSource> make_network(const std::string& model,
                                              const NetworkOptions& options);
 

@@ -6,6 +6,7 @@
 namespace optbench::workload {
 
 struct ParallelRole {
+  // How the tensor is divided among tensor-parallel (tp) ranks.
   enum class Split : uint8_t {
     none,
     even,
@@ -23,11 +24,11 @@ struct ParallelRole {
   Partial partial = Partial::never;
   std::optional<int64_t> expert = std::nullopt;
   std::optional<int64_t> layer = std::nullopt;  // counted among the model's layers
-  bool is_input = false;                        // outside the layers: before them, not after
+  bool is_input = false;                        // it comes before the layers, as an embedding does
   bool is_tied = false;                         // an embedding that is the output layer too
 };
 
-// One for each tensor. Dimensions are those of TensorSpec::grouping_shape.
+// A role for each tensor. Dimensions are those of TensorSpec::grouping_shape.
 std::vector<ParallelRole> parallel_roles(const Model& model);
 
 }  // namespace optbench::workload

@@ -8,7 +8,8 @@
 
 namespace optbench::workload {
 
-// The `index`th of `runs` runs of `count` leaves. If `runs` is a power of two, it is a subtree.
+// Cuts `count` leaves into `runs` consecutive runs, and returns [first, end) of the `index`th. If
+// `runs` is a power of two, each run is a subtree of the pairwise sum.
 std::pair<int, int> run_of_leaves(int count, int runs, int index);
 
 class Partition {
@@ -20,11 +21,12 @@ class Partition {
   bool splits_any() const;
   bool sums_any_over_tp() const;
 
-  // Empty if the rank has none of it.
+  // Returns none if the rank holds no part of the tensor.
   std::optional<optim::Placement> placement(size_t tensor, int rank) const;
-  // The microbatches whose tokens a rank has.
+  // The range [first, end) of the `count` microbatches that the rank computes.
   std::pair<int, int> microbatches(int count, int rank) const;
-  // What a rank that has the tensor adds to its gradient, in ascending order.
+  // The leaves that a rank which holds the tensor adds to the tensor's gradient, in ascending
+  // order.
   std::vector<int> leaves(size_t tensor, int rank, const GradientSource& source) const;
 
  private:
@@ -33,7 +35,7 @@ class Partition {
     std::optional<Cut> cut;
     bool is_partial = false;
     int stage = 0;
-    bool is_tied = false;  // and on two stages
+    bool is_tied = false;  // a tied embedding, with a copy on the first and on the last stage
     std::optional<int> expert_rank;
   };
 

@@ -8,8 +8,7 @@
 #include <set>
 
 #include "lib/core/errors.h"
-#include "lib/core/io/json.h"
-#include "lib/core/io/pickles.h"
+#include "lib/core/io/user_json.h"
 #include "lib/core/text.h"
 
 namespace optbench::workload {
@@ -71,8 +70,7 @@ Model load_shards(const fs::path& path) {
       throw InputError(fmt::format("{}: key {} must name a file in the same folder, not {}", origin,
                                    quote(entry.key()), excerpt(*entry)));
     }
-    if (has_pickle_suffix(inner))
-      throw InputError(pickle_refusal(quote((path.parent_path() / inner).string())));
+    refuse_pickle(path.parent_path() / inner);
     Reader& file = files[shard];
     if (!file)
       file = std::make_shared<SafetensorsReader>(
@@ -121,6 +119,18 @@ std::vector<std::string> files_ending(const fs::path& folder, std::string_view s
 }
 
 }  // namespace
+
+void refuse_pickle(const fs::path& path) {
+  static const std::set<std::string> suffixes{".bin", ".ckpt", ".distcp", ".pickle",
+                                              ".pkl", ".pt",   ".pth"};
+  if (!suffixes.contains(lowercase(path.extension().string()))) return;
+  throw InputError(fmt::format(
+      "{} is a pickle checkpoint, which is never opened. Convert it in Python: "
+      "safetensors.torch.save_file({{name: tensor.clone() for name, tensor in torch.load(FILE, "
+      "weights_only=True).items()}}, 'model.safetensors'). For its shapes alone, name its "
+      "config.json",
+      quote(path.string())));
+}
 
 std::optional<fs::path> find_weights(const fs::path& folder) {
   for (const std::string suffix : {".safetensors.index.json", ".safetensors"}) {

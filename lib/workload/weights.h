@@ -9,7 +9,7 @@ namespace optbench::workload {
 
 enum class WeightPattern : uint8_t {
   model,  // the stored weights, or normal ones of deviation 0.02
-  edge,   // those, with one in four replaced by a zero, subnormal, huge or non-finite value
+  edge,   // the same, with one in four replaced by a zero, subnormal, huge or non-finite value
 };
 
 // Initial weights, before they are rounded to the parameter's dtype.

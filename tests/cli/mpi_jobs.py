@@ -24,6 +24,11 @@ class JobTest(CommandTest):
     def latest(self):
         return json.loads((self.folder / "results/latest.json").read_text())
 
+    def recovered(self):
+        """The report of a job that did not end, from its journal if it had no time to write one."""
+        done = self.optbench("report", "results/latest.json", "--json", "-", status=3)
+        return json.loads(done.stdout)
+
     def job(self, ranks, *arguments, status=0):
         self.finish(mpirun(ranks, *arguments), status)
         return self.latest()

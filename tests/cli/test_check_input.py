@@ -48,9 +48,9 @@ class BadInput(TraceTest):
             step.metadata |= metadata
             self.assertIn(words, self.refusal(self.save([step])), metadata)
 
-    def test_a_slip_is_an_error_and_another_unknown_key_a_warning(self):
-        slip = self.save(train(declared=ADAM | {"amsgard": True}))
-        self.assertIn("did you mean 'amsgrad'", self.refusal(slip))
+    def test_an_unknown_key_is_a_warning(self):
+        case = self.checked(self.save(train(declared=ADAM | {"amsgard": True})))
+        self.assertEqual(case["warnings"], ["the unknown key 'amsgard' is ignored"])
         case = self.checked(self.save(train(declared=ADAM | {"fused": True}, max_grad_norm=1)))
         self.assertEqual(case["warnings"], ["the unknown key 'max_grad_norm' is ignored"])
 

@@ -128,7 +128,6 @@ class Yaml(RecipeTest):
         for text, words in [
             ("optimizer:\n  lr: 1\n  lr: 2", "line 3: key 'lr' appears twice"),
             ("optimizer: {lr: 1, LR: 2}", "appears twice"),
-            ("optimizer: {lr: 1, adam_bta2: 0.9}", "did you mean 'optimizer.adam_beta2'"),
             ("optimizer: {lr: 1, optimizer: muon}", "unknown value 'muon'"),
             ("optimizer: {lr: 1, bf16: perhaps}", "not true or false"),
             ("optimizer: {lr: 1}\nmixed_precision: bf16_mixd", "did you mean 'bf16_mixed'"),
@@ -138,6 +137,15 @@ class Yaml(RecipeTest):
         ]:
             self.assertIn(words, self.refusal(self.yaml(text)), text)
         self.assertIn("never run", self.refusal(self.write("import nemo", "recipe.py")))
+
+    def test_the_extension_gives_the_syntax(self):
+        for text in ("optimizer:\n  lr: 1", '{\n  "optimizer": {"lr": 1}\n}'):
+            self.assertIn("name ends in .yaml", self.refusal(self.write(text, "recipe.txt")))
+            self.assert_takes(self.write(text, "recipe.YML"), lr="1")
+
+    def test_a_key_that_is_not_read_is_listed(self):
+        plan = self.planned(self.yaml("optimizer: {lr: 1, adam_bta2: 0.9}"))
+        self.assertEqual(plan["from"]["ignored"], ["optimizer.adam_bta2"])
 
 
 class DeepSpeed(RecipeTest):

@@ -105,11 +105,16 @@ class Scripts(RecipeTest):
             f"if [ -d a ]; then {START} --lr 0.5 --load a; else {START} --lr 0.5; fi",
             'OPTIONS="--bf16 --lr 0.5"',
             "# a list\n--bf16\n--lr\n0.5\n",
-            '["--bf16", "--lr", "0.5"]',
-            "MODEL_ARGS:\n  --bf16: true\n  --lr: 0.5\n",
         ]:
             with self.subTest(text):
                 self.assert_takes(self.write(text, "job"), lr="0.5", params_dtype=None)
+
+    def test_arguments_may_be_json_or_yaml(self):
+        for name, text in [
+            ("job.json", '["--bf16", "--lr", "0.5"]'),
+            ("job.yaml", "MODEL_ARGS:\n  --bf16: true\n  --lr: 0.5\n"),
+        ]:
+            self.assert_takes(self.write(text, name), lr="0.5", params_dtype=None)
 
     def test_megatrons_rules_and_defaults(self):
         aware = "--bf16 --use-precision-aware-optimizer"
@@ -142,10 +147,18 @@ class Scripts(RecipeTest):
             with self.subTest(flags):
                 self.assert_takes(self.write(f"--lr 0.5 {flags}"), **expected)
 
-    def test_a_slip_is_an_error_and_another_flag_is_listed(self):
+    def test_a_flag_that_is_nearly_a_known_one_is_another_flag(self):
+        self.write("--lr 0.5 --bf16 --vocab-file gpt2-vocab.json")
+        self.assertEqual(self.planned("train.sh")["from"]["ignored"], ["--vocab-file"])
+        self.write("MODEL_ARGS:\n  --lr: 0.5\n  --vocab-file: ${DATA}/vocab.json", "test.yaml")
+        self.assert_takes("test.yaml", lr="0.5")
+
+    def test_flags_that_are_not_read_are_listed(self):
         self.write("--lr 0.5 --bf16 --weight-decy 0.3 --fp4-format e2m1 --seq-length 8")
-        self.assertIn("did you mean 'weight_decay'", self.refusal("train.sh"))
-        plan = self.planned("train.sh", "--set", "weight_decy=null")
+        self.assertIn(
+            "Ignored:   --weight-decy", self.optbench("list", "--from", "train.sh").stderr
+        )
+        plan = self.planned("train.sh")
         self.assertEqual(plan["from"]["ignored"], ["--weight-decy", "--fp4-format", "--seq-length"])
         self.assertIn("--fp4-format has no counterpart", plan["cases"][0]["warnings"][0])
 

@@ -11,7 +11,8 @@ MEBIBYTES = 400
 class Limits(CommandTest):
     def assert_refused(self, words, arguments, text=None):
         if text is not None:
-            (self.folder / "input").write_bytes(text if isinstance(text, bytes) else text.encode())
+            file = self.folder / arguments.split()[-1]
+            file.write_bytes(text if isinstance(text, bytes) else text.encode())
         done = self.shell(f"ulimit -v {MEBIBYTES << 10}; optbench {arguments}", status=2)
         self.assertIn(words, done.stderr)
         self.assertLess(len(done.stderr), 3000)
@@ -35,14 +36,16 @@ class Limits(CommandTest):
 
     def test_nesting(self):
         self.assert_refused("64 deep", "run input", '{"a":' + "[" * 100_000)
-        for opening in ("a: [", "x=$(", "if a; then ", "( ", "x=${a:-", '{"a":'):
+        for opening in ("x=$(", "if a; then ", "( ", "x=${a:-"):
             self.assert_refused("64 deep", "run --from input", opening * 100_000)
+        self.assert_refused("64 deep", "run --from input.yaml", "a: [" * 100_000)
+        self.assert_refused("64 deep", "run --from input.json", '{"a":' * 100_000)
 
     def test_what_expands(self):
         laughs = "a0: &a0 [x, x]\n" + "".join(
             f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50)
         )
-        self.assert_refused("expands to more than", "run --from input", laughs)
+        self.assert_refused("expands to more than", "run --from input.yaml", laughs)
         self.assert_refused("expands to more than", "run --from input", "a=xx\n" + "a=$a$a\n" * 60)
         calls = (
             "f0() { :; }\n" + "".join(f"f{n + 1}() {{ f{n}; f{n}; }}\n" for n in range(50)) + "f50"

@@ -39,7 +39,7 @@ class LostRanks(JobTest):
                 output = launcher.communicate(timeout=60)[0]
             finally:
                 launcher.terminate()
-        report = self.latest()
+        report = self.recovered()
         self.assertNotEqual(launcher.returncode, 0)
         self.assertEqual([case["status"] for case in report["cases"]], ["pass", "error"])
         self.assertEqual(report["exit_status"], 3)
@@ -49,7 +49,7 @@ class LostRanks(JobTest):
         self.assertRegex(
             self.output_after(signal.SIGSTOP, 2), "rank 2 did not answer .* waited in "
         )
-        self.assertIn("rank 2 did not answer", self.latest()["cases"][1]["reason"])
+        self.assertIn("rank 2 did not answer", self.recovered()["cases"][1]["reason"])
 
     def test_a_hung_rank_0_is_named_by_another(self):
         self.assertIn("rank 0 did not answer", self.output_after(signal.SIGSTOP, 0))
@@ -59,13 +59,22 @@ class LostRanks(JobTest):
 
     def test_the_death_of_rank_0_loses_no_finished_case(self):
         self.assertIn("rank 0", self.output_after(signal.SIGKILL, 0))
+        again = mpirun(4, *SWEEP, "--timeout", "6", "--resume")
+        with subprocess.Popen(
+            again, cwd=self.folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        ) as launcher:
+            try:
+                note = next(line for line in launcher.stderr if line.startswith("Note: "))
+            finally:
+                launcher.terminate()
+        self.assertIn("1 of 2 cases are taken", note)
 
     def test_a_rank_that_throws_is_named_with_its_cause(self):
         # The first rank of a host checks the memory, so only an allocation can find this limit.
         sweep = ("--model", "300,40000000", "--dp", "2", "--steps", "2", "--checkpoint", "none")
         limited = [":", "-n", "1", "prlimit", "--data=400000000", PROGRAM, "run", *sweep]
         self.finish([*mpirun(1, *sweep), *limited], 3)
-        first, second = self.latest()["cases"]
+        first, second = self.recovered()["cases"]
         self.assertEqual(first["status"], "pass")
         self.assertRegex(second["reason"], "^rank 1.*allocate")
 

@@ -23,6 +23,8 @@ def encodings(text):
         text.encode("utf-8-sig"),
         windows.encode("utf-16"),
         ("\ufeff" + text).encode("utf-16-be"),
+        text.encode("utf-16-le"),
+        text.replace("\n", "\r").encode(),
     ]
 
 
@@ -41,7 +43,7 @@ class SavedFiles(CommandTest):
 
     def test_suites(self):
         changes = [
-            ("{", "// é 😀\n# too\n{ /* , ] */"),
+            ("{", "// é 😀\n{ /* , ] */"),
             ("true", "true,"),
             ('"bf16"]', '"bf16", // last\n]'),
             ('["bf16"]', '"BF16"'),
@@ -53,7 +55,8 @@ class SavedFiles(CommandTest):
             ('"lr"', '"LR"'),
             ('"name"', '"Version": "1", "decoupled-lr": null, "NAME"'),
         ]
-        self.assert_alike(SUITE, [SUITE.replace(*change) for change in changes], "s.json", "list")
+        others = [SUITE.replace(*change) for change in changes]
+        self.assert_alike(SUITE, [*others, b"// caf\xe9\n" + SUITE.encode()], "s.json", "list")
 
     def test_a_suites_mistakes_are_named(self):
         for text, words in [
@@ -63,6 +66,8 @@ class SavedFiles(CommandTest):
             ('{"lr": [1,,]}', "line 1"),
             ('{"lr": [,]}', "line 1"),
             ('{"lr": NaN}', "'nan' is not a number"),
+            ('{\n# a note\n"lr": 1}', "line 2: a comment in JSON starts with //"),
+            ('{"name": "é"}'.encode("latin-1"), "save it as UTF-8"),
             (b"\xff\xfe{\x00\x00\xd8", "UTF-16"),
         ]:
             self.assertIn(words, self.output_for(text, "s.json", "list", status=2), text)
@@ -71,16 +76,13 @@ class SavedFiles(CommandTest):
         flat = json.loads(CONFIG)["text_config"] | {"vision_config": {}}
         others = [
             json.dumps(flat),
+            json.dumps(flat | {"head_dims": [1, 2]}),
             json.dumps({key.upper(): str(value) for key, value in flat.items()}),
             json.dumps(
                 flat | {"hidden_size": 16.0, "limit": [0, float("inf")], "rope": float("nan")}
             ),
         ]
         self.assert_alike(CONFIG, others, "config.json", "plan", "--tp", "2", "--model")
-        slip = CONFIG.replace("num_key_value_heads", "num_key_value_head")
-        self.assertIn(
-            "did you mean", self.output_for(slip, "config.json", "plan", "--model", status=2)
-        )
 
     def test_recipes(self):
         for path in (ROOT / "examples/recipes").iterdir():
@@ -113,9 +115,9 @@ class ModelFolders(CommandTest):
         ):
             (cache / f"blobs/{number}").write_bytes(data)
             (snapshot / name).symlink_to(f"../../blobs/{number}")
-        self.assertEqual(
-            [self.elements(path) for path in (cache, snapshot, snapshot / "config.json")], [8] * 3
-        )
+        self.assertEqual([self.elements(path) for path in (cache, snapshot)], [8, 8])
+        refusal = self.optbench("list", "--model", snapshot / "config.json", status=2).stderr
+        self.assertIn("give its safetensors or their folder", refusal)
 
     def test_an_index_stays_in_its_folder(self):
         (self.folder / "model").mkdir()
@@ -136,8 +138,12 @@ class ModelFolders(CommandTest):
             (self.folder / name).write_bytes(pickle.dumps({"weight": [0.5] * 8}))
         with zipfile.ZipFile(self.folder / "zipped", "w") as archive:
             archive.writestr("data.pkl", b"")
-        for name in ("model", "model/pytorch_model.bin", "bare.safetensors", "bare.json", "zipped"):
-            self.assertIn(
-                "save_file", self.optbench("list", "--model", name, status=2).stderr, name
-            )
+        for name, words in [
+            ("model", "save_file"),
+            ("model/pytorch_model.bin", "save_file"),
+            ("bare.safetensors", "not a safetensors file"),
+            ("zipped", "a pickle must be converted"),
+            ("bare.json", "not UTF-8"),
+        ]:
+            self.assertIn(words, self.optbench("list", "--model", name, status=2).stderr, name)
         self.assertGreater(self.elements("model/config.json"), 0)

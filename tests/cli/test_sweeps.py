@@ -149,15 +149,15 @@ class Endings(SweepTest):
     def test_a_full_disk_loses_no_case_and_no_older_report(self):
         (self.folder / "r.json").write_text("older")
         run = f"optbench run {' '.join(SWEEP)} --json r.json"
-        self.shell(f"ulimit -f 12; TMPDIR=. {run}", 3)
+        self.shell(f"ulimit -f 12; {run}", 3)
         self.assertEqual((self.folder / "r.json").read_text(), "older")
-        self.shell(f"ulimit -f 0; TMPDIR=. {run} --resume", 3)
+        self.shell(f"ulimit -f 0; {run} --resume", 3)
         self.assertRegex(self.shell(f"{run} --resume").stderr, "[1-4] of 5 cases are taken")
 
     def test_a_report_that_a_later_run_could_not_replace_passes_no_gate(self):
         run = f"optbench run {' '.join(SMALL)}"
         self.shell(f"{run} --json r.json && cp r.json old.json && {run} --trace t")
-        self.shell(f"ulimit -f 0; TMPDIR=. {run} --json r.json", 3)
+        self.shell(f"ulimit -f 0; {run} --json r.json", 3)
         self.optbench("compare", "old.json", "r.json", status=3)
         self.shell("optbench check t --json r.json && optbench report r.json")
 

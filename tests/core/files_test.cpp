@@ -2,6 +2,7 @@
 
 #include "lib/core/io/json.h"
 #include "lib/core/io/safetensors.h"
+#include "lib/core/io/user_json.h"
 #include "tests/support/refusal.h"
 #include "tests/support/temp_folder.h"
 
@@ -69,14 +70,34 @@ TEST(Safetensors, RefusesEachKindOfDamageByName) {
   }
 }
 
-TEST(Json, TakesCommentsAndRefusesWhatWouldBeMisread) {
-  EXPECT_EQ(
-      parse_json("\xEF\xBB\xBF{/* a */ \"k\": [{\"k\": 1}, {\"k\": 2}] // b\n}", "x")["k"][1]["k"],
-      2);
+TEST(UserJson, GivesTheValuesOfItsStrictSpelling) {
+  const std::string numbers = R"([0.1, 1e-4, 4.9e-324, -0.0, 1.0, 18446744073709551615, "é\n//"])";
+  EXPECT_EQ(parse_user_json(numbers, "x").dump(), parse_json(numbers, "x").dump());
+  EXPECT_EQ(parse_user_json("{/* a */ \"k\": [NaN, Infinity, -Infinity,], // \xE9\n}", "x"),
+            parse_json(R"({"k": ["nan", "inf", "-inf"]})", "x"));
+}
+
+TEST(UserJson, NamesTheLineAndTheCause) {
+  for (const auto& [text, words] : std::vector<std::pair<std::string, std::string>>{
+           {"{\"k\": 1,\n oops}", "x.json: line 2: "},
+           {"{\n\n# a\n}", "line 3: a comment in JSON starts with //"},
+           {"[\"caf\xE9\"]", "save it as UTF-8"},
+           {"[\"\xF0", "save it as UTF-8"},
+           {std::string("{}\0{}", 5), "zero byte"},
+           {"{} {}", "line 1: "},
+           {R"({"k": 1, "k": 2})", "key 'k' appears twice"},
+           {std::string(100'000, '['), "nested more than 64 deep"}}) {
+    const std::string& input = text;
+    EXPECT_THAT(refusal([&] { parse_user_json(input, "x.json"); }), HasSubstr(words));
+  }
+}
+
+TEST(Json, RefusesCommentsAndWhatWouldBeMisread) {
   const auto message = [](const std::string& text) {
     return refusal([&] { parse_json(text, "x.json"); });
   };
   EXPECT_THAT(message("{\"k\": 1,\n oops}"), HasSubstr("x.json: parse error at line 2"));
+  EXPECT_THAT(message("{} // a"), HasSubstr("parse error"));
   EXPECT_THAT(message("1e999"), HasSubstr("x.json: number overflow"));
   EXPECT_THAT(message(std::string("{}\0{}", 5)), HasSubstr("UTF-8"));
   EXPECT_THAT(message(std::string(100'000, '[')), HasSubstr("nested"));

@@ -9,6 +9,7 @@
 #include "lib/core/hasher.h"
 #include "lib/core/io/json.h"
 #include "lib/core/temporary_folder.h"
+#include "lib/import/importer.h"
 #include "lib/optim/progress_metadata.h"
 #include "lib/report/export/exports.h"
 #include "lib/report/gate/comparison.h"
@@ -163,8 +164,8 @@ void read_suite(const std::string& input) {
 
 void read_recipe(const char* name, const std::string& input) {
   suite::Selection selection;
-  for (const suite::RecipeUse use : {suite::RecipeUse::run, suite::RecipeUse::plan}) {
-    selection.recipe = suite::import_recipe(saved_as(name, input), {}, {}, use);
+  for (const bool is_planned : {false, true}) {
+    selection.recipe = suite::with_imported_recipe({}, {saved_as(name, input)}, is_planned).recipe;
     report::recipe_text(selection);
   }
 }
@@ -188,7 +189,9 @@ void read(const std::string& input) {
       {"suite", &read_suite},
       {"report", &read_report},
       {"script", [](const std::string& text) { read_recipe("train.sh", text); }},
-      {"recipe", [](const std::string& text) { read_recipe("recipe", text); }}};
+      {"recipe", [](const std::string& text) {
+         read_recipe(text.starts_with('{') ? "recipe.json" : "recipe.yaml", text);
+       }}};
   const char* name = std::getenv("OPTBENCH_READER");
   try {
     readers.at(name == nullptr ? "" : name)(input);

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "lib/import/importer.h"
 #include "lib/run/case_result.h"
-#include "lib/suite/selection.h"
 
 namespace optbench::cli {
 
@@ -28,6 +28,7 @@ struct OutputArguments {
 
 struct RunArguments {
   suite::Request request;
+  suite::RecipeSource from;
   OutputArguments output;
   bool resume = false;
   std::string jobs = "1";
@@ -77,11 +78,13 @@ struct ReportArguments {
 
 struct PlanArguments {
   suite::Request request;
+  suite::RecipeSource from;
   std::optional<std::string> json;
 };
 
 struct ListArguments {
   suite::Request request;
+  suite::RecipeSource from;
   bool markdown = false;
   bool groups = false;
 };

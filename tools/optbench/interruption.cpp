@@ -31,9 +31,9 @@ const char* signal_name(int number) {
 
 }  // namespace
 
-Interruption::Interruption(std::function<int(const std::string& signal)> last_words) {
+Interruption::Interruption(std::function<int(const std::string& signal)> on_signal) {
   if (pipe2(signal_pipe.data(), O_CLOEXEC) != 0) throw ResourceError("cannot make a pipe");
-  watcher_ = std::thread([last_words = std::move(last_words)] {
+  watcher_ = std::thread([on_signal = std::move(on_signal)] {
     char number = 0;
     while (read(signal_pipe[0], &number, 1) < 0 && errno == EINTR) {
     }
@@ -41,7 +41,7 @@ Interruption::Interruption(std::function<int(const std::string& signal)> last_wo
     // Its output may be a pipe that nobody reads.
     constexpr unsigned kMostSeconds = 20;
     alarm(kMostSeconds);
-    const int status = last_words(signal_name(number));
+    const int status = on_signal(signal_name(number));
     subject::ChildProcess::end_all();
     TemporaryFolder::remove_all_in_use();
     std::_Exit(status);

@@ -7,12 +7,12 @@
 
 namespace optbench::cli {
 
-// While it lives, SIGINT, SIGTERM or SIGHUP calls `last_words` on a thread of its own, with the
-// signal's name, and ends the process and its children with the status that it gives. The other
+// While an Interruption lives, SIGINT, SIGTERM or SIGHUP calls `on_signal` on a thread of its own,
+// with the signal's name, and ends the process and its children with the status returned. The other
 // threads run on meanwhile.
 class Interruption {
  public:
-  explicit Interruption(std::function<int(const std::string& signal)> last_words);
+  explicit Interruption(std::function<int(const std::string& signal)> on_signal);
   Interruption(const Interruption&) = delete;
   Interruption& operator=(const Interruption&) = delete;
   // Later signals are ignored, since what is left to do is to write the report.

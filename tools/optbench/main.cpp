@@ -31,13 +31,13 @@ CLI::Option* add_file(CLI::App& command, const std::string& flag, std::optional<
   return add_text(command, flag, value, help)->type_name("FILE");
 }
 
-void add_selection(CLI::App& command, suite::Request& request) {
+void add_selection(CLI::App& command, suite::Request& request, suite::RecipeSource& source) {
   command.add_option("suites", request.suites, "built-in suites, or suite files")
       ->type_name("SUITE|FILE");
   CLI::Option* from = add_file(
-      command, "--from", request.from,
+      command, "--from", source.file,
       "takes settings from a Megatron script, a NeMo or Megatron-Bridge YAML, or a DeepSpeed JSON");
-  command.add_option("--set", request.answers, "gives a variable or a key of that file")
+  command.add_option("--set", source.answers, "gives a variable or a key of that file")
       ->type_name("NAME=VALUE")
       ->allow_extra_args(false)
       ->needs(from);
@@ -240,7 +240,7 @@ ExitStatus dispatch(int argc, char** argv) {
   RunArguments run_arguments;
   CLI::App* run_command =
       app.add_subcommand("run", "runs suites, or the product of the axis flags; quick by default");
-  add_selection(*run_command, run_arguments.request);
+  add_selection(*run_command, run_arguments.request, run_arguments.from);
   add_run_options(*run_command, run_arguments);
   add_untimed_options(*run_command, run_arguments);
   CheckArguments check_arguments;
@@ -254,7 +254,7 @@ ExitStatus dispatch(int argc, char** argv) {
   BenchArguments bench_arguments;
   CLI::App* bench_command = app.add_subcommand(
       "bench", "checks cases, then times them against the roofline; speed by default");
-  add_selection(*bench_command, bench_arguments.run.request);
+  add_selection(*bench_command, bench_arguments.run.request, bench_arguments.run.from);
   add_bench_options(*bench_command, bench_arguments);
   CompareArguments compare_arguments;
   CLI::App* compare_command =
@@ -267,13 +267,13 @@ ExitStatus dispatch(int argc, char** argv) {
   PlanArguments plan_arguments;
   CLI::App* plan_command = app.add_subcommand(
       "plan", "shows each rank's memory and traffic under a layout; allocates nothing");
-  add_selection(*plan_command, plan_arguments.request);
+  add_selection(*plan_command, plan_arguments.request, plan_arguments.from);
   add_optional_json(*plan_command, plan_arguments.json, "also writes the plan, with every rank");
 
   ListArguments list_arguments;
   CLI::App* list_command =
       app.add_subcommand("list", "shows the suites and axes, or the cases that run would run");
-  add_selection(*list_command, list_arguments.request);
+  add_selection(*list_command, list_arguments.request, list_arguments.from);
   list_command->add_flag("--markdown", list_arguments.markdown,
                          "prints the axes as a Markdown table");
   list_command->add_flag("--groups", list_arguments.groups,

@@ -7,7 +7,6 @@
 #include <iostream>
 
 #include "lib/core/errors.h"
-#include "lib/core/io/file.h"
 #include "lib/core/text.h"
 #include "lib/report/export/exports.h"
 #include "lib/report/gate/comparison_text.h"
@@ -30,22 +29,6 @@ bool is_one_place(const report::Destination& first, const report::Destination& s
     return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
   };
   return first.is_replaceable() && place(first.path()) == place(second.path());
-}
-
-// A full disk must not cost a run its results.
-void rescue(const std::string& text) {
-  std::error_code ignored;
-  const fs::path path =
-      fs::temp_directory_path(ignored) / fmt::format("optbench-report-{}.json", getpid());
-  try {
-    AtomicFile file(path);
-    file.write(0, std::as_bytes(std::span(text)));
-    file.create();
-    std::cerr << report::paragraph("optbench: ", "the report is in " + path.string() + " instead");
-  } catch (const ResourceError&) {
-    std::cerr << report::paragraph(
-        "optbench: ", "once there is room, --resume takes up the cases in its journal");
-  }
 }
 
 }  // namespace
@@ -124,8 +107,10 @@ bool Outputs::write(const File& file, const report::SavedReport& report) {
   if (file.flag != "--json" || !file.destination.is_replaceable()) return is_written;
   if (is_written) {
     report::set_journal_aside(file.destination.path());
-  } else {
-    rescue(content);
+  } else if (std::error_code ignored;
+             fs::exists(report::journal_of(file.destination.path()), ignored)) {
+    std::cerr << report::paragraph(
+        "optbench: ", "once there is room, --resume takes up the cases in its journal");
   }
   return is_written;
 }

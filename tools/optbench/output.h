@@ -10,7 +10,7 @@
 
 namespace optbench::cli {
 
-// Standard output, unless the report goes there.
+// Standard output, or standard error if the report goes to standard output.
 std::ostream& text_stream(const report::Destination& destination);
 
 report::TerminalStyle style_for(const std::ostream& text, bool is_launched);
@@ -20,7 +20,7 @@ report::TerminalStyle style_for(const std::ostream& text, bool is_launched);
 suite::ExitStatus save_result(const report::Destination& destination, const std::string& text,
                               suite::ExitStatus status);
 
-// Throws InputError.
+// Parses --max-slowdown. Throws InputError.
 report::GateLimits limits_of(const GateArguments& arguments);
 
 class Outputs {
@@ -30,13 +30,15 @@ class Outputs {
   // Throws InputError now, rather than after a run, for a file that cannot be read or written.
   Outputs(const OutputArguments& arguments, std::vector<std::filesystem::path> inputs);
 
-  // One more file, by its flag. It throws as the constructor does.
+  // Adds an output file, which `flag` asked for. Throws as the constructor does.
   void add(const std::string& flag, const std::string& name, Render render);
-  // The JSON report's. There must be one.
+  // Where the JSON report goes. The arguments must have named one.
   const report::Destination& destination() const { return files_.front().destination; }
+  // Standard output, or standard error if one of the files goes to standard output.
   std::ostream& text() const;
 
-  // Compares it with any baseline, and writes every file. Gives the exit status.
+  // Compares the report with any baseline, writes every file, and returns the exit status.
+  // `is_launched` says that an MPI launcher started this process.
   suite::ExitStatus deliver(report::Document document, bool is_launched = false);
   bool has_saved_report() const { return has_saved_report_; }
 

@@ -12,9 +12,8 @@
 namespace optbench::cli {
 
 suite::ExitStatus plan(const PlanArguments& arguments) {
-  suite::Request request = suite::or_defaults(arguments.request);
-  request.is_planned = true;
-  const suite::Selection selection = suite::select_cases(request);
+  const suite::Selection selection = suite::select_cases(suite::or_defaults(
+      with_imported_recipe(arguments.request, arguments.from, /*is_planned=*/true)));
   std::optional<report::Destination> destination;
   if (arguments.json) destination.emplace(*arguments.json, selection.inputs);
   std::ostream& out = destination ? text_stream(*destination) : std::cout;

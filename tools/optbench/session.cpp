@@ -83,7 +83,8 @@ struct Prepared {
 
 void prepare(const RunArguments& arguments, const Session& session,
              const suite::RunOptions& options, const comm::MpiJob* job, Prepared& prepared) {
-  const suite::Selection& selection = prepared.selection = suite::select_cases(arguments.request);
+  const suite::Selection& selection = prepared.selection =
+      suite::select_cases(with_imported_recipe(arguments.request, arguments.from));
   if (options.job && options.job->rank() != 0) return;
   Outputs& outputs = prepared.outputs.emplace(arguments.output, selection.inputs);
   if (session.add_outputs) session.add_outputs(outputs);
@@ -167,7 +168,7 @@ suite::ExitStatus run_and_report(const RunArguments& arguments, const Session& s
   report::Terminal terminal(selection, outputs.text(), std::cerr,
                             style_for(outputs.text(), is_launched));
   report::ReportKeeper keeper(prepared.head, selection, outputs.destination(), prepared.resumed,
-                              is_launched, terminal, std::cerr);
+                              terminal, std::cerr);
   std::vector<suite::CaseResult> results;
   {
     const Interruption interruption([&](const std::string& signal) {

@@ -5,11 +5,11 @@
 
 namespace optbench::cli {
 
-// Call it before any file is opened. From then on, std::cout remembers why a write failed.
+// Call this before any file is opened. From then on, std::cout remembers why a write failed.
 void watch_standard_output();
 
-// No verdict in place of a pass, if a write has failed; the first such call says why. A reader that
-// stopped early, such as head, chose not to see the rest, so that is no loss.
+// Turns a pass into no verdict if a write to standard output has failed, and says why once. A
+// reader that stopped early, such as head, chose not to see the rest, so that is no loss.
 suite::ExitStatus unless_output_was_lost(suite::ExitStatus status);
 
 }  // namespace optbench::cli

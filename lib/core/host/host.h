@@ -10,9 +10,9 @@ namespace optbench {
 // `root` is where /proc and /sys are found.
 int usable_cores(const std::filesystem::path& root = "/");
 uint64_t available_memory(const std::filesystem::path& root = "/");
-// Of the last level, over all processors; 0 if it is not known.
+// The size of the last-level caches of all processors together; 0 if it is not known.
 uint64_t cache_bytes(const std::filesystem::path& root = "/");
-// How often its cgroups have been held back by their quota.
+// In how many scheduling periods this process's cgroups have been held back by their CPU quota.
 uint64_t throttled_periods(const std::filesystem::path& root = "/");
 std::string processor_name();
 

@@ -12,8 +12,8 @@ using Memory = std::shared_ptr<std::byte>;
 // Zeroed and 64-byte aligned. Large sizes ask for huge pages. Throws ResourceError.
 Memory allocate_host(size_t bytes);
 
-// As many floats as a model has elements: unlike a vector's, their pages are first touched by the
-// threads that use them.
+// A large array of floats. Unlike a vector, it does not write to its pages when it is made, so each
+// page is first touched by the thread that uses it.
 class FloatArray {
  public:
   FloatArray() = default;

@@ -4,8 +4,8 @@
 
 namespace optbench {
 
-// Rounds to nearest and keeps subnormals while it lives. Loading one library built with fast math
-// is enough to turn that off for a whole process.
+// While an IeeeMode lives, its thread rounds to nearest and keeps subnormals. Loading one library
+// that was built with fast math is enough to make a whole process flush them to zero.
 class IeeeMode {
  public:
   IeeeMode() {

@@ -5,10 +5,11 @@
 
 namespace optbench {
 
-// The shared library. Beside it are the MPI module and, in python/, the Python package.
+// The path of optbench's shared library. Beside it are the MPI module and, in python/, the Python
+// package.
 std::filesystem::path library_file();
 
-// The running program, even if it was started through a loader.
+// The path of the running program, even if it was started through the tarball's dynamic loader.
 std::filesystem::path program_file();
 
 }  // namespace optbench

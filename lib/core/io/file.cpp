@@ -81,13 +81,8 @@ bool sync_folder(const std::filesystem::path& folder) {
 AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
   std::random_device entropy;
   draft_ = path_.parent_path() / fmt::format(".optbench-{:08x}{:08x}.part", entropy(), entropy());
-  // A file with no name leaves nothing behind if the process is killed. Naming it takes /proc.
-  if (access("/proc/self/fd", X_OK) == 0) {
-    descriptor_ = open((path_.parent_path() / ".").c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
-  }
-  named_ = descriptor_ < 0;
-  if (named_) descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor_ < 0) fail();
+  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail(errno);
 }
 
 AtomicFile::~AtomicFile() {
@@ -100,7 +95,7 @@ void AtomicFile::write(uint64_t offset, std::span<const std::byte> bytes) {
     const ssize_t done =
         pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (done < 0 && errno == EINTR) continue;
-    if (done < 0) fail();
+    if (done < 0) fail(errno);
     bytes = bytes.subspan(static_cast<size_t>(done));
     offset += static_cast<uint64_t>(done);
   }
@@ -109,28 +104,20 @@ void AtomicFile::write(uint64_t offset, std::span<const std::byte> bytes) {
 void AtomicFile::replace() {
   struct stat old {};
   if (stat(path_.c_str(), &old) == 0) fchmod(descriptor_, old.st_mode & 0777);
-  if (fsync(descriptor_) != 0) fail();
-  name_draft();
-  if (rename(draft_.c_str(), path_.c_str()) != 0) fail();
+  if (fsync(descriptor_) != 0) fail(errno);
+  if (rename(draft_.c_str(), path_.c_str()) != 0) fail(errno);
 }
 
-void AtomicFile::name_draft() {
-  const std::string self = fmt::format("/proc/self/fd/{}", descriptor_);
-  if (!named_ && linkat(AT_FDCWD, self.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) != 0)
-    fail();
-  named_ = true;
-}
-
+// Not link() or RENAME_NOREPLACE, each of which some of the file systems on clusters lack.
 void AtomicFile::create() {
-  name_draft();
-  // File systems tend to have one of these two, or both.
-  if (renameat2(AT_FDCWD, draft_.c_str(), AT_FDCWD, path_.c_str(), RENAME_NOREPLACE) == 0) return;
-  if (errno == EEXIST || link(draft_.c_str(), path_.c_str()) != 0) fail();
+  if (struct stat taken{}; lstat(path_.c_str(), &taken) == 0) fail(EEXIST);
+  if (rename(draft_.c_str(), path_.c_str()) != 0) fail(errno);
 }
 
-void AtomicFile::fail() const {
-  const std::string cause = last_error();
-  throw ResourceError(fmt::format("cannot write {}: {}", quote(path_.string()), cause));
+void AtomicFile::fail(int code) const {
+  throw WriteError(fmt::format("cannot write {}: {}", quote(path_.string()),
+                               std::generic_category().message(code)),
+                   code);
 }
 
 }  // namespace optbench

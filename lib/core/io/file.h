@@ -6,11 +6,12 @@
 #include <filesystem>
 #include <span>
 #include <string>
-#include <string_view>
+
+#include "lib/core/errors.h"
 
 namespace optbench {
 
-// A regular file. Every failure is an InputError that names it.
+// A regular file that is open for reading. Every failure is an InputError that names the file.
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
@@ -28,34 +29,43 @@ class InputFile {
   uint64_t size_ = 0;
 };
 
-// Also reads a pipe. Throws InputError past `max_bytes`.
+// All the bytes of a file or a pipe. Throws InputError if there are more than `max_bytes`.
 std::string read_text(const std::filesystem::path& path, size_t max_bytes);
 
-// Makes the names in a folder outlast a crash, where its file system can. False on an error.
+// Flushes a folder's entries to disk, so that a rename in it survives a crash. Returns false on an
+// error, and true on a file system that cannot sync folders.
 bool sync_folder(const std::filesystem::path& folder);
 
-// Appears under its name whole or not at all. Every failure is a ResourceError that names it.
+class WriteError : public ResourceError {
+ public:
+  WriteError(const std::string& message, int error_number)
+      : ResourceError(message), code(error_number) {}
+
+  int code;  // the errno, such as ENOSPC
+};
+
+// A file that appears under its name whole or not at all. It is written as a hidden draft,
+// .optbench-*.part, in the same folder, and then renamed. Every failure is a WriteError.
 class AtomicFile {
  public:
   explicit AtomicFile(std::filesystem::path path);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
+  // Removes the draft, if neither replace() nor create() has renamed it.
   ~AtomicFile();
 
   void write(uint64_t offset, std::span<const std::byte> bytes);
-  // Syncs first, so that a crash leaves the old file or the new one.
+  // Syncs the draft and renames it over any old file, so that a crash leaves one of the two whole.
   void replace();
-  // Fails if the name is taken.
+  // Renames the draft without syncing it. Fails if a file already has the name.
   void create();
 
  private:
-  void name_draft();
-  [[noreturn]] void fail() const;
+  [[noreturn]] void fail(int code) const;
 
   std::filesystem::path path_;
   std::filesystem::path draft_;
   int descriptor_ = -1;
-  bool named_ = false;
 };
 
 }  // namespace optbench

@@ -2,9 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <array>
 #include <set>
-#include <tuple>
 #include <vector>
 
 #include "lib/core/errors.h"
@@ -13,11 +11,11 @@
 namespace optbench {
 namespace {
 
-// A model of the most tensors, and its metadata.
+// Enough for the safetensors header of a model with a million tensors, and its metadata key.
 constexpr size_t kMostKeys = 1'000'001;
 
-// A first reading that builds nothing. The library's own parser keeps the last of two equal keys,
-// and its callback form takes quadratic time on a large object.
+// A first pass that builds nothing, and refuses repeated keys and deep nesting. nlohmann's parser
+// keeps the last of two equal keys, and its callback form takes quadratic time on a large object.
 class Screening : public nlohmann::json_sax<Json> {
  public:
   explicit Screening(std::string_view origin) : origin_(origin) {}
@@ -65,16 +63,6 @@ class Screening : public nlohmann::json_sax<Json> {
   std::vector<std::set<std::string>> keys_;
 };
 
-// Of the string or the comment at the front; 0 if neither is there.
-size_t opaque_length(std::string_view text) {
-  if (text[0] == '#' || text.starts_with("//")) return std::min(text.find('\n'), text.size());
-  if (text.starts_with("/*")) return std::min(text.find("*/", 2), text.size() - 2) + 2;
-  if (text[0] != '"') return 0;
-  size_t end = 1;
-  while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
-  return std::min(end + 1, text.size());
-}
-
 template <class T>
 T value_at(const Json& object, const std::string& key, std::optional<T> fallback,
            std::optional<T> (*parse)(std::string_view), std::string_view kind) {
@@ -89,35 +77,6 @@ T value_at(const Json& object, const std::string& key, std::optional<T> fallback
 
 }  // namespace
 
-std::string relaxed_json(std::string_view text) {
-  static constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kNonFinite{
-      {{"NaN", R"("nan")"}, {"Infinity", R"("inf")"}, {"-Infinity", R"("-inf")"}}};
-  std::string result;
-  result.reserve(text.size());
-  size_t last = 0;  // where the latest token starts in the result
-  bool follows_value = false;
-  while (!text.empty()) {
-    const char letter = text[0];
-    const size_t opaque = opaque_length(text);
-    std::string_view piece = text.substr(0, std::max<size_t>(opaque, 1));
-    size_t length = piece.size();
-    for (const auto& [word, quoted] : kNonFinite) {
-      if (letter == word[0] && text.starts_with(word))
-        std::tie(piece, length) = std::pair(quoted, word.size());
-    }
-    text.remove_prefix(length);
-    if (letter == '#') continue;
-    if (letter == '"' || (opaque == 0 && letter > ' ')) {
-      if ((letter == '}' || letter == ']') && follows_value && result[last] == ',')
-        result[last] = ' ';
-      follows_value = letter == ',' && result[last] != '{' && result[last] != '[';
-      last = result.size();
-    }
-    result += piece;
-  }
-  return result;
-}
-
 void screen_json(std::string_view text, std::string_view origin) {
   // The parser would take a zero byte for the end, and ignore the rest.
   if (text.find('\0') != std::string_view::npos) {
@@ -125,24 +84,23 @@ void screen_json(std::string_view text, std::string_view origin) {
         fmt::format("{}: not UTF-8 text (it has zero bytes); save it as UTF-8", origin));
   }
   Screening screening(origin);
-  Json::sax_parse(text, &screening, Json::input_format_t::json, true, true);
+  Json::sax_parse(text, &screening);
 }
 
 Json parse_json(std::string_view text, std::string_view origin) {
   screen_json(text, origin);
-  return Json::parse(text, nullptr, true, true);
+  return Json::parse(text);
 }
 
-Json parse_json_object(std::string_view text, std::string_view origin) {
-  Json value = parse_json(text, origin);
+Json require_object(Json value, std::string_view origin) {
   if (!value.is_object()) {
     throw InputError(fmt::format("{}: expected a JSON object, not {}", origin, excerpt(value)));
   }
   return value;
 }
 
-Json read_json_object(const std::filesystem::path& path, size_t max_bytes) {
-  return parse_json_object(relaxed_json(read_user_text(path, max_bytes)), printable(path.string()));
+Json parse_json_object(std::string_view text, std::string_view origin) {
+  return require_object(parse_json(text, origin), origin);
 }
 
 Json with_lowercase_keys(const Json& object) {

@@ -1,15 +1,13 @@
-// JSON as people write it: comments are allowed, and a repeated key is an error.
+// Strict JSON, in which a repeated key is an error, and typed access to its values. Files that
+// people write are read with user_json.h.
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
-
-#include "lib/core/io/user_text.h"
 
 namespace optbench {
 
@@ -17,36 +15,35 @@ using Json = nlohmann::json;
 
 inline constexpr size_t kMaxJsonDepth = 64;
 
-// Without its trailing commas and # comments, and with Python's NaN and Infinity as strings. Every
-// line keeps its number.
-std::string relaxed_json(std::string_view text);
-
-// Each throws InputError, starting with `origin`, unless the text holds one JSON value.
+// Throws InputError unless the text is one JSON value, with no repeated key and no nesting beyond
+// kMaxJsonDepth. Here and below, `origin` names the file at the start of the message.
 void screen_json(std::string_view text, std::string_view origin);
+// Screens the text, and parses it.
 Json parse_json(std::string_view text, std::string_view origin);
 Json parse_json_object(std::string_view text, std::string_view origin);
-// From a file that a person may have saved: relaxed, and in any encoding that user_text.h takes.
-Json read_json_object(const std::filesystem::path& path, size_t max_bytes = kMaxSettingsBytes);
+// Returns the value if it is an object, and throws InputError if not.
+Json require_object(Json value, std::string_view origin);
 
-// With its own keys in lower case. Throws InputError if two are then the same.
+// A copy of the object with its top-level keys in lower case. Throws InputError if two keys differ
+// only in case.
 Json with_lowercase_keys(const Json& object);
 
-// A string without its quotes; anything else as JSON.
+// A string's content, without quotes; or any other value as JSON.
 std::string scalar_text(const Json& value);
 
-// Each also takes its value as a string, and throws InputError, naming the key, for anything else.
-// A key that is null or missing has the fallback, if there is one.
+// The value of `key`, which may also be written as a string, such as "1e-4". A key that is null or
+// missing has the fallback, if there is one. Anything else is an InputError that names the key.
 double number_at(const Json& object, const std::string& key, std::optional<double> fallback = {});
 bool flag_at(const Json& object, const std::string& key, std::optional<bool> fallback = {});
 std::vector<double> numbers_at(const Json& object, const std::string& key);
 
-// The library's message, without its own name for the error.
+// nlohmann's message, without its "[json.exception...]" prefix.
 std::string cause_of(const Json::exception& error);
 
-// A value as it was written, cut short, for a message.
+// The start of a value's JSON text, short enough to quote in a message.
 std::string excerpt(const Json& value);
 
-// Invalid UTF-8 in a name becomes U+FFFD instead of an exception.
+// Serialises a value. Invalid UTF-8 in a string becomes U+FFFD, where dump() would throw.
 template <class AnyJson>
 std::string to_json_text(const AnyJson& value, int indent = -1) {
   return value.dump(indent, ' ', false, AnyJson::error_handler_t::replace);

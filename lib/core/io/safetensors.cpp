@@ -7,7 +7,6 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/io/json.h"
-#include "lib/core/io/pickles.h"
 #include "lib/core/text.h"
 
 namespace optbench {
@@ -55,11 +54,9 @@ std::string read_header(const InputFile& file, const std::string& origin) {
   uint64_t length = 0;
   if (file.size() >= sizeof length) file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length == 0 || length > kMaxHeaderBytes || length > file.size() - sizeof length) {
-    const std::string_view start(reinterpret_cast<const char*>(&length), sizeof length);
-    refuse_pickle(start, origin);
-    if (start == "version ")
-      throw InputError(origin + ": it is a Git LFS pointer; fetch the file with git lfs pull");
-    throw InputError(origin + ": not a safetensors file, or cut short within its header");
+    throw InputError(origin +
+                     ": not a safetensors file, or cut short within its header. A Git LFS pointer "
+                     "needs git lfs pull, and a pickle must be converted");
   }
   std::string header(length, ' ');
   file.read(sizeof length, std::as_writable_bytes(std::span(header)));

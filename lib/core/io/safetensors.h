@@ -23,12 +23,12 @@ struct StoredTensor {
   uint64_t offset = 0;  // from the start of the file
   uint64_t bytes = 0;
 
-  // Set for F32, BF16 and F16.
+  // The DType of an F32, BF16 or F16 tensor; none for any other.
   std::optional<DType> float_dtype() const;
 };
 
 std::string safetensors_name(DType dtype);
-// Throws InputError for a name that the container does not have.
+// The size of one element. Throws InputError for a dtype that safetensors does not define.
 uint64_t element_bytes(const std::string& dtype);
 
 // Checks the whole header on opening; every failure is an InputError that names the file.
@@ -40,7 +40,8 @@ class SafetensorsReader {
   const Metadata& metadata() const { return metadata_; }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
 
-  // For a tensor that has a float_dtype(), or is F64, which is rounded to nearest.
+  // Reads elements from index `begin` on. The tensor must have a float_dtype(), or be F64, which is
+  // rounded to nearest.
   void read_floats(const StoredTensor& tensor, int64_t begin, std::span<float> values) const;
   void read_bytes(const StoredTensor& tensor, uint64_t offset, std::span<std::byte> bytes) const {
     file_.read(tensor.offset + offset, bytes);
@@ -52,12 +53,13 @@ class SafetensorsReader {
   std::map<std::string, StoredTensor> tensors_;
 };
 
-// Takes the tensors' pieces in any order, from any thread.
+// Takes the tensors' pieces in any order, from any thread. The file appears only once the caller
+// calls file().create() or file().replace().
 class SafetensorsWriter {
  public:
   struct Entry {
     std::string name;
-    std::string dtype;  // the container's name for it
+    std::string dtype;  // such as F32 or I64
     Shape shape;
   };
 

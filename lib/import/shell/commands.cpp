@@ -83,7 +83,8 @@ void Interpreter::declare(const Node& node, std::span<const std::string> raw) {
 void Interpreter::forget(const Node& node, std::string_view names) {
   for (; !names.empty(); names.remove_prefix(std::max<size_t>(name_length(names), 1))) {
     const std::string name(names.substr(0, name_length(names)));
-    if (!name.empty() && !parse_unsigned(name)) variables_.set(name, Words{unknown(node).doubt});
+    if (!name.empty() && !parse_unsigned(name))
+      variables_.set(name, Words{unknown(node).unknown_mark});
   }
 }
 
@@ -122,7 +123,7 @@ Truth Interpreter::run_command(const Node& node) {
 
 Truth Interpreter::run_arithmetic(const Node& node, const std::string& raw) {
   const bool counts = raw.find("++") != std::string::npos || raw.find("--") != std::string::npos;
-  if (const std::string value = expander_.arithmetic(raw); !counts && !is_doubtful(value))
+  if (const std::string value = expander_.arithmetic(raw); !counts && !has_unknown(value))
     return {value != "0"};
   const size_t equals = raw.find('=');
   const bool assigns = equals != std::string::npos && raw[equals + 1] != '=' &&
@@ -162,11 +163,11 @@ bool Interpreter::run_builtin(const Node& node, const std::string& name, const W
   } else if (name == "read" && node.document > 0 && rest.size() > 1) {
     variables_.set(rest[rest.size() - 2], Words{rest.back()});
   } else if (name == "read" || name == "mapfile" || name == "getopts") {
-    forget(node, without_doubts(joined(rest)) + " OPTARG");
+    forget(node, without_unknowns(joined(rest)) + " OPTARG");
   } else if (name == "let") {
-    forget(node, without_doubts(first.substr(0, first.find('='))));
+    forget(node, without_unknowns(first.substr(0, first.find('='))));
   } else if (name == "printf" && first == "-v" && rest.size() > 1) {
-    forget(node, without_doubts(rest[1]));
+    forget(node, without_unknowns(rest[1]));
   } else if (name == "shift") {
     Words values = expander_.words("\"$@\"");
     values.erase(values.begin(),
@@ -193,9 +194,9 @@ void Interpreter::call(Function function, const Words& values) {
 
 // The front of its path is often worked out at run time, and is then taken to be the folder.
 void Interpreter::source(const Node& node, const std::string& word) {
-  const std::filesystem::path known = without_doubts(word);
+  const std::filesystem::path known = without_unknowns(word);
   std::vector<std::filesystem::path> places{known.relative_path(), known.filename()};
-  if (!is_doubtful(word)) places.resize(known.is_absolute() ? 0 : 1);
+  if (!has_unknown(word)) places.resize(known.is_absolute() ? 0 : 1);
   for (const std::filesystem::path& inner : places) {
     std::error_code ignored;
     if (!is_regular_file(folder_ / inner, ignored)) continue;

@@ -40,8 +40,8 @@ class Condition {
             variables_.mark({fmt::format("the test on line {} cannot be decided", line_), ""})};
   }
 
-  Truth unless_doubtful(const std::string& text, bool holds) {
-    return {holds, is_doubtful(text) ? variables_.mark(variables_.doubt_in(text)) : ""};
+  Truth unless_unknown(const std::string& text, bool holds) {
+    return {holds, has_unknown(text) ? variables_.mark(variables_.first_unknown_in(text)) : ""};
   }
 
   Truth of_term(Raw raw) {
@@ -50,7 +50,7 @@ class Condition {
     Truth truth;
     if (raw.size() == 1 || (raw.size() == 2 && (raw[0] == "-n" || raw[0] == "-z"))) {
       const std::string text = expander_.text_or_nothing(raw.back());
-      truth = unless_doubtful(text, text.empty() == (raw.size() == 2 && raw[0] == "-z"));
+      truth = unless_unknown(text, text.empty() == (raw.size() == 2 && raw[0] == "-z"));
     } else {
       truth = raw.size() == 3 ? of_comparison(raw[0], raw[1], raw[2]) : undecided();
     }
@@ -63,7 +63,7 @@ class Condition {
         {"-eq", "=="}, {"-ne", "!="}, {"-lt", "<"}, {"-le", "<="}, {"-gt", ">"}, {"-ge", ">="}};
     if (const auto found = numeric.find(symbol); found != numeric.end()) {
       const std::string value = expander_.arithmetic(left + found->second + right);
-      return unless_doubtful(value, value == "1");
+      return unless_unknown(value, value == "1");
     }
     if (symbol != "=" && symbol != "==" && symbol != "!=") return undecided();
     const Truth truth = matches(expander_.text(left), right, expander_, variables_);
@@ -89,8 +89,8 @@ Truth matches(const std::string& text, const std::string& raw, Expander& expande
   if (raw == "*") return {true};
   const std::string pattern = expander.text(raw);
   const bool is_quoted = raw.find_first_of("\"'") == 0 && end_of_part(raw, 0) == raw.size();
-  if (const std::string pair = text + pattern; is_doubtful(pair))
-    return {true, variables.mark(variables.doubt_in(pair))};
+  if (const std::string pair = text + pattern; has_unknown(pair))
+    return {true, variables.mark(variables.first_unknown_in(pair))};
   variables.spend(text.size() * pattern.size());
   return {text == pattern || (!is_quoted && fnmatch(pattern.c_str(), text.c_str(), 0) == 0)};
 }

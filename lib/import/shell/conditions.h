@@ -8,22 +8,23 @@
 
 namespace optbench::suite::shell {
 
+// The result of a test: true, false, or unknown.
 struct Truth {
   bool holds = true;
-  std::string doubt = {};  // its mark, where `holds` says nothing
+  std::string unknown_mark = {};  // if this is not empty, `holds` means nothing
 
-  bool is(bool value) const { return doubt.empty() && holds == value; }
-  Truth operator!() const { return {!holds, doubt}; }
+  bool is(bool value) const { return unknown_mark.empty() && holds == value; }
+  Truth operator!() const { return {!holds, unknown_mark}; }
 };
 
 Truth both(const Truth& first, const Truth& second);
 Truth either(const Truth& first, const Truth& second);
 
-// The pattern is as it is written, since quotes take the meaning from its wildcards.
+// Whether `text` matches a pattern. `raw` is the pattern with its quotes, which disable wildcards.
 Truth matches(const std::string& text, const std::string& raw, Expander& expander,
               Variables& variables);
 
-// Of the words between [ and ], or [[ and ]], as they are written.
+// Evaluates the words between [ and ], or [[ and ]]. They are `raw`: not yet expanded.
 Truth test(std::span<const std::string> raw, size_t line, Expander& expander, Variables& variables);
 
 }  // namespace optbench::suite::shell

@@ -87,18 +87,19 @@ std::string Expander::text_or_nothing(std::string_view raw) {
 }
 
 std::string Expander::arithmetic(std::string_view raw) {
-  std::string doubt;
+  std::string unknown_operand;
   const auto number_of = [&](const std::string& name) -> std::optional<int64_t> {
     const std::string value = joined(parameter(name));
-    if (is_doubtful(value)) doubt = value;
+    if (has_unknown(value)) unknown_operand = value;
     return evaluate(value, [](const std::string&) { return std::nullopt; });
   };
   const std::string expression = text(raw);
-  if (is_doubtful(expression)) return variables_.mark(variables_.doubt_in(expression));
+  if (has_unknown(expression)) return variables_.mark(variables_.first_unknown_in(expression));
   if (const std::optional<int64_t> value = evaluate(expression, number_of))
     return std::to_string(*value);
-  return variables_.mark(is_doubtful(doubt) ? variables_.doubt_in(doubt)
-                                            : Doubt{quote(raw) + " cannot be worked out", ""});
+  return variables_.mark(has_unknown(unknown_operand)
+                             ? variables_.first_unknown_in(unknown_operand)
+                             : Unknown{quote(raw) + " cannot be worked out", ""});
 }
 
 void Expander::expand(std::string_view raw, bool is_quoted, Fields& fields) {
@@ -177,7 +178,7 @@ std::optional<Words> Expander::elements(const std::string& name, std::string_vie
   }
   const bool is_whole = index == "@" || index == "*";
   const std::string key = is_whole ? "" : text(index);
-  if (is_doubtful(key)) return Words{key};
+  if (has_unknown(key)) return Words{key};
   if (const Words* entry =
           key.empty() ? nullptr : variables_.find(fmt::format("{}[{}]", name, key)))
     return *entry;
@@ -223,9 +224,10 @@ Words Expander::modified(const std::string& name, std::optional<Words> value,
   const bool is_set = value && !(empty_counts && whole.empty());
   if (symbol == '+') {
     if (!is_set) return {};
-    const std::string doubt = is_doubtful(whole) ? variables_.mark(variables_.doubt_in(whole)) : "";
+    const std::string unknown_mark =
+        has_unknown(whole) ? variables_.mark(variables_.first_unknown_in(whole)) : "";
     Words words = split_at_blanks(text(modifier.substr(1)));
-    for (std::string& word : words) word += doubt;
+    for (std::string& word : words) word += unknown_mark;
     return {joined(words)};
   }
   if (is_set) return *value;

@@ -1,5 +1,5 @@
 // From a word as it is written to the words that Bash would make of it. No command is run: what
-// would need one becomes a doubt.
+// would need one becomes an unknown (see variables.h).
 #pragma once
 
 #include <set>
@@ -17,17 +17,17 @@ class Expander {
  public:
   explicit Expander(Variables& variables) : variables_(variables) {}
 
-  // As an argument, which unquoted blanks split.
+  // Expands a command's argument, which unquoted blanks split into several words.
   Words words(std::string_view raw);
-  // As the value of an assignment, and as a here-document.
+  // These expand the value of an assignment, and a here-document. Neither is split.
   std::string text(std::string_view raw);
   std::string document(std::string_view raw);
-  // A number, or a doubt.
+  // Evaluates the inside of $((...)) to a number, or to an unknown's mark.
   std::string arithmetic(std::string_view raw);
-  // As text(), for a test of whether it is empty: a variable that is not set is then no doubt.
+  // As text(), for a test of emptiness: a variable that is not set is then empty, and not unknown.
   std::string text_or_nothing(std::string_view raw);
 
-  // The variables that were taken not to be set.
+  // The variables that were assumed to be unset, for a note to the user.
   std::set<std::string> assumed_unset;
 
  private:

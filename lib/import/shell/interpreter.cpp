@@ -66,7 +66,7 @@ Truth Interpreter::unknown(const Node& node) {
 
 void Interpreter::branch(const Truth& truth, const std::function<void()>& yes,
                          const std::function<void()>& no) {
-  if (truth.doubt.empty()) return truth.holds ? yes() : no();
+  if (truth.unknown_mark.empty()) return truth.holds ? yes() : no();
   const auto goes_on_after = [this](const std::function<void()>& way) {
     return [this, &way] {
       const size_t before = launches_;
@@ -80,7 +80,7 @@ void Interpreter::branch(const Truth& truth, const std::function<void()>& yes,
     };
   };
   ++open_branches_;
-  variables_.take_either(goes_on_after(yes), goes_on_after(no), truth.doubt);
+  variables_.take_either(goes_on_after(yes), goes_on_after(no), truth.unknown_mark);
   --open_branches_;
 }
 
@@ -185,12 +185,12 @@ void Interpreter::run_each(const Node& node) {
   const std::string& name = node.words[0];
   const std::string outer = std::exchange(swept_, name);
   for (const std::string& value : words_of(std::span(node.words).subspan(1))) {
-    if (is_doubtful(value) || value.find_first_of("{*") != std::string::npos) {
-      const std::string doubt =
+    if (has_unknown(value) || value.find_first_of("{*") != std::string::npos) {
+      const std::string unknown_mark =
           variables_.mark({fmt::format("line {} loops over what is not known", node.line), name});
-      variables_.set(name, Words{doubt});
+      variables_.set(name, Words{unknown_mark});
       branch(
-          {true, doubt}, [&] { run_turn(node.parts[0]); }, [] {});
+          {true, unknown_mark}, [&] { run_turn(node.parts[0]); }, [] {});
       continue;
     }
     variables_.set(name, Words{value});

@@ -12,7 +12,7 @@
 
 namespace optbench::suite::shell {
 
-// Throws InputError for the control characters that marks are made of.
+// Throws InputError if the script holds the control characters that an unknown's mark is made of.
 void require_plain_script(std::string_view text);
 
 class Interpreter {
@@ -20,7 +20,7 @@ class Interpreter {
   Interpreter(std::filesystem::path folder, Expander& expander, Variables& variables,
               std::function<bool(const std::string&)> is_setting);
 
-  // The words of its launch, or none.
+  // Follows the script, and returns the words of the command that starts training, if any does.
   Words launch_of(std::string_view text);
 
   std::set<std::string> notes;
@@ -31,12 +31,13 @@ class Interpreter {
     const Script* script;
     const Node* body;
   };
+  // What a continue, break, return or exit is leaving. A turn is one pass through a loop.
   enum class Leaving : uint8_t { nothing, turn, loop, function, script };
-  // What to give back to variables when their scope ends.
+  // The values to restore to variables when their scope ends.
   using Scope = std::map<std::string, std::optional<Words>>;
   class Depth;
 
-  // The flow, in shell_interpreter.cpp.
+  // Control flow, in interpreter.cpp.
   void run_text(std::string_view text);
   void run_in(Function function);
   Truth run(const Node& node);
@@ -51,7 +52,7 @@ class Interpreter {
               const std::function<void()>& no);
   Truth unknown(const Node& node);
 
-  // One command, in shell_commands.cpp.
+  // One command, in commands.cpp.
   Truth run_command(const Node& node);
   Truth run_words(const Node& node, const Words& words);
   Truth run_arithmetic(const Node& node, const std::string& raw);
@@ -65,7 +66,7 @@ class Interpreter {
   void call(Function function, const Words& values);
   void source(const Node& node, const std::string& word);
 
-  // The launch, in shell_launch.cpp.
+  // The launch, in launch.cpp.
   void start_program(const Node& node, const Words& words);
   void consider(const Node& node, const Words& words);
   int64_t settings_in(const Words& words) const;
@@ -79,7 +80,7 @@ class Interpreter {
   const Script* script_ = nullptr;
   std::map<std::string, Function> functions_;
   std::vector<Scope> calls_;
-  std::string swept_;  // the variable of the innermost for
+  std::string swept_;  // the variable of the innermost for loop
   Leaving leaving_ = Leaving::nothing;
   size_t launches_ = 0;
   int open_branches_ = 0;

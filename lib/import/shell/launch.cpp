@@ -11,10 +11,10 @@ Words Interpreter::launched() {
   return split_at_blanks(joined(variables_.value_of(kLaunch).value_or(Words{})));
 }
 
-// A launcher counts too, since all of its flags may be in doubt.
+// A launcher counts too, since all of its flags may be unknown.
 int64_t Interpreter::settings_in(const Words& words) const {
   return std::count_if(words.begin(), words.end(), [&](const std::string& word) {
-    return word == "torchrun" || is_setting_(without_doubts(word));
+    return word == "torchrun" || is_setting_(without_unknowns(word));
   });
 }
 

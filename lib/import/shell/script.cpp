@@ -87,10 +87,10 @@ Launch find_launch(std::string_view text, const std::filesystem::path& folder, A
     add_slurm_tasks(variables, *arguments);
   }
   for (const std::string& word : *arguments) {
-    Argument& argument = launch.arguments.emplace_back(Argument{without_doubts(word), "", ""});
-    if (!is_doubtful(word)) continue;
-    argument.doubt = variables.doubt_in(word).cause;
-    argument.variable = variables.doubt_in(word).variable;
+    Argument& argument = launch.arguments.emplace_back(Argument{without_unknowns(word), "", ""});
+    if (!has_unknown(word)) continue;
+    argument.why_unknown = variables.first_unknown_in(word).cause;
+    argument.variable = variables.first_unknown_in(word).variable;
   }
   if (!expander.assumed_unset.empty())
     launch.notes.push_back(

@@ -14,8 +14,9 @@ namespace optbench::suite::shell {
 
 struct Argument {
   std::string text;  // as much as is known
-  // If that is not all, or it may not be passed: why, and which variable would tell.
-  std::string doubt;
+  // If part of the argument is unknown, or it may not be passed at all: the reason, and the
+  // variable that would settle it.
+  std::string why_unknown;
   std::string variable;
 };
 

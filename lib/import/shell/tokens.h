@@ -17,11 +17,11 @@ struct Token {
   bool is_word(std::string_view word) const { return !is_operator && text == word; }
 };
 
-// A word such as A=(1 "2 3") has this before each element, in place of its brackets.
+// A word such as A=(1 "2 3") has this character before each element, in place of its brackets.
 inline constexpr char kElementMark = '\0';
 
-// Just past the quoted or bracketed part that starts at `at`, or else past that one character.
-// Throws InputError if it is not closed.
+// The index just past the quoted or bracketed part that starts at `at`, or else just past that one
+// character. Throws InputError if the part is not closed.
 size_t end_of_part(std::string_view text, size_t at, int depth = 0);
 
 class Tokens {
@@ -30,7 +30,8 @@ class Tokens {
 
   const Token& peek() const { return next_; }
   Token take();
-  // The next token is its delimiter. Gives its number in `documents`, from 1.
+  // Takes the next token as a here-document's delimiter. Returns the place in `documents`, from 1,
+  // that the document will have.
   size_t expect_document();
 
   std::vector<std::string> documents;

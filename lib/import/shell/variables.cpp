@@ -11,9 +11,9 @@
 namespace optbench::suite::shell {
 namespace {
 
-constexpr char kDoubtStart = '\x01';
-constexpr char kDoubtEnd = '\x02';
-// In bytes handled, with this many for each word, variable or doubt.
+constexpr char kUnknownStart = '\x01';
+constexpr char kUnknownEnd = '\x02';
+// In bytes handled, with this many for each word, variable or unknown.
 constexpr size_t kMostWork = size_t{256} << 20;
 constexpr size_t kWorkOfAnItem = 64;
 
@@ -23,10 +23,10 @@ size_t work_of(const Words& words) {
   return work;
 }
 
-// A text that is parsed again may have had a mark cut, and then gets the first doubt.
-size_t doubt_number(std::string_view text, size_t start, size_t count) {
+// A text that is parsed again may have had a mark cut, and then gets the first unknown.
+size_t unknown_number(std::string_view text, size_t start, size_t count) {
   const std::string_view rest = text.substr(start + 1, 12);
-  const uint64_t number = parse_unsigned(rest.substr(0, rest.find(kDoubtEnd))).value_or(0);
+  const uint64_t number = parse_unsigned(rest.substr(0, rest.find(kUnknownEnd))).value_or(0);
   return number < count ? number : 0;
 }
 
@@ -45,7 +45,7 @@ Words phrases_of(const std::optional<Words>& value) {
 
 // Most branches add flags to a list, and leave its others certain.
 Words merged(const std::optional<Words>& first, const std::optional<Words>& second,
-             const std::string& doubt) {
+             const std::string& unknown_mark) {
   const Words left = phrases_of(first);
   const Words right = phrases_of(second);
   const std::set<std::string> in_left(left.begin(), left.end());
@@ -53,7 +53,7 @@ Words merged(const std::optional<Words>& first, const std::optional<Words>& seco
   Words words;
   const auto add = [&](const std::string& phrase, bool is_certain) {
     for (const std::string& word : split_at_blanks(phrase))
-      words.push_back(is_certain || is_doubtful(word) ? word : word + doubt);
+      words.push_back(is_certain || has_unknown(word) ? word : word + unknown_mark);
   };
   for (const std::string& phrase : left) add(phrase, in_right.contains(phrase));
   for (const std::string& phrase : right) {
@@ -64,14 +64,16 @@ Words merged(const std::optional<Words>& first, const std::optional<Words>& seco
 
 }  // namespace
 
-bool is_doubtful(std::string_view text) { return text.find(kDoubtStart) != std::string_view::npos; }
+bool has_unknown(std::string_view text) {
+  return text.find(kUnknownStart) != std::string_view::npos;
+}
 
-std::string without_doubts(std::string_view text) {
+std::string without_unknowns(std::string_view text) {
   std::string rest;
   bool is_inside = false;
   for (const char letter : text) {
-    if (!is_inside && letter != kDoubtStart) rest += letter;
-    is_inside = letter == kDoubtStart || (is_inside && letter != kDoubtEnd);
+    if (!is_inside && letter != kUnknownStart) rest += letter;
+    is_inside = letter == kUnknownStart || (is_inside && letter != kUnknownEnd);
   }
   return rest;
 }
@@ -122,9 +124,9 @@ void Variables::append(const std::string& name, const Words& elements, bool as_a
   Words& value = values_[name];
   for (const std::string& element : elements) {
     const bool names_it = name != kLaunch && name != "@" && element.find("--") == std::string::npos;
-    for (size_t at = element.find(kDoubtStart); at < element.size();
-         at = element.find(kDoubtStart, at + 1)) {
-      std::string& variable = doubts_.at(doubt_number(element, at, doubts_.size())).variable;
+    for (size_t at = element.find(kUnknownStart); at < element.size();
+         at = element.find(kUnknownStart, at + 1)) {
+      std::string& variable = unknowns_.at(unknown_number(element, at, unknowns_.size())).variable;
       if (variable.empty() && names_it) variable = name;
     }
     if (as_array || value.empty()) value.emplace_back();
@@ -132,14 +134,14 @@ void Variables::append(const std::string& name, const Words& elements, bool as_a
   }
 }
 
-std::string Variables::mark(Doubt doubt) {
-  spend(kWorkOfAnItem + doubt.cause.size() + doubt.variable.size());
-  doubts_.push_back(std::move(doubt));
-  return fmt::format("{}{}{}", kDoubtStart, doubts_.size() - 1, kDoubtEnd);
+std::string Variables::mark(Unknown unknown) {
+  spend(kWorkOfAnItem + unknown.cause.size() + unknown.variable.size());
+  unknowns_.push_back(std::move(unknown));
+  return fmt::format("{}{}{}", kUnknownStart, unknowns_.size() - 1, kUnknownEnd);
 }
 
-const Doubt& Variables::doubt_in(std::string_view text) const {
-  return doubts_.at(doubt_number(text, text.find(kDoubtStart), doubts_.size()));
+const Unknown& Variables::first_unknown_in(std::string_view text) const {
+  return unknowns_.at(unknown_number(text, text.find(kUnknownStart), unknowns_.size()));
 }
 
 std::optional<Variables::Changes> Variables::changes_of(const std::function<bool()>& branch) {
@@ -157,7 +159,7 @@ std::optional<Variables::Changes> Variables::changes_of(const std::function<bool
 }
 
 void Variables::take_either(const std::function<bool()>& first, const std::function<bool()>& second,
-                            const std::string& doubt) {
+                            const std::string& unknown_mark) {
   std::optional<Changes> left = changes_of(first);
   std::optional<Changes> right = changes_of(second);
   if (!left || !right) {
@@ -173,8 +175,8 @@ void Variables::take_either(const std::function<bool()>& first, const std::funct
     }
     constexpr size_t kWorkOfMerging = 16;
     spend(kWorkOfMerging * (work_of(one.value_or(Words{})) + work_of(other.value_or(Words{}))));
-    // A copy of the doubt can come to name this variable.
-    set(name, merged(one, other, mark(doubt_in(doubt))));
+    // Each variable gets a copy of the unknown, since set() may make an unknown name its variable.
+    set(name, merged(one, other, mark(first_unknown_in(unknown_mark))));
   }
 }
 

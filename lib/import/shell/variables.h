@@ -1,5 +1,6 @@
-// What is known of a script's variables. A value that only running it could tell is a *doubt*: a
-// mark within the text, so that it passes through joining and splitting like any other word.
+// What is known of a script's variables. A value that only running the script could tell is an
+// *unknown*. A *mark* of control characters stands for it within the text, so that it passes
+// through joining and splitting like any other word.
 #pragma once
 
 #include <cstddef>
@@ -16,16 +17,17 @@ namespace optbench::suite::shell {
 
 using Words = std::vector<std::string>;
 
-// The training's command is kept as a variable that no script can name, so that branches merge it.
+// The command that starts training is kept as a variable that no script can name, so that the two
+// sides of an undecided test merge it as they merge any variable.
 inline constexpr const char* kLaunch = "the launch";
 
-struct Doubt {
+struct Unknown {
   std::string cause;     // as "$LR is not set"
-  std::string variable;  // the one to set in order to settle it, if any is
+  std::string variable;  // the variable that --set could give to settle it, if there is one
 };
 
-bool is_doubtful(std::string_view text);
-std::string without_doubts(std::string_view text);
+bool has_unknown(std::string_view text);
+std::string without_unknowns(std::string_view text);
 Words split_at_blanks(std::string_view text);
 std::string joined(const Words& words);
 
@@ -33,28 +35,29 @@ class Variables {
  public:
   explicit Variables(Answers& answers) : answers_(answers) {}
 
-  // Null if it is not set. An answer wins over what the script assigns.
+  // The variable's elements, or null if it is not set. A value from --set wins over the script's.
   const Words* find(const std::string& name);
-  // What the script last gave it.
+  // What the script last assigned to the variable, whatever --set says.
   std::optional<Words> value_of(const std::string& name);
-  // A doubt in it that names no variable then names this one.
+  // An unknown among the elements that names no variable yet comes to name this one.
   void set(const std::string& name, std::optional<Words> elements);
   void append(const std::string& name, const Words& elements, bool as_array);
   const std::map<std::string, Words>& all() const { return values_; }
 
-  std::string mark(Doubt doubt);
-  // The first in a text that has one.
-  const Doubt& doubt_in(std::string_view text) const;
+  // Records an unknown, and returns the mark that stands for it.
+  std::string mark(Unknown unknown);
+  // The text must have a mark.
+  const Unknown& first_unknown_in(std::string_view text) const;
 
-  // Runs each from the present values, and keeps what they agree on. The rest gets the marks in
-  // `doubt`. One that gives false has left the script, and does not count.
+  // Runs both sides of an undecided test from the present values, and keeps what they agree on.
+  // Other values get `unknown_mark`. A side that returns false has exited, and does not count.
   void take_either(const std::function<bool()>& first, const std::function<bool()>& second,
-                   const std::string& doubt);
+                   const std::string& unknown_mark);
 
-  // As a subshell: it changes no other variable.
+  // Runs `work` as a subshell would, keeping its changes to the launch and to no other variable.
   void take_launch_only(const std::function<void()>& work);
 
-  // Throws InputError once a script has cost more than any real one does.
+  // Adds to the work done, in bytes. Throws InputError past a limit that no real script reaches.
   void spend(size_t work);
 
  private:
@@ -67,7 +70,7 @@ class Variables {
   std::map<std::string, Words> values_;
   std::map<std::string, Words> answered_;
   std::vector<Changes> earlier_;  // for each open branch, what it overwrote
-  std::vector<Doubt> doubts_;
+  std::vector<Unknown> unknowns_;
   size_t spent_ = 0;
 };
 

@@ -25,9 +25,10 @@ constexpr std::string_view kMarkdownLetters = "\\`*_[]<>|&~!$#@";
 
 }  // namespace
 
-std::string xml_text(std::string_view text) {
-  std::string result = with_entities(text, "<>&\"'");
-  // Valid UTF-8 that XML forbids.
+std::string xml_characters(std::string_view text) {
+  std::string result = printable(text);
+  // U+FFFE and U+FFFF are valid UTF-8, but XML forbids them, and pugixml would write them as they
+  // are.
   replace_all(result, "\xEF\xBF\xBE", "\\ufffe");
   replace_all(result, "\xEF\xBF\xBF", "\\uffff");
   return result;

@@ -1,4 +1,5 @@
-// Users' text, as text in each format. All start from `printable`, so none has a line break.
+// Keeps users' text from acting as markup in an exported report. Each function first applies
+// `printable`, so no result has a line break or a control character.
 #pragma once
 
 #include <string>
@@ -6,12 +7,12 @@
 
 namespace optbench::report {
 
-// For an element or an attribute.
-std::string xml_text(std::string_view text);
-// These two are for a cell of a table. Neither makes a link or a mention.
+// Only characters that an XML document may hold. The XML writer escapes the markup among them.
+std::string xml_characters(std::string_view text);
+// For a cell of a Markdown table, as prose or as code. Neither becomes a link or a mention.
 std::string markdown_text(std::string_view text);
 std::string markdown_code(std::string_view text);
-// A spreadsheet takes it for no formula.
+// A CSV field, quoted where needed, that a spreadsheet will not run as a formula.
 std::string csv_text(std::string_view text);
 
 }  // namespace optbench::report

@@ -1,7 +1,10 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
+#include <pugixml.hpp>
+#include <sstream>
 
 #include "lib/core/text.h"
 #include "lib/report/export/escapes.h"
@@ -22,14 +25,16 @@ struct JunitCase {
   double seconds = 0;
 };
 
-std::string lines_as_xml(const std::string& text) {
-  std::string result;
-  for (size_t at = 0; at < text.size();) {
-    const size_t end = std::min(text.find('\n', at), text.size());
-    result += xml_text(text.substr(at, end - at)) + "\n";
-    at = end + 1;
-  }
-  return result;
+// Line by line, since xml_characters would turn a line break into "\x0a".
+void set_lines(pugi::xml_node element, const std::string& text) {
+  std::vector<std::string> lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(xml_characters(line) + "\n");
+  element.text() = fmt::format("{}", fmt::join(lines, "")).c_str();
+}
+
+void set_attribute(pugi::xml_node element, const char* name, std::string_view text) {
+  element.append_attribute(name) = xml_characters(text).c_str();
 }
 
 JunitCase junit_case(const suite::CaseResult& result) {
@@ -69,33 +74,39 @@ std::vector<JunitCase> verdicts_of(const SavedReport& report) {
   return tests;
 }
 
-std::string counts_of(const std::vector<JunitCase>& tests) {
-  const auto count = [&](const char* element) {
+void set_totals(pugi::xml_node element, const std::vector<JunitCase>& tests) {
+  const auto count = [&](const char* outcome) {
     return std::count_if(tests.begin(), tests.end(),
-                         [&](const JunitCase& test) { return test.element == element; });
+                         [&](const JunitCase& test) { return test.element == outcome; });
   };
   double seconds = 0;
   for (const JunitCase& test : tests) seconds += test.seconds;
-  return fmt::format(R"(tests="{}" failures="{}" errors="{}" skipped="{}" time="{:.3f}")",
-                     tests.size(), count("failure"), count("error"), count("skipped"), seconds);
+  element.append_attribute("tests") = tests.size();
+  element.append_attribute("failures") = count("failure");
+  element.append_attribute("errors") = count("error");
+  element.append_attribute("skipped") = count("skipped");
+  set_attribute(element, "time", fmt::format("{:.3f}", seconds));
 }
 
-std::string suite_xml(const std::string& name, const std::vector<JunitCase>& tests) {
+void fill_suite(pugi::xml_node suite, const std::string& name,
+                const std::vector<JunitCase>& tests) {
   // Jenkins splits a class's name at its last dot.
   std::string class_name = name;
   std::replace(class_name.begin(), class_name.end(), '.', '_');
-  std::string text = fmt::format("<testsuite name=\"{}\" {}>\n", xml_text(name), counts_of(tests));
+  set_attribute(suite, "name", name);
+  set_totals(suite, tests);
   for (const JunitCase& test : tests) {
-    text += fmt::format(R"(<testcase classname="optbench.{}" name="{}" time="{:.3f}">)",
-                        xml_text(class_name), xml_text(test.name), test.seconds);
-    if (!test.element.empty())
-      text += fmt::format("<{0} message=\"{1}\">{2}</{0}>", test.element, xml_text(test.message),
-                          lines_as_xml(test.body));
-    if (!test.output.empty())
-      text += fmt::format("<system-out>{}</system-out>", lines_as_xml(test.output));
-    text += "</testcase>\n";
+    pugi::xml_node element = suite.append_child("testcase");
+    set_attribute(element, "classname", "optbench." + class_name);
+    set_attribute(element, "name", test.name);
+    set_attribute(element, "time", fmt::format("{:.3f}", test.seconds));
+    if (!test.element.empty()) {
+      const pugi::xml_node outcome = element.append_child(test.element.c_str());
+      set_attribute(outcome, "message", test.message);
+      set_lines(outcome, test.body);
+    }
+    if (!test.output.empty()) set_lines(element.append_child("system-out"), test.output);
   }
-  return text + "</testsuite>\n";
 }
 
 }  // namespace
@@ -111,15 +122,17 @@ std::string junit_xml(const SavedReport& report) {
   if (std::vector<JunitCase> verdicts = verdicts_of(report); !verdicts.empty())
     suites.emplace_back("gate", std::move(verdicts));
   std::vector<JunitCase> all;
-  std::string body;
+  pugi::xml_document document;
+  pugi::xml_node root = document.append_child("testsuites");
   for (const auto& [name, tests] : suites) {
     all.insert(all.end(), tests.begin(), tests.end());
-    body += suite_xml(name, tests);
+    fill_suite(root.append_child("testsuite"), name, tests);
   }
-  return fmt::format(
-      "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"optbench\" "
-      "{}>\n{}</testsuites>\n",
-      counts_of(all), body);
+  set_attribute(root, "name", "optbench");
+  set_totals(root, all);
+  std::ostringstream text;
+  document.save(text, "  ");
+  return text.str();
 }
 
 }  // namespace optbench::report

@@ -2,28 +2,49 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <utf8proc.h>
 
 #include <algorithm>
+#include <cstdint>
 
 #include "lib/core/text.h"
 
 namespace optbench::report {
 namespace {
 
-bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) != 0x80; }
+struct Extent {
+  size_t bytes = 0;
+  size_t columns = 0;
+};
 
-size_t length_of(std::string_view text) {
-  return static_cast<size_t>(std::count_if(text.begin(), text.end(), &starts_character));
+// The longest start of `text`, which is valid UTF-8, that a terminal shows in `most` columns.
+Extent start_within(std::string_view text, size_t most) {
+  Extent extent;
+  while (extent.bytes < text.size()) {
+    utf8proc_int32_t point = 0;
+    const std::string_view rest = text.substr(extent.bytes);
+    const auto bytes = static_cast<size_t>(utf8proc_iterate(
+        reinterpret_cast<const utf8proc_uint8_t*>(rest.data()), std::ssize(rest), &point));
+    const auto columns = static_cast<size_t>(utf8proc_charwidth(point));
+    if (extent.columns + columns > most) break;
+    extent = {extent.bytes + bytes, extent.columns + columns};
+  }
+  return extent;
 }
+
+size_t display_width(std::string_view text) { return start_within(text, SIZE_MAX).columns; }
 
 }  // namespace
 
 std::string cell(std::string_view text, size_t width) {
-  const std::string safe = printable(text);
-  if (length_of(safe) <= width) return safe + std::string(width - length_of(safe), ' ');
-  size_t begin = safe.size();
-  for (size_t kept = 0; kept + 2 < width;) kept += starts_character(safe[--begin]) ? 1 : 0;
-  return ".." + safe.substr(begin);
+  std::string shown = printable(text);
+  if (const size_t whole = display_width(shown); whole > width) {
+    const size_t excess = whole + 2 - width;
+    // A character of two columns that straddles the cut goes too.
+    const size_t dropped = start_within(shown, excess).columns < excess ? excess + 1 : excess;
+    shown.replace(0, start_within(shown, dropped).bytes, "..");
+  }
+  return shown + std::string(width - std::min(width, display_width(shown)), ' ');
 }
 
 std::string paragraph(std::string_view lead, std::string_view text) {
@@ -36,11 +57,10 @@ std::string paragraph(std::string_view lead, std::string_view text) {
   };
   for (const std::string& whole : split(printable(text), ' ')) {
     std::string_view word = whole;
-    if (used > 0 && used + 1 + length_of(word) > room) break_line();
+    if (used > 0 && used + 1 + display_width(word) > room) break_line();
     // A word that is longer than a line, as an id may be, is broken after a comma if it has one.
-    while (length_of(word) > room) {
-      size_t end = room;
-      while (!starts_character(word[end])) --end;
+    for (size_t end = start_within(word, room).bytes; end < word.size();
+         end = start_within(word, room).bytes) {
       if (const size_t comma = word.rfind(',', end - 1); comma != std::string_view::npos)
         end = comma + 1;
       result += word.substr(0, end);
@@ -49,7 +69,7 @@ std::string paragraph(std::string_view lead, std::string_view text) {
     }
     if (used > 0) result += ' ';
     result += word;
-    used += (used > 0 ? 1 : 0) + length_of(word);
+    used += (used > 0 ? 1 : 0) + display_width(word);
   }
   return result + "\n";
 }

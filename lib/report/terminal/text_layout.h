@@ -1,4 +1,4 @@
-// Plain text in columns and paragraphs. Both escape what a terminal would act on.
+// Plain text in columns and paragraphs. cell() and paragraph() apply `printable` to their text.
 #pragma once
 
 #include <cstddef>
@@ -10,10 +10,11 @@ namespace optbench::report {
 
 inline constexpr size_t kPageWidth = 100;
 
-// Filled with spaces to `width` characters, or cut at the front to fit.
+// The text, padded with spaces to `width` terminal columns, or cut at the front to fit.
 std::string cell(std::string_view text, size_t width);
 
-// Broken at spaces, with `lead` before the first line and as many spaces before the others.
+// The text, wrapped to kPageWidth, with `lead` before the first line and as many spaces before the
+// others.
 std::string paragraph(std::string_view lead, std::string_view text);
 
 // As "#1-3, 7".

@@ -9,6 +9,7 @@
 #include "lib/comm/mesh.h"
 #include "lib/core/errors.h"
 #include "lib/core/group_json.h"
+#include "lib/core/io/user_json.h"
 #include "lib/core/text.h"
 #include "lib/step/declared_formats.h"
 #include "lib/step/trace/trace_format.h"
@@ -96,7 +97,7 @@ class TraceParser {
   }
 
   Json structure(const std::string& key, const Json& empty) {
-    Json value = parse_json(relaxed_json(word(key, "null")), "not JSON");
+    Json value = parse_user_json(word(key, "null"), "not JSON");
     if (value.is_null()) return empty;
     if (value.type() != empty.type())
       throw InputError(fmt::format("it must be a JSON {}", empty.type_name()));
@@ -192,10 +193,6 @@ class TraceParser {
   void note_unknown(const std::string& key, std::string_view known) {
     const size_t at = fmt::format(" {} ", known).find(fmt::format(" {} ", key));
     if (at != std::string::npos && key.find(' ') == std::string::npos) return;
-    for (const std::string& choice : split(known, ' ')) {
-      if (lowercase(key) == choice || is_slip_for(lowercase(key), choice))
-        throw InputError(fmt::format("unknown key {}; did you mean '{}'?", quote(key), choice));
-    }
     file_.warnings.push_back(fmt::format("the unknown key {} is ignored", quote(key)));
   }
 

@@ -1,13 +1,12 @@
-#include "lib/import/imported_recipe.h"
+#include "lib/import/importer.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <re2/re2.h>
 
 #include <algorithm>
 #include <set>
 
-#include "lib/core/io/user_text.h"
+#include "lib/core/io/user_json.h"
 #include "lib/core/text.h"
 #include "lib/import/argument_settings.h"
 #include "lib/import/frameworks.h"
@@ -19,7 +18,7 @@
 namespace optbench::suite {
 namespace {
 
-// Its syntax tree takes many times its size.
+// A script's syntax tree takes many times the script's size.
 constexpr size_t kMaxRecipeBytes = size_t{2} << 20;
 
 struct Framework {
@@ -28,25 +27,6 @@ struct Framework {
 };
 
 constexpr Framework kMegatron{"Megatron", &draft_from_megatron_arguments};
-
-enum class Syntax : uint8_t { json, yaml, shell };
-
-// By its first line that is no comment, so that a pipe or any name will do.
-Syntax syntax_of(const std::filesystem::path& file, const std::string& text) {
-  static const RE2 json(R"((?s)(?:\s|#[^\n]*\n|//[^\n]*\n|/\*.*?\*/)*(?:\{\s*["}/#]|\[\s*"))",
-                        RE2::Latin1);
-  static const RE2 yaml(R"((?:\s|#[^\n]*\n)*(?:---|%YAML|["']?[\w.-]+["']? *:\s))", RE2::Latin1);
-  const std::string suffix = lowercase(file.extension().string());
-  if (suffix == ".py")
-    throw InputError(
-        "a Python recipe is never run; give the YAML that it saves, such as run_config.yaml");
-  if (suffix == ".yaml" || suffix == ".yml") return Syntax::yaml;
-  if (suffix.starts_with(".json") ||
-      json.Match(text, 0, text.size(), RE2::ANCHOR_START, nullptr, 0))
-    return Syntax::json;
-  return yaml.Match(text, 0, text.size(), RE2::ANCHOR_START, nullptr, 0) ? Syntax::yaml
-                                                                         : Syntax::shell;
-}
 
 Framework framework_of(const Settings& settings) {
   const auto has_any = [&](std::initializer_list<const char*> prefixes) {
@@ -67,7 +47,7 @@ Framework framework_of(const Settings& settings) {
       "A suite file needs no --from");
 }
 
-// As a list of words, or as keys that are flags at any depth.
+// Collects the keys that are flags, such as --lr, at any depth, each followed by its value.
 // NOLINTNEXTLINE(misc-no-recursion): the JSON and YAML readers limit the depth
 void gather_arguments(const Json& value, std::vector<shell::Argument>& arguments) {
   const auto add = [&](const Json& word) {
@@ -91,22 +71,27 @@ Framework read_arguments(const std::vector<shell::Argument>& arguments, Draft& d
   const auto is_known = [](const shell::Argument& word) { return is_megatron_flag(word.text); };
   add_arguments(arguments, draft.settings, draft.notes);
   if (std::none_of(arguments.begin(), arguments.end(), is_known))
-    throw InputError("it has none of Megatron's flags, such as --lr, and is not YAML or JSON");
+    throw InputError(
+        "it has none of Megatron's flags, such as --lr. A file is read as YAML or JSON only if its "
+        "name ends in .yaml, .yml or .json");
   return kMegatron;
 }
 
 Framework read_settings(ImportedRecipe& recipe, const std::string& text, Answers& answers,
                         Draft& draft) {
-  const Syntax syntax = syntax_of(recipe.file, text);
-  if (syntax == Syntax::shell) {
+  const std::string suffix = lowercase(recipe.file.extension().string());
+  if (suffix == ".py")
+    throw InputError(
+        "a Python recipe is never run; give the YAML that it saves, such as run_config.yaml");
+  const bool is_yaml = suffix == ".yaml" || suffix == ".yml";
+  if (!is_yaml && !suffix.starts_with(".json")) {
     shell::Launch launch =
         shell::find_launch(text, recipe.file.parent_path(), answers, &is_megatron_flag);
     recipe.inputs.insert(recipe.inputs.end(), launch.sourced.begin(), launch.sourced.end());
     draft.notes = std::move(launch.notes);
     return read_arguments(launch.arguments, draft);
   }
-  const Json root =
-      syntax == Syntax::json ? parse_json(relaxed_json(text), "not JSON") : parse_yaml(text);
+  const Json root = is_yaml ? parse_yaml(text) : parse_user_json(text, "not JSON");
   std::vector<shell::Argument> arguments;
   gather_arguments(root, arguments);
   for (const Json& words : root.is_array() ? root : Json::array()) {
@@ -167,7 +152,21 @@ void list_values(const Draft& draft, const std::set<std::string>& replaced,
   recipe.warnings = draft.warnings;
 }
 
-}  // namespace
+RecipeUse use_of(const Request& request, const AxisLists& flags) {
+  const auto has_any = [&](const char* axis, const auto& picks) {
+    return flags.contains(axis) && std::any_of(flags.at(axis).begin(), flags.at(axis).end(), picks);
+  };
+  const auto brings_model = [](const std::string& grads) {
+    CaseConfig config;
+    find_axis("grads")->domain.apply(config, grads);
+    return !config.grads || !config.trace.empty();
+  };
+  if (!request.suites.empty() || has_any("grads", brings_model)) return RecipeUse::settings_only;
+  if (has_any("subject", [](const std::string& name) { return name != "optbench"; }) &&
+      !request.is_timed)
+    return RecipeUse::settings_only;
+  return request.is_timed ? RecipeUse::bench : RecipeUse::run;
+}
 
 ImportedRecipe import_recipe(const std::filesystem::path& file,
                              const std::vector<std::string>& answers, const AxisLists& flags,
@@ -198,6 +197,16 @@ ImportedRecipe import_recipe(const std::filesystem::path& file,
   }
   list_values(draft, settings.replaced, recipe);
   return recipe;
+}
+
+}  // namespace
+
+Request with_imported_recipe(Request request, const RecipeSource& source, bool is_planned) {
+  if (!source.file) return request;
+  const AxisLists flags = parse_flags(request);
+  request.recipe = import_recipe(*source.file, source.answers, flags,
+                                 is_planned ? RecipeUse::plan : use_of(request, flags));
+  return request;
 }
 
 }  // namespace optbench::suite

@@ -1,0 +1,23 @@
+// --from: reads axis values out of a training job's own script or configuration file.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lib/suite/selection.h"
+
+namespace optbench::suite {
+
+struct RecipeSource {
+  std::optional<std::string> file = std::nullopt;  // from --from; its extension gives its syntax
+  std::vector<std::string> answers = {};           // from --set, each as NAME=VALUE
+};
+
+// The request with its `recipe` filled in, if `source` names a file. An axis that the request has a
+// flag for is left to that flag. A plan keeps the recipe's full model and layout, where a run gets
+// smaller ones. Throws InputError, naming each value that is needed and unknown, and how to give
+// it.
+Request with_imported_recipe(Request request, const RecipeSource& source, bool is_planned = false);
+
+}  // namespace optbench::suite
