@@ -35,6 +35,21 @@ MaybeText deepspeed_lr(Settings& settings) {
   return settings.word("optimizer.params.lr", "0.001");
 }
 
+// DeepSpeed passes `optimizer.params` on to the optimizer, so the keys are PyTorch's, but for one.
+void take_rule_field(Draft& draft, Algorithm algorithm, const FieldSpec& field) {
+  const bool is_mode = field.key == "decoupled_weight_decay";
+  const std::string key = "optimizer.params." + (is_mode ? "adam_w_mode" : field.key);
+  take_key(draft, field.axis, field.index ? fmt::format("{}.{}", key, *field.index) : key,
+           default_in("deepspeed", field), [&] {
+             // The type AdamW decouples the decay, whatever the mode says.
+             if (is_mode) return draft.settings.word("optimizer.type", "") == name_of(algorithm);
+             if (draft.value_of("optimizer") != name_of(algorithm)) return false;
+             if (field.index && draft.settings.text(key))
+               throw Unresolved(key + ": it must be two numbers");
+             return true;
+           });
+}
+
 void take_deepspeed_optimizer(Draft& draft) {
   Settings& settings = draft.settings;
   take_key(draft, "optimizer", "optimizer.type", "adam");
@@ -47,25 +62,11 @@ void take_deepspeed_optimizer(Draft& draft) {
   });
   take_key(draft, "clip_grad", "gradient_clipping", "1");
   draft.take("decay_policy", [] { return "all"; });
-  const auto is_adam = [&] { return draft.value_of("optimizer") == "adam"; };
-  const auto is_sgd = [&] { return !is_adam(); };
-  // The trainer fills in both betas at once.
-  for (const auto& [axis, key, usual] :
-       {std::tuple{"adam_beta1", "0", "0.9"}, {"adam_beta2", "1", "0.999"}})
-    take_key(draft, axis, fmt::format("optimizer.params.betas.{}", key), usual, [&] {
-      if (is_adam() && settings.text("optimizer.params.betas"))
-        throw Unresolved("optimizer.params.betas: it must be two numbers");
-      return is_adam();
-    });
-  take_key(draft, "adam_eps", "optimizer.params.eps", "1e-8", is_adam);
-  take_key(draft, "decoupled_weight_decay", "optimizer.params.adam_w_mode", {},
-           [&] { return settings.word("optimizer.type", "") == "adam"; });
-  take_key(draft, "amsgrad", "optimizer.params.amsgrad", {}, is_adam);
-  take_key(draft, "bias_correction", "optimizer.params.bias_correction", {}, is_adam);
   take_key(draft, "maximize", "optimizer.params.maximize", {});
-  take_key(draft, "sgd_momentum", "optimizer.params.momentum", "0", is_sgd);
-  take_key(draft, "sgd_dampening", "optimizer.params.dampening", {}, is_sgd);
-  take_key(draft, "sgd_nesterov", "optimizer.params.nesterov", {}, is_sgd);
+  for (const Algorithm algorithm : kAlgorithms) {
+    for (const FieldSpec& field : rule_of(algorithm).fields)
+      take_rule_field(draft, algorithm, field);
+  }
   if (!settings.has_section("optimizer."))
     draft.warnings.emplace_back(
         "the recipe has no optimizer, so DeepSpeed's Adam stands in for the program's own");

@@ -55,6 +55,13 @@ class Draft {
   const AxisLists& flags_;
 };
 
+// What a framework gives a number that every optimizer of the rule has; none for any other field.
+inline MaybeText default_in(const std::string& framework, const FieldSpec& field) {
+  if (!field.is_required || field.range == FieldSpec::Range::flag) return std::nullopt;
+  const auto own = field.defaults_in.find(framework);
+  return field.text_of(own == field.defaults_in.end() ? field.fallback : own->second);
+}
+
 template <class Number>
 MaybeText text_of(const std::optional<Number>& number) {
   return number ? MaybeText(number_text(static_cast<double>(*number))) : std::nullopt;

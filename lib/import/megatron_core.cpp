@@ -38,15 +38,11 @@ void take_megatron_optimizer(Draft& draft) {
   draft.take_field("weight_decay", "0.01");
   draft.take("clip_grad",
              [&] { return number_text(std::max(0.0, settings.real("clip_grad").value_or(1))); });
-  take_where(draft, [&] { return draft.value_of("optimizer") == "adam"; },
-             {{"adam_beta1", "0.9"},
-              {"adam_beta2", "0.999"},
-              {"adam_eps", "1e-8"},
-              {"decoupled_weight_decay", {}},
-              {"amsgrad", {}},
-              {"bias_correction", {}}});
-  take_where(draft, [&] { return draft.value_of("optimizer") == "sgd"; },
-             {{"sgd_momentum", "0.9"}});
+  for (const Algorithm algorithm : kAlgorithms) {
+    for (const FieldSpec& field : rule_of(algorithm).fields)
+      take_where(draft, [&] { return draft.value_of("optimizer") == name_of(algorithm); },
+                 {{field.axis, default_in("megatron", field)}});
+  }
   draft.take_field("decay_policy");
   draft.take_field("decoupled_lr");
   draft.take_field("decoupled_min_lr");
