@@ -9,11 +9,11 @@
 
 namespace optbench::bench {
 
-// Made before the subject allocates. On the host it reads this process's resident set, and on a GPU
-// the device's free memory, so nothing else may allocate meanwhile.
+// Make the gauge before the subject allocates. On the host it reads this process's resident set,
+// and on a GPU the device's free memory, so nothing else may allocate meanwhile.
 class MemoryGauge {
  public:
-  // Null stands for the host. It must outlive the gauge.
+  // A null back end stands for the host. The back end must outlive the gauge.
   explicit MemoryGauge(const backend::Backend* backend);
 
   // The most that was in use during `work`, above the start; 0 if the system does not tell.

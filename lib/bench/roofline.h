@@ -9,13 +9,13 @@
 
 namespace optbench::bench {
 
-// The most that it allocates, unless that is under eight times the caches.
+// The most that a Roofline allocates, unless eight times the caches is more.
 inline constexpr size_t kRooflineBytes = size_t{1} << 30;
 
-// One serves all cases on a device.
+// Times the least memory traffic that a step needs. One Roofline serves all the cases on a device.
 class Roofline {
  public:
-  // `most_bytes` is the most that one of them moves.
+  // `most_bytes` is the most that one of those cases moves in a step.
   Roofline(std::shared_ptr<backend::Backend> backend, double most_bytes);
 
   // Whether a step of that traffic would find much of its data in the caches.

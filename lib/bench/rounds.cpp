@@ -93,9 +93,9 @@ std::string google_benchmark_json(const std::vector<NamedTiming>& cases, bool me
       run.per_family_instance_index = 0;
       run.repetitions = std::ssize(runs);
       run.repetition_index = static_cast<int64_t>(index);
-      run.iterations = timing->steps_per_sample;
+      run.iterations = 1;
       run.time_unit = benchmark::kMillisecond;
-      run.real_accumulated_time = run.cpu_accumulated_time = seconds * timing->steps_per_sample;
+      run.real_accumulated_time = run.cpu_accumulated_time = seconds;
       run.counters["items_per_second"] = static_cast<double>(timing->elements) / seconds;
       run.counters["bytes_per_second"] = timing->bytes_moved / seconds;
     }

@@ -1,4 +1,4 @@
-// Rounds on Google Benchmark, and its JSON.
+// Runs rounds of timing through Google Benchmark, and writes that library's JSON.
 #pragma once
 
 #include <functional>
@@ -9,10 +9,11 @@
 
 namespace optbench::bench {
 
+// Does its work once, and gives the time that it took.
 using Contender = std::function<subject::StepTimes()>;
 
 // Gives each contender a turn. Odd rounds go backwards, so that none always follows the same one.
-// It rethrows a contender's exception.
+// An exception that a contender throws is rethrown here.
 std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contenders, int64_t round);
 
 struct NamedTiming {

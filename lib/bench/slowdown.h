@@ -15,8 +15,9 @@ struct Slowdown {
   double at_most = 0;
 };
 
-// `at_least` is wrong with a chance of 5% over all `cases` together, and `at_most` of 5%. Empty if
-// there are too few samples for that. Both must have a roofline.
+// The chance that `at_least` is too high for any of `cases` cases is 5%, and so is the chance that
+// this case's `at_most` is too low. Empty if there are too few samples for such bounds. Both
+// timings must have a roofline.
 std::optional<Slowdown> slowdown_of(const Timing& baseline, const Timing& fresh, int64_t cases);
 
 }  // namespace optbench::bench

@@ -8,9 +8,10 @@
 
 namespace optbench::bench {
 
-// Each call tells whether that happened since the last, or on a GPU, whether it is happening. A CPU
-// is throttled by its cgroup's quota, and a GPU by its power or heat, which NVML knows. Where that
-// cannot be read, it is null. `root` is where /proc and /sys are found.
+// Gives a function that tells whether a CPU was throttled since its last call, or whether a GPU is
+// throttled now. A CPU is throttled by its cgroup's quota, and a GPU by its power or heat, which
+// NVML knows. The function is null where that cannot be read. `root` is where /proc and /sys are
+// found.
 std::function<bool()> watch_throttling(const backend::Description& device,
                                        const std::filesystem::path& root = "/");
 

@@ -15,6 +15,7 @@ namespace optbench::bench {
 // Past this Spread::relative, a case is called noisy.
 inline constexpr double kNoisy = 0.05;
 
+// One timed step, and the calibrations that were taken beside it.
 struct Sample {
   subject::StepTimes step;
   double roofline_seconds = 0;  // 0: there is no roofline
@@ -32,24 +33,24 @@ struct Timing {
   // Rounds are numbered through the run, and cases that share one took turns in it.
   int64_t first_round = 0;
   std::vector<Sample> samples;  // one for each round from then on
-  int steps_per_sample = 1;
-  int threads = 1;  // of this process
+  int threads = 1;              // of this process
   std::string processor;
-  int calibration = 0;  // its version
+  int calibration = 0;  // the kCalibrationVersion that it was timed under
   bool flushes_caches = false;
-  int64_t elements = 0;    // of the model, that the step updates
-  double bytes_moved = 0;  // on all ranks, like the next
-  subject::MemoryUse memory;
-  std::array<double, subject::kPhases.size()> sent_bytes{};  // by the first rank, to the others
+  int64_t elements = 0;       // how many of the model's elements a step updates
+  double bytes_moved = 0;     // in one step, summed over the ranks
+  subject::MemoryUse memory;  // summed over the ranks
+  std::array<double, subject::kPhases.size()> sent_bytes{};  // by the first rank, in each phase
   std::vector<RelativeSpeed> relative;
 
-  // The system counts pages in batches, so a small case's may come out below what it holds.
+  // The system counts pages in batches, so a small case's peak may be measured below its resting
+  // size.
   uint64_t peak_bytes() const { return std::max(memory.peak, memory.resting); }
   Spread seconds() const;
   // Empty if there is no such phase, or no roofline.
   std::optional<Spread> phase_seconds(size_t phase) const;
   std::optional<Spread> roofline_fraction() const;
-  // Over the rounds that both were in; empty if there are none.
+  // The ratio of speeds, over the rounds that both cases were in; empty if there are none.
   std::optional<Spread> speed_relative_to(const Timing& other) const;
   std::vector<std::string> warnings() const;
 };

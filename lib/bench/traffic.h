@@ -13,6 +13,7 @@ namespace optbench::bench {
 
 enum class Access : uint8_t { read, update, write };
 
+// One array that a step reads, writes or both.
 struct Stream {
   int bytes;  // for each element
   Access access;
@@ -24,12 +25,12 @@ struct Stream {
 using Pass = std::vector<Stream>;
 
 struct Traffic {
-  std::map<Pass, int64_t> elements;  // that take each pass
+  std::map<Pass, int64_t> elements;  // how many elements take each kind of pass
 
   void add_tensor(const Storage& storage, int64_t length, bool has_norm);
   void add(const Traffic& other);
   double bytes() const;
-  // Of the pass with the largest arrays.
+  // The bytes that the arrays of the largest pass occupy.
   double footprint() const;
 };
 

@@ -23,14 +23,14 @@ inline double number_in(const Document& value) {
   return value.get<double>();
 }
 
-// Null where the object lacks it.
+// The value at `key`, or null if the object has none.
 inline const Document& member(const Document& object, const char* key) {
   static const Document null;
   const auto found = object.find(key);
   return found == object.end() ? null : *found;
 }
 
-// Empty where it is null or missing.
+// The text at `key`, or empty if that is null or missing.
 inline std::string text_in(const Document& object, const char* key) {
   return member(object, key).is_null() ? "" : member(object, key).get<std::string>();
 }

@@ -7,6 +7,7 @@
 #include "lib/core/text.h"
 #include "lib/report/config_json.h"
 #include "lib/report/run_key.h"
+#include "lib/report/saved_report.h"
 #include "lib/report/terminal/failure_text.h"
 #include "lib/report/terminal/format_ranking.h"
 #include "lib/report/terminal/recipe_report.h"
@@ -249,20 +250,14 @@ Document report_head(const Environment& environment, const suite::Selection& sel
 void sum_up(Document& report, bool strict) {
   suite::Summary summary({});
   std::string gap = text_in(report, "incomplete");
-  Document counts;
-  for (const Status status :
-       {Status::pass, Status::fail, Status::xfail, Status::skip, Status::error}) {
-    const std::string name(name_of(status));
-    const Document& cases = report.at("cases");
-    counts[name] = summary.counts.at(static_cast<size_t>(status)) =
-        std::count_if(cases.begin(), cases.end(),
-                      [&](const Document& entry) { return entry.at("status") == name; });
-  }
   for (const Document& entry : report.at("cases")) {
-    summary.warned += member(entry, "warnings").empty() ? 0 : 1;
-    summary.without_verdict += member(entry, "no_verdict") == true ? 1 : 0;
+    summary.add(status_in(entry), !member(entry, "warnings").empty(),
+                member(entry, "no_verdict") == true);
     if (gap.empty() && member(entry, "finished") == false) gap = text_in(entry, "reason");
   }
+  Document counts;
+  for (const Status status : verify::kStatuses)
+    counts[std::string(name_of(status))] = summary.count(status);
   suite::ExitStatus status = exit_status(summary, strict);
   if (!gap.empty() && status == suite::ExitStatus::passed) status = suite::ExitStatus::no_verdict;
   report["summary"] = counts;

@@ -19,7 +19,7 @@ Document case_json(const suite::CaseResult& result);
 void sum_up(Document& report, bool strict);
 void add_rankings(const std::vector<suite::CaseResult>& results, Document& report);
 std::string report_text(const Document& report);
-// As it is read back from a report, which has no invalid UTF-8.
+// `text` as it would be read back from a report, where invalid UTF-8 has been replaced.
 std::string as_in_json(const std::string& text);
 
 std::string diff_json(const subject::Trace& first, const subject::Trace& second,

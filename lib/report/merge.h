@@ -10,7 +10,7 @@ namespace optbench::report {
 // incomplete. Throws InputError for a shard or a case that comes twice.
 Document merge_reports(const std::deque<SavedReport>& reports, bool strict);
 
-// Adds what their own gates found, so that a red report stays red.
+// Adds to `merged` what the gates of the single reports found, so that a red report stays red.
 void keep_comparisons(const std::deque<SavedReport>& reports, Document& merged);
 
 // Only what `compare` reads, with a line for each case: a baseline that is fit to commit.

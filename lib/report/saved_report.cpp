@@ -18,15 +18,6 @@ using verify::Status;
 
 constexpr size_t kMostReportBytes = size_t{2} << 30;
 
-Status status_in(const Document& object) {
-  const std::string word = object.at("status");
-  for (const Status status :
-       {Status::pass, Status::fail, Status::xfail, Status::skip, Status::error}) {
-    if (name_of(status) == word) return status;
-  }
-  throw InputError(fmt::format("{} is no status", quote(word)));
-}
-
 const Document& list_in(const Document& object, const char* key) {
   const Document& list = member(object, key);
   if (!list.is_null() && !list.is_array()) throw InputError(fmt::format("'{}' is not a list", key));
@@ -113,7 +104,38 @@ verify::DriftRun drift_run_in(const Document& saved, const verify::Findings& fin
   return run;
 }
 
+// A report words what was not checked in two places: among its warnings, and under `not_checked`,
+// which older reports lack.
+void read_unchecked(const Document& entry, verify::Findings& findings) {
+  std::vector<verify::Unchecked>& items = findings.unchecked;
+  for (const std::string& warning : findings.warnings) {
+    if (const auto item = verify::unchecked_in_stored(warning)) items.push_back(*item);
+  }
+  for (const Document& saved : list_in(entry, "not_checked")) {
+    const std::string text = saved;
+    const size_t open = text.ends_with(')') ? text.find(" (") : std::string::npos;
+    verify::Unchecked item{text.substr(0, open), ""};
+    if (open != std::string::npos) item.why = text.substr(open + 2, text.size() - open - 3);
+    const auto warned = std::ranges::find_if(items, [&](const verify::Unchecked& other) {
+      return !other.warning.empty() && other.why == item.why && other.what.starts_with(item.what);
+    });
+    if (warned == items.end()) {
+      items.push_back(item);
+    } else {
+      warned->what = item.what;
+    }
+  }
+}
+
 }  // namespace
+
+Status status_in(const Document& object) {
+  const std::string word = object.at("status");
+  for (const Status status : verify::kStatuses) {
+    if (name_of(status) == word) return status;
+  }
+  throw InputError(fmt::format("{} is no status", quote(word)));
+}
 
 suite::CaseResult result_in(const Document& entry, const suite::Case& test) {
   suite::CaseResult result;
@@ -138,11 +160,11 @@ suite::CaseResult result_in(const Document& entry, const suite::Case& test) {
   for (const auto& [key, texts] : {std::pair{"warnings", &findings.warnings},
                                    {"exceptions", &findings.exceptions},
                                    {"checked", &findings.checked},
-                                   {"not_checked", &findings.unchecked},
                                    {"notes", &findings.notes},
                                    {"allowed", &findings.allowed}}) {
     for (const Document& text : list_in(entry, key)) texts->push_back(text);
   }
+  read_unchecked(entry, findings);
   findings.formula = text_in(entry, "formula");
   if (const Document& fault = member(entry, "fault");
       !fault.is_null() && test.config.fault != nullptr)

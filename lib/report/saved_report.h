@@ -10,14 +10,18 @@
 
 namespace optbench::report {
 
-// All that the terminal shows of a result. Throws nlohmann's exceptions, or InputError.
+// The `status` of a stored case or check. Throws InputError for an unknown word.
+verify::Status status_in(const Document& object);
+
+// Reads a stored case back, as far as the terminal and the gate need it. Throws nlohmann's
+// exceptions, or InputError.
 suite::CaseResult result_in(const Document& entry, const suite::Case& test);
 
 struct SavedShard {
   size_t index;
   size_t count;
-  std::string sweep;
-  std::set<std::string> others;
+  std::string sweep;             // a key that all the shards of one sweep share
+  std::set<std::string> others;  // the ids of the other shards' cases
 };
 
 class SavedReport {
@@ -29,11 +33,11 @@ class SavedReport {
 
   const Document& document() const { return document_; }
   const std::string& origin() const { return origin_; }
-  // One for each entry. Their cases have only an id, a suite and values.
+  // One result for each stored case. Their Case has only an id, a suite and values.
   const std::vector<suite::CaseResult>& results() const { return results_; }
   const Document& entry(size_t index) const { return document_.at("cases").at(index); }
   const std::optional<SavedShard>& shard() const { return shard_; }
-  // Why it does not hold every case of its run; empty if it does.
+  // Why the report does not hold every case of its run; empty if it does.
   std::string gap() const;
 
  private:

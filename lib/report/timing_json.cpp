@@ -30,13 +30,9 @@ void add_timing(const bench::Timing& timing, Document& entry) {
   }
   metrics["phases"] = Document::object();
 
-  Document samples{{"first_round", timing.first_round},
-                   {"steps_per_sample", timing.steps_per_sample},
-                   {"caches_flushed", timing.flushes_caches},
-                   {"elements", timing.elements},
-                   {"threads", timing.threads},
-                   {"processor", timing.processor},
-                   {"calibration", timing.calibration}};
+  Document samples{{"first_round", timing.first_round}, {"caches_flushed", timing.flushes_caches},
+                   {"elements", timing.elements},       {"threads", timing.threads},
+                   {"processor", timing.processor},     {"calibration", timing.calibration}};
   for (const bench::Sample& sample : timing.samples) {
     samples["seconds"].push_back(sample.step.seconds);
     if (fraction) samples["roofline_seconds"].push_back(sample.roofline_seconds);
@@ -69,7 +65,6 @@ bench::Timing timing_in(const Document& entry) {
   };
   bench::Timing timing;
   timing.first_round = samples.at("first_round");
-  timing.steps_per_sample = samples.at("steps_per_sample");
   timing.flushes_caches = samples.at("caches_flushed");
   timing.elements = samples.value("elements", metrics.value("elements", int64_t{0}));
   timing.threads = samples.value("threads", 0);

@@ -10,7 +10,7 @@ namespace optbench::suite {
 
 bool wants_gpu(const CaseConfig& config);
 
-// Deals the visible GPUs, if there are any, to the ranks of a host in turn. It sets this thread's.
+// Sets this thread's CUDA device, so that the ranks of a host take its visible GPUs in turn.
 void choose_gpu(int index_on_host);
 
 // Throws ResourceError if the case asks for a back end that is missing.

@@ -12,55 +12,47 @@ namespace optbench::suite {
 namespace {
 
 void apply_expectation(const Case& test, verify::CheckResult& check) {
-  const auto expected =
-      std::find_if(test.expected_failures.begin(), test.expected_failures.end(),
-                   [&](const ExpectedFailure& rule) { return rule.check == check.name; });
-  if (expected == test.expected_failures.end()) return;
+  const ExpectedFailure* expected = test.expected_failure(check.name);
+  if (expected == nullptr) return;
   check.expectation = expected->reason;
   if (check.status == Status::fail) {
     check.status = Status::xfail;
-  } else if (check.status == Status::pass && !expected->may_pass && !test.config.is_foreign()) {
-    // Another subject may have other formats, and need not fail as these do.
+  } else if (check.status == Status::pass && !expected->may_pass &&
+             test.config.promises().asked_formats) {
+    // A subject that chooses its own formats need not fail as the suite's formats do.
     check.status = Status::fail;
     check.reason = fmt::format("it passed, but the suite expects it to fail: {}", expected->reason);
   }
 }
 
-// A lossy format is not meant to equal FP32, nor has one rank a layout. Where such a check does not
-// run, nothing went unseen.
-bool applies_by_itself(const std::string& name) {
-  return name == "fp32" || name == "rounding" || name == "topology" || name == "replicas";
+// A check that --checks names, and that did not run, is listed as a skip.
+void note_named_check(const verify::CheckSpec& spec, CaseResult& result) {
+  const std::string name(spec.name);
+  const std::string_view lacking = spec.lacks(result.facts);
+  // A check that runs unasked gives no result for a subject that reports no such value.
+  if (result.findings.find(name) != nullptr || spec.is_forced(result.facts)) return;
+  verify::CheckResult& skipped = result.findings.checks.emplace_back(verify::judge(name, 0, 0, 0));
+  if (!lacking.empty()) skipped.reason = fmt::format("it needs {}", lacking);
+  if (!spec.is_moot_elsewhere) result.findings.add(verify::not_checked(name, skipped.reason));
 }
 
 // A pass says which questions were never put.
 void note_absent_checks(CaseResult& result) {
   const Case& test = *result.test;
   verify::Findings& findings = result.findings;
-  const auto ran = [&](const std::string& name) {
-    return std::any_of(findings.checks.begin(), findings.checks.end(),
-                       [&](const auto& check) { return check.name == name; });
-  };
-  if (!ran("step"))
-    findings.warnings.emplace_back(
-        "step not checked: terms that are too small to show go unnoticed");
-  if (test.config.mesh.world() > 1 && !ran("replicas"))
-    findings.warnings.emplace_back(
-        "replicas not checked: only one copy of each value was judged, and no gathered parameter");
+  if (findings.find("step") == nullptr)
+    findings.add(verify::not_checked("step", "terms that are too small to show go unnoticed"));
+  if (result.facts.has_several_ranks && findings.find("replicas") == nullptr)
+    findings.add(verify::not_checked(
+        "replicas", "only one copy of each value was judged, and no gathered parameter"));
   for (const ExpectedFailure& expected : test.expected_failures) {
-    if (!ran(expected.check) && !test.config.is_foreign())
+    if (findings.find(expected.check) == nullptr && test.config.promises().asked_formats)
       findings.warnings.push_back(fmt::format("{} did not run, and is expected to fail: {}",
                                               expected.check, expected.reason));
   }
   if (test.values.at("checks") == "all") return;
-  for (const std::string& name : test.config.checks.names) {
-    if (ran(name)) continue;
-    verify::CheckResult& skipped = findings.checks.emplace_back();
-    skipped.name = name;
-    skipped.kind = verify::check_named(name).kind;
-    skipped.reason = fmt::format("it needs {}", verify::check_named(name).needs);
-    if (!applies_by_itself(name))
-      findings.warnings.push_back(fmt::format("{} not checked: {}", name, skipped.reason));
-  }
+  for (const std::string& name : test.config.checks.names)
+    note_named_check(verify::check_named(name), result);
 }
 
 // Where the run was to answer a question and could not, the checks that passed are no verdict.
@@ -73,11 +65,11 @@ void note_open_question(CaseResult& result) {
     findings.no_verdict = "the run diverged, so the checks compared values that are not finite";
   const bool are_named = test.values.at("checks") != "all";
   for (const verify::CheckResult& check : findings.checks) {
-    const bool is_asked = (are_named && !applies_by_itself(check.name)) ||
+    const bool is_asked = (are_named && !verify::check_named(check.name).is_moot_elsewhere) ||
                           check.name == "convergence" ||
                           (check.name == "drift" && (test.config.replay || test.config.steps == 0));
     if (check.status == Status::skip && is_asked)
-      findings.no_verdict = fmt::format("{} not checked: {}", check.name, check.reason);
+      findings.no_verdict = verify::not_checked(check.name, check.reason).warning;
   }
 }
 
@@ -93,10 +85,8 @@ void settle_verdict(CaseResult& result) {
   std::vector<verify::CheckResult>& checks = result.findings.checks;
   for (verify::CheckResult& check : checks) {
     apply_expectation(*result.test, check);
-    if (check.status == Status::skip) {
-      result.findings.warnings.push_back(
-          fmt::format("{} not checked: {}", check.name, check.reason));
-    }
+    if (check.status == Status::skip)
+      result.findings.add(verify::not_checked(check.name, check.reason));
   }
   // A benchmark claims no more than that the kernel is right.
   if (!result.test->is_timed) {
@@ -125,7 +115,7 @@ void status_from_checks(CaseResult& result) {
   }
 
   const bool saw_update = std::any_of(checks.begin(), checks.end(), [](const auto& check) {
-    return check.status == Status::pass && verify::check_named(check.name).sees_update;
+    return check.status == Status::pass && verify::check_named(check.name).sees_update();
   });
   result.reason = result.findings.no_verdict;
   if (!saw_update && result.reason.empty())
@@ -135,11 +125,14 @@ void status_from_checks(CaseResult& result) {
 }
 
 Summary::Summary(const std::vector<CaseResult>& results) {
-  for (const CaseResult& result : results) {
-    ++counts.at(static_cast<size_t>(result.status));
-    if (!result.findings.warnings.empty()) ++warned;
-    if (result.status == Status::skip && result.has_no_verdict) ++without_verdict;
-  }
+  for (const CaseResult& result : results)
+    add(result.status, !result.findings.warnings.empty(), result.has_no_verdict);
+}
+
+void Summary::add(Status status, bool has_warning, bool has_no_verdict) {
+  ++counts.at(static_cast<size_t>(status));
+  if (has_warning) ++warned;
+  if (status == Status::skip && has_no_verdict) ++without_verdict;
 }
 
 ExitStatus exit_status(const Summary& summary, bool strict) {

@@ -43,9 +43,9 @@ AxisValues probe_values(const Case& test, const std::string& grads, int64_t step
     values["microbatches"] = std::to_string(config.batching().microbatches);
     values["calculate_per_token_loss"] = test.values.at("calculate_per_token_loss");
   }
-  if (config.fault == nullptr || !config.is_foreign()) reset("fault");
-  // The library has the same bits on every back end.
-  if (!config.is_foreign()) values["backend"] = "cpu";
+  if (config.fault == nullptr || config.tests_library()) reset("fault");
+  // The reference's bits are the same on every back end.
+  if (config.promises().reference_bits) values["backend"] = "cpu";
   values["checks"] = "drift";
   values["grads"] = grads;
   values["steps"] = std::to_string(steps);

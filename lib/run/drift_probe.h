@@ -12,6 +12,7 @@ namespace optbench::suite {
 
 // Whether what the moments lose depends on the range of a whole tensor's gradients.
 bool has_tensor_scaled_moment(const CaseConfig& config);
+// Whether the weights that take the updates (the masters, if there are any) are narrower than fp32.
 bool has_lossy_weights(const CaseConfig& config);
 
 // The probe of `test` on the gradients `grads`. Probes with equal ids give equal results. Throws

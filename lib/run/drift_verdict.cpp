@@ -8,7 +8,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/run/drift_probe.h"
-#include "lib/run/one_rank_case.h"
+#include "lib/run/judge.h"
 #include "lib/verify/check_table.h"
 #include "lib/verify/checks/drift_check.h"
 
@@ -60,17 +60,15 @@ std::string limit_to_trace(const CaseConfig& config, DriftRun& run) {
 DriftRun drift_run_of(const Case& test, const verify::Findings& findings) {
   DriftRun run{test.values.at("grads"), test.steps, test.model->elements()};
   run.drift = findings.drift.value();
-  for (const CheckResult& check : findings.checks) {
-    if (check.name == "drift") run.check = check;
-  }
+  run.check = *findings.find("drift");
   const subject::Replay* replay = test.config.replay.get();
   if (replay != nullptr && test.steps > replay->steps()) run.resampled_from = replay->steps();
   if (run.drift.next_steps > 0) return run;
   run.safe_up_to = test.config.checks.max_drift;
-  const std::string doubt = replay == nullptr ? "" : limit_to_trace(test.config, run);
+  const std::string caveat = replay == nullptr ? "" : limit_to_trace(test.config, run);
   if (run.check.status == Status::pass && run.check.value > run.safe_up_to.value_or(-1)) {
     run.check.status = Status::skip;
-    run.check.reason = doubt;
+    run.check.reason = caveat;
   }
   return run;
 }
@@ -83,9 +81,8 @@ class DriftJudge {
         progress_(progress),
         findings_(result.findings),
         runs_(result.findings.drift_runs) {
-    // These hooks stand for the case's own device and subject, and a probe is about the formats.
+    // A probe is about the formats, so it never runs on a stand-in for the case's device.
     options_.make_backend = &make_backend;
-    options_.wrap_subject = nullptr;
   }
 
   CheckResult verdict() {
@@ -112,7 +109,7 @@ class DriftJudge {
     for (const size_t answer : answers) {
       if (all_hold() && runs_[answer].check.value > runs_[worst].check.value) worst = answer;
     }
-    doubt_fp8_first_moment(runs_[worst]);
+    distrust_fp8_first_moment(runs_[worst]);
     return decide(runs_[worst]);
   }
 
@@ -138,7 +135,7 @@ class DriftJudge {
     return true;
   }
 
-  void doubt_fp8_first_moment(DriftRun& run) const {
+  void distrust_fp8_first_moment(DriftRun& run) const {
     const Storage storage = test_.config.usual_storage();
     const double safe = test_.config.checks.max_drift / kResamplingMargin;
     if (test_.chose_grads || !storage.has(Slot::exp_avg) ||
@@ -149,8 +146,7 @@ class DriftJudge {
     run.check.status = Status::skip;
     run.check.reason = fmt::format(
         "an update error of {:.2g} is too near the limit for an FP8 first moment, whose error has "
-        "been "
-        "twice as large on real gradients; replay your own with --grads TRACE",
+        "been twice as large on real gradients; replay your own with --grads TRACE",
         run.check.value);
   }
 
@@ -179,9 +175,9 @@ class DriftJudge {
       CaseResult result;
       result.test = &small;
       result.resolved = small.values;
-      run_one_rank_case(
-          small, options_, [&](int64_t /*step*/, double /*done*/) { progress_(test_.steps, 1); },
-          result);
+      judge(
+          *make_rig(small, options_, nullptr),
+          [&](int64_t /*step*/, double /*done*/) { progress_(test_.steps, 1); }, result);
       if (!result.findings.drift) throw std::runtime_error("the drift probe ended early");
       return drift_run_of(small, result.findings);
     }));
@@ -239,7 +235,9 @@ CheckResult judge_drift(const RunOptions& options, const ProgressListener& progr
 void settle_drift(const RunOptions& options, const ProgressListener& progress, CaseResult& result) {
   const Case& test = *result.test;
   verify::Findings& findings = result.findings;
-  if (findings.drift ? !findings.drift->is_lossy : !test.config.drift_on_probe_only) return;
+  if (findings.drift ? !findings.drift->is_lossy
+                     : !test.config.low_memory || !test.config.runs("drift"))
+    return;
   CheckResult verdict = judge_drift(options, progress, result);
   std::erase_if(findings.checks, [](const CheckResult& check) { return check.name == "drift"; });
   const auto later =

@@ -2,7 +2,7 @@
 // that is long enough to settle it, and a probe on heavy-tailed gradients.
 #pragma once
 
-#include "lib/run/case_judging.h"
+#include "lib/run/judge.h"
 
 namespace optbench::suite {
 
@@ -16,7 +16,7 @@ std::string describe_drift_run(const verify::DriftRun& run);
 // The run whose result the drift check has; null if the formats are lossless or nothing was run.
 const verify::DriftRun* deciding_drift_run(const verify::Findings& findings);
 
-// That run's metrics, or else those of the case's own; null if there are none.
+// The metrics of the deciding run, or else those of the case's own run; null if there are none.
 const verify::Drift* telling_drift(const verify::Findings& findings);
 
 }  // namespace optbench::suite

@@ -9,8 +9,8 @@
 
 namespace optbench::suite {
 
-// `choice` is auto, threads, mpi or nccl. Null if the ranks are to be threads. Sets the options'
-// communicator, from their timeout.
+// Starts MPI if --comm, whose value is `choice`, calls for it, and puts its communicator into the
+// options. Gives null if the ranks are to be threads.
 std::unique_ptr<comm::MpiJob> start_job(const std::string& choice, RunOptions& options);
 
 // Collective. Throws InputError on all ranks if their files gave them different cases.

@@ -9,19 +9,19 @@ namespace optbench::suite {
 
 struct LayoutCost {
   std::vector<optim::RankCost> ranks;
-  size_t buckets = 0;    // the most on a rank
-  int64_t elements = 0;  // that are trained
-  int64_t pieces = 0;    // that own them
+  size_t buckets = 0;    // the most that one rank has
+  int64_t elements = 0;  // of the trained tensors
+  int64_t pieces = 0;    // the parts into which the ranks cut those tensors
   // Empty if each of those elements has exactly one owner; otherwise it names one that has not.
   std::string fault;
 
-  // The first with the highest peak.
+  // The first rank that has the highest peak of memory.
   size_t fullest_rank() const;
 };
 
 LayoutCost cost_of_layout(const CasePlan& plan, const subject::Topology& topology);
 
-// Of the layout that the case runs under; one rank with the plain optimizer if it has none.
+// The cost of the case's own layout, or of the plain optimizer if the case has no ranks.
 LayoutCost cost_of_case(const CasePlan& plan);
 
 }  // namespace optbench::suite

@@ -11,6 +11,7 @@
 #include "lib/run/layout_cost.h"
 #include "lib/subject/mirrored_backend.h"
 #include "lib/suite/case_plan.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::suite {
 namespace {
@@ -54,7 +55,8 @@ MemoryNeed memory_need(const workload::Model& model, const CaseConfig& config, i
       if (!widest.has(slot)) widest.slots[slot] = tensor.storage.slots[slot];
     }
   }
-  double per_element = kBookkeepingPerElement + verify::bytes_per_element(config.checks, widest);
+  double per_element =
+      kBookkeepingPerElement + verify::bytes_per_element(config.checks, config.facts(), widest);
   for (const Slot slot : kSlots)
     per_element += widest.has(slot) && !config.low_memory ? sizeof(float) : 0;
   // Weights on their way into FP8 parameters, or in a state dict and then pending.
@@ -133,10 +135,10 @@ std::string remedies(const Case& test, const FreeMemory& free) {
 bool has_room_to_time(const Case& test, FreeMemory free) {
   // Another subject may keep a second copy of its gradients, and its state passes through five
   // shared arrays. An interpreter with PyTorch takes half a GiB.
-  const uint64_t foreign = (uint64_t{1} << 29) + 24 * static_cast<uint64_t>(test.model->elements());
+  const uint64_t extra = (uint64_t{1} << 29) + 24 * static_cast<uint64_t>(test.model->elements());
   const auto take = [](uint64_t& from, uint64_t bytes) { from -= std::min(from, bytes); };
   take(free.device ? *free.device : free.host, 2 * bench::kRooflineBytes);
-  if (test.config.is_foreign()) take(free.host, foreign);
+  if (!test.config.tests_library()) take(free.host, extra);
   return fits(*test.model, test.config, test.steps, free);
 }
 

@@ -11,15 +11,16 @@ namespace optbench::suite {
 struct FreeMemory {
   uint64_t host = 0;
   std::optional<uint64_t> device;  // empty where the subject uses the host's
-  // Of a case's ranks, those that share this memory.
+  // How many of a case's ranks share the host's memory, and the device's.
   int ranks_on_host = 1;
   int ranks_on_device = 1;
 };
 
-// Whether it can be checked and then timed, with room left for the roofline.
+// Whether the case can be checked and then timed, with room left for the roofline.
 bool has_room_to_time(const Case& test, FreeMemory free);
 
-// Throws ResourceError with the size, and the changes that would make it fit.
+// If the case does not fit, throws ResourceError with its size and the flags that would make it
+// fit.
 void require_memory(const Case& test, const FreeMemory& free);
 
 }  // namespace optbench::suite

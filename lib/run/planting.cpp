@@ -6,27 +6,28 @@
 
 namespace optbench::suite {
 
-RunOptions with_fault(RunOptions options, const CaseConfig& config, int rank) {
-  if (config.fault == nullptr) return options;
-  const subject::LibraryChanges changes = config.fault->library;
+subject::FaultHooks hooks_for(const Case& test, int rank) {
+  subject::FaultHooks hooks = test.hooks;
+  if (test.config.fault == nullptr) return hooks;
+  const subject::LibraryChanges changes = test.config.fault->library;
   const auto memory = std::make_shared<subject::FaultMemory>();
-  options.make_backend = [changes, rank, make = options.make_backend](const CaseConfig& asked) {
-    return subject::with_changed_launches(make(asked), changes, rank);
+  hooks.wrap_backend = [=](std::shared_ptr<backend::Backend> backend) {
+    return subject::with_changed_launches(std::move(backend), changes, rank);
   };
-  if (changes.set_up != nullptr) options.change_setup = changes.set_up;
-  if (changes.load != nullptr) options.change_checkpoint = changes.load;
+  hooks.change_setup = changes.set_up;
+  hooks.change_checkpoint = changes.load;
   if (changes.finalise != nullptr)
-    options.finalize_gradients = [=](optim::GradientFinaliser& gradients) {
+    hooks.finalize_gradients = [=](optim::GradientFinaliser& gradients) {
       changes.finalise(gradients, *memory);
     };
-  if (changes.watch == nullptr) return options;
-  options.wrap_world = [=](comm::Group world) {
+  if (changes.watch == nullptr) return hooks;
+  hooks.wrap_world = [=](comm::Group world) {
     return std::make_shared<subject::WatchedGroup>(
         std::move(world), [=](const subject::Call& call, const std::function<void()>& proceed) {
           changes.watch(call, proceed, *memory);
         });
   };
-  return options;
+  return hooks;
 }
 
 Case control_of(const Case& test) {
@@ -39,7 +40,6 @@ Case usual_test_of(const Case& test) {
   Case usual = test;
   usual.steps = 1;
   usual.config.checks.names = {"grad_norm", "loss"};
-  usual.config.drift_on_probe_only = false;
   usual.config.schedule = {};
   usual.config.reshard_to.reset();
   return usual;
@@ -75,6 +75,7 @@ void settle_fault(const CaseResult& control, const CaseResult& usual, CaseResult
   }
   // They would be about a run that is wrong on purpose.
   result.findings.warnings.clear();
+  result.findings.unchecked.clear();
   result.status =
       outcome.is_caught && control.status == Status::pass ? Status::xfail : Status::fail;
   result.reason = fmt::format("{}: {}", fault.check, fault.mechanism);

@@ -2,19 +2,18 @@
 #pragma once
 
 #include "lib/run/case_result.h"
-#include "lib/run/run_options.h"
 
 namespace optbench::suite {
 
-// One rank's options, with the case's fault if it has one.
-RunOptions with_fault(RunOptions options, const CaseConfig& config, int rank);
+// The hooks that plant the case's fault on one rank. They are all empty if it has no fault.
+subject::FaultHooks hooks_for(const Case& test, int rank);
 
 // The same case with no fault.
 Case control_of(const Case& test);
-// One step of it, judged as upstream tests do.
+// One step of the faulty case, judged as upstream tests do: by its first loss and gradient norm.
 Case usual_test_of(const Case& test);
 
-// It is xfail if the fault's check failed and the control passed; otherwise it fails.
+// Makes `result` an xfail if the fault's check failed and the control passed, and else a failure.
 void settle_fault(const CaseResult& control, const CaseResult& usual, CaseResult& result);
 
 }  // namespace optbench::suite

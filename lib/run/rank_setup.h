@@ -12,7 +12,7 @@ struct HostShare {
   int ranks = 1;
 };
 
-// Collective.
+// Every rank of the group must call this.
 HostShare host_share(comm::Communicator& group);
 
 struct RankSetup {
@@ -20,10 +20,11 @@ struct RankSetup {
   int threads = 1;
   bool uses_nccl = false;
   std::filesystem::path checkpoint_folder;
-  std::shared_ptr<void> folder_owner;  // removes it
+  std::shared_ptr<void> folder_owner;  // the folder is removed when this is released
 };
 
-// Collective. A case that cannot run here is an InputError or a ResourceError on all ranks.
+// Every rank of `world` must call this. If the case cannot run here, all of them throw InputError
+// or ResourceError. With `needs_folder`, it makes a checkpoint folder that all the ranks can see.
 RankSetup set_up_rank(const Case& test, bool needs_folder, const RunOptions& options,
                       comm::Communicator& world);
 

@@ -1,3 +1,4 @@
+// How a command runs its cases, as opposed to what the cases are.
 #pragma once
 
 #include <filesystem>
@@ -9,43 +10,36 @@
 #include "lib/run/case_result.h"
 #include "lib/run/probe_cache.h"
 #include "lib/step/trace/trace_writer.h"
-#include "lib/subject/library_subject.h"
 #include "lib/subject/python/python_subject.h"
-#include "lib/subject/subject.h"
 
 namespace optbench::suite {
 
 enum class NcclUse : uint8_t { where_possible, always, never };
 
 struct RunOptions {
-  // One case records into it; several each get a numbered folder in it.
+  // The folder of --trace. A single case records into it; several get a numbered folder each.
   std::filesystem::path trace;
   subject::IterationSet trace_steps;
-  int jobs = 1;  // small cases at a time
-  // Results that stand for their cases, by id. In a job, the other ranks' may be blank.
+  int jobs = 1;  // how many small cases run at a time
+  // The results that --resume found, by case id. Under MPI, only rank 0's need be more than blanks.
   std::shared_ptr<const std::map<std::string, CaseResult>> resumed =
       std::make_shared<std::map<std::string, CaseResult>>();
 
-  // The ranks of an MPI job, which all make the same call. Null: a case's ranks are threads.
+  // The processes that an MPI launcher started, all of which run the same cases. If this is null,
+  // a case's ranks are threads.
   comm::Group job;
   NcclUse nccl = NcclUse::never;
   comm::Seconds timeout = comm::kDefaultTimeout;
-  // Where checkpoints over ranks are made for a moment; all ranks must see it. Empty: the temporary
-  // folder, or in a job the current one.
+  // Where ranks write their short-lived checkpoints, so all ranks must see it. If it is empty, they
+  // use the temporary folder, or under MPI the current one.
   std::filesystem::path checkpoint_folder;
 
   std::shared_ptr<ProbeCache> probes = std::make_shared<ProbeCache>();
   std::shared_ptr<subject::Interpreter> python = std::make_shared<subject::Interpreter>();
 
+  // Tests put a stand-in for a GPU here.
   std::function<std::shared_ptr<backend::Backend>(const CaseConfig&)> make_backend =
       &suite::make_backend;
-  // Puts another subject in front of the library's, in a case with no ranks.
-  std::function<std::unique_ptr<subject::Subject>(std::unique_ptr<subject::Subject>)> wrap_subject;
-  // In a case with ranks: changes what the library is given, but not what the checks use.
-  std::function<comm::Group(comm::Group)> wrap_world;
-  std::function<void(optim::GradientFinaliser&)> finalize_gradients;
-  std::function<void(subject::LibrarySetup&, const comm::Mesh&)> change_setup;
-  std::function<void(optim::ShardedStateDict&)> change_checkpoint;  // of a state dict
 };
 
 }  // namespace optbench::suite

@@ -3,17 +3,16 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <mutex>
 
 #include "lib/comm/threads.h"
 #include "lib/core/errors.h"
 #include "lib/core/host/host.h"
 #include "lib/core/text.h"
 #include "lib/run/drift_verdict.h"
-#include "lib/run/foreign_case.h"
-#include "lib/run/one_rank_case.h"
+#include "lib/run/judge.h"
+#include "lib/run/other_subjects.h"
 #include "lib/run/planting.h"
-#include "lib/run/rank_case.h"
-#include "lib/run/side_by_side.h"
 #include "lib/step/trace/trace_format.h"
 
 namespace optbench::suite {
@@ -56,6 +55,22 @@ void conclude(const RunOptions& options, const ProgressListener& progress, CaseR
   settle_verdict(result);
 }
 
+// One rank's part in a case. If the case cannot start here, it gives false on all ranks, and the
+// result has the reason. If it throws, the world must be aborted.
+bool run_rank_of_case(const Case& test, const RunOptions& options, const comm::Group& world,
+                      const ProgressListener& progress, CaseResult& result) {
+  std::unique_ptr<Rig> rig;
+  try {
+    rig = make_rig(test, options, world);
+  } catch (const InputError& error) {
+    result.reason = error.what();
+  } catch (const ResourceError& error) {
+    result.reason = error.what();
+  }
+  if (rig) judge(*rig, progress, result);
+  return rig != nullptr;
+}
+
 void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink& sink,
                          CaseResult& result) {
   // A lost rank outlives this call, so the ranks work on copies.
@@ -93,7 +108,7 @@ void run_on_thread_ranks(const Case& test, const RunOptions& options, ResultSink
 void run_alone(const Case& test, const RunOptions& options, const ProgressListener& progress,
                CaseResult& result) {
   try {
-    run_one_rank_case(test, options, progress, result);
+    judge(*make_rig(test, options, nullptr), progress, result);
     conclude(options, progress, result);
   } catch (const subject::Unsupported& refusal) {
     end_in_skip(result, refusal.what());
@@ -142,7 +157,7 @@ void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, C
 }
 
 void run_case(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
-  const std::string obstacle = test.config.is_foreign() ? foreign_obstacle(test.config) : "";
+  const std::string obstacle = library_only_feature(test.config);
   if (!obstacle.empty()) return end_in_skip(result, obstacle);
   try {
     if (options.job) return run_in_job(test, options, sink, result);
@@ -181,7 +196,8 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   } catch (const std::exception& error) {
     end_by_exception(error, options, result);
   }
-  if (test.config.is_foreign() && options.python->program() != subject::Interpreter().program())
+  if (subject::is_python_subject(test.config.subject) &&
+      options.python->program() != subject::Interpreter().program())
     result.repro += " --subject-python " + shell_word(options.python->program());
   if (options.job && test.config.has_ranks() && result.tested)
     result.repro = fmt::format("mpirun -n {} {} --comm {}", test.config.ranks(), result.repro,
@@ -190,26 +206,49 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   return result;
 }
 
-// The cases from `first` on, up to one that must run alone. They share the cores.
-std::unique_ptr<SideBySide> start_side_by_side(const std::vector<Case>& cases, size_t first,
-                                               size_t& end, const RunOptions& options,
-                                               ResultSink& sink) {
-  std::vector<size_t> positions;
-  for (end = first; end < cases.size() && can_run_beside_others(cases[end]); ++end) {
-    if (!options.resumed->contains(cases[end].id)) positions.push_back(end);
-  }
+// Whether the case is small, and shares nothing with another: no child process, GPU, trace or
+// ranks.
+bool can_run_beside_others(const Case& test) {
+  // Each then takes well under 100 MiB.
+  constexpr int64_t kMostElements = int64_t{1} << 20;
+  const CaseConfig& config = test.config;
+  return test.model->elements() <= kMostElements && config.tests_library() && !config.has_ranks() &&
+         !config.replay && config.fault == nullptr && !wants_gpu(config);
+}
+
+// The result that --resume found for the case, or else that of running it now.
+CaseResult result_of(const std::vector<Case>& cases, size_t position, int threads,
+                     const RunOptions& options, ResultSink& progress, ResultSink& sink) {
+  if (std::optional<CaseResult> earlier = resumed_result(cases[position], options)) return *earlier;
+  Case test = cases[position];
+  if (test.config.threads == 0) test.config.threads = threads;
+  CaseResult result =
+      run_whole_case(test, trace_folder(options, position, cases.size()), options, progress);
+  result.test = &cases[position];
+  sink.save_case(result);
+  return result;
+}
+
+// Runs the cases after the last result, up to `end`, on threads that share the cores. A result is
+// saved as soon as it is known, and shown once all before it have been.
+void run_side_by_side(const std::vector<Case>& cases, size_t end, const RunOptions& options,
+                      ResultSink& sink, std::vector<CaseResult>& results) {
+  const size_t first = results.size();
   const int threads = std::max(1, usable_cores() / options.jobs);
-  return std::make_unique<SideBySide>(
-      std::move(positions), options.jobs, [&, threads](size_t position) {
-        Case narrowed = cases[position];
-        if (narrowed.config.threads == 0) narrowed.config.threads = threads;
-        ResultSink silent;
-        CaseResult result = run_whole_case(narrowed, trace_folder(options, position, cases.size()),
-                                           options, silent);
-        result.test = &cases[position];
-        sink.save_case(result);
-        return result;
-      });
+  std::mutex mutex;
+  std::map<size_t, CaseResult> finished;
+  ThreadPool pool(std::min(options.jobs, static_cast<int>(end - first)));
+  pool.for_each(end - first, [&](size_t index, size_t /*thread*/) {
+    ResultSink silent;
+    CaseResult result = result_of(cases, first + index, threads, options, silent, sink);
+    const std::lock_guard lock(mutex);
+    finished.emplace(first + index, std::move(result));
+    while (finished.contains(results.size())) {
+      results.push_back(std::move(finished.extract(results.size()).mapped()));
+      sink.start_case(*results.back().test);
+      sink.finish_case(results.back());
+    }
+  });
 }
 
 }  // namespace
@@ -239,22 +278,16 @@ std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptio
                                   ResultSink& sink) {
   if (!options.job || options.job->rank() == 0) require_runnable(cases, options);
   std::vector<CaseResult> results;
-  std::unique_ptr<SideBySide> others;
-  size_t others_end = 0;
-  for (const Case& test : cases) {
-    const size_t position = results.size();
-    if (options.jobs > 1 && !options.job && position >= others_end)
-      others = start_side_by_side(cases, position, others_end, options, sink);
-    sink.start_case(test);
-    if (std::optional<CaseResult> earlier = resumed_result(test, options)) {
-      results.push_back(std::move(*earlier));
-    } else if (position < others_end) {
-      results.push_back(others->take(position));
-    } else {
-      sink.save_case(results.emplace_back(
-          run_whole_case(test, trace_folder(options, position, cases.size()), options, sink)));
+  const bool shares_cores = options.jobs > 1 && !options.job;
+  while (results.size() < cases.size()) {
+    size_t end = results.size();
+    while (shares_cores && end < cases.size() && can_run_beside_others(cases[end])) ++end;
+    if (end > results.size()) {
+      run_side_by_side(cases, end, options, sink, results);
+      continue;
     }
-    sink.finish_case(results.back());
+    sink.start_case(cases[end]);
+    sink.finish_case(results.emplace_back(result_of(cases, end, 0, options, sink, sink)));
     if (results.back().lost_rank) break;
   }
   add_unfinished(cases, "it did not run: a rank was lost before it", results);

@@ -8,7 +8,8 @@
 
 namespace optbench::suite {
 
-// But for save_case, only the thread that runs the cases calls it, in their order.
+// Hears of the cases in their order, from one thread at a time. Only save_case is different:
+// several threads may call it at once, in any order.
 class ResultSink {
  public:
   virtual ~ResultSink() = default;
@@ -16,28 +17,30 @@ class ResultSink {
   virtual void start_case(const Case& /*test*/) {}
   // `done` is the share of the whole case, from 0 to 1.
   virtual void progress(int64_t /*step*/, double /*done*/) {}
-  // What is going on, where that is not one case's steps.
+  // Progress that is not one case's steps, such as a round of timing.
   virtual void note(const std::string& /*text*/) {}
   virtual void finish_case(const CaseResult& /*result*/) {}
-  // As soon as a result is known, before finish_case; and again if it gains something.
+  // Called as soon as a result is known, and again if it later gains something, such as a timing.
   virtual void save_case(const CaseResult& /*result*/) {}
 };
 
 // Throws InputError for a trace that cannot be recorded, or more ranks than threads can be.
 void require_runnable(const std::vector<Case>& cases, const RunOptions& options);
 
-// It calls that first. An exception within a case becomes that case's error; if a rank is lost, the
-// later cases are errors too. The results point into `cases`. In a job, only rank 0's are whole.
+// Calls require_runnable, and then runs every case. An exception within a case becomes that case's
+// error; if a rank is lost, the later cases are errors too. The results point into `cases`. Under
+// MPI, only rank 0's results are complete.
 std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
                                   ResultSink& sink);
 
-// These two are for an exception that may have left other ranks waiting. The second aborts the job,
-// if there is one, and gives the first known cause.
+// Whether the exception may have left other ranks waiting, so that no further case can run.
 bool ends_the_run(const std::exception& error, const RunOptions& options);
+// Aborts the MPI job, if there is one, and gives the first cause that any rank reported.
 std::string abort_for(const std::exception& error, const RunOptions& options);
 
+// The result of a case that never started.
 CaseResult unfinished_result(const Case& test, const std::string& reason);
-// Empty unless the options hold one for it.
+// The result that --resume found for the case, if it found one.
 std::optional<CaseResult> resumed_result(const Case& test, const RunOptions& options);
 
 // Adds an error, with that reason, for each case after the last result.

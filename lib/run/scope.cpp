@@ -9,60 +9,60 @@
 #include "lib/verify/check_table.h"
 
 namespace optbench::suite {
+
+using verify::add_once;
+using verify::Unchecked;
+
 namespace {
 
-void add_once(const std::string& text, std::vector<std::string>& texts) {
-  if (std::find(texts.begin(), texts.end(), text) == texts.end()) texts.push_back(text);
-}
-
-// A warning about a question that stayed open reads "WHAT not checked: WHY", "WHAT not checked
-// WHERE", or the same with "not verified".
-std::optional<std::string> open_question_in(const std::string& warning) {
-  for (const std::string_view link : {" not checked", " not verified"}) {
-    const size_t at = warning.find(link);
-    const size_t rest = warning.find_first_not_of(": ", at + link.size());
-    if (at != std::string::npos && rest != std::string::npos && warning.find(':') >= at)
-      return fmt::format("{} ({})", warning.substr(0, at), warning.substr(rest));
+// What the run warned of comes first, and an item that was noted twice comes once.
+std::vector<Unchecked> open_questions(const verify::Findings& findings) {
+  std::vector<Unchecked> items;
+  for (const Unchecked& item : findings.unchecked) {
+    if (std::ranges::find(items, item.text(), &Unchecked::text) == items.end())
+      items.push_back(item);
   }
-  return std::nullopt;
+  const auto place = [&](const Unchecked& item) {
+    return std::ranges::find(findings.warnings, item.warning);
+  };
+  std::ranges::stable_sort(items, {}, place);
+  return items;
 }
 
 }  // namespace
 
 Scope scope_of(const CaseResult& result) {
-  const verify::Findings& findings = result.findings;
   Scope scope;
-  for (const verify::CheckResult& check : findings.checks) {
-    const std::string_view topic = verify::check_named(check.name).topic;
+  for (const verify::CheckResult& check : result.findings.checks) {
+    const std::string_view meaning = verify::check_named(check.name).meaning;
     if (check.status != Status::skip)
-      add_once(topic.empty() ? check.name : std::string(topic), scope.checked);
+      add_once(meaning.empty() ? check.name : std::string(meaning), scope.checked);
   }
-  for (const std::string& text : findings.checked) add_once(text, scope.checked);
-  for (const std::string& warning : findings.warnings) {
-    if (const std::optional<std::string> text = open_question_in(warning))
-      add_once(*text, scope.unchecked);
-  }
-  for (const std::string& text : findings.unchecked) add_once(text, scope.unchecked);
+  for (const std::string& text : result.findings.checked) add_once(text, scope.checked);
+  for (const Unchecked& item : open_questions(result.findings))
+    scope.unchecked.push_back(item.text());
   return scope;
 }
 
 Scope scope_of(const std::vector<CaseResult>& results) {
   Scope all;
-  std::map<std::string, int64_t> cases;  // by what was not checked, without the why
-  const auto topic_of = [](const std::string& text) { return text.substr(0, text.find(" (")); };
+  std::vector<Unchecked> items;
+  std::map<std::string, int64_t> cases;  // by what was not checked
   int64_t skipped = 0;
   for (const CaseResult& result : results) {
-    skipped += result.status == Status::skip ? 1 : 0;
-    const Scope own = result.status == Status::skip ? Scope{} : scope_of(result);
-    for (const std::string& text : own.checked) add_once(text, all.checked);
-    for (const std::string& text : own.unchecked) {
-      if (cases[topic_of(text)]++ == 0) all.unchecked.push_back(text);
+    if (result.status == Status::skip) {
+      ++skipped;
+      continue;
+    }
+    for (const std::string& text : scope_of(result).checked) add_once(text, all.checked);
+    for (const Unchecked& item : open_questions(result.findings)) {
+      if (cases[item.what]++ == 0) items.push_back(item);
     }
   }
-  for (std::string& text : all.unchecked) {
-    const std::string topic = topic_of(text);
-    if (cases[topic] < std::ssize(results) - skipped)
-      text.insert(topic.size(), " in " + counted(cases[topic], "case"));
+  for (Unchecked& item : items) {
+    if (const int64_t count = cases[item.what]; count < std::ssize(results) - skipped)
+      item.what += " in " + counted(count, "case");
+    all.unchecked.push_back(item.text());
   }
   if (skipped > 0) all.unchecked.push_back(counted(skipped, "skipped case"));
   return all;

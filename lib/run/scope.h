@@ -15,7 +15,8 @@ struct Scope {
 
 Scope scope_of(const CaseResult& result);
 
-// Of several cases: what any of them covered, and what any did not, with how many those are.
+// What any of the cases covered, and what any did not. An item that only some of them left
+// unchecked says how many those are.
 Scope scope_of(const std::vector<CaseResult>& results);
 
 }  // namespace optbench::suite

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "lib/comm/patience.h"
-#include "lib/core/host/ieee_mode.h"
+#include "lib/run/judge.h"
 
 namespace optbench::suite {
 
@@ -18,7 +18,6 @@ Case case_of(const subject::Trace& trace) {
 CaseResult check_trace(const Case& test, const subject::Trace& trace,
                        const verify::TraceOptions& options, const std::string& flags,
                        ThreadPool& pool) {
-  const IeeeMode ieee;
   const comm::Clock::time_point start = comm::Clock::now();
   CaseResult result;
   result.test = &test;
@@ -29,22 +28,8 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace,
   result.tested = {trace.producer.empty() ? "an unnamed optimizer" : trace.producer, "trace",
                    "unknown", "unknown", trace.world_size > 1 ? "recorded" : "none"};
   try {
-    verify::Findings& findings = result.findings = verify::verify_trace(trace, pool, options);
-    for (const verify::CheckResult& check : findings.checks) {
-      if (check.status == Status::skip && check.name == "step" &&
-          !findings.no_verdict.starts_with("the recorder"))
-        findings.no_verdict =
-            "step not checked: " +
-            (trace.files().empty() ? "the job ended before a step was recorded" : check.reason);
-    }
-    status_from_checks(result);
-    if (const std::string missing = trace.missing_ranks();
-        !missing.empty() && result.status == Status::fail) {
-      result.findings.warnings.push_back(missing);
-    } else if (!missing.empty()) {
-      result.status = Status::error;
-      result.reason = missing;
-    }
+    verify::RecordedJob job(trace, pool, options);
+    judge(job, result);
   } catch (const std::exception& error) {
     result.reason = error.what();
   }

@@ -4,13 +4,13 @@
 #include "lib/core/host/thread_pool.h"
 #include "lib/run/case_result.h"
 #include "lib/step/trace/trace.h"
-#include "lib/verify/trace_verifier.h"
+#include "lib/verify/recorded_job.h"
 
 namespace optbench::suite {
 
 Case case_of(const subject::Trace& trace);
 
-// Both must outlive the result. `flags` are those that its repro needs.
+// The case and the trace must outlive the result. `flags` go into the command that reproduces it.
 CaseResult check_trace(const Case& test, const subject::Trace& trace,
                        const verify::TraceOptions& options, const std::string& flags,
                        ThreadPool& pool);

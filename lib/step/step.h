@@ -56,6 +56,17 @@ struct SliceRange {
   size_t length = 0;
 };
 
+// What an optimizer under test undertakes to do. The checks hold it to these and to no more.
+struct Promises {
+  // Its state equals the reference's bit for bit, and so is the same on every machine.
+  bool reference_bits = false;
+  // It clips by a gradient norm that it sums in its own order, and it reports that norm. Its update
+  // is then judged with the reported norm, and `grad_norm` bounds that norm at every step.
+  bool own_norm = false;
+  // It stores its state in the formats that the case asks for, and does not choose others.
+  bool asked_formats = false;
+};
+
 // What all steps of a live run share; in a trace, each has its own. The slices depend on the
 // tensors alone, so a sum that is taken slice by slice does not depend on the number of threads.
 struct RunLayout {
@@ -83,7 +94,7 @@ struct RunLayout {
   size_t threads = 1;
   uint64_t seed = 0;
   bool is_recorded = false;
-  bool is_foreign = false;          // a live subject that does not promise the reference's bits
+  Promises promises;                // a recorded optimizer has made none
   bool loss_scale_is_exact = true;  // a power of two, so scaling a gradient does not round it
   int microbatches = 1;
 

@@ -20,7 +20,7 @@ struct SubjectDescription {
   std::string device;
   std::string isa;
   std::string communicator = "none";
-  // Of a Python subject. It grows while the subject runs, since a step may import more.
+  // The files that a Python subject has imported. The list grows, since a step may import more.
   std::shared_ptr<const CodeStamps> code = nullptr;
 };
 
@@ -28,7 +28,7 @@ class StateReader {
  public:
   virtual ~StateReader() = default;
 
-  // Decoded and unscaled.
+  // Reads one slot of a tensor from element `begin` on, decoded to fp32 and with any scale removed.
   virtual void read_state(size_t tensor, Slot slot, int64_t begin,
                           std::span<float> values) const = 0;
 };
@@ -37,7 +37,7 @@ class StateReader {
 struct StepSettings {
   std::vector<Hyperparameters> groups;  // after any schedule and multipliers
   double max_norm = 0;                  // 0: no clipping
-  double loss_scale = 1;                // that the gradients carry
+  double loss_scale = 1;                // the factor that the gradients carry
 };
 
 // Writes a step's gradients, and gives the loss if the workload has one.
@@ -57,18 +57,20 @@ class Subject : public StateReader {
   virtual void write_gradient(size_t tensor, int64_t begin, std::span<const float> values) = 0;
   // Called before each step, for a subject that has no schedule or scaler of its own.
   virtual void set_settings(const StepSettings& /*settings*/) {}
-  // Drops the last gradients, calls `closure`, and steps. A tensor that got none has none.
+  // Drops the last gradients, calls `closure`, and steps. A tensor to which the closure writes no
+  // gradient is not updated.
   virtual StepReport step(const Closure& closure) = 0;
   // Resets the masters: to the weights last written, or if `weights` is set, to those.
   virtual void reload(const WeightsOf& weights) = 0;
   // Saves its state, and loads it into a fresh optimizer.
   virtual std::unique_ptr<Subject> resumed_copy() const = 0;
-  // Of a subject that keeps settings of its own; it includes those of its resumed copies.
+  // For a subject that keeps settings of its own: whether it and its resumed copies kept those
+  // given.
   virtual SettingsAudit settings_audit() const { return {}; }
   // For bench: steps once more, with the last gradients and settings, and times that. Empty if it
   // cannot.
   virtual std::optional<StepTimes> repeat_step() { return std::nullopt; }
-  // After those steps, if its memory is not this process's.
+  // For bench, after repeat_step: the memory that the subject uses, if it lives in another process.
   virtual std::optional<MemoryUse> memory_elsewhere() { return std::nullopt; }
 };
 

@@ -60,10 +60,10 @@ void require_possible_ranks(const CaseConfig& config) {
 
 void require_possible_subject(const CaseConfig& config) {
   using Host = subject::Fault::Host;
-  if (!config.is_foreign() &&
+  if (config.tests_library() &&
       (config.memory_format != "contiguous" || config.restart_memory_format != "none"))
     throw InputError("memory formats are for another --subject: optbench takes contiguous tensors");
-  if (!config.is_foreign() && !config.variants.declared().empty())
+  if (config.tests_library() && !config.variants.declared().empty())
     throw InputError("--variant is for another --subject: optbench has none");
   if (config.restart_memory_format != "none" && config.steps == 1)
     throw InputError("a restart needs two steps");
@@ -137,12 +137,8 @@ CaseConfig config_of(const AxisValues& values) {
   require_possible_reload(config);
   require_possible_ranks(config);
   require_possible_subject(config);
-  if (config.is_foreign()) {
-    // It promises no bits. Its norm is always checked, where it reports one.
-    for (const char* name : {"reference", "fp32", "grad_norm"}) config.checks.names.erase(name);
-    // Another layout may round another way, so the step check judges the restart.
-    if (config.restart_memory_format != "none") config.checks.names.erase("resume");
-  }
+  // Another memory format may round another way, so the step check judges such a restart.
+  if (config.restart_memory_format != "none") config.checks.names.erase("resume");
   if (config.backend == "cuda" && !config.isa.empty())
     throw InputError("--isa is for the cpu back end, not cuda");
   if (config.low_memory) {
@@ -152,9 +148,8 @@ CaseConfig config_of(const AxisValues& values) {
     }
     if (storage.has_tensor_scale())
       throw InputError("--low-memory needs scales per block, not per tensor");
-    if (config.checks.names.erase("fp32") > 0 && values.at("checks") != "all")
+    if (config.checks.names.contains("fp32") && values.at("checks") != "all")
       throw InputError("--low-memory cannot run the fp32 check");
-    config.drift_on_probe_only = config.checks.names.erase("drift") > 0;
   }
   return config;
 }

@@ -1,8 +1,5 @@
 #include "lib/suite/case_config.h"
 
-#include "lib/verify/checks/fp32_check.h"
-#include "lib/verify/checks/rounding_check.h"
-
 namespace optbench::suite {
 
 int CaseConfig::fewest_microbatches() const {
@@ -15,16 +12,14 @@ workload::Batching CaseConfig::batching() const {
           distributed.per_token_loss};
 }
 
-bool CaseConfig::applies(std::string_view check) const {
-  if (check == "grad_norm" && is_foreign()) return true;
-  if (check == "drift" && drift_on_probe_only) return true;
-  if (!checks.names.contains(std::string(check))) return false;
-  if (check == "fp32") return verify::should_equal_fp32(usual_storage());
-  if (check == "rounding") return verify::has_judged_noise(usual_storage());
-  if (check == "loss") return !grads;
-  if (check == "convergence") return !grads && checks.max_loss_gap;
-  if (check == "topology") return has_ranks();
-  return check != "replicas" || mesh.world() > 1;
+verify::RunFacts CaseConfig::facts() const {
+  return {.promises = promises(),
+          .storages = {usual_storage()},
+          .is_trained = !grads,
+          .has_loss_gap_limit = checks.max_loss_gap.has_value(),
+          .is_distributed = has_ranks(),
+          .has_several_ranks = mesh.world() > 1,
+          .is_low_memory = low_memory};
 }
 
 }  // namespace optbench::suite

@@ -9,8 +9,8 @@
 #include "lib/core/precision.h"
 #include "lib/optim/distributed/options.h"
 #include "lib/optim/distributed/sharded_state.h"
-#include "lib/subject/recipe.h"
-#include "lib/verify/verifier.h"
+#include "lib/subject/foreign_subject.h"
+#include "lib/verify/check_table.h"
 #include "lib/workload/gradients.h"
 #include "lib/workload/weights.h"
 
@@ -47,7 +47,7 @@ struct CaseConfig {
   double clip_grad = 0;
   bool skips_non_finite = true;  // no axis; only bench turns it off
   Patterns sgd_params;
-  GroupingRules rules;  // but for its two conditions, which are the next two patterns
+  GroupingRules rules;  // the plan fills in its two conditions, from the next two lists
   Patterns no_weight_decay_cond;
   Patterns scale_lr_cond;
   Patterns frozen_params;
@@ -60,8 +60,8 @@ struct CaseConfig {
   int64_t layers = 0;  // 0: all
   workload::WeightPattern weights{};
   std::optional<workload::GradientPattern> grads;  // empty: backprop
-  std::string trace;  // the folder of recorded gradients, and below, what it holds
-  std::shared_ptr<const subject::Replay> replay;
+  std::string trace;                               // the folder that --grads names, if it names one
+  std::shared_ptr<const subject::Replay> replay;   // the gradients that were read from that folder
   Patterns missing_grads;
   bool set_to_none = true;
   subject::Reload reload{};
@@ -83,25 +83,29 @@ struct CaseConfig {
 
   verify::CheckSelection checks;
   bool low_memory = false;
-  // Under low_memory `checks` lacks drift, whose FP32 run would not fit; a probe then judges it.
-  bool drift_on_probe_only = false;
   std::string backend;
   int threads = 0;  // 0: all
   std::string isa;  // empty: the best
 
-  // Whether it takes the distributed optimizer, and how many ranks the larger of its layouts has.
+  // Whether the case runs the distributed optimizer, even if on one rank.
   bool has_ranks() const { return mesh.world() > 1 || distributed.sharded || reshard_to; }
+  // The size of the larger of its two layouts, before and after resharding.
   int ranks() const { return std::max(mesh.world(), reshard_to.value_or(mesh).world()); }
   int fewest_microbatches() const;
   workload::Batching batching() const;
-  // Whether a check is selected, and has something to judge in such a case.
-  bool applies(std::string_view check) const;
+  // What the axes alone tell of a run. Its rig knows more, such as a subject's own formats.
+  verify::RunFacts facts() const;
+  bool runs(std::string_view check) const {
+    return verify::check_named(check).runs(checks, facts());
+  }
 
   bool scales_loss() const { return loss_scaling.dynamic || loss_scaling.scale != 1; }
-  bool is_foreign() const { return subject != "optbench"; }
+  subject::Promises promises() const { return subject::promises_of(subject); }
+  // Only the library can be given ranks, FP8 parameters and a back end of optbench's.
+  bool tests_library() const { return subject == subject::kLibrarySubject; }
   bool uses_adam() const { return hyperparameters.algorithm == Algorithm::adam; }
   bool uses_sgd() const { return !uses_adam() || !sgd_params.empty(); }
-  // Of a tensor that takes the main optimizer and is not cast to FP8.
+  // The storage of a tensor that takes the main optimizer and is not cast to FP8.
   Storage usual_storage() const { return storage_of(precision, hyperparameters); }
 };
 

@@ -133,8 +133,10 @@ class Planner {
       throw InputError("every tensor is frozen");
     warn_of_idle_rules();
     if (config_.has_ranks()) plan_ranks();
-    if (!reaches_decay(plan_.recipe.schedule, steps_))
-      plan_.warnings.emplace_back("lr decay not checked: the run ends before it starts");
+    if (!reaches_decay(plan_.recipe.schedule, steps_)) {
+      plan_.unchecked.push_back(verify::not_checked("lr decay", "the run ends before it starts"));
+      plan_.warnings.push_back(plan_.unchecked.back().warning);
+    }
     return std::move(plan_);
   }
 

@@ -8,6 +8,7 @@
 #include "lib/subject/recipe.h"
 #include "lib/subject/topology.h"
 #include "lib/suite/case_config.h"
+#include "lib/verify/findings.h"
 
 namespace optbench::suite {
 
@@ -16,8 +17,9 @@ struct CasePlan {
   subject::Recipe recipe;
   subject::LibrarySetup library;
   std::optional<subject::Topology> topology;   // if it has ranks
-  std::optional<subject::Topology> resharded;  // what resume loads under, if that is another layout
-  std::vector<std::string> warnings;           // about patterns that pick nothing
+  std::optional<subject::Topology> resharded;  // the layout of --reshard-to
+  std::vector<std::string> warnings;           // about settings that have no effect
+  std::vector<verify::Unchecked> unchecked;    // those of the warnings that leave a question open
 };
 
 // Throws InputError, with the reason, for settings that do not go together.

@@ -34,20 +34,18 @@ void prepare_for_timing(Case& test) {
   std::set<std::string>& checks = config.checks.names;
   if (test.values.at("checks") == "all") {
     checks.clear();
-    config.drift_on_probe_only = false;
-    if (!config.is_foreign() && test.model->elements() > kMostElementsToCopy &&
+    if (config.promises().reference_bits && test.model->elements() > kMostElementsToCopy &&
         can_replay(test.values))
       config.low_memory = true;
   }
-  checks.insert(config.is_foreign() ? "step" : "reference");
-  if (config.has_ranks()) checks.insert({"topology", "replicas"});
+  checks.insert({verify::kernel_check(config.promises()), "topology", "replicas"});
   // As in PyTorch, a step looks at its gradients first only if it has a reason to.
   const bool may_overflow = !config.grads || config.replay || has_edge_values(config);
   config.skips_non_finite =
       config.clip_grad > 0 || config.scales_loss() ||
-      (!config.is_foreign() && (may_overflow || checks.contains("grad_norm")));
-  const bool needs_time =
-      checks.contains("drift") || checks.contains("convergence") || config.loss_scaling.dynamic;
+      (!config.promises().own_norm && (may_overflow || checks.contains("grad_norm")));
+  const bool needs_time = (checks.contains("drift") && !config.low_memory) ||
+                          checks.contains("convergence") || config.loss_scaling.dynamic;
   if (config.steps == 0 && !needs_time) test.steps = std::min(test.steps, kStepsBeforeTiming);
   test.steps = config.replay ? test.steps : std::max(test.steps, kStepsBeforeTiming);
 }

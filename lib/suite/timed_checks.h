@@ -4,11 +4,11 @@
 
 namespace optbench::suite {
 
-// Marks a case as one of `bench`. Where they are left to it, it gets just the checks and the steps
-// that tell a right kernel from a wrong one. Checks that were asked for are added to those.
+// Marks a case as one of `bench`, and gives it the few checks and steps that tell a right kernel
+// from a wrong one. --checks and --steps can add to those, but cannot take them away.
 void prepare_for_timing(Case& test);
 
-// Whether its weights or gradients are meant to overflow.
+// Whether the case's weights or gradients are meant to overflow.
 bool has_edge_values(const CaseConfig& config);
 
 }  // namespace optbench::suite

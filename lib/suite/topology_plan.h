@@ -5,7 +5,8 @@
 
 namespace optbench::suite {
 
-// The case under one mesh. Throws InputError, naming what does not divide or go together.
+// How the case is split over the ranks of `mesh`. Throws InputError, naming what does not divide or
+// go together.
 subject::Topology plan_topology(const CaseConfig& config, const workload::Model& model,
                                 const comm::Mesh& mesh);
 

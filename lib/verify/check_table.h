@@ -1,57 +1,108 @@
-// The checks by name, in the order that reports list them.
+// Every check, as one row. --checks, the terminal's columns, the "Checked" and "Not checked" lines
+// and the choice of checks for a run all follow from this table.
 #pragma once
 
-#include <array>
+#include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "lib/step/step.h"
+
 namespace optbench::verify {
 
-struct CheckEntry {
-  std::string_view name;
-  std::string_view kind;  // "bitwise", "bound" or "tolerance"; a result may loosen the first
-  // The norm and the first loss precede the update, and resume and replicas compare the subject
-  // with itself, so those alone are no verdict.
-  bool sees_update;
-  std::string_view needs;  // empty if it always applies
-  std::string_view topic;  // as the last lines of a run name it
+// The checks that were asked for, and their limits.
+struct CheckSelection {
+  std::set<std::string> names;
+  double max_drift = 0;
+  std::optional<double> max_loss_gap = std::nullopt;
 };
 
-inline constexpr std::array<CheckEntry, 11> kChecks{{
-    {"reference", "bitwise", true, "", "the reference's bits"},
-    {"fp32", "bitwise", true, "fp32 gradients and lossless state", "FP32's bits"},
-    {"step", "bound", true, "", "update"},
-    {"rounding", "tolerance", false, "stochastic rounding to an unscaled format", "rounding noise"},
-    {"drift", "tolerance", true, "", "drift"},
-    {"grad_norm", "tolerance", false, "", "gradient norm"},
-    {"loss", "tolerance", false, "--grads backprop", "first loss"},
-    {"convergence", "tolerance", true, "--grads backprop and --max-loss-gap", "convergence"},
-    {"resume", "bitwise", false,
-     "two steps and a --checkpoint, which auto omits past 2^24 elements",
-     "continuity of the state"},
-    {"topology", "bitwise", true, "several ranks or --use-distributed-optimizer", "topology"},
-    {"replicas", "bitwise", false, "ranks that hold the same values", "replicas"},
-}};
+// What is known of a run before its first step, as far as that decides which checks apply.
+struct RunFacts {
+  subject::Promises promises = {};
+  std::vector<Storage> storages = {};  // of the trained tensors; a trace's may change at any step
+  bool is_recorded = false;
+  bool is_trained = false;  // its gradients come from a network, so it has a loss
+  bool has_loss_gap_limit = false;
+  bool has_exact_loss_scale = true;
+  bool has_checkpoint = true;
+  bool is_distributed = false;
+  bool has_several_ranks = false;
+  bool has_summation_bound = false;  // its ranks do not sum gradients in the reference's order
+  bool is_low_memory = false;        // there is no room for an FP32 run beside it
+};
 
-// `movement`, `finite` and `settings` are on wherever they apply, whatever --checks says.
-inline constexpr CheckEntry kAlwaysOn{"", "bitwise", false, "", ""};
+// Only a trace's steps show whether it has restarts or replicas, so the checks of those apply.
+inline RunFacts facts_of_trace() { return {.is_recorded = true, .has_several_ranks = true}; }
 
-inline size_t position_of(std::string_view name) {
-  size_t position = 0;
-  while (position < kChecks.size() && kChecks.at(position).name != name) ++position;
-  return position;
-}
+// How a check compares values. A result may be looser than its row, as `topology` under a bound is.
+enum class CheckKind : uint8_t { bitwise, bound, tolerance };
+std::string_view name_of(CheckKind kind);
 
-inline const CheckEntry& check_named(std::string_view name) {
-  return position_of(name) < kChecks.size() ? kChecks.at(position_of(name)) : kAlwaysOn;
-}
+// What a check's result speaks of.
+enum class Question : uint8_t {
+  update,     // whether each update is right
+  precision,  // whether the formats are precise enough, over the whole run
+  other,      // something else of each step, such as its norm or whether its copies agree
+  progress,   // whether the run as a whole trained at all
+};
 
-inline std::vector<std::string> check_names() {
-  std::vector<std::string> names;
-  names.reserve(kChecks.size());
-  for (const CheckEntry& entry : kChecks) names.emplace_back(entry.name);
-  return names;
+struct CheckColumn {
+  // What the cell shows of a check that is not bitwise.
+  enum class Shows : uint8_t { verdict, excess, number, percentage };
+
+  std::string_view head = {};  // empty if the check has no column, and --checks cannot name it
+  size_t width = 0;
+  Shows shows = Shows::verdict;  // `excess` is "ok", or else the error over its bound
+};
+
+class CheckSet;
+
+struct CheckSpec {
+  std::string_view name;
+  CheckColumn column = {};
+  std::string_view meaning;  // what the "Checked" line calls it
+  CheckKind kind = CheckKind::bitwise;
+  Question question = Question::other;
+  // What the check needs and such a run lacks, worded to follow "it needs". Empty if it applies.
+  std::string_view (*why_not)(const RunFacts& run) = nullptr;
+  // Whether it runs even if it was not asked for.
+  bool (*is_required)(const RunFacts& run) = nullptr;
+  // A run to which it does not apply has no such thing to get wrong, as one rank has no replicas.
+  // Asking for the check there leaves no question open.
+  bool is_moot_elsewhere = false;
+  // Adds the check's observers to a run's.
+  void (*make)(CheckSet& checks) = nullptr;
+
+  bool is_selectable() const { return !column.head.empty(); }
+  // Whether its pass can give a case a verdict. A subject that never updates passes the others.
+  bool sees_update() const {
+    return question == Question::update || question == Question::precision;
+  }
+  std::string_view lacks(const RunFacts& run) const {
+    return why_not == nullptr ? "" : why_not(run);
+  }
+  bool is_forced(const RunFacts& run) const { return is_required != nullptr && is_required(run); }
+  bool runs(const CheckSelection& selection, const RunFacts& run) const {
+    return (selection.names.contains(std::string(name)) || is_forced(run)) && lacks(run).empty();
+  }
+};
+
+// In the order in which reports list them.
+std::span<const CheckSpec> check_table();
+// The names that --checks takes.
+std::vector<std::string> check_names();
+
+// A stored report may name a check that this version lacks. It gets a blank row, after all others.
+const CheckSpec& check_named(std::string_view name);
+size_t position_of(std::string_view name);
+
+// The check that tells a right kernel from a wrong one, for a subject with these promises.
+inline const char* kernel_check(const subject::Promises& promises) {
+  return promises.reference_bits ? "reference" : "step";
 }
 
 }  // namespace optbench::verify

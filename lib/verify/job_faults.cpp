@@ -13,11 +13,6 @@ namespace {
 
 constexpr size_t kMostTensorsInFlag = 4;
 
-void add_name(const std::string& name, std::vector<std::string>& names) {
-  if (!name.empty() && std::find(names.begin(), names.end(), name) == names.end())
-    names.push_back(name);
-}
-
 // A name that a shell, or the flag's own syntax, would take apart is not offered.
 bool is_plain_name(const std::string& name) {
   return std::all_of(name.begin(), name.end(), [](char letter) {
@@ -42,7 +37,7 @@ std::string how_to_allow(Allowable kind, const std::vector<std::string>& tensors
 
 bool JobFaults::excuses(Allowable kind, const std::string& tensor) {
   if (!allowances_.covers(kind, tensor)) return false;
-  add_name(tensor, allowed_[kind]);
+  add_once(tensor, allowed_[kind]);
   return true;
 }
 
@@ -53,7 +48,7 @@ void JobFaults::add(JobFault fault) {
   });
   const bool is_new = found == faults_.end();
   Alike& alike = is_new ? faults_.emplace_back() : *found;
-  add_name(fault.place.tensor, alike.tensors);
+  add_once(fault.place.tensor, alike.tensors);
   if (is_new || fault.place.step < alike.first.place.step) alike.first = std::move(fault);
 }
 
@@ -74,9 +69,8 @@ void JobFaults::add_to(Findings& findings) const {
   });
   for (const Alike* alike : faults) {
     const JobFault& fault = alike->first;
-    auto check = std::find_if(findings.checks.begin(), findings.checks.end(),
-                              [&](const CheckResult& found) { return found.name == fault.check; });
-    if (check == findings.checks.end()) check = findings.checks.emplace(check);
+    CheckResult* check = findings.find(fault.check);
+    if (check == nullptr) check = &findings.checks.emplace_back();
     if (check->status == Status::fail) {
       check->other_faults.push_back(fmt::format("{}: {}", fault.reason, alike->cause()));
       continue;

@@ -9,8 +9,8 @@
 namespace optbench::verify {
 
 struct JobFault {
-  std::string check;
-  std::optional<Allowable> kind;  // none for what nobody means
+  std::string check;              // the name of the check that this fault fails
+  std::optional<Allowable> kind;  // what --allow calls it; empty if it cannot be allowed
   std::string reason;             // the same for every tensor that has the fault
   std::string cause;
   Failure place;
@@ -27,10 +27,10 @@ class JobFaults {
   explicit JobFaults(Allowances allowances) : allowances_(std::move(allowances)) {}
 
   void add(JobFault fault);
-  // Whether the user has declared it; the report then lists it.
+  // Whether --allow declares this kind of fault for the tensor. If so, the report will list that.
   bool excuses(Allowable kind, const std::string& tensor);
 
-  // Each fault fails its check, which is added if it is not there.
+  // Marks each fault's check as failed, and adds that check to the findings if they lack it.
   void add_to(Findings& findings) const;
 
  private:

@@ -7,7 +7,7 @@
 #include "lib/core/group_json.h"
 #include "lib/core/text.h"
 #include "lib/verify/saved_comparison.h"
-#include "lib/verify/trace_verifier.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -21,10 +21,10 @@ using Kind = TraceDifference::Kind;
 enum class Stage : uint8_t { settings, start, gradient, scale, result, equal };
 
 std::optional<CheckResult> failed_step_check(const Trace& trace, ThreadPool& pool) {
-  for (const CheckResult& check : verify_trace(trace, pool).checks) {
-    if (check.name == "step" && check.status == Status::fail) return check;
-  }
-  return std::nullopt;
+  RecordedJob job(trace, pool);
+  const Findings findings = verify(job.source, job.selection, {.job = &job});
+  const CheckResult* step = findings.find("step");
+  return step != nullptr && step->has_failed() ? std::optional(*step) : std::nullopt;
 }
 
 // Compares one iteration, rank with rank.

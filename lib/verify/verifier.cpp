@@ -2,123 +2,79 @@
 
 #include <algorithm>
 
-#include "lib/verify/check_table.h"
 #include "lib/verify/checks/convergence_check.h"
 #include "lib/verify/checks/drift_check.h"
-#include "lib/verify/checks/first_step_checks.h"
-#include "lib/verify/checks/foreign_norm_check.h"
 #include "lib/verify/checks/formula_match.h"
-#include "lib/verify/checks/fp32_check.h"
 #include "lib/verify/checks/hazards.h"
-#include "lib/verify/checks/movement_check.h"
-#include "lib/verify/checks/reference_check.h"
-#include "lib/verify/checks/resume_check.h"
-#include "lib/verify/checks/rounding_check.h"
 #include "lib/verify/checks/settings_check.h"
-#include "lib/verify/checks/step_check.h"
-#include "lib/verify/checks/topology_check.h"
 
 namespace optbench::verify {
-namespace {
 
-Findings findings_of(const std::vector<const Check*>& checks) {
-  Findings findings;
-  for (const Check* check : checks) check->conclude(findings);
-  // A wrong setting comes first, since it explains why the steps are wrong too.
-  const auto place = [](const CheckResult& check) {
-    const bool explains = check.name == kSettingsCheck && check.status == Status::fail;
-    return explains ? 0 : 1 + position_of(check.name);
-  };
-  std::stable_sort(findings.checks.begin(), findings.checks.end(),
-                   [&](const CheckResult& a, const CheckResult& b) { return place(a) < place(b); });
-  return findings;
+CheckSet::CheckSet(subject::StepSource& steps, const CheckSelection& asked,
+                   const CheckInputs& given)
+    : source(steps), layout(steps.layout()), selection(asked), inputs(given), cast(layout) {
+  for (const CheckSpec& spec : check_table()) {
+    adding_ = spec.question;
+    if (spec.runs(selection, inputs.facts)) spec.make(*this);
+  }
+  // The rest describe the whole run, and judge nothing.
+  adding_ = Question::progress;
+  if (!runs("convergence")) add(make_convergence_check(layout, std::nullopt));
+  if (inputs.job != nullptr) add(inputs.job->make_coverage_count());
+  if (layout.promises.reference_bits) return;
+  add(make_formula_match());
+  add(make_hazard_warnings(layout));
 }
 
-// A wrong step stays wrong whatever happens later. Drift, convergence and movement are of a whole
-// run, and are not among `stepwise`.
-void replay_keeping_failures(subject::StepSource& source,
-                             const std::vector<subject::StepObserver*>& observers,
-                             const std::vector<const Check*>& stepwise) {
+void CheckSet::add_for_job(std::unique_ptr<Check> (*make)(const subject::TraceSource&,
+                                                          JobFaults&)) {
+  if (inputs.job != nullptr) add(make(inputs.job->source, inputs.job->faults));
+}
+
+const Fp32Run& CheckSet::fp32_run() {
+  if (!fp32_run_) fp32_run_ = std::make_unique<Fp32Run>(layout);
+  return *fp32_run_;
+}
+
+Findings CheckSet::run() {
+  std::vector<subject::StepObserver*> observers{&cast};
+  if (fp32_run_) observers.push_back(fp32_run_.get());
+  for (const auto& entry : checks_) observers.push_back(entry.second.get());
+  observers.insert(observers.end(), inputs.observers.begin(), inputs.observers.end());
   try {
     subject::replay(source, observers);
   } catch (const std::exception& error) {
     // Ranks conclude together, which they cannot do once one has thrown.
-    if (source.layout().peers != nullptr || source.layout().is_recorded) throw;
-    std::vector<CheckResult> failures = findings_of(stepwise).checks;
-    std::erase_if(failures, [](const CheckResult& check) { return check.status != Status::fail; });
+    if (layout.peers != nullptr || layout.is_recorded) throw;
+    std::vector<CheckResult> failures = conclude(true).checks;
+    std::erase_if(failures, [](const CheckResult& check) { return !check.has_failed(); });
     if (failures.empty()) throw;
     throw FailedThenEnded(error.what(), std::move(failures));
   }
+  Findings findings = conclude(false);
+  if (inputs.job != nullptr) inputs.job->conclude(findings);
+  return findings;
 }
 
-}  // namespace
+Findings CheckSet::conclude(bool is_cut_short) const {
+  Findings findings;
+  for (const auto& [question, check] : checks_) {
+    // A wrong step stays wrong whatever happens later, but part of a run says nothing of the whole.
+    if (!is_cut_short || question == Question::update || question == Question::other)
+      check->conclude(findings);
+  }
+  // A wrong setting comes first, since it explains why the steps are wrong too.
+  std::stable_partition(
+      findings.checks.begin(), findings.checks.end(),
+      [](const CheckResult& check) { return check.name == kSettingsCheck && check.has_failed(); });
+  return findings;
+}
 
-int bytes_per_element(const CheckSelection& selection, const Storage& storage) {
-  if (selection.names.contains("drift"))
+int bytes_per_element(const CheckSelection& selection, const RunFacts& facts,
+                      const Storage& storage) {
+  if (check_named("drift").runs(selection, facts) && !facts.is_low_memory)
     return Fp32Run::bytes_per_element(storage) + kDriftBytesPerElement;
-  return selection.names.contains("fp32") && should_equal_fp32(storage)
-             ? Fp32Run::bytes_per_element(storage)
-             : 0;
-}
-
-Findings verify(subject::StepSource& source, const CheckSelection& selection,
-                const std::vector<subject::StepObserver*>& others,
-                std::vector<std::unique_ptr<Check>> extra) {
-  const RunLayout& layout = source.layout();
-  const auto selected = [&](const char* name) { return selection.names.contains(name); };
-  const bool equals_fp32 =
-      selected("fp32") && layout.loss_scale_is_exact &&
-      !layout.any_storage([](const Storage& storage) { return !should_equal_fp32(storage); });
-
-  ParamCast cast(layout);
-  std::vector<subject::StepObserver*> observers{&cast};
-  std::unique_ptr<Fp32Run> fp32_run;
-  if (equals_fp32 || selected("drift")) {
-    fp32_run = std::make_unique<Fp32Run>(layout);
-    observers.push_back(fp32_run.get());
-  }
-  std::vector<std::unique_ptr<Check>> checks;
-  std::vector<const Check*> stepwise;
-  const auto add_stepwise = [&](std::unique_ptr<Check> check) {
-    stepwise.push_back(checks.emplace_back(std::move(check)).get());
-  };
-  Mismatches from_reference;
-  // Under a summation bound the other checks take the subject's gradient on trust, so it must run.
-  const bool checks_topology =
-      layout.peers != nullptr && (selected("topology") || layout.summation_depth);
-  if (selected("reference") || checks_topology)
-    add_stepwise(make_reference_check(layout, cast, from_reference, selected("reference")));
-  if (equals_fp32) add_stepwise(make_fp32_check(layout, *fp32_run, cast));
-  if (selected("step")) add_stepwise(make_step_check(layout, cast));
-  if (selected("rounding")) add_stepwise(make_rounding_check(layout));
-  if (selected("drift")) checks.push_back(make_drift_check(layout, *fp32_run, selection.max_drift));
-  // Another optimizer's step is judged with its own norm, so that must always be.
-  if (layout.is_foreign) {
-    add_stepwise(make_foreign_norm_check(layout));
-  } else if (selected("grad_norm")) {
-    checks.push_back(make_grad_norm_check());
-  }
-  if (selected("loss")) checks.push_back(make_loss_check());
-  checks.push_back(make_convergence_check(
-      layout, selected("convergence") ? selection.max_loss_gap : std::nullopt));
-  if (selected("resume")) add_stepwise(make_resume_check(layout));
-  add_stepwise(make_settings_check(source));
-  if (checks_topology) checks.push_back(make_topology_check(layout, from_reference));
-  std::move(extra.begin(), extra.end(), std::back_inserter(checks));
-  checks.push_back(make_movement_check(layout));
-  if (layout.is_foreign || layout.is_recorded) {
-    checks.push_back(make_formula_match());
-    checks.push_back(make_hazard_warnings(layout));
-  }
-  std::vector<const Check*> all;
-  for (const std::unique_ptr<Check>& check : checks) {
-    observers.push_back(check.get());
-    all.push_back(check.get());
-  }
-  observers.insert(observers.end(), others.begin(), others.end());
-
-  replay_keeping_failures(source, observers, stepwise);
-  return findings_of(all);
+  return check_named("fp32").runs(selection, facts) ? Fp32Run::bytes_per_element(storage) : 0;
 }
 
 }  // namespace optbench::verify

@@ -2,23 +2,66 @@
 #pragma once
 
 #include <memory>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "lib/core/errors.h"
-#include "lib/verify/check.h"
 #include "lib/verify/check_table.h"
+#include "lib/verify/checks/fp32_run.h"
+#include "lib/verify/checks/reshard_check.h"
+#include "lib/verify/mismatches.h"
+#include "lib/verify/param_cast.h"
+#include "lib/verify/recorded_job.h"
 
 namespace optbench::verify {
 
-struct CheckSelection {
-  std::set<std::string> names;
-  double max_drift = 0;
-  std::optional<double> max_loss_gap = std::nullopt;
+// One rank of a live run, for the checks that read the optimizers as well as their steps.
+struct LiveRanks {
+  subject::RankRun& run;
+  const subject::Holdings& holdings;
+  const subject::RankSubject& subject;
+  Resumption resumption;
 };
 
-// An exception ended a live run on one rank after a check had failed. It has only the failures,
+// What the checks are given besides the steps. The defaults are for a trace's steps alone.
+struct CheckInputs {
+  RunFacts facts = facts_of_trace();
+  const LiveRanks* ranks = nullptr;
+  RecordedJob* job = nullptr;
+  std::vector<subject::StepObserver*> observers = {};  // these see each step after the checks
+};
+
+// The checks of one run, and what they share. Each row of the table that applies adds its own.
+class CheckSet {
+ public:
+  CheckSet(subject::StepSource& steps, const CheckSelection& asked, const CheckInputs& given);
+
+  bool runs(std::string_view name) const { return check_named(name).runs(selection, inputs.facts); }
+  void add(std::unique_ptr<Check> check) { checks_.emplace_back(adding_, std::move(check)); }
+  // Adds a check that reads a recorded job's files, if the run is such a job.
+  void add_for_job(std::unique_ptr<Check> (*make)(const subject::TraceSource&, JobFaults&));
+  // The FP32 run is made only if a check asks for it, since it holds a copy of the state.
+  const Fp32Run& fp32_run();
+
+  // Shows every step to the checks, and gives their findings.
+  Findings run();
+
+  subject::StepSource& source;
+  const RunLayout& layout;
+  const CheckSelection& selection;
+  const CheckInputs& inputs;
+  ParamCast cast;
+  Mismatches from_reference;  // where the state differs from the reference's
+
+ private:
+  Findings conclude(bool is_cut_short) const;
+
+  std::unique_ptr<Fp32Run> fp32_run_;
+  Question adding_ = Question::progress;  // that of the row whose checks are being added
+  std::vector<std::pair<Question, std::unique_ptr<Check>>> checks_;
+};
+
+// An exception ended a live run on one rank after a check had failed. This holds only the failures,
 // since a check that had passed so far has not passed.
 class FailedThenEnded : public ResourceError {
  public:
@@ -29,15 +72,14 @@ class FailedThenEnded : public ResourceError {
   std::shared_ptr<const std::vector<CheckResult>> failures;
 };
 
-// Host memory that the selected checks hold for each element of the model.
-int bytes_per_element(const CheckSelection& selection, const Storage& storage);
+// The host memory that the checks of such a run hold for each element that is stored like this.
+int bytes_per_element(const CheckSelection& selection, const RunFacts& facts,
+                      const Storage& storage);
 
-// A check is left out where it does not apply: `fp32` to lossy formats, `loss` with no loss,
-// `resume` with no checkpoint. `fp32` and `drift` need a source that knows the unnarrowed
-// gradients. `others` see each step after the checks. `extra` checks, which need more than
-// steps, are run with the rest. It throws FailedThenEnded, or else what the source throws.
-Findings verify(subject::StepSource& source, const CheckSelection& selection,
-                const std::vector<subject::StepObserver*>& others = {},
-                std::vector<std::unique_ptr<Check>> extra = {});
+// Throws FailedThenEnded, or else whatever the source throws.
+inline Findings verify(subject::StepSource& source, const CheckSelection& selection,
+                       const CheckInputs& inputs = {}) {
+  return CheckSet(source, selection, inputs).run();
+}
 
 }  // namespace optbench::verify

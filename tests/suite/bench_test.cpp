@@ -58,12 +58,11 @@ class Bench : public testing::Test {
     suite::Request request = request_of("model=2000 backend=cpu " + words);
     request.is_timed = true;
     selection_ = suite::select_cases(request);
-    suite::RunOptions options;
-    options.wrap_subject = [&](std::unique_ptr<Subject> honest) {
+    selection_.cases.at(0).hooks.wrap_subject = [&](std::unique_ptr<Subject> honest) {
       return std::make_unique<TamperedSubject>(std::move(honest), tampering);
     };
     suite::ResultSink silent;
-    results_ = suite::bench_cases(selection_.cases, options, 5, silent);
+    results_ = suite::bench_cases(selection_.cases, {}, 5, silent);
     return results_.at(0);
   }
 

@@ -127,8 +127,8 @@ TEST(Plan, ItsBytesAreWhatARunAllocatesAndSends) {
     const auto sent_over = [&](int steps) {
       std::mutex mutex;
       std::map<std::pair<int, std::string>, size_t> sent;
-      suite::RunOptions options;
-      options.wrap_world = [&](comm::Group world) {
+      subject::FaultHooks hooks;
+      hooks.wrap_world = [&](comm::Group world) {
         return std::make_shared<subject::WatchedGroup>(
             std::move(world), [&](const subject::Call& call, const std::function<void()>& proceed) {
               proceed();
@@ -137,7 +137,7 @@ TEST(Plan, ItsBytesAreWhatARunAllocatesAndSends) {
             });
       };
       const test::Run run(layout + " checks=grad_norm backend=cpu steps=" + std::to_string(steps),
-                          options);
+                          hooks);
       return std::pair(run.result().allocated_bytes, sent);
     };
     auto [allocated, once] = sent_over(1);

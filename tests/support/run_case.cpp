@@ -20,8 +20,10 @@ suite::Request request_of(const std::string& words) {
   return request;
 }
 
-Run::Run(const std::string& words, const suite::RunOptions& options)
+Run::Run(const std::string& words, const subject::FaultHooks& hooks,
+         const suite::RunOptions& options)
     : selection_(suite::select_cases(request_of(words))) {
+  for (suite::Case& test : selection_.cases) test.hooks = hooks;
   suite::ResultSink silent;
   results_ = suite::run_cases(selection_.cases, options, silent);
 }
@@ -32,9 +34,7 @@ const suite::CaseResult& Run::result() const {
 }
 
 const verify::CheckResult& Run::check(const std::string& name) const {
-  for (const verify::CheckResult& check : result().findings.checks) {
-    if (check.name == name) return check;
-  }
+  if (const verify::CheckResult* found = result().findings.find(name)) return *found;
   throw std::logic_error("no check " + name + " ran: " + result().reason);
 }
 

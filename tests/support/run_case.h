@@ -17,7 +17,11 @@ inline suite::Selection select(const std::string& words) {
 
 class Run {
  public:
-  explicit Run(const std::string& words, const suite::RunOptions& options = {});
+  explicit Run(const std::string& words, const suite::RunOptions& options = {})
+      : Run(words, subject::FaultHooks{}, options) {}
+  // Plants the same fault in every case.
+  Run(const std::string& words, const subject::FaultHooks& hooks,
+      const suite::RunOptions& options = {});
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 

@@ -74,11 +74,11 @@ class FaultySubject final : public Subject {
 };
 
 Run run_with(const Fault& fault, const std::string& words = "") {
-  suite::RunOptions options;
-  options.wrap_subject = [&](std::unique_ptr<Subject> honest) {
+  subject::FaultHooks hooks;
+  hooks.wrap_subject = [&](std::unique_ptr<Subject> honest) {
     return std::make_unique<FaultySubject>(std::move(honest), fault);
   };
-  return Run("model=5001 steps=6 clip_grad=0.25 backend=cpu " + words, options);
+  return Run("model=5001 steps=6 clip_grad=0.25 backend=cpu " + words, hooks);
 }
 
 // Changes the last element of one slot at one step.

@@ -27,16 +27,16 @@ using verify::Status;
 
 const std::string kShort = "steps=2 backend=cpu use_distributed_optimizer=true layers=1 ";
 
-suite::RunOptions watched_by(const subject::Watcher& watcher) {
-  suite::RunOptions options;
-  options.wrap_world = [watcher](comm::Group world) {
+subject::FaultHooks watched_by(const subject::Watcher& watcher) {
+  subject::FaultHooks hooks;
+  hooks.wrap_world = [watcher](comm::Group world) {
     return std::make_shared<subject::WatchedGroup>(std::move(world), watcher);
   };
-  return options;
+  return hooks;
 }
 
 // Flips bits of the first word that one rank gets from a collective.
-suite::RunOptions flipping(std::string_view what, int rank, uint32_t bits = 1) {
+subject::FaultHooks flipping(std::string_view what, int rank, uint32_t bits = 1) {
   return watched_by([=](const subject::Call& call, const std::function<void()>& proceed) {
     proceed();
     if (call.what == what && call.world_rank == rank && call.result != nullptr)
@@ -44,14 +44,14 @@ suite::RunOptions flipping(std::string_view what, int rank, uint32_t bits = 1) {
   });
 }
 
-suite::RunOptions dropping(std::string_view what) {
+subject::FaultHooks dropping(std::string_view what) {
   return watched_by([=](const subject::Call& call, const std::function<void()>& proceed) {
     if (call.what != what) proceed();
   });
 }
 
-verify::Failure topology_failure(const std::string& words, const suite::RunOptions& options) {
-  const test::Run run(words + " checks=topology", options);
+verify::Failure topology_failure(const std::string& words, const subject::FaultHooks& hooks) {
+  const test::Run run(words + " checks=topology", hooks);
   EXPECT_EQ(run.result().status, Status::fail) << words;
   return run.check("topology").failure.value_or(verify::Failure{});
 }
@@ -61,14 +61,14 @@ TEST(TopologyCheck, SeesEachPartOfTheFinalisationThatIsLeftOut) {
   for (const char* reduce : {" reduce=ordered", " reduce=native"}) {
     std::vector<std::string> tensors;
     for (int omitted = 0; omitted < 4; ++omitted) {
-      suite::RunOptions options;
-      options.finalize_gradients = [omitted](GradientFinaliser& gradients) {
+      subject::FaultHooks hooks;
+      hooks.finalize_gradients = [omitted](GradientFinaliser& gradients) {
         if (omitted != 0) gradients.sum_over_data_parallel();
         if (omitted != 1) gradients.sum_over_tensor_parallel();
         if (omitted != 2) gradients.sum_tied_embeddings();
         if (omitted != 3) gradients.scale(0.5);
       };
-      const verify::Failure failure = topology_failure(words + reduce, options);
+      const verify::Failure failure = topology_failure(words + reduce, hooks);
       EXPECT_EQ(failure.state, "grad");
       tensors.push_back(failure.tensor);
     }
@@ -78,12 +78,12 @@ TEST(TopologyCheck, SeesEachPartOfTheFinalisationThatIsLeftOut) {
 }
 
 TEST(TopologyCheck, SeesAMeanOfMicrobatchesWhereTokensShouldCount) {
-  suite::RunOptions options;
-  options.finalize_gradients = [](GradientFinaliser& gradients) {
+  subject::FaultHooks hooks;
+  hooks.finalize_gradients = [](GradientFinaliser& gradients) {
     gradients.sum_over_data_parallel();
     gradients.scale(0.5);
   };
-  EXPECT_EQ(topology_failure(kShort + "dp=2 calculate_per_token_loss=true", options).state, "grad");
+  EXPECT_EQ(topology_failure(kShort + "dp=2 calculate_per_token_loss=true", hooks).state, "grad");
 }
 
 TEST(TopologyCheck, NamesTheRankAndTheLogicalElementOfOneWrongBit) {
@@ -119,21 +119,20 @@ TEST(TopologyCheck, ABoundAdmitsAnotherOrderButNotASmallError) {
 }
 
 TEST(TopologyCheck, CannotBeLeftOutWhereTheOtherChecksTrustTheSubjectsGradient) {
-  suite::RunOptions options;
-  options.finalize_gradients = [](GradientFinaliser&) {};
+  subject::FaultHooks hooks;
+  hooks.finalize_gradients = [](GradientFinaliser&) {};
   for (const char* layout : {"dp=3", "dp=2 reduce=native", "dp=2"})
-    EXPECT_EQ(
-        test::Run(kShort + "checks=reference,step,replicas " + layout, options).result().status,
-        Status::fail)
+    EXPECT_EQ(test::Run(kShort + "checks=reference,step,replicas " + layout, hooks).result().status,
+              Status::fail)
         << layout;
 }
 
 TEST(TopologyCheck, SeesAWrongSumInATensorParallelNetwork) {
-  suite::RunOptions options;
-  options.finalize_gradients = [](GradientFinaliser&) {};
+  subject::FaultHooks hooks;
+  hooks.finalize_gradients = [](GradientFinaliser&) {};
   const std::string words = "grads=backprop steps=2 backend=cpu tp=2 ";
-  EXPECT_EQ(test::Run(words + "checks=topology", options).result().status, Status::pass);
-  EXPECT_EQ(topology_failure(words + "sequence_parallel=true", options).tensor, "norm.weight");
+  EXPECT_EQ(test::Run(words + "checks=topology", hooks).result().status, Status::pass);
+  EXPECT_EQ(topology_failure(words + "sequence_parallel=true", hooks).tensor, "norm.weight");
 }
 
 TEST(ReplicasCheck, SeesAGatheredParameterThatOnlyOneRankHasWrong) {
@@ -273,16 +272,17 @@ TEST(LostRanks, OneThatThrowsEndsItsCaseAndNoOther) {
 
 TEST(LostRanks, OneThatHangsEndsTheRunAndKeepsTheFinishedCases) {
   const auto release = std::make_shared<std::promise<void>>();
-  suite::RunOptions options =
+  subject::FaultHooks hooks =
       watched_by([release](const subject::Call& call, const std::function<void()>& proceed) {
         if (call.world_rank == 2 && call.what == optim::kGradientAllReduce)
           release->get_future().wait();
         proceed();
       });
+  suite::RunOptions options;
   options.timeout = comm::Seconds(3);
   {
     const test::Run run("model=300 steps=2 backend=cpu checkpoint=none dp=2,3,1",
-                        std::exchange(options, {}));
+                        std::exchange(hooks, {}), options);
     EXPECT_EQ(run.results().at(0).status, Status::pass);
     EXPECT_THAT(run.results().at(1).reason, AllOf(HasSubstr("rank 2 did not answer"),
                                                   HasSubstr("the gradient all-reduce over dp_cp")));

@@ -5,11 +5,11 @@
 
 namespace optbench::report {
 
-// The same case on another device, or with other threads, should still give the same bits.
+// A case id without its back end, instruction set and threads, none of which should change a bit.
 std::string without_device(const std::string& id);
 
-// For each of the baseline's cases: the one with its id, or else the only one left that is like it;
-// or null.
+// For each of the baseline's cases, the fresh case with the same id; or else the only unclaimed one
+// that differs just in its device; or else null.
 std::vector<const suite::CaseResult*> partners_of(const SavedReport& baseline,
                                                   const SavedReport& fresh);
 

@@ -16,36 +16,23 @@ namespace {
 
 using suite::CaseResult;
 using verify::Status;
+using verify::Unchecked;
 
 constexpr double kMostDriftGrowth = 0.1;
 // A count of bytes is exact. A measured peak moves by pages, and by what the allocator keeps.
 constexpr double kMostPeakGrowth = 0.05;
 constexpr double kPeakNoiseBytes = 8 << 20;
 
-constexpr std::string_view kNotChecked = " not checked";
-
 bool is_judged(Status status) { return status != Status::skip && status != Status::error; }
-
-const verify::CheckResult* check_of(const CaseResult& result, const std::string& name) {
-  for (const verify::CheckResult& check : result.findings.checks) {
-    if (check.name == name) return &check;
-  }
-  return nullptr;
-}
-
-bool has_failed(const verify::CheckResult* check) {
-  return check != nullptr && (check->status == Status::fail || check->status == Status::xfail);
-}
 
 const Document& entry_of(const SavedReport& report, const CaseResult& result) {
   return report.entry(static_cast<size_t>(&result - report.results().data()));
 }
 
-bool is_warned_of(const CaseResult& result, const std::string& topic) {
-  const std::vector<std::string>& warnings = result.findings.warnings;
-  return std::any_of(warnings.begin(), warnings.end(), [&](const std::string& warning) {
-    const size_t end = warning.find(kNotChecked);
-    return end != std::string::npos && warning.find(topic) < end;
+// Whether the result warns that it had no evidence of something that `topic` is a part of.
+bool is_warned_of(const CaseResult& result, std::string_view topic) {
+  return std::ranges::any_of(result.findings.unchecked, [&](const Unchecked& item) {
+    return item.kind == Unchecked::Kind::no_evidence && item.what.find(topic) != std::string::npos;
   });
 }
 
@@ -106,18 +93,13 @@ class Gate {
     if (comparison_.cases == 0) say(Verdict::inconclusive, "no case was judged in both reports");
   }
 
-  // Unlike a case that is skipped since its subject cannot run it, this one put a question.
-  bool has_no_verdict(const CaseResult& now) const {
-    return member(entry_of(fresh_, now), "no_verdict") == true;
-  }
-
   void judge_newcomer(const CaseResult& now) {
     if (now.status == Status::fail) {
       add(Verdict::regression, "failure", now, "a new case fails: " + now.reason);
     } else if (now.status == Status::error) {
       if (now.started)
         add(Verdict::inconclusive, "failure", now, "a new case ended in an error: " + now.reason);
-    } else if (has_no_verdict(now)) {
+    } else if (now.has_no_verdict) {
       add(Verdict::inconclusive, "coverage", now, "it has no verdict: " + now.reason);
     } else {
       add(Verdict::note, "coverage", now, "the baseline has no result for it");
@@ -151,7 +133,7 @@ class Gate {
   void compare_skipped(const CaseResult& old, const CaseResult& now) {
     if (old.status != Status::skip)
       return add(Verdict::regression, "coverage", now, "it is now skipped: " + now.reason);
-    if (has_no_verdict(now)) judge_newcomer(now);
+    if (now.has_no_verdict) judge_newcomer(now);
     compare_coverage(old, now);
   }
 
@@ -170,10 +152,11 @@ class Gate {
   bool compare_checks(const CaseResult& old, const CaseResult& now) {
     std::vector<std::string> failures;
     for (const verify::CheckResult& check : now.findings.checks) {
-      const verify::CheckResult* before = check_of(old, check.name);
-      const bool is_worse = has_failed(before) && check.status == Status::fail &&
+      const verify::CheckResult* before = old.findings.find(check.name);
+      const bool had_failed = before != nullptr && before->has_failed();
+      const bool is_worse = had_failed && check.status == Status::fail &&
                             check.value > before->value * (1 + kMostDriftGrowth);
-      if (!has_failed(&check) || (has_failed(before) && !is_worse)) continue;
+      if (!check.has_failed() || (had_failed && !is_worse)) continue;
       failures.push_back(fmt::format("{}: {}{}", check.name, check.reason,
                                      check.cause.empty() ? "" : ": " + check.cause));
     }
@@ -193,11 +176,11 @@ class Gate {
 
   void compare_coverage(const CaseResult& old, const CaseResult& now) {
     for (const verify::CheckResult& check : old.findings.checks) {
-      const verify::CheckResult* same = check_of(now, check.name);
+      const verify::CheckResult* same = now.findings.find(check.name);
       if (check.status == Status::skip || (same != nullptr && same->status != Status::skip))
         continue;
       // A check that is always on may be listed only when it fails, and vanish once that is mended.
-      if (verify::position_of(check.name) == verify::kChecks.size() && has_failed(&check)) continue;
+      if (!verify::check_named(check.name).is_selectable() && check.has_failed()) continue;
       add(Verdict::regression, "coverage", now,
           fmt::format("its {} check no longer runs{}", check.name,
                       same == nullptr || same->reason.empty() ? "" : ": " + same->reason));
@@ -214,12 +197,11 @@ class Gate {
       const auto names_it = [&](const std::string& text) {
         return text.find(part) != std::string::npos;
       };
-      const std::vector<std::string>& open = now.findings.unchecked;
-      const auto found = std::find_if(open.begin(), open.end(), names_it);
-      if (found != open.end() &&
-          std::any_of(old.findings.checked.begin(), old.findings.checked.end(), names_it) &&
-          !is_warned_of(now, std::string(part)))
-        add(Verdict::regression, "coverage", now, "it no longer checks " + *found);
+      const std::vector<Unchecked>& open = now.findings.unchecked;
+      const auto found = std::ranges::find_if(open, names_it, &Unchecked::what);
+      if (found != open.end() && std::ranges::any_of(old.findings.checked, names_it) &&
+          !is_warned_of(now, part))
+        add(Verdict::regression, "coverage", now, "it no longer checks " + found->text());
     }
   }
 
@@ -227,12 +209,12 @@ class Gate {
   // that kept no warnings cannot tell whether that is new.
   void compare_trace_warnings(const CaseResult& old, const CaseResult& now) {
     if (!entry_of(baseline_, old).contains("warnings")) return;
-    for (const std::string& warning : now.findings.warnings) {
-      const std::string topic = warning.substr(0, warning.find(kNotChecked));
+    for (const Unchecked& item : now.findings.unchecked) {
       const bool is_whole_check =
-          check_of(now, topic) != nullptr || verify::position_of(topic) < verify::kChecks.size();
-      if (topic != warning && !is_whole_check && !is_warned_of(old, topic))
-        add(Verdict::regression, "coverage", now, "unlike in the baseline, " + warning);
+          now.findings.find(item.what) != nullptr || verify::check_named(item.what).is_selectable();
+      if (item.kind == Unchecked::Kind::no_evidence && !is_whole_check &&
+          !is_warned_of(old, item.what))
+        add(Verdict::regression, "coverage", now, "unlike in the baseline, " + item.warning);
     }
   }
 

@@ -17,7 +17,7 @@ std::string_view name_of(Verdict verdict);
 struct Difference {
   Verdict verdict;
   std::string topic;  // failure, digest, drift, memory, coverage or speed
-  std::string id;     // empty if it is of the whole report
+  std::string id;     // the case's; empty for a difference of the whole report
   std::string text;
   std::string repro;
 };
@@ -26,7 +26,7 @@ struct Comparison {
   std::string baseline;
   GateLimits limits;
   std::vector<Difference> differences;  // the gravest last
-  int64_t cases = 0;                    // that both have
+  int64_t cases = 0;                    // how many were compared, like the next two
   int64_t digests = 0;
   int64_t timings = 0;
 
@@ -38,7 +38,7 @@ Comparison compare_reports(const SavedReport& baseline, const SavedReport& fresh
                            const GateLimits& limits);
 
 Document comparison_json(const Comparison& comparison);
-// Of a SavedReport, which has checked it.
+// Reads back the `comparison` of a SavedReport, whose constructor has validated it.
 Comparison comparison_in(const Document& saved);
 
 }  // namespace optbench::report

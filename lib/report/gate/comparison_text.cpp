@@ -39,11 +39,12 @@ std::string word_of(const Difference& found) {
 
 std::string outcome_of(const Comparison& comparison) {
   const int64_t regressions = comparison.count(Verdict::regression);
-  const int64_t doubts = comparison.count(Verdict::inconclusive);
+  const int64_t inconclusive = comparison.count(Verdict::inconclusive);
   if (regressions > 0)
     return fmt::format("FAIL: {}{}", counted(regressions, "regression"),
-                       doubts > 0 ? fmt::format(", {} inconclusive", doubts) : "");
-  return doubts > 0 ? fmt::format("NO VERDICT: {} inconclusive", doubts) : "PASS: no regression";
+                       inconclusive > 0 ? fmt::format(", {} inconclusive", inconclusive) : "");
+  return inconclusive > 0 ? fmt::format("NO VERDICT: {} inconclusive", inconclusive)
+                          : "PASS: no regression";
 }
 
 std::string scope_of(const Comparison& comparison) {

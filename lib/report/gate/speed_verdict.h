@@ -8,11 +8,11 @@ namespace optbench::report {
 std::string unlike_devices(const suite::CaseResult& old, const suite::CaseResult& now);
 
 struct SpeedVerdict {
-  Verdict verdict;  // a note: it is shown to be within the limit
+  Verdict verdict;  // `note` means that the slowdown is shown to be within the limit
   std::string text;
 };
 
-// `old` must have a timing, and be one of `cases` that have.
+// `old` must have a timing. `cases` is the number of timed cases in the baseline.
 SpeedVerdict judge_speed(const suite::CaseResult& old, const suite::CaseResult& now,
                          double max_slowdown, int64_t cases);
 

@@ -22,19 +22,6 @@ constexpr size_t kNumberWidth = 4;
 constexpr size_t kStatusWidth = 7;
 constexpr size_t kTimeWidth = 6;
 
-constexpr std::array<CaseTable::CheckColumn, verify::kChecks.size()> kCheckColumns{
-    {{"reference", "ref", 5},
-     {"fp32", "fp32", 5},
-     {"step", "step", 6},
-     {"rounding", "noise", 5},
-     {"drift", "drift", 8},
-     {"grad_norm", "norm", 4},
-     {"loss", "loss", 4},
-     {"convergence", "gap", 7},
-     {"resume", "resume", 6},
-     {"topology", "topo", 5},
-     {"replicas", "repl", 5}}};
-
 std::string as_line(const std::string& text) {
   return text.substr(0, text.find_last_not_of(' ') + 1) + "\n";
 }
@@ -48,26 +35,27 @@ std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
 }  // namespace
 
 std::string check_text(const suite::CaseResult& result, std::string_view name) {
-  const std::vector<verify::CheckResult>& checks = result.findings.checks;
-  const auto check = std::find_if(checks.begin(), checks.end(),
-                                  [&](const auto& found) { return found.name == name; });
-  if (check == checks.end()) return "-";
+  using Shows = verify::CheckColumn::Shows;
+  const verify::CheckResult* check = result.findings.find(name);
+  if (check == nullptr) return "-";
+  const Shows shows = verify::check_named(name).column.shows;
   if (check->status == Status::skip)
-    return name == "drift" && check->compared > 0 ? fmt::format("{:.1e}?", check->value) : "-";
+    return shows == Shows::number && check->compared > 0 ? fmt::format("{:.1e}?", check->value)
+                                                         : "-";
   const bool within = check->value <= check->limit;
-
-  if (name == "topology" && within && check->kind == "bitwise" &&
-      result.findings.differs_from_one_rank)
-    return "ok";
-  if (check->kind == "bitwise") return within ? "equal" : "diff!";
-  if (name == "grad_norm" || name == "loss" || name == "resume" || name == "rounding")
-    return within ? "ok" : "off!";
-  const std::string mark = within ? "" : "!";
+  if (check->kind == "bitwise") {
+    const bool is_like_one_rank = name != "topology" || !result.findings.differs_from_one_rank;
+    return within ? (is_like_one_rank ? "equal" : "ok") : "diff!";
+  }
+  if (shows == Shows::verdict) return within ? "ok" : "off!";
+  if (shows == Shows::excess)
+    return within ? "ok"
+                  : fmt::format(fmt::runtime(check->value < 100 ? "{:.2f}!" : "{:.0e}!"),
+                                check->value);
   if (check->value == 0) return "0";
-  if (name == "convergence") return fmt::format("{:.1f}%", 100 * check->value) + mark;
-  if (check->kind == "bound")
-    return fmt::format(fmt::runtime(check->value < 100 ? "{:.2f}" : "{:.0e}"), check->value) + mark;
-  return fmt::format("{:.1e}", check->value) + mark;
+  const std::string mark = within ? "" : "!";
+  return shows == Shows::percentage ? fmt::format("{:.1f}%{}", 100 * check->value, mark)
+                                    : fmt::format("{:.1e}{}", check->value, mark);
 }
 
 std::string status_text(Status status, bool colour) {
@@ -81,11 +69,10 @@ std::string status_text(Status status, bool colour) {
 CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
   const bool is_timed = cases.front().is_timed;
   if (is_timed) checks_.assign(kTimingColumns.begin(), kTimingColumns.end());
-  for (const CheckColumn& column : kCheckColumns) {
-    if (!is_timed && std::any_of(cases.begin(), cases.end(), [&](const suite::Case& test) {
-          return test.config.applies(column.name);
-        }))
-      checks_.push_back(column);
+  for (const verify::CheckSpec& spec : verify::check_table()) {
+    const auto runs_it = [&](const suite::Case& test) { return test.config.runs(spec.name); };
+    if (!is_timed && spec.is_selectable() && std::ranges::any_of(cases, runs_it))
+      checks_.push_back({spec.name, spec.column.head, spec.column.width});
   }
   fixed_width_ = kNumberWidth + 1 + kStatusWidth + (is_timed ? 0 : kTimeWidth);
   for (const CheckColumn& column : checks_) fixed_width_ += column.width + 1;

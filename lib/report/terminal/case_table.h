@@ -8,8 +8,9 @@
 
 namespace optbench::report {
 
-// A check's value in a few characters, and a status in a cell.
+// The outcome of one check in a few characters, such as "equal", "ok" or "7.0e-02!".
 std::string check_text(const suite::CaseResult& result, std::string_view name);
+// The word for a status, padded to its column.
 std::string status_text(verify::Status status, bool colour);
 
 // One suite's results, a row for each case. Only the axes that vary get a column.
@@ -31,13 +32,13 @@ class CaseTable {
   struct Column {
     const suite::Axis* axis;
     size_t width;
-    std::string usual = {};  // that of over two cases in three, or else the default
+    std::string usual = {};  // the value of over two cases in three, or else the default
   };
 
   std::span<const suite::Case> cases_;
   std::vector<Column> columns_;
   std::vector<CheckColumn> checks_;
-  size_t fixed_width_ = 0;  // of all but the axes
+  size_t fixed_width_ = 0;  // of all the columns that are not axes
   // With too many columns for the page, a row ends in the values that are not the usual ones
   // instead.
   bool fits_ = true;

@@ -13,13 +13,13 @@ std::string hexadecimal(double value);
 // As "step 3, rank 0, exp_avg of fc.weight[17]".
 std::string location_of(const verify::Failure& failure);
 
-// Its failed checks with their causes, or else its reason; in lines that fit the page, but for the
-// reproducer, which stays whole to be copied.
+// A result's failed checks with their causes, or else its reason. The lines fit the page, except
+// the reproducing command, which stays whole so that it can be copied.
 std::string failure_details(const suite::CaseResult& result, bool with_repro = true,
                             std::string (*lay_out)(std::string_view lead,
                                                    std::string_view text) = &paragraph);
 
-// In decimal and in hex.
+// A value in decimal and in hexadecimal.
 std::string value_text(double value);
 
 }  // namespace optbench::report

@@ -52,10 +52,8 @@ bool shows_safe(const suite::CaseResult& result, double update_error) {
 }
 
 verify::Status drift_status(const suite::CaseResult& result) {
-  for (const verify::CheckResult& check : result.findings.checks) {
-    if (check.name == "drift") return check.status;
-  }
-  return verify::Status::skip;
+  const verify::CheckResult* drift = result.findings.find("drift");
+  return drift == nullptr ? verify::Status::skip : drift->status;
 }
 
 std::string error_text(const FormatRanking::Entry& entry) {

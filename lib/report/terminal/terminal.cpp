@@ -111,8 +111,7 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
                                     ? "a trace of " + tested.subject
                                     : fmt::format("{} on {} ({}, {})", tested.subject,
                                                   tested.backend, tested.device, tested.isa);
-    if (std::find(subjects.begin(), subjects.end(), subject) == subjects.end())
-      subjects.push_back(subject);
+    verify::add_once(subject, subjects);
   }
   std::string_view word = exit_status == suite::ExitStatus::passed ? "PASS" : "NO VERDICT";
   if (exit_status == suite::ExitStatus::failed) word = "FAIL";
@@ -214,7 +213,7 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
   if (!results.empty() && !results.front().test->is_timed &&
       (results.front().test->model || !results.front().is_saved))
     legend =
-        "equal: bit for bit. step: worst error / bound. drift: update error. !: too large. "
+        "equal: bit for bit. ok: within its bound. drift: update error. !: too large. "
         "?: no verdict.\n";
   std::string rankings;
   for (const FormatRanking& ranking : format_rankings(results)) rankings += ranking_text(ranking);

@@ -51,7 +51,7 @@ std::string closing_text(const suite::Selection& selection,
                          const std::vector<suite::CaseResult>& results,
                          suite::ExitStatus exit_status);
 
-// A row for each, by its id.
+// One row for each result of a stored report, named by its id.
 std::string saved_cases_text(const std::vector<suite::CaseResult>& results, bool colour);
 
 std::string dropped_text(const suite::Selection& selection);

@@ -50,7 +50,8 @@ std::string relative_text(const bench::Timing& timing, const std::vector<CaseRes
   for (const bench::RelativeSpeed& other : timing.relative) {
     const suite::CaseConfig& config = results.at(other.position).test->config;
     parts.push_back(fmt::format("{}x #{}{} ({} to {})", three_digits(other.ratio.median),
-                                other.position + 1, config.is_foreign() ? " " + config.subject : "",
+                                other.position + 1,
+                                config.tests_library() ? "" : " " + config.subject,
                                 three_digits(other.ratio.lower), three_digits(other.ratio.upper)));
   }
   return fmt::format("{}", fmt::join(parts, "; "));

@@ -19,7 +19,7 @@ inline constexpr std::array<CaseTable::CheckColumn, 5> kTimingColumns{{{"step", 
 std::string duration_text(double seconds);
 std::string timing_cell(const suite::CaseResult& result, std::string_view column);
 
-// The legend of those columns; then each case's phases, bytes and relative speeds.
+// The legend of the timing columns, and then each case's phases, bytes and relative speeds.
 std::string timing_details(const std::vector<suite::CaseResult>& results);
 
 }  // namespace optbench::report

@@ -32,7 +32,7 @@ std::string trace_text(size_t number, const suite::CaseResult& result, bool colo
   std::vector<std::string> checks;
   for (const verify::CheckResult& check : result.findings.checks)
     checks.push_back(fmt::format("{} {}", check.name,
-                                 verify::position_of(check.name) < verify::kChecks.size()
+                                 verify::check_named(check.name).is_selectable()
                                      ? check_text(result, check.name)
                                      : "failed!"));
   return fmt::format("{:>4} {}{}\n", number, status_text(result.status, colour),

@@ -6,7 +6,7 @@
 
 namespace optbench::report {
 
-// Its status, what it holds, and each check's value.
+// A trace's status, what the trace holds, and the outcome of each check.
 std::string trace_text(size_t number, const suite::CaseResult& result, bool colour);
 
 std::string diff_text(const verify::TraceDifference& difference);

@@ -11,30 +11,31 @@
 #include "lib/core/host/host.h"
 #include "lib/run/memory_budget.h"
 #include "lib/run/rank_setup.h"
-#include "lib/run/timing/timed_field.h"
+#include "lib/run/timing/interleaved_timer.h"
 #include "lib/subject/python/python_subject.h"
 
 namespace optbench::suite {
 namespace {
 
-// A format may be lossy and still be timed; a kernel may not be wrong.
-bool earns_timing(const CaseResult& result) {
+// Only a kernel that is shown to be right is timed. Its formats may still be too coarse.
+bool is_shown_right(const CaseResult& result) {
   if (result.fault || result.status == Status::error || result.status == Status::skip) return false;
-  const std::string_view gate = result.test->config.is_foreign() ? "step" : "reference";
-  bool has_passed = false;
   for (const verify::CheckResult& check : result.findings.checks) {
-    const bool is_of_precision = check.name == "drift" || check.name == "convergence";
-    if (!is_of_precision && (check.status == Status::fail || check.status == Status::xfail))
+    if (check.has_failed() &&
+        verify::check_named(check.name).question != verify::Question::precision)
       return false;
-    has_passed = has_passed || (check.name == gate && check.status == Status::pass);
   }
+  const verify::CheckResult* kernel =
+      result.findings.find(verify::kernel_check(result.test->config.promises()));
+  const bool has_passed = kernel != nullptr && kernel->status == Status::pass;
   // The first update starts from zero moments, so it cannot show how they are read.
   return has_passed && result.test->steps - result.findings.skipped_steps >= 2;
 }
 
+// A peer is another optimizer, which does the same work as the library does in `test`.
 bool is_peer_of(const Case& peer, const Case& test) {
   const CaseConfig& own = test.config;
-  return peer.config.is_foreign() && !own.is_foreign() && peer.model == test.model &&
+  return !peer.config.tests_library() && own.tests_library() && peer.model == test.model &&
          (peer.config.clip_grad > 0) == (own.clip_grad > 0) &&
          peer.config.scales_loss() == own.scales_loss() && peer.config.threads == own.threads &&
          peer.config.hyperparameters.algorithm == own.hyperparameters.algorithm && !own.has_ranks();
@@ -50,7 +51,7 @@ class SuiteBench {
         options_(options),
         rounds_(rounds),
         sink_(sink),
-        field_(options) {}
+        timer_(options) {}
 
   void run() {
     for (const size_t index : order()) take(index);
@@ -67,7 +68,7 @@ class SuiteBench {
     for (const size_t index : indices) firsts.emplace(results_[index].test->model.get(), index);
     const auto key = [&](size_t index) {
       const Case& test = *results_[index].test;
-      return std::pair(firsts.at(test.model.get()), !test.config.is_foreign());
+      return std::pair(firsts.at(test.model.get()), test.config.tests_library());
     };
     std::stable_sort(indices.begin(), indices.end(),
                      [&](size_t a, size_t b) { return key(a) < key(b); });
@@ -78,7 +79,7 @@ class SuiteBench {
     // More would mean too many threads and child processes.
     constexpr int kMostAtOnce = 64;
     FreeMemory free{available_memory(), std::nullopt};
-    if (wants_gpu(test.config) && !field_.empty()) {
+    if (wants_gpu(test.config) && !timer_.empty()) {
       try {
         free.device = options_.make_backend(test.config)->free_device_bytes();
       } catch (const ResourceError&) {
@@ -86,15 +87,15 @@ class SuiteBench {
       }
     }
     free.ranks_on_host = free.ranks_on_device = options_.job ? ranks_on_host_ : test.config.ranks();
-    return field_.everywhere(field_.empty() ||
-                             (added_ < kMostAtOnce && has_room_to_time(test, free)));
+    return timer_.on_all_processes(timer_.empty() ||
+                                   (added_ < kMostAtOnce && has_room_to_time(test, free)));
   }
 
   void make_room_for(const Case& test) {
     if (has_room_for(test)) return;
     time_and_release([&](const CaseResult& held) {
       return &held != &results_.front() &&
-             !(held.test->config.is_foreign() && held.test->model == test.model);
+             (held.test->config.tests_library() || held.test->model != test.model);
     });
     if (!has_room_for(test))
       time_and_release([&](const CaseResult& held) { return !is_peer_of(*held.test, test); });
@@ -118,8 +119,8 @@ class SuiteBench {
     result.test = &test;
     if (result.lost_rank) throw comm::LostRank(result.reason);
     const bool is_judge = !options_.job || options_.job->rank() == 0;
-    if (field_.everywhere(!is_judge || earns_timing(result))) {
-      field_.add(result, options.python);
+    if (timer_.on_all_processes(!is_judge || is_shown_right(result))) {
+      timer_.add(result, options.python);
       ++added_;
       return;
     }
@@ -134,11 +135,11 @@ class SuiteBench {
   }
 
   void time_and_release(const std::function<bool(const CaseResult&)>& leaves) {
-    field_.run_rounds(rounds_, [&](int round) {
+    timer_.run_rounds(rounds_, [&](int round) {
       sink_.note(fmt::format("{}: round {}", results_.front().test->suite, round + 1));
     });
     std::vector<const CaseResult*> released;
-    field_.release([&](const CaseResult& held) {
+    timer_.release([&](const CaseResult& held) {
       if (leaves(held)) released.push_back(&held);
       return leaves(held);
     });
@@ -160,7 +161,7 @@ class SuiteBench {
       if (other.resolved.at("backend") == result.resolved.at("backend")) relate_to(other);
     }
     if (result.timing->relative.empty() &&
-        result.test->config.is_foreign() == results_.front().test->config.is_foreign())
+        result.test->config.tests_library() == results_.front().test->config.tests_library())
       relate_to(results_.front());
   }
 
@@ -169,7 +170,7 @@ class SuiteBench {
   const RunOptions& options_;
   int rounds_;
   ResultSink& sink_;
-  TimedField field_;
+  InterleavedTimer timer_;
   int ranks_on_host_ = options_.job ? host_share(*options_.job).ranks : 1;
   int added_ = 0;
 };
@@ -191,7 +192,7 @@ std::vector<CaseResult> bench_cases(const std::vector<Case>& cases, const RunOpt
       const std::string cause = abort_for(error, options);
       for (CaseResult& result : suite) {
         result.lost_rank = !goes_on;
-        if (result.timing || (result.started && !earns_timing(result)) ||
+        if (result.timing || (result.started && !is_shown_right(result)) ||
             result.status == Status::fail)
           continue;
         result.status = Status::error;

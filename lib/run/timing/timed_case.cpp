@@ -1,104 +1,141 @@
 #include "lib/run/timing/timed_case.h"
 
 #include "lib/bench/memory_gauge.h"
-#include "lib/core/host/host.h"
 #include "lib/core/host/ieee_mode.h"
-#include "lib/run/case_workload.h"
-#include "lib/run/foreign_case.h"
-#include "lib/subject/drive/one_rank_run.h"
+#include "lib/run/rig.h"
 
 namespace optbench::suite {
 namespace {
 
-class TimedSubject final : public TimedCase {
- public:
-  TimedSubject(const Case& test, const RunOptions& options) : plan_(plan_timed_case(test)) {
-    const IeeeMode ieee;
-    const CaseConfig& config = test.config;
-    setup.threads = config.threads > 0 ? config.threads : usable_cores();
-    const std::shared_ptr<backend::Backend> backend =
-        config.is_foreign() ? nullptr : options.make_backend(config);
-    const bench::MemoryGauge gauge(backend.get());
-    if (std::vector<std::string> said_already; !backend)
-      subject_ = make_foreign_subject(test, options, setup.threads, plan_, said_already, true);
-    const subject::RunLayout& layout =
-        layout_.emplace(run_layout(test, plan_.tensors, plan_.recipe, setup.threads));
-    if (backend) subject_ = subject::make_library_subject(backend, layout, plan_.library);
-    if (options.wrap_subject) subject_ = options.wrap_subject(std::move(subject_));
-    setup.backend = subject_->describe().backend;
-    take_first_step(test, layout);
+// These steps settle the subject's memory, and let it compile or tune itself.
+constexpr int kWarmUpSteps = 2;
+constexpr int64_t kSampledElements = 4096;
 
-    subject::MemoryUse& memory = setup.timing.memory;
-    memory.peak = gauge.peak_during([&] {
-      for (int count = 0; count < kWarmUpSteps; ++count) TimedSubject::step();
+class TimedRig final : public TimedCase {
+ public:
+  TimedRig(const Case& test, const RunOptions& options, const comm::Group& world)
+      : rig_(make_rig(test, options, world, Purpose::timing)) {
+    const IeeeMode ieee;
+    const auto [measures_memory, counts_traffic] = share_devices();
+    const bench::MemoryGauge gauge(rig_->setup.backend.get());
+    meet();
+    setup.backend = rig_->make_subject().backend;
+    setup.threads = rig_->setup.threads;
+    const subject::StepHeader first = *rig_->start().next();
+    uint64_t peak = 0;
+    rig_->prepare_repeats(first, [&, measures = measures_memory](const Rig::Step& step) {
+      const auto warm_up = [&] {
+        for (int count = 0; count < kWarmUpSteps; ++count) step();
+        meet();
+      };
+      meet();
+      measures ? void(peak = gauge.peak_during(warm_up)) : warm_up();
+      meet();
     });
-    memory = subject_->memory_elsewhere().value_or(memory);
+    const bench::Traffic traffic = count_updated(first);
+    if (counts_traffic) setup.traffic = traffic;
+    add_up_ranks(traffic.bytes(), peak);
   }
 
+  void reset() override { rig_->restore_gradients(); }
+
   subject::StepTimes step() override {
-    const std::optional<subject::StepTimes> times = subject_->repeat_step();
-    if (!times) throw subject::Unsupported("it has no repeat_step, so it cannot be timed");
-    return *times;
+    meet();
+    return std::ranges::max(from_each_rank("the ranks' times", rig_->repeat_step()), {},
+                            &subject::StepTimes::seconds);
   }
 
   std::vector<float> sample_state() override {
-    const subject::TensorRecord& tensor = layout_.value().tensors[sampled_];
-    return sample_of(*subject_, sampled_, tensor.storage, tensor.length);
+    std::vector<float> own;
+    for (const Slot slot : kSlots) {
+      if (sampled_length_ == 0 || !rig_->plan.tensors[sampled_].storage.has(slot)) continue;
+      const auto count = static_cast<size_t>(std::min(sampled_length_, kSampledElements));
+      own.resize(own.size() + count);
+      rig_->state().read_state(sampled_, slot, 0, std::span(own).last(count));
+    }
+    if (!rig_->world) return own;
+    std::vector<float> all;
+    for (const std::vector<float>& part :
+         comm::gather_lists(*rig_->world, "a sample of the state", own))
+      all.insert(all.end(), part.begin(), part.end());
+    return all;
   }
 
  private:
-  // It leaves the subject with the gradients that every later step takes.
-  void take_first_step(const Case& test, const subject::RunLayout& layout) {
-    ThreadPool pool(setup.threads);
-    CaseWorkload workload(test, layout);
-    subject::OneRankRun run(layout, plan_.recipe, workload.view(), *subject_, pool);
-    const subject::StepHeader& header = *run.next();
-    optim::RankCost cost;
-    int64_t longest = 0;
-    for (size_t index = 0; index < layout.tensors.size(); ++index) {
-      const subject::TensorRecord& tensor = layout.tensors[index];
-      subject::add_library_bytes(tensor.storage, tensor.shape, test.config.view_offset, cost);
-      if (header.steps[index] == 0) continue;
-      setup.traffic.add_tensor(tensor.storage, tensor.length, test.config.skips_non_finite);
-      setup.timing.elements += tensor.length;
-      if (tensor.length > longest) sampled_ = index;
-      longest = std::max(longest, tensor.length);
-    }
-    setup.timing.bytes_moved = setup.traffic.bytes();
-    setup.timing.memory.resting = cost.resting();
+  void meet() const {
+    if (rig_->world) comm::wait_for_all(*rig_->world, "the start of a measurement");
   }
 
-  CasePlan plan_;
-  std::optional<subject::RunLayout> layout_;
-  std::unique_ptr<subject::Subject> subject_;
+  template <class T>
+  std::vector<T> from_each_rank(std::string_view what, const T& own) const {
+    return rig_->world ? comm::gather_values(*rig_->world, what, own) : std::vector<T>{own};
+  }
+
+  // Gives whether this is the first rank in its memory (a GPU's, or else its process's), and
+  // whether it is on its process's first device.
+  std::pair<bool, bool> share_devices() const {
+    if (!rig_->world) return {true, true};
+    const backend::Description device = rig_->setup.backend->describe();
+    const std::vector<std::string> places =
+        comm::gather_texts(*rig_->world, "the ranks' devices", device.place);
+    const auto first = std::find(places.begin(), places.end(), device.place) - places.begin();
+    const bool is_process = rig_->options.job != nullptr;
+    return {first == rig_->world->rank() || (is_process && device.backend == "cpu"),
+            is_process || first == 0};
+  }
+
+  // Counts the tensors that the step updates, and picks the longest of them to sample. Gives this
+  // rank's traffic.
+  bench::Traffic count_updated(const subject::StepHeader& header) {
+    bench::Traffic traffic;
+    for (size_t index = 0; index < header.steps.size(); ++index) {
+      if (header.steps[index] == 0) continue;
+      const subject::TensorRecord& tensor = rig_->plan.tensors[index];
+      const int64_t length = rig_->owned_length(index);
+      traffic.add_tensor(tensor.storage, length, rig_->test.config.skips_non_finite);
+      setup.timing.elements += element_count(tensor.shape);
+      if (length > sampled_length_) sampled_ = index;
+      sampled_length_ = std::max(sampled_length_, length);
+    }
+    return traffic;
+  }
+
+  void add_up_ranks(double bytes_moved, uint64_t peak) {
+    struct Share {
+      double bytes_moved;
+      subject::MemoryUse memory;
+    };
+    bench::Timing& timing = setup.timing;
+    const optim::RankCost cost = rig_->cost();
+    const Share own{bytes_moved,
+                    rig_->memory_elsewhere().value_or(subject::MemoryUse{cost.resting(), peak})};
+    for (const Share& share : from_each_rank("the ranks' costs", own)) {
+      timing.bytes_moved += share.bytes_moved;
+      timing.memory.resting += share.memory.resting;
+      timing.memory.peak += share.memory.peak;
+    }
+    subject::StepTimes sent;
+    for (const optim::Traffic& part : cost.traffic) {
+      for (const auto& [collective, phase] :
+           {std::pair{optim::kGradientReduceScatter, "reduce_scatter"},
+            {optim::kGradientAllReduce, "all_reduce"},
+            {optim::kParameterGather, "all_gather"}}) {
+        if (part.collective == collective) sent.add(phase, static_cast<double>(part.sent_bytes));
+      }
+    }
+    timing.sent_bytes = sent.phases;
+  }
+
+  std::unique_ptr<Rig> rig_;
   size_t sampled_ = 0;
+  int64_t sampled_length_ = 0;
 };
 
 }  // namespace
 
-CasePlan plan_timed_case(const Case& test) {
-  CasePlan plan = plan_case(test.config, *test.model, test.steps);
-  plan.library.options.step.schedule = plan.recipe.schedule = {};
-  plan.recipe.intermittent.assign(plan.tensors.size(), false);
-  plan.recipe.resumes = false;
-  plan.recipe.low_memory = true;  // nothing is checked, so no copy of the state is kept
-  return plan;
-}
-
-std::vector<float> sample_of(const subject::StateReader& state, size_t tensor,
-                             const Storage& storage, int64_t length) {
-  const auto count = static_cast<size_t>(std::min<int64_t>(length, 4096));
-  std::vector<float> values;
-  for (const Slot slot : kSlots) {
-    if (!storage.has(slot)) continue;
-    values.resize(values.size() + count);
-    state.read_state(tensor, slot, 0, std::span(values).last(count));
-  }
-  return values;
-}
-
-std::unique_ptr<TimedCase> make_timed_case(const Case& test, const RunOptions& options) {
-  return std::make_unique<TimedSubject>(test, options);
+std::unique_ptr<TimedCase> make_timed_case(const Case& test, const RunOptions& options,
+                                           const comm::Group& world) {
+  return std::make_unique<TimedRig>(test, options, world);
 }
 
 }  // namespace optbench::suite

@@ -64,7 +64,7 @@ Json piece_json(const TensorRecord& tensor) {
 void add_tensor_metadata(const RunLayout& layout, Json& storage, Json& tensors) {
   for (const TensorRecord& tensor : layout.tensors) {
     if (tensor.piece) tensors[tensor.name] = piece_json(tensor);
-    if (!layout.is_foreign) {
+    if (layout.promises.asked_formats) {
       storage.update(storage_json(tensor));
       continue;
     }

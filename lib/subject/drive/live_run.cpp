@@ -76,7 +76,7 @@ const StepHeader* LiveRun::next() {
   header_.skipped = !std::isfinite(header_.norms->stored);
   header_.grad_scale =
       reference::gradient_scale(header_.norms->stored, header_.max_norm, header_.loss_scale);
-  if (layout_.is_foreign && !header_.skipped) follow_reported_norm();
+  if (layout_.promises.own_norm && !header_.skipped) follow_reported_norm();
   if (workload_.baselines != nullptr)
     header_.losses = workload_.baselines->advance(header_, recipe_);
   controller_.record(header_.skipped, header_.steps);

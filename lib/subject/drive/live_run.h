@@ -23,7 +23,8 @@ struct Workload {
 void make_weights(const workload::Weights& weights, size_t tensor, const Storage& storage,
                   const ElementMap& elements, bool negated, std::span<float> values);
 
-// Everything that it is given must outlive it.
+// Plans each step as the reference would, and has a subclass make the subject take it. Everything
+// that a run is given must outlive the run.
 class LiveRun : public StepSource {
  public:
   const RunLayout& layout() const final { return layout_; }
@@ -36,7 +37,7 @@ class LiveRun : public StepSource {
 
   // Has the subject take the step that the header plans, and sets its reports and norms.
   virtual void take_step(StepHeader& header) = 0;
-  // A copy whose state each slice is to carry beside the subject's.
+  // The copy that was loaded from a checkpoint, if there is one. Each slice carries its state too.
   virtual const StateReader* resumed() const { return nullptr; }
 
   // Calls `visit` with each slice's range and gradients, from several threads.
@@ -70,7 +71,7 @@ class LiveRun : public StepSource {
   reference::Controller controller_;
   std::vector<Workspace> workspaces_;
   PerSlot<FloatArray> previous_;
-  std::vector<StepHeader> earlier_;  // under low_memory only
+  std::vector<StepHeader> earlier_;  // the steps that low_memory replays; otherwise empty
   StepHeader header_;
 };
 

@@ -9,14 +9,14 @@
 
 namespace optbench::subject {
 
-// It takes steps that were applied, and of each tensor the elements that all of those steps hold.
-// Each distinct shard is a tensor.
+// A replay takes the recorded steps that were applied, and of each tensor the elements that all of
+// those steps hold. Each distinct shard becomes a tensor of its own.
 class Replay {
  public:
   // Throws InputError.
   explicit Replay(const std::filesystem::path& folder);
 
-  // With the weights that its first step began from.
+  // The recorded tensors, with the weights that the first step began from.
   const std::shared_ptr<const workload::Model>& model() const { return model_; }
   // The first group's rule, with the values of any group that are hardest on a format.
   const Hyperparameters& settings() const { return settings_; }

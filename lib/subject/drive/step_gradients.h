@@ -11,7 +11,8 @@ namespace optbench::subject {
 // Reads the gradient that the subject itself reduced, in a tensor's piece.
 using GradientReader = std::function<void(size_t tensor, int64_t begin, std::span<float> values)>;
 
-// They are made again for each use: that costs no memory, and the subject cannot have changed them.
+// The gradients are generated again for each use. That costs no memory, and the subject cannot have
+// changed them.
 class StepGradients {
  public:
   StepGradients(const RunLayout& layout, const Recipe& recipe,
@@ -20,8 +21,9 @@ class StepGradients {
   // Sets the gradients of a slice that has its range and thread. They last until that thread's next
   // call. Where the layout has a summation depth, the subject's own stand in for the tree's.
   void make(const StepHeader& header, StepSlice& slice);
+  // Adds the slice's gradients to the sums behind collect_norms.
   void count(const StepSlice& slice);
-  // Of the slices counted since the last call, on all ranks.
+  // The norms of the slices counted since the last call, on all ranks.
   TrueNorms collect_norms(const StepHeader& header);
 
  private:

@@ -47,12 +47,12 @@ OPTBENCH_VECTORISED UpdateCounts count_updates(std::span<const float> before,
 class TileJudge {
  public:
   TileJudge(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& tensor_amax,
-            bool is_foreign, const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
+            bool may_use_stored, const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
       : header_(header),
         slice_(slice),
         storage_(slice.tensor->storage),
         tensor_amax_(tensor_amax),
-        is_foreign_(is_foreign),
+        may_use_stored_(may_use_stored),
         bound_(bound),
         tally_(tally),
         mismatches_(mismatches) {}
@@ -144,7 +144,7 @@ class TileJudge {
     const auto is_narrow = [&](Slot moment) {
       return storage_.has(moment) && !storage_.format(moment).lossless();
     };
-    if (!is_foreign_ || (slot != Slot::param && slot != Slot::master) ||
+    if (!may_use_stored_ || (slot != Slot::param && slot != Slot::master) ||
         std::none_of(kMoments.begin(), kMoments.end(), is_narrow))
       return std::nullopt;
     const auto stored = [&](Slot moment, Slot otherwise) -> double {
@@ -226,7 +226,7 @@ class TileJudge {
   const StepSlice& slice_;
   const Storage& storage_;
   const PerSlot<float>& tensor_amax_;
-  bool is_foreign_;
+  bool may_use_stored_;
   const StepBound& bound_;
   ThreadTally& tally_;
   Mismatches& mismatches_;
@@ -237,12 +237,12 @@ class TileJudge {
 }  // namespace
 
 void judge_slice(const StepHeader& header, const StepSlice& slice,
-                 const PerSlot<float>& tensor_amax, bool is_foreign, ThreadTally& tally,
+                 const PerSlot<float>& tensor_amax, bool may_use_stored, ThreadTally& tally,
                  Mismatches& mismatches) {
   tally.wrong.clear();
   const subject::Arithmetic& arithmetic = slice.tensor->arithmetic;
   const StepBound bound(update_of(header, slice), arithmetic.math, arithmetic.scaling);
-  TileJudge tile(header, slice, tensor_amax, is_foreign, bound, tally, mismatches);
+  TileJudge tile(header, slice, tensor_amax, may_use_stored, bound, tally, mismatches);
   int64_t compared = 0;
   for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)
     compared += tile.judge(begin);

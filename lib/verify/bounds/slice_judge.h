@@ -36,8 +36,9 @@ struct ThreadTally : Tally {
 };
 
 // `tensor_amax` has the largest stored magnitudes of the slots with one scale for the tensor.
+// With `may_use_stored`, the update may take the moments after they are rounded for storage.
 void judge_slice(const StepHeader& header, const StepSlice& slice,
-                 const PerSlot<float>& tensor_amax, bool is_foreign, ThreadTally& tally,
+                 const PerSlot<float>& tensor_amax, bool may_use_stored, ThreadTally& tally,
                  Mismatches& mismatches);
 
 }  // namespace optbench::verify

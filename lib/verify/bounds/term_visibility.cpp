@@ -49,10 +49,9 @@ void TermVisibility::add_to(Findings& findings) const {
     return fmt::format("{}", fmt::join(names, "; and in "));
   };
   if (const std::string names = unseen(&Group::decay); !names.empty())
-    findings.warnings.push_back("weight decay not verified: it is below the step bound in " +
-                                names);
+    findings.add(not_verified("weight decay", "it is below the step bound in " + names));
   if (const std::string names = unseen(&Group::eps); !names.empty())
-    findings.unchecked.push_back(fmt::format("eps (it is below the step bound in {})", names));
+    findings.add({"eps", "it is below the step bound in " + names});
 }
 
 }  // namespace optbench::verify

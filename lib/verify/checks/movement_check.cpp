@@ -85,14 +85,14 @@ class MovementCheck final : public Check {
           layout_.is_recorded ? "" : " for a gradient norm that is not finite"));
     }
     if (dynamic_scale_ && !scale_changed_)
-      findings.warnings.emplace_back("dynamic loss scaling not checked: the scale never changed");
+      findings.add(not_checked("dynamic loss scaling", "the scale never changed"));
     if (!all.moved && all.should_move)
       fail(findings, "no weight moved to a finite value, although the updates were not zero");
     if (!all.moved && !all.should_move)
       findings.no_verdict = "the update was not verified: it is zero for every weight";
     if (max_norm_ > 0 && clipped_ == 0) {
-      findings.warnings.push_back(
-          fmt::format("clipping not checked: the gradient norm never passed {}", max_norm_));
+      findings.add(
+          not_checked("clipping", fmt::format("the gradient norm never passed {}", max_norm_)));
     }
   }
 

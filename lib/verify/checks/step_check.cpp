@@ -28,7 +28,7 @@ class StepCheck final : public Check {
       may_underflow_ = may_underflow_ || tensor.arithmetic.math == DType::fp16;
     }
     if (layout_.is_recorded) terms_.begin_step(layout_, header);
-    if (layout_.is_foreign)
+    if (!layout_.is_recorded && !layout_.promises.reference_bits)
       exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
     for (const Hyperparameters& group : header.groups) {
@@ -43,7 +43,7 @@ class StepCheck final : public Check {
   void observe(const StepHeader& header, const StepSlice& slice) override {
     const Storage& storage = slice.tensor->storage;
     for (const Slot slot : {Slot::param, storage.weight()}) {
-      if (layout_.is_foreign && !slice.initial_weights.empty() &&
+      if (!layout_.promises.reference_bits && !slice.initial_weights.empty() &&
           (slot == Slot::param || storage.format(slot).lossless()))
         exact_.compare(header, slice, slot, slice.initial_weights, slice.before[slot], "initial ");
     }
@@ -56,7 +56,7 @@ class StepCheck final : public Check {
     }
     ThreadTally& tally = tallies_[slice.thread];
     if (layout_.is_recorded) terms_.prepare(slice, tally);
-    judge_slice(header, slice, maxima_.of(slice), layout_.is_foreign || layout_.is_recorded, tally,
+    judge_slice(header, slice, maxima_.of(slice), !layout_.promises.reference_bits, tally,
                 bounded_);
     if (layout_.is_recorded) terms_.take(slice, tally);
     const bool is_miscast =
@@ -87,14 +87,14 @@ class StepCheck final : public Check {
     }
     if (result.failure) result.cause = cause_of(*result.failure);
     // Where nothing else judges the weights, a bound that hides every update is no verdict.
-    const bool stands_alone = layout_.is_recorded || layout_.is_foreign;
+    const bool stands_alone = !layout_.promises.reference_bits;
     if (stands_alone && result.status == Status::pass && all.updates.asked > 0 &&
         all.updates.visible == 0 && !is_stochastic_) {
       result.status = Status::skip;
       result.reason = "no weight's update is larger than its bound";
     }
     findings.checks.push_back(result);
-    if (bounded.compared > 0) warn(all, findings.warnings);
+    if (bounded.compared > 0) warn(all, findings);
     terms_.add_to(findings);
   }
 
@@ -112,22 +112,24 @@ class StepCheck final : public Check {
         .at(static_cast<size_t>(failure.rank));
   }
 
-  void warn(const Tally& all, std::vector<std::string>& warnings) const {
+  void warn(const Tally& all, Findings& findings) const {
+    std::vector<std::string>& warnings = findings.warnings;
     const auto& [worst, unbounded, decay_seen, from_stored, updates] = all;
     if (from_stored > 0)
       warnings.emplace_back(
           "the update takes the moments after they are rounded for storage, which adds their error "
           "to it");
-    if (decay_asked_ && !decay_seen && !layout_.is_recorded) {
-      warnings.emplace_back(
-          "weight decay not verified: it is smaller than the step bound everywhere");
-    }
+    if (decay_asked_ && !decay_seen && !layout_.is_recorded)
+      findings.add(not_verified("weight decay", "it is smaller than the step bound everywhere"));
     if (2 * updates.visible < updates.asked) {
+      const std::string weights =
+          fmt::format("{}% of weights", 100 * (updates.asked - updates.visible) / updates.asked);
+      const char* why = "their updates are smaller than the step bound";
       const char* fate = is_stochastic_ ? "move only by chance" : "cannot move";
       warnings.push_back(
-          fmt::format("{}% of weights {}: their updates are smaller than the step bound",
-                      100 * (updates.asked - updates.visible) / updates.asked,
-                      may_underflow_ ? "were not verified" : fate));
+          fmt::format("{} {}: {}", weights, may_underflow_ ? "were not verified" : fate, why));
+      if (may_underflow_)
+        findings.unchecked.push_back({weights, why, Unchecked::Kind::below_bound, warnings.back()});
     }
     if (unbounded > 0) {
       warnings.push_back(

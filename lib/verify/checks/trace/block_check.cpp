@@ -90,27 +90,20 @@ class BlockCheck final : public Check {
   }
 
   void conclude(Findings& findings) const override {
-    for (const JobFault& fault : found_) {
-      // The sample's own failure says more, since it has each element.
-      if (!has_failed(findings, "step")) faults_.add(fault);
+    // The sample's own failure says more, since it has each element.
+    if (const CheckResult* step = findings.find("step"); step == nullptr || !step->has_failed()) {
+      for (const JobFault& fault : found_) faults_.add(fault);
     }
     if (uncovered_.empty() && !covered_.empty())
       findings.checked.emplace_back("sums over every element outside the sample");
     if (uncovered_.empty()) return;
-    findings.unchecked.push_back(fmt::format(
-        "the update outside the sample ({})",
-        has_sums_ ? fmt::format("no sum has a bound in the formats of {}",
-                                tensors_in_words({uncovered_.begin(), uncovered_.end()}))
-                  : "the trace has no sums over blocks"));
+    findings.add({"the update outside the sample",
+                  has_sums_ ? fmt::format("no sum has a bound in the formats of {}",
+                                          tensors_in_words({uncovered_.begin(), uncovered_.end()}))
+                            : "the trace has no sums over blocks"});
   }
 
  private:
-  static bool has_failed(const Findings& findings, std::string_view name) {
-    return std::any_of(findings.checks.begin(), findings.checks.end(), [&](const auto& check) {
-      return check.name == name && check.status == Status::fail;
-    });
-  }
-
   void blame(const BlockSums& sums, double bound, size_t index) {
     const TraceFile& file = *source_.file();
     const std::string& name = file.tensors[index].name;

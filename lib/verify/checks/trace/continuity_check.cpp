@@ -18,7 +18,9 @@ namespace {
 using subject::SavedArray;
 using subject::TraceFile;
 
-constexpr const char* kEditedWarning = "resume not checked at the steps that are marked as edited";
+Unchecked no_resume(const std::string& where) {
+  return {"resume", where, Unchecked::Kind::no_evidence, "resume not checked " + where};
+}
 
 // Two sums of the same doubles, in whatever order, are this near, relative to their magnitudes.
 constexpr double kTotalsError = 0x1p-44;
@@ -40,7 +42,7 @@ class ContinuityCheck final : public Check {
       last = nullptr;
     }
     std::map<std::string, int64_t>& counts = next_counts_[header.rank];
-    if (last && header.edited) warnings_.emplace(kEditedWarning);
+    has_edited_step_ = has_edited_step_ || (last && header.edited);
     if (last && !header.edited) {
       compare_with(*last, file);
     } else {
@@ -80,10 +82,15 @@ class ContinuityCheck final : public Check {
     }
     if (verdict_.has_result() || result.failure) {
       findings.checks.push_back(result);
-    } else if (!warnings_.contains(kEditedWarning)) {
-      findings.warnings.emplace_back("resume not checked: no element is in two adjacent steps");
+    } else if (!has_edited_step_) {
+      findings.add(not_checked("resume", "no element is in two adjacent steps"));
     }
-    findings.warnings.insert(findings.warnings.end(), warnings_.begin(), warnings_.end());
+    if (has_edited_step_) findings.add(no_resume("at the steps that are marked as edited"));
+    if (has_lost_tensor_)
+      findings.add(no_resume("for tensors that leave the trace or change shape"));
+    if (has_fresh_moments_)
+      findings.warnings.emplace_back(
+          "some moments are fresh although their count is past 1: the state may have been lost");
   }
 
  private:
@@ -157,9 +164,7 @@ class ContinuityCheck final : public Check {
           file.header.edited)
         continue;
       // The recorder's states show whether a moment that is new here was there before.
-      if (is_new && file.launch == 0)
-        warnings_.emplace(
-            "some moments are fresh although their count is past 1: the state may have been lost");
+      if (is_new && file.launch == 0) has_fresh_moments_ = true;
       verdict_.add_count(file.header, tensor.name, "the moments kept", 1, is_new ? 1 : 0,
                          fmt::format("{} of {} is fresh at update {}, so the state was lost",
                                      name_of(slot), tensor.name, file.counts[index]));
@@ -171,7 +176,7 @@ class ContinuityCheck final : public Check {
       const std::string& name = last.tensors[old].name;
       const std::optional<size_t> now = file.find(name);
       if (!now || last.extent(old).shape() != file.extent(*now).shape()) {
-        warnings_.emplace("resume not checked for tensors that leave the trace or change shape");
+        has_lost_tensor_ = true;
         continue;
       }
       for (const Slot slot : kCausalOrder) {
@@ -223,7 +228,9 @@ class ContinuityCheck final : public Check {
   std::map<int, std::map<std::string, int64_t>> next_counts_;  // by rank and name
   // By rank: a run's id, and the tensors that have had moments in it.
   std::map<int, std::pair<std::string, std::set<std::string>>> with_moments_;
-  std::set<std::string> warnings_;
+  bool has_edited_step_ = false;
+  bool has_lost_tensor_ = false;
+  bool has_fresh_moments_ = false;
 };
 
 }  // namespace

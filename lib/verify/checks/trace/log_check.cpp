@@ -104,8 +104,8 @@ void judge_lr(const std::vector<LoggedStep>& steps, JobFaults& faults) {
 void judge_successor(const Launch& launch, JobFaults& faults, Findings& findings) {
   const subject::Successor& successor = launch.successor.value();
   const int64_t last = launch.steps.empty() ? launch.first_step : launch.steps.back().step;
-  findings.unchecked.push_back(fmt::format(
-      "the steps after {} (another {} made them, which is not recorded)", last, successor.name));
+  findings.add({fmt::format("the steps after {}", last),
+                fmt::format("another {} made them, which is not recorded", successor.name)});
   if (!successor.is_alike || successor.count != 1) return;
   faults.add({"resume",
               Allowable::fresh_state,

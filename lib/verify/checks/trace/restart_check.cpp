@@ -89,20 +89,17 @@ void judge_restarts(const subject::Trace& trace, ThreadPool& pool, JobFaults& fa
     compared += values;
     judged += values > 0 ? 1 : 0;
     if (values == 0)
-      findings.warnings.push_back(
-          fmt::format("{} not checked: {}", name_of(restart), why_unchecked(trace, restart)));
+      findings.add(not_checked(name_of(restart), std::string(why_unchecked(trace, restart))));
   }
   for (const Moment& state : history.states) {
     const auto is_its = [&](const Restart& restart) { return restart.now.files == state.files; };
     if (std::none_of(history.restarts.begin(), history.restarts.end(), is_its))
       judge_declared_start(trace, state, faults);
   }
-  if (history.restarts.empty()) findings.unchecked.emplace_back("restarts (the trace shows none)");
+  if (history.restarts.empty()) findings.add({"restarts", "the trace shows none"});
   if (judged == 0) return;
   findings.checked.push_back(counted(judged, "restart"));
-  const auto is_resume = [](const CheckResult& check) { return check.name == "resume"; };
-  auto resume = std::find_if(findings.checks.begin(), findings.checks.end(), is_resume);
-  if (resume == findings.checks.end()) {
+  if (CheckResult* resume = findings.find("resume"); resume == nullptr) {
     findings.checks.push_back(judge("resume", 0, 0, compared));
   } else {
     resume->compared += compared;

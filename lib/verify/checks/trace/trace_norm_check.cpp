@@ -49,18 +49,16 @@ class TraceNormCheck final : public Check {
 
   void conclude(Findings& findings) const override {
     verdict_.add_to(findings);
-    findings.warnings.insert(findings.warnings.end(), warnings_.begin(), warnings_.end());
+    for (const auto& [what, why] : unchecked_) findings.add(not_checked(what, why));
+    if (has_overflowed_) findings.warnings.emplace_back(kNormOverflowWarning);
     findings.clipped_steps = clipped_;
-    const auto is_of_clipping = [](const std::string& text) {
-      return text.find("clipping not checked") != std::string::npos;
-    };
     if (max_norm_ > 0 && clipped_ == 0) {
-      findings.warnings.push_back(
-          fmt::format("clipping not checked: the gradient norm never passed {}", max_norm_));
+      findings.add(
+          not_checked("clipping", fmt::format("the gradient norm never passed {}", max_norm_)));
     } else if (has_judged_clipping_) {
       findings.checked.emplace_back("clipping");
-    } else if (std::none_of(findings.warnings.begin(), findings.warnings.end(), is_of_clipping)) {
-      findings.unchecked.emplace_back("clipping (none was seen)");
+    } else if (!unchecked_.contains("clipping") && !unchecked_.contains("the norm and clipping")) {
+      findings.add({"clipping", "none was seen"});
     }
   }
 
@@ -96,13 +94,13 @@ class TraceNormCheck final : public Check {
     if (header.max_norm == 0 && header.loss_scale != 1) judge_unscaling(header);
     if (!header.report.grad_norm && header.max_norm == 0) return;
     if (!all.before_clipping) {
-      warnings_.emplace(
-          "the norm and clipping not checked: the trace has only part of the gradient, and no "
-          "grad_sumsq for the rest");
+      unchecked_.emplace("the norm and clipping",
+                         "the trace has only part of the gradient, and no "
+                         "grad_sumsq for the rest");
       return;
     }
     if (subject::overflows_in_fp32(*all.before_clipping, header.report.grad_norm)) {
-      warnings_.emplace(kNormOverflowWarning);
+      has_overflowed_ = true;
       return;
     }
     // A gradient that was unscaled before the step no longer carries the loss scale.
@@ -151,8 +149,7 @@ class TraceNormCheck final : public Check {
     const double factor = header.grad_scale * header.loss_scale;
     if (header.grad_scale == 1 || std::fabs(factor - 1) < kRelativeTolerance) return;
     if (std::fabs(factor * header.loss_scale - 1) > kRelativeTolerance) {
-      warnings_.emplace(
-          "grad_scale not checked: it is not 1 / loss_scale, and there is no max_norm");
+      unchecked_.emplace("grad_scale", "it is not 1 / loss_scale, and there is no max_norm");
       return;
     }
     verdict_.compare(header, "grad_scale times loss_scale", 1, factor, kRelativeTolerance,
@@ -167,9 +164,9 @@ class TraceNormCheck final : public Check {
     if (!all.clipped && (norm <= header.max_norm || header.grad_scale * unit < 1)) {
       used = norm * unit * header.grad_scale;
     } else if (!all.clipped && used <= expected + limit) {
-      warnings_.emplace(
-          "clipping not checked: the trace has only part of the clipped gradient, and no "
-          "clipped_sumsq");
+      unchecked_.emplace("clipping",
+                         "the trace has only part of the clipped gradient, and no "
+                         "clipped_sumsq");
       return;
     }
     has_judged_clipping_ = true;
@@ -187,7 +184,8 @@ class TraceNormCheck final : public Check {
   LogicalNorm norm_;                 // of this iteration
   std::vector<StepHeader> headers_;  // of its ranks
   NormVerdict verdict_;
-  std::set<std::string> warnings_;
+  std::map<std::string, std::string> unchecked_;  // why, by what
+  bool has_overflowed_ = false;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "lib/verify/checks/foreign_norm_check.h"
+#include "lib/verify/checks/own_norm_check.h"
 
 #include <cmath>
 
@@ -7,9 +7,9 @@
 namespace optbench::verify {
 namespace {
 
-class ForeignNormCheck final : public Check {
+class OwnNormCheck final : public Check {
  public:
-  explicit ForeignNormCheck(const RunLayout& layout) {
+  explicit OwnNormCheck(const RunLayout& layout) {
     for (const subject::TensorRecord& tensor : layout.tensors) {
       if (tensor.arithmetic.scaling.value_or(DType::fp32) != DType::fp32)
         dtype_ = tensor.arithmetic.scaling.value();
@@ -44,8 +44,8 @@ class ForeignNormCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_foreign_norm_check(const RunLayout& layout) {
-  return std::make_unique<ForeignNormCheck>(layout);
+std::unique_ptr<Check> make_own_norm_check(const RunLayout& layout) {
+  return std::make_unique<OwnNormCheck>(layout);
 }
 
 }  // namespace optbench::verify

@@ -1,4 +1,4 @@
-#include "lib/run/foreign_case.h"
+#include "lib/run/other_subjects.h"
 
 #include <fmt/format.h>
 
@@ -39,7 +39,8 @@ void compare_formats(const std::vector<subject::TensorRecord>& asked,
 
 }  // namespace
 
-std::string foreign_obstacle(const CaseConfig& config) {
+std::string library_only_feature(const CaseConfig& config) {
+  if (config.tests_library()) return "";
   if (config.has_ranks())
     return "only optbench is driven over ranks; record a trace of the job instead";
   if (config.fp8_param_gather) return "only optbench is driven with FP8 parameters";
@@ -50,10 +51,10 @@ std::string foreign_obstacle(const CaseConfig& config) {
   return "";
 }
 
-std::unique_ptr<subject::Subject> make_foreign_subject(const Case& test, const RunOptions& options,
-                                                       int threads, CasePlan& plan,
-                                                       std::vector<std::string>& warnings,
-                                                       bool is_timed) {
+std::unique_ptr<subject::Subject> make_other_subject(const Case& test, const RunOptions& options,
+                                                     int threads, CasePlan& plan,
+                                                     std::vector<std::string>& warnings,
+                                                     bool is_timed) {
   const CaseConfig& config = test.config;
   const std::vector<subject::TensorRecord> asked = plan.tensors;
   const subject::SubjectRequest request{plan.tensors,

@@ -1,4 +1,5 @@
-// The cases that are set up at one time, and so can take turns.
+// Times several cases in turns, round after round, so that a drift in the machine's speed falls on
+// all of them alike.
 #pragma once
 
 #include <functional>
@@ -11,30 +12,31 @@
 
 namespace optbench::suite {
 
-// In a job, every process makes the same calls.
-class TimedField {
+// Under MPI, every process makes the same calls.
+class InterleavedTimer {
  public:
-  explicit TimedField(const RunOptions& options) : options_(options) {}
+  explicit InterleavedTimer(const RunOptions& options) : options_(options) {}
 
   bool empty() const { return entries_.empty(); }
-  // The result must outlive the entry. A case that cannot be set up becomes a skip or an error.
+  // Sets the result's case up for timing. The result must live until it is released. A case that
+  // cannot be set up becomes a skip or an error.
   void add(CaseResult& result, std::shared_ptr<subject::Interpreter> python);
-  // 0 rounds: it chooses. It does nothing if each entry has been timed already.
+  // With 0 rounds, the timer chooses their number. It does nothing if every case has been timed.
   void run_rounds(int rounds, const std::function<void(int round)>& on_round);
-  // Gives those results their timings, or the reason why they have none.
+  // Frees the cases that `leaves` picks, and gives each result its timing or the reason for none.
   void release(const std::function<bool(const CaseResult&)>& leaves);
 
-  // Whether it holds in every process.
-  bool everywhere(bool holds) const;
+  // Whether the condition holds in every process. It also serves as a barrier.
+  bool on_all_processes(bool holds) const;
 
  private:
   struct Entry {
     CaseResult* result;
-    Case test;  // as it is timed
+    Case test;  // with the loss scale that the timing starts from
     RunOptions options;
     std::unique_ptr<TimedCase> timed = nullptr;  // null in a process that takes no part
     std::vector<float> state = {};               // a sample, after the last step
-    std::string doubt = {};                      // why its times are not to be believed
+    std::string invalid_because = {};            // why its times must not be reported
     bool has_failed = false;
   };
   struct Device;

@@ -1,4 +1,4 @@
-#include "lib/run/timing/timed_field.h"
+#include "lib/run/timing/interleaved_timer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,7 +13,6 @@
 #include "lib/comm/threads.h"
 #include "lib/core/errors.h"
 #include "lib/core/host/host.h"
-#include "lib/run/timing/timed_ranks.h"
 #include "lib/suite/timed_checks.h"
 
 namespace optbench::suite {
@@ -25,9 +24,9 @@ constexpr int kFewestAutoRounds = 21;
 constexpr int kMostAutoRounds = 501;
 constexpr std::chrono::seconds kAutoTime{15};
 
-// A step that does nothing is fast, and must not be given a figure. Empty if it was a real one.
-std::string doubt_of(const subject::StepTimes& times, const std::vector<float>& before,
-                     const std::vector<float>& after) {
+// A step that does nothing is fast, and must not be given a figure. Gives empty for a real step.
+std::string why_invalid(const subject::StepTimes& times, const std::vector<float>& before,
+                        const std::vector<float>& after) {
   if (times.skipped) return "a timed step was skipped, since its gradients are not finite";
   if (!(times.seconds > 0 && std::isfinite(times.seconds)))
     return "it gave a time that is not above zero";
@@ -42,7 +41,7 @@ std::string doubt_of(const subject::StepTimes& times, const std::vector<float>& 
 
 }  // namespace
 
-struct TimedField::Device {
+struct InterleavedTimer::Device {
   Device(const std::shared_ptr<backend::Backend>& backend, double most_bytes)
       : roofline(backend, most_bytes), is_throttled(bench::watch_throttling(backend->describe())) {}
 
@@ -50,7 +49,7 @@ struct TimedField::Device {
   std::function<bool()> is_throttled;
 };
 
-bool TimedField::everywhere(bool holds) const {
+bool InterleavedTimer::on_all_processes(bool holds) const {
   if (!options_.job) return holds;
   const std::vector<int> all =
       comm::gather_values(*options_.job, "a turn of the timing", holds ? 1 : 0);
@@ -58,7 +57,7 @@ bool TimedField::everywhere(bool holds) const {
 }
 
 // What leaves other processes or threads waiting ends the run; anything else only its case.
-void TimedField::attempt(Entry& entry, const std::function<void()>& work) const {
+void InterleavedTimer::attempt(Entry& entry, const std::function<void()>& work) const {
   if (entry.has_failed) return;
   try {
     work();
@@ -73,7 +72,7 @@ void TimedField::attempt(Entry& entry, const std::function<void()>& work) const 
   }
 }
 
-void TimedField::add(CaseResult& result, std::shared_ptr<subject::Interpreter> python) {
+void InterleavedTimer::add(CaseResult& result, std::shared_ptr<subject::Interpreter> python) {
   // A dynamic scale starts with some room below where the check left it, since the gradients are
   // made only once.
   double scale = result.findings.final_loss_scale;
@@ -88,27 +87,25 @@ void TimedField::add(CaseResult& result, std::shared_ptr<subject::Interpreter> p
       job ? job->split("the world", takes_part ? 0 : -1, job->rank()) : nullptr;
   attempt(entry, [&] {
     if (!takes_part) return;
-    if (!test.config.has_ranks()) {
-      entry.timed = make_timed_case(test, entry.options);
-    } else {
-      entry.timed = job ? make_timed_rank(test, entry.options, world)
-                        : make_timed_threads(test, entry.options);
-    }
+    const bool has_ranks = test.config.has_ranks();
+    entry.timed = has_ranks && !job
+                      ? make_timed_threads(test, entry.options)
+                      : make_timed_case(test, entry.options, has_ranks ? world : nullptr);
     entry.timed->setup.timing.first_round = next_round_;
     entry.timed->setup.timing.processor = processor_name();
     entry.timed->setup.timing.calibration = bench::kCalibrationVersion;
     entry.timed->setup.timing.threads = entry.timed->setup.threads;
     entry.state = entry.timed->sample_state();
   });
-  if (everywhere(!entry.has_failed)) {
+  if (on_all_processes(!entry.has_failed)) {
     has_newcomer_ = true;
   } else {
     entries_.pop_back();
   }
 }
 
-subject::StepTimes TimedField::step_of(Entry& entry, Device* device, bool flushes,
-                                       bool& throttled) const {
+subject::StepTimes InterleavedTimer::step_of(Entry& entry, Device* device, bool flushes,
+                                             bool& throttled) const {
   subject::StepTimes times;
   if (entry.timed) attempt(entry, [&] { entry.timed->reset(); });
   if (device != nullptr && flushes) device->roofline.flush_caches();
@@ -116,24 +113,24 @@ subject::StepTimes TimedField::step_of(Entry& entry, Device* device, bool flushe
     return device != nullptr && device->is_throttled && device->is_throttled();
   };
   is_throttled();  // forgets what came before
-  everywhere(true);
+  on_all_processes(true);
   // Another process's work would share the GPU with the delay, not follow it.
-  if (device != nullptr && !entry.result->test->config.is_foreign())
-    device->roofline.delay_device();
+  if (device != nullptr && entry.test.config.tests_library()) device->roofline.delay_device();
   if (entry.timed) attempt(entry, [&] { times = entry.timed->step(); });
-  throttled = !everywhere(!is_throttled()) || throttled;
+  throttled = !on_all_processes(!is_throttled()) || throttled;
   if (!entry.timed) return times;
   attempt(entry, [&] {
     const std::vector<float> before = std::exchange(entry.state, entry.timed->sample_state());
-    if (entry.doubt.empty()) entry.doubt = doubt_of(times, before, entry.state);
+    if (entry.invalid_because.empty())
+      entry.invalid_because = why_invalid(times, before, entry.state);
   });
   return times;
 }
 
-subject::StepTimes TimedField::roofline_of(Entry& entry, Device* device, bool flushes,
-                                           ThreadPool& pool) const {
+subject::StepTimes InterleavedTimer::roofline_of(Entry& entry, Device* device, bool flushes,
+                                                 ThreadPool& pool) const {
   if (device != nullptr && flushes) device->roofline.flush_caches();
-  everywhere(true);
+  on_all_processes(true);
   const double own =
       device == nullptr ? 0 : device->roofline.seconds_for(entry.timed->setup.traffic, pool);
   if (!options_.job) return {own};
@@ -141,7 +138,7 @@ subject::StepTimes TimedField::roofline_of(Entry& entry, Device* device, bool fl
   return {*std::max_element(all.begin(), all.end())};
 }
 
-TimedField::Devices TimedField::open_devices() const {
+InterleavedTimer::Devices InterleavedTimer::open_devices() const {
   std::map<std::string, double> most_bytes;
   for (const Entry& entry : entries_) {
     if (!entry.timed) continue;
@@ -160,7 +157,7 @@ TimedField::Devices TimedField::open_devices() const {
   return devices;
 }
 
-void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on_round) {
+void InterleavedTimer::run_rounds(int rounds, const std::function<void(int round)>& on_round) {
   if (!std::exchange(has_newcomer_, false)) return;
   Devices devices = open_devices();
   std::vector<bench::Contender> contenders;
@@ -168,13 +165,13 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
   std::deque<bool> throttled;
   for (Entry& entry : entries_) {
     Device* const device = entry.timed ? devices[entry.timed->setup.backend].get() : nullptr;
-    const bool flushes =
-        !everywhere(device == nullptr || !device->roofline.needs_flush(entry.timed->setup.traffic));
+    const bool flushes = !on_all_processes(
+        device == nullptr || !device->roofline.needs_flush(entry.timed->setup.traffic));
     if (entry.timed) entry.timed->setup.timing.flushes_caches = flushes;
     ThreadPool& pool = pools.emplace_back(entry.timed ? entry.timed->setup.threads : 1);
     bool& flag = throttled.emplace_back();
     contenders.emplace_back([this, &entry, &pool] {
-      everywhere(true);
+      on_all_processes(true);
       const bool is_cpu = entry.timed && entry.timed->setup.backend == "cpu";
       return subject::StepTimes{
           is_cpu ? bench::arithmetic_seconds(entry.timed->setup.timing.elements, pool) : 0};
@@ -188,7 +185,7 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
   const auto goes_on = [&](int round) {
     if (rounds > 0) return round < rounds;
     return round < kFewestAutoRounds ||
-           (round < kMostAutoRounds && everywhere(comm::Clock::now() - start < kAutoTime));
+           (round < kMostAutoRounds && on_all_processes(comm::Clock::now() - start < kAutoTime));
   };
   for (int round = 0; goes_on(round); ++round) {
     on_round(round);
@@ -203,14 +200,14 @@ void TimedField::run_rounds(int rounds, const std::function<void(int round)>& on
   }
 }
 
-void TimedField::release(const std::function<bool(const CaseResult&)>& leaves) {
+void InterleavedTimer::release(const std::function<bool(const CaseResult&)>& leaves) {
   entries_.remove_if([&](Entry& entry) {
     if (!leaves(*entry.result)) return false;
     if (!entry.timed || entry.has_failed) return true;
     CaseResult& result = *entry.result;
-    if (!entry.doubt.empty()) {
+    if (!entry.invalid_because.empty()) {
       result.status = has_edge_values(entry.test.config) ? Status::skip : Status::error;
-      result.reason = "not timed: " + entry.doubt;
+      result.reason = "not timed: " + entry.invalid_because;
       return true;
     }
     for (std::string& warning : result.timing.emplace(entry.timed->setup.timing).warnings())

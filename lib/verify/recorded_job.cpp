@@ -1,0 +1,101 @@
+#include "lib/verify/recorded_job.h"
+
+#include <fmt/format.h>
+
+#include "lib/core/text.h"
+#include "lib/verify/checks/trace/log_check.h"
+#include "lib/verify/checks/trace/restart_check.h"
+
+namespace optbench::verify {
+namespace {
+
+class CoverageCount final : public Check {
+ public:
+  explicit CoverageCount(const RunLayout& layout) : layout_(layout) {}
+
+  void begin_step(const StepHeader& header) override {
+    if (header.iteration != layout_.iterations) return;
+    for (const subject::TensorRecord& tensor : layout_.tensors) {
+      Held& held = tensors_[tensor.name];
+      held.length = element_count(tensor.extent->shape());
+      held.shards.emplace(tensor.extent->offset(), tensor.length > 0 ? tensor.logical(0) : -1,
+                          tensor.length);
+    }
+  }
+
+  void conclude(Findings& findings) const override {
+    Coverage& coverage = findings.coverage.emplace(Coverage{std::ssize(tensors_)});
+    for (const auto& entry : tensors_) {
+      int64_t saved = 0;
+      for (const auto& shard : entry.second.shards) saved += std::get<2>(shard);
+      coverage.elements += entry.second.length;
+      coverage.saved += std::min(saved, entry.second.length);
+    }
+  }
+
+ private:
+  struct Held {
+    int64_t length = 0;
+    std::set<std::tuple<Shape, int64_t, int64_t>> shards;  // each distinct offset, start and length
+  };
+
+  const RunLayout& layout_;
+
+  std::map<std::string, Held> tensors_;
+};
+
+// No one formula gives two updates in a row, so a fit would name settings that the job never had.
+void explain_double_update(const subject::Trace& trace, CheckResult* step) {
+  if (step == nullptr || !step->failure) return;
+  const auto file = trace.open(step->failure->step, step->failure->rank);
+  const std::optional<size_t> index = file->find(step->failure->tensor);
+  if (index && file->saved[*index].whole.is_listed_twice)
+    step->cause = step->failure->tensor +
+                  " is listed more than once in the optimizer's groups, and updated each time";
+}
+
+void describe_scope(const subject::Trace& trace, Findings& findings) {
+  findings.checked.emplace_back("finite state");
+  findings.checked.emplace_back("progress");
+  findings.add(
+      {"gradients",
+       fmt::format("the backward passes are not recorded{}",
+                   trace.world_size > 1 ? ", so a sum over ranks looks like their average" : "")});
+  if (findings.find("replicas") == nullptr)
+    findings.add(
+        {"replicas", trace.world_size == 1 ? "one rank" : "no two ranks hold the same values"});
+  if (trace.history().launches().empty()) {
+    findings.add({"the steps between those recorded", "the trace has no log"});
+  } else {
+    findings.checked.emplace_back("the log of the steps between those recorded");
+  }
+  if (const int64_t others = trace.history().other_runs; others > 0)
+    findings.add({counted(others, "earlier run") + " in the folder", "only the last is judged"});
+}
+
+}  // namespace
+
+RecordedJob::RecordedJob(const subject::Trace& trace, ThreadPool& pool, const TraceOptions& options)
+    : source(trace, pool), faults(options.allowances) {
+  for (const std::string& name : check_names()) selection.names.insert(name);
+  if (!options.with_reference) selection.names.erase("reference");
+}
+
+std::unique_ptr<Check> RecordedJob::make_coverage_count() const {
+  return std::make_unique<CoverageCount>(source.layout());
+}
+
+void RecordedJob::conclude(Findings& findings) {
+  const subject::Trace& trace = source.trace();
+  explain_double_update(trace, findings.find("step"));
+  judge_restarts(trace, source.pool(), faults, findings);
+  judge_log(trace, faults, findings);
+  faults.add_to(findings);
+  describe_scope(trace, findings);
+  for (const std::string& warning : trace.warnings) {
+    findings.warnings.push_back(warning);
+    if (const auto item = unchecked_in_stored(warning)) findings.unchecked.push_back(*item);
+  }
+}
+
+}  // namespace optbench::verify
