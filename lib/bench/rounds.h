@@ -1,4 +1,4 @@
-// Runs rounds of timing through Google Benchmark, and writes that library's JSON.
+// Rounds of timing, and their samples in Google Benchmark's JSON.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,6 @@ namespace optbench::bench {
 using Contender = std::function<subject::StepTimes()>;
 
 // Gives each contender a turn. Odd rounds go backwards, so that none always follows the same one.
-// An exception that a contender throws is rethrown here.
 std::vector<subject::StepTimes> run_round(const std::vector<Contender>& contenders, int64_t round);
 
 struct NamedTiming {

@@ -3,208 +3,79 @@
 #include <algorithm>
 #include <array>
 
-#include "lib/verify/checks/convergence_check.h"
-#include "lib/verify/checks/drift_check.h"
-#include "lib/verify/checks/first_step_checks.h"
 #include "lib/verify/checks/fp32_check.h"
-#include "lib/verify/checks/movement_check.h"
-#include "lib/verify/checks/own_norm_check.h"
-#include "lib/verify/checks/reference_check.h"
-#include "lib/verify/checks/replicas_check.h"
-#include "lib/verify/checks/reshard_check.h"
-#include "lib/verify/checks/resume_check.h"
 #include "lib/verify/checks/rounding_check.h"
-#include "lib/verify/checks/settings_check.h"
-#include "lib/verify/checks/step_check.h"
-#include "lib/verify/checks/topology_check.h"
-#include "lib/verify/checks/trace/block_check.h"
-#include "lib/verify/checks/trace/continuity_check.h"
-#include "lib/verify/checks/trace/divergence_check.h"
-#include "lib/verify/checks/trace/lost_update_check.h"
-#include "lib/verify/checks/trace/stall_check.h"
-#include "lib/verify/checks/trace/trace_norm_check.h"
-#include "lib/verify/checks/trace/trace_replicas_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/verifier.h"
 
 namespace optbench::verify {
+
+// Each is defined beside its check, in checks/.
+MakeCheck add_reference_check, add_fp32_check, add_step_check, add_rounding_check, add_drift_check,
+    add_grad_norm_check, add_loss_check, add_convergence_check, add_resume_check,
+    add_topology_check, add_replicas_check, add_settings_check, add_movement_check;
+
 namespace {
 
-using Shows = CheckColumn::Shows;
+using Run = const RunFacts&;
+using enum CheckKind;
+using enum Question;
+using enum CheckColumn::Shows;
 
-std::string_view needs(bool has_it, std::string_view what) { return has_it ? "" : what; }
-bool always(const RunFacts& /*run*/) { return true; }
+constexpr bool kMoot = true;
+bool always(Run /*run*/) { return true; }
+bool is_noisy(const Storage& storage) { return has_judged_noise(storage); }
 
-constexpr std::array kCheckTable{
-    CheckSpec{.name = "reference",
-              .column = {"ref", 5},
-              .meaning = "the reference's bits",
-              .question = Question::update,
-              // A trace promises nothing, but --reference can ask whether it has those bits.
-              .why_not =
-                  [](const RunFacts& run) {
-                    return needs(run.promises.reference_bits || run.is_recorded,
-                                 "a subject that promises the reference's bits");
-                  },
-              .is_moot_elsewhere = true,
-              .make =
-                  [](CheckSet& set) {
-                    set.add(make_reference_check(set.layout, set.cast, set.from_reference, true));
-                  }},
-    CheckSpec{
-        .name = "fp32",
-        .column = {"fp32", 5},
-        .meaning = "FP32's bits",
-        .question = Question::update,
-        .why_not =
-            [](const RunFacts& run) {
-              if (!run.promises.reference_bits || run.is_low_memory)
-                return std::string_view("--subject optbench, without --low-memory");
-              return needs(
-                  run.has_exact_loss_scale && std::ranges::all_of(run.storages, &should_equal_fp32),
-                  "fp32 gradients and lossless state");
-            },
-        .is_moot_elsewhere = true,
-        .make =
-            [](CheckSet& set) { set.add(make_fp32_check(set.layout, set.fp32_run(), set.cast)); }},
-    CheckSpec{.name = "step",
-              .column = {"step", 6, Shows::excess},
-              .meaning = "update",
-              .kind = CheckKind::bound,
-              .question = Question::update,
-              .make =
-                  [](CheckSet& set) {
-                    set.add(make_step_check(set.layout, set.cast));
-                    set.add_for_job(&make_block_check);
-                  }},
-    CheckSpec{.name = "rounding",
-              .column = {"noise", 5},
-              .meaning = "rounding noise",
-              .kind = CheckKind::tolerance,
-              .why_not =
-                  [](const RunFacts& run) {
-                    const auto is_noisy = [](const Storage& storage) {
-                      return has_judged_noise(storage);
-                    };
-                    return needs(run.is_recorded || std::ranges::any_of(run.storages, is_noisy),
-                                 "stochastic rounding to an unscaled format");
-                  },
-              .is_moot_elsewhere = true,
-              .make = [](CheckSet& set) { set.add(make_rounding_check(set.layout)); }},
-    CheckSpec{.name = "drift",
-              .column = {"drift", 8, Shows::number},
-              .meaning = "drift",
-              .kind = CheckKind::tolerance,
-              .question = Question::precision,
-              .why_not = [](const RunFacts& run) { return needs(!run.is_recorded, "a live run"); },
-              .make =
-                  [](CheckSet& set) {
-                    // With no room for the FP32 run, the runner judges drift on a probe alone.
-                    if (!set.inputs.facts.is_low_memory)
-                      set.add(
-                          make_drift_check(set.layout, set.fp32_run(), set.selection.max_drift));
-                  }},
-    CheckSpec{.name = "grad_norm",
-              .column = {"norm", 4},
-              .meaning = "gradient norm",
-              .kind = CheckKind::tolerance,
-              // Such a subject's update is judged with the norm that it reports.
-              .is_required = [](const RunFacts& run) { return run.promises.own_norm; },
-              .make =
-                  [](CheckSet& set) {
-                    if (set.layout.is_recorded) return set.add_for_job(&make_trace_norm_check);
-                    set.add(set.layout.promises.own_norm ? make_own_norm_check(set.layout)
-                                                         : make_grad_norm_check());
-                  }},
-    CheckSpec{
-        .name = "loss",
-        .column = {"loss", 4},
-        .meaning = "first loss",
-        .kind = CheckKind::tolerance,
-        .why_not = [](const RunFacts& run) { return needs(run.is_trained, "--grads backprop"); },
-        .make = [](CheckSet& set) { set.add(make_loss_check()); }},
-    CheckSpec{.name = "convergence",
-              .column = {"gap", 7, Shows::percentage},
-              .meaning = "convergence",
-              .kind = CheckKind::tolerance,
-              .question = Question::precision,
-              .why_not =
-                  [](const RunFacts& run) {
-                    return needs(run.is_trained && run.has_loss_gap_limit,
-                                 "--grads backprop and --max-loss-gap");
-                  },
-              .make =
-                  [](CheckSet& set) {
-                    set.add(make_convergence_check(set.layout, set.selection.max_loss_gap));
-                  }},
-    CheckSpec{
-        .name = "resume",
-        .column = {"resume", 6},
-        .meaning = "continuity of the state",
-        .why_not =
-            [](const RunFacts& run) {
-              return needs(run.has_checkpoint,
-                           "two steps and a --checkpoint, which auto omits past 2^24 elements");
-            },
-        .make =
-            [](CheckSet& set) {
-              if (set.layout.is_recorded) return set.add_for_job(&make_continuity_check);
-              const LiveRanks* ranks = set.inputs.ranks;
-              set.add(ranks == nullptr ? make_resume_check(set.layout)
-                                       : make_reshard_check(ranks->run, ranks->holdings,
-                                                            ranks->subject, ranks->resumption));
-            }},
-    CheckSpec{
-        .name = "topology",
-        .column = {"topo", 5, Shows::excess},
-        .meaning = "topology",
-        .question = Question::update,
-        .why_not =
-            [](const RunFacts& run) {
-              return needs(run.is_distributed, "several ranks or --use-distributed-optimizer");
-            },
-        // Under a summation bound, the other checks take the subject's gradient on trust.
-        .is_required = [](const RunFacts& run) { return run.has_summation_bound; },
-        .is_moot_elsewhere = true,
-        .make =
-            [](CheckSet& set) {
-              if (!set.runs("reference"))
-                set.add(make_reference_check(set.layout, set.cast, set.from_reference, false));
-              set.add(make_topology_check(set.layout, set.from_reference));
-            }},
-    CheckSpec{.name = "replicas",
-              .column = {"repl", 5},
-              .meaning = "replicas",
-              .why_not =
-                  [](const RunFacts& run) {
-                    return needs(run.has_several_ranks, "ranks that hold the same values");
-                  },
-              .is_moot_elsewhere = true,
-              .make =
-                  [](CheckSet& set) {
-                    if (const LiveRanks* ranks = set.inputs.ranks)
-                      set.add(make_replicas_check(set.layout, ranks->holdings, ranks->subject));
-                    if (set.inputs.job != nullptr)
-                      set.add(make_trace_replicas_check(set.inputs.job->source));
-                  }},
-    CheckSpec{.name = "settings",
-              .meaning = "settings",
-              .is_required = &always,
-              .make = [](CheckSet& set) { set.add(make_settings_check(set.source)); }},
-    CheckSpec{.name = "finite",
-              .meaning = "finite",
-              .is_required = &always,
-              .make = [](CheckSet& set) { set.add_for_job(&make_divergence_check); }},
-    CheckSpec{.name = "movement",
-              .meaning = "movement",
-              .question = Question::progress,
-              .is_required = &always,
-              .make =
-                  [](CheckSet& set) {
-                    set.add_for_job(&make_stall_check);
-                    set.add_for_job(&make_lost_update_check);
-                    set.add(make_movement_check(set.layout));
-                  }},
-};
+// clang-format off
+constexpr std::array kCheckTable = std::to_array<CheckSpec>({
+    // A trace promises nothing, but --reference can ask whether it has the reference's bits.
+    {"reference", {"ref", 5}, "the reference's bits", bitwise, update, &add_reference_check,
+     [](Run run) {
+       return run.promises.reference_bits || run.is_recorded
+                  ? "" : "a subject that promises the reference's bits";
+     }, kMoot},
+    {"fp32", {"fp32", 5}, "FP32's bits", bitwise, update, &add_fp32_check,
+     [](Run run) {
+       if (!run.promises.reference_bits) return "a subject that promises the reference's bits";
+       if (run.is_low_memory) return "a run without --low-memory";
+       return run.has_exact_loss_scale && std::ranges::all_of(run.storages, &should_equal_fp32)
+                  ? "" : "fp32 gradients and lossless state";
+     }, kMoot},
+    {"step", {"step", 6, excess}, "update", bound, update, &add_step_check},
+    {"rounding", {"noise", 5}, "rounding noise", tolerance, other, &add_rounding_check,
+     [](Run run) {
+       return run.is_recorded || std::ranges::any_of(run.storages, &is_noisy)
+                  ? "" : "stochastic rounding to an unscaled format";
+     }, kMoot},
+    {"drift", {"drift", 8, number}, "drift", tolerance, precision, &add_drift_check,
+     [](Run run) { return run.is_recorded ? "a live run" : ""; }},
+    // A subject with its own norm has its update judged with that norm, which must then be right.
+    {"grad_norm", {"norm", 4}, "gradient norm", tolerance, other, &add_grad_norm_check,
+     nullptr, !kMoot, [](Run run) { return run.promises.own_norm; }},
+    {"loss", {"loss", 4}, "first loss", tolerance, other, &add_loss_check,
+     [](Run run) { return run.is_trained ? "" : "--grads backprop"; }},
+    {"convergence", {"gap", 7, percentage}, "convergence", tolerance, precision,
+     &add_convergence_check,
+     [](Run run) {
+       return run.is_trained && run.has_loss_gap_limit ? "" : "--grads backprop and --max-loss-gap";
+     }},
+    {"resume", {"resume", 6}, "continuity of the state", bitwise, other, &add_resume_check,
+     [](Run run) {
+       return run.has_checkpoint
+                  ? "" : "two steps and a --checkpoint, which auto omits past 2^24 elements";
+     }},
+    // Under a summation bound, the other checks take the subject's reduced gradient on trust.
+    {"topology", {"topo", 5, excess}, "topology", bitwise, update, &add_topology_check,
+     [](Run run) { return run.is_distributed ? "" : "several ranks or --use-distributed-optimizer"; },
+     kMoot, [](Run run) { return run.has_summation_bound; }},
+    {"replicas", {"repl", 5}, "replicas", bitwise, other, &add_replicas_check,
+     [](Run run) { return run.has_several_ranks ? "" : "ranks that hold the same values"; }, kMoot},
+    {"settings", {}, "settings", bitwise, other, &add_settings_check, nullptr, kMoot, &always},
+    {"finite", {}, "finite", bitwise, other,
+     [](CheckSet& set) { set.add_for_job(&make_divergence_check); }, nullptr, kMoot, &always},
+    {"movement", {}, "movement", bitwise, progress, &add_movement_check, nullptr, kMoot, &always},
+});
+// clang-format on
 
 }  // namespace
 

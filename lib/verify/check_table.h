@@ -60,6 +60,8 @@ struct CheckColumn {
 };
 
 class CheckSet;
+// Adds a check's observers to those of a run.
+using MakeCheck = void(CheckSet& checks);
 
 struct CheckSpec {
   std::string_view name;
@@ -67,15 +69,14 @@ struct CheckSpec {
   std::string_view meaning;  // what the "Checked" line calls it
   CheckKind kind = CheckKind::bitwise;
   Question question = Question::other;
+  MakeCheck* make = nullptr;
   // What the check needs and such a run lacks, worded to follow "it needs". Empty if it applies.
-  std::string_view (*why_not)(const RunFacts& run) = nullptr;
-  // Whether it runs even if it was not asked for.
-  bool (*is_required)(const RunFacts& run) = nullptr;
-  // A run to which it does not apply has no such thing to get wrong, as one rank has no replicas.
-  // Asking for the check there leaves no question open.
+  const char* (*why_not)(const RunFacts& run) = nullptr;
+  // A run to which the check does not apply has no such thing to get wrong, as one rank has no
+  // replicas. Naming the check in --checks then leaves no question open.
   bool is_moot_elsewhere = false;
-  // Adds the check's observers to a run's.
-  void (*make)(CheckSet& checks) = nullptr;
+  // Whether the check runs even if --checks leaves it out.
+  bool (*is_required)(const RunFacts& run) = nullptr;
 
   bool is_selectable() const { return !column.head.empty(); }
   // Whether its pass can give a case a verdict. A subject that never updates passes the others.

@@ -15,7 +15,7 @@ namespace optbench::verify {
 // Equal bits, or both NaN.
 bool same_bits(float a, float b);
 bool same_values(std::span<const float> a, std::span<const float> b);
-// To nearest.
+// Rounds to the nearest value of the dtype.
 bool is_rounding_of(DType dtype, std::span<const float> exact, std::span<const float> rounded);
 
 Failure failure_at(const StepHeader& header, const StepSlice& slice, std::string_view state,
@@ -32,11 +32,12 @@ class Mismatches {
     int64_t wrong = 0;
     std::optional<Failure> first;
 
-    // It passes only if none was wrong.
+    // The result passes only if no value was wrong.
     CheckResult bitwise_result(std::string name) const;
   };
 
-  // Bit for bit; true if any differ. Within a step, the failure with the lowest `order` is first.
+  // Compares bit for bit, and gives true if any value differs.
+  // Within a step, the failure with the lowest `order` is first.
   bool compare(std::span<const float> expected, std::span<const float> actual, size_t order,
                const std::function<Failure(size_t index)>& failure_for);
   // `when` is put before the state's name in a failure.
@@ -56,7 +57,7 @@ class Mismatches {
   void add_compared(int64_t count) { compared_ += count; }
   void add_wrong(size_t order, int64_t count, const Failure& first);
 
-  // Both are over all ranks.
+  // total and bitwise_result add up all the ranks, so every rank must call them.
   Total total(const RunLayout& layout) const;
   CheckResult bitwise_result(std::string name, const RunLayout& layout) const {
     return total(layout).bitwise_result(std::move(name));

@@ -11,13 +11,14 @@
 
 namespace optbench::verify {
 
-// Otherwise it is rounded from a value that was never stored, or by chance.
+// Whether the parameter must equal the cast of its stored master. If not, the parameter is rounded
+// from a value that was never stored, or by chance.
 inline bool param_is_cast_of_stored(const Storage& storage) {
   return storage.has(Slot::master) && storage.format(Slot::param).rounding == Rounding::nearest &&
          (storage.format(Slot::master).lossless() || storage.has_fp8_param());
 }
 
-// It must come before the checks that use it among a run's observers.
+// A ParamCast must come before the checks that use it among a run's observers.
 class ParamCast final : public subject::StepObserver {
  public:
   explicit ParamCast(const RunLayout& layout);

@@ -3,8 +3,7 @@
 #include <fmt/format.h>
 
 #include "lib/core/text.h"
-#include "lib/verify/checks/trace/log_check.h"
-#include "lib/verify/checks/trace/restart_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 
 namespace optbench::verify {
 namespace {

@@ -13,6 +13,9 @@ struct TraceOptions {
   Allowances allowances = {};
 };
 
+// Makes an observer that reads a recorded job's files.
+using MakeJobCheck = std::unique_ptr<Check>(const subject::TraceSource& source, JobFaults& faults);
+
 struct RecordedJob {
   // The trace and the pool must outlive the job.
   RecordedJob(const subject::Trace& trace, ThreadPool& pool, const TraceOptions& options = {});

@@ -25,20 +25,20 @@ struct SavedDifference {
   bool is_bf16_rounding = true;
   bool is_fp16_rounding = true;
 
-  // One that a digest or a sum shows, in values that the files do not hold.
+  // A difference that a digest or a sum shows, in values that the files do not hold.
   static SavedDifference unseen(Failure failure) {
     return {1, 1, std::move(failure), 0, 0, 0, false, false, false};
   }
 };
 
-// Bit for bit. `state` names the array in the failure.
+// Compares bit for bit. `state` names the array in the failure.
 SavedDifference compare_saved(const SavedValues& expected, const SavedValues& actual,
                               const std::string& state, ThreadPool& pool);
 
 // A bitwise check's result over many comparisons. The first that differs is its failure.
 class SavedVerdict {
  public:
-  // True if this is that one.
+  // Gives true if this comparison is the first that differs.
   bool add(const SavedDifference& difference);
   void add_count(const subject::StepHeader& header, const std::string& tensor,
                  const std::string& state, int64_t expected, int64_t actual,

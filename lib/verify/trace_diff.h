@@ -11,7 +11,7 @@ struct TraceDifference {
   enum class Kind : uint8_t { none, inputs, rounding, mathematics };
 
   Kind kind = Kind::none;
-  int64_t steps = 0;  // compared, up to the difference
+  int64_t steps = 0;  // how many were compared, up to the first difference
   int64_t compared = 0;
   bool is_complete = false;      // every tensor and rank of the shared steps was compared
   std::optional<Failure> first;  // `expected` is the first trace's value
@@ -21,7 +21,7 @@ struct TraceDifference {
 
 std::string_view name_of(TraceDifference::Kind kind);
 
-// It compares the steps and logical elements that both hold, whatever their layouts.
+// Compares the steps and logical elements that both traces hold, whatever their layouts.
 TraceDifference diff_traces(const subject::Trace& first, const subject::Trace& second,
                             ThreadPool& pool);
 

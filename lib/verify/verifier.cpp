@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "lib/verify/checks/convergence_check.h"
 #include "lib/verify/checks/drift_check.h"
 #include "lib/verify/checks/formula_match.h"
 #include "lib/verify/checks/hazards.h"
-#include "lib/verify/checks/settings_check.h"
 
 namespace optbench::verify {
 
@@ -19,16 +17,11 @@ CheckSet::CheckSet(subject::StepSource& steps, const CheckSelection& asked,
   }
   // The rest describe the whole run, and judge nothing.
   adding_ = Question::progress;
-  if (!runs("convergence")) add(make_convergence_check(layout, std::nullopt));
+  if (!runs("convergence")) check_named("convergence").make(*this);  // for the loss curve
   if (inputs.job != nullptr) add(inputs.job->make_coverage_count());
   if (layout.promises.reference_bits) return;
   add(make_formula_match());
   add(make_hazard_warnings(layout));
-}
-
-void CheckSet::add_for_job(std::unique_ptr<Check> (*make)(const subject::TraceSource&,
-                                                          JobFaults&)) {
-  if (inputs.job != nullptr) add(make(inputs.job->source, inputs.job->faults));
 }
 
 const Fp32Run& CheckSet::fp32_run() {
@@ -66,7 +59,7 @@ Findings CheckSet::conclude(bool is_cut_short) const {
   // A wrong setting comes first, since it explains why the steps are wrong too.
   std::stable_partition(
       findings.checks.begin(), findings.checks.end(),
-      [](const CheckResult& check) { return check.name == kSettingsCheck && check.has_failed(); });
+      [](const CheckResult& check) { return check.name == "settings" && check.has_failed(); });
   return findings;
 }
 

@@ -6,14 +6,21 @@
 #include <vector>
 
 #include "lib/core/errors.h"
+#include "lib/subject/drive/rank_run.h"
 #include "lib/verify/check_table.h"
 #include "lib/verify/checks/fp32_run.h"
-#include "lib/verify/checks/reshard_check.h"
 #include "lib/verify/mismatches.h"
 #include "lib/verify/param_cast.h"
 #include "lib/verify/recorded_job.h"
 
 namespace optbench::verify {
+
+struct Resumption {
+  // Saves the subject and loads a fresh one, perhaps under another layout. All ranks must call it.
+  std::function<std::unique_ptr<subject::RankSubject>()> make_copy;
+  // Whether the copy's sums of gradients have the same order as the subject's.
+  bool sums_alike = true;
+};
 
 // One rank of a live run, for the checks that read the optimizers as well as their steps.
 struct LiveRanks {
@@ -39,7 +46,9 @@ class CheckSet {
   bool runs(std::string_view name) const { return check_named(name).runs(selection, inputs.facts); }
   void add(std::unique_ptr<Check> check) { checks_.emplace_back(adding_, std::move(check)); }
   // Adds a check that reads a recorded job's files, if the run is such a job.
-  void add_for_job(std::unique_ptr<Check> (*make)(const subject::TraceSource&, JobFaults&));
+  void add_for_job(MakeJobCheck* make) {
+    if (inputs.job != nullptr) add(make(inputs.job->source, inputs.job->faults));
+  }
   // The FP32 run is made only if a check asks for it, since it holds a copy of the state.
   const Fp32Run& fp32_run();
 

@@ -84,6 +84,15 @@ class Bench(BenchTest):
             median = statistics.median(row["real_time"] for row in rows)
             self.assertAlmostEqual(median / 1e3 / case["metrics"]["seconds_per_step"], 1)
 
+    def test_a_stored_sample_of_several_steps_is_still_the_time_of_one(self):
+        self.optbench("bench", *SMALL, "--json", "new.json")
+        report = json.loads((self.folder / "new.json").read_text())
+        shown = self.optbench("report", "new.json").stdout
+        report["cases"][0]["samples"]["steps_per_sample"] = 5
+        (self.folder / "new.json").write_text(json.dumps(report))
+        self.assertRegex(shown, r": [0-9.]+ [um]s")
+        self.assertEqual(self.optbench("report", "new.json").stdout, shown)
+
     def test_bad_options_are_refused_before_anything_runs(self):
         for arguments, message in (
             (("--rounds", "2"), "--rounds: '2' is not auto, or a count"),

@@ -1,6 +1,7 @@
 // Which cases get a figure.
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <cmath>
 
 #include "lib/run/timing/bench_runner.h"
@@ -161,6 +162,23 @@ TEST_F(Bench, AnExceptionInALaterRoundIsThatCasesError) {
     return honest.repeat_step();
   };
   expect_no_figure({.repeat = fails}, Status::error, "out of luck");
+}
+
+TEST(BenchOverRanks, TimesTheAssemblyThatItChecked) {
+  suite::Request request = request_of("model=2000 backend=cpu dp=2");
+  request.is_timed = true;
+  suite::Selection selection = suite::select_cases(request);
+  std::atomic<int> sums = 0;
+  selection.cases.at(0).hooks.finalize_gradients = [&](optim::GradientFinaliser& gradients) {
+    gradients.sum_over_data_parallel();
+    gradients.scale(0.5);
+    ++sums;
+  };
+  suite::ResultSink silent;
+  const suite::CaseResult result = suite::bench_cases(selection.cases, {}, 5, silent).at(0);
+  EXPECT_TRUE(result.timing) << result.reason;
+  // Each of two ranks takes three checked steps, a first one, two to warm up, and five timed ones.
+  EXPECT_EQ(sums, 2 * (3 + 1 + 2 + 5));
 }
 
 }  // namespace

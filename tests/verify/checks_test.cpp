@@ -4,6 +4,9 @@
 #include <cmath>
 #include <limits>
 
+#include "lib/report/json_report.h"
+#include "lib/report/saved_report.h"
+#include "lib/report/terminal/case_table.h"
 #include "tests/support/device_model.h"
 #include "tests/support/run_case.h"
 
@@ -346,6 +349,42 @@ TEST(Checks, AnExceptionIsThatCasesErrorAndTheRunGoesOn) {
   EXPECT_EQ(run.results().at(0).reason, "the device fell off the bus");
   EXPECT_EQ(run.results().at(1).status, Status::pass);
   EXPECT_EQ(exit_status(suite::Summary(run.results()), false), suite::ExitStatus::no_verdict);
+}
+
+TEST(CheckTable, EveryCheckThatIsNamedEitherRunsOrSaysWhatItNeeds) {
+  for (const std::string& name : verify::check_names()) {
+    const test::Run run = run_with({}, "checks=step," + name);
+    const verify::CheckResult& check = run.check(name);
+    EXPECT_EQ(check.status, run.result().test->config.runs(name) ? Status::pass : Status::skip)
+        << name;
+    if (check.status == Status::pass) continue;
+    EXPECT_THAT(check.reason, testing::StartsWith("it needs ")) << name;
+    EXPECT_EQ(run.result().has_no_verdict, name == "loss" || name == "convergence") << name;
+  }
+}
+
+TEST(CheckTable, ABoundReadsOkUntilItIsExceeded) {
+  const test::Run honest = run_with({}, "checks=step");
+  EXPECT_GT(honest.check("step").value, 0.1);
+  EXPECT_EQ(report::check_text(honest.result(), "step"), "ok");
+  const test::Run wrong = run_with(at_last_element(3, Slot::exp_avg, &half_more), "checks=step");
+  EXPECT_THAT(report::check_text(wrong.result(), "step"), testing::MatchesRegex("[0-9].*!"));
+}
+
+TEST(Unchecked, ComesBackFromAReportAsItWasFound) {
+  const test::Run run = run_with({}, "lr=1e-6 clip_grad=100 lr_decay_style=wsd lr_decay_iters=50");
+  const std::vector<verify::Unchecked>& found = run.result().findings.unchecked;
+  ASSERT_EQ(found.size(), 3);
+  report::Document entry = report::case_json(run.result());
+  for (const bool is_old_report : {false, true}) {
+    if (is_old_report) entry.erase("not_checked");
+    const auto read = report::result_in(entry, *run.result().test).findings.unchecked;
+    ASSERT_EQ(read.size(), found.size());
+    for (size_t index = 0; index < read.size(); ++index) {
+      EXPECT_EQ(read[index].text(), found[index].text());
+      EXPECT_EQ(read[index].kind, found[index].kind);
+    }
+  }
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
-#include "lib/verify/checks/convergence_check.h"
-
+// Records a trained workload's loss beside the unquantised run's. With a limit, `convergence`: the
+// gap between their final losses is at most that share of what the unquantised run gained.
 #include <fmt/format.h>
 
 #include <cmath>
 #include <limits>
+
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -81,9 +83,9 @@ class ConvergenceCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_convergence_check(const RunLayout& layout,
-                                              std::optional<double> max_loss_gap) {
-  return std::make_unique<ConvergenceCheck>(layout, max_loss_gap);
+void add_convergence_check(CheckSet& set) {
+  set.add(std::make_unique<ConvergenceCheck>(
+      set.layout, set.runs("convergence") ? set.selection.max_loss_gap : std::nullopt));
 }
 
 }  // namespace optbench::verify

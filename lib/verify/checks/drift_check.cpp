@@ -10,6 +10,7 @@
 #include "lib/verify/checks/fp32_check.h"
 #include "lib/verify/diagnosis/drift_causes.h"
 #include "lib/verify/mismatches.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -327,9 +328,10 @@ std::string short_run_reason(int64_t steps, int64_t updates, int64_t horizon) {
       counted(updates, "update"), with_commas(horizon), horizon + steps - updates);
 }
 
-std::unique_ptr<Check> make_drift_check(const RunLayout& layout, const Fp32Run& run,
-                                        double max_drift) {
-  return std::make_unique<DriftCheck>(layout, run, max_drift);
+void add_drift_check(CheckSet& set) {
+  // With no room for the FP32 run, the runner judges drift on a probe alone.
+  if (set.inputs.facts.is_low_memory) return;
+  set.add(std::make_unique<DriftCheck>(set.layout, set.fp32_run(), set.selection.max_drift));
 }
 
 }  // namespace optbench::verify

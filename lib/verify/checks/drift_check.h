@@ -1,10 +1,12 @@
+// `drift`: the accumulated update is within --max-drift of the FP32 run's, in relative L2 norm, and
+// no tensor's is far outside it. Lossy state that has not settled can fail, and is otherwise a
+// skip.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 
-#include "lib/verify/checks/fp32_run.h"
+#include "lib/verify/check.h"
 
 namespace optbench::verify {
 
@@ -18,11 +20,5 @@ int64_t drift_horizon(const Hyperparameters& values);
 
 // Why `drift` has no verdict on a run of `steps`, of which only `updates` were applied.
 std::string short_run_reason(int64_t steps, int64_t updates, int64_t horizon);
-
-// `drift`: the accumulated update is within `max_drift` of the FP32 run's, in relative L2 norm, and
-// no tensor's is far outside it. Lossy state that has not settled can fail, and is otherwise a
-// skip.
-std::unique_ptr<Check> make_drift_check(const RunLayout& layout, const Fp32Run& run,
-                                        double max_drift);
 
 }  // namespace optbench::verify

@@ -1,8 +1,12 @@
-#include "lib/verify/checks/first_step_checks.h"
-
+// `grad_norm` and `loss` as upstream tests have them: one value of the first step is within a
+// tolerance of a run with FP32 state. Both precede the update, so alone they say nothing of it.
 #include <algorithm>
 #include <cmath>
 #include <limits>
+
+#include "lib/verify/checks/norm_verdict.h"
+#include "lib/verify/checks/trace/job_checks.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -64,7 +68,12 @@ class LossCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_grad_norm_check() { return std::make_unique<GradNormCheck>(); }
-std::unique_ptr<Check> make_loss_check() { return std::make_unique<LossCheck>(); }
+void add_grad_norm_check(CheckSet& set) {
+  if (set.layout.is_recorded) return set.add_for_job(&make_trace_norm_check);
+  if (set.layout.promises.own_norm) return set.add(make_own_norm_check(set.layout));
+  set.add(std::make_unique<GradNormCheck>());
+}
+
+void add_loss_check(CheckSet& set) { set.add(std::make_unique<LossCheck>()); }
 
 }  // namespace optbench::verify

@@ -1,6 +1,7 @@
 #include "lib/verify/checks/fp32_check.h"
 
 #include "lib/verify/mismatches.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -42,9 +43,8 @@ bool should_equal_fp32(const Storage& storage) {
   return storage.grad == DType::fp32 && storage.lossless_state();
 }
 
-std::unique_ptr<Check> make_fp32_check(const RunLayout& layout, const Fp32Run& run,
-                                       ParamCast& cast) {
-  return std::make_unique<Fp32Check>(layout, run, cast);
+void add_fp32_check(CheckSet& set) {
+  set.add(std::make_unique<Fp32Check>(set.layout, set.fp32_run(), set.cast));
 }
 
 }  // namespace optbench::verify

@@ -1,5 +1,6 @@
-#include "lib/verify/checks/movement_check.h"
-
+// Keeps an idle run from passing: adds a failed check, `movement`, if every step was skipped or no
+// weight moved although one should have. Warns where the run never exercised what it asked for,
+// and where weights end up infinite or NaN, which the other checks can only match by class.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,6 +8,8 @@
 #include <cmath>
 
 #include "lib/core/text.h"
+#include "lib/verify/checks/trace/job_checks.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -127,8 +130,10 @@ class MovementCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_movement_check(const RunLayout& layout) {
-  return std::make_unique<MovementCheck>(layout);
+void add_movement_check(CheckSet& set) {
+  set.add_for_job(&make_stall_check);
+  set.add_for_job(&make_lost_update_check);
+  set.add(std::make_unique<MovementCheck>(set.layout));
 }
 
 }  // namespace optbench::verify

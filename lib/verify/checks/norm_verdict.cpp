@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "lib/verify/bounds/step_bound.h"
-#include "lib/verify/checks/first_step_checks.h"
 
 namespace optbench::verify {
 namespace {

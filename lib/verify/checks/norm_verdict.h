@@ -1,6 +1,7 @@
 // `grad_norm` at every step, for a subject whose norm `reference` does not hold to the bit.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -9,6 +10,10 @@
 #include "lib/verify/check.h"
 
 namespace optbench::verify {
+
+// The tolerances that upstream tests use.
+inline constexpr double kRelativeTolerance = 1e-3;
+inline constexpr double kAbsoluteTolerance = 1e-5;
 
 // A norm of norms meets four roundings in its dtype, and a gradient that is clipped by it four
 // more.
@@ -37,5 +42,8 @@ class NormVerdict {
   int64_t compared_ = 0;
   std::optional<CheckResult> kept_;
 };
+
+// For a live subject that sums its own norm. It gives no result if the subject reports no norm.
+std::unique_ptr<Check> make_own_norm_check(const RunLayout& layout);
 
 }  // namespace optbench::verify

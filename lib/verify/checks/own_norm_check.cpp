@@ -1,5 +1,3 @@
-#include "lib/verify/checks/own_norm_check.h"
-
 #include <cmath>
 
 #include "lib/verify/checks/norm_verdict.h"

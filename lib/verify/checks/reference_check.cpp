@@ -1,7 +1,9 @@
-#include "lib/verify/checks/reference_check.h"
-
+// `reference`: the first state is the reference's, and so is each step from the state before it. By
+// induction, the subject equals the reference at every step. `topology` reads what differs, so the
+// comparison may run without giving a result of its own.
 #include "lib/verify/mismatches.h"
 #include "lib/verify/tensor_maxima.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -95,9 +97,9 @@ class ReferenceCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_reference_check(const RunLayout& layout, ParamCast& cast,
-                                            Mismatches& mismatches, bool reports) {
-  return std::make_unique<ReferenceCheck>(layout, cast, mismatches, reports);
+void add_reference_check(CheckSet& set) {
+  set.add(std::make_unique<ReferenceCheck>(set.layout, set.cast, set.from_reference,
+                                           set.runs("reference")));
 }
 
 }  // namespace optbench::verify

@@ -4,6 +4,9 @@
 #include <map>
 #include <utility>
 
+#include "lib/verify/checks/trace/job_checks.h"
+#include "lib/verify/verifier.h"
+
 namespace optbench::verify {
 namespace {
 
@@ -157,9 +160,10 @@ void compare_replicas(const RunLayout& layout, const Holdings& holdings,
   comparison.finish_round();
 }
 
-std::unique_ptr<Check> make_replicas_check(const RunLayout& layout, const Holdings& holdings,
-                                           const subject::RankSubject& subject) {
-  return std::make_unique<ReplicasCheck>(layout, holdings, subject);
+void add_replicas_check(CheckSet& set) {
+  set.add_for_job(&make_trace_replicas_check);
+  if (const LiveRanks* ranks = set.inputs.ranks)
+    set.add(std::make_unique<ReplicasCheck>(set.layout, ranks->holdings, ranks->subject));
 }
 
 }  // namespace optbench::verify

@@ -1,6 +1,6 @@
+// `replicas`: after every step, ranks that hold the same values hold the same bits, and all ranks
+// report the step alike.
 #pragma once
-
-#include <memory>
 
 #include "lib/subject/holdings.h"
 #include "lib/verify/mismatches.h"
@@ -12,10 +12,5 @@ namespace optbench::verify {
 void compare_replicas(const RunLayout& layout, const subject::Holdings& holdings,
                       const subject::RankSubject& subject, const StepHeader& header,
                       bool with_gradients, Mismatches& mismatches);
-
-// That after every step, and every rank's report of the step.
-std::unique_ptr<Check> make_replicas_check(const RunLayout& layout,
-                                           const subject::Holdings& holdings,
-                                           const subject::RankSubject& subject);
 
 }  // namespace optbench::verify

@@ -6,7 +6,6 @@
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/checks/replicas_check.h"
-#include "lib/verify/checks/resume_check.h"
 
 namespace optbench::verify {
 namespace {
@@ -154,10 +153,8 @@ class ReshardCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_reshard_check(subject::RankRun& run, const Holdings& holdings,
-                                          const subject::RankSubject& subject,
-                                          Resumption resumption) {
-  return std::make_unique<ReshardCheck>(run, holdings, subject, std::move(resumption));
+std::unique_ptr<Check> make_reshard_check(const LiveRanks& ranks) {
+  return std::make_unique<ReshardCheck>(ranks.run, ranks.holdings, ranks.subject, ranks.resumption);
 }
 
 }  // namespace optbench::verify

@@ -1,6 +1,8 @@
-#include "lib/verify/checks/resume_check.h"
-
+// `resume`: a fresh optimizer that loaded a checkpoint goes on exactly as the one that saved it.
+#include "lib/verify/checks/reshard_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/mismatches.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -54,8 +56,10 @@ class ResumeCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_resume_check(const RunLayout& layout) {
-  return std::make_unique<ResumeCheck>(layout);
+void add_resume_check(CheckSet& set) {
+  if (set.layout.is_recorded) return set.add_for_job(&make_continuity_check);
+  if (set.inputs.ranks != nullptr) return set.add(make_reshard_check(*set.inputs.ranks));
+  set.add(std::make_unique<ResumeCheck>(set.layout));
 }
 
 }  // namespace optbench::verify

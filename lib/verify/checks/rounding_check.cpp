@@ -7,6 +7,7 @@
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -199,8 +200,6 @@ class RoundingCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_rounding_check(const RunLayout& layout) {
-  return std::make_unique<RoundingCheck>(layout);
-}
+void add_rounding_check(CheckSet& set) { set.add(std::make_unique<RoundingCheck>(set.layout)); }
 
 }  // namespace optbench::verify

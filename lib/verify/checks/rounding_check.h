@@ -1,6 +1,6 @@
+// `rounding`: the errors of unscaled stochastic rounding have no bias, and are independent between
+// elements, tensors and steps.
 #pragma once
-
-#include <memory>
 
 #include "lib/verify/check.h"
 
@@ -15,9 +15,5 @@ inline bool has_judged_noise(const Storage& storage) {
   return std::any_of(kSlots.begin(), kSlots.end(),
                      [&](Slot slot) { return has_judged_noise(storage, slot); });
 }
-
-// `rounding`: the errors of unscaled stochastic rounding have no bias, and are independent between
-// elements, tensors and steps. It is left out where nothing is rounded so.
-std::unique_ptr<Check> make_rounding_check(const RunLayout& layout);
 
 }  // namespace optbench::verify

@@ -1,4 +1,6 @@
-#include "lib/verify/checks/settings_check.h"
+// `settings`: a driven optimizer's groups hold the settings that it was given, after it is made,
+// after a load and after each step. It is left out for a subject that keeps no settings of its own.
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -10,7 +12,7 @@ class SettingsCheck final : public Check {
   void conclude(Findings& findings) const override {
     const subject::SettingsAudit audit = source_.settings_audit();
     if (audit.compared == 0) return;
-    CheckResult result = judge(kSettingsCheck, static_cast<double>(audit.wrong), 0, audit.compared);
+    CheckResult result = judge("settings", static_cast<double>(audit.wrong), 0, audit.compared);
     result.reason = audit.reason;
     result.cause = audit.cause;
     findings.checks.push_back(std::move(result));
@@ -22,8 +24,6 @@ class SettingsCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_settings_check(const subject::StepSource& source) {
-  return std::make_unique<SettingsCheck>(source);
-}
+void add_settings_check(CheckSet& set) { set.add(std::make_unique<SettingsCheck>(set.source)); }
 
 }  // namespace optbench::verify

@@ -1,12 +1,15 @@
-#include "lib/verify/checks/step_check.h"
-
+// `step`: each element of each state is within its derived bound of an FP64 step from the same
+// state, and the parameter of a lossless master is its cast. The value is the worst error over
+// its bound.
 #include <fmt/format.h>
 
 #include "lib/core/text.h"
 #include "lib/verify/bounds/slice_judge.h"
 #include "lib/verify/bounds/term_visibility.h"
+#include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/diagnosis/diagnosis.h"
 #include "lib/verify/tensor_maxima.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -153,8 +156,9 @@ class StepCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_step_check(const RunLayout& layout, ParamCast& cast) {
-  return std::make_unique<StepCheck>(layout, cast);
+void add_step_check(CheckSet& set) {
+  set.add(std::make_unique<StepCheck>(set.layout, set.cast));
+  set.add_for_job(&make_block_check);
 }
 
 }  // namespace optbench::verify

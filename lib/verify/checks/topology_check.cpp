@@ -1,5 +1,5 @@
-#include "lib/verify/checks/topology_check.h"
-
+// `topology`: the reduced gradient is the one-rank run's, bit for bit or within its summation
+// bound. So are the norm and all state, since each step is the reference's at the logical elements.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 
 #include "lib/core/text.h"
 #include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -102,8 +103,9 @@ class TopologyCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_topology_check(const RunLayout& layout, const Mismatches& state) {
-  return std::make_unique<TopologyCheck>(layout, state);
+void add_topology_check(CheckSet& set) {
+  if (!set.runs("reference")) check_named("reference").make(set);
+  set.add(std::make_unique<TopologyCheck>(set.layout, set.from_reference));
 }
 
 }  // namespace optbench::verify

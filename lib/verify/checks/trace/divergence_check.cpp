@@ -1,4 +1,4 @@
-#include "lib/verify/checks/trace/divergence_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 
 #include <fmt/format.h>
 

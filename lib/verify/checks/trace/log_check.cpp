@@ -1,4 +1,4 @@
-#include "lib/verify/checks/trace/log_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 
 #include <fmt/format.h>
 

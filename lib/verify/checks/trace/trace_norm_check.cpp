@@ -1,4 +1,4 @@
-#include "lib/verify/checks/trace/trace_norm_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 
 #include <fmt/format.h>
 
@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "lib/core/text.h"
-#include "lib/verify/checks/first_step_checks.h"
 #include "lib/verify/checks/norm_verdict.h"
 #include "lib/verify/checks/trace/logical_norm.h"
 

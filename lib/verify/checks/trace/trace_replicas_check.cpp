@@ -1,4 +1,4 @@
-#include "lib/verify/checks/trace/trace_replicas_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 
 #include <fmt/format.h>
 
@@ -164,7 +164,8 @@ class TraceReplicasCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_trace_replicas_check(const subject::TraceSource& source) {
+std::unique_ptr<Check> make_trace_replicas_check(const subject::TraceSource& source,
+                                                 JobFaults& /*faults*/) {
   return std::make_unique<TraceReplicasCheck>(source);
 }
 
