@@ -147,6 +147,11 @@ class DistributedRig final : public Rig {
     steps_.reset();
     own_network_.reset();
     driver_->baselines.reset();
+    // A network's activations would count in the peak, and its gradients take no other time.
+    if (!test.config.grads)
+      driver_->gradients = std::make_unique<workload::Gradients>(
+          *test.model, workload::GradientPattern::gaussian, test.config.seed, test.steps,
+          test.config.batching());
     warm_up([&] { subject_->step(first, plan.recipe, *driver_->gradients, driver_->pool); });
     subject_->keep_gradients(first, plan.recipe, *driver_->gradients, driver_->pool);
     driver_.reset();
