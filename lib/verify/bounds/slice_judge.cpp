@@ -47,12 +47,12 @@ OPTBENCH_VECTORISED UpdateCounts count_updates(std::span<const float> before,
 class TileJudge {
  public:
   TileJudge(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& tensor_amax,
-            bool is_foreign, const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
+            bool may_use_stored, const StepBound& bound, ThreadTally& tally, Mismatches& mismatches)
       : header_(header),
         slice_(slice),
         storage_(slice.tensor->storage),
         tensor_amax_(tensor_amax),
-        is_foreign_(is_foreign),
+        may_use_stored_(may_use_stored),
         bound_(bound),
         tally_(tally),
         mismatches_(mismatches) {}
@@ -150,7 +150,7 @@ class TileJudge {
       has_narrow_moment = has_narrow_moment || !storage_.format(moments_[k].slot).lossless();
       stored.at(k) = slice_.after[moments_[k].slot][begin_ + i];
     }
-    if (!is_foreign_ || !is_weight(slot) || !has_narrow_moment) return std::nullopt;
+    if (!may_use_stored_ || !is_weight(slot) || !has_narrow_moment) return std::nullopt;
     const StepBound::Shift shift = bound_.shift_from_stored(tally_.tile, i, stored);
     // The shift may take a narrow weight into a coarser binade.
     const double value = estimates.value[i] + shift.value;
@@ -214,7 +214,7 @@ class TileJudge {
   const Storage& storage_;
   const std::vector<SlotSpec>& moments_ = storage_.rule().slots;
   const PerSlot<float>& tensor_amax_;
-  bool is_foreign_;
+  bool may_use_stored_;
   const StepBound& bound_;
   ThreadTally& tally_;
   Mismatches& mismatches_;
@@ -225,12 +225,12 @@ class TileJudge {
 }  // namespace
 
 void judge_slice(const StepHeader& header, const StepSlice& slice,
-                 const PerSlot<float>& tensor_amax, bool is_foreign, ThreadTally& tally,
+                 const PerSlot<float>& tensor_amax, bool may_use_stored, ThreadTally& tally,
                  Mismatches& mismatches) {
   tally.wrong.clear();
   const subject::Arithmetic& arithmetic = slice.tensor->arithmetic;
   const auto bound = make_step_bound(update_of(header, slice), arithmetic.math, arithmetic.scaling);
-  TileJudge tile(header, slice, tensor_amax, is_foreign, *bound, tally, mismatches);
+  TileJudge tile(header, slice, tensor_amax, may_use_stored, *bound, tally, mismatches);
   int64_t compared = 0;
   for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)
     compared += tile.judge(begin);
