@@ -51,7 +51,7 @@ gtest_discover_tests(optbench_stand_in_tests ${discovery})
 # The thread communicator alone is small enough to build once more, under ThreadSanitizer.
 if(NOT OPTBENCH_SANITIZE)
   add_executable(optbench_race_tests comm/threads_test.cpp ../lib/comm/communicator.cpp
-                 ../lib/comm/host_values.cpp ../lib/comm/meeting_place.cpp ../lib/comm/threads.cpp)
+                 ../lib/comm/host_values.cpp ../lib/comm/rendezvous.cpp ../lib/comm/threads.cpp)
   compile_in_batches(optbench_race_tests 5)
   target_compile_options(optbench_race_tests PRIVATE -fsanitize=thread)
   target_link_options(optbench_race_tests PRIVATE -fsanitize=thread)

@@ -32,14 +32,14 @@ inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t cou
   with_codec(codec, [=](auto known) OPTBENCH_LAMBDA {
     if (scales == nullptr || known == Codec::fp32 || known == Codec::bf16) {
       for (int64_t at = 0; at < count; at += pair_lanes())
-        store_tame(Codec::fp32, load(known, codes, at), values, at);
+        store_nearest_canonical(Codec::fp32, load(known, codes, at), values, at);
       return;
     }
     const float* next = scales;
     for (int64_t at = 0; at < count;) {
       const Floats scale = floats(*next++);
       for (const int64_t end = at + span; at < end; at += pair_lanes())
-        store_tame(Codec::fp32, times(load(known, codes, at), scale), values, at);
+        store_nearest_canonical(Codec::fp32, times(load(known, codes, at), scale), values, at);
     }
   });
 }

@@ -66,7 +66,7 @@ HWY_INLINE void widen_through_fp16(const void* codes, int64_t count, const float
   for (int64_t at = 0; at < count;) {
     const Floats scale = floats(*scales++ * 0x1p8F);
     for (const int64_t end = at + span; at < end; at += pair_lanes())
-      store_tame(Codec::fp32, times(load_fp16(halves, at), scale), values, at);
+      store_nearest_canonical(Codec::fp32, times(load_fp16(halves, at), scale), values, at);
   }
 }
 

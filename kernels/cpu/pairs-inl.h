@@ -201,7 +201,8 @@ HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
 #endif
 
 // store_nearest for values whose NaNs, if the codec is bf16, have gone through with_one_nan.
-HWY_INLINE void store_tame(Codec codec, Pair x, void* codes, int64_t at, bool streams = false) {
+HWY_INLINE void store_nearest_canonical(Codec codec, Pair x, void* codes, int64_t at,
+                                        bool streams = false) {
   if (codec == Codec::fp32) {
     float* first = static_cast<float*>(codes) + at;
     hn::StoreU(x.low, FloatTag(), first);
@@ -217,7 +218,7 @@ HWY_INLINE void store_tame(Codec codec, Pair x, void* codes, int64_t at, bool st
 }
 
 HWY_INLINE void store_nearest(Codec codec, Pair x, void* codes, int64_t at, bool streams = false) {
-  store_tame(codec, codec == Codec::bf16 ? with_one_nan(x) : x, codes, at, streams);
+  store_nearest_canonical(codec, codec == Codec::bf16 ? with_one_nan(x) : x, codes, at, streams);
 }
 
 // `codec` must not be fp32, which has nothing to round.

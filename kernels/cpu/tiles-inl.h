@@ -51,7 +51,7 @@ HWY_INLINE void decode_state(const Window& w, const TensorMaxima& maxima, int st
   } else if (codec == Codec::remainder) {
     const uint16_t* params = static_cast<const uint16_t*>(w.param) + tile.start;
     for (int64_t at = 0, end = tile.length; at < end; at += pair_lanes())
-      store_tame(Codec::fp32, load_split(params, codes, at), values, at);
+      store_nearest_canonical(Codec::fp32, load_split(params, codes, at), values, at);
   } else if (is_scaled(codec)) {
     const float* scales = w.formats.scaling == Scaling::block
                               ? w.state[state].scales + (tile.start >> w.block_shift)
@@ -90,13 +90,13 @@ HWY_INLINE void advance_as(const Window& w, Tile& tile) {
     Pair m[kMostMoments];
     for (int k = 0; k < kMoments; ++k) m[k] = load(Codec::fp32, moments[k], at);
     const Quotient quotient = Kernel<kRule>::template advance<kMoments>(c, g, m);
-    for (int k = 0; k < kMoments; ++k) store_tame(Codec::fp32, m[k], moments[k], at);
+    for (int k = 0; k < kMoments; ++k) store_nearest_canonical(Codec::fp32, m[k], moments[k], at);
     return quotient;
   };
   run_in_stages<kRule>(c, tile.length, start, [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
     if (!kMoves) return;
     const Pair p = Kernel<kRule>::descend(c, load(Codec::fp32, weight, at), direction);
-    store_tame(Codec::fp32, p, weight, at);
+    store_nearest_canonical(Codec::fp32, p, weight, at);
     if (kCasts) store_nearest(Codec::bf16, p, param, at, streams);
   });
 }

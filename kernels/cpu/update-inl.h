@@ -54,7 +54,7 @@ HWY_INLINE Pair load_in_order(bool alternates, Codec codec, const void* codes, i
 }
 
 HWY_INLINE void store_in_order(bool alternates, Codec codec, Pair x, void* codes, int64_t at) {
-  alternates ? store_alternate(x, codes, at) : store_tame(codec, x, codes, at);
+  alternates ? store_alternate(x, codes, at) : store_nearest_canonical(codec, x, codes, at);
 }
 
 // Unscaled formats that round to nearest, from memory to memory through registers.
@@ -91,7 +91,7 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constan
     return quotient;
   };
   const auto cast = [&](int64_t at) OPTBENCH_LAMBDA {
-    store_tame(f.param, tamed(weight_at(at)), w.of[kParamArray], at, w.streams_param);
+    store_nearest_canonical(f.param, tamed(weight_at(at)), w.of[kParamArray], at, w.streams_param);
   };
   // A fourth stage.
   const int64_t cast_lag = f.master == Codec::fp32 ? lesser(2 * pair_lanes(), w.length) : 0;
@@ -100,7 +100,7 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constan
                                            alternates ? from_alternate(direction) : direction);
     if (f.master == Codec::remainder) return store_split(tamed(p), w.of[kParamArray], master, at);
     if (f.master == Codec::none) return store_nearest(f.param, p, w.of[kParamArray], at);
-    store_tame(f.master, p, master, at);
+    store_nearest_canonical(f.master, p, master, at);
     if (HWY_LIKELY(at >= cast_lag)) cast(at - cast_lag);
   };
   run_in_stages<f.rule>(c, w.length, start, finish);
@@ -148,7 +148,8 @@ void update_variant(const UpdateRange& range, const TensorMaxima& maxima) {
     HWY_ALIGN float padded[kArrayCount][2 * kMaxLanes];
     arrays = {{}, pair_lanes(), false};
     for (int array = 0; array < kArrayCount; ++array) {
-      store_tame(Codec::fp32, {floats(0), floats(0)}, arrays.of[array] = padded[array], 0);
+      store_nearest_canonical(Codec::fp32, {floats(0), floats(0)}, arrays.of[array] = padded[array],
+                              0);
       if (bytes_of(array) > 0) std::memcpy(padded[array], place(array, tail), bytes_of(array));
     }
     update_directly<kVariant>(arrays, constants);

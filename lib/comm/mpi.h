@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "lib/comm/patience.h"
+#include "lib/comm/timeout_budget.h"
 
 namespace optbench::comm {
 

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "lib/comm/host_reduction.h"
-#include "lib/comm/meeting_place.h"
+#include "lib/comm/rendezvous.h"
 #include "lib/core/errors.h"
 
 namespace optbench::comm {
@@ -16,7 +16,7 @@ Parcel parcel_of(std::byte* data, size_t bytes) { return {{data, data + bytes}};
 
 class ThreadCommunicator final : public Communicator {
  public:
-  ThreadCommunicator(std::shared_ptr<MeetingPlace> place, std::string identity, Membership members)
+  ThreadCommunicator(std::shared_ptr<Rendezvous> place, std::string identity, Membership members)
       : Communicator(std::move(members)),
         place_(std::move(place)),
         identity_(std::move(identity)) {}
@@ -127,12 +127,12 @@ class ThreadCommunicator final : public Communicator {
       reduce_into(reduction, bytes_at(data) + offset, part(turn), count);
   }
 
-  std::shared_ptr<MeetingPlace> place_;
+  std::shared_ptr<Rendezvous> place_;
   std::string identity_;
   int splits_ = 0;
 };
 
-void run_rank(const std::shared_ptr<MeetingPlace>& place, int rank, int ranks,
+void run_rank(const std::shared_ptr<Rendezvous>& place, int rank, int ranks,
               const std::function<void(const Group&)>& body) {
   try {
     Membership members{"the world", rank, std::vector<int>(static_cast<size_t>(ranks))};
@@ -155,7 +155,7 @@ void run_on_threads(int ranks, std::function<void(const Group& world)> body, Sec
   if (ranks < 1 || ranks > kMaxThreadRanks)
     throw InputError(
         fmt::format("threads can stand for 1 to {} ranks, not {}", kMaxThreadRanks, ranks));
-  const auto place = std::make_shared<MeetingPlace>(ranks, timeout);
+  const auto place = std::make_shared<Rendezvous>(ranks, timeout);
   const auto shared_body = std::make_shared<const decltype(body)>(std::move(body));
   std::vector<std::thread> threads;
   threads.reserve(static_cast<size_t>(ranks));
@@ -167,7 +167,7 @@ void run_on_threads(int ranks, std::function<void(const Group& world)> body, Sec
       place->leave(rank);
     }
   }
-  const MeetingPlace::Ending ending = place->watch([&] {
+  const Rendezvous::Ending ending = place->watch([&] {
     try {
       if (tick) tick();
     } catch (const std::exception& error) {

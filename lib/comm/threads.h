@@ -1,7 +1,7 @@
 // Runs ranks as threads of this process, which needs neither MPI nor NCCL.
 #pragma once
 
-#include "lib/comm/patience.h"
+#include "lib/comm/timeout_budget.h"
 
 namespace optbench::comm {
 

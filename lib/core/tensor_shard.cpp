@@ -40,7 +40,7 @@ TensorShard shard_of(const Shape& shape, const Cut& cut, int rank) {
 }
 
 // Pieces with the same base must fill their shard, and the shards' runs must fill a whole stride.
-std::string coverage_fault(std::span<Piece> pieces, int64_t length) {
+std::string coverage_error(std::span<Piece> pieces, int64_t length) {
   const auto fault = [](int64_t element, bool is_doubled) {
     return fmt::format("element {} has {}", element, is_doubled ? "two owners" : "no owner");
   };

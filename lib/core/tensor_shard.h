@@ -77,6 +77,6 @@ struct Piece {
 
 // Returns "" if the pieces hold each of `length` logical elements exactly once, and otherwise says
 // what is wrong. Reorders `pieces`.
-std::string coverage_fault(std::span<Piece> pieces, int64_t length);
+std::string coverage_error(std::span<Piece> pieces, int64_t length);
 
 }  // namespace optbench

@@ -7,7 +7,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 std::string plain_key(std::string_view key) {
   std::string plain =
@@ -55,4 +55,4 @@ void Answers::require_all_used() const {
   }
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

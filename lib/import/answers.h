@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 // The spelling in which keys are compared: "--Min-LR" becomes "min_lr".
 std::string plain_key(std::string_view key);
@@ -31,4 +31,4 @@ class Answers {
   std::set<std::string> asked_keys_;
 };
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -10,7 +10,7 @@
 
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 using shell::Argument;
@@ -103,4 +103,4 @@ void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
   }
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

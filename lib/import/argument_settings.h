@@ -7,7 +7,7 @@
 #include "lib/import/settings.h"
 #include "lib/import/shell/script.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 // Whether the word is a flag that tells Megatron's command line from another program's.
 bool is_megatron_flag(const std::string& word);
@@ -17,4 +17,4 @@ bool is_megatron_flag(const std::string& word);
 void add_arguments(const std::vector<shell::Argument>& arguments, Settings& settings,
                    std::vector<std::string>& notes);
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -6,7 +6,7 @@
 #include "lib/core/text.h"
 #include "lib/import/frameworks.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 void take_key(Draft& draft, const std::string& axis, const std::string& key,
@@ -207,4 +207,4 @@ void draft_from_deepspeed(Draft& draft) {
   if (!draft.find("optimizer")->problem) draft.closed_sections.emplace_back("optimizer.");
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

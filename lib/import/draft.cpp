@@ -8,7 +8,7 @@
 
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 void Draft::take(const std::string& axis, const std::function<MaybeText()>& derive) {
   DraftValue taken{axis, "", {}};
@@ -17,7 +17,7 @@ void Draft::take(const std::string& axis, const std::function<MaybeText()>& deri
     const MaybeText text = derive();
     if (!text) return;
     taken.keys = settings.used_keys();
-    taken.value = find_axis(axis)->domain.canonical(*text);
+    taken.value = suite::find_axis(axis)->domain.canonical(*text);
   } catch (const Unresolved& problem) {
     taken.keys = settings.used_keys();
     taken.problem = problem;
@@ -46,7 +46,7 @@ void Draft::warn_if_on(const std::string& field) {
 
 bool Draft::is_flagged(const std::string& axis) const {
   return std::any_of(flags_.begin(), flags_.end(), [&](const auto& flag) {
-    const std::vector<std::string>& covered = find_axis(flag.first)->sets;
+    const std::vector<std::string>& covered = suite::find_axis(flag.first)->sets;
     return flag.first == axis || std::find(covered.begin(), covered.end(), axis) != covered.end();
   });
 }
@@ -60,7 +60,7 @@ std::string Draft::value_of(const std::string& axis) const {
     if (flag != flags_.end()) return flag->second[0];
     throw Unresolved(*taken.problem);
   }
-  return find_axis(axis)->fallback;
+  return suite::find_axis(axis)->fallback;
 }
 
 int64_t Draft::size_of(const std::string& axis) const {
@@ -88,4 +88,4 @@ void Draft::drop(const std::string& axis) {
   std::erase_if(values, [&](const DraftValue& taken) { return taken.axis == axis; });
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -11,7 +11,7 @@
 #include "lib/import/settings.h"
 #include "lib/suite/axes/axis.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 using MaybeText = std::optional<std::string>;
 
@@ -25,7 +25,7 @@ struct DraftValue {
 
 class Draft {
  public:
-  Draft(Settings& source, const AxisLists& flags) : settings(source), flags_(flags) {}
+  Draft(Settings& source, const suite::AxisLists& flags) : settings(source), flags_(flags) {}
 
   // Adds an axis's value. `derive` returns none where the axis does not apply, and what it throws
   // becomes the value's `problem`.
@@ -52,7 +52,7 @@ class Draft {
       closed_sections;  // key prefixes, such as "fp16.", under which an unknown key is an error
 
  private:
-  const AxisLists& flags_;
+  const suite::AxisLists& flags_;
 };
 
 // What a framework gives a number that every optimizer of the rule has; none for any other field.
@@ -67,4 +67,4 @@ MaybeText text_of(const std::optional<Number>& number) {
   return number ? MaybeText(number_text(static_cast<double>(*number))) : std::nullopt;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -3,7 +3,7 @@
 
 #include "lib/import/draft.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 void draft_from_megatron_arguments(Draft& draft);
 void draft_from_bridge(Draft& draft);
@@ -11,4 +11,4 @@ void draft_from_nemo_2(Draft& draft);
 void draft_from_nemo_1(Draft& draft);
 void draft_from_deepspeed(Draft& draft);
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -15,7 +15,7 @@
 #include "lib/import/stand_ins.h"
 #include "lib/import/yaml.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 // A script's syntax tree takes many times the script's size.
@@ -77,7 +77,7 @@ Framework read_arguments(const std::vector<shell::Argument>& arguments, Draft& d
   return kMegatron;
 }
 
-Framework read_settings(ImportedRecipe& recipe, const std::string& text, Answers& answers,
+Framework read_settings(suite::ImportedRecipe& recipe, const std::string& text, Answers& answers,
                         Draft& draft) {
   const std::string suffix = lowercase(recipe.file.extension().string());
   if (suffix == ".py")
@@ -123,11 +123,11 @@ void require_resolved(const Draft& draft) {
   std::vector<std::string> questions;
   for (const DraftValue& taken : draft.values) {
     if (!taken.problem || !asked.insert(taken.problem->what()).second) continue;
-    std::vector<std::string> flags{flag_of(taken.axis)};
+    std::vector<std::string> flags{suite::flag_of(taken.axis)};
     for (const DraftValue& other : draft.values) {
       if (partners.contains(taken.axis) && other.axis == partners.at(taken.axis) && other.problem &&
           std::string_view(other.problem->what()) == taken.problem->what())
-        flags.push_back(flag_of(other.axis));
+        flags.push_back(suite::flag_of(other.axis));
     }
     questions.push_back(question_about(*taken.problem, flags));
   }
@@ -135,8 +135,8 @@ void require_resolved(const Draft& draft) {
 }
 
 void list_values(const Draft& draft, const std::set<std::string>& replaced,
-                 ImportedRecipe& recipe) {
-  using Source = ImportedValue::Source;
+                 suite::ImportedRecipe& recipe) {
+  using Source = suite::ImportedValue::Source;
   std::set<std::string> used;
   for (const DraftValue& taken : draft.values) {
     const Source source = taken.keys.empty() ? Source::framework : Source::file;
@@ -152,13 +152,13 @@ void list_values(const Draft& draft, const std::set<std::string>& replaced,
   recipe.warnings = draft.warnings;
 }
 
-RecipeUse use_of(const Request& request, const AxisLists& flags) {
+RecipeUse use_of(const suite::Request& request, const suite::AxisLists& flags) {
   const auto has_any = [&](const char* axis, const auto& picks) {
     return flags.contains(axis) && std::any_of(flags.at(axis).begin(), flags.at(axis).end(), picks);
   };
   const auto brings_model = [](const std::string& grads) {
-    CaseConfig config;
-    find_axis("grads")->domain.apply(config, grads);
+    suite::CaseConfig config;
+    suite::find_axis("grads")->domain.apply(config, grads);
     return !config.grads || !config.trace.empty();
   };
   if (!request.suites.empty() || has_any("grads", brings_model)) return RecipeUse::settings_only;
@@ -168,11 +168,11 @@ RecipeUse use_of(const Request& request, const AxisLists& flags) {
   return request.is_timed ? RecipeUse::bench : RecipeUse::run;
 }
 
-ImportedRecipe import_recipe(const std::filesystem::path& file,
-                             const std::vector<std::string>& answers, const AxisLists& flags,
-                             RecipeUse use) {
+suite::ImportedRecipe import_recipe(const std::filesystem::path& file,
+                                    const std::vector<std::string>& answers,
+                                    const suite::AxisLists& flags, RecipeUse use) {
   const std::string text = read_user_text(file, kMaxRecipeBytes);
-  ImportedRecipe recipe{.file = file, .framework = "", .inputs = {file}};
+  suite::ImportedRecipe recipe{.file = file, .framework = "", .inputs = {file}};
   Answers given(answers);
   Settings settings(given);
   Draft draft(settings, flags);
@@ -201,12 +201,13 @@ ImportedRecipe import_recipe(const std::filesystem::path& file,
 
 }  // namespace
 
-Request with_imported_recipe(Request request, const RecipeSource& source, bool is_planned) {
+suite::Request with_imported_recipe(suite::Request request, const RecipeSource& source,
+                                    bool is_planned) {
   if (!source.file) return request;
-  const AxisLists flags = parse_flags(request);
+  const suite::AxisLists flags = suite::parse_flags(request);
   request.recipe = import_recipe(*source.file, source.answers, flags,
                                  is_planned ? RecipeUse::plan : use_of(request, flags));
   return request;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

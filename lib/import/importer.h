@@ -7,7 +7,7 @@
 
 #include "lib/suite/selection.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 struct RecipeSource {
   std::optional<std::string> file = std::nullopt;  // from --from; its extension gives its syntax
@@ -18,6 +18,7 @@ struct RecipeSource {
 // flag for is left to that flag. A plan keeps the recipe's full model and layout, where a run gets
 // smaller ones. Throws InputError, naming each value that is needed and unknown, and how to give
 // it.
-Request with_imported_recipe(Request request, const RecipeSource& source, bool is_planned = false);
+suite::Request with_imported_recipe(suite::Request request, const RecipeSource& source,
+                                    bool is_planned = false);
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

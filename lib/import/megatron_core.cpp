@@ -5,7 +5,7 @@
 #include "lib/core/dtype.h"
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 // Takes the fields of the same names, where `applies`.
@@ -161,7 +161,7 @@ void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp
 void take_megatron_layout(Draft& draft) {
   Settings& settings = draft.settings;
   for (const char* axis : {"tp", "cp", "pp", "ep"})
-    draft.take(axis, [&] { return settings.word(find_axis(axis)->aliases.front(), "1"); });
+    draft.take(axis, [&] { return settings.word(suite::find_axis(axis)->aliases.front(), "1"); });
   draft.take_field("use_distributed_optimizer", "false");
   take_where(draft, [&] { return draft.size_of("tp") != 1; }, {{"sequence_parallel", {}}});
   take_where(draft, [&] { return draft.value_of("use_distributed_optimizer") == "true"; },
@@ -217,4 +217,4 @@ void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in
   }
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -4,7 +4,7 @@
 
 #include "lib/import/draft.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 // Drafts every axis but the number of ranks. `sums_in_fp32` tells whether gradients are kept in
 // fp32.
@@ -14,4 +14,4 @@ void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in
 // Unresolved if they have only some.
 MaybeText megatron_model(Settings& settings);
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -11,7 +11,7 @@
 #include "lib/import/frameworks.h"
 #include "lib/import/megatron_core.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 void take_world(Draft& draft, const std::string& per_node, const std::string& nodes) {
@@ -270,4 +270,4 @@ void draft_from_nemo_1(Draft& draft) {
   take_world(draft, "devices", "num_nodes");
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -2,7 +2,7 @@
 
 #include "lib/import/megatron_core.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 int64_t required_size(Settings& settings, const std::string& field) {
@@ -68,4 +68,4 @@ MaybeText megatron_model(Settings& settings) {
                      experts > 0 ? fmt::format("+experts={}", experts) : "");
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -6,7 +6,7 @@
 
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 constexpr size_t kLongestKey = 1000;
@@ -99,4 +99,4 @@ void add_nested(const Json& root, Answers& answers, Settings& settings) {
   Flattening(root, answers).add_to(settings);
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -7,7 +7,7 @@
 
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 bool is_null(const std::string& value) {
@@ -141,4 +141,4 @@ void Settings::refuse_unknown(const std::vector<std::string>& closed) const {
   }
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

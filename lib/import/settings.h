@@ -12,7 +12,7 @@
 #include "lib/core/errors.h"
 #include "lib/import/answers.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 inline constexpr size_t kMaxSettings = 100'000;
 
@@ -87,4 +87,4 @@ class Settings {
   std::vector<std::string> used_;
 };
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -7,7 +7,7 @@
 
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 // Ranks are threads of one process, unless the user names a number.
@@ -21,12 +21,12 @@ void stand_in(Draft& draft, const std::string& axis, const std::string& value) {
 
 void drop_layout(Draft& draft) {
   std::erase_if(draft.values, [](const DraftValue& taken) {
-    return find_axis(taken.axis)->section == "Topology";
+    return suite::find_axis(taken.axis)->section == "Topology";
   });
 }
 
 bool names_layout(const Draft& draft) {
-  return std::any_of(axes().begin(), axes().end(), [&](const Axis& axis) {
+  return std::any_of(suite::axes().begin(), suite::axes().end(), [&](const suite::Axis& axis) {
     return axis.section == "Topology" && draft.is_flagged(axis.name);
   });
 }
@@ -110,4 +110,4 @@ void fit_draft(RecipeUse use, Draft& draft) {
   stand_in(draft, "model", is_timed ? "gpt2" : small_model(draft));
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -6,7 +6,7 @@
 
 #include "lib/import/draft.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 // The command that the recipe is for. With `settings_only`, a suite, a trace or another subject
 // chooses the model and the layout, and the recipe gives only the optimizer's settings.
@@ -15,4 +15,4 @@ enum class RecipeUse : uint8_t { run, bench, plan, settings_only };
 // Keeps, shrinks or drops the draft's model and layout, as docs/from.md tabulates for each use.
 void fit_draft(RecipeUse use, Draft& draft);
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

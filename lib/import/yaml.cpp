@@ -9,7 +9,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 namespace {
 
 // Aliases of aliases can stand for far more than a file holds.
@@ -141,4 +141,4 @@ class YamlReader {
 
 Json parse_yaml(std::string_view text) { return YamlReader(text).document(); }
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

@@ -5,10 +5,10 @@
 
 #include "lib/core/io/json.h"
 
-namespace optbench::suite {
+namespace optbench::importer {
 
 // The text's one document, with aliases and merges resolved, and every scalar as a string. Throws
 // InputError, naming the line.
 Json parse_yaml(std::string_view text);
 
-}  // namespace optbench::suite
+}  // namespace optbench::importer

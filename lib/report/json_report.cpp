@@ -92,7 +92,7 @@ void add_whole_drift(const verify::Drift& drift, Document& into) {
   }
 }
 
-Document metrics_json(const suite::CaseResult& result) {
+Document metrics_json(const run::CaseResult& result) {
   const verify::Findings& findings = result.findings;
   const workload::Model* model = result.test->model.get();
   const verify::Coverage size =
@@ -151,7 +151,7 @@ Document trace_json(const subject::Trace& trace) {
           {"variants", trace.declared.declared()}};
 }
 
-Document fault_json(const subject::Fault& fault, const suite::FaultOutcome& outcome) {
+Document fault_json(const subject::Fault& fault, const run::FaultOutcome& outcome) {
   return {{"name", fault.name},
           {"mechanism", fault.mechanism},
           {"recreated_from", fault.report},
@@ -185,7 +185,7 @@ Document ranking_json(const FormatRanking& ranking) {
 
 }  // namespace
 
-Document case_json(const suite::CaseResult& result) {
+Document case_json(const run::CaseResult& result) {
   Document entry{
       {"id", result.test->id},
       {"suite", result.test->suite},
@@ -219,7 +219,7 @@ Document case_json(const suite::CaseResult& result) {
   if (result.timing) add_timing(*result.timing, entry);
   if (result.test->config.has_ranks()) entry["exceptions"] = result.findings.exceptions;
   entry["warnings"] = result.findings.warnings;
-  const suite::Scope scope = suite::scope_of(result);
+  const run::Scope scope = run::scope_of(result);
   for (const auto& [key, texts] : {std::pair{"checked", &scope.checked},
                                    {"not_checked", &scope.unchecked},
                                    {"notes", &result.findings.notes},
@@ -248,7 +248,7 @@ Document report_head(const Environment& environment, const suite::Selection& sel
 }
 
 void sum_up(Document& report, bool strict) {
-  suite::Summary summary({});
+  run::Summary summary({});
   std::string gap = text_in(report, "incomplete");
   for (const Document& entry : report.at("cases")) {
     summary.add(status_in(entry), !member(entry, "warnings").empty(),
@@ -258,8 +258,8 @@ void sum_up(Document& report, bool strict) {
   Document counts;
   for (const Status status : verify::kStatuses)
     counts[std::string(name_of(status))] = summary.count(status);
-  suite::ExitStatus status = exit_status(summary, strict);
-  if (!gap.empty() && status == suite::ExitStatus::passed) status = suite::ExitStatus::no_verdict;
+  run::ExitStatus status = exit_status(summary, strict);
+  if (!gap.empty() && status == run::ExitStatus::passed) status = run::ExitStatus::no_verdict;
   report["summary"] = counts;
   report["exit_status"] = static_cast<int>(status);
   report["complete"] = gap.empty();
@@ -267,7 +267,7 @@ void sum_up(Document& report, bool strict) {
   if (!gap.empty()) report["incomplete"] = gap;
 }
 
-void add_rankings(const std::vector<suite::CaseResult>& results, Document& report) {
+void add_rankings(const std::vector<run::CaseResult>& results, Document& report) {
   for (const FormatRanking& ranking : format_rankings(results))
     report["rankings"].push_back(ranking_json(ranking));
 }

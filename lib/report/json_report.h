@@ -14,10 +14,10 @@ namespace optbench::report {
 
 // A report with no cases yet.
 Document report_head(const Environment& environment, const suite::Selection& selection);
-Document case_json(const suite::CaseResult& result);
+Document case_json(const run::CaseResult& result);
 // Sets the summary, the exit status and whether it is complete, from its cases.
 void sum_up(Document& report, bool strict);
-void add_rankings(const std::vector<suite::CaseResult>& results, Document& report);
+void add_rankings(const std::vector<run::CaseResult>& results, Document& report);
 std::string report_text(const Document& report);
 // `text` as it would be read back from a report, where invalid UTF-8 has been replaced.
 std::string as_in_json(const std::string& text);

@@ -94,8 +94,8 @@ Document merge_reports(const std::deque<SavedReport>& reports, bool strict) {
 
 void keep_comparisons(const std::deque<SavedReport>& reports, Document& merged) {
   const auto raise = [](Document& status, const Document& other) {
-    status = static_cast<int>(graver(static_cast<suite::ExitStatus>(status.get<int>()),
-                                     static_cast<suite::ExitStatus>(other.get<int>())));
+    status = static_cast<int>(graver(static_cast<run::ExitStatus>(status.get<int>()),
+                                     static_cast<run::ExitStatus>(other.get<int>())));
   };
   for (const SavedReport& report : reports) {
     const Document& own = member(report.document(), "comparison");

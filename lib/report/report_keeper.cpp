@@ -49,7 +49,7 @@ SavedEntries entries_to_resume(const Destination& destination, const Document& h
   subject::CodeStamps stamps;
   std::string changed;
   for (size_t index = 0; index < earlier.results().size(); ++index) {
-    const suite::CaseResult& result = earlier.results()[index];
+    const run::CaseResult& result = earlier.results()[index];
     const Document& entry = earlier.entry(index);
     if (result.status == verify::Status::error || has_unknown_code(entry)) continue;
     if (const std::string place = changed_code(entry, stamps); !place.empty()) {
@@ -66,7 +66,7 @@ SavedEntries entries_to_resume(const Destination& destination, const Document& h
 
 ReportKeeper::ReportKeeper(Document head, const suite::Selection& selection,
                            const Destination& destination, SavedEntries resumed,
-                           suite::ResultSink& next, std::ostream& notes)
+                           run::ResultSink& next, std::ostream& notes)
     : head_(std::move(head)),
       selection_(selection),
       next_(next),
@@ -78,7 +78,7 @@ ReportKeeper::ReportKeeper(Document head, const suite::Selection& selection,
   journal_.emplace(destination.path(), head_, ids, entries_);
 }
 
-void ReportKeeper::save_case(const suite::CaseResult& result) {
+void ReportKeeper::save_case(const run::CaseResult& result) {
   if (result.is_saved) return;
   Document entry = case_json(result);
   if (result.tested && result.tested->code) entry["subject_code"] = *result.tested->code;
@@ -95,9 +95,8 @@ Document ReportKeeper::report(const std::string& reason, bool strict) {
   Document document = head_;
   for (const suite::Case& test : selection_.cases) {
     const auto found = entries_.find(as_in_json(test.id));
-    document["cases"].push_back(found != entries_.end()
-                                    ? found->second
-                                    : case_json(suite::unfinished_result(test, reason)));
+    document["cases"].push_back(
+        found != entries_.end() ? found->second : case_json(run::unfinished_result(test, reason)));
   }
   sum_up(document, strict);
   return document;

@@ -23,17 +23,17 @@ SavedEntries entries_to_resume(const Destination& destination, const Document& h
 
 // Keeps each saved case, in memory and in the journal, and passes every other event on to `next`.
 // save_case() and report() may be called from any thread.
-class ReportKeeper final : public suite::ResultSink {
+class ReportKeeper final : public run::ResultSink {
  public:
   // `head` is the report without its cases. A problem with the journal is told to `notes`.
   ReportKeeper(Document head, const suite::Selection& selection, const Destination& destination,
-               SavedEntries resumed, suite::ResultSink& next, std::ostream& notes);
+               SavedEntries resumed, run::ResultSink& next, std::ostream& notes);
 
   void start_case(const suite::Case& test) override { next_.start_case(test); }
   void progress(int64_t step, double done) override { next_.progress(step, done); }
   void note(const std::string& text) override { next_.note(text); }
-  void finish_case(const suite::CaseResult& result) override { next_.finish_case(result); }
-  void save_case(const suite::CaseResult& result) override;
+  void finish_case(const run::CaseResult& result) override { next_.finish_case(result); }
+  void save_case(const run::CaseResult& result) override;
 
   // The report so far. Each case that has not been saved is an error, with `reason` as its reason.
   Document report(const std::string& reason, bool strict);
@@ -43,7 +43,7 @@ class ReportKeeper final : public suite::ResultSink {
  private:
   Document head_;
   const suite::Selection& selection_;
-  suite::ResultSink& next_;
+  run::ResultSink& next_;
   std::ostream& notes_;
   std::mutex mutex_;
   SavedEntries entries_;

@@ -81,7 +81,7 @@ verify::Drift drift_in(const Document& saved) {
   return drift;
 }
 
-void read_metrics(const Document& metrics, suite::CaseResult& result) {
+void read_metrics(const Document& metrics, run::CaseResult& result) {
   result.seconds = metrics.value("wall_seconds", 0.0);
   result.state_bytes_per_element = metrics.value("state_bytes_per_param", 0.0);
   result.findings.skipped_steps = metrics.value("skipped_steps", int64_t{0});
@@ -137,8 +137,8 @@ Status status_in(const Document& object) {
   throw InputError(fmt::format("{} is no status", quote(word)));
 }
 
-suite::CaseResult result_in(const Document& entry, const suite::Case& test) {
-  suite::CaseResult result;
+run::CaseResult result_in(const Document& entry, const suite::Case& test) {
+  run::CaseResult result;
   result.test = &test;
   result.status = status_in(entry);
   result.reason = text_in(entry, "reason");
@@ -224,7 +224,7 @@ SavedReport::SavedReport(Document document, std::string origin)
 
 std::string SavedReport::gap() const {
   std::string text = text_in(document_, "incomplete");
-  const auto has_started = [](const suite::CaseResult& result) { return result.started; };
+  const auto has_started = [](const run::CaseResult& result) { return result.started; };
   return !text.empty() || std::all_of(results_.begin(), results_.end(), has_started)
              ? text
              : "a case did not run";

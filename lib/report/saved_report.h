@@ -15,7 +15,7 @@ verify::Status status_in(const Document& object);
 
 // Reads a stored case back, as far as the terminal and the gate need it. Throws nlohmann's
 // exceptions, or InputError.
-suite::CaseResult result_in(const Document& entry, const suite::Case& test);
+run::CaseResult result_in(const Document& entry, const suite::Case& test);
 
 struct SavedShard {
   size_t index;
@@ -34,7 +34,7 @@ class SavedReport {
   const Document& document() const { return document_; }
   const std::string& origin() const { return origin_; }
   // One result for each stored case. Their Case has only an id, a suite and values.
-  const std::vector<suite::CaseResult>& results() const { return results_; }
+  const std::vector<run::CaseResult>& results() const { return results_; }
   const Document& entry(size_t index) const { return document_.at("cases").at(index); }
   const std::optional<SavedShard>& shard() const { return shard_; }
   // Why the report does not hold every case of its run; empty if it does.
@@ -45,7 +45,7 @@ class SavedReport {
   std::string origin_;
   std::optional<SavedShard> shard_;
   std::deque<suite::Case> cases_;
-  std::vector<suite::CaseResult> results_;
+  std::vector<run::CaseResult> results_;
 };
 
 // Throws InputError unless the file holds a JSON object.

@@ -5,7 +5,7 @@
 #include "lib/backend/cpu_backend.h"
 #include "lib/backend/cuda_backend.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 const std::string& cuda_problem() {
@@ -15,7 +15,7 @@ const std::string& cuda_problem() {
 
 }  // namespace
 
-bool wants_gpu(const CaseConfig& config) {
+bool wants_gpu(const suite::CaseConfig& config) {
   return config.backend == "auto" ? config.isa.empty() && cuda_problem().empty()
                                   : config.backend == "cuda";
 }
@@ -25,7 +25,7 @@ void choose_gpu(int index_on_host) {
     backend::choose_cuda_device(index_on_host % count);
 }
 
-std::shared_ptr<backend::Backend> make_backend(const CaseConfig& config) {
+std::shared_ptr<backend::Backend> make_backend(const suite::CaseConfig& config) {
   return wants_gpu(config) ? backend::make_cuda_backend({.claims_threads = true})
                            : backend::make_cpu_backend({config.threads, config.isa});
 }
@@ -38,4 +38,4 @@ std::string unused_gpu_note() {
   return "this machine has an NVIDIA GPU, but --backend auto runs on the CPU: " + cuda_problem();
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

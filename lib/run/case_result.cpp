@@ -8,11 +8,11 @@
 #include "lib/suite/timed_checks.h"
 #include "lib/verify/check_table.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 void apply_expectation(const Case& test, verify::CheckResult& check) {
-  const ExpectedFailure* expected = test.expected_failure(check.name);
+  const suite::ExpectedFailure* expected = test.expected_failure(check.name);
   if (expected == nullptr) return;
   check.expectation = expected->reason;
   if (check.status == Status::fail) {
@@ -45,7 +45,7 @@ void note_absent_checks(CaseResult& result) {
   if (result.facts.has_several_ranks && findings.find("replicas") == nullptr)
     findings.add(verify::not_checked(
         "replicas", "only one copy of each value was judged, and no gathered parameter"));
-  for (const ExpectedFailure& expected : test.expected_failures) {
+  for (const suite::ExpectedFailure& expected : test.expected_failures) {
     if (findings.find(expected.check) == nullptr && test.config.promises().asked_formats)
       findings.warnings.push_back(fmt::format("{} did not run, and is expected to fail: {}",
                                               expected.check, expected.reason));
@@ -61,7 +61,7 @@ void note_open_question(CaseResult& result) {
   verify::Findings& findings = result.findings;
   const bool has_diverged = findings.non_finite_weights > 0 ||
                             (findings.training && !std::isfinite(findings.training->final_loss));
-  if (has_diverged && !has_edge_values(test.config))
+  if (has_diverged && !suite::has_edge_values(test.config))
     findings.no_verdict = "the run diverged, so the checks compared values that are not finite";
   const bool are_named = test.values.at("checks") != "all";
   for (const verify::CheckResult& check : findings.checks) {
@@ -144,4 +144,4 @@ ExitStatus exit_status(const Summary& summary, bool strict) {
   return ExitStatus::passed;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

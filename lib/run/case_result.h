@@ -17,7 +17,10 @@ namespace optbench::subject {
 class Trace;
 }  // namespace optbench::subject
 
-namespace optbench::suite {
+namespace optbench::run {
+
+using suite::Case;
+using suite::CaseConfig;
 
 using verify::Status;
 
@@ -34,7 +37,8 @@ struct CaseResult {
   std::string reason;  // of any status but pass
   verify::Findings findings;
   verify::RunFacts facts;  // which decided the checks that ran; not stored
-  AxisValues resolved;  // the case's values, with "auto" and the like replaced where they are known
+  suite::AxisValues
+      resolved;  // the case's values, with "auto" and the like replaced where they are known
   std::optional<subject::SubjectDescription> tested;
   std::optional<std::string> digest;  // of the final state, where that is the same on every machine
   std::string repro;                  // a command that runs just this case
@@ -82,4 +86,4 @@ inline ExitStatus graver(ExitStatus first, ExitStatus second) {
 
 ExitStatus exit_status(const Summary& summary, bool strict);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -12,7 +12,7 @@
 #include "lib/reference/rounding.h"
 #include "lib/suite/case_plan.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 using workload::Model;
@@ -28,11 +28,13 @@ constexpr int64_t kUsualProbeWork = int64_t{1} << 28;
 constexpr int64_t kMostProbeWork = int64_t{1} << 31;
 
 // The case's values, without those that cannot change what its formats lose.
-AxisValues probe_values(const Case& test, const std::string& grads, int64_t steps) {
-  const CaseConfig& config = test.config;
-  AxisValues values = test.values;
-  const auto reset = [&](const std::string& name) { values[name] = find_axis(name)->fallback; };
-  for (const Axis& axis : axes()) {
+suite::AxisValues probe_values(const suite::Case& test, const std::string& grads, int64_t steps) {
+  const suite::CaseConfig& config = test.config;
+  suite::AxisValues values = test.values;
+  const auto reset = [&](const std::string& name) {
+    values[name] = suite::find_axis(name)->fallback;
+  };
+  for (const suite::Axis& axis : suite::axes()) {
     if (axis.section == "Topology" && axis.sets.empty()) reset(axis.name);
   }
   for (const char* name : {"low_memory", "view_offset", "checkpoint", "reload_model_params",
@@ -52,7 +54,7 @@ AxisValues probe_values(const Case& test, const std::string& grads, int64_t step
   return values;
 }
 
-int64_t longest_probe_tensor(const CaseConfig& config, int64_t steps) {
+int64_t longest_probe_tensor(const suite::CaseConfig& config, int64_t steps) {
   // One scale for a tensor loses more, the more elements it covers, since their range grows. A
   // short probe can afford to show more of that.
   constexpr int64_t kWorkForRange = int64_t{1} << 23;
@@ -99,7 +101,7 @@ double weight_size(const TensorSpec& tensor) {
 // One tensor for each group of the case, in the groups' proportions. Where the weights are `lossy`,
 // also a block of the group's tensor with the largest weights, whose updates are the first to be
 // lost.
-Model probe_model(const Model& model, const CasePlan& plan, int64_t longest, bool lossy) {
+Model probe_model(const Model& model, const suite::CasePlan& plan, int64_t longest, bool lossy) {
   struct Group {
     const TensorSpec* largest = nullptr;
     const TensorSpec* heaviest = nullptr;
@@ -132,7 +134,7 @@ Model probe_model(const Model& model, const CasePlan& plan, int64_t longest, boo
 
 // Synthetic gradients have a fixed norm, so each of a probe's is larger than one of a large model.
 // A fixed loss scale is lowered to match, so that fp16 gradients underflow as that model's would.
-void match_gradient_range(const Case& test, Case& probe) {
+void match_gradient_range(const suite::Case& test, suite::Case& probe) {
   LossScaling& scaling = probe.config.loss_scaling;
   const double ratio =
       static_cast<double>(probe.model->elements()) / static_cast<double>(test.model->elements());
@@ -142,25 +144,25 @@ void match_gradient_range(const Case& test, Case& probe) {
 
 }  // namespace
 
-bool has_tensor_scaled_moment(const CaseConfig& config) {
+bool has_tensor_scaled_moment(const suite::CaseConfig& config) {
   const Storage storage = config.usual_storage();
   return std::any_of(kMoments.begin(), kMoments.end(), [&](Slot slot) {
     return storage.has(slot) && storage.format(slot).scaled_per_tensor();
   });
 }
 
-bool has_lossy_weights(const CaseConfig& config) {
+bool has_lossy_weights(const suite::CaseConfig& config) {
   const Storage storage = config.usual_storage();
   return !storage.format(storage.weight()).lossless();
 }
 
-Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCache& cache,
-              bool keeps_lr_constant) {
-  Case probe;
+suite::Case probe_of(const suite::Case& test, const std::string& grads, int64_t steps,
+                     ProbeCache& cache, bool keeps_lr_constant) {
+  suite::Case probe;
   probe.values = probe_values(test, grads, steps);
   if (keeps_lr_constant) probe.values["lr_decay_style"] = "constant";
-  probe.id = id_of("probe", probe.values);
-  probe.config = config_of(probe.values);
+  probe.id = suite::id_of("probe", probe.values);
+  probe.config = suite::config_of(probe.values);
   probe.config.threads = test.config.has_ranks() ? 1 : test.config.threads;
   probe.steps = steps;
   if (test.config.replay) {
@@ -172,7 +174,7 @@ Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCa
     probe.model = probe.config.replay->model();
   } else if (probe.config.grads) {
     probe.model = std::make_shared<Model>(
-        probe_model(*test.model, plan_case(probe.config, *test.model, steps),
+        probe_model(*test.model, suite::plan_case(probe.config, *test.model, steps),
                     longest_probe_tensor(probe.config, steps), has_lossy_weights(probe.config)));
     match_gradient_range(test, probe);
   } else {
@@ -184,4 +186,4 @@ Case probe_of(const Case& test, const std::string& grads, int64_t steps, ProbeCa
   return probe;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

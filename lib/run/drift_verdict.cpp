@@ -12,7 +12,7 @@
 #include "lib/verify/check_table.h"
 #include "lib/verify/checks/drift_check.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 using verify::CheckResult;
@@ -100,7 +100,7 @@ class DriftJudge {
     std::vector<size_t> answers{settle()};
     const auto all_hold = [&] { return runs_[answers.back()].check.status == Status::pass; };
     if (all_hold() && runs_.back().drift.is_lossy && !test_.chose_grads) {
-      probe(kHeavyTailedGrads, std::max(runs_.back().steps, kFewestHeavyTailedSteps));
+      probe(suite::kHeavyTailedGrads, std::max(runs_.back().steps, kFewestHeavyTailedSteps));
       answers.push_back(settle());
     }
     if (all_hold() && probe_beyond_schedule()) answers.push_back(settle());
@@ -248,14 +248,14 @@ void settle_drift(const RunOptions& options, const ProgressListener& progress, C
   if (test.config.steps > 0 || findings.drift_runs.empty() || !findings.drift_runs.back().is_probe)
     return;
   // A command that named the steps would not lengthen a probe, and might lose the verdict.
-  AxisValues values = result.resolved;
+  suite::AxisValues values = result.resolved;
   for (const char* name : {"steps", "threads", "isa"}) values[name] = test.values.at(name);
-  result.repro = command_for(test, values);
+  result.repro = suite::command_for(test, values);
 }
 
 std::string describe_drift_run(const verify::DriftRun& run) {
   std::string gradients = fmt::format("{} gradients", printable(run.grads));
-  if (run.grads == kHeavyTailedGrads) gradients = "heavy-tailed gradients (wide)";
+  if (run.grads == suite::kHeavyTailedGrads) gradients = "heavy-tailed gradients (wide)";
   if (run.grads.find('/') != std::string::npos || run.resampled_from > 0)
     gradients = fmt::format("the gradients of {}", printable(run.grads));
   if (run.resampled_from > 0)
@@ -278,4 +278,4 @@ const verify::Drift* telling_drift(const verify::Findings& findings) {
   return findings.drift ? &*findings.drift : nullptr;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

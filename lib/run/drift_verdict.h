@@ -4,7 +4,7 @@
 
 #include "lib/run/judge.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // Runs the probes that the result's case still needs. It lists every run in the findings, and gives
 // the drift check the result of the run that decided. Call it before settle_verdict.
@@ -19,4 +19,4 @@ const verify::DriftRun* deciding_drift_run(const verify::Findings& findings);
 // The metrics of the deciding run, or else those of the case's own run; null if there are none.
 const verify::Drift* telling_drift(const verify::Findings& findings);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -10,7 +10,7 @@
 #include "lib/step/trace/trace_writer.h"
 #include "lib/subject/digest.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 class ProgressObserver final : public subject::StepObserver {
@@ -38,7 +38,7 @@ void note_subject(const subject::SubjectDescription& tested, int threads, CaseRe
   result.tested = tested;
   result.resolved["backend"] = tested.backend;
   // The threads and the instruction set change no bit, so the command leaves them open.
-  result.repro = command_for(*result.test, result.resolved);
+  result.repro = suite::command_for(*result.test, result.resolved);
   result.resolved["threads"] = std::to_string(threads);
   result.resolved["isa"] = tested.isa;
 }
@@ -172,4 +172,4 @@ void judge(verify::RecordedJob& job, CaseResult& result) {
   result.reason = missing;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -5,7 +5,7 @@
 
 #include "lib/run/rig.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // Called from the thread that drives the run. `done` is the share of the whole case, from 0 to 1.
 using ProgressListener = std::function<void(int64_t step, double done)>;
@@ -19,4 +19,4 @@ void judge(Rig& rig, const ProgressListener& progress, CaseResult& result);
 // The same for a recorded job. No suite expects anything of it, so this sets the status too.
 void judge(verify::RecordedJob& job, CaseResult& result);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

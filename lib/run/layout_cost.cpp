@@ -7,7 +7,7 @@
 #include "lib/core/text.h"
 #include "lib/optim/state_layout.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 using comm::GroupKind;
@@ -15,7 +15,7 @@ using comm::GroupKind;
 // The ranks that differ only in their data-parallel index have the same parameters and buffers.
 class ModelRank {
  public:
-  ModelRank(const CasePlan& plan, const subject::Topology& topology, int rank)
+  ModelRank(const suite::CasePlan& plan, const subject::Topology& topology, int rank)
       : topology_(topology),
         grouping_(
             subject::parameters_of_rank(plan.tensors, plan.library, topology.partition, rank)),
@@ -57,7 +57,7 @@ size_t LayoutCost::fullest_rank() const {
   return static_cast<size_t>(std::max_element(ranks.begin(), ranks.end(), lower) - ranks.begin());
 }
 
-LayoutCost cost_of_layout(const CasePlan& plan, const subject::Topology& topology) {
+LayoutCost cost_of_layout(const suite::CasePlan& plan, const subject::Topology& topology) {
   const comm::Mesh& mesh = topology.partition.mesh();
   LayoutCost cost;
   cost.ranks.resize(static_cast<size_t>(mesh.world()));
@@ -72,14 +72,14 @@ LayoutCost cost_of_layout(const CasePlan& plan, const subject::Topology& topolog
     if (tensor.frozen) continue;
     cost.elements += element_count(tensor.shape);
     cost.pieces += std::ssize(owned[index]);
-    const std::string fault = coverage_fault(owned[index], element_count(tensor.shape));
+    const std::string fault = coverage_error(owned[index], element_count(tensor.shape));
     if (cost.fault.empty() && !fault.empty())
       cost.fault = fmt::format("in {}, {}", quote(tensor.name), fault);
   }
   return cost;
 }
 
-LayoutCost cost_of_case(const CasePlan& plan) {
+LayoutCost cost_of_case(const suite::CasePlan& plan) {
   if (plan.topology) return cost_of_layout(plan, *plan.topology);
   LayoutCost cost;
   optim::RankCost& rank = cost.ranks.emplace_back();
@@ -92,4 +92,4 @@ LayoutCost cost_of_case(const CasePlan& plan) {
   return cost;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

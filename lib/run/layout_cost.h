@@ -5,7 +5,7 @@
 #include "lib/optim/distributed/rank_cost.h"
 #include "lib/suite/case_plan.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 struct LayoutCost {
   std::vector<optim::RankCost> ranks;
@@ -19,9 +19,9 @@ struct LayoutCost {
   size_t fullest_rank() const;
 };
 
-LayoutCost cost_of_layout(const CasePlan& plan, const subject::Topology& topology);
+LayoutCost cost_of_layout(const suite::CasePlan& plan, const subject::Topology& topology);
 
 // The cost of the case's own layout, or of the plain optimizer if the case has no ranks.
-LayoutCost cost_of_case(const CasePlan& plan);
+LayoutCost cost_of_case(const suite::CasePlan& plan);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -13,7 +13,7 @@
 #include "lib/suite/case_plan.h"
 #include "lib/verify/verifier.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 // Names, descriptors and per-slice sums, generously; and the threads' buffers.
@@ -32,7 +32,7 @@ double peak_of(const LayoutCost& cost) {
 }
 
 // The copy, and the saved state on its way: as read, and as put together.
-void add_resume(const CasePlan& plan, const CaseConfig& config, MemoryNeed& need) {
+void add_resume(const suite::CasePlan& plan, const suite::CaseConfig& config, MemoryNeed& need) {
   const double copy =
       plan.resharded ? peak_of(cost_of_layout(plan, *plan.resharded)) : need.subject;
   if (config.has_ranks()) {
@@ -43,8 +43,9 @@ void add_resume(const CasePlan& plan, const CaseConfig& config, MemoryNeed& need
   need.subject += copy;
 }
 
-MemoryNeed memory_need(const workload::Model& model, const CaseConfig& config, int64_t steps) {
-  const CasePlan plan = plan_case(config, model, steps);
+MemoryNeed memory_need(const workload::Model& model, const suite::CaseConfig& config,
+                       int64_t steps) {
+  const suite::CasePlan plan = suite::plan_case(config, model, steps);
   Storage widest = config.usual_storage();
   MemoryNeed need{peak_of(cost_of_case(plan)), kFixedBytes};
   // The buffers for transfers are no larger than the model.
@@ -82,7 +83,7 @@ double host_bytes(const MemoryNeed& need, const FreeMemory& free) {
           (free.device ? std::min<double>(need.subject, subject::kMirrorBytes) : need.subject));
 }
 
-bool fits(const workload::Model& model, const CaseConfig& config, int64_t steps,
+bool fits(const workload::Model& model, const suite::CaseConfig& config, int64_t steps,
           const FreeMemory& free) {
   try {
     const MemoryNeed need = memory_need(model, config, steps);
@@ -93,7 +94,7 @@ bool fits(const workload::Model& model, const CaseConfig& config, int64_t steps,
 }
 
 // 0 if not even one layer fits.
-int64_t most_layers(const workload::Model& model, const CaseConfig& config, int64_t steps,
+int64_t most_layers(const workload::Model& model, const suite::CaseConfig& config, int64_t steps,
                     const FreeMemory& free) {
   // The stages must divide them.
   const int64_t unit = std::lcm(config.mesh.pp, config.reshard_to.value_or(config.mesh).pp);
@@ -106,12 +107,12 @@ int64_t most_layers(const workload::Model& model, const CaseConfig& config, int6
   return fitting * unit;
 }
 
-std::string remedies(const Case& test, const FreeMemory& free) {
+std::string remedies(const suite::Case& test, const FreeMemory& free) {
   std::vector<std::string> options;
   if (const int64_t layers = most_layers(*test.model, test.config, test.steps, free); layers > 0) {
     options.push_back(fmt::format("--layers {}", layers));
   }
-  CaseConfig lean = test.config;
+  suite::CaseConfig lean = test.config;
   lean.low_memory = true;
   lean.checks.names.clear();
   std::string flags = "--low-memory true";
@@ -132,7 +133,7 @@ std::string remedies(const Case& test, const FreeMemory& free) {
 
 }  // namespace
 
-bool has_room_to_time(const Case& test, FreeMemory free) {
+bool has_room_to_time(const suite::Case& test, FreeMemory free) {
   // Another subject may keep a second copy of its gradients, and its state passes through five
   // shared arrays. An interpreter with PyTorch takes half a GiB.
   const uint64_t extra = (uint64_t{1} << 29) + 24 * static_cast<uint64_t>(test.model->elements());
@@ -142,7 +143,7 @@ bool has_room_to_time(const Case& test, FreeMemory free) {
   return fits(*test.model, test.config, test.steps, free);
 }
 
-void require_memory(const Case& test, const FreeMemory& free) {
+void require_memory(const suite::Case& test, const FreeMemory& free) {
   if (fits(*test.model, test.config, test.steps, free)) return;
   const MemoryNeed need = memory_need(*test.model, test.config, test.steps);
   const bool on_device = !device_fits(need, free);
@@ -155,4 +156,4 @@ void require_memory(const Case& test, const FreeMemory& free) {
       remedies(test, free)));
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

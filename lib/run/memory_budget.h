@@ -6,7 +6,7 @@
 
 #include "lib/suite/case.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 struct FreeMemory {
   uint64_t host = 0;
@@ -17,10 +17,10 @@ struct FreeMemory {
 };
 
 // Whether the case can be checked and then timed, with room left for the roofline.
-bool has_room_to_time(const Case& test, FreeMemory free);
+bool has_room_to_time(const suite::Case& test, FreeMemory free);
 
 // If the case does not fit, throws ResourceError with its size and the flags that would make it
 // fit.
-void require_memory(const Case& test, const FreeMemory& free);
+void require_memory(const suite::Case& test, const FreeMemory& free);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

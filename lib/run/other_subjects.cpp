@@ -4,7 +4,7 @@
 
 #include "lib/subject/faults/fault.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 std::string format_text(const subject::TensorRecord& tensor, Slot slot) {
@@ -52,7 +52,7 @@ std::string library_only_feature(const CaseConfig& config) {
 }
 
 std::unique_ptr<subject::Subject> make_other_subject(const Case& test, const RunOptions& options,
-                                                     int threads, CasePlan& plan,
+                                                     int threads, suite::CasePlan& plan,
                                                      std::vector<std::string>& warnings,
                                                      bool is_timed) {
   const CaseConfig& config = test.config;
@@ -82,4 +82,4 @@ std::unique_ptr<subject::Subject> make_other_subject(const Case& test, const Run
   return made;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

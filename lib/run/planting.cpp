@@ -4,7 +4,7 @@
 
 #include "lib/subject/faults/fault.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 subject::FaultHooks hooks_for(const Case& test, int rank) {
   subject::FaultHooks hooks = test.hooks;
@@ -85,4 +85,4 @@ void settle_fault(const CaseResult& control, const CaseResult& usual, CaseResult
     result.reason = "the honest control does not pass: " + control.reason;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

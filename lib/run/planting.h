@@ -3,7 +3,7 @@
 
 #include "lib/run/case_result.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // The hooks that plant the case's fault on one rank. They are all empty if it has no fault.
 subject::FaultHooks hooks_for(const Case& test, int rank);
@@ -16,4 +16,4 @@ Case usual_test_of(const Case& test);
 // Makes `result` an xfail if the fault's check failed and the control passed, and else a failure.
 void settle_fault(const CaseResult& control, const CaseResult& usual, CaseResult& result);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

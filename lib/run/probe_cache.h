@@ -11,7 +11,7 @@
 #include "lib/subject/drive/replay.h"
 #include "lib/verify/findings.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // Makes each key's value once. Several threads may ask, and one waits only for its own key.
 template <class Value>
@@ -42,4 +42,4 @@ struct ProbeCache {
   OncePerKey<std::shared_ptr<const subject::Replay>> thinned_replays;
 };
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

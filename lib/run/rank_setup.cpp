@@ -12,7 +12,7 @@
 #include "lib/core/text.h"
 #include "lib/run/memory_budget.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 // Empty if this rank could use it.
@@ -26,7 +26,7 @@ std::string nccl_obstacle(const backend::Description& device, int ranks_on_gpu) 
 void share_folder(const CaseConfig& config, const RunOptions& options, comm::Communicator& world,
                   RankSetup& setup) {
   const std::filesystem::path parent =
-      options.checkpoint_folder.empty() && options.job ? "." : options.checkpoint_folder;
+      options.checkpoint_folder.empty() && options.mpi_world ? "." : options.checkpoint_folder;
   std::string name;
   comm::all_or_none(world, "the making of a checkpoint folder", [&] {
     if (world.rank() != 0) return;
@@ -93,4 +93,4 @@ RankSetup set_up_rank(const Case& test, bool needs_folder, const RunOptions& opt
   return setup;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -4,7 +4,7 @@
 #include "lib/run/run_options.h"
 #include "lib/suite/case.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // A rank's place among those of a group that share its host.
 struct HostShare {
@@ -28,4 +28,4 @@ struct RankSetup {
 RankSetup set_up_rank(const Case& test, bool needs_folder, const RunOptions& options,
                       comm::Communicator& world);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -12,13 +12,13 @@
 #include "lib/subject/drive/one_rank_run.h"
 #include "lib/subject/drive/replay.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 using subject::RankSubject;
 
-CasePlan plan_for(const Case& test, Purpose purpose) {
-  CasePlan plan = plan_case(test.config, *test.model, test.steps);
+suite::CasePlan plan_for(const Case& test, Purpose purpose) {
+  suite::CasePlan plan = suite::plan_case(test.config, *test.model, test.steps);
   if (purpose == Purpose::judging) return plan;
   plan.library.options.step.schedule = plan.recipe.schedule = {};
   plan.recipe.intermittent.assign(plan.tensors.size(), false);
@@ -288,4 +288,4 @@ std::unique_ptr<Rig> make_rig(const Case& test, const RunOptions& options, const
   return std::make_unique<WholeRig>(test, options, purpose);
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

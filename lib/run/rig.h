@@ -9,7 +9,7 @@
 #include "lib/verify/verifier.h"
 #include "lib/workload/networks.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // A rig for timing gives every tensor a gradient, holds the learning rate at its peak, and keeps no
 // copy of the state and no checkpoint. In all else it is the rig that is judged.
@@ -57,7 +57,7 @@ class Rig {
   const Case& test;
   const RunOptions& options;
   const comm::Group world;  // null for a case with no ranks
-  CasePlan plan;
+  suite::CasePlan plan;
   const RankSetup setup;              // its back end is null if the subject is not the library
   std::vector<std::string> warnings;  // about formats that the subject chose for itself
 
@@ -91,4 +91,4 @@ class Rig {
 std::unique_ptr<Rig> make_rig(const Case& test, const RunOptions& options, const comm::Group& world,
                               Purpose purpose = Purpose::judging);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

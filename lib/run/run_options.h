@@ -5,14 +5,14 @@
 #include <functional>
 #include <map>
 
-#include "lib/comm/patience.h"
+#include "lib/comm/timeout_budget.h"
 #include "lib/run/backend_choice.h"
 #include "lib/run/case_result.h"
 #include "lib/run/probe_cache.h"
 #include "lib/step/trace/trace_writer.h"
 #include "lib/subject/python/python_subject.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 enum class NcclUse : uint8_t { where_possible, always, never };
 
@@ -27,7 +27,7 @@ struct RunOptions {
 
   // The processes that an MPI launcher started, all of which run the same cases. If this is null,
   // a case's ranks are threads.
-  comm::Group job;
+  comm::Group mpi_world;
   NcclUse nccl = NcclUse::never;
   comm::Seconds timeout = comm::kDefaultTimeout;
   // Where ranks write their short-lived checkpoints, so all ranks must see it. If it is empty, they
@@ -39,7 +39,7 @@ struct RunOptions {
 
   // Tests put a stand-in for a GPU here.
   std::function<std::shared_ptr<backend::Backend>(const CaseConfig&)> make_backend =
-      &suite::make_backend;
+      &run::make_backend;
 };
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -15,7 +15,7 @@
 #include "lib/run/planting.h"
 #include "lib/step/trace/trace_format.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 namespace fs = std::filesystem;
@@ -27,7 +27,7 @@ CaseResult blank_result(const Case& test) {
   result.resolved = test.values;
   result.resolved["steps"] = std::to_string(test.steps);
   result.resolved["microbatches"] = std::to_string(test.config.batching().microbatches);
-  result.repro = command_for(test, result.resolved);
+  result.repro = suite::command_for(test, result.resolved);
   return result;
 }
 
@@ -120,7 +120,7 @@ void run_alone(const Case& test, const RunOptions& options, const ProgressListen
 // The case takes the job's first ranks. The others cannot know how long it needs, so rank 0 tells
 // them now and then that it is alive.
 void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
-  comm::Communicator& job = *options.job;
+  comm::Communicator& job = *options.mpi_world;
   const int ranks = test.config.ranks();
   if (ranks > job.size())
     return end_in_skip(result,
@@ -160,7 +160,7 @@ void run_case(const Case& test, const RunOptions& options, ResultSink& sink, Cas
   const std::string obstacle = library_only_feature(test.config);
   if (!obstacle.empty()) return end_in_skip(result, obstacle);
   try {
-    if (options.job) return run_in_job(test, options, sink, result);
+    if (options.mpi_world) return run_in_job(test, options, sink, result);
     if (test.config.has_ranks()) return run_on_thread_ranks(test, options, sink, result);
     run_alone(test, options, std::bind_front(&ResultSink::progress, &sink), result);
   } catch (const std::exception& error) {
@@ -198,8 +198,8 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   }
   if (subject::is_python_subject(test.config.subject) &&
       options.python->program() != subject::Interpreter().program())
-    result.repro += " --subject-python " + shell_word(options.python->program());
-  if (options.job && test.config.has_ranks() && result.tested)
+    result.repro += " --subject-python " + suite::shell_word(options.python->program());
+  if (options.mpi_world && test.config.has_ranks() && result.tested)
     result.repro = fmt::format("mpirun -n {} {} --comm {}", test.config.ranks(), result.repro,
                                result.tested->communicator);
   result.seconds = comm::Seconds(Clock::now() - start).count();
@@ -255,7 +255,7 @@ void run_side_by_side(const std::vector<Case>& cases, size_t end, const RunOptio
 
 void require_runnable(const std::vector<Case>& cases, const RunOptions& options) {
   for (const Case& test : cases) {
-    if (options.job || test.config.ranks() <= comm::kMaxThreadRanks) continue;
+    if (options.mpi_world || test.config.ranks() <= comm::kMaxThreadRanks) continue;
     throw InputError(fmt::format(
         "{} needs {} ranks, and threads can stand for {}; use mpirun, or optbench plan",
         printable(test.id), with_commas(test.config.ranks()), with_commas(comm::kMaxThreadRanks)));
@@ -276,9 +276,9 @@ void require_runnable(const std::vector<Case>& cases, const RunOptions& options)
 
 std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptions& options,
                                   ResultSink& sink) {
-  if (!options.job || options.job->rank() == 0) require_runnable(cases, options);
+  if (!options.mpi_world || options.mpi_world->rank() == 0) require_runnable(cases, options);
   std::vector<CaseResult> results;
-  const bool shares_cores = options.jobs > 1 && !options.job;
+  const bool shares_cores = options.jobs > 1 && !options.mpi_world;
   while (results.size() < cases.size()) {
     size_t end = results.size();
     while (shares_cores && end < cases.size() && can_run_beside_others(cases[end])) ++end;
@@ -295,11 +295,11 @@ std::vector<CaseResult> run_cases(const std::vector<Case>& cases, const RunOptio
 }
 
 bool ends_the_run(const std::exception& error, const RunOptions& options) {
-  return options.job || dynamic_cast<const comm::LostRank*>(&error) != nullptr;
+  return options.mpi_world || dynamic_cast<const comm::LostRank*>(&error) != nullptr;
 }
 
 std::string abort_for(const std::exception& error, const RunOptions& options) {
-  return options.job ? options.job->abort(cause_of(error)) : cause_of(error);
+  return options.mpi_world ? options.mpi_world->abort(cause_of(error)) : cause_of(error);
 }
 
 CaseResult unfinished_result(const Case& test, const std::string& reason) {
@@ -323,4 +323,4 @@ void add_unfinished(const std::vector<Case>& cases, const std::string& reason,
     results.push_back(unfinished_result(cases[results.size()], reason));
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -6,7 +6,7 @@
 #include "lib/run/case_result.h"
 #include "lib/run/run_options.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // Hears of the cases in their order, from one thread at a time. Only save_case is different:
 // several threads may call it at once, in any order.
@@ -47,4 +47,4 @@ std::optional<CaseResult> resumed_result(const Case& test, const RunOptions& opt
 void add_unfinished(const std::vector<Case>& cases, const std::string& reason,
                     std::vector<CaseResult>& results);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

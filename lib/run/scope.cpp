@@ -8,7 +8,7 @@
 #include "lib/core/text.h"
 #include "lib/verify/check_table.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 using verify::add_once;
 using verify::Unchecked;
@@ -68,4 +68,4 @@ Scope scope_of(const std::vector<CaseResult>& results) {
   return all;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

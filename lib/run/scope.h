@@ -6,7 +6,7 @@
 
 #include "lib/run/case_result.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 struct Scope {
   std::vector<std::string> checked;
@@ -19,4 +19,4 @@ Scope scope_of(const CaseResult& result);
 // unchecked says how many those are.
 Scope scope_of(const std::vector<CaseResult>& results);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "lib/comm/patience.h"
+#include "lib/comm/timeout_budget.h"
 #include "lib/run/judge.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 Case case_of(const subject::Trace& trace) {
   Case test;
@@ -24,7 +24,7 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace,
   result.recorded = &trace;
   result.repro =
       fmt::format("optbench check {}{}",
-                  shell_word(test.id.starts_with('-') ? "./" + test.id : test.id), flags);
+                  suite::shell_word(test.id.starts_with('-') ? "./" + test.id : test.id), flags);
   result.tested = {trace.producer.empty() ? "an unnamed optimizer" : trace.producer, "trace",
                    "unknown", "unknown", trace.world_size > 1 ? "recorded" : "none"};
   try {
@@ -37,4 +37,4 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace,
   return result;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -6,7 +6,7 @@
 #include "lib/step/trace/trace.h"
 #include "lib/verify/recorded_job.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 Case case_of(const subject::Trace& trace);
 
@@ -15,4 +15,4 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace,
                        const verify::TraceOptions& options, const std::string& flags,
                        ThreadPool& pool);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

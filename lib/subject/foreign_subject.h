@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/subject/recipe.h"
+#include "lib/subject/run_settings.h"
 #include "lib/subject/subject.h"
 
 namespace optbench::subject {
@@ -24,7 +24,7 @@ struct SubjectRequest {
   // The model's tensors, in the formats that the case asks for. The subject overwrites any format
   // that it chooses itself, and declares its arithmetic here. The records outlive the subject.
   std::vector<TensorRecord>& tensors;
-  const Recipe& recipe;
+  const RunSettings& recipe;
   int64_t steps = 0;
   uint64_t seed = 0;
   std::string backend;  // auto, cpu or cuda

@@ -83,7 +83,7 @@ Holdings::Holdings(comm::Communicator& peers, const std::vector<TensorRecord>& t
     tensors_[tensor].pieces = pieces[tensor].list(tensor);
     tensors_[tensor].shards = shards[tensor].list(tensor);
     std::vector<Piece> distinct = pieces_in(tensors_[tensor].pieces);
-    const std::string fault = coverage_fault(distinct, element_count(tensors[tensor].shape));
+    const std::string fault = coverage_error(distinct, element_count(tensors[tensor].shape));
     if (!fault.empty())
       throw std::runtime_error(
           fmt::format("the ranks' pieces of {} are wrong: {}", quote(tensors[tensor].name), fault));

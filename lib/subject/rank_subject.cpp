@@ -63,7 +63,7 @@ void RankSubject::start(Reload reload) {
   optimizer_->reload_model_params();
 }
 
-void RankSubject::contribute(const StepHeader& header, const Recipe& recipe,
+void RankSubject::contribute(const StepHeader& header, const RunSettings& recipe,
                              const workload::GradientSource& source, ThreadPool& pool) {
   optimizer_->zero_grad();
   std::vector<workload::GradientTree> trees(static_cast<size_t>(pool.threads()),
@@ -90,7 +90,7 @@ void RankSubject::contribute(const StepHeader& header, const Recipe& recipe,
   optimizer_->set_token_count(tokens_);
 }
 
-StepReport RankSubject::step(const StepHeader& header, const Recipe& recipe,
+StepReport RankSubject::step(const StepHeader& header, const RunSettings& recipe,
                              const workload::GradientSource& source, ThreadPool& pool) {
   if (!optimizer_) return {};
   double asked_scale = 0;
@@ -120,7 +120,7 @@ size_t RankSubject::gradient_bytes(size_t position) const {
                    shard(tensor_at(position))->length());
 }
 
-void RankSubject::keep_gradients(const StepHeader& header, const Recipe& recipe,
+void RankSubject::keep_gradients(const StepHeader& header, const RunSettings& recipe,
                                  const workload::GradientSource& source, ThreadPool& pool) {
   contribute(header, recipe, source, pool);
   for (size_t position = 0; position < optimizer().local().parameter_count(); ++position) {

@@ -4,7 +4,7 @@
 #include "lib/core/host/thread_pool.h"
 #include "lib/optim/distributed/optimizer.h"
 #include "lib/step/step.h"
-#include "lib/subject/recipe.h"
+#include "lib/subject/run_settings.h"
 #include "lib/subject/subject.h"
 #include "lib/subject/topology.h"
 #include "lib/workload/gradient_source.h"
@@ -33,11 +33,11 @@ class RankSubject final : public StateReader {
 
   void start(Reload reload);
   // Generates this rank's share of the gradients from `source`, which must be prepared, and steps.
-  StepReport step(const StepHeader& header, const Recipe& recipe,
+  StepReport step(const StepHeader& header, const RunSettings& recipe,
                   const workload::GradientSource& source, ThreadPool& pool);
 
   // For bench: a step sums gradients in place, so this keeps a copy for restore_gradients.
-  void keep_gradients(const StepHeader& header, const Recipe& recipe,
+  void keep_gradients(const StepHeader& header, const RunSettings& recipe,
                       const workload::GradientSource& source, ThreadPool& pool);
   void restore_gradients();
   StepTimes repeat_step();
@@ -62,7 +62,7 @@ class RankSubject final : public StateReader {
   void prepare_forward();
   size_t gradient_bytes(size_t position) const;
   size_t tensor_at(size_t position) const { return optimizer_->parameter(position).id.value(); }
-  void contribute(const StepHeader& header, const Recipe& recipe,
+  void contribute(const StepHeader& header, const RunSettings& recipe,
                   const workload::GradientSource& source, ThreadPool& pool);
 
   std::shared_ptr<backend::Backend> backend_;

@@ -77,7 +77,7 @@ TensorCondition condition_of(const Patterns& patterns) {
   };
 }
 
-subject::LibrarySetup library_setup(const CaseConfig& config, const subject::Recipe& recipe) {
+subject::LibrarySetup library_setup(const CaseConfig& config, const subject::RunSettings& recipe) {
   subject::LibrarySetup setup;
   setup.members = {{config.hyperparameters, config.min_lr}};
   if (!config.sgd_params.empty())
@@ -98,8 +98,8 @@ subject::LibrarySetup library_setup(const CaseConfig& config, const subject::Rec
   return setup;
 }
 
-subject::Recipe recipe_of(const CaseConfig& config, const Model& model, int64_t steps) {
-  subject::Recipe recipe;
+subject::RunSettings recipe_of(const CaseConfig& config, const Model& model, int64_t steps) {
+  subject::RunSettings recipe;
   recipe.max_norm = config.clip_grad;
   recipe.loss_scaling = config.loss_scaling;
   if (recipe.loss_scaling.dynamic) recipe.loss_scaling.scale = config.initial_loss_scale;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "lib/subject/library_subject.h"
-#include "lib/subject/recipe.h"
+#include "lib/subject/run_settings.h"
 #include "lib/subject/topology.h"
 #include "lib/suite/case_config.h"
 #include "lib/verify/findings.h"
@@ -14,7 +14,7 @@ namespace optbench::suite {
 
 struct CasePlan {
   std::vector<subject::TensorRecord> tensors;
-  subject::Recipe recipe;
+  subject::RunSettings recipe;
   subject::LibrarySetup library;
   std::optional<subject::Topology> topology;   // if it has ranks
   std::optional<subject::Topology> resharded;  // the layout of --reshard-to

@@ -33,7 +33,7 @@ class Conformance : public testing::TestWithParam<Target> {
   }
 
   std::string problems_of(const std::string& words) const {
-    suite::RunOptions options;
+    run::RunOptions options;
     options.make_backend = [&](const suite::CaseConfig&) { return backend_; };
     return test::Run(words, options).problems();
   }
@@ -101,7 +101,7 @@ TEST_P(Conformance, RanksEqualOneRank) {
   const std::string config =
       folder.write("config.json", R"({"model_type": "gpt2", "vocab_size": 6, "n_embd": 6,
       "n_layer": 1, "n_inner": 70, "n_positions": 2})");
-  suite::RunOptions options;
+  run::RunOptions options;
   options.make_backend = [&](const suite::CaseConfig&) { return GetParam().make(); };
   const std::string words =
       "checks=reference,topology,replicas steps=2 clip_grad=0.1 tp=2 dp=2 "

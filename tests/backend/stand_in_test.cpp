@@ -54,13 +54,13 @@ TEST(CudaBackend, TimesAStepAndItsPhasesWithEventsOnTheStream) {
 }
 
 TEST(CudaBackend, IsBenchedAgainstACopy) {
-  suite::RunOptions options;
+  run::RunOptions options;
   options.make_backend = [](const suite::CaseConfig&) { return backend::make_cuda_backend(); };
   suite::Request request = request_of("model=300 clip_grad=0 backend=cuda");
   request.is_timed = true;
   const suite::Selection selection = suite::select_cases(request);
-  suite::ResultSink silent;
-  const suite::CaseResult result = suite::bench_cases(selection.cases, options, 1, silent).at(0);
+  run::ResultSink silent;
+  const run::CaseResult result = run::bench_cases(selection.cases, options, 1, silent).at(0);
   ASSERT_TRUE(result.timing) << result.reason;
   // Three copies of arguments and results, the decision and the update, against one copy.
   EXPECT_DOUBLE_EQ(result.timing->seconds().median, 5e-3);
@@ -81,7 +81,7 @@ TEST(CudaBackend, TakesASecondPassOnlyForPerTensorScales) {
 }
 
 TEST(CudaBackend, TheHarnessWaitsAFewTimesForEachStepHoweverManyTheTensors) {
-  suite::RunOptions options;
+  run::RunOptions options;
   options.make_backend = [](const suite::CaseConfig&) { return backend::make_cuda_backend(); };
   call_log().clear();
   EXPECT_EQ(test::Run("model=100*30 steps=4 checkpoint=none", options).problems(), "");

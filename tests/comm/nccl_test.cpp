@@ -57,8 +57,8 @@ TEST_F(Nccl, EveryCollectiveWorksOnTheWorldAndOnSplits) {
 TEST_F(Nccl, ALayoutOverItHasTheDigestOfOneRank) {
   const std::string words =
       "model=tiny steps=2 microbatches=2 checks=reference,topology,replicas,resume ";
-  suite::RunOptions options;
-  options.nccl = suite::NcclUse::always;
+  run::RunOptions options;
+  options.nccl = run::NcclUse::always;
   const test::Run spread(words + "tp=2 dp=2 sequence_parallel=true use_distributed_optimizer=true",
                          options);
   EXPECT_EQ(spread.problems(), "");
@@ -76,11 +76,11 @@ TEST_F(Nccl, ALayoutOverItHasTheDigestOfOneRank) {
 
 TEST_F(Nccl, RanksThatShareAGpuGoThroughTheHostUnlessItIsDemanded) {
   stand_in::device_count() = 1;
-  suite::RunOptions options;
-  options.nccl = suite::NcclUse::where_possible;
+  run::RunOptions options;
+  options.nccl = run::NcclUse::where_possible;
   EXPECT_EQ(test::Run("model=300 steps=2 dp=2", options).result().tested.value().communicator,
             "threads");
-  options.nccl = suite::NcclUse::always;
+  options.nccl = run::NcclUse::always;
   EXPECT_THAT(test::Run("model=300 steps=2 dp=2", options).result().reason,
               HasSubstr("a GPU for each rank"));
   EXPECT_EQ(clean_record().operations, 0);

@@ -68,7 +68,7 @@ void read_trace(const std::string& input) {
   static ThreadPool pool(1);
   saved_as("step-000001.safetensors", as_container(input));
   const subject::Trace trace(scratch(), {});
-  suite::check_trace(suite::case_of(trace), trace, {true}, "", pool);
+  run::check_trace(run::case_of(trace), trace, {true}, "", pool);
 }
 
 // As the log of a launch that restarts the sample job.
@@ -79,7 +79,7 @@ void read_log(const std::string& input) {
       std::filesystem::copy_options::recursive | std::filesystem::copy_options::skip_existing);
   saved_as("log-002.jsonl", input);
   const subject::Trace trace(scratch(), {});
-  suite::check_trace(suite::case_of(trace), trace, {}, "", pool);
+  run::check_trace(run::case_of(trace), trace, {}, "", pool);
 }
 
 // The optimizer that saved the sample of a sharded checkpoint, on one rank.
@@ -165,7 +165,8 @@ void read_suite(const std::string& input) {
 void read_recipe(const char* name, const std::string& input) {
   suite::Selection selection;
   for (const bool is_planned : {false, true}) {
-    selection.recipe = suite::with_imported_recipe({}, {saved_as(name, input)}, is_planned).recipe;
+    selection.recipe =
+        importer::with_imported_recipe({}, {saved_as(name, input)}, is_planned).recipe;
     report::recipe_text(selection);
   }
 }

@@ -54,13 +54,13 @@ TEST(BufferLayout, NoStateBlockStraddlesRanksAndThePiecesTile) {
         const Piece& piece = pieces.emplace_back(layout.piece(index, member));
         EXPECT_TRUE(piece.length == 0 || piece.elements.first % block == 0);
       }
-      EXPECT_EQ(coverage_fault(pieces, lengths[index]), "");
+      EXPECT_EQ(coverage_error(pieces, lengths[index]), "");
     }
   }
 }
 
 TEST(Coverage, NamesAnElementWithNoOwnerOrTwo) {
-  const auto fault = [](std::vector<Piece> pieces) { return coverage_fault(pieces, 24); };
+  const auto fault = [](std::vector<Piece> pieces) { return coverage_error(pieces, 24); };
   const ElementMap left = shard_of({4, 6}, {1, 3}, 0).elements;
   const ElementMap right = shard_of({4, 6}, {1, 3}, 1).elements;
   EXPECT_EQ(fault({{right, 12}, {left.from(5), 7}, {left, 5}}), "");

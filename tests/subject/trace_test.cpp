@@ -24,8 +24,8 @@ verify::CheckResult judged(const std::filesystem::path& folder, const std::strin
   return verify::verify(source, {{check}, 0}).checks.at(0);
 }
 
-suite::RunOptions recording_into(const TempFolder& folder) {
-  suite::RunOptions options;
+run::RunOptions recording_into(const TempFolder& folder) {
+  run::RunOptions options;
   options.trace = folder.path();
   return options;
 }
@@ -80,7 +80,7 @@ TEST(Trace, WhatARunRecordsIsJudgedAsTheRunWas) {
 
 TEST(Trace, RecordsOnlyTheChosenStepsAndNeverOverwrites) {
   const TempFolder folder;
-  suite::RunOptions options = recording_into(folder);
+  run::RunOptions options = recording_into(folder);
   options.trace_steps = subject::IterationSet("9,2-3,3-4,50");
   EXPECT_EQ(test::Run("model=10 steps=10", options).problems(), "");
   using testing::Key;

@@ -55,21 +55,21 @@ class TamperedSubject final : public Subject {
 
 class Bench : public testing::Test {
  protected:
-  const suite::CaseResult& bench(const std::string& words, const Tampering& tampering = {}) {
+  const run::CaseResult& bench(const std::string& words, const Tampering& tampering = {}) {
     suite::Request request = request_of("model=2000 backend=cpu " + words);
     request.is_timed = true;
     selection_ = suite::select_cases(request);
     selection_.cases.at(0).hooks.wrap_subject = [&](std::unique_ptr<Subject> honest) {
       return std::make_unique<TamperedSubject>(std::move(honest), tampering);
     };
-    suite::ResultSink silent;
-    results_ = suite::bench_cases(selection_.cases, {}, 5, silent);
+    run::ResultSink silent;
+    results_ = run::bench_cases(selection_.cases, {}, 5, silent);
     return results_.at(0);
   }
 
   void expect_no_figure(const Tampering& tampering, Status status, const std::string& reason,
                         const std::string& words = "") {
-    const suite::CaseResult& result = bench(words, tampering);
+    const run::CaseResult& result = bench(words, tampering);
     EXPECT_EQ(result.status, status) << result.reason;
     EXPECT_THAT(result.reason, HasSubstr(reason));
     EXPECT_FALSE(result.timing);
@@ -77,7 +77,7 @@ class Bench : public testing::Test {
 
  private:
   suite::Selection selection_;
-  std::vector<suite::CaseResult> results_;
+  std::vector<run::CaseResult> results_;
 };
 
 TEST_F(Bench, AKernelThatIsOneBitOffGetsNoFigureWhateverChecksAreAskedFor) {
@@ -86,7 +86,7 @@ TEST_F(Bench, AKernelThatIsOneBitOffGetsNoFigureWhateverChecksAreAskedFor) {
 }
 
 TEST_F(Bench, ALossyFormatGetsOneEvenWhereItsDriftFails) {
-  const suite::CaseResult& result = bench("moment_dtype=fp8 checks=drift max_drift=1e-9 steps=5");
+  const run::CaseResult& result = bench("moment_dtype=fp8 checks=drift max_drift=1e-9 steps=5");
   EXPECT_EQ(result.status, Status::fail);
   EXPECT_TRUE(result.timing);
 }
@@ -112,7 +112,7 @@ TEST_F(Bench, NorOneWhoseStateTurnsToNan) {
 }
 
 TEST_F(Bench, ADynamicScaleStartsWhereTheCheckLeftIt) {
-  const suite::CaseResult& result =
+  const run::CaseResult& result =
       bench("loss_scale=dynamic params_dtype=fp16 main_grads_dtype=fp16");
   EXPECT_TRUE(result.timing) << result.reason;
 }
@@ -120,7 +120,7 @@ TEST_F(Bench, ADynamicScaleStartsWhereTheCheckLeftIt) {
 TEST_F(Bench, OneUpdateIsTooFewToJudgeBy) {
   int figures = 0;
   for (int steps = 3; steps < 20 && figures == 0; ++steps) {
-    const suite::CaseResult& result = bench(
+    const run::CaseResult& result = bench(
         "loss_scale=dynamic initial_loss_scale=16777216 params_dtype=fp16 main_grads_dtype=fp16 "
         "steps=" +
         std::to_string(steps));
@@ -174,8 +174,8 @@ TEST(BenchOverRanks, TimesTheAssemblyThatItChecked) {
     gradients.scale(0.5);
     ++sums;
   };
-  suite::ResultSink silent;
-  const suite::CaseResult result = suite::bench_cases(selection.cases, {}, 5, silent).at(0);
+  run::ResultSink silent;
+  const run::CaseResult result = run::bench_cases(selection.cases, {}, 5, silent).at(0);
   EXPECT_TRUE(result.timing) << result.reason;
   // Each of two ranks takes three checked steps, a first one, two to warm up, and five timed ones.
   EXPECT_EQ(sums, 2 * (3 + 1 + 2 + 5));

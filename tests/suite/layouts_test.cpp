@@ -18,9 +18,9 @@ std::string refusal_of(const std::string& words) {
   return refusal([&] { select(words); });
 }
 
-suite::LayoutCost planned(const std::string& words) {
+run::LayoutCost planned(const std::string& words) {
   const suite::Case test = select(words).cases.at(0);
-  return suite::cost_of_case(suite::plan_case(test.config, *test.model, test.steps));
+  return run::cost_of_case(suite::plan_case(test.config, *test.model, test.steps));
 }
 
 TEST(Layouts, AnImpossibleOneNamesWhatDoesNotDivide) {
@@ -59,7 +59,7 @@ TEST(Layouts, WorldKeepsItsSizeAndFillsInDp) {
 
 TEST(Layouts, MicrobatchesAreTheSweepsLargestAndEveryReproSaysSo) {
   const test::Run sweep("model=300 steps=2 backend=cpu dp=1,2 cp=1,2 checks=reference");
-  for (const suite::CaseResult& result : sweep.results()) {
+  for (const run::CaseResult& result : sweep.results()) {
     EXPECT_EQ(result.digest, sweep.results()[0].digest.value());
     EXPECT_THAT(result.repro, HasSubstr("--microbatches 4"));
   }
@@ -109,7 +109,7 @@ TEST(Layouts, APaddedVocabularyWithEmptyShardsHasOneRanksDigest) {
       "use_distributed_optimizer=true sequence_parallel=true ";
   const test::Run sweep(words + "tp=1,4 pp=1,2 dp=2");
   EXPECT_EQ(sweep.problems(), "");
-  for (const suite::CaseResult& result : sweep.results())
+  for (const run::CaseResult& result : sweep.results())
     EXPECT_EQ(result.digest, test::Run(words).result().digest.value());
   const test::Run odd(words + "tp=3");
   EXPECT_EQ(std::pair(odd.problems(), odd.check("topology").kind),
@@ -142,7 +142,7 @@ TEST(Plan, ItsBytesAreWhatARunAllocatesAndSends) {
     };
     auto [allocated, once] = sent_over(1);
     auto twice = sent_over(2).second;
-    const suite::LayoutCost cost = planned(layout + " steps=1");
+    const run::LayoutCost cost = planned(layout + " steps=1");
     ASSERT_EQ(allocated.size(), cost.ranks.size());
     for (int rank = 0; rank < std::ssize(allocated); ++rank) {
       EXPECT_EQ(cost.ranks[rank].peak(), allocated[rank]) << layout;
@@ -161,7 +161,7 @@ TEST(Plan, ItsBytesAreWhatARunAllocatesAndSends) {
 TEST(Plan, GivesMegatronsBytesPerParameter) {
   for (const int dp : {1, 8, 64}) {
     const auto bytes = [&](const std::string& formats) {
-      const suite::LayoutCost cost =
+      const run::LayoutCost cost =
           planned("model=llama3-8b dp=" + std::to_string(dp) + " " + formats);
       EXPECT_EQ(cost.fault, "");
       return static_cast<double>(cost.ranks[cost.fullest_rank()].resting()) / 8'030'261'248;

@@ -10,7 +10,7 @@
 namespace optbench::test {
 namespace {
 
-using suite::ExitStatus;
+using run::ExitStatus;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -117,7 +117,7 @@ TEST(Selection, ABadFlagNamesItselfAndItsChoices) {
 
 TEST(Selection, ACaseThatCannotFitIsRefusedWithAChangeThatWorks) {
   constexpr uint64_t kGiB = uint64_t{1} << 30;
-  const auto message = [](const std::string& words, const suite::FreeMemory& free) {
+  const auto message = [](const std::string& words, const run::FreeMemory& free) {
     return refusal<ResourceError>([&] { require_memory(select(words).cases.at(0), free); });
   };
   EXPECT_THAT(message("model=gpt2", {4 * kGiB, {}}),
@@ -180,16 +180,16 @@ TEST_F(SuiteFile, AnExpectedFailureMustHappen) {
   const test::Run lossy(path);
   EXPECT_EQ(lossy.results().at(0).status, Status::pass);
   EXPECT_EQ(lossy.results().at(1).status, Status::xfail);
-  EXPECT_EQ(exit_status(suite::Summary(lossy.results()), false), ExitStatus::passed);
+  EXPECT_EQ(exit_status(run::Summary(lossy.results()), false), ExitStatus::passed);
   EXPECT_THAT(test::Run(path + " moment_dtype=bf16 adam_beta2=0.95 steps=100").result().reason,
               HasSubstr("expects it to fail: v underflows"));
 }
 
 TEST(ExitStatus, FailureOutranksNoVerdictAndASkipIsNoPass) {
   const auto status_of = [](const std::vector<Status>& statuses, bool strict = false) {
-    std::vector<suite::CaseResult> results(statuses.size());
+    std::vector<run::CaseResult> results(statuses.size());
     for (size_t i = 0; i < statuses.size(); ++i) results[i].status = statuses[i];
-    return exit_status(suite::Summary(results), strict);
+    return exit_status(run::Summary(results), strict);
   };
   EXPECT_EQ(status_of({Status::error, Status::fail}), ExitStatus::failed);
   EXPECT_EQ(status_of({Status::error, Status::pass}), ExitStatus::no_verdict);

@@ -20,15 +20,14 @@ suite::Request request_of(const std::string& words) {
   return request;
 }
 
-Run::Run(const std::string& words, const subject::FaultHooks& hooks,
-         const suite::RunOptions& options)
+Run::Run(const std::string& words, const subject::FaultHooks& hooks, const run::RunOptions& options)
     : selection_(suite::select_cases(request_of(words))) {
   for (suite::Case& test : selection_.cases) test.hooks = hooks;
-  suite::ResultSink silent;
-  results_ = suite::run_cases(selection_.cases, options, silent);
+  run::ResultSink silent;
+  results_ = run::run_cases(selection_.cases, options, silent);
 }
 
-const suite::CaseResult& Run::result() const {
+const run::CaseResult& Run::result() const {
   if (results_.size() != 1) throw std::logic_error("the run has several cases");
   return results_.front();
 }
@@ -45,9 +44,9 @@ std::string Run::warnings() const {
 }
 
 std::string Run::problems() const {
-  const suite::ExitStatus status = exit_status(suite::Summary(results_), false);
-  return status == suite::ExitStatus::passed ? ""
-                                             : report::closing_text(selection_, results_, status);
+  const run::ExitStatus status = exit_status(run::Summary(results_), false);
+  return status == run::ExitStatus::passed ? ""
+                                           : report::closing_text(selection_, results_, status);
 }
 
 }  // namespace optbench::test

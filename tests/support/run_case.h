@@ -17,17 +17,17 @@ inline suite::Selection select(const std::string& words) {
 
 class Run {
  public:
-  explicit Run(const std::string& words, const suite::RunOptions& options = {})
+  explicit Run(const std::string& words, const run::RunOptions& options = {})
       : Run(words, subject::FaultHooks{}, options) {}
   // Plants the same fault in every case.
   Run(const std::string& words, const subject::FaultHooks& hooks,
-      const suite::RunOptions& options = {});
+      const run::RunOptions& options = {});
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 
-  const std::vector<suite::CaseResult>& results() const { return results_; }
+  const std::vector<run::CaseResult>& results() const { return results_; }
   // These three are for a run of one case.
-  const suite::CaseResult& result() const;
+  const run::CaseResult& result() const;
   const verify::CheckResult& check(const std::string& name) const;
   std::string warnings() const;
   // The closing text if any case failed or ended in an error; otherwise empty.
@@ -35,7 +35,7 @@ class Run {
 
  private:
   suite::Selection selection_;
-  std::vector<suite::CaseResult> results_;
+  std::vector<run::CaseResult> results_;
 };
 
 }  // namespace optbench::test

@@ -348,7 +348,7 @@ TEST(Checks, AnExceptionIsThatCasesErrorAndTheRunGoesOn) {
   const test::Run run = run_with(crash, "seed=1,2");
   EXPECT_EQ(run.results().at(0).reason, "the device fell off the bus");
   EXPECT_EQ(run.results().at(1).status, Status::pass);
-  EXPECT_EQ(exit_status(suite::Summary(run.results()), false), suite::ExitStatus::no_verdict);
+  EXPECT_EQ(exit_status(run::Summary(run.results()), false), run::ExitStatus::no_verdict);
 }
 
 TEST(CheckTable, EveryCheckThatIsNamedEitherRunsOrSaysWhatItNeeds) {

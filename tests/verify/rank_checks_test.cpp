@@ -220,9 +220,9 @@ TEST(RankSetup, ADeviceThatOneRankCannotQueryEndsTheCaseOnAllWithItsCause) {
     backend::Description describe() const override { throw ResourceError("the device is gone"); }
   };
   std::atomic<int> made = 0;
-  suite::RunOptions options;
+  run::RunOptions options;
   options.make_backend = [&](const suite::CaseConfig& config) {
-    const std::shared_ptr<backend::Backend> backend = suite::make_backend(config);
+    const std::shared_ptr<backend::Backend> backend = run::make_backend(config);
     return made++ == 0 ? std::make_shared<Mute>(backend) : backend;
   };
   const test::Run run("model=300 steps=2 backend=cpu dp=2", options);
@@ -234,7 +234,7 @@ TEST(RankSetup, ADeviceThatOneRankCannotQueryEndsTheCaseOnAllWithItsCause) {
 std::string unseen_folder_refusal(const std::string& words) {
   const suite::Case test = select("model=300 steps=2 backend=cpu dp=2 " + words).cases.at(0);
   const TempFolder parent;
-  suite::RunOptions options;
+  run::RunOptions options;
   options.checkpoint_folder = parent.path();
   std::string reason;
   comm::run_on_threads(2, [&](const comm::Group& world) {
@@ -245,7 +245,7 @@ std::string unseen_folder_refusal(const std::string& words) {
           proceed();
         });
     const std::string own =
-        refusal<ResourceError>([&] { suite::set_up_rank(test, true, options, watched); });
+        refusal<ResourceError>([&] { run::set_up_rank(test, true, options, watched); });
     if (world->rank() == 0) reason = own;
   });
   return reason;
@@ -278,7 +278,7 @@ TEST(LostRanks, OneThatHangsEndsTheRunAndKeepsTheFinishedCases) {
           release->get_future().wait();
         proceed();
       });
-  suite::RunOptions options;
+  run::RunOptions options;
   options.timeout = comm::Seconds(3);
   {
     const test::Run run("model=300 steps=2 backend=cpu checkpoint=none dp=2,3,1",

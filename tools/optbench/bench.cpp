@@ -22,17 +22,17 @@ int rounds_of(const std::string& text) {
 
 }  // namespace
 
-suite::ExitStatus bench(const BenchArguments& arguments) {
+run::ExitStatus bench(const BenchArguments& arguments) {
   const int rounds = rounds_of(arguments.rounds);
   RunArguments run = arguments.run;
   run.request.is_timed = true;
-  Session session{[&](const auto& cases, const auto& options, suite::ResultSink& sink) {
-                    return suite::bench_cases(cases, options, rounds, sink);
+  Session session{[&](const auto& cases, const auto& options, run::ResultSink& sink) {
+                    return run::bench_cases(cases, options, rounds, sink);
                   },
                   fmt::format("bench {}", rounds)};
   const auto render = [&](const report::SavedReport& saved) {
     std::vector<bench::NamedTiming> timed;
-    for (const suite::CaseResult& result : saved.results()) {
+    for (const run::CaseResult& result : saved.results()) {
       if (result.timing) timed.push_back({printable(result.test->id), &*result.timing});
     }
     return bench::google_benchmark_json(timed, arguments.benchmark_medians);

@@ -7,13 +7,13 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus check(const CheckArguments& arguments) {
+run::ExitStatus check(const CheckArguments& arguments) {
   const subject::Variants variants = subject::variants_named(arguments.variants);
   const verify::TraceOptions options{arguments.reference, verify::Allowances(arguments.allowed)};
   const std::vector<subject::Trace> traces = subject::find_traces(arguments.traces, variants);
   suite::Selection selection;
   for (const subject::Trace& trace : traces) {
-    selection.cases.push_back(suite::case_of(trace));
+    selection.cases.push_back(run::case_of(trace));
     for (std::filesystem::path& path : trace.paths()) selection.inputs.push_back(std::move(path));
   }
   Outputs outputs(arguments.output, selection.inputs);
@@ -23,10 +23,10 @@ suite::ExitStatus check(const CheckArguments& arguments) {
   for (const std::string& text : arguments.allowed) flags += " --allow " + suite::shell_word(text);
 
   ThreadPool pool(usable_cores());
-  std::vector<suite::CaseResult> results;
+  std::vector<run::CaseResult> results;
   for (size_t index = 0; index < traces.size(); ++index) {
     results.push_back(
-        suite::check_trace(selection.cases[index], traces[index], options, flags, pool));
+        run::check_trace(selection.cases[index], traces[index], options, flags, pool));
     document["cases"].push_back(report::case_json(results.back()));
     outputs.text() << report::trace_text(index + 1, results.back(),
                                          style_for(outputs.text(), false).colour)
@@ -34,7 +34,7 @@ suite::ExitStatus check(const CheckArguments& arguments) {
   }
   report::sum_up(document, arguments.output.strict);
   outputs.text() << report::closing_text(
-      selection, results, exit_status(suite::Summary(results), arguments.output.strict));
+      selection, results, exit_status(run::Summary(results), arguments.output.strict));
   return outputs.deliver(std::move(document));
 }
 

@@ -28,7 +28,7 @@ struct OutputArguments {
 
 struct RunArguments {
   suite::Request request;
-  suite::RecipeSource from;
+  importer::RecipeSource from;
   OutputArguments output;
   bool resume = false;
   std::string jobs = "1";
@@ -78,13 +78,13 @@ struct ReportArguments {
 
 struct PlanArguments {
   suite::Request request;
-  suite::RecipeSource from;
+  importer::RecipeSource from;
   std::optional<std::string> json;
 };
 
 struct ListArguments {
   suite::Request request;
-  suite::RecipeSource from;
+  importer::RecipeSource from;
   bool markdown = false;
   bool groups = false;
 };
@@ -96,15 +96,15 @@ struct CompletionArguments {
 
 using FlagsByCommand = std::map<std::string, std::vector<std::string>>;
 
-suite::ExitStatus run(const RunArguments& arguments);
-suite::ExitStatus bench(const BenchArguments& arguments);
-suite::ExitStatus check(const CheckArguments& arguments);
-suite::ExitStatus diff(const DiffArguments& arguments);
-suite::ExitStatus compare(const CompareArguments& arguments);
-suite::ExitStatus merge(const ReportArguments& arguments);
-suite::ExitStatus plan(const PlanArguments& arguments);
-suite::ExitStatus list(const ListArguments& arguments);
-suite::ExitStatus info();
-suite::ExitStatus complete(const CompletionArguments& arguments, const FlagsByCommand& flags);
+run::ExitStatus run(const RunArguments& arguments);
+run::ExitStatus bench(const BenchArguments& arguments);
+run::ExitStatus check(const CheckArguments& arguments);
+run::ExitStatus diff(const DiffArguments& arguments);
+run::ExitStatus compare(const CompareArguments& arguments);
+run::ExitStatus merge(const ReportArguments& arguments);
+run::ExitStatus plan(const PlanArguments& arguments);
+run::ExitStatus list(const ListArguments& arguments);
+run::ExitStatus info();
+run::ExitStatus complete(const CompletionArguments& arguments, const FlagsByCommand& flags);
 
 }  // namespace optbench::cli

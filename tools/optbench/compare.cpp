@@ -7,7 +7,7 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus compare(const CompareArguments& arguments) {
+run::ExitStatus compare(const CompareArguments& arguments) {
   const report::GateLimits limits = limits_of(arguments.gate);
   const report::SavedReport baseline(report::read_document(arguments.baseline), arguments.baseline);
   const report::SavedReport fresh(report::read_latest(arguments.fresh), arguments.fresh);

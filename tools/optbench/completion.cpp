@@ -78,14 +78,14 @@ std::vector<std::string> candidates(const std::vector<std::string>& words,
 
 }  // namespace
 
-suite::ExitStatus complete(const CompletionArguments& arguments, const FlagsByCommand& flags) {
+run::ExitStatus complete(const CompletionArguments& arguments, const FlagsByCommand& flags) {
   if (!arguments.words) {
     const auto script = completion_scripts().find(lowercase(arguments.shell));
     if (script == completion_scripts().end())
       throw InputError(fmt::format("unknown shell {}; {}", quote(arguments.shell),
                                    suggest(arguments.shell, names_in(completion_scripts()))));
     std::cout << script->second;
-    return suite::ExitStatus::passed;
+    return run::ExitStatus::passed;
   }
   // A last line keeps a shell from dropping an empty word before it.
   std::vector<std::string> words = split(*arguments.words, '\n');
@@ -94,7 +94,7 @@ suite::ExitStatus complete(const CompletionArguments& arguments, const FlagsByCo
   for (const std::string& candidate : candidates(words, flags, lead)) {
     if ((lead + candidate).starts_with(words.back())) std::cout << lead << candidate << '\n';
   }
-  return suite::ExitStatus::passed;
+  return run::ExitStatus::passed;
 }
 
 }  // namespace optbench::cli

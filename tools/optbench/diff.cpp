@@ -9,7 +9,7 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus diff(const DiffArguments& arguments) {
+run::ExitStatus diff(const DiffArguments& arguments) {
   const IeeeMode ieee;
   const subject::Variants variants = subject::variants_named(arguments.variants);
   const subject::Trace first(arguments.first, variants);
@@ -23,8 +23,8 @@ suite::ExitStatus diff(const DiffArguments& arguments) {
   const verify::TraceDifference difference = verify::diff_traces(first, second, pool);
   (destination ? text_stream(*destination) : std::cout)
       << report::diff_text(difference) << std::flush;
-  auto status = difference.is_complete ? suite::ExitStatus::passed : suite::ExitStatus::no_verdict;
-  if (difference.first) status = suite::ExitStatus::failed;
+  auto status = difference.is_complete ? run::ExitStatus::passed : run::ExitStatus::no_verdict;
+  if (difference.first) status = run::ExitStatus::failed;
   if (!destination) return status;
   return save_result(*destination, report::diff_json(first, second, difference), status);
 }

@@ -5,9 +5,9 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus info() {
+run::ExitStatus info() {
   report::print_environment(report::current_environment(), std::cout);
-  return suite::ExitStatus::passed;
+  return run::ExitStatus::passed;
 }
 
 }  // namespace optbench::cli

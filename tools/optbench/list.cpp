@@ -9,7 +9,7 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus list(const ListArguments& arguments) {
+run::ExitStatus list(const ListArguments& arguments) {
   const suite::Request request = with_imported_recipe(arguments.request, arguments.from);
   if (arguments.markdown) {
     std::cout << report::axes_markdown();
@@ -25,7 +25,7 @@ suite::ExitStatus list(const ListArguments& arguments) {
                 << (arguments.groups ? report::groups_text(test) : "");
     std::cerr << report::dropped_text(selection);
   }
-  return suite::ExitStatus::passed;
+  return run::ExitStatus::passed;
 }
 
 }  // namespace optbench::cli

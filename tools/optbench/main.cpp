@@ -16,7 +16,7 @@
 namespace optbench::cli {
 namespace {
 
-using suite::ExitStatus;
+using run::ExitStatus;
 
 std::string not_empty(const std::string& text) { return text.empty() ? "it needs a name" : ""; }
 
@@ -31,7 +31,7 @@ CLI::Option* add_file(CLI::App& command, const std::string& flag, std::optional<
   return add_text(command, flag, value, help)->type_name("FILE");
 }
 
-void add_selection(CLI::App& command, suite::Request& request, suite::RecipeSource& source) {
+void add_selection(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
   command.add_option("suites", request.suites, "built-in suites, or suite files")
       ->type_name("SUITE|FILE");
   CLI::Option* from = add_file(
@@ -313,7 +313,7 @@ ExitStatus dispatch(int argc, char** argv) {
 }  // namespace optbench::cli
 
 int main(int argc, char** argv) {
-  using optbench::suite::ExitStatus;
+  using optbench::run::ExitStatus;
   // A reader that stops early, such as head, must not cost the run its report.
   std::signal(SIGPIPE, SIG_IGN);
   // A file that is too large is then an error like a full disk.

@@ -19,7 +19,7 @@ namespace optbench::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using suite::ExitStatus;
+using run::ExitStatus;
 
 bool is_one_place(const report::Destination& first, const report::Destination& second) {
   if (first.is_standard_output() || second.is_standard_output())

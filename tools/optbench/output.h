@@ -17,8 +17,8 @@ report::TerminalStyle style_for(const std::ostream& text, bool is_launched);
 
 // Writes a command's result to its file. A file that cannot be written is reported, and turns a
 // `status` of passed into no verdict.
-suite::ExitStatus save_result(const report::Destination& destination, const std::string& text,
-                              suite::ExitStatus status);
+run::ExitStatus save_result(const report::Destination& destination, const std::string& text,
+                            run::ExitStatus status);
 
 // Parses --max-slowdown. Throws InputError.
 report::GateLimits limits_of(const GateArguments& arguments);
@@ -39,7 +39,7 @@ class Outputs {
 
   // Compares the report with any baseline, writes every file, and returns the exit status.
   // `is_launched` says that an MPI launcher started this process.
-  suite::ExitStatus deliver(report::Document document, bool is_launched = false);
+  run::ExitStatus deliver(report::Document document, bool is_launched = false);
   bool has_saved_report() const { return has_saved_report_; }
 
  private:

@@ -11,7 +11,7 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus plan(const PlanArguments& arguments) {
+run::ExitStatus plan(const PlanArguments& arguments) {
   const suite::Selection selection = suite::select_cases(suite::or_defaults(
       with_imported_recipe(arguments.request, arguments.from, /*is_planned=*/true)));
   std::optional<report::Destination> destination;
@@ -22,15 +22,15 @@ suite::ExitStatus plan(const PlanArguments& arguments) {
   std::vector<report::PlannedCase> plans;
   for (const suite::Case& test : selection.cases) {
     plans.push_back(
-        {&test, suite::cost_of_case(suite::plan_case(test.config, *test.model, test.steps))});
+        {&test, run::cost_of_case(suite::plan_case(test.config, *test.model, test.steps))});
     out << (plans.size() > 1 ? "\n" : "") << report::plan_text(plans.back()) << std::flush;
   }
   out << report::dropped_text(selection) << (plans.empty() ? "No case was planned.\n" : "");
   const auto is_faulty = [](const report::PlannedCase& planned) {
     return !planned.cost.fault.empty();
   };
-  auto status = plans.empty() ? suite::ExitStatus::no_verdict : suite::ExitStatus::passed;
-  if (std::any_of(plans.begin(), plans.end(), is_faulty)) status = suite::ExitStatus::failed;
+  auto status = plans.empty() ? run::ExitStatus::no_verdict : run::ExitStatus::passed;
+  if (std::any_of(plans.begin(), plans.end(), is_faulty)) status = run::ExitStatus::failed;
   if (!destination) return status;
   return save_result(*destination, report::plan_json(selection, plans), status);
 }

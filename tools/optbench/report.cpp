@@ -8,12 +8,12 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus merge(const ReportArguments& arguments) {
+run::ExitStatus merge(const ReportArguments& arguments) {
   std::deque<report::SavedReport> reports;
   for (const std::string& name : arguments.reports)
     reports.emplace_back(report::read_latest(name), name);
   report::Document document = report::merge_reports(reports, arguments.output.strict);
-  const auto status = static_cast<suite::ExitStatus>(document.at("exit_status").get<int>());
+  const auto status = static_cast<run::ExitStatus>(document.at("exit_status").get<int>());
   if (!arguments.output.baseline) report::keep_comparisons(reports, document);
   const report::SavedReport merged(std::move(document), "the merged report");
   Outputs outputs(arguments.output, {arguments.reports.begin(), arguments.reports.end()});

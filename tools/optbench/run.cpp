@@ -2,8 +2,8 @@
 
 namespace optbench::cli {
 
-suite::ExitStatus run(const RunArguments& arguments) {
-  return hold_session(arguments, {&suite::run_cases, "run"});
+run::ExitStatus run(const RunArguments& arguments) {
+  return hold_session(arguments, {&run::run_cases, "run"});
 }
 
 }  // namespace optbench::cli

@@ -16,7 +16,7 @@
 #include "lib/report/terminal/recipe_report.h"
 #include "lib/report/terminal/terminal.h"
 #include "lib/report/terminal/text_layout.h"
-#include "lib/run/job.h"
+#include "lib/run/launch.h"
 #include "lib/suite/axes/comma_lists.h"
 #include "tools/optbench/interruption.h"
 
@@ -26,26 +26,26 @@ namespace {
 void mention_unused_gpu(const std::vector<suite::Case>& cases) {
   const auto is_auto = [](const suite::Case& test) { return test.config.backend == "auto"; };
   const std::string note =
-      std::any_of(cases.begin(), cases.end(), is_auto) ? suite::unused_gpu_note() : "";
+      std::any_of(cases.begin(), cases.end(), is_auto) ? run::unused_gpu_note() : "";
   if (!note.empty()) std::cerr << report::paragraph("Note: ", note);
 }
 
-void mention_unused_ranks(const std::vector<suite::Case>& cases, const suite::RunOptions& options) {
+void mention_unused_ranks(const std::vector<suite::Case>& cases, const run::RunOptions& options) {
   const std::optional<comm::Launch> launch = comm::detect_launch();
-  if (!options.job && launch && launch->ranks > 1)
+  if (!options.mpi_world && launch && launch->ranks > 1)
     std::cerr << report::paragraph("Note: ",
                                    "with --comm threads, each of the launcher's processes runs "
                                    "every case and writes a report");
   const auto spans_ranks = [&](const suite::Case& test) {
-    return test.config.ranks() > 1 && test.config.ranks() <= options.job->size();
+    return test.config.ranks() > 1 && test.config.ranks() <= options.mpi_world->size();
   };
-  if (options.job && std::none_of(cases.begin(), cases.end(), spans_ranks))
+  if (options.mpi_world && std::none_of(cases.begin(), cases.end(), spans_ranks))
     std::cerr << report::paragraph(
         "Note: ", "no case that fits this job has two ranks, so its communicator is not tested");
 }
 
-suite::RunOptions options_for(const RunArguments& arguments) {
-  suite::RunOptions options;
+run::RunOptions options_for(const RunArguments& arguments) {
+  run::RunOptions options;
   options.trace = arguments.trace;
   if (arguments.trace_steps) {
     suite::require_plain_step_list("--trace-steps", *arguments.trace_steps);
@@ -81,18 +81,18 @@ struct Prepared {
   report::SavedEntries resumed;
 };
 
-void prepare(const RunArguments& arguments, const Session& session,
-             const suite::RunOptions& options, const comm::MpiJob* job, Prepared& prepared) {
+void prepare(const RunArguments& arguments, const Session& session, const run::RunOptions& options,
+             const comm::MpiJob* job, Prepared& prepared) {
   const suite::Selection& selection = prepared.selection =
       suite::select_cases(with_imported_recipe(arguments.request, arguments.from));
-  if (options.job && options.job->rank() != 0) return;
+  if (options.mpi_world && options.mpi_world->rank() != 0) return;
   Outputs& outputs = prepared.outputs.emplace(arguments.output, selection.inputs);
   if (session.add_outputs) session.add_outputs(outputs);
-  suite::require_runnable(selection.cases, options);
+  run::require_runnable(selection.cases, options);
   report::Environment environment = report::current_environment();
   if (job != nullptr) {
     environment.mpi = job->library();
-    environment.processes = options.job->size();
+    environment.processes = options.mpi_world->size();
   }
   prepared.head = report::report_head(environment, selection);
   const bool runs_python =
@@ -119,18 +119,18 @@ void prepare(const RunArguments& arguments, const Session& session,
 }
 
 // Collective: every rank must pass over the same cases.
-suite::RunOptions with_resumed(suite::RunOptions options, const Prepared& prepared) {
+run::RunOptions with_resumed(run::RunOptions options, const Prepared& prepared) {
   const std::vector<suite::Case>& cases = prepared.selection.cases;
   std::vector<char> is_done(cases.size());
-  const auto results = std::make_shared<std::map<std::string, suite::CaseResult>>();
+  const auto results = std::make_shared<std::map<std::string, run::CaseResult>>();
   for (size_t index = 0; !prepared.resumed.empty() && index < cases.size(); ++index) {
     const auto found = prepared.resumed.find(report::as_in_json(cases[index].id));
     if (found == prepared.resumed.end()) continue;
     is_done[index] = 1;
     (*results)[cases[index].id] = report::result_in(found->second, cases[index]);
   }
-  if (options.job)
-    is_done = comm::gather_lists(*options.job, "the cases to resume", is_done).front();
+  if (options.mpi_world)
+    is_done = comm::gather_lists(*options.mpi_world, "the cases to resume", is_done).front();
   for (size_t index = 0; index < cases.size(); ++index) {
     if (is_done[index] != 0) results->try_emplace(cases[index].id);
   }
@@ -143,7 +143,7 @@ int deliver_partial(const std::string& signal, report::ReportKeeper& keeper, Out
   try {
     report::Document document =
         keeper.report(fmt::format("the run was interrupted by {}", signal), strict);
-    const suite::ExitStatus status = outputs.deliver(std::move(document));
+    const run::ExitStatus status = outputs.deliver(std::move(document));
     if (outputs.has_saved_report()) keeper.discard_journal();
     std::cerr << report::paragraph(
         "Interrupted: ",
@@ -151,16 +151,16 @@ int deliver_partial(const std::string& signal, report::ReportKeeper& keeper, Out
     return static_cast<int>(status);
   } catch (const std::exception& error) {
     std::cerr << report::paragraph("optbench: ", error.what());
-    return static_cast<int>(suite::ExitStatus::no_verdict);
+    return static_cast<int>(run::ExitStatus::no_verdict);
   }
 }
 
-suite::ExitStatus run_and_report(const RunArguments& arguments, const Session& session,
-                                 const suite::RunOptions& options, Prepared& prepared) {
+run::ExitStatus run_and_report(const RunArguments& arguments, const Session& session,
+                               const run::RunOptions& options, Prepared& prepared) {
   const suite::Selection& selection = prepared.selection;
   Outputs& outputs = prepared.outputs.value();
   const bool strict = arguments.output.strict;
-  const bool is_launched = options.job != nullptr;
+  const bool is_launched = options.mpi_world != nullptr;
   outputs.text() << report::recipe_text(selection) << std::flush;
   mention_unused_gpu(selection.cases);
   mention_unused_ranks(selection.cases, options);
@@ -169,7 +169,7 @@ suite::ExitStatus run_and_report(const RunArguments& arguments, const Session& s
                             style_for(outputs.text(), is_launched));
   report::ReportKeeper keeper(prepared.head, selection, outputs.destination(), prepared.resumed,
                               terminal, std::cerr);
-  std::vector<suite::CaseResult> results;
+  std::vector<run::CaseResult> results;
   {
     const Interruption interruption([&](const std::string& signal) {
       return deliver_partial(signal, keeper, outputs, strict);
@@ -179,23 +179,23 @@ suite::ExitStatus run_and_report(const RunArguments& arguments, const Session& s
   report::Document document = keeper.report("it did not run: a rank was lost before it", strict);
   report::add_rankings(results, document);
   outputs.text() << report::closing_text(selection, results,
-                                         exit_status(suite::Summary(results), strict))
+                                         exit_status(run::Summary(results), strict))
                  << std::flush;
-  const suite::ExitStatus status = outputs.deliver(std::move(document), is_launched);
+  const run::ExitStatus status = outputs.deliver(std::move(document), is_launched);
   if (outputs.has_saved_report()) keeper.discard_journal();
   // A lost thread may still run, so nothing that it uses may be destroyed.
-  const auto lost_rank = [](const suite::CaseResult& result) { return result.lost_rank; };
+  const auto lost_rank = [](const run::CaseResult& result) { return result.lost_rank; };
   if (!is_launched && std::any_of(results.begin(), results.end(), lost_rank))
     std::_Exit(static_cast<int>(status));
   return status;
 }
 
 // Rank 0 speaks for all, and its status is the job's.
-suite::ExitStatus run_as_rank(const RunArguments& arguments, const Session& session,
-                              const suite::RunOptions& options, const comm::MpiJob& job) {
-  comm::Communicator& world = *options.job;
-  const auto complain = [&](const std::string& cause, suite::ExitStatus status) {
-    if (world.rank() != 0) return suite::ExitStatus::passed;
+run::ExitStatus run_as_rank(const RunArguments& arguments, const Session& session,
+                            const run::RunOptions& options, const comm::MpiJob& job) {
+  comm::Communicator& world = *options.mpi_world;
+  const auto complain = [&](const std::string& cause, run::ExitStatus status) {
+    if (world.rank() != 0) return run::ExitStatus::passed;
     std::cerr << "optbench: " << printable(cause) << '\n';
     return status;
   };
@@ -204,31 +204,31 @@ suite::ExitStatus run_as_rank(const RunArguments& arguments, const Session& sess
     try {
       comm::all_or_none(world, "the reading of the input",
                         [&] { prepare(arguments, session, options, &job, prepared); });
-      suite::require_same_cases(world, prepared.selection);
+      run::require_same_cases(world, prepared.selection);
     } catch (const InputError& error) {
-      return complain(error.what(), suite::ExitStatus::bad_input);
+      return complain(error.what(), run::ExitStatus::bad_input);
     }
-    const suite::RunOptions resuming = with_resumed(options, prepared);
+    const run::RunOptions resuming = with_resumed(options, prepared);
     if (world.rank() == 0) return run_and_report(arguments, session, resuming, prepared);
-    suite::ResultSink silent;
+    run::ResultSink silent;
     session.run_cases(prepared.selection.cases, resuming, silent);
-    return suite::ExitStatus::passed;
+    return run::ExitStatus::passed;
   } catch (const std::exception& error) {
-    return complain(world.abort(error.what()), suite::ExitStatus::no_verdict);
+    return complain(world.abort(error.what()), run::ExitStatus::no_verdict);
   }
 }
 
 }  // namespace
 
-suite::ExitStatus hold_session(const RunArguments& arguments, const Session& session) {
-  suite::RunOptions options = options_for(arguments);
-  const std::unique_ptr<comm::MpiJob> job = suite::start_job(arguments.comm, options);
+run::ExitStatus hold_session(const RunArguments& arguments, const Session& session) {
+  run::RunOptions options = options_for(arguments);
+  const std::unique_ptr<comm::MpiJob> job = run::start_ranks(arguments.comm, options);
   if (!job) {
     Prepared prepared;
     prepare(arguments, session, options, nullptr, prepared);
     return run_and_report(arguments, session, with_resumed(options, prepared), prepared);
   }
-  const suite::ExitStatus status = run_as_rank(arguments, session, options, *job);
+  const run::ExitStatus status = run_as_rank(arguments, session, options, *job);
   job->finish(static_cast<int>(status));
   return status;
 }

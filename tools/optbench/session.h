@@ -10,14 +10,14 @@ namespace optbench::cli {
 
 // What differs between run and bench.
 struct Session {
-  std::function<std::vector<suite::CaseResult>(const std::vector<suite::Case>&,
-                                               const suite::RunOptions&, suite::ResultSink&)>
+  std::function<std::vector<run::CaseResult>(const std::vector<suite::Case>&,
+                                             const run::RunOptions&, run::ResultSink&)>
       run_cases;
   std::string options;  // the command's own options that change a result; part of the run key
   std::function<void(Outputs&)> add_outputs = nullptr;
 };
 
 // Selects the cases, runs them and writes the outputs, alone or as one rank of an MPI job.
-suite::ExitStatus hold_session(const RunArguments& arguments, const Session& session);
+run::ExitStatus hold_session(const RunArguments& arguments, const Session& session);
 
 }  // namespace optbench::cli

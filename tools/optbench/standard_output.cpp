@@ -54,13 +54,13 @@ void watch_standard_output() {
   std::cout.rdbuf(output);
 }
 
-suite::ExitStatus unless_output_was_lost(suite::ExitStatus status) {
-  if (!is_output_lost() || status == suite::ExitStatus::bad_input) return status;
+run::ExitStatus unless_output_was_lost(run::ExitStatus status) {
+  if (!is_output_lost() || status == run::ExitStatus::bad_input) return status;
   static std::atomic<bool> has_complained = false;
   if (!has_complained.exchange(true))
     std::cerr << "optbench: cannot write to standard output: "
               << std::generic_category().message(output_error) << '\n';
-  return graver(status, suite::ExitStatus::no_verdict);
+  return graver(status, run::ExitStatus::no_verdict);
 }
 
 }  // namespace optbench::cli

@@ -10,6 +10,6 @@ void watch_standard_output();
 
 // Turns a pass into no verdict if a write to standard output has failed, and says why once. A
 // reader that stopped early, such as head, chose not to see the rest, so that is no loss.
-suite::ExitStatus unless_output_was_lost(suite::ExitStatus status);
+run::ExitStatus unless_output_was_lost(run::ExitStatus status);
 
 }  // namespace optbench::cli

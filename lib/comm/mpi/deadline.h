@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <future>
 
-#include "lib/comm/patience.h"
+#include "lib/comm/timeout_budget.h"
 
 namespace optbench::comm {
 
@@ -17,7 +17,7 @@ inline constexpr int kNoVerdict = 3;
 class Deadline {
  public:
   // The limit is longer than a polled wait's, so that ranks which can name the lost one go first.
-  Deadline(const Patience& patience, std::string what)
+  Deadline(const TimeoutBudget& patience, std::string what)
       : watcher_([limit = patience.wait + 2 * patience.grace, what = std::move(what),
                   met = met_.get_future()] {
           if (met.wait_for(limit) == std::future_status::ready) return;

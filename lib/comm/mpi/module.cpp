@@ -161,7 +161,7 @@ class MpiCommunicator final : public Communicator {
 class Job final : public MpiJob {
  public:
   explicit Job(Seconds timeout) {
-    const Deadline deadline(Patience(std::max(timeout, kLeastToStart)),
+    const Deadline deadline(TimeoutBudget(std::max(timeout, kLeastToStart)),
                             "this one waited in the start of MPI");
     int was_started = 0;
     MPI_Initialized(&was_started);

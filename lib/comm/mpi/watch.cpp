@@ -23,7 +23,8 @@ MpiWatch::MpiWatch(Seconds timeout) : patience_(timeout) {
 
 void MpiWatch::wait_until(const std::string& what, const std::function<bool()>& done) {
   require_usable();
-  for (const Clock::time_point start = Clock::now(); !done(); rest_after(Clock::now() - start)) {
+  for (const Clock::time_point start = Clock::now(); !done();
+       pause_between_polls(Clock::now() - start)) {
     if (read_notes() || Clock::now() - start > patience_.wait)
       throw RankError(diagnose_failure(false, what));
   }
@@ -90,7 +91,7 @@ const std::string& MpiWatch::diagnose_failure(bool is_cause, const std::string& 
   send_notes(is_cause, text);
   notes_[rank_] = sent_;
   for (const Clock::time_point start = Clock::now(); Clock::now() - start < patience_.grace;
-       rest_after(Clock::now() - start)) {
+       pause_between_polls(Clock::now() - start)) {
     read_notes();
     if (rank_ == 0 && std::ssize(notes_) == size_) break;
   }

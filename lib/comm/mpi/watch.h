@@ -41,7 +41,7 @@ class MpiWatch {
   const std::string& diagnose_failure(bool is_cause, const std::string& text);
   std::string diagnosis(const std::string& own_wait) const;
 
-  Patience patience_;
+  TimeoutBudget patience_;
   MPI_Comm notes_channel_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;

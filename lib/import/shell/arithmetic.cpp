@@ -8,7 +8,7 @@
 #include "lib/core/text.h"
 #include "lib/import/shell/syntax.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 namespace {
 
 // Doubles hold every whole number below this, so one range check covers all overflows.
@@ -113,4 +113,4 @@ std::optional<int64_t> evaluate(std::string_view expression, const NumberOf& num
   return Evaluation(expression, number_of).result();
 }
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -9,7 +9,7 @@
 #include "lib/import/shell/interpreter.h"
 #include "lib/import/shell/tokens.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 namespace {
 
 // Where the = of NAME=, NAME+= or NAME[KEY]= is; 0 in another word.
@@ -209,4 +209,4 @@ void Interpreter::source(const Node& node, const std::string& word) {
       fmt::format("line {} sources {}, which is not read", node.line, quote(known.string())));
 }
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

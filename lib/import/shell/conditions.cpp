@@ -9,7 +9,7 @@
 #include <span>
 #include <utility>
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 namespace {
 
 using Raw = std::span<const std::string>;
@@ -99,4 +99,4 @@ Truth test(Raw raw, size_t line, Expander& expander, Variables& variables) {
   return Condition(line, expander, variables).of_alternatives(raw);
 }
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -6,7 +6,7 @@
 
 #include "lib/import/shell/expansion.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 // The result of a test: true, false, or unknown.
 struct Truth {
@@ -27,4 +27,4 @@ Truth matches(const std::string& text, const std::string& raw, Expander& expande
 // Evaluates the words between [ and ], or [[ and ]]. They are `raw`: not yet expanded.
 Truth test(std::span<const std::string> raw, size_t line, Expander& expander, Variables& variables);
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

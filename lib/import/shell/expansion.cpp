@@ -12,7 +12,7 @@
 #include "lib/import/shell/syntax.h"
 #include "lib/import/shell/tokens.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 size_t name_length(std::string_view text) {
   const auto ends_name = [](unsigned char letter) {
@@ -251,4 +251,4 @@ std::string Expander::output_of(std::string_view command) {
 }
 // NOLINTEND(misc-no-recursion)
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -8,7 +8,7 @@
 
 #include "lib/import/shell/variables.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 // The length of the variable name at the front, or 0.
 size_t name_length(std::string_view text);
@@ -46,4 +46,4 @@ class Expander {
   int depth_ = 0;
 };
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -6,7 +6,7 @@
 
 #include "lib/core/errors.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 // An elif or a case's arm counts as a level, so this allows more than the parser does.
 class Interpreter::Depth {
@@ -200,4 +200,4 @@ void Interpreter::run_each(const Node& node) {
 }
 // NOLINTEND(misc-no-recursion)
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

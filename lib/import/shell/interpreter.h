@@ -10,7 +10,7 @@
 #include "lib/import/shell/script.h"
 #include "lib/import/shell/syntax.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 // Throws InputError if the script holds the control characters that an unknown's mark is made of.
 void require_plain_script(std::string_view text);
@@ -87,4 +87,4 @@ class Interpreter {
   int depth_ = 0;
 };
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -5,7 +5,7 @@
 
 #include "lib/import/shell/interpreter.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 Words Interpreter::launched() {
   return split_at_blanks(joined(variables_.value_of(kLaunch).value_or(Words{})));
@@ -61,4 +61,4 @@ void Interpreter::consider(const Node& node, const Words& words) {
   if (own > settings_in(earlier)) take();
 }
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -12,7 +12,7 @@
 #include "lib/import/shell/interpreter.h"
 #include "lib/import/shell/tokens.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 namespace {
 
 // Slurm turns these comments into variables.
@@ -99,4 +99,4 @@ Launch find_launch(std::string_view text, const std::filesystem::path& folder, A
   return launch;
 }
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

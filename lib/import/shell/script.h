@@ -10,7 +10,7 @@
 
 #include "lib/import/answers.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 struct Argument {
   std::string text;  // as much as is known
@@ -31,4 +31,4 @@ struct Launch {
 Launch find_launch(std::string_view text, const std::filesystem::path& folder, Answers& answers,
                    const std::function<bool(const std::string& flag)>& is_setting);
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

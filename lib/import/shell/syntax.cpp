@@ -8,7 +8,7 @@
 #include "lib/core/text.h"
 #include "lib/import/shell/tokens.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 namespace {
 
 using Kind = Node::Kind;
@@ -202,4 +202,4 @@ class ScriptParser {
 
 Script parse_script(std::string_view text) { return ScriptParser(text).parse(); }
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

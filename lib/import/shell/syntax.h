@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 // The deepest nesting of brackets, commands, calls or sourced files.
 inline constexpr int kMaxNesting = 64;
@@ -41,4 +41,4 @@ struct Script {
 // Throws InputError, naming the line.
 Script parse_script(std::string_view text);
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

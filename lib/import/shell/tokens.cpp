@@ -10,7 +10,7 @@
 #include "lib/core/text.h"
 #include "lib/import/shell/syntax.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 namespace {
 
 // Longer ones come before their prefixes.
@@ -172,4 +172,4 @@ std::string Tokens::read_elements() {
 }
 // NOLINTEND(misc-no-recursion)
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 struct Token {
   std::string text;  // empty at the end
@@ -51,4 +51,4 @@ class Tokens {
   Token next_;
 };
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

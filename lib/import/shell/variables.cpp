@@ -8,7 +8,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 namespace {
 
 constexpr char kUnknownStart = '\x01';
@@ -194,4 +194,4 @@ void Variables::spend(size_t work) {
     throw InputError(fmt::format("it expands to more than {}", with_byte_unit(kMostWork)));
 }
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -13,7 +13,7 @@
 
 #include "lib/import/answers.h"
 
-namespace optbench::suite::shell {
+namespace optbench::importer::shell {
 
 using Words = std::vector<std::string>;
 
@@ -74,4 +74,4 @@ class Variables {
   size_t spent_ = 0;
 };
 
-}  // namespace optbench::suite::shell
+}  // namespace optbench::importer::shell

@@ -118,7 +118,7 @@ void require_one_owner(const std::vector<std::string>& all_claims) {
     }
   }
   for (auto& [name, tensor] : tensors) {
-    const std::string fault = coverage_fault(tensor.second, tensor.first);
+    const std::string fault = coverage_error(tensor.second, tensor.first);
     if (fault.empty()) continue;
     throw InputError(
         fmt::format("in parameter {}, {}; a name must mean one tensor on all ranks, and its shards "

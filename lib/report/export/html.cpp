@@ -21,9 +21,9 @@ std::string unwrapped(std::string_view lead, std::string_view text) {
   return fmt::format("{}{}\n", lead.substr(2), printable(text));
 }
 
-Document worst_tensors_of(const suite::CaseResult& result) {
+Document worst_tensors_of(const run::CaseResult& result) {
   Document list = Document::array();
-  const verify::Drift* drift = suite::telling_drift(result.findings);
+  const verify::Drift* drift = run::telling_drift(result.findings);
   if (drift == nullptr) return list;
   auto tensors = drift->tensors;
   const auto badness = [](const auto& tensor) {
@@ -52,7 +52,7 @@ std::vector<std::string> varying_axes(const SavedReport& report) {
   return names;
 }
 
-Document page_case(const Document& entry, const suite::CaseResult& result,
+Document page_case(const Document& entry, const run::CaseResult& result,
                    const std::vector<std::string>& axes) {
   Document test{{"id", printable(result.test->id)},   {"suite", printable(result.test->suite)},
                 {"status", name_of(result.status)},   {"reason", printable(result.reason)},
@@ -75,13 +75,13 @@ Document page_case(const Document& entry, const suite::CaseResult& result,
                           "roofline_fraction", "relative_speed"}) {
     if (metrics.contains(key)) test[key] = metrics.at(key);
   }
-  if (const verify::Drift* drift = suite::telling_drift(result.findings)) {
+  if (const verify::Drift* drift = run::telling_drift(result.findings)) {
     test["update_error"] = number(drift->overall.update_error);
     for (const auto& [step, error] : drift->curve)
       test["drift"].push_back(Document::array({step, number(error)}));
   }
-  if (const verify::DriftRun* run = suite::deciding_drift_run(result.findings))
-    test["drift_run"] = suite::describe_drift_run(*run);
+  if (const verify::DriftRun* run = run::deciding_drift_run(result.findings))
+    test["drift_run"] = run::describe_drift_run(*run);
   for (const Document& point : member(metrics, "loss_curve"))
     test["loss"].push_back(Document::array(
         {member(point, "step"), member(point, "loss"), member(point, "unquantised")}));

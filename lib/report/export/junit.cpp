@@ -37,7 +37,7 @@ void set_attribute(pugi::xml_node element, const char* name, std::string_view te
   element.append_attribute(name) = xml_characters(text).c_str();
 }
 
-JunitCase junit_case(const suite::CaseResult& result) {
+JunitCase junit_case(const run::CaseResult& result) {
   constexpr std::array kElements{"", "failure", "", "skipped", "error"};
   JunitCase test{result.test->id, kElements.at(static_cast<size_t>(result.status)), result.reason};
   test.seconds = result.seconds;
@@ -64,7 +64,7 @@ std::vector<JunitCase> verdicts_of(const SavedReport& report) {
          found.at("verdict") == "regression" ? "failure" : "error", text,
          printable(text) + "\nrepro: " + printable(text_in(found, "repro"))});
   }
-  const auto is_red = [](const suite::CaseResult& result) {
+  const auto is_red = [](const run::CaseResult& result) {
     return result.status == Status::fail || result.status == Status::error;
   };
   if (tests.empty() && member(report.document(), "exit_status") != 0 &&
@@ -114,7 +114,7 @@ void fill_suite(pugi::xml_node suite, const std::string& name,
 std::string junit_xml(const SavedReport& report) {
   std::vector<std::pair<std::string, std::vector<JunitCase>>> suites;
   std::map<std::string, size_t> places;
-  for (const suite::CaseResult& result : report.results()) {
+  for (const run::CaseResult& result : report.results()) {
     const auto [place, is_new] = places.emplace(result.test->suite, suites.size());
     if (is_new) suites.push_back({result.test->suite, {}});
     suites[place->second].second.push_back(junit_case(result));

@@ -7,7 +7,7 @@
 
 namespace optbench::report {
 
-using suite::CaseResult;
+using run::CaseResult;
 
 std::string without_device(const std::string& id) {
   const size_t slash = std::min(id.find('/'), id.size());

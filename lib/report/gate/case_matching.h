@@ -10,8 +10,8 @@ std::string without_device(const std::string& id);
 
 // For each of the baseline's cases, the fresh case with the same id; or else the only unclaimed one
 // that differs just in its device; or else null.
-std::vector<const suite::CaseResult*> partners_of(const SavedReport& baseline,
-                                                  const SavedReport& fresh);
+std::vector<const run::CaseResult*> partners_of(const SavedReport& baseline,
+                                                const SavedReport& fresh);
 
 // The ids that other shards have, without their devices.
 std::set<std::string> others_of(const SavedReport& report);

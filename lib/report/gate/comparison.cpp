@@ -14,7 +14,7 @@
 namespace optbench::report {
 namespace {
 
-using suite::CaseResult;
+using run::CaseResult;
 using verify::Status;
 using verify::Unchecked;
 
@@ -312,10 +312,9 @@ int64_t Comparison::count(Verdict verdict) const {
                        [&](const Difference& found) { return found.verdict == verdict; });
 }
 
-suite::ExitStatus Comparison::exit_status() const {
-  if (count(Verdict::regression) > 0) return suite::ExitStatus::failed;
-  return count(Verdict::inconclusive) > 0 ? suite::ExitStatus::no_verdict
-                                          : suite::ExitStatus::passed;
+run::ExitStatus Comparison::exit_status() const {
+  if (count(Verdict::regression) > 0) return run::ExitStatus::failed;
+  return count(Verdict::inconclusive) > 0 ? run::ExitStatus::no_verdict : run::ExitStatus::passed;
 }
 
 Comparison compare_reports(const SavedReport& baseline, const SavedReport& fresh,

@@ -31,7 +31,7 @@ struct Comparison {
   int64_t timings = 0;
 
   int64_t count(Verdict verdict) const;
-  suite::ExitStatus exit_status() const;
+  run::ExitStatus exit_status() const;
 };
 
 Comparison compare_reports(const SavedReport& baseline, const SavedReport& fresh,

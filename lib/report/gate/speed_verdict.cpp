@@ -36,8 +36,8 @@ std::string unlike_calibrations(const bench::Timing& old, const bench::Timing& n
 
 }  // namespace
 
-std::string unlike_devices(const suite::CaseResult& old, const suite::CaseResult& now) {
-  const auto words = [](const suite::CaseResult& result) {
+std::string unlike_devices(const run::CaseResult& old, const run::CaseResult& now) {
+  const auto words = [](const run::CaseResult& result) {
     if (!result.tested) return std::string("an unknown device");
     const subject::SubjectDescription& tested = *result.tested;
     return fmt::format("{} ({}, {}){}", tested.backend, tested.device, tested.isa,
@@ -48,7 +48,7 @@ std::string unlike_devices(const suite::CaseResult& old, const suite::CaseResult
              : fmt::format("it ran on {}, and the baseline on {}", words(now), words(old));
 }
 
-SpeedVerdict judge_speed(const suite::CaseResult& old, const suite::CaseResult& now,
+SpeedVerdict judge_speed(const run::CaseResult& old, const run::CaseResult& now,
                          double max_slowdown, int64_t cases) {
   if (!now.timing)
     return {Verdict::inconclusive, "the baseline has its time, and the new run does not"};

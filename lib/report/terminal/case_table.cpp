@@ -34,7 +34,7 @@ std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
 
 }  // namespace
 
-std::string check_text(const suite::CaseResult& result, std::string_view name) {
+std::string check_text(const run::CaseResult& result, std::string_view name) {
   using Shows = verify::CheckColumn::Shows;
   const verify::CheckResult* check = result.findings.find(name);
   if (check == nullptr) return "-";
@@ -127,7 +127,7 @@ std::string CaseTable::heading() const {
   return fits_ ? as_line(text) : text + "  case\n";
 }
 
-std::string CaseTable::row(size_t number, const suite::CaseResult& result, bool colour) const {
+std::string CaseTable::row(size_t number, const run::CaseResult& result, bool colour) const {
   std::string text =
       fmt::format("{:>{}} {}", number, kNumberWidth, status_text(result.status, colour));
   std::vector<std::string> settings;

@@ -9,7 +9,7 @@
 namespace optbench::report {
 
 // The outcome of one check in a few characters, such as "equal", "ok" or "7.0e-02!".
-std::string check_text(const suite::CaseResult& result, std::string_view name);
+std::string check_text(const run::CaseResult& result, std::string_view name);
 // The word for a status, padded to its column.
 std::string status_text(verify::Status status, bool colour);
 
@@ -26,7 +26,7 @@ class CaseTable {
 
   // What the cases share, then the column heads.
   std::string heading() const;
-  std::string row(size_t number, const suite::CaseResult& result, bool colour) const;
+  std::string row(size_t number, const run::CaseResult& result, bool colour) const;
 
  private:
   struct Column {

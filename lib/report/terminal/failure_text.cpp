@@ -25,7 +25,7 @@ std::string location_of(const verify::Failure& failure) {
                      place);
 }
 
-std::string failure_details(const suite::CaseResult& result, bool with_repro,
+std::string failure_details(const run::CaseResult& result, bool with_repro,
                             std::string (*lay_out)(std::string_view lead, std::string_view text)) {
   std::string text;
   for (const verify::CheckResult& check : result.findings.checks) {

@@ -15,7 +15,7 @@ std::string location_of(const verify::Failure& failure);
 
 // A result's failed checks with their causes, or else its reason. The lines fit the page, except
 // the reproducing command, which stays whole so that it can be copied.
-std::string failure_details(const suite::CaseResult& result, bool with_repro = true,
+std::string failure_details(const run::CaseResult& result, bool with_repro = true,
                             std::string (*lay_out)(std::string_view lead,
                                                    std::string_view text) = &paragraph);
 

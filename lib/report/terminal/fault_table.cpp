@@ -9,12 +9,12 @@
 
 namespace optbench::report {
 
-std::string fault_table(const std::vector<suite::CaseResult>& results) {
+std::string fault_table(const std::vector<run::CaseResult>& results) {
   std::multiset<std::string> rows;
   int planted = 0;
   int caught = 0;
   int seen = 0;
-  for (const suite::CaseResult& result : results) {
+  for (const run::CaseResult& result : results) {
     if (!result.fault) continue;
     const subject::Fault& fault = *result.test->config.fault;
     ++planted;

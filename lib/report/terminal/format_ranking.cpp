@@ -12,13 +12,13 @@ namespace {
 
 constexpr size_t kTensorsNamed = 4;
 
-std::string label_among(const suite::CaseResult& result,
-                        const std::vector<const suite::CaseResult*>& all) {
+std::string label_among(const run::CaseResult& result,
+                        const std::vector<const run::CaseResult*>& all) {
   std::vector<std::string> words;
   for (const suite::Axis& axis : suite::axes()) {
     if (!axis.sets.empty()) continue;
     const std::string& value = result.test->values.at(axis.name);
-    const auto differs = [&](const suite::CaseResult* other) {
+    const auto differs = [&](const run::CaseResult* other) {
       return other->test->values.at(axis.name) != value;
     };
     if (value != axis.fallback && std::any_of(all.begin(), all.end(), differs))
@@ -39,9 +39,9 @@ void insert_ranked(FormatRanking::Entry entry, FormatRanking::Entries& entries) 
 
 // Whether the case shows that an error of this size is safe. A wrong implementation says nothing
 // about its format, and nor does a run that could not settle it.
-bool shows_safe(const suite::CaseResult& result, double update_error) {
+bool shows_safe(const run::CaseResult& result, double update_error) {
   const std::vector<verify::CheckResult>& checks = result.findings.checks;
-  const verify::DriftRun* run = suite::deciding_drift_run(result.findings);
+  const verify::DriftRun* run = run::deciding_drift_run(result.findings);
   const bool is_within = run == nullptr ? result.findings.drift_runs.empty() &&
                                               update_error <= result.test->config.checks.max_drift
                                         : run->safe_up_to && update_error <= *run->safe_up_to;
@@ -51,7 +51,7 @@ bool shows_safe(const suite::CaseResult& result, double update_error) {
          });
 }
 
-verify::Status drift_status(const suite::CaseResult& result) {
+verify::Status drift_status(const run::CaseResult& result) {
   const verify::CheckResult* drift = result.findings.find("drift");
   return drift == nullptr ? verify::Status::skip : drift->status;
 }
@@ -63,9 +63,9 @@ std::string error_text(const FormatRanking::Entry& entry) {
 
 }  // namespace
 
-std::vector<FormatRanking> format_rankings(const std::vector<suite::CaseResult>& results) {
-  std::map<std::string, std::vector<const suite::CaseResult*>> by_trace;
-  for (const suite::CaseResult& result : results) {
+std::vector<FormatRanking> format_rankings(const std::vector<run::CaseResult>& results) {
+  std::map<std::string, std::vector<const run::CaseResult*>> by_trace;
+  for (const run::CaseResult& result : results) {
     if (result.test->config.replay && result.findings.drift)
       by_trace[result.test->config.trace].push_back(&result);
   }
@@ -75,9 +75,9 @@ std::vector<FormatRanking> format_rankings(const std::vector<suite::CaseResult>&
     FormatRanking& ranking = rankings.emplace_back();
     ranking.trace = trace;
     std::map<std::string, size_t> places;
-    for (const suite::CaseResult* result : all) {
+    for (const run::CaseResult* result : all) {
       const std::string label = label_among(*result, all);
-      const verify::Drift& drift = *suite::telling_drift(result->findings);
+      const verify::Drift& drift = *run::telling_drift(result->findings);
       const double error = drift.overall.update_error;
       insert_ranked({result, label, error,
                      drift_status(*result) == verify::Status::pass && shows_safe(*result, error)},
@@ -106,7 +106,7 @@ std::string ranking_text(const FormatRanking& ranking) {
   text += fmt::format("  {:>5} {:<8} {:<45} {}\n", "bytes", "error", "format",
                       "tensors over the limit, and worst");
   for (const FormatRanking::Entry& entry : ranking.overall) {
-    const auto& tensors = suite::telling_drift(entry.result->findings)->tensors;
+    const auto& tensors = run::telling_drift(entry.result->findings)->tensors;
     const auto error_of = [](const auto& tensor) { return tensor.second.update_error; };
     const auto over = std::count_if(tensors.begin(), tensors.end(), [&](const auto& tensor) {
       return error_of(tensor) > entry.result->test->config.checks.max_drift;

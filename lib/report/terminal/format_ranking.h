@@ -7,7 +7,7 @@ namespace optbench::report {
 
 struct FormatRanking {
   struct Entry {
-    const suite::CaseResult* result;
+    const run::CaseResult* result;
     std::string label;  // the axes that set it apart
     double update_error;
     bool is_safe;
@@ -21,7 +21,7 @@ struct FormatRanking {
 };
 
 // One for each trace that was replayed in more than one way.
-std::vector<FormatRanking> format_rankings(const std::vector<suite::CaseResult>& results);
+std::vector<FormatRanking> format_rankings(const std::vector<run::CaseResult>& results);
 
 // Null if none is safe.
 const FormatRanking::Entry* cheapest_safe(const FormatRanking::Entries& entries);

@@ -33,7 +33,7 @@ double per_parameter(const PlannedCase& planned, size_t bytes) {
 }
 
 // Each collective, on the rank that sends most in it.
-std::vector<optim::Traffic> heaviest_traffic(const suite::LayoutCost& cost) {
+std::vector<optim::Traffic> heaviest_traffic(const run::LayoutCost& cost) {
   std::vector<optim::Traffic> all;
   for (const RankCost& rank : cost.ranks) {
     for (const optim::Traffic& traffic : rank.traffic) {
@@ -55,7 +55,7 @@ std::string without_article(const std::string& name) {
 }
 
 Document plan_entry(const PlannedCase& planned) {
-  const suite::LayoutCost& cost = planned.cost;
+  const run::LayoutCost& cost = planned.cost;
   const RankCost& fullest = cost.ranks[cost.fullest_rank()];
   suite::AxisValues values = planned.test->values;
   values["microbatches"] = std::to_string(planned.test->config.batching().microbatches);
@@ -91,7 +91,7 @@ Document plan_entry(const PlannedCase& planned) {
 }  // namespace
 
 std::string plan_text(const PlannedCase& planned) {
-  const suite::LayoutCost& cost = planned.cost;
+  const run::LayoutCost& cost = planned.cost;
   const comm::Mesh& mesh = planned.test->config.mesh;
   std::string text = printable(planned.test->id) + "\n";
   text += paragraph(

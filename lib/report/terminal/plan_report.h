@@ -11,7 +11,7 @@ namespace optbench::report {
 
 struct PlannedCase {
   const suite::Case* test;
-  suite::LayoutCost cost;
+  run::LayoutCost cost;
 };
 
 std::string plan_text(const PlannedCase& planned);

@@ -21,7 +21,7 @@ std::string values_text(const suite::ImportedRecipe& recipe, Source source,
     if (taken.source != source) continue;
     const bool is_plain =
         taken.keys.empty() ||
-        (taken.keys.size() == 1 && suite::plain_key(taken.keys[0]).ends_with(taken.axis));
+        (taken.keys.size() == 1 && importer::plain_key(taken.keys[0]).ends_with(taken.axis));
     items.push_back(fmt::format("{}={}{}", taken.axis, taken.value,
                                 is_plain ? "" : fmt::format(" ({})", fmt::join(taken.keys, " "))));
   }

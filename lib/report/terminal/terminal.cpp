@@ -19,7 +19,7 @@
 namespace optbench::report {
 namespace {
 
-using suite::CaseResult;
+using run::CaseResult;
 using verify::Status;
 
 constexpr std::string_view kClearLine = "\r\x1b[K";
@@ -68,9 +68,9 @@ struct Remarks {
       (result.has_no_verdict ? unanswered : skips).add(result.reason, row);
     if (result.status == Status::pass && !findings.formula.empty())
       formulas.add(findings.formula, row);
-    if (const verify::DriftRun* run = suite::deciding_drift_run(findings);
+    if (const verify::DriftRun* run = run::deciding_drift_run(findings);
         run != nullptr && run->check.status != Status::skip && !result.fault)
-      drift_runs.add(suite::describe_drift_run(*run), row);
+      drift_runs.add(run::describe_drift_run(*run), row);
     if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
     if (!result.started) unfinished.add(result.reason, row);
   }
@@ -83,15 +83,15 @@ std::string failure_text(size_t row, const CaseResult& result) {
 }
 
 std::string scope_text(const std::vector<CaseResult>& results) {
-  const suite::Scope scope = suite::scope_of(results);
+  const run::Scope scope = run::scope_of(results);
   const auto line = [](std::string_view lead, const std::vector<std::string>& items) {
     return items.empty() ? "" : paragraph(lead, fmt::format("{}.", fmt::join(items, ", ")));
   };
   return line("Checked: ", scope.checked) + line("Not checked: ", scope.unchecked);
 }
 
-std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStatus exit_status) {
-  const suite::Summary summary(results);
+std::string verdict_text(const std::vector<CaseResult>& results, run::ExitStatus exit_status) {
+  const run::Summary summary(results);
   std::vector<std::string> counts;
   for (const Status status :
        {Status::pass, Status::xfail, Status::fail, Status::skip, Status::error}) {
@@ -113,8 +113,8 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
                                                   tested.backend, tested.device, tested.isa);
     verify::add_once(subject, subjects);
   }
-  std::string_view word = exit_status == suite::ExitStatus::passed ? "PASS" : "NO VERDICT";
-  if (exit_status == suite::ExitStatus::failed) word = "FAIL";
+  std::string_view word = exit_status == run::ExitStatus::passed ? "PASS" : "NO VERDICT";
+  if (exit_status == run::ExitStatus::failed) word = "FAIL";
   std::string text = fmt::format("\n{}: {}\n", word, fmt::join(counts, ", "));
   const std::string ranks = communicators.empty()
                                 ? "no communicator"
@@ -123,7 +123,7 @@ std::string verdict_text(const std::vector<CaseResult>& results, suite::ExitStat
     text +=
         paragraph("Tested: ", fmt::format("{}{}", fmt::join(subjects, "; "),
                                           results.front().recorded == nullptr ? "; " + ranks : ""));
-  return exit_status == suite::ExitStatus::passed ? text + scope_text(results) : text;
+  return exit_status == run::ExitStatus::passed ? text + scope_text(results) : text;
 }
 
 }  // namespace
@@ -200,7 +200,7 @@ std::string dropped_text(const suite::Selection& selection) {
 }
 
 std::string closing_text(const suite::Selection& selection, const std::vector<CaseResult>& results,
-                         suite::ExitStatus exit_status) {
+                         run::ExitStatus exit_status) {
   Remarks remarks;
   std::string failures;
   for (size_t row = 1; row <= results.size(); ++row) {

@@ -17,7 +17,7 @@ struct TerminalStyle {
   bool interactive = false;
 };
 
-class Terminal final : public suite::ResultSink {
+class Terminal final : public run::ResultSink {
  public:
   Terminal(const suite::Selection& selection, std::ostream& out, std::ostream& progress,
            TerminalStyle style)
@@ -26,7 +26,7 @@ class Terminal final : public suite::ResultSink {
   void start_case(const suite::Case& test) override;
   void progress(int64_t step, double done) override;
   void note(const std::string& text) override;
-  void finish_case(const suite::CaseResult& result) override;
+  void finish_case(const run::CaseResult& result) override;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -48,11 +48,10 @@ class Terminal final : public suite::ResultSink {
 
 // What was dropped, warnings, expected failures, failures with their causes, and the verdict.
 std::string closing_text(const suite::Selection& selection,
-                         const std::vector<suite::CaseResult>& results,
-                         suite::ExitStatus exit_status);
+                         const std::vector<run::CaseResult>& results, run::ExitStatus exit_status);
 
 // One row for each result of a stored report, named by its id.
-std::string saved_cases_text(const std::vector<suite::CaseResult>& results, bool colour);
+std::string saved_cases_text(const std::vector<run::CaseResult>& results, bool colour);
 
 std::string dropped_text(const suite::Selection& selection);
 

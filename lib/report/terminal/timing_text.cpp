@@ -11,7 +11,7 @@
 namespace optbench::report {
 namespace {
 
-using suite::CaseResult;
+using run::CaseResult;
 
 std::string three_digits(double value) {
   return fmt::format("{:.{}f}", value, value < 9.995 ? 2 : (value < 99.95 ? 1 : 0));

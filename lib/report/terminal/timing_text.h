@@ -17,9 +17,9 @@ inline constexpr std::array<CaseTable::CheckColumn, 5> kTimingColumns{{{"step", 
 
 // As "12.3 ms".
 std::string duration_text(double seconds);
-std::string timing_cell(const suite::CaseResult& result, std::string_view column);
+std::string timing_cell(const run::CaseResult& result, std::string_view column);
 
 // The legend of the timing columns, and then each case's phases, bytes and relative speeds.
-std::string timing_details(const std::vector<suite::CaseResult>& results);
+std::string timing_details(const std::vector<run::CaseResult>& results);
 
 }  // namespace optbench::report

@@ -11,7 +11,7 @@
 
 namespace optbench::report {
 
-std::string trace_text(size_t number, const suite::CaseResult& result, bool colour) {
+std::string trace_text(size_t number, const run::CaseResult& result, bool colour) {
   const subject::Trace& trace = *result.recorded;
   const std::string indent(12, ' ');
   std::vector<std::string> contents{fmt::format("{} from {} to {}",

@@ -7,7 +7,7 @@
 namespace optbench::report {
 
 // A trace's status, what the trace holds, and the outcome of each check.
-std::string trace_text(size_t number, const suite::CaseResult& result, bool colour);
+std::string trace_text(size_t number, const run::CaseResult& result, bool colour);
 
 std::string diff_text(const verify::TraceDifference& difference);
 

@@ -14,7 +14,7 @@
 #include "lib/run/timing/interleaved_timer.h"
 #include "lib/subject/python/python_subject.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 // Only a kernel that is shown to be right is timed. Its formats may still be too coarse.
@@ -86,7 +86,8 @@ class SuiteBench {
         // The case will say so itself.
       }
     }
-    free.ranks_on_host = free.ranks_on_device = options_.job ? ranks_on_host_ : test.config.ranks();
+    free.ranks_on_host = free.ranks_on_device =
+        options_.mpi_world ? ranks_on_host_ : test.config.ranks();
     return timer_.on_all_processes(timer_.empty() ||
                                    (added_ < kMostAtOnce && has_room_to_time(test, free)));
   }
@@ -118,7 +119,7 @@ class SuiteBench {
     result = run_cases({test}, options, silent).front();
     result.test = &test;
     if (result.lost_rank) throw comm::LostRank(result.reason);
-    const bool is_judge = !options_.job || options_.job->rank() == 0;
+    const bool is_judge = !options_.mpi_world || options_.mpi_world->rank() == 0;
     if (timer_.on_all_processes(!is_judge || is_shown_right(result))) {
       timer_.add(result, options.python);
       ++added_;
@@ -171,7 +172,7 @@ class SuiteBench {
   int rounds_;
   ResultSink& sink_;
   InterleavedTimer timer_;
-  int ranks_on_host_ = options_.job ? host_share(*options_.job).ranks : 1;
+  int ranks_on_host_ = options_.mpi_world ? host_share(*options_.mpi_world).ranks : 1;
   int added_ = 0;
 };
 
@@ -208,4 +209,4 @@ std::vector<CaseResult> bench_cases(const std::vector<Case>& cases, const RunOpt
   return results;
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

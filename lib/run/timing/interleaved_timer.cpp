@@ -15,7 +15,7 @@
 #include "lib/core/host/host.h"
 #include "lib/suite/timed_checks.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 // Where rounds are quick, more of them narrow a gate's ranges and span more of the machine's drift.
@@ -50,9 +50,9 @@ struct InterleavedTimer::Device {
 };
 
 bool InterleavedTimer::on_all_processes(bool holds) const {
-  if (!options_.job) return holds;
+  if (!options_.mpi_world) return holds;
   const std::vector<int> all =
-      comm::gather_values(*options_.job, "a turn of the timing", holds ? 1 : 0);
+      comm::gather_values(*options_.mpi_world, "a turn of the timing", holds ? 1 : 0);
   return std::find(all.begin(), all.end(), 0) == all.end();
 }
 
@@ -63,7 +63,7 @@ void InterleavedTimer::attempt(Entry& entry, const std::function<void()>& work) 
     work();
   } catch (const std::exception& error) {
     if (dynamic_cast<const comm::LostRank*>(&error) != nullptr ||
-        (options_.job && entry.result->test->config.has_ranks()))
+        (options_.mpi_world && entry.result->test->config.has_ranks()))
       throw;
     entry.has_failed = true;
     const bool cannot = dynamic_cast<const subject::Unsupported*>(&error) != nullptr;
@@ -76,12 +76,13 @@ void InterleavedTimer::add(CaseResult& result, std::shared_ptr<subject::Interpre
   // A dynamic scale starts with some room below where the check left it, since the gradients are
   // made only once.
   double scale = result.findings.final_loss_scale;
-  if (options_.job) scale = comm::gather_values(*options_.job, "the loss scale", scale).front();
+  if (options_.mpi_world)
+    scale = comm::gather_values(*options_.mpi_world, "the loss scale", scale).front();
   Entry& entry = entries_.emplace_back(Entry{&result, *result.test, options_});
   Case& test = entry.test;
   test.config.initial_loss_scale = std::max(scale / 4, test.config.loss_scaling.min_scale);
   entry.options.python = std::move(python);
-  const comm::Group& job = options_.job;
+  const comm::Group& job = options_.mpi_world;
   const bool takes_part = !job || job->rank() < test.config.mesh.world();
   const comm::Group world =
       job ? job->split("the world", takes_part ? 0 : -1, job->rank()) : nullptr;
@@ -133,8 +134,9 @@ subject::StepTimes InterleavedTimer::roofline_of(Entry& entry, Device* device, b
   on_all_processes(true);
   const double own =
       device == nullptr ? 0 : device->roofline.seconds_for(entry.timed->setup.traffic, pool);
-  if (!options_.job) return {own};
-  const std::vector<double> all = comm::gather_values(*options_.job, "the ranks' rooflines", own);
+  if (!options_.mpi_world) return {own};
+  const std::vector<double> all =
+      comm::gather_values(*options_.mpi_world, "the ranks' rooflines", own);
   return {*std::max_element(all.begin(), all.end())};
 }
 
@@ -206,7 +208,7 @@ void InterleavedTimer::release(const std::function<bool(const CaseResult&)>& lea
     if (!entry.timed || entry.has_failed) return true;
     CaseResult& result = *entry.result;
     if (!entry.invalid_because.empty()) {
-      result.status = has_edge_values(entry.test.config) ? Status::skip : Status::error;
+      result.status = suite::has_edge_values(entry.test.config) ? Status::skip : Status::error;
       result.reason = "not timed: " + entry.invalid_because;
       return true;
     }
@@ -216,4 +218,4 @@ void InterleavedTimer::release(const std::function<bool(const CaseResult&)>& lea
   });
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

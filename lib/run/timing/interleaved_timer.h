@@ -10,7 +10,7 @@
 #include "lib/run/case_result.h"
 #include "lib/run/timing/timed_case.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // Under MPI, every process makes the same calls.
 class InterleavedTimer {
@@ -54,4 +54,4 @@ class InterleavedTimer {
   bool has_newcomer_ = false;
 };
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

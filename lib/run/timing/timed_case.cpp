@@ -4,7 +4,7 @@
 #include "lib/core/host/ieee_mode.h"
 #include "lib/run/rig.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 // These steps settle the subject's memory, and let it compile or tune itself.
@@ -79,7 +79,7 @@ class TimedRig final : public TimedCase {
     const std::vector<std::string> places =
         comm::gather_texts(*rig_->world, "the ranks' devices", device.place);
     const auto first = std::find(places.begin(), places.end(), device.place) - places.begin();
-    const bool is_process = rig_->options.job != nullptr;
+    const bool is_process = rig_->options.mpi_world != nullptr;
     return {first == rig_->world->rank() || (is_process && device.backend == "cpu"),
             is_process || first == 0};
   }
@@ -138,4 +138,4 @@ std::unique_ptr<TimedCase> make_timed_case(const Case& test, const RunOptions& o
   return std::make_unique<TimedRig>(test, options, world);
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

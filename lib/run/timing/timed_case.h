@@ -8,7 +8,7 @@
 #include "lib/run/run_options.h"
 #include "lib/suite/case.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 struct TimedSetup {
   bench::Timing timing;    // with no samples yet
@@ -39,4 +39,4 @@ std::unique_ptr<TimedCase> make_timed_case(const Case& test, const RunOptions& o
 // Times all the ranks of a case, as threads that sleep between calls.
 std::unique_ptr<TimedCase> make_timed_threads(const Case& test, const RunOptions& options);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

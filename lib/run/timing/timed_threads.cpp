@@ -7,7 +7,7 @@
 #include "lib/comm/threads.h"
 #include "lib/run/timing/timed_case.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 namespace {
 
 enum class Command : uint8_t { none, start, reset, step, sample, end };
@@ -130,4 +130,4 @@ std::unique_ptr<TimedCase> make_timed_threads(const Case& test, const RunOptions
   return std::make_unique<TimedThreads>(test, options);
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

@@ -8,18 +8,19 @@
 namespace optbench::subject {
 namespace {
 
-using MomentKind = Moment::Kind;
+using JobEventKind = JobEvent::Kind;
 
 // Only so many of a launch's steps are compared. They show its path; exact sources are saves.
 constexpr size_t kStepsKeptOfLaunch = 16;
 
 struct Landmark {
-  const Moment* moment;
+  const JobEvent* moment;
   Fingerprint fingerprint;
   size_t run;
 };
 
-Fingerprint fingerprint_of(const Moment& moment, SavedArray::When when = SavedArray::When::after) {
+Fingerprint fingerprint_of(const JobEvent& moment,
+                           SavedArray::When when = SavedArray::When::after) {
   const auto& [rank, path] = *moment.files.begin();
   return {TraceFile(path, moment.step, rank, {}), when};
 }
@@ -28,18 +29,18 @@ Fingerprint fingerprint_of(const Moment& moment, SavedArray::When when = SavedAr
 class RunFinder {
  public:
   // Returns the index of the launch's run. `moments` must be in order, and outlive the finder.
-  size_t add_launch(const std::vector<Moment>& moments) {
+  size_t add_launch(const std::vector<JobEvent>& moments) {
     std::optional<size_t> run;
-    for (const Moment& moment : moments) {
+    for (const JobEvent& moment : moments) {
       if (moment.resumes() && !is_dummy_start(moment, moments)) {
         run = resume(moment, run);
-      } else if (moment.kind != MomentKind::start &&
+      } else if (moment.kind != JobEventKind::start &&
                  (run || !is_dummy_start(moments[0], moments))) {
         // With no start state to compare, only a folder's first launch is known to be a new run.
         if (!run) run = origins_.empty() ? begin_run(moment) : last_run;
         Fingerprint fingerprint = fingerprint_of(moment);
         // A job may have loaded other weights since its last step.
-        if (moment.kind != MomentKind::end || !fingerprint.is_edited)
+        if (moment.kind != JobEventKind::end || !fingerprint.is_edited)
           landmarks_.push_back({&moment, std::move(fingerprint), *run});
       }
     }
@@ -53,14 +54,14 @@ class RunFinder {
  private:
   // Whether a load follows this start's first step. PyTorch's distributed checkpoints make such a
   // dummy step, so that there is a state to load into.
-  static bool is_dummy_start(const Moment& start, const std::vector<Moment>& moments) {
-    return start.kind == MomentKind::start &&
-           std::any_of(moments.begin(), moments.end(), [&](const Moment& other) {
-             return other.kind == MomentKind::load && other.step == start.step + 1;
+  static bool is_dummy_start(const JobEvent& start, const std::vector<JobEvent>& moments) {
+    return start.kind == JobEventKind::start &&
+           std::any_of(moments.begin(), moments.end(), [&](const JobEvent& other) {
+             return other.kind == JobEventKind::load && other.step == start.step + 1;
            });
   }
 
-  size_t begin_run(const Moment& moment) {
+  size_t begin_run(const JobEvent& moment) {
     origins_.push_back(fingerprint_of(moment, SavedArray::When::before));
     // A job that began from a checkpoint may be restarted from the same one.
     if (moment.resumes() && origins_.back().has_moments())
@@ -68,7 +69,7 @@ class RunFinder {
     return origins_.size() - 1;
   }
 
-  size_t resume(const Moment& moment, std::optional<size_t> run) {
+  size_t resume(const JobEvent& moment, std::optional<size_t> run) {
     const Fingerprint now = fingerprint_of(moment);
     std::vector<Likeness> likenesses;
     const Landmark* best = nullptr;
@@ -83,17 +84,17 @@ class RunFinder {
     if (best == nullptr) return resume_unknown(moment, now, run);
     Restart& restart = restarts.emplace_back(Restart{moment, {}, highest.first > 0});
     for (size_t index = 0; index < landmarks_.size(); ++index) {
-      const Moment& other = *landmarks_[index].moment;
+      const JobEvent& other = *landmarks_[index].moment;
       const bool is_as_good = restart.is_exact && other.step == best->moment->step &&
                               likenesses[index].score == highest.first;
       if (is_as_good || &other == best->moment) restart.sources.push_back(other);
     }
     std::stable_partition(restart.sources.begin(), restart.sources.end(),
-                          [](const Moment& source) { return source.kind != MomentKind::step; });
+                          [](const JobEvent& source) { return source.kind != JobEventKind::step; });
     return run.value_or(best->run);
   }
 
-  size_t resume_unknown(const Moment& moment, const Fingerprint& now, std::optional<size_t> run) {
+  size_t resume_unknown(const JobEvent& moment, const Fingerprint& now, std::optional<size_t> run) {
     // If the scheduler is as far on as an earlier one but the moments are zero, this is a restart
     // that loaded only its scheduler.
     const auto reached =
@@ -121,9 +122,9 @@ class RunFinder {
 };
 
 // Keeps kStepsKeptOfLaunch evenly spaced steps, including the first and the last.
-void thin_out(std::vector<Moment>& steps) {
+void thin_out(std::vector<JobEvent>& steps) {
   if (steps.size() <= kStepsKeptOfLaunch) return;
-  std::vector<Moment> kept;
+  std::vector<JobEvent> kept;
   for (size_t turn = 0; turn < kStepsKeptOfLaunch; ++turn)
     kept.push_back(steps[turn * (steps.size() - 1) / (kStepsKeptOfLaunch - 1)]);
   steps = std::move(kept);
@@ -136,19 +137,19 @@ JobHistory::JobHistory(const std::filesystem::path& folder, const TraceFiles& st
   is_included_.assign(launches_.size() + 1, true);
   const bool has_unlogged_steps = !steps.empty() && number_at(steps.begin()->first) == 0;
   const int64_t beginnings =
-      std::count_if(states.begin(), states.end(), std::mem_fn(&Moment::resumes));
+      std::count_if(states.begin(), states.end(), std::mem_fn(&JobEvent::resumes));
   if (beginnings < (has_unlogged_steps ? 1 : 2)) return;
-  std::vector<std::vector<Moment>> moments(is_included_.size());
+  std::vector<std::vector<JobEvent>> moments(is_included_.size());
   for (const auto& [step, files] : steps)
-    moments[number_at(step)].push_back({step, MomentKind::step, files});
+    moments[number_at(step)].push_back({step, JobEventKind::step, files});
   std::for_each(moments.begin(), moments.end(), &thin_out);
-  for (const Moment& state : states) moments[number_at(state.step_in_launch())].push_back(state);
+  for (const JobEvent& state : states) moments[number_at(state.step_in_launch())].push_back(state);
 
   RunFinder finder;
   std::vector<size_t> runs;
   std::set<size_t> distinct;
-  for (std::vector<Moment>& own : moments) {
-    std::sort(own.begin(), own.end(), [](const Moment& a, const Moment& b) {
+  for (std::vector<JobEvent>& own : moments) {
+    std::sort(own.begin(), own.end(), [](const JobEvent& a, const JobEvent& b) {
       return std::pair(a.step, a.kind) < std::pair(b.step, b.kind);
     });
     runs.push_back(finder.add_launch(own));
@@ -159,7 +160,7 @@ JobHistory::JobHistory(const std::filesystem::path& folder, const TraceFiles& st
   other_runs = std::ssize(distinct) - 1;
   restarts = std::move(finder.restarts);
   std::erase_if(restarts, [&](const Restart& r) { return !includes(r.now.step_in_launch()); });
-  std::erase_if(states, [&](const Moment& state) { return !includes(state.step_in_launch()); });
+  std::erase_if(states, [&](const JobEvent& state) { return !includes(state.step_in_launch()); });
 }
 
 size_t JobHistory::number_at(int64_t step) const {

@@ -8,10 +8,10 @@ namespace optbench::subject {
 
 // A start or a load that continues from an earlier moment of the same run.
 struct Restart {
-  Moment now;
+  JobEvent now;
   // The earlier moments that have the same state, all of one step, with saves first. Unless
   // `is_exact`, the one moment whose weights are most alike, or none if nothing can be compared.
-  std::vector<Moment> sources;
+  std::vector<JobEvent> sources;
   bool is_exact = false;
 };
 
@@ -27,7 +27,7 @@ class JobHistory {
   const Launch* launch_at(int64_t step) const;
   std::vector<const Launch*> launches() const;
 
-  std::vector<Moment> states;
+  std::vector<JobEvent> states;
   std::vector<Restart> restarts;
   int64_t other_runs = 0;
 

@@ -109,8 +109,8 @@ std::vector<Launch> launches_in(const std::filesystem::path& folder) {
   return launches;
 }
 
-std::vector<Moment> states_in(const std::filesystem::path& folder) {
-  using Kind = Moment::Kind;
+std::vector<JobEvent> states_in(const std::filesystem::path& folder) {
+  using Kind = JobEvent::Kind;
   static const RE2 pattern(
       R"(state-(\d{1,14})-(save|end|load|start)(?:\.rank-(\d{1,6}))?\.safetensors)");
   static const std::map<std::string, Kind> kinds{
@@ -124,7 +124,7 @@ std::vector<Moment> states_in(const std::filesystem::path& folder) {
     if (RE2::FullMatch(entry.path().filename().string(), pattern, &step, &kind, &rank))
       files[{parse_unsigned(step).value(), kinds.at(kind)}][rank_in(rank)] = entry.path();
   }
-  std::vector<Moment> states;
+  std::vector<JobEvent> states;
   states.reserve(files.size());
   for (auto& [key, ranks] : files) states.push_back({key.first, key.second, std::move(ranks)});
   return states;

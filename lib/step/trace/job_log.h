@@ -36,7 +36,7 @@ struct Launch {
 };
 
 // A moment of a job at which its state was written down.
-struct Moment {
+struct JobEvent {
   // Moments with the same `step` happen in this order.
   enum class Kind : uint8_t { step, save, end, load, start };
 
@@ -51,6 +51,6 @@ struct Moment {
 
 // Both return their results in order, and throw InputError, naming the file, if one is malformed.
 std::vector<Launch> launches_in(const std::filesystem::path& folder);
-std::vector<Moment> states_in(const std::filesystem::path& folder);
+std::vector<JobEvent> states_in(const std::filesystem::path& folder);
 
 }  // namespace optbench::subject

@@ -23,7 +23,7 @@ Trace::Trace(std::filesystem::path place, const Variants& variants)
   if (files_.empty() && history_->launches().empty())
     throw InputError(fmt::format("{} has no step-*.safetensors files", quote(place_.string())));
   std::erase_if(files_, [&](const auto& entry) { return !history_->includes(entry.first); });
-  for (const Moment& state : history_->states) {
+  for (const JobEvent& state : history_->states) {
     for (const auto& entry : state.files) open(state, entry.first);
   }
   for (const auto& [iteration, ranks] : files_) read_headers(iteration, ranks);
@@ -77,7 +77,7 @@ std::vector<std::filesystem::path> Trace::paths() const {
   for (const auto& ranks : files_) {
     for (const auto& entry : ranks.second) all.push_back(entry.second);
   }
-  for (const Moment& state : history_->states) {
+  for (const JobEvent& state : history_->states) {
     for (const auto& entry : state.files) all.push_back(entry.second);
   }
   return all;
@@ -89,7 +89,7 @@ std::shared_ptr<const TraceFile> Trace::open(int64_t iteration, int rank) const 
   return std::make_shared<TraceFile>(ranks->second.at(rank), iteration, rank, variants_);
 }
 
-std::shared_ptr<const TraceFile> Trace::open(const Moment& moment, int rank) const {
+std::shared_ptr<const TraceFile> Trace::open(const JobEvent& moment, int rank) const {
   if (!moment.files.contains(rank)) return nullptr;
   return std::make_shared<TraceFile>(moment.files.at(rank), moment.step, rank, variants_);
 }

@@ -26,7 +26,7 @@ class Trace {
   std::vector<std::filesystem::path> paths() const;
   // Both overloads return null if the trace has no such file.
   std::shared_ptr<const TraceFile> open(int64_t iteration, int rank) const;
-  std::shared_ptr<const TraceFile> open(const Moment& moment, int rank) const;
+  std::shared_ptr<const TraceFile> open(const JobEvent& moment, int rank) const;
   // A copy of this trace that has only one iteration, and no history.
   Trace only(int64_t iteration) const;
 

@@ -15,7 +15,7 @@ void make_weights(const workload::Weights& weights, size_t tensor, const Storage
   if (negated) std::transform(values.begin(), values.end(), values.begin(), std::negate());
 }
 
-LiveRun::LiveRun(const RunLayout& layout, Recipe recipe, const Workload& workload,
+LiveRun::LiveRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
                  const StateReader& state, ThreadPool& pool, GradientReader read_reduced)
     : layout_(layout),
       recipe_(std::move(recipe)),

@@ -32,7 +32,7 @@ class LiveRun : public StepSource {
   void sweep(const SliceVisitor& visit, bool last) final;
 
  protected:
-  LiveRun(const RunLayout& layout, Recipe recipe, const Workload& workload,
+  LiveRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
           const StateReader& state, ThreadPool& pool, GradientReader read_reduced = nullptr);
 
   // Has the subject take the step that the header plans, and sets its reports and norms.
@@ -44,7 +44,7 @@ class LiveRun : public StepSource {
   void for_each_gradient(const SliceVisitor& visit);
 
   const RunLayout& layout_;
-  const Recipe recipe_;
+  const RunSettings recipe_;
   const Workload workload_;
   ThreadPool& pool_;
   StepGradients gradients_;

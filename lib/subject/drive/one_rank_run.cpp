@@ -7,7 +7,7 @@
 
 namespace optbench::subject {
 
-OneRankRun::OneRankRun(const RunLayout& layout, Recipe recipe, const Workload& workload,
+OneRankRun::OneRankRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
                        Subject& subject, ThreadPool& pool)
     : LiveRun(layout, std::move(recipe), workload, subject, pool), subject_(subject) {
   write_weights(recipe_.reload != Reload::none);

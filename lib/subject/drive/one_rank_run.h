@@ -7,8 +7,8 @@ namespace optbench::subject {
 // Drives a subject that holds the whole model, and is given the logical gradient.
 class OneRankRun final : public LiveRun {
  public:
-  OneRankRun(const RunLayout& layout, Recipe recipe, const Workload& workload, Subject& subject,
-             ThreadPool& pool);
+  OneRankRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
+             Subject& subject, ThreadPool& pool);
 
   SettingsAudit settings_audit() const override { return subject_.settings_audit(); }
 

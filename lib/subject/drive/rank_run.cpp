@@ -5,7 +5,7 @@
 
 namespace optbench::subject {
 
-RankRun::RankRun(const RunLayout& layout, Recipe recipe, const Workload& workload,
+RankRun::RankRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
                  RankSubject& subject, const Holdings& holdings,
                  workload::GradientSource* own_network, ThreadPool& pool)
     : LiveRun(layout, std::move(recipe), workload, subject, pool,

@@ -10,8 +10,9 @@ namespace optbench::subject {
 class RankRun final : public LiveRun {
  public:
   // `own_network` computes this rank's share of a trained workload, and is otherwise null.
-  RankRun(const RunLayout& layout, Recipe recipe, const Workload& workload, RankSubject& subject,
-          const Holdings& holdings, workload::GradientSource* own_network, ThreadPool& pool);
+  RankRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
+          RankSubject& subject, const Holdings& holdings, workload::GradientSource* own_network,
+          ThreadPool& pool);
 
   // Has another subject take the current step too, on the one-rank run's leaves.
   StepReport step_beside(const StepHeader& header, RankSubject& other) {

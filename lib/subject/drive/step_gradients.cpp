@@ -5,7 +5,7 @@
 
 namespace optbench::subject {
 
-StepGradients::StepGradients(const RunLayout& layout, const Recipe& recipe,
+StepGradients::StepGradients(const RunLayout& layout, const RunSettings& recipe,
                              const workload::GradientSource& source, GradientReader read_reduced)
     : layout_(layout),
       recipe_(recipe),

@@ -3,7 +3,7 @@
 
 #include "lib/reference/norm.h"
 #include "lib/step/step.h"
-#include "lib/subject/recipe.h"
+#include "lib/subject/run_settings.h"
 #include "lib/workload/gradient_tree.h"
 
 namespace optbench::subject {
@@ -15,7 +15,7 @@ using GradientReader = std::function<void(size_t tensor, int64_t begin, std::spa
 // changed them.
 class StepGradients {
  public:
-  StepGradients(const RunLayout& layout, const Recipe& recipe,
+  StepGradients(const RunLayout& layout, const RunSettings& recipe,
                 const workload::GradientSource& source, GradientReader read_reduced = nullptr);
 
   // Sets the gradients of a slice that has its range and thread. They last until that thread's next
@@ -43,7 +43,7 @@ class StepGradients {
   };
 
   const RunLayout& layout_;
-  const Recipe& recipe_;
+  const RunSettings& recipe_;
   GradientReader read_reduced_;
   std::vector<Workspace> workspaces_;
 };

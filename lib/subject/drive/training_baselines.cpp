@@ -38,7 +38,7 @@ TrainingBaselines::TrainingBaselines(const RunLayout& layout, const std::string&
                                .value();
 }
 
-OtherLosses TrainingBaselines::advance(const StepHeader& header, const Recipe& recipe) {
+OtherLosses TrainingBaselines::advance(const StepHeader& header, const RunSettings& recipe) {
   const auto read = [&](size_t tensor, std::span<float> values) {
     std::copy_n(states_[tensor][Slot::param].begin(), values.size(), values.begin());
   };

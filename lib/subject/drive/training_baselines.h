@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "lib/step/step.h"
-#include "lib/subject/recipe.h"
+#include "lib/subject/run_settings.h"
 #include "lib/workload/gradient_source.h"
 #include "lib/workload/networks.h"
 #include "lib/workload/weights.h"
@@ -21,7 +21,7 @@ class TrainingBaselines {
 
   // The losses on this iteration's batch. The unquantised run then takes the step that the header
   // describes, from its own gradients; withheld tensors get zeros in their place.
-  OtherLosses advance(const StepHeader& header, const Recipe& recipe);
+  OtherLosses advance(const StepHeader& header, const RunSettings& recipe);
 
  private:
   const RunLayout& layout_;

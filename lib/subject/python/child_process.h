@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/comm/patience.h"
+#include "lib/comm/timeout_budget.h"
 #include "lib/core/temporary_folder.h"
 
 namespace optbench::subject {

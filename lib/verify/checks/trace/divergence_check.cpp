@@ -55,15 +55,15 @@ class DivergenceCheck final : public Check {
 
  private:
   void see_states_before(int64_t iteration) {
-    const std::vector<subject::Moment>& states = source_.trace().history().states;
+    const std::vector<subject::JobEvent>& states = source_.trace().history().states;
     for (; next_state_ < states.size() && states[next_state_].step < iteration; ++next_state_) {
-      const subject::Moment& state = states[next_state_];
+      const subject::JobEvent& state = states[next_state_];
       for (const auto& entry : state.files) {
         const auto file = source_.trace().open(state, entry.first);
         for (size_t index = 0; index < file->tensors.size(); ++index) {
           PerSlot<int64_t> counts = file->saved[index].whole.non_finite_before;
           // A job may have cast its model for export since its last step.
-          if (state.kind == subject::Moment::Kind::end && file->header.edited)
+          if (state.kind == subject::JobEvent::Kind::end && file->header.edited)
             counts[Slot::param] = 0;
           see(*file, index, counts, state.step);
         }

@@ -9,7 +9,7 @@
 namespace optbench::verify {
 namespace {
 
-using subject::Moment;
+using subject::JobEvent;
 using subject::Restart;
 using subject::TraceFile;
 
@@ -20,7 +20,7 @@ constexpr size_t kMostSourceRanks = 8;
 std::vector<std::shared_ptr<const TraceFile>> sources_for(const subject::Trace& trace,
                                                           const Restart& restart,
                                                           const TraceFile& now) {
-  for (const Moment& source : restart.sources) {
+  for (const JobEvent& source : restart.sources) {
     const std::shared_ptr<const TraceFile> own = trace.open(source, now.header.rank);
     if (own && own->world_size == now.world_size) return {own};
   }
@@ -55,9 +55,9 @@ std::string_view why_unchecked(const subject::Trace& trace, const Restart& resta
 }
 
 // `start` says that the job is resumed, even where the folder holds nothing of its past.
-void judge_declared_start(const subject::Trace& trace, const Moment& state, JobFaults& faults) {
+void judge_declared_start(const subject::Trace& trace, const JobEvent& state, JobFaults& faults) {
   const subject::Launch* launch = trace.history().launch_at(state.step_in_launch());
-  if (state.kind != Moment::Kind::start || launch == nullptr || launch->start == 0) return;
+  if (state.kind != JobEvent::Kind::start || launch == nullptr || launch->start == 0) return;
   const std::shared_ptr<const TraceFile> file = trace.open(state, state.files.begin()->first);
   bool needs_moments = false;
   for (const subject::TensorRecord& tensor : file->tensors) {
@@ -91,7 +91,7 @@ void judge_restarts(const subject::Trace& trace, ThreadPool& pool, JobFaults& fa
     if (values == 0)
       findings.add(not_checked(name_of(restart), std::string(why_unchecked(trace, restart))));
   }
-  for (const Moment& state : history.states) {
+  for (const JobEvent& state : history.states) {
     const auto is_its = [&](const Restart& restart) { return restart.now.files == state.files; };
     if (std::none_of(history.restarts.begin(), history.restarts.end(), is_its))
       judge_declared_start(trace, state, faults);

@@ -36,8 +36,8 @@ class ScheduleRestore {
         new_(trace.history().launch_at(restart.now.step_in_launch())),
         earliest_(restart.sources.front().step),
         latest_(earliest_) {
-    for (const subject::Moment& source : restart.sources) {
-      if (restart.is_exact && source.kind != subject::Moment::Kind::step &&
+    for (const subject::JobEvent& source : restart.sources) {
+      if (restart.is_exact && source.kind != subject::JobEvent::Kind::step &&
           source.files.contains(0))
         states_.push_back(trace.open(source, 0));
     }

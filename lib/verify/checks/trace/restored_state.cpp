@@ -223,7 +223,7 @@ class TensorRestore {
 
 std::string name_of(const subject::Restart& restart) {
   return fmt::format("the {} before step {}",
-                     restart.now.kind == subject::Moment::Kind::load ? "load" : "restart",
+                     restart.now.kind == subject::JobEvent::Kind::load ? "load" : "restart",
                      restart.now.step + 1);
 }
 

@@ -96,7 +96,7 @@ class StallCheck final : public Check {
   }
 
   void end_run() override {
-    for (const subject::Moment& state : source_.trace().history().states) {
+    for (const subject::JobEvent& state : source_.trace().history().states) {
       for (const auto& entry : state.files)
         see_unmoved(*source_.trace().open(state, entry.first), state.step);
     }

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <optional>
 
-#include "lib/comm/patience.h"
+#include "lib/comm/timeout_budget.h"
 
 namespace optbench::comm {
 
@@ -24,9 +24,9 @@ struct Parcel {
   std::vector<Letter> letters = {};
 };
 
-class MeetingPlace {
+class Rendezvous {
  public:
-  MeetingPlace(int ranks, Seconds timeout);
+  Rendezvous(int ranks, Seconds timeout);
 
   // Waits until every member has come with the same `what`, and returns all their parcels. `group`
   // is a key that no other group has.
@@ -63,7 +63,7 @@ class MeetingPlace {
   std::string diagnosis() const;
   bool is_stuck() const;
 
-  const Patience patience_;
+  const TimeoutBudget patience_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Rank> ranks_;

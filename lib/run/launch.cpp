@@ -1,4 +1,4 @@
-#include "lib/run/job.h"
+#include "lib/run/launch.h"
 
 #include <fmt/format.h>
 
@@ -8,9 +8,9 @@
 #include "lib/core/text.h"
 #include "lib/run/rank_setup.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
-std::unique_ptr<comm::MpiJob> start_job(const std::string& choice, RunOptions& options) {
+std::unique_ptr<comm::MpiJob> start_ranks(const std::string& choice, RunOptions& options) {
   const std::vector<std::string> choices{"auto", "threads", "mpi", "nccl"};
   const std::string word = lowercase(choice);
   if (std::find(choices.begin(), choices.end(), word) == choices.end())
@@ -19,11 +19,11 @@ std::unique_ptr<comm::MpiJob> start_job(const std::string& choice, RunOptions& o
   if (word == "threads" || (word == "auto" && !comm::detect_launch())) return nullptr;
 
   std::unique_ptr<comm::MpiJob> job = comm::start_mpi(options.timeout);
-  options.job = job->world();
+  options.mpi_world = job->world();
   options.nccl = word == "auto" ? NcclUse::where_possible
                                 : (word == "nccl" ? NcclUse::always : NcclUse::never);
   // Before anything asks about the current device, which would make a context on GPU 0.
-  const int index = host_share(*options.job).index;
+  const int index = host_share(*options.mpi_world).index;
   try {
     choose_gpu(index);
   } catch (const ResourceError&) {
@@ -32,7 +32,7 @@ std::unique_ptr<comm::MpiJob> start_job(const std::string& choice, RunOptions& o
   return job;
 }
 
-void require_same_cases(comm::Communicator& job, const Selection& selection) {
+void require_same_cases(comm::Communicator& job, const suite::Selection& selection) {
   Hasher hash;
   for (const Case& test : selection.cases) {
     const std::string text = fmt::format("{} {} {} {};", test.id, test.steps,
@@ -44,4 +44,4 @@ void require_same_cases(comm::Communicator& job, const Selection& selection) {
         fmt::format("rank {} has other cases than rank 0: their arguments or files differ", *odd));
 }
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

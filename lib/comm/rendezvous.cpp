@@ -1,16 +1,16 @@
-#include "lib/comm/meeting_place.h"
+#include "lib/comm/rendezvous.h"
 
 #include <fmt/format.h>
 
 namespace optbench::comm {
 
-MeetingPlace::MeetingPlace(int ranks, Seconds timeout)
+Rendezvous::Rendezvous(int ranks, Seconds timeout)
     : patience_(timeout), ranks_(static_cast<size_t>(ranks)) {}
 
-std::shared_ptr<const std::vector<Parcel>> MeetingPlace::meet(const std::string& group,
-                                                              const Membership& members,
-                                                              const std::string& what,
-                                                              Parcel parcel) {
+std::shared_ptr<const std::vector<Parcel>> Rendezvous::meet(const std::string& group,
+                                                            const Membership& members,
+                                                            const std::string& what,
+                                                            Parcel parcel) {
   const size_t size = members.world_ranks.size();
   const int rank = members.world_ranks[static_cast<size_t>(members.rank)];
   Rank& self = ranks_[static_cast<size_t>(rank)];
@@ -43,10 +43,9 @@ std::shared_ptr<const std::vector<Parcel>> MeetingPlace::meet(const std::string&
   return {meeting, &meeting->parcels};
 }
 
-void MeetingPlace::wait_until(int rank, const std::string& what,
-                              const std::function<bool()>& done) {
+void Rendezvous::wait_until(int rank, const std::string& what, const std::function<bool()>& done) {
   std::string& waiting_in = ranks_[static_cast<size_t>(rank)].waiting_in;
-  for (const Clock::time_point start = Clock::now();; rest_after(Clock::now() - start)) {
+  for (const Clock::time_point start = Clock::now();; pause_between_polls(Clock::now() - start)) {
     const bool is_done = done();
     const std::lock_guard lock(mutex_);
     if (is_done) {
@@ -59,12 +58,12 @@ void MeetingPlace::wait_until(int rank, const std::string& what,
   }
 }
 
-std::string MeetingPlace::abort(int rank, const std::string& cause) {
+std::string Rendezvous::abort(int rank, const std::string& cause) {
   const std::lock_guard lock(mutex_);
   return fail(blame(rank, cause));
 }
 
-void MeetingPlace::leave(int rank) {
+void Rendezvous::leave(int rank) {
   const std::lock_guard lock(mutex_);
   ranks_[static_cast<size_t>(rank)].left = true;
   ++left_;
@@ -73,7 +72,7 @@ void MeetingPlace::leave(int rank) {
   changed_.notify_all();
 }
 
-MeetingPlace::Ending MeetingPlace::watch(const std::function<void()>& tick) {
+Rendezvous::Ending Rendezvous::watch(const std::function<void()>& tick) {
   constexpr std::chrono::milliseconds kTick{50};
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kTick, [&] { return left_ == ranks_.size(); })) {
@@ -87,7 +86,7 @@ MeetingPlace::Ending MeetingPlace::watch(const std::function<void()>& tick) {
   return {failure_, left_ == ranks_.size()};
 }
 
-const std::string& MeetingPlace::fail(const std::string& cause) {
+const std::string& Rendezvous::fail(const std::string& cause) {
   if (!failure_) {
     failure_ = cause;
     failed_at_ = Clock::now();
@@ -97,9 +96,9 @@ const std::string& MeetingPlace::fail(const std::string& cause) {
 }
 
 // Whether every rank is waiting or has left, so that no meeting can be completed.
-bool MeetingPlace::is_stuck() const { return waiting_ > 0 && waiting_ + left_ == ranks_.size(); }
+bool Rendezvous::is_stuck() const { return waiting_ > 0 && waiting_ + left_ == ranks_.size(); }
 
-std::string MeetingPlace::diagnosis() const {
+std::string Rendezvous::diagnosis() const {
   std::vector<int> working;
   std::vector<int> left;
   std::map<std::string, std::vector<int>> waiting;

@@ -15,8 +15,8 @@ inline constexpr Seconds kDefaultTimeout{600};
 
 // Splits a timeout into the wait for a collective and four grace periods, in which the lost rank is
 // found and the run is ended.
-struct Patience {
-  explicit Patience(Seconds timeout)
+struct TimeoutBudget {
+  explicit TimeoutBudget(Seconds timeout)
       : grace(std::chrono::duration_cast<Clock::duration>(std::min(timeout / 12, Seconds(5)))),
         wait(std::chrono::duration_cast<Clock::duration>(timeout) - 4 * grace) {}
 
@@ -27,7 +27,7 @@ struct Patience {
 };
 
 // Pauses between polls. Ranks may outnumber cores, so even a short wait yields; a long one sleeps.
-inline void rest_after(Clock::duration waited) {
+inline void pause_between_polls(Clock::duration waited) {
   if (waited < std::chrono::milliseconds(5)) {
     std::this_thread::yield();
   } else {

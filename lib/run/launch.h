@@ -7,13 +7,13 @@
 #include "lib/run/run_options.h"
 #include "lib/suite/selection.h"
 
-namespace optbench::suite {
+namespace optbench::run {
 
 // Starts MPI if --comm, whose value is `choice`, calls for it, and puts its communicator into the
 // options. Gives null if the ranks are to be threads.
-std::unique_ptr<comm::MpiJob> start_job(const std::string& choice, RunOptions& options);
+std::unique_ptr<comm::MpiJob> start_ranks(const std::string& choice, RunOptions& options);
 
 // Collective. Throws InputError on all ranks if their files gave them different cases.
-void require_same_cases(comm::Communicator& job, const Selection& selection);
+void require_same_cases(comm::Communicator& job, const suite::Selection& selection);
 
-}  // namespace optbench::suite
+}  // namespace optbench::run

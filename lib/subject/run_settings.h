@@ -14,7 +14,7 @@ namespace optbench::subject {
 enum class Reload : uint8_t { none, model, state_dict };
 
 // The training settings that a live run applies to its subject.
-struct Recipe {
+struct RunSettings {
   std::vector<ParamGroup> groups;
   double max_norm = 0;
   LossScaling loss_scaling;
