@@ -6,13 +6,14 @@ include(GoogleTest)
 # Test code need not be fast, and optimising it would double the build.
 add_compile_options(-O0)
 
-add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp)
+add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
+            backend/every_rule_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 
 add_executable(optbench_tests
   backend/real_targets.cpp comm/groups_test.cpp comm/threads_test.cpp optim/distributed_test.cpp
   optim/sharded_checkpoint_test.cpp suite/layouts_test.cpp verify/rank_checks_test.cpp
-  core/files_test.cpp core/host_test.cpp kernels/codecs_test.cpp
+  core/files_test.cpp core/host_test.cpp core/specs_test.cpp kernels/codecs_test.cpp
   kernels/exact_sum_test.cpp optim/optimizer_test.cpp optim/peers_test.cpp optim/rules_test.cpp
   optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
@@ -126,7 +127,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit fine_tune trainers)
+  foreach(name low_bit new_rule fine_tune trainers)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "lib/core/precision.h"
 #include "lib/reference/update_rules.h"
 
 namespace optbench::subject {

@@ -119,14 +119,6 @@ TEST_P(Conformance, RanksEqualOneRank) {
             "");
 }
 
-TEST_P(Conformance, EveryAlgorithmEqualsTheReference) {
-  const std::string formats =
-      kShortRun +
-      std::string("model=2085 params_dtype=bf16,fp32 moment_dtype=fp32,fp8 state_block=tensor,32 ");
-  EXPECT_EQ(problems_of(formats + "amsgrad=true adam_beta2=0.5 grads=decaying"), "");
-  EXPECT_EQ(problems_of(formats + "optimizer=sgd sgd_nesterov=false,true"), "");
-}
-
 TEST_P(Conformance, EveryFp8CastEqualsTheReference) {
   const std::string recipes =
       kShortRun +

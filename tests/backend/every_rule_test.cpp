@@ -1,0 +1,108 @@
+// What each rule in the library inherits. Its cases come from its spec, so a new rule adds nothing
+// here.
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "tests/backend/targets.h"
+#include "tests/support/run_case.h"
+
+namespace optbench::test {
+namespace {
+
+class EveryRule : public testing::TestWithParam<Algorithm> {
+ protected:
+  static const RuleSpec& rule() { return rule_of(GetParam()); }
+
+  static std::string words(const std::string& more) {
+    return fmt::format("optimizer={} lr=0.01 weight_decay=0.5 clip_grad=0.1 {}", rule().name, more);
+  }
+
+  // The defaults, and then each field changed alone: a flag turned round, a fraction at 0 and at
+  // 0.5.
+  static std::vector<std::string> settings() {
+    std::vector<std::string> all{"", "maximize=true"};
+    for (const FieldSpec& field : rule().fields) {
+      if (field.range == FieldSpec::Range::flag)
+        all.push_back(field.axis + "=" + field.text_of(1 - field.fallback));
+      if (field.range == FieldSpec::Range::fraction) all.push_back(field.axis + "=0,0.5");
+    }
+    return all;
+  }
+
+  // Runs the cases on each back end and instruction set that this machine has.
+  static void expect_to_pass_everywhere(const std::string& more) {
+    for (const Target& target : targets()) {
+      if (!target.make()) continue;
+      run::RunOptions options;
+      options.make_backend = [&](const suite::CaseConfig&) { return target.make(); };
+      EXPECT_EQ(test::Run(words(more), {}, options).problems(), "") << target.name;
+    }
+  }
+};
+
+TEST_P(EveryRule, EqualsTheReferenceInEachFormat) {
+  const std::string run = "checks=reference,fp32,step steps=3 model=1061 grads=wide ";
+  expect_to_pass_everywhere(run +
+                            "params_dtype=fp32,bf16 main_params_dtype=fp32,remainder,none "
+                            "main_grads_dtype=fp32,bf16 moment_dtype=fp32,bf16");
+  expect_to_pass_everywhere(
+      run +
+      "params_dtype=fp16 main_params_dtype=fp16 main_grads_dtype=fp16 "
+      "moment_dtype=fp16,fp8 state_block=tensor,32 rounding=nearest,stochastic");
+  expect_to_pass_everywhere(run + "model=33x40 fp8_param_gather=true fp8_recipe=blockwise");
+}
+
+TEST_P(EveryRule, EqualsTheReferenceAtEachSetting) {
+  for (const std::string& setting : settings())
+    expect_to_pass_everywhere(
+        "checks=reference,step steps=3 model=300 grads=decaying moment_dtype=fp32,fp8 " + setting);
+}
+
+TEST_P(EveryRule, EqualsTheReferenceOnEdgeValues) {
+  expect_to_pass_everywhere(
+      "checks=reference,step steps=4 model=300 clip_grad=0 weights=edge moment_dtype=fp32,bf16 "
+      "main_grads_dtype=bf16 grads=zeros,subnormal,huge,nonfinite,sparse");
+}
+
+TEST_P(EveryRule, ResumesToTheBit) {
+  for (const std::string& setting : settings()) {
+    const test::Run run(
+        words("checks=reference,resume steps=4 model=300+7 missing_grads=weight1 "
+              "checkpoint=file,state_dict moment_dtype=fp32,fp8 " +
+              setting));
+    EXPECT_EQ(run.problems(), "");
+    for (const run::CaseResult& result : run.results())
+      EXPECT_EQ(result.findings.find("resume")->status, verify::Status::pass) << result.test->id;
+  }
+}
+
+TEST_P(EveryRule, HasOneDigestOnEachLayout) {
+  const test::Run run(
+      words("checks=reference,topology,replicas steps=2 microbatches=2 tp=1,2 dp=1,2 "
+            "use_distributed_optimizer=true moment_dtype=bf16 rounding=stochastic"));
+  EXPECT_EQ(run.problems(), "");
+  std::set<std::string> digests;
+  for (const run::CaseResult& result : run.results()) digests.insert(result.digest.value_or(""));
+  EXPECT_EQ(run.results().size(), 4);
+  ASSERT_EQ(digests.size(), 1);
+  EXPECT_NE(*digests.begin(), "");
+}
+
+TEST_P(EveryRule, TrainsANetworkAsFp32Does) {
+  const test::Run run(
+      words("grads=backprop checks=reference,convergence max_loss_gap=0.02 steps=150 clip_grad=1 "
+            "weight_decay=0 lr_decay_style=cosine") +
+      (rule().steps_by_lr ? " lr=0.001" : " lr=0.05"));
+  EXPECT_EQ(run.problems(), "");
+  EXPECT_EQ(run.check("convergence").status, verify::Status::pass);
+}
+
+#define OPTBENCH_ALGORITHM(name) Algorithm::name,
+INSTANTIATE_TEST_SUITE_P(Rules, EveryRule,
+                         testing::ValuesIn({OPTBENCH_RULES_WITH_KERNELS(OPTBENCH_ALGORITHM)}),
+                         [](const auto& rule) { return name_of(rule.param); });
+
+}  // namespace
+}  // namespace optbench::test
