@@ -12,7 +12,7 @@ namespace optbench::importer {
 std::string plain_key(std::string_view key) {
   std::string plain =
       lowercase(trimmed(key.substr(std::min(key.find_first_not_of('-'), key.size()))));
-  std::replace(plain.begin(), plain.end(), '-', '_');
+  std::ranges::replace(plain, '-', '_');
   return plain;
 }
 

@@ -8,8 +8,6 @@
 #include <set>
 #include <tuple>
 
-#include "lib/core/text.h"
-
 namespace optbench::importer {
 namespace {
 
@@ -34,7 +32,8 @@ bool may_hold_flags(const std::vector<Argument>& arguments, size_t flag, size_t 
          (!is_megatron_flag(name) && RE2::FullMatch(arguments[index].variable, list_name));
 }
 
-// Of those from `own` on: throws if one may hold flags, and notes the rest.
+// The program's own arguments start at `own`. Throws if an unknown one may hold flags, and notes
+// the other unknown ones.
 void account_for_unknown_words(const std::vector<Argument>& arguments, size_t own,
                                std::vector<std::string>& notes) {
   std::set<std::string> passed_over;
@@ -78,9 +77,8 @@ void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
                    std::vector<std::string>& notes) {
   // Before the program's name, they are the launcher's.
   const auto is_program = [](const Argument& word) { return word.text.ends_with(".py"); };
-  const auto is_known = [](const Argument& word) { return is_megatron_flag(word.text); };
-  const auto program = std::min(std::find_if(arguments.begin(), arguments.end(), is_program),
-                                std::find_if(arguments.begin(), arguments.end(), is_known));
+  const auto program = std::min(std::ranges::find_if(arguments, is_program),
+                                std::ranges::find_if(arguments, is_megatron_flag, &Argument::text));
   account_for_unknown_words(arguments, static_cast<size_t>(program - arguments.begin()), notes);
 
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {

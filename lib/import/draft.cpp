@@ -28,8 +28,12 @@ void Draft::take(const std::string& axis, const std::function<MaybeText()>& deri
   values.push_back(std::move(taken));
 }
 
-void Draft::take_field(const std::string& axis, const MaybeText& fallback) {
-  take(axis, [&] {
+void Draft::take_field(const std::string& axis, const MaybeText& fallback,
+                       const std::function<bool()>& applies) {
+  settings.is_on(axis);  // so that its key counts as known even where it does not apply
+  take(axis, [&]() -> MaybeText {
+    if (applies && !applies()) return std::nullopt;
+    settings.used_keys();  // forgets the keys that `applies` read
     const MaybeText text = settings.text(axis);
     return text ? text : fallback;
   });
@@ -45,9 +49,8 @@ void Draft::warn_if_on(const std::string& field) {
 }
 
 bool Draft::is_flagged(const std::string& axis) const {
-  return std::any_of(flags_.begin(), flags_.end(), [&](const auto& flag) {
-    const std::vector<std::string>& covered = suite::find_axis(flag.first)->sets;
-    return flag.first == axis || std::find(covered.begin(), covered.end(), axis) != covered.end();
+  return std::ranges::any_of(flags_, [&](const auto& flag) {
+    return std::ranges::count(suite::find_axis(flag.first)->targets(), axis) > 0;
   });
 }
 
@@ -79,8 +82,7 @@ int64_t Draft::size_of(const std::string& axis) const {
 }
 
 DraftValue* Draft::find(const std::string& axis) {
-  const auto found = std::find_if(values.begin(), values.end(),
-                                  [&](const DraftValue& taken) { return taken.axis == axis; });
+  const auto found = std::ranges::find(values, axis, &DraftValue::axis);
   return found == values.end() ? nullptr : &*found;
 }
 

@@ -30,8 +30,9 @@ class Draft {
   // Adds an axis's value. `derive` returns none where the axis does not apply, and what it throws
   // becomes the value's `problem`.
   void take(const std::string& axis, const std::function<MaybeText()>& derive);
-  // Adds an axis's value from the recipe's field of the same name.
-  void take_field(const std::string& axis, const MaybeText& fallback = std::nullopt);
+  // Adds an axis's value from the recipe's field of the same name, unless `applies` says no.
+  void take_field(const std::string& axis, const MaybeText& fallback = std::nullopt,
+                  const std::function<bool()>& applies = nullptr);
   // Warns if the recipe turns on a field that changes the real optimizer, and that optbench lacks.
   void warn_if_on(const std::string& field);
 
@@ -48,8 +49,8 @@ class Draft {
   std::vector<DraftValue> values;
   std::vector<std::string> notes;
   std::vector<std::string> warnings;  // added to each case
-  std::vector<std::string>
-      closed_sections;  // key prefixes, such as "fp16.", under which an unknown key is an error
+  // Key prefixes, such as "fp16.", under which an unknown key is an error.
+  std::vector<std::string> closed_sections;
 
  private:
   const suite::AxisLists& flags_;

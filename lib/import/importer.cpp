@@ -26,12 +26,10 @@ struct Framework {
   void (*draft)(Draft&);
 };
 
-constexpr Framework kMegatron{"Megatron", &draft_from_megatron_arguments};
-
 Framework framework_of(const Settings& settings) {
   const auto has_any = [&](std::initializer_list<const char*> prefixes) {
-    return std::any_of(prefixes.begin(), prefixes.end(),
-                       [&](const char* prefix) { return settings.has_section(prefix); });
+    return std::ranges::any_of(prefixes,
+                               [&](const char* prefix) { return settings.has_section(prefix); });
   };
   if (has_any({"model.optim."})) return {"NeMo 1", &draft_from_nemo_1};
   if (has_any({"optim.", "trainer.strategy."})) return {"NeMo 2", &draft_from_nemo_2};
@@ -68,13 +66,12 @@ void gather_arguments(const Json& value, std::vector<shell::Argument>& arguments
 }
 
 Framework read_arguments(const std::vector<shell::Argument>& arguments, Draft& draft) {
-  const auto is_known = [](const shell::Argument& word) { return is_megatron_flag(word.text); };
   add_arguments(arguments, draft.settings, draft.notes);
-  if (std::none_of(arguments.begin(), arguments.end(), is_known))
+  if (std::ranges::none_of(arguments, is_megatron_flag, &shell::Argument::text))
     throw InputError(
         "it has none of Megatron's flags, such as --lr. A file is read as YAML or JSON only if its "
         "name ends in .yaml, .yml or .json");
-  return kMegatron;
+  return {"Megatron", &draft_from_megatron_arguments};
 }
 
 Framework read_settings(suite::ImportedRecipe& recipe, const std::string& text, Answers& answers,
@@ -161,9 +158,9 @@ RecipeUse use_of(const suite::Request& request, const suite::AxisLists& flags) {
     suite::find_axis("grads")->domain.apply(config, grads);
     return !config.grads || !config.trace.empty();
   };
-  if (!request.suites.empty() || has_any("grads", brings_model)) return RecipeUse::settings_only;
-  if (has_any("subject", [](const std::string& name) { return name != "optbench"; }) &&
-      !request.is_timed)
+  const auto is_foreign = [](const std::string& subject) { return subject != "optbench"; };
+  if (!request.suites.empty() || has_any("grads", brings_model) ||
+      (has_any("subject", is_foreign) && !request.is_timed))
     return RecipeUse::settings_only;
   return request.is_timed ? RecipeUse::bench : RecipeUse::run;
 }

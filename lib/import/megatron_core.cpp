@@ -1,34 +1,25 @@
-#include "lib/import/megatron_core.h"
-
+// Megatron Core's settings, under its own field names.
 #include <fmt/format.h>
+
+#include <algorithm>
 
 #include "lib/core/dtype.h"
 #include "lib/core/text.h"
+#include "lib/import/frameworks.h"
 
 namespace optbench::importer {
 namespace {
 
-// Takes the fields of the same names, where `applies`.
-void take_where(Draft& draft, const std::function<bool()>& applies,
-                const std::vector<std::pair<std::string, MaybeText>>& fallbacks) {
-  for (const auto& entry : fallbacks) {
-    // So that its key counts as known either way.
-    draft.settings.is_on(entry.first);
-    draft.take(entry.first, [&]() -> MaybeText {
-      if (!applies()) return std::nullopt;
-      draft.settings.used_keys();
-      const MaybeText text = draft.settings.text(entry.first);
-      return text ? text : entry.second;
-    });
-  }
+// The condition, for take_field, that another axis has this value.
+std::function<bool()> has_value(const Draft& draft, const char* axis, std::string_view value) {
+  return [&draft, axis, value = std::string(value)] { return draft.value_of(axis) == value; };
 }
 
 void take_megatron_optimizer(Draft& draft) {
   Settings& settings = draft.settings;
   draft.take("optimizer", [&] {
     const std::string name = settings.word("optimizer", "adam");
-    const bool is_adam = name.ends_with("fused_adam") || name == "mcore_distributed_optim" ||
-                         name == "megatron_fused_adam";
+    const bool is_adam = name.ends_with("fused_adam") || name == "mcore_distributed_optim";
     return is_adam ? "adam" : name;
   });
   draft.take("lr", [&] {
@@ -40,8 +31,8 @@ void take_megatron_optimizer(Draft& draft) {
              [&] { return number_text(std::max(0.0, settings.real("clip_grad").value_or(1))); });
   for (const Algorithm algorithm : kAlgorithms) {
     for (const FieldSpec& field : rule_of(algorithm).fields)
-      take_where(draft, [&] { return draft.value_of("optimizer") == name_of(algorithm); },
-                 {{field.axis, default_in("megatron", field)}});
+      draft.take_field(field.axis, default_in("megatron", field),
+                       has_value(draft, "optimizer", name_of(algorithm)));
   }
   draft.take_field("decay_policy");
   draft.take_field("decoupled_lr");
@@ -63,10 +54,8 @@ std::optional<int64_t> iterations_of(Settings& settings, const std::string& pref
 void take_megatron_schedule(Draft& draft) {
   Settings& settings = draft.settings;
   draft.take_field("lr_decay_style", "linear");
-  const auto has_style = [&](const char* style) {
-    return draft.value_of("lr_decay_style") == style;
-  };
-  take_where(draft, [&] { return !has_style("constant"); }, {{"min_lr", "0"}});
+  const auto is_constant = has_value(draft, "lr_decay_style", "constant");
+  draft.take_field("min_lr", "0", std::not_fn(is_constant));
   draft.take("lr_warmup_iters", [&] { return text_of(iterations_of(settings, "lr_warmup")); });
   draft.take_field("lr_warmup_fraction");
   draft.take_field("lr_warmup_init");
@@ -76,12 +65,12 @@ void take_megatron_schedule(Draft& draft) {
     const bool is_open = settings.word("train_iters", "") == "-1";
     const std::optional<int64_t> all = is_open ? std::nullopt : iterations_of(settings, "train");
     if (all) return text_of(std::optional(*all - settings.count("constant_steps").value_or(0)));
-    if (has_style("constant") || draft.value_of("lr_warmup_iters") == "0") return std::nullopt;
+    if (is_constant() || draft.value_of("lr_warmup_iters") == "0") return std::nullopt;
     throw Unresolved("it has a warm-up, and does not say how long the run is", "train_iters");
   });
   draft.take("lr_wsd_decay_iters",
              [&] { return text_of(iterations_of(settings, "lr_wsd_decay")); });
-  take_where(draft, [&] { return has_style("wsd"); }, {{"lr_wsd_decay_style", "exponential"}});
+  draft.take_field("lr_wsd_decay_style", "exponential", has_value(draft, "lr_decay_style", "wsd"));
   // At a constant decay, they stand in for weight_decay.
   for (const char* axis : {"weight_decay_incr_style", "start_weight_decay", "end_weight_decay"})
     draft.take_field(axis);
@@ -124,11 +113,12 @@ void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp
     if (settings.word("fp8_format", "") != "true") return settings.text("fp8_format");
     return settings.flag("fp8_hybrid") ? "hybrid" : "e4m3";
   });
-  take_where(draft, has_fp8, {{"fp8_recipe", "delayed"}, {"fp8_param_gather", {}}});
-  take_where(draft, [&] { return draft.value_of("fp8_recipe") == "delayed"; },
-             {{"fp8_margin", "0"},
-              {"fp8_amax_history_len", "1"},
-              {"fp8_amax_compute_algo", "most_recent"}});
+  draft.take_field("fp8_recipe", "delayed", has_fp8);
+  draft.take_field("fp8_param_gather", {}, has_fp8);
+  const auto is_delayed = has_value(draft, "fp8_recipe", "delayed");
+  draft.take_field("fp8_margin", "0", is_delayed);
+  draft.take_field("fp8_amax_history_len", "1", is_delayed);
+  draft.take_field("fp8_amax_compute_algo", "most_recent", is_delayed);
   draft.take("main_params_dtype", [&] { return megatron_master(draft); });
   draft.take("main_grads_dtype", [&]() -> std::string {
     std::string own = settings.word("main_grads_dtype", "fp32");
@@ -140,7 +130,7 @@ void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp
   const auto is_narrow = [&](const DraftValue& taken) {
     return taken.axis.starts_with("exp_avg") && !taken.problem && taken.value != "fp32";
   };
-  if (std::any_of(draft.values.begin(), draft.values.end(), is_narrow) &&
+  if (std::ranges::any_of(draft.values, is_narrow) &&
       !settings.is_on("use_precision_aware_optimizer"))
     draft.notes.emplace_back(
         "Megatron refuses narrow moments without use_precision_aware_optimizer");
@@ -151,11 +141,11 @@ void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp
     if (constant != 0) return number_text(constant);
     return draft.value_of("params_dtype") == "fp16" ? MaybeText("dynamic") : std::nullopt;
   });
-  take_where(draft, [&] { return draft.value_of("loss_scale") == "dynamic"; },
-             {{"initial_loss_scale", "4294967296"},
-              {"min_loss_scale", "1"},
-              {"loss_scale_window", "1000"},
-              {"hysteresis", "2"}});
+  const auto is_dynamic = has_value(draft, "loss_scale", "dynamic");
+  draft.take_field("initial_loss_scale", "4294967296", is_dynamic);
+  draft.take_field("min_loss_scale", "1", is_dynamic);
+  draft.take_field("loss_scale_window", "1000", is_dynamic);
+  draft.take_field("hysteresis", "2", is_dynamic);
 }
 
 void take_megatron_layout(Draft& draft) {
@@ -163,11 +153,10 @@ void take_megatron_layout(Draft& draft) {
   for (const char* axis : {"tp", "cp", "pp", "ep"})
     draft.take(axis, [&] { return settings.word(suite::find_axis(axis)->aliases.front(), "1"); });
   draft.take_field("use_distributed_optimizer", "false");
-  take_where(draft, [&] { return draft.size_of("tp") != 1; }, {{"sequence_parallel", {}}});
-  take_where(draft, [&] { return draft.value_of("use_distributed_optimizer") == "true"; },
-             {{"overlap_param_gather", {}}});
-  take_where(draft, [&] { return settings.flag("overlap_grad_reduce"); },
-             {{"ddp_bucket_size", {}}});
+  draft.take_field("sequence_parallel", {}, [&] { return draft.size_of("tp") != 1; });
+  draft.take_field("overlap_param_gather", {},
+                   has_value(draft, "use_distributed_optimizer", "true"));
+  draft.take_field("ddp_bucket_size", {}, [&] { return settings.flag("overlap_grad_reduce"); });
   draft.take_field("calculate_per_token_loss");
   draft.take("model", [&] { return megatron_model(settings); });
 }

@@ -1,15 +1,15 @@
 // Where Megatron-LM, Megatron-Bridge and NeMo keep Megatron Core's settings, and their own
 // defaults.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <re2/re2.h>
 
-#include <fmt/ranges.h>
 #include <map>
 #include <utility>
+
 #include "lib/core/dtype.h"
 #include "lib/core/text.h"
 #include "lib/import/frameworks.h"
-#include "lib/import/megatron_core.h"
 
 namespace optbench::importer {
 namespace {
@@ -23,17 +23,7 @@ void take_world(Draft& draft, const std::string& per_node, const std::string& no
   });
 }
 
-// Gives `field` other keys, which are tried under each section.
-void alias_within(Settings& settings, const std::vector<std::string>& sections,
-                  const std::string& field, const std::vector<std::string>& others) {
-  std::vector<std::string> keys;
-  for (const std::string& section : sections) {
-    keys.push_back(section + field);
-    for (const std::string& other : others) keys.push_back(section + other);
-  }
-  settings.alias(field, keys);
-}
-
+// Has fields looked up in these sections, under their own names and those that configs give them.
 void look_in_configs(Settings& settings, const std::vector<std::string>& sections) {
   settings.look_in(sections);
   static const std::map<std::string, std::vector<std::string>> others{
@@ -50,7 +40,14 @@ void look_in_configs(Settings& settings, const std::vector<std::string>& section
       {"loss_scale", {"fp16_loss_scale"}},
       {"loss_scale_window", {"fp16_loss_scale_window"}},
       {"hysteresis", {"fp16_hysteresis"}}};
-  for (const auto& [field, names] : others) alias_within(settings, sections, field, names);
+  for (const auto& [field, names] : others) {
+    std::vector<std::string> keys;
+    for (const std::string& section : sections) {
+      keys.push_back(section + field);
+      for (const std::string& name : names) keys.push_back(section + name);
+    }
+    settings.alias(field, keys);
+  }
 }
 
 // A whole configuration names its classes. Any other is laid over a recipe in Python.

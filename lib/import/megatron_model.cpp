@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "lib/import/megatron_core.h"
+#include "lib/import/frameworks.h"
 
 namespace optbench::importer {
 namespace {

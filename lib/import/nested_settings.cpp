@@ -38,11 +38,8 @@ class Flattening {
     }
     if (flat_.size() == kMaxSettings)
       throw InputError(fmt::format("it has more than {} keys", with_commas(kMaxSettings)));
-    if (!flat_
-             .emplace(
-                 plain_key(key),
-                 Setting{key, value.is_null() ? std::nullopt : std::optional(scalar_text(value))})
-             .second)
+    const Setting setting{key, value.is_null() ? std::nullopt : std::optional(scalar_text(value))};
+    if (!flat_.emplace(plain_key(key), setting).second)
       throw InputError(fmt::format("key {} appears twice", quote(key)));
   }
 

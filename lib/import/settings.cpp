@@ -114,7 +114,7 @@ bool Settings::is_on(const std::string& field) {
 std::vector<std::string> Settings::used_keys() {
   std::vector<std::string> keys;
   for (std::string& key : std::exchange(used_, {})) {
-    if (std::find(keys.begin(), keys.end(), key) == keys.end()) keys.push_back(std::move(key));
+    if (std::ranges::count(keys, key) == 0) keys.push_back(std::move(key));
   }
   return keys;
 }

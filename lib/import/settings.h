@@ -31,8 +31,6 @@ struct Setting {
   std::optional<std::string> value;  // none: null
   std::string why_unknown = {};      // empty if the value is known
   std::string variable = {};         // the shell or environment variable that would settle it
-
-  bool operator==(const Setting&) const = default;
 };
 
 class Settings {

@@ -23,6 +23,10 @@ inline double number_in(const Document& value) {
   return value.get<double>();
 }
 
+inline Document text_or_null(const std::string& text) {
+  return text.empty() ? Document() : Document(text);
+}
+
 // The value at `key`, or null if the object has none.
 inline const Document& member(const Document& object, const char* key) {
   static const Document null;

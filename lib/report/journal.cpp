@@ -33,7 +33,7 @@ bool is_in_use(const std::filesystem::path& path) {
   return !is_free;
 }
 
-// Null if it is torn.
+// A line of the journal, parsed; null if a kill cut it short.
 Document line_of(const std::string& line) {
   try {
     screen_json(line, "");
@@ -150,10 +150,6 @@ Journal::~Journal() {
 std::string Journal::append(const Document& entry) {
   if (descriptor_ < 0) return problem_;
   waiting_ += to_json_text(entry) + "\n";
-  return flush();
-}
-
-std::string Journal::flush() {
   while (!waiting_.empty()) {
     const ssize_t done = write(descriptor_, waiting_.data(), waiting_.size());
     if (done < 0 && errno != EINTR) return std::generic_category().message(errno);

@@ -40,8 +40,6 @@ class Journal {
   void remove();
 
  private:
-  std::string flush();
-
   std::filesystem::path path_;
   int descriptor_ = -1;
   std::string waiting_;

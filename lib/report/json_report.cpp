@@ -1,12 +1,8 @@
 #include "lib/report/json_report.h"
 
-#include <cmath>
-
-#include "lib/core/group_json.h"
 #include "lib/core/io/json.h"
 #include "lib/core/text.h"
-#include "lib/report/config_json.h"
-#include "lib/report/run_key.h"
+#include "lib/report/environment.h"
 #include "lib/report/saved_report.h"
 #include "lib/report/terminal/failure_text.h"
 #include "lib/report/terminal/format_ranking.h"
@@ -19,26 +15,6 @@ namespace optbench::report {
 namespace {
 
 using verify::Status;
-
-Document text_or_null(const std::string& text) {
-  return text.empty() ? Document() : Document(text);
-}
-
-Document environment_json(const Environment& environment) {
-  return {{"optbench", environment.version},
-          {"build", build_key()},
-          {"time", environment.time},
-          {"compiler", environment.compiler},
-          {"system", environment.system},
-          {"processor", environment.processor},
-          {"cores", environment.cores},
-          {"isas", environment.isas},
-          {"cuda_build", text_or_null(environment.cuda_build)},
-          {"cuda_problem", text_or_null(environment.cuda_problem)},
-          {"gpu", text_or_null(environment.gpu)},
-          {"mpi", text_or_null(environment.mpi)},
-          {"processes", environment.processes}};
-}
 
 Document failure_json(const verify::Failure& failure) {
   Document result{{"step", failure.step},
@@ -185,6 +161,26 @@ Document ranking_json(const FormatRanking& ranking) {
 
 }  // namespace
 
+Document config_json(const suite::AxisValues& values, const suite::CaseConfig& typed) {
+  Document config = Document::object();
+  for (const suite::Axis& axis : suite::axes()) {
+    if (!axis.sets.empty()) continue;
+    const std::string& value = values.at(axis.name);
+    const bool literal = axis.domain.type == suite::ValueType::boolean ||
+                         (axis.domain.type == suite::ValueType::number && parse_real(value));
+    config[axis.name] = literal ? Document::parse(value) : Document(value);
+  }
+  config["world"] = typed.mesh.world();
+  return config;
+}
+
+Document dropped_json(const suite::Selection& selection) {
+  auto dropped = Document::array();
+  for (const auto& [reason, count] : selection.dropped)
+    dropped.push_back({{"reason", reason}, {"count", count}});
+  return dropped;
+}
+
 Document case_json(const run::CaseResult& result) {
   Document entry{
       {"id", result.test->id},
@@ -229,10 +225,10 @@ Document case_json(const run::CaseResult& result) {
   return entry;
 }
 
-Document report_head(const Environment& environment, const suite::Selection& selection) {
+Document report_head(const suite::Selection& selection) {
   Document report{{"format", "optbench-report"},
                   {"version", kReportVersion},
-                  {"environment", environment_json(environment)},
+                  {"environment", current_environment()},
                   {"summary", nullptr},
                   {"exit_status", nullptr},
                   {"complete", nullptr},
@@ -290,7 +286,7 @@ std::string diff_json(const subject::Trace& first, const subject::Trace& second,
                         {"compared", difference.compared},
                         {"complete", difference.is_complete},
                         {"warnings", difference.warnings}};
-  return to_json_text(report, 1) + "\n";
+  return report_text(report);
 }
 
 }  // namespace optbench::report

@@ -5,15 +5,18 @@
 #include <vector>
 
 #include "lib/report/document.h"
-#include "lib/report/environment.h"
 #include "lib/run/case_result.h"
 #include "lib/suite/selection.h"
 #include "lib/verify/trace_diff.h"
 
 namespace optbench::report {
 
+// What the report of a run and that of a plan both say of their cases.
+Document config_json(const suite::AxisValues& values, const suite::CaseConfig& typed);
+Document dropped_json(const suite::Selection& selection);
+
 // A report with no cases yet.
-Document report_head(const Environment& environment, const suite::Selection& selection);
+Document report_head(const suite::Selection& selection);
 Document case_json(const run::CaseResult& result);
 // Sets the summary, the exit status and whether it is complete, from its cases.
 void sum_up(Document& report, bool strict);

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "lib/core/errors.h"
-#include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/report/json_report.h"
 #include "lib/report/saved_report.h"

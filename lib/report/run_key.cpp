@@ -1,7 +1,6 @@
 #include "lib/report/run_key.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <array>
 #include <cstdlib>
@@ -10,6 +9,7 @@
 
 #include "lib/core/hasher.h"
 #include "lib/core/host/installation.h"
+#include "lib/core/io/json.h"
 
 namespace optbench::report {
 namespace {
@@ -80,13 +80,12 @@ const std::string& build_key() {
   return key;
 }
 
-std::string run_key(const Environment& environment, const suite::Selection& selection,
+std::string run_key(const Document& environment, const suite::Selection& selection,
                     const std::string& options) {
   Hasher hash;
-  add_text(hash, fmt::format("{}", fmt::join({build_key(), environment.processor, environment.gpu,
-                                              environment.mpi, options},
-                                             "\n")));
-  add_text(hash, fmt::format("{} {}", environment.processes, fmt::join(environment.isas, " ")));
+  for (const char* key : {"build", "processor", "isas", "gpu", "mpi", "processes"})
+    add_text(hash, to_json_text(environment.at(key)));
+  add_text(hash, options);
   // An id leaves out gradients that are the default, but naming them spares a case the heavy tails.
   for (const suite::Case& test : selection.cases)
     add_text(hash, fmt::format("{} {}", test.id, test.chose_grads));

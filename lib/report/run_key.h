@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "lib/report/environment.h"
+#include "lib/report/document.h"
 #include "lib/suite/selection.h"
 
 namespace optbench::report {
@@ -17,7 +17,7 @@ std::string sweep_key(const suite::Selection& selection, bool is_timed);
 
 // A hash of the build and what it may load, the machine, the cases, the files that they read, and
 // `options`.
-std::string run_key(const Environment& environment, const suite::Selection& selection,
+std::string run_key(const Document& environment, const suite::Selection& selection,
                     const std::string& options);
 
 }  // namespace optbench::report

@@ -9,7 +9,7 @@
 #include "lib/core/io/user_text.h"
 #include "lib/core/text.h"
 #include "lib/report/timing_json.h"
-#include "lib/suite/shard.h"
+#include "lib/suite/selection.h"
 
 namespace optbench::report {
 namespace {
@@ -170,11 +170,8 @@ run::CaseResult result_in(const Document& entry, const suite::Case& test) {
       !fault.is_null() && test.config.fault != nullptr)
     result.fault = {fault.at("caught"), status_in({{"status", fault.at("control")}}),
                     fault.at("usual_test_sees")};
-  const auto has_failed = [](const verify::CheckResult& check) {
-    return check.status == Status::fail;
-  };
   if (result.status == Status::pass &&
-      std::any_of(findings.checks.begin(), findings.checks.end(), has_failed))
+      std::ranges::count(findings.checks, Status::fail, &verify::CheckResult::status) > 0)
     throw InputError("it is a pass with a check that failed");
   read_metrics(entry.at("metrics"), result);
   for (const Document& run : list_in(entry, "drift_runs"))
@@ -215,8 +212,7 @@ SavedReport::SavedReport(Document document, std::string origin)
       test.values = results_.emplace_back(result_in(entry, test)).resolved;
     }
   } catch (const Document::exception& error) {
-    const std::string_view message = error.what();
-    fail(message.substr(message.find("] ") + 2));
+    fail(cause_of(error));
   } catch (const InputError& error) {
     fail(error.what());
   }
@@ -224,10 +220,8 @@ SavedReport::SavedReport(Document document, std::string origin)
 
 std::string SavedReport::gap() const {
   std::string text = text_in(document_, "incomplete");
-  const auto has_started = [](const run::CaseResult& result) { return result.started; };
-  return !text.empty() || std::all_of(results_.begin(), results_.end(), has_started)
-             ? text
-             : "a case did not run";
+  const bool have_all_run = std::ranges::all_of(results_, &run::CaseResult::started);
+  return !text.empty() || have_all_run ? text : "a case did not run";
 }
 
 Document read_document(const std::filesystem::path& path) {

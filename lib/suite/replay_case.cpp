@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "lib/core/errors.h"
-#include "lib/core/group_json.h"
 
 namespace optbench::suite {
 namespace {
@@ -40,7 +39,7 @@ bool replays_every_format(const AxisLists& flags) {
   if (!flags.contains("grads") || flags.contains("subject")) return false;
   CaseConfig config;
   find_axis("grads")->domain.apply(config, flags.at("grads").front());
-  return !config.trace.empty() && std::none_of(flags.begin(), flags.end(), [](const auto& flag) {
+  return !config.trace.empty() && std::ranges::none_of(flags, [](const auto& flag) {
     return find_axis(flag.first)->section == "Formats";
   });
 }

@@ -9,11 +9,11 @@
 #include <utility>
 
 #include "lib/core/errors.h"
+#include "lib/core/hasher.h"
 #include "lib/core/text.h"
 #include "lib/subject/python/python_subject.h"
 #include "lib/suite/case_plan.h"
 #include "lib/suite/replay_case.h"
-#include "lib/suite/shard.h"
 #include "lib/suite/timed_checks.h"
 
 namespace optbench::suite {
@@ -59,8 +59,7 @@ std::vector<AxisValues> product_of(const AxisLists& lists) {
     for (const AxisValues& point : points) {
       for (const std::string& value : list->second) {
         AxisValues& next = extended.emplace_back(point);
-        for (const std::string& name : axis.sets.empty() ? std::vector{axis.name} : axis.sets)
-          next[name] = value;
+        for (const std::string& name : axis.targets()) next[name] = value;
       }
     }
     points = std::move(extended);
@@ -69,14 +68,11 @@ std::vector<AxisValues> product_of(const AxisLists& lists) {
 }
 
 bool matches(const ExpectedFailure& expected, const AxisValues& values) {
-  return std::all_of(expected.when.begin(), expected.when.end(), [&](const auto& condition) {
-    const Axis& axis = *find_axis(condition.first);
-    const std::vector<std::string> names = axis.sets.empty() ? std::vector{axis.name} : axis.sets;
-    return std::any_of(
-        condition.second.begin(), condition.second.end(), [&](const std::string& value) {
-          return std::all_of(names.begin(), names.end(),
-                             [&](const std::string& name) { return values.at(name) == value; });
-        });
+  return std::ranges::all_of(expected.when, [&](const auto& condition) {
+    return std::ranges::any_of(condition.second, [&](const std::string& value) {
+      return std::ranges::all_of(find_axis(condition.first)->targets(),
+                                 [&](const std::string& name) { return values.at(name) == value; });
+    });
   });
 }
 
@@ -87,6 +83,29 @@ bool applies(const ExpectedFailure& expected, const Case& test) {
   heavy_tailed["grads"] = kHeavyTailedGrads;
   return matches(expected, test.values) ||
          (expected.check == "drift" && !test.chose_grads && matches(expected, heavy_tailed));
+}
+
+// Keeps only the cases of the shard that `text` names, such as "2/5", and records the others' ids.
+void keep_shard(const std::string& text, Selection& selection) {
+  const std::vector<std::string> parts = split(text, '/');
+  Shard& shard = selection.shard.emplace(
+      Shard{parse_unsigned(parts.front()).value_or(0), parse_unsigned(parts.back()).value_or(0)});
+  if (parts.size() != 2 || shard.index < 1 || shard.index > shard.count ||
+      shard.count > kMostShards)
+    throw InputError(fmt::format("--shard: {} is not I/N, with I from 1 to N and N up to {}",
+                                 quote(text), with_commas(kMostShards)));
+  Hasher hash;
+  size_t position = 0;
+  // In turns, so that each shard has its share of a suite's slow cases.
+  for (Case& test : std::exchange(selection.cases, {})) {
+    hash.add(std::as_bytes(std::span(test.id.c_str(), test.id.size() + 1)));
+    if (position++ % shard.count == shard.index - 1) {
+      selection.cases.push_back(std::move(test));
+    } else {
+      shard.others.push_back(test.id);
+    }
+  }
+  shard.sweep = hash.hex();
 }
 
 class Selector {
@@ -200,11 +219,11 @@ class Selector {
       next.warnings.push_back(
           fmt::format("{} has no effect with these settings", flag_of(axis.name)));
     }
-    std::copy_if(suite.expected_failures.begin(), suite.expected_failures.end(),
-                 std::back_inserter(next.expected_failures), [&](const ExpectedFailure& expected) {
-                   return applies(expected, next) &&
-                          (!is_timed_ || next.config.checks.names.contains(expected.check));
-                 });
+    std::ranges::copy_if(suite.expected_failures, std::back_inserter(next.expected_failures),
+                         [&](const ExpectedFailure& expected) {
+                           return applies(expected, next) &&
+                                  (!is_timed_ || next.config.checks.names.contains(expected.check));
+                         });
     if (is_timed_ && !given.contains("model"))
       next.warnings.emplace_back(
           "the default model is so small that fixed costs are most of its time; try --model gpt2");
@@ -247,8 +266,7 @@ class Selector {
   }
 
   bool passes_filters(const std::string& id) const {
-    return filters_.empty() ||
-           std::any_of(filters_.begin(), filters_.end(), [&](const std::string& glob) {
+    return filters_.empty() || std::ranges::any_of(filters_, [&](const std::string& glob) {
              return glob == id || fnmatch(glob.c_str(), id.c_str(), 0) == 0;
            });
   }

@@ -22,6 +22,8 @@ struct Request {
   std::optional<ImportedRecipe> recipe = std::nullopt;
 };
 
+inline constexpr size_t kMostShards = 100'000;
+
 // One part of a sweep that is split over machines: every `count`th case, from the `index`th on.
 struct Shard {
   size_t index = 1;

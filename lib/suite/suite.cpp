@@ -20,8 +20,8 @@ namespace fs = std::filesystem;
 std::string override_text(const Json& given) {
   const Json rule = with_lowercase_keys(given);
   const std::vector<std::string> keys{"pattern", "lr", "match_type"};
-  for (auto entry = rule.begin(); entry != rule.end(); ++entry) {
-    if (std::find(keys.begin(), keys.end(), entry.key()) != keys.end()) continue;
+  for (const auto& entry : rule.items()) {
+    if (std::ranges::count(keys, entry.key()) > 0) continue;
     throw InputError(
         fmt::format("unknown key {}; {}", quote(entry.key()), suggest(entry.key(), keys)));
   }
@@ -108,8 +108,8 @@ class SuiteParser {
     if (axis.name == "model") return !text.empty() && !workload::is_literal_model(text);
     const std::vector<std::string>& patterns = axis.domain.choices;
     std::error_code ignored;
-    return std::find(patterns.begin(), patterns.end(), lowercase(text)) == patterns.end() &&
-           !text.empty() && fs::is_directory(folder_ / text, ignored);
+    return std::ranges::count(patterns, lowercase(text)) == 0 && !text.empty() &&
+           fs::is_directory(folder_ / text, ignored);
   }
 
   // A path is relative to the suite file.
@@ -149,8 +149,7 @@ class SuiteParser {
                     std::vector<std::string> other_keys) const {
     AxisLists lists;
     for (auto entry = object.begin(); entry != object.end(); ++entry) {
-      if (std::find(other_keys.begin(), other_keys.end(), entry.key()) != other_keys.end())
-        continue;
+      if (std::ranges::count(other_keys, entry.key()) > 0) continue;
       const Axis* axis = find_axis(entry.key());
       if (axis == nullptr) {
         for (std::string& name : axis_names()) other_keys.push_back(std::move(name));
@@ -169,14 +168,14 @@ class SuiteParser {
 
   ExpectedFailure expected_failure(const Json& rule, const std::string& prefix) const {
     const std::vector<std::string> keys{"check", "reason", "when", "may_pass"};
-    for (auto entry = rule.begin(); entry != rule.end(); ++entry) {
-      if (std::find(keys.begin(), keys.end(), entry.key()) != keys.end()) continue;
+    for (const auto& entry : rule.items()) {
+      if (std::ranges::count(keys, entry.key()) > 0) continue;
       fail(prefix + entry.key(), "unknown key; " + suggest(entry.key(), keys));
     }
     ExpectedFailure expected{
         lowercase(text_at(rule, prefix, "check")), text_at(rule, prefix, "reason"), {}};
     const std::vector<std::string>& checks = verify::check_names();
-    if (std::find(checks.begin(), checks.end(), expected.check) == checks.end()) {
+    if (std::ranges::count(checks, expected.check) == 0) {
       fail(prefix + "check", fmt::format("unknown check {}; {}", quote(expected.check),
                                          suggest(expected.check, checks)));
     }

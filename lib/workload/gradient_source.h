@@ -57,11 +57,6 @@ class GradientSource {
   virtual void fill_leaf(int64_t iteration, size_t tensor, const Leaf& leaf,
                          const ElementMap& elements, std::span<float> values) const = 0;
 
-  // Writes the first microbatch's gradient, from element `first` on.
-  void fill(int64_t iteration, size_t tensor, int64_t first, std::span<float> values) const {
-    fill_leaf(iteration, tensor, {}, {.first = first}, values);
-  }
-
   // What the sum of the leaves is divided by.
   int64_t divisor(int64_t iteration) const {
     int64_t count = 0;

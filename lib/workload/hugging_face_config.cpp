@@ -9,7 +9,6 @@
 #include "lib/core/errors.h"
 #include "lib/core/io/user_json.h"
 #include "lib/core/text.h"
-#include "lib/workload/architectures.h"
 
 namespace optbench::workload {
 namespace {
@@ -34,52 +33,98 @@ int64_t size_at(const Json& config, const char* key,
   return static_cast<int64_t>(size);
 }
 
-void require_few_tensors(const TransformerSizes& sizes) {
-  if (sizes.layers * (16 + 3 * sizes.experts) > kMaxTensors) {
+void require_few_tensors(int64_t layers, int64_t experts = 0) {
+  if (layers * (16 + 3 * experts) > kMaxTensors) {
     throw InputError(
         fmt::format("its layers would have more than {} tensors", with_commas(kMaxTensors)));
   }
 }
 
+// Here and in llama_from, the tensors have the names and shapes that Hugging Face stores.
 Model gpt2_from(const Json& config) {
-  TransformerSizes sizes;
-  sizes.vocabulary = size_at(config, "vocab_size");
-  sizes.hidden = size_at(config, "n_embd");
-  sizes.layers = size_at(config, "n_layer");
-  sizes.feed_forward = size_at(config, "n_inner", 4 * sizes.hidden);
-  sizes.tied_head = flag_at(config, "tie_word_embeddings", true);
-  sizes.positions = size_at(config, "n_positions");
+  const int64_t vocabulary = size_at(config, "vocab_size");
+  const int64_t hidden = size_at(config, "n_embd");
+  const int64_t layers = size_at(config, "n_layer");
+  const int64_t inner = size_at(config, "n_inner", 4 * hidden);
+  const bool is_tied = flag_at(config, "tie_word_embeddings", true);
+  const int64_t positions = size_at(config, "n_positions");
   if (flag_at(config, "add_cross_attention", false)) {
     throw InputError(
         "key 'add_cross_attention' must be false; give the model's safetensors instead");
   }
-  require_few_tensors(sizes);
-  return gpt2_model(sizes);
+  require_few_tensors(layers);
+
+  Model model;
+  model.add_module("wte", {vocabulary, hidden});
+  model.add_module("wpe", {positions, hidden});
+  for (int64_t index = 0; index < layers; ++index) {
+    const std::string layer = fmt::format("h.{}.", index);
+    model.add_module(layer + "ln_1", {hidden}, hidden);
+    model.add_module(layer + "attn.c_attn", {hidden, 3 * hidden}, 3 * hidden);
+    model.add_module(layer + "attn.c_proj", {hidden, hidden}, hidden);
+    model.add_module(layer + "ln_2", {hidden}, hidden);
+    model.add_module(layer + "mlp.c_fc", {hidden, inner}, inner);
+    model.add_module(layer + "mlp.c_proj", {inner, hidden}, hidden);
+  }
+  model.add_module("ln_f", {hidden}, hidden);
+  if (!is_tied) model.add_module("lm_head", {vocabulary, hidden});
+  return model;
+}
+
+void add_experts(Model& model, const std::string& prefix, int64_t experts, int64_t hidden,
+                 int64_t inner) {
+  model.add_module(prefix + "gate", {experts, hidden});
+  for (int64_t index = 0; index < experts; ++index) {
+    const std::string expert = fmt::format("{}experts.{}.", prefix, index);
+    model.add_module(expert + "w1", {inner, hidden});
+    model.add_module(expert + "w2", {hidden, inner});
+    model.add_module(expert + "w3", {inner, hidden});
+  }
 }
 
 Model llama_from(const Json& config, const std::string& type) {
-  TransformerSizes sizes;
-  sizes.vocabulary = size_at(config, "vocab_size");
-  sizes.hidden = size_at(config, "hidden_size");
-  sizes.layers = size_at(config, "num_hidden_layers");
-  sizes.feed_forward = size_at(config, "intermediate_size");
-  sizes.tied_head = flag_at(config, "tie_word_embeddings", false);
+  const int64_t vocabulary = size_at(config, "vocab_size");
+  const int64_t hidden = size_at(config, "hidden_size");
+  const int64_t layers = size_at(config, "num_hidden_layers");
+  const int64_t inner = size_at(config, "intermediate_size");
+  const bool is_tied = flag_at(config, "tie_word_embeddings", false);
   const int64_t heads = size_at(config, "num_attention_heads");
-  const int64_t head_size =
-      size_at(config, "head_dim", type == "qwen3" ? 128 : sizes.hidden / heads);
+  const int64_t head_size = size_at(config, "head_dim", type == "qwen3" ? 128 : hidden / heads);
   // Only Llama's default is one key head for each query head.
   const int64_t key_heads =
       size_at(config, "num_key_value_heads", type == "llama" ? std::optional(heads) : std::nullopt);
-  sizes.query_width = heads * head_size;
-  sizes.key_width = key_heads * head_size;
-  sizes.head_norm_width = type == "qwen3" ? head_size : 0;
-  sizes.experts = type == "mixtral" ? size_at(config, "num_local_experts") : 0;
-  sizes.output_bias =
+  const int64_t experts = type == "mixtral" ? size_at(config, "num_local_experts") : 0;
+  const bool output_bias =
       (type == "llama" || type == "qwen3") && flag_at(config, "attention_bias", false);
-  sizes.qkv_bias = sizes.output_bias || type == "qwen2";
-  sizes.feed_forward_bias = type == "llama" && flag_at(config, "mlp_bias", false);
-  require_few_tensors(sizes);
-  return llama_model(sizes);
+  const bool qkv_bias = output_bias || type == "qwen2";
+  const bool mlp_bias = type == "llama" && flag_at(config, "mlp_bias", false);
+  require_few_tensors(layers, experts);
+
+  Model model;
+  model.add_module("model.embed_tokens", {vocabulary, hidden});
+  for (int64_t index = 0; index < layers; ++index) {
+    const std::string layer = fmt::format("model.layers.{}.", index);
+    model.add_linear(layer + "self_attn.q_proj", heads * head_size, hidden, qkv_bias);
+    model.add_linear(layer + "self_attn.k_proj", key_heads * head_size, hidden, qkv_bias);
+    model.add_linear(layer + "self_attn.v_proj", key_heads * head_size, hidden, qkv_bias);
+    model.add_linear(layer + "self_attn.o_proj", hidden, heads * head_size, output_bias);
+    if (type == "qwen3") {
+      model.add_module(layer + "self_attn.q_norm", {head_size});
+      model.add_module(layer + "self_attn.k_norm", {head_size});
+    }
+    if (experts > 0) {
+      add_experts(model, layer + "block_sparse_moe.", experts, hidden, inner);
+    } else {
+      model.add_linear(layer + "mlp.gate_proj", inner, hidden, mlp_bias);
+      model.add_linear(layer + "mlp.up_proj", inner, hidden, mlp_bias);
+      model.add_linear(layer + "mlp.down_proj", hidden, inner, mlp_bias);
+    }
+    model.add_module(layer + "input_layernorm", {hidden});
+    model.add_module(layer + "post_attention_layernorm", {hidden});
+  }
+  model.add_module("model.norm", {hidden});
+  if (!is_tied) model.add_module("lm_head", {vocabulary, hidden});
+  return model;
 }
 
 void set_heads(const Json& config, Model& model) {
@@ -131,7 +176,7 @@ Json language_config(const Json& given) {
 
 Model model_from(const Json& config) {
   const std::string type = type_of(config);
-  if (std::find(known_types().begin(), known_types().end(), type) == known_types().end()) {
+  if (std::ranges::count(known_types(), type) == 0) {
     throw InputError(fmt::format(
         "key 'model_type' is {}; {}. For any other, give its safetensors or their folder",
         type.empty() ? "missing" : quote(type), suggest(type, known_types())));
@@ -143,6 +188,21 @@ Model model_from(const Json& config) {
   }
   model.elements();  // refuses a size past the limit while its origin is at hand
   return model;
+}
+
+// For each size of a sized model, its key in a config of that type.
+std::map<std::string, std::string> config_keys(const std::string& type) {
+  const bool is_gpt2 = type == "gpt2";
+  std::map<std::string, std::string> keys{{"layers", is_gpt2 ? "n_layer" : "num_hidden_layers"},
+                                          {"hidden", is_gpt2 ? "n_embd" : "hidden_size"},
+                                          {"ffn", is_gpt2 ? "n_inner" : "intermediate_size"},
+                                          {"heads", is_gpt2 ? "n_head" : "num_attention_heads"},
+                                          {"vocab", "vocab_size"},
+                                          {"tied", "tie_word_embeddings"}};
+  if (is_gpt2) keys["positions"] = "n_positions";
+  if (!is_gpt2) keys.insert({{"kv_heads", "num_key_value_heads"}, {"head_dim", "head_dim"}});
+  if (type == "mixtral") keys["experts"] = "num_local_experts";
+  return keys;
 }
 
 }  // namespace
@@ -170,40 +230,23 @@ Model load_config(const std::filesystem::path& path) {
 
 bool is_sized_model(const std::string& text) {
   const std::string type = lowercase(text.substr(0, text.find(':')));
-  return text.find('=') != std::string::npos &&
-         std::count(known_types().begin(), known_types().end(), type) > 0;
+  return text.find('=') != std::string::npos && std::ranges::count(known_types(), type) > 0;
 }
 
 Model sized_model(const std::string& text) {
-  // Each with its key in the Llama family's configs, and in GPT-2's.
-  static const std::map<std::string, std::pair<const char*, const char*>> keys{
-      {"layers", {"num_hidden_layers", "n_layer"}},
-      {"hidden", {"hidden_size", "n_embd"}},
-      {"ffn", {"intermediate_size", "n_inner"}},
-      {"heads", {"num_attention_heads", "n_head"}},
-      {"vocab", {"vocab_size", "vocab_size"}},
-      {"tied", {"tie_word_embeddings", "tie_word_embeddings"}},
-      {"kv_heads", {"num_key_value_heads", nullptr}},
-      {"head_dim", {"head_dim", nullptr}},
-      {"experts", {"num_local_experts", nullptr}},
-      {"positions", {nullptr, "n_positions"}}};
   const size_t colon = text.find(':');
   const std::string type = lowercase(text.substr(0, colon));
+  const std::map<std::string, std::string> keys = config_keys(type);
   std::vector<std::string> choices;
-  for (const auto& [name, key] : keys) {
-    if ((type == "gpt2" ? key.second : key.first) != nullptr &&
-        (name != "experts" || type == "mixtral"))
-      choices.push_back(name);
-  }
+  choices.reserve(keys.size());
+  for (const auto& entry : keys) choices.push_back(entry.first);
   Json config{{"model_type", type}};
   for (const std::string& term : split(lowercase(text.substr(colon + 1)), '+')) {
     const std::vector<std::string> parts = split(term, '=');
-    if (parts.size() != 2 || std::find(choices.begin(), choices.end(), parts[0]) == choices.end())
+    if (parts.size() != 2 || !keys.contains(parts[0]))
       throw InputError(
           fmt::format("{} is not a size of {}; {}", quote(term), type, suggest(parts[0], choices)));
-    if (!config
-             .emplace(type == "gpt2" ? keys.at(parts[0]).second : keys.at(parts[0]).first, parts[1])
-             .second)
+    if (!config.emplace(keys.at(parts[0]), parts[1]).second)
       throw InputError(fmt::format("size {} is given twice", quote(parts[0])));
   }
   try {

@@ -9,7 +9,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/io/user_text.h"
 #include "lib/core/text.h"
-#include "lib/workload/architectures.h"
+#include "lib/workload/built_in_models.h"
 #include "lib/workload/hugging_face_config.h"
 #include "lib/workload/stored_model.h"
 
@@ -133,10 +133,15 @@ int64_t Model::elements() const {
   return total;
 }
 
+void Model::add_module(const std::string& name, Shape weight, int64_t bias_width) {
+  tensors.push_back({name + ".weight", std::move(weight)});
+  if (bias_width > 0) tensors.push_back({name + ".bias", {bias_width}});
+}
+
 bool is_literal_model(const std::string& text) {
   const std::vector<std::string> names = built_in_model_names();
   return is_shape_list(text) || is_sized_model(text) ||
-         std::find(names.begin(), names.end(), lowercase(text)) != names.end();
+         std::ranges::count(names, lowercase(text)) > 0;
 }
 
 Model load_model(const std::string& text) {
@@ -169,15 +174,12 @@ std::vector<std::optional<int64_t>> layer_positions(const Model& model) {
 
 Model first_layers(const Model& model, int64_t count) {
   Model trimmed{{}, model.left_out, model.inputs, model.query_heads, model.key_heads};
-  std::set<uint64_t> layers = layers_of(model);
-  if (std::ssize(layers) < count) {
+  if (const int64_t layers = count_layers(model); layers < count)
     throw InputError(
-        fmt::format("cannot keep {}: the model has {}", counted(count, "layer"), layers.size()));
-  }
-  layers.erase(std::next(layers.begin(), count), layers.end());
-  for (const TensorSpec& tensor : model.tensors) {
-    const std::optional<uint64_t> layer = layer_of(tensor.name);
-    if (!layer || layers.contains(*layer)) trimmed.tensors.push_back(tensor);
+        fmt::format("cannot keep {}: the model has {}", counted(count, "layer"), layers));
+  const std::vector<std::optional<int64_t>> positions = layer_positions(model);
+  for (size_t index = 0; index < positions.size(); ++index) {
+    if (positions[index].value_or(-1) < count) trimmed.tensors.push_back(model.tensors[index]);
   }
   return trimmed;
 }

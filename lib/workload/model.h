@@ -24,8 +24,8 @@ struct TensorSpec {
   bool flattened = false;
   // The file that holds the tensor's weights; null if no file does.
   std::shared_ptr<const SafetensorsReader> file = nullptr;
-  std::optional<float> constant =
-      std::nullopt;  // every weight has this value, in place of a random one
+  // If set, every weight has this value, in place of a random one.
+  std::optional<float> constant = std::nullopt;
 
   bool is_bare_shape = false;  // it was given as a shape, so no name says how to split it
 
@@ -45,6 +45,11 @@ struct Model {
   int64_t key_heads = 0;
 
   int64_t elements() const;
+  // Adds NAME.weight, and NAME.bias if `bias_width` is not 0.
+  void add_module(const std::string& name, Shape weight, int64_t bias_width = 0);
+  void add_linear(const std::string& name, int64_t out, int64_t in, bool bias) {
+    add_module(name, {out, in}, bias ? out : 0);
+  }
 };
 
 // Whether `text` is a built-in name, a list of shapes or a type with sizes, as opposed to a path.

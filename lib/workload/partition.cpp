@@ -48,8 +48,8 @@ void require_divides(std::string_view factor, int size, int64_t count, std::stri
         fmt::format("{} {} does not divide the model's {}", factor, size, counted(count, noun)));
 }
 
-}  // namespace
-
+// Cuts `count` leaves into `runs` consecutive runs, and returns [first, end) of the `index`th. If
+// `runs` is a power of two, each run is a subtree of the pairwise sum.
 std::pair<int, int> run_of_leaves(int count, int runs, int index) {
   if (!std::has_single_bit(static_cast<unsigned>(runs)))
     return {static_cast<int>(int64_t{count} * index / runs),
@@ -59,6 +59,8 @@ std::pair<int, int> run_of_leaves(int count, int runs, int index) {
     ((index & half) == 0 ? run.second : run.first) = middle_of(run.first, run.second);
   return run;
 }
+
+}  // namespace
 
 Partition::Partition(const Model& model, const comm::Mesh& mesh, bool sequence_parallel)
     : mesh_(mesh) {
@@ -91,13 +93,11 @@ Partition::Partition(const Model& model, const comm::Mesh& mesh, bool sequence_p
 }
 
 bool Partition::splits_any() const {
-  return std::any_of(tensors_.begin(), tensors_.end(),
-                     [](const Tensor& tensor) { return tensor.cut.has_value(); });
+  return std::ranges::any_of(tensors_, [](const Tensor& tensor) { return tensor.cut.has_value(); });
 }
 
 bool Partition::sums_any_over_tp() const {
-  return std::any_of(tensors_.begin(), tensors_.end(),
-                     [](const Tensor& tensor) { return tensor.is_partial; });
+  return std::ranges::any_of(tensors_, &Tensor::is_partial);
 }
 
 std::optional<optim::Placement> Partition::placement(size_t tensor, int rank) const {

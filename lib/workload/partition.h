@@ -8,10 +8,6 @@
 
 namespace optbench::workload {
 
-// Cuts `count` leaves into `runs` consecutive runs, and returns [first, end) of the `index`th. If
-// `runs` is a power of two, each run is a subtree of the pairwise sum.
-std::pair<int, int> run_of_leaves(int count, int runs, int index);
-
 class Partition {
  public:
   // Throws InputError, naming the tensor or the factor that does not divide.

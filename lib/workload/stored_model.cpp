@@ -114,7 +114,7 @@ std::vector<std::string> files_ending(const fs::path& folder, std::string_view s
   }
   if (error)
     throw InputError(fmt::format("cannot read {}: {}", quote(folder.string()), error.message()));
-  std::sort(names.begin(), names.end());
+  std::ranges::sort(names);
   return names;
 }
 
@@ -137,7 +137,7 @@ std::optional<fs::path> find_weights(const fs::path& folder) {
     const std::vector<std::string> names = files_ending(folder, suffix);
     if (names.empty()) continue;
     const std::string usual = "model" + suffix;
-    if (std::find(names.begin(), names.end(), usual) != names.end()) return folder / usual;
+    if (std::ranges::count(names, usual) > 0) return folder / usual;
     // One shard without its index would pass for the whole model.
     if (names.size() == 1 && names[0].find("-of-") == std::string::npos) return folder / names[0];
     throw InputError(

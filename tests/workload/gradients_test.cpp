@@ -26,7 +26,7 @@ const workload::Model& square() {
 
 std::vector<float> gradient(GradientPattern pattern, int64_t iteration, uint64_t seed = 0) {
   std::vector<float> values(kCount);
-  workload::Gradients(square(), pattern, seed, 1000).fill(iteration, 0, 0, values);
+  workload::Gradients(square(), pattern, seed, 1000).fill_leaf(iteration, 0, {}, {}, values);
   return values;
 }
 
@@ -80,8 +80,8 @@ TEST(Gradients, AreTheSameHoweverTheyAreCut) {
     const workload::Gradients source(square(), static_cast<GradientPattern>(pattern), 0, 1000);
     std::vector<float> pieces(kCount);
     for (size_t begin = 0; begin < kCount; begin += 777) {
-      source.fill(1, 0, static_cast<int64_t>(begin),
-                  std::span(pieces).subspan(begin, std::min<size_t>(777, kCount - begin)));
+      source.fill_leaf(1, 0, {}, {.first = static_cast<int64_t>(begin)},
+                       std::span(pieces).subspan(begin, std::min<size_t>(777, kCount - begin)));
     }
     EXPECT_EQ(first_difference(pieces, gradient(static_cast<GradientPattern>(pattern), 1)), -1)
         << pattern;

@@ -41,7 +41,7 @@ Outcome run(const std::string& name, const Tensors& weights, const Fp8Recipe& re
   };
   Outcome outcome{network->prepare(1, read).value(), weights};
   for (size_t tensor = 0; tensor < weights.size(); ++tensor)
-    network->fill(1, tensor, 0, outcome.gradients[tensor]);
+    network->fill_leaf(1, tensor, {}, {}, outcome.gradients[tensor]);
   return outcome;
 }
 

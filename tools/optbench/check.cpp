@@ -17,7 +17,7 @@ run::ExitStatus check(const CheckArguments& arguments) {
     for (std::filesystem::path& path : trace.paths()) selection.inputs.push_back(std::move(path));
   }
   Outputs outputs(arguments.output, selection.inputs);
-  report::Document document = report::report_head(report::current_environment(), selection);
+  report::Document document = report::report_head(selection);
   std::string flags = arguments.reference ? " --reference" : "";
   for (const std::string& name : variants.declared()) flags += " --variant " + name;
   for (const std::string& text : arguments.allowed) flags += " --allow " + suite::shell_word(text);
@@ -29,7 +29,7 @@ run::ExitStatus check(const CheckArguments& arguments) {
         run::check_trace(selection.cases[index], traces[index], options, flags, pool));
     document["cases"].push_back(report::case_json(results.back()));
     outputs.text() << report::trace_text(index + 1, results.back(),
-                                         style_for(outputs.text(), false).colour)
+                                         style_for(outputs.text()).colour)
                    << std::flush;
   }
   report::sum_up(document, arguments.output.strict);

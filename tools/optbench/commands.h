@@ -26,6 +26,7 @@ struct OutputArguments {
   bool strict = false;
 };
 
+// Of run, and of bench, which sets request.is_timed.
 struct RunArguments {
   suite::Request request;
   importer::RecipeSource from;
@@ -38,10 +39,7 @@ struct RunArguments {
   std::optional<std::string> timeout;
   std::string checkpoint_dir;
   std::string subject_python = "python3";
-};
-
-struct BenchArguments {
-  RunArguments run;
+  // Only bench has these.
   std::string rounds = "auto";
   std::optional<std::string> benchmark_json;
   bool benchmark_medians = false;
@@ -97,7 +95,6 @@ struct CompletionArguments {
 using FlagsByCommand = std::map<std::string, std::vector<std::string>>;
 
 run::ExitStatus run(const RunArguments& arguments);
-run::ExitStatus bench(const BenchArguments& arguments);
 run::ExitStatus check(const CheckArguments& arguments);
 run::ExitStatus diff(const DiffArguments& arguments);
 run::ExitStatus compare(const CompareArguments& arguments);

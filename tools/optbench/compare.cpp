@@ -19,7 +19,7 @@ run::ExitStatus compare(const CompareArguments& arguments) {
   const report::Comparison comparison = compare_reports(baseline, fresh, limits);
   std::ostream& out = json ? text_stream(*json) : std::cout;
   out << (arguments.markdown ? report::comparison_markdown(comparison)
-                             : report::comparison_text(comparison, style_for(out, false).colour))
+                             : report::comparison_text(comparison, style_for(out).colour))
       << std::flush;
   if (!json) return comparison.exit_status();
   return save_result(*json, report::report_text(comparison_json(comparison)),

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <iostream>
 
 #include "lib/core/errors.h"
@@ -70,7 +71,7 @@ std::vector<std::string> candidates(const std::vector<std::string>& words,
   }
   std::vector<std::string> suites;
   const std::vector<std::string>& own = flags.at(words[0]);
-  if (std::find(own.begin(), own.end(), "--filter") == own.end()) return suites;
+  if (std::ranges::count(own, "--filter") == 0) return suites;
   for (const suite::BuiltInSuite& built_in : suite::built_in_suites())
     suites.emplace_back(built_in.name);
   return suites;

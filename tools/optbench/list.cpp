@@ -2,7 +2,6 @@
 
 #include "lib/core/text.h"
 #include "lib/report/terminal/catalogue.h"
-#include "lib/report/terminal/group_listing.h"
 #include "lib/report/terminal/recipe_report.h"
 #include "lib/report/terminal/terminal.h"
 #include "tools/optbench/commands.h"

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 
@@ -97,7 +98,7 @@ void Outputs::add(const std::string& flag, const std::string& name, Render rende
 
 std::ostream& Outputs::text() const {
   const auto takes_it = [](const File& file) { return file.destination.is_standard_output(); };
-  return std::any_of(files_.begin(), files_.end(), takes_it) ? std::cerr : std::cout;
+  return std::ranges::any_of(files_, takes_it) ? std::cerr : std::cout;
 }
 
 bool Outputs::write(const File& file, const report::SavedReport& report) {

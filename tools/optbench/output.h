@@ -13,7 +13,7 @@ namespace optbench::cli {
 // Standard output, or standard error if the report goes to standard output.
 std::ostream& text_stream(const report::Destination& destination);
 
-report::TerminalStyle style_for(const std::ostream& text, bool is_launched);
+report::TerminalStyle style_for(const std::ostream& text, bool is_launched = false);
 
 // Writes a command's result to its file. A file that cannot be written is reported, and turns a
 // `status` of passed into no verdict.

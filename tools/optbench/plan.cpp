@@ -1,8 +1,6 @@
-#include <algorithm>
 #include <iostream>
 #include <optional>
 
-#include "lib/report/destination.h"
 #include "lib/report/terminal/plan_report.h"
 #include "lib/report/terminal/recipe_report.h"
 #include "lib/report/terminal/terminal.h"
@@ -26,11 +24,10 @@ run::ExitStatus plan(const PlanArguments& arguments) {
     out << (plans.size() > 1 ? "\n" : "") << report::plan_text(plans.back()) << std::flush;
   }
   out << report::dropped_text(selection) << (plans.empty() ? "No case was planned.\n" : "");
-  const auto is_faulty = [](const report::PlannedCase& planned) {
-    return !planned.cost.fault.empty();
-  };
   auto status = plans.empty() ? run::ExitStatus::no_verdict : run::ExitStatus::passed;
-  if (std::any_of(plans.begin(), plans.end(), is_faulty)) status = run::ExitStatus::failed;
+  for (const report::PlannedCase& planned : plans) {
+    if (!planned.cost.fault.empty()) status = run::ExitStatus::failed;
+  }
   if (!destination) return status;
   return save_result(*destination, report::plan_json(selection, plans), status);
 }

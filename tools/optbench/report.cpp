@@ -1,4 +1,3 @@
-#include <iostream>
 
 #include "lib/report/gate/comparison_text.h"
 #include "lib/report/journal.h"
@@ -22,15 +21,14 @@ run::ExitStatus merge(const ReportArguments& arguments) {
       return report::brief_text(saved.document());
     });
 
-  outputs.text() << report::saved_cases_text(merged.results(),
-                                             style_for(outputs.text(), false).colour)
+  const bool colour = style_for(outputs.text()).colour;
+  outputs.text() << report::saved_cases_text(merged.results(), colour)
                  << report::closing_text({}, merged.results(), status);
   if (!merged.gap().empty()) outputs.text() << report::paragraph("Incomplete: ", merged.gap());
   if (merged.document().contains("comparison"))
     outputs.text() << '\n'
                    << report::comparison_text(
-                          report::comparison_in(merged.document().at("comparison")),
-                          style_for(outputs.text(), false).colour);
+                          report::comparison_in(merged.document().at("comparison")), colour);
   return outputs.deliver(merged.document());
 }
 

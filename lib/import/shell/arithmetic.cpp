@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cmath>
 
 #include "lib/core/text.h"
 #include "lib/import/shell/syntax.h"
+#include "lib/import/shell/tokens.h"
 
 namespace optbench::importer::shell {
 namespace {
@@ -73,10 +73,7 @@ class Evaluation {
       const double value = binary(0, depth + 1);
       return takes(")") ? value : checked(NAN);
     }
-    const auto ends_word = [](unsigned char letter) {
-      return std::isalnum(letter) == 0 && letter != '_';
-    };
-    const std::string word(rest_.begin(), std::find_if(rest_.begin(), rest_.end(), ends_word));
+    const std::string word(rest_.substr(0, name_length(rest_)));
     rest_.remove_prefix(word.size());
     // Bash reads a leading zero as octal.
     if (word.empty() || (word.size() > 1 && word[0] == '0')) return checked(NAN);
@@ -91,7 +88,7 @@ class Evaluation {
     while (is_sound_) {
       rest_ = trimmed(rest_);
       const auto is_next = [&](const Operation& known) { return rest_.starts_with(known.symbol); };
-      const auto* const next = std::find_if(kOperations.begin(), kOperations.end(), is_next);
+      const auto* const next = std::ranges::find_if(kOperations, is_next);
       if (next == kOperations.end() || next->precedence < least) break;
       takes(next->symbol);
       const bool binds_right = next->symbol == "**";

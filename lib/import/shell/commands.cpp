@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "lib/core/errors.h"
 #include "lib/core/io/user_text.h"
 #include "lib/core/text.h"
 #include "lib/import/shell/interpreter.h"
@@ -89,9 +88,8 @@ void Interpreter::forget(const Node& node, std::string_view names) {
 }
 
 Truth Interpreter::run_command(const Node& node) {
-  const auto start =
-      std::find_if(node.words.begin(), node.words.end(),
-                   [](const std::string& word) { return equals_sign_of(word) == 0; });
+  const auto start = std::ranges::find_if(
+      node.words, [](const std::string& word) { return equals_sign_of(word) == 0; });
   const std::span<const std::string> raw(start, node.words.end());
   if (raw.empty()) {
     for (const std::string& word : node.words) assign(word);

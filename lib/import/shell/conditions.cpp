@@ -1,5 +1,4 @@
 #include "lib/import/shell/conditions.h"
-#include "lib/import/shell/tokens.h"
 
 #include <fmt/format.h>
 #include <fnmatch.h>
@@ -8,6 +7,8 @@
 #include <map>
 #include <span>
 #include <utility>
+
+#include "lib/import/shell/tokens.h"
 
 namespace optbench::importer::shell {
 namespace {
@@ -20,7 +21,7 @@ class Condition {
       : line_(line), expander_(expander), variables_(variables) {}
 
   Truth of_alternatives(Raw raw) {
-    if (std::find(raw.begin(), raw.end(), "(") != raw.end()) return undecided();
+    if (std::ranges::count(raw, "(") > 0) return undecided();
     Truth any{false};
     Truth all;
     for (auto start = raw.begin();;) {

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <cctype>
 #include <utility>
 
@@ -13,13 +12,6 @@
 #include "lib/import/shell/tokens.h"
 
 namespace optbench::importer::shell {
-
-size_t name_length(std::string_view text) {
-  const auto ends_name = [](unsigned char letter) {
-    return std::isalnum(letter) == 0 && letter != '_';
-  };
-  return static_cast<size_t>(std::find_if(text.begin(), text.end(), ends_name) - text.begin());
-}
 
 class Expander::Fields {
  public:

@@ -10,9 +10,6 @@
 
 namespace optbench::importer::shell {
 
-// The length of the variable name at the front, or 0.
-size_t name_length(std::string_view text);
-
 class Expander {
  public:
   explicit Expander(Variables& variables) : variables_(variables) {}

@@ -29,13 +29,6 @@ void require_plain_script(std::string_view text) {
     throw InputError("it has control characters, so it is not a script");
 }
 
-Interpreter::Interpreter(std::filesystem::path folder, Expander& expander, Variables& variables,
-                         std::function<bool(const std::string&)> is_setting)
-    : folder_(std::move(folder)),
-      expander_(expander),
-      variables_(variables),
-      is_setting_(std::move(is_setting)) {}
-
 Words Interpreter::launch_of(std::string_view text) {
   run_text(text);
   return launched();

@@ -18,7 +18,11 @@ void require_plain_script(std::string_view text);
 class Interpreter {
  public:
   Interpreter(std::filesystem::path folder, Expander& expander, Variables& variables,
-              std::function<bool(const std::string&)> is_setting);
+              std::function<bool(const std::string&)> is_setting)
+      : folder_(std::move(folder)),
+        expander_(expander),
+        variables_(variables),
+        is_setting_(std::move(is_setting)) {}
 
   // Follows the script, and returns the words of the command that starts training, if any does.
   Words launch_of(std::string_view text);

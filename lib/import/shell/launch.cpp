@@ -13,7 +13,7 @@ Words Interpreter::launched() {
 
 // A launcher counts too, since all of its flags may be unknown.
 int64_t Interpreter::settings_in(const Words& words) const {
-  return std::count_if(words.begin(), words.end(), [&](const std::string& word) {
+  return std::ranges::count_if(words, [&](const std::string& word) {
     return word == "torchrun" || is_setting_(without_unknowns(word));
   });
 }
@@ -43,9 +43,8 @@ void Interpreter::consider(const Node& node, const Words& words) {
   ++launches_;
   const Words earlier = launched();
   const auto trains = [](const Words& list) {
-    return std::any_of(list.begin(), list.end(), [](const std::string& word) {
-      return word == "--lr" || word.starts_with("--lr=");
-    });
+    return std::ranges::any_of(
+        list, [](const std::string& word) { return word == "--lr" || word.starts_with("--lr="); });
   };
   const auto take = [&] {
     variables_.set(kLaunch, Words{joined(words)});

@@ -5,10 +5,7 @@
 #include <re2/re2.h>
 
 #include <algorithm>
-#include <set>
 
-#include "lib/core/errors.h"
-#include "lib/core/text.h"
 #include "lib/import/shell/interpreter.h"
 #include "lib/import/shell/tokens.h"
 
@@ -60,7 +57,7 @@ Words arguments_in_variables(const Variables& variables) {
 // With srun and no torchrun, each task is a rank.
 void add_slurm_tasks(Variables& variables, Words& arguments) {
   const auto counts_ranks = [](const std::string& word) { return word.starts_with("--nproc"); };
-  if (std::any_of(arguments.begin(), arguments.end(), counts_ranks)) return;
+  if (std::ranges::any_of(arguments, counts_ranks)) return;
   const Words* nodes = variables.find("SLURM_NNODES");
   const Words* tasks = variables.find("SLURM_NTASKS_PER_NODE");
   if (nodes != nullptr && tasks != nullptr)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <utility>
 
 #include "lib/core/errors.h"
@@ -66,6 +67,13 @@ size_t end_of_part(std::string_view text, size_t at, int depth) {
   }
 }
 // NOLINTEND(misc-no-recursion)
+
+size_t name_length(std::string_view text) {
+  const auto ends_name = [](unsigned char letter) {
+    return std::isalnum(letter) == 0 && letter != '_';
+  };
+  return static_cast<size_t>(std::ranges::find_if(text, ends_name) - text.begin());
+}
 
 Tokens::Tokens(std::string_view text) : text_(text) { take(); }
 

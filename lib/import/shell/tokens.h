@@ -24,6 +24,9 @@ inline constexpr char kElementMark = '\0';
 // character. Throws InputError if the part is not closed.
 size_t end_of_part(std::string_view text, size_t at, int depth = 0);
 
+// The length of the variable name at the front, or 0.
+size_t name_length(std::string_view text);
+
 class Tokens {
  public:
   explicit Tokens(std::string_view text);

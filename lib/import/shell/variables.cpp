@@ -92,13 +92,10 @@ Words split_at_blanks(std::string_view text) {
 std::string joined(const Words& words) { return fmt::format("{}", fmt::join(words, " ")); }
 
 const Words* Variables::find(const std::string& name) {
-  const Words* value = nullptr;
-  if (const std::optional<std::string> answer = answers_.for_variable(name)) {
-    value = &(answered_[name] = {*answer});
-  } else if (const auto found = values_.find(name); found != values_.end()) {
-    value = &found->second;
-  }
-  return value;
+  if (const std::optional<std::string> answer = answers_.for_variable(name))
+    return &(answered_[name] = {*answer});
+  const auto found = values_.find(name);
+  return found == values_.end() ? nullptr : &found->second;
 }
 
 std::optional<Words> Variables::value_of(const std::string& name) {

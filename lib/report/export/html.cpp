@@ -29,8 +29,7 @@ Document worst_tensors_of(const run::CaseResult& result) {
   const auto badness = [](const auto& tensor) {
     return std::isnan(tensor.second.update_error) ? HUGE_VAL : tensor.second.update_error;
   };
-  std::stable_sort(tensors.begin(), tensors.end(),
-                   [&](const auto& a, const auto& b) { return badness(a) > badness(b); });
+  std::ranges::stable_sort(tensors, std::greater(), badness);
   tensors.resize(std::min(tensors.size(), kWorstTensors));
   for (const auto& [name, metrics] : tensors)
     list.push_back(Document::array({printable(name), number(metrics.update_error)}));

@@ -2,7 +2,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <map>
 #include <pugixml.hpp>
 #include <sstream>
 
@@ -68,7 +67,7 @@ std::vector<JunitCase> verdicts_of(const SavedReport& report) {
     return result.status == Status::fail || result.status == Status::error;
   };
   if (tests.empty() && member(report.document(), "exit_status") != 0 &&
-      std::none_of(report.results().begin(), report.results().end(), is_red))
+      std::ranges::none_of(report.results(), is_red))
     tests.push_back({"the run has a verdict", "error",
                      "no case was judged, or --strict met a warning or a skip"});
   return tests;
@@ -76,8 +75,7 @@ std::vector<JunitCase> verdicts_of(const SavedReport& report) {
 
 void set_totals(pugi::xml_node element, const std::vector<JunitCase>& tests) {
   const auto count = [&](const char* outcome) {
-    return std::count_if(tests.begin(), tests.end(),
-                         [&](const JunitCase& test) { return test.element == outcome; });
+    return std::ranges::count(tests, outcome, &JunitCase::element);
   };
   double seconds = 0;
   for (const JunitCase& test : tests) seconds += test.seconds;
@@ -92,7 +90,7 @@ void fill_suite(pugi::xml_node suite, const std::string& name,
                 const std::vector<JunitCase>& tests) {
   // Jenkins splits a class's name at its last dot.
   std::string class_name = name;
-  std::replace(class_name.begin(), class_name.end(), '.', '_');
+  std::ranges::replace(class_name, '.', '_');
   set_attribute(suite, "name", name);
   set_totals(suite, tests);
   for (const JunitCase& test : tests) {
@@ -112,13 +110,9 @@ void fill_suite(pugi::xml_node suite, const std::string& name,
 }  // namespace
 
 std::string junit_xml(const SavedReport& report) {
-  std::vector<std::pair<std::string, std::vector<JunitCase>>> suites;
-  std::map<std::string, size_t> places;
-  for (const run::CaseResult& result : report.results()) {
-    const auto [place, is_new] = places.emplace(result.test->suite, suites.size());
-    if (is_new) suites.push_back({result.test->suite, {}});
-    suites[place->second].second.push_back(junit_case(result));
-  }
+  nlohmann::ordered_map<std::string, std::vector<JunitCase>> suites;
+  for (const run::CaseResult& result : report.results())
+    suites[result.test->suite].push_back(junit_case(result));
   if (std::vector<JunitCase> verdicts = verdicts_of(report); !verdicts.empty())
     suites.emplace_back("gate", std::move(verdicts));
   std::vector<JunitCase> all;

@@ -67,9 +67,7 @@ class Gate {
       judge_newcomer(result);
     }
     judge_whole(elsewhere);
-    std::stable_sort(
-        comparison_.differences.begin(), comparison_.differences.end(),
-        [](const Difference& a, const Difference& b) { return a.verdict < b.verdict; });
+    std::ranges::stable_sort(comparison_.differences, {}, &Difference::verdict);
     return std::move(comparison_);
   }
 
@@ -148,7 +146,7 @@ class Gate {
     }
   }
 
-  // Gives whether it fails anew.
+  // Returns whether the case has a failure that the baseline does not.
   bool compare_checks(const CaseResult& old, const CaseResult& now) {
     std::vector<std::string> failures;
     for (const verify::CheckResult& check : now.findings.checks) {
@@ -271,7 +269,7 @@ class Gate {
     };
     const auto fullest = [](const CaseResult& result) {
       const std::vector<size_t>& bytes = result.allocated_bytes;
-      return bytes.empty() ? 0 : static_cast<double>(*std::max_element(bytes.begin(), bytes.end()));
+      return bytes.empty() ? 0 : static_cast<double>(*std::ranges::max_element(bytes));
     };
     if (grew("state for each parameter", old.state_bytes_per_element,
              now.state_bytes_per_element) ||
@@ -308,8 +306,7 @@ std::string_view name_of(Verdict verdict) {
 }
 
 int64_t Comparison::count(Verdict verdict) const {
-  return std::count_if(differences.begin(), differences.end(),
-                       [&](const Difference& found) { return found.verdict == verdict; });
+  return std::ranges::count(differences, verdict, &Difference::verdict);
 }
 
 run::ExitStatus Comparison::exit_status() const {
@@ -327,7 +324,7 @@ Document comparison_json(const Comparison& comparison) {
   for (const Difference& found : comparison.differences) {
     differences.push_back({{"verdict", name_of(found.verdict)},
                            {"topic", found.topic},
-                           {"id", found.id.empty() ? Document() : Document(found.id)},
+                           {"id", text_or_null(found.id)},
                            {"text", found.text},
                            {"repro", found.repro}});
   }

@@ -98,8 +98,7 @@ std::string CaseTable::heading() const {
   const suite::Case& first = cases_.front();
   std::vector<std::string> shared{counted(std::ssize(cases_), "case")};
   for (const suite::Axis& axis : suite::axes()) {
-    const auto is_axis = [&](const Column& column) { return column.axis == &axis; };
-    if (!axis.sets.empty() || std::any_of(columns_.begin(), columns_.end(), is_axis)) continue;
+    if (!axis.sets.empty() || std::ranges::count(columns_, &axis, &Column::axis) > 0) continue;
     const std::string value = shown_value(first, axis);
     if (value != axis.fallback || axis.name == "model")
       shared.push_back(fmt::format("{}={}", axis.name, value));
@@ -111,7 +110,7 @@ std::string CaseTable::heading() const {
           fmt::format("{}{}={}", std::exchange(lead, ""), column.axis->name, column.usual));
   }
   const auto same_model = [&](const suite::Case& test) { return test.model == first.model; };
-  if (std::all_of(cases_.begin(), cases_.end(), same_model)) {
+  if (std::ranges::all_of(cases_, same_model)) {
     const workload::Model& model = *first.model;
     shared.push_back(fmt::format("{} in {}", counted(model.elements(), "element"),
                                  counted(std::ssize(model.tensors), "tensor")));

@@ -1,7 +1,9 @@
-// What there is to run.
+// What `optbench list` prints.
 #pragma once
 
 #include <string>
+
+#include "lib/suite/case.h"
 
 namespace optbench::report {
 
@@ -9,5 +11,8 @@ std::string suites_text();
 std::string axes_text();
 // The tables in docs/axes.md.
 std::string axes_markdown();
+
+// Each of the case's groups, with its tensors, their count, its lr and its decay.
+std::string groups_text(const suite::Case& test);
 
 }  // namespace optbench::report

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "lib/core/text.h"
 #include "lib/report/terminal/text_layout.h"
 #include "lib/run/drift_verdict.h"
@@ -21,7 +23,7 @@ std::string label_among(const run::CaseResult& result,
     const auto differs = [&](const run::CaseResult* other) {
       return other->test->values.at(axis.name) != value;
     };
-    if (value != axis.fallback && std::any_of(all.begin(), all.end(), differs))
+    if (value != axis.fallback && std::ranges::any_of(all, differs))
       words.push_back(fmt::format("{}={}", axis.label, value));
   }
   return words.empty() ? "the defaults" : fmt::format("{}", fmt::join(words, " "));
@@ -32,8 +34,8 @@ void insert_ranked(FormatRanking::Entry entry, FormatRanking::Entries& entries) 
   const auto key = [](const FormatRanking::Entry& of) {
     return std::pair(of.result->state_bytes_per_element, of.update_error);
   };
-  const auto place = std::find_if(entries.begin(), entries.end(),
-                                  [&](const auto& other) { return key(entry) < key(other); });
+  const auto place =
+      std::ranges::find_if(entries, [&](const auto& other) { return key(entry) < key(other); });
   entries.insert(place, std::move(entry));
 }
 
@@ -45,8 +47,7 @@ bool shows_safe(const run::CaseResult& result, double update_error) {
   const bool is_within = run == nullptr ? result.findings.drift_runs.empty() &&
                                               update_error <= result.test->config.checks.max_drift
                                         : run->safe_up_to && update_error <= *run->safe_up_to;
-  return is_within &&
-         std::all_of(checks.begin(), checks.end(), [](const verify::CheckResult& check) {
+  return is_within && std::ranges::all_of(checks, [](const verify::CheckResult& check) {
            return check.name == "drift" ? check.compared > 0 : check.status != verify::Status::fail;
          });
 }
@@ -94,12 +95,6 @@ std::vector<FormatRanking> format_rankings(const std::vector<run::CaseResult>& r
   return rankings;
 }
 
-const FormatRanking::Entry* cheapest_safe(const FormatRanking::Entries& entries) {
-  const auto found =
-      std::find_if(entries.begin(), entries.end(), std::mem_fn(&FormatRanking::Entry::is_safe));
-  return found == entries.end() ? nullptr : &*found;
-}
-
 std::string ranking_text(const FormatRanking& ranking) {
   std::string text =
       "\n" + paragraph("", fmt::format("Formats on {}, cheapest first", ranking.trace));
@@ -108,12 +103,10 @@ std::string ranking_text(const FormatRanking& ranking) {
   for (const FormatRanking::Entry& entry : ranking.overall) {
     const auto& tensors = run::telling_drift(entry.result->findings)->tensors;
     const auto error_of = [](const auto& tensor) { return tensor.second.update_error; };
-    const auto over = std::count_if(tensors.begin(), tensors.end(), [&](const auto& tensor) {
+    const auto over = std::ranges::count_if(tensors, [&](const auto& tensor) {
       return error_of(tensor) > entry.result->test->config.checks.max_drift;
     });
-    const auto worst =
-        std::max_element(tensors.begin(), tensors.end(),
-                         [&](const auto& a, const auto& b) { return error_of(a) < error_of(b); });
+    const auto worst = std::ranges::max_element(tensors, {}, error_of);
     text += fmt::format(
         "  {:5.2f} {:<8} {} {}\n", entry.result->state_bytes_per_element, error_text(entry),
         cell(entry.label, 45),
@@ -123,8 +116,8 @@ std::string ranking_text(const FormatRanking& ranking) {
   }
   std::map<std::string, std::vector<std::string>> by_choice;
   for (const auto& [name, entries] : ranking.tensors) {
-    const FormatRanking::Entry* best = cheapest_safe(entries);
-    by_choice[best == nullptr ? "none" : best->label].push_back(name);
+    const auto best = std::ranges::find_if(entries, &FormatRanking::Entry::is_safe);
+    by_choice[best == entries.end() ? "none" : best->label].push_back(name);
   }
   text += "The cheapest within the limit, for each tensor\n";
   for (auto& [label, names] : by_choice) {

@@ -23,9 +23,6 @@ struct FormatRanking {
 // One for each trace that was replayed in more than one way.
 std::vector<FormatRanking> format_rankings(const std::vector<run::CaseResult>& results);
 
-// Null if none is safe.
-const FormatRanking::Entry* cheapest_safe(const FormatRanking::Entries& entries);
-
 std::string ranking_text(const FormatRanking& ranking);
 
 }  // namespace optbench::report

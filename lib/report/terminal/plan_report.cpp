@@ -4,9 +4,8 @@
 
 #include <algorithm>
 
-#include "lib/core/io/json.h"
 #include "lib/core/text.h"
-#include "lib/report/config_json.h"
+#include "lib/report/json_report.h"
 #include "lib/report/terminal/recipe_report.h"
 #include "lib/report/terminal/text_layout.h"
 
@@ -37,7 +36,7 @@ std::vector<optim::Traffic> heaviest_traffic(const run::LayoutCost& cost) {
   std::vector<optim::Traffic> all;
   for (const RankCost& rank : cost.ranks) {
     for (const optim::Traffic& traffic : rank.traffic) {
-      const auto known = std::find_if(all.begin(), all.end(), [&](const optim::Traffic& other) {
+      const auto known = std::ranges::find_if(all, [&](const optim::Traffic& other) {
         return other.collective == traffic.collective && other.group == traffic.group;
       });
       if (known == all.end()) {
@@ -101,9 +100,8 @@ std::string plan_text(const PlannedCase& planned) {
                   planned.test->config.distributed.sharded ? "sharded" : "whole",
                   counted(cost.elements, "trained element"),
                   counted(std::ssize(planned.test->model->tensors), "tensor")));
-  const auto lower = [](const RankCost& a, const RankCost& b) { return a.peak() < b.peak(); };
   const auto most = parts_of(cost.ranks[cost.fullest_rank()]);
-  const auto least = parts_of(*std::min_element(cost.ranks.begin(), cost.ranks.end(), lower));
+  const auto least = parts_of(*std::ranges::min_element(cost.ranks, {}, &RankCost::peak));
   text +=
       fmt::format("\n  {:<14}{:>20}{:>16}{:>14}\n", "memory",
                   fmt::format("fullest (rank {})", cost.fullest_rank()), "emptiest", "bytes/param");
@@ -144,7 +142,7 @@ std::string plan_json(const suite::Selection& selection, const std::vector<Plann
                   {"cases", Document::array()}};
   add_recipe(selection, report);
   for (const PlannedCase& planned : plans) report["cases"].push_back(plan_entry(planned));
-  return to_json_text(report, 1) + "\n";
+  return report_text(report);
 }
 
 }  // namespace optbench::report

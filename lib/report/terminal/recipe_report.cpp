@@ -5,7 +5,7 @@
 
 #include <array>
 #include <span>
-#include "lib/core/text.h"
+
 #include "lib/import/answers.h"
 #include "lib/report/terminal/text_layout.h"
 

@@ -3,18 +3,17 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "lib/core/text.h"
 #include "lib/report/terminal/failure_text.h"
-#include "lib/report/terminal/fault_table.h"
 #include "lib/report/terminal/format_ranking.h"
 #include "lib/report/terminal/text_layout.h"
 #include "lib/report/terminal/timing_text.h"
 #include "lib/run/drift_verdict.h"
 #include "lib/run/scope.h"
+#include "lib/subject/faults/fault.h"
 
 namespace optbench::report {
 namespace {
@@ -80,6 +79,28 @@ std::string failure_text(size_t row, const CaseResult& result) {
   const std::string lead =
       fmt::format("{} #{} ", result.status == Status::fail ? "FAIL" : "ERROR", row);
   return "\n" + paragraph(lead, result.test->id) + failure_details(result);
+}
+
+// For each planted fault, whether its check and the usual test saw it. Empty if there are none.
+std::string fault_table(const std::vector<CaseResult>& results) {
+  std::multiset<std::string> rows;
+  int caught = 0;
+  int seen = 0;
+  for (const CaseResult& result : results) {
+    if (!result.fault) continue;
+    const subject::Fault& fault = *result.test->config.fault;
+    caught += result.status == Status::xfail ? 1 : 0;
+    seen += result.fault->usual_test_sees ? 1 : 0;
+    rows.insert(paragraph(fmt::format("  {} {:<9} {:<6} ", fault.name.substr(0, 3),
+                                      result.fault->is_caught ? fault.check : "MISSED",
+                                      result.fault->usual_test_sees ? "sees" : "misses"),
+                          fault.mechanism));
+  }
+  if (rows.empty()) return "";
+  return fmt::format(
+      "\nRe-created faults: {} of {} caught, with their controls passing; the usual test sees {}\n"
+      "  id  caught by usual  mechanism\n{}",
+      caught, rows.size(), seen, fmt::join(rows, ""));
 }
 
 std::string scope_text(const std::vector<CaseResult>& results) {

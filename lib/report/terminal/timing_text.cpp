@@ -28,7 +28,7 @@ std::string phases_text(const bench::Timing& timing) {
     const std::optional<bench::Spread> seconds = timing.phase_seconds(phase);
     if (!seconds) continue;
     std::string name(subject::kPhases.at(phase));
-    std::replace(name.begin(), name.end(), '_', '-');
+    std::ranges::replace(name, '_', '-');
     const double sent = timing.sent_bytes.at(phase);
     parts.push_back(fmt::format(
         "{} {}{}", name, duration_text(seconds->median),

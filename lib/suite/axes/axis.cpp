@@ -15,12 +15,9 @@ namespace optbench::suite {
 
 const Axis* find_axis(const std::string& name) {
   std::string key = lowercase(name);
-  std::replace(key.begin(), key.end(), '-', '_');
+  std::ranges::replace(key, '-', '_');
   for (const Axis& axis : axes()) {
-    if (axis.name == key ||
-        std::find(axis.aliases.begin(), axis.aliases.end(), key) != axis.aliases.end()) {
-      return &axis;
-    }
+    if (axis.name == key || std::ranges::count(axis.aliases, key) > 0) return &axis;
   }
   return nullptr;
 }
@@ -33,7 +30,7 @@ std::vector<std::string> axis_names() {
 
 std::string flag_of(const std::string& name) {
   std::string flag = "--" + name;
-  std::replace(flag.begin(), flag.end(), '_', '-');
+  std::ranges::replace(flag, '_', '-');
   return flag;
 }
 

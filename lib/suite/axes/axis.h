@@ -20,10 +20,10 @@ struct Domain {
   // The one spelling of a value. Throws InputError, with the choices.
   std::function<std::string(const std::string&)> canonical;
   std::function<void(CaseConfig&, const std::string&)> apply;
-  // False where a list is one value, a set.
-  bool multiplies = true;
   // The words among its values.
   std::vector<std::string> choices = {};
+  // False where a list is one value, a set.
+  bool multiplies = true;
 };
 
 struct Axis {
@@ -38,6 +38,9 @@ struct Axis {
   // A shorthand has no value of its own: it gives one to each of these axes.
   std::vector<std::string> sets = {};
   std::string section = {};
+
+  // The axes that get its value: those of a shorthand, or else itself.
+  std::vector<std::string> targets() const { return sets.empty() ? std::vector{name} : sets; }
 };
 
 const std::vector<Axis>& axes();

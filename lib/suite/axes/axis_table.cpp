@@ -2,12 +2,14 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "lib/backend/cpu_backend.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/suite/axes/axis_sections.h"
 #include "lib/suite/axes/domains.h"
-#include "lib/workload/architectures.h"
+#include "lib/workload/built_in_models.h"
 
 namespace optbench::suite {
 namespace {
@@ -27,11 +29,7 @@ Domain model_domain() {
     }
     return workload::is_literal_model(text) ? lowercase(text) : text;
   };
-  return {ValueType::text,
-          description,
-          canonical,
-          [](CaseConfig& c, const std::string& v) { c.model = v; },
-          true,
+  return {ValueType::text, description, canonical, STORE_IN(model),
           workload::built_in_model_names()};
 }
 
@@ -40,26 +38,24 @@ Domain or_trace(const Domain& patterns) {
   const auto is_trace = [patterns](const std::string& text) {
     const std::vector<std::string>& names = patterns.choices;
     std::error_code ignored;
-    return std::find(names.begin(), names.end(), lowercase(text)) == names.end() &&
+    return std::ranges::count(names, lowercase(text)) == 0 &&
            (text.find('/') != std::string::npos || std::filesystem::is_directory(text, ignored));
   };
-  return {ValueType::text,
-          patterns.description + ", or a trace folder",
+  return {ValueType::text, patterns.description + ", or a trace folder",
           [=](const std::string& text) { return is_trace(text) ? text : patterns.canonical(text); },
           [=](CaseConfig& c, const std::string& v) {
             if (!is_trace(v)) return patterns.apply(c, v);
             c.grads = GradientPattern::recorded;
             c.trace = v;
           },
-          true,
           patterns.choices};
 }
 
 Domain isa_domain() {
   std::vector<std::string> names = backend::cpu_isas();
   names.insert(names.begin(), "best");
-  Domain domain = word_domain(
-      names, [names](CaseConfig& c, size_t index) { c.isa = index == 0 ? "" : names[index]; });
+  Domain domain =
+      word_domain(names, [](CaseConfig& c, const std::string& v) { c.isa = v == "best" ? "" : v; });
   domain.description = "best, or one that optbench info lists";
   return domain;
 }
@@ -70,13 +66,10 @@ std::vector<Axis> workload_axes() {
   return {
       {"model", "model", "tiny", "the tensors, and their weights if it has any", model_domain()},
       {"layers", "layers", "all", "keeps the model's first layers",
-       count_domain(
-           1, workload::kMaxTensors,
-           [](CaseConfig& c, uint64_t v) { c.layers = static_cast<int64_t>(v); }, "all")},
+       count_domain(1, workload::kMaxTensors, STORE_IN(layers), "all")},
       {"weights", "weights", "model", "edge mixes in zero, tiny, huge and non-finite weights",
        choice_domain<WeightPattern>(
-           {{"model", WeightPattern::model}, {"edge", WeightPattern::edge}},
-           [](CaseConfig& c, WeightPattern v) { c.weights = v; })},
+           {{"model", WeightPattern::model}, {"edge", WeightPattern::edge}}, STORE_IN(weights))},
       {"grads", "grads", "gaussian",
        "the gradient pattern; unless it is given, drift must hold on wide too; backprop trains "
        "linear, or by default mlp",
@@ -94,16 +87,14 @@ std::vector<Axis> workload_axes() {
             {"ties", GradientPattern::ties},
             {"huge", GradientPattern::huge},
             {"nonfinite", GradientPattern::nonfinite}},
-           [](CaseConfig& c, std::optional<GradientPattern> v) { c.grads = v; }))},
+           STORE_IN(grads)))},
       {"steps", "steps", "auto", "auto settles drift, if need be on a small probe",
-       count_domain(
-           1, 1'000'000'000, [](CaseConfig& c, uint64_t v) { c.steps = static_cast<int64_t>(v); },
-           "auto")},
+       count_domain(1, 1'000'000'000, STORE_IN(steps), "auto")},
       {"seed", "seed", "0", "of weights, gradients and stochastic rounding",
-       count_domain(0, UINT64_MAX, [](CaseConfig& c, uint64_t v) { c.seed = v; })},
+       count_domain(0, UINT64_MAX, STORE_IN(seed))},
       {"view_offset", "offset", "0",
        "elements by which parameters and gradients miss their alignment",
-       count_domain(0, 63, [](CaseConfig& c, uint64_t v) { c.view_offset = static_cast<int>(v); }),
+       count_domain(0, 63, STORE_IN(view_offset)),
        [](const CaseConfig& c) { return !c.has_ranks(); }},
   };
 }
@@ -116,21 +107,18 @@ std::vector<Axis> harness_axes() {
                        c.checks.names = {v.begin(), v.end()};
                      })},
       {"max_drift", "limit", "0.05", "the update error that drift allows",
-       non_negative_domain([](CaseConfig& c, double v) { c.checks.max_drift = v; })},
+       non_negative_domain(STORE_IN(checks.max_drift))},
       {"max_loss_gap", "gap_limit", "none",
        "turns on convergence: the share of the unquantised run's gain that may be lost",
-       or_word("none",
-               non_negative_domain([](CaseConfig& c, double v) { c.checks.max_loss_gap = v; })),
+       or_word("none", non_negative_domain(STORE_IN(checks.max_loss_gap))),
        [](const CaseConfig& c) { return !c.grads; }},
       {"low_memory", "low_memory", "false",
        "replay the reference instead of keeping its state; no fp32 check, and drift on a probe",
-       boolean_domain([](CaseConfig& c, bool v) { c.low_memory = v; })},
+       boolean_domain(STORE_IN(low_memory))},
       {"backend", "backend", "auto", "auto takes a GPU if it can use one",
-       choice_domain<std::string>({{"auto", "auto"}, {"cpu", "cpu"}, {"cuda", "cuda"}},
-                                  [](CaseConfig& c, std::string v) { c.backend = std::move(v); })},
+       word_domain({"auto", "cpu", "cuda"}, STORE_IN(backend))},
       {"threads", "threads", "all", "for the CPU kernels and the checks",
-       count_domain(
-           1, 1024, [](CaseConfig& c, uint64_t v) { c.threads = static_cast<int>(v); }, "all")},
+       count_domain(1, 1024, STORE_IN(threads), "all")},
       {"isa", "isa", "best", "the CPU kernels' instruction set", isa_domain()},
   };
 }

@@ -37,7 +37,7 @@ bool is_usual_sweep(uint64_t left, uint64_t right) {
 
 // A number that is cut at a comma leaves a drop in the list, as in 500,1,500.
 bool is_rising(const ListParts& parts) {
-  return std::adjacent_find(parts.begin(), parts.end(), [](const auto& left, const auto& right) {
+  return std::ranges::adjacent_find(parts, [](const auto& left, const auto& right) {
            return !(parse_number(left).value_or(0) < parse_number(right).value_or(0));
          }) == parts.end();
 }
@@ -45,8 +45,8 @@ bool is_rising(const ListParts& parts) {
 // What a flag's values look like, which decides the ways in which a comma can be misread.
 struct NumberHabits {
   std::function<bool(const std::string&)> takes;
-  bool has_whole_values =
-      true;  // whole numbers are usual, as for a clipping norm but not for an lr
+  // Whole numbers are usual, as for a clipping norm but not for an lr.
+  bool has_whole_values = true;
 };
 
 class CommaReader {

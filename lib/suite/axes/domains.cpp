@@ -36,21 +36,19 @@ Domain real_domain(const std::string& description, double limit, Setter<double> 
 
 }  // namespace
 
-Domain word_domain(std::vector<std::string> words, Setter<size_t> set, Spellings spellings) {
+Domain word_domain(const std::vector<std::string>& words, Setter<const std::string&> set,
+                   Spellings spellings) {
   const auto canonical = [words, spellings = std::move(spellings)](const std::string& text) {
     const auto other = spellings.find(lowercase(text));
     std::string word = other == spellings.end() ? lowercase(text) : other->second;
     if (const std::optional<DType> dtype = dtype_spelt(word);
-        dtype && std::count(words.begin(), words.end(), traits(*dtype).name) > 0)
+        dtype && std::ranges::count(words, traits(*dtype).name) > 0)
       word = traits(*dtype).name;
     if (const std::optional<uint64_t> count = parse_count(word)) word = std::to_string(*count);
     return words[position_of(words, word, text)];
   };
-  const auto apply = [words, set = std::move(set)](CaseConfig& config, const std::string& word) {
-    set(config, position_of(words, word, word));
-  };
-  return {ValueType::text, fmt::format("{}", fmt::join(words, ", ")), canonical, apply, true,
-          std::move(words)};
+  return {ValueType::text, fmt::format("{}", fmt::join(words, ", ")), canonical, std::move(set),
+          words};
 }
 
 Domain dtype_domain(const std::vector<DType>& dtypes, Setter<DType> set) {
@@ -61,13 +59,10 @@ Domain dtype_domain(const std::vector<DType>& dtypes, Setter<DType> set) {
 }
 
 Domain boolean_domain(Setter<bool> set) {
-  Domain domain = choice_domain<bool>({{"true", true}, {"false", false}}, std::move(set),
-                                      {{"yes", "true"},
-                                       {"on", "true"},
-                                       {"1", "true"},
-                                       {"no", "false"},
-                                       {"off", "false"},
-                                       {"0", "false"}});
+  const Spellings spellings{{"yes", "true"}, {"on", "true"},   {"1", "true"},
+                            {"no", "false"}, {"off", "false"}, {"0", "false"}};
+  Domain domain =
+      choice_domain<bool>({{"true", true}, {"false", false}}, std::move(set), spellings);
   domain.type = ValueType::boolean;
   return domain;
 }
@@ -113,14 +108,11 @@ Domain or_word(const std::string& word, const Domain& domain,
   };
   std::vector<std::string> choices = domain.choices;
   choices.push_back(word);
-  return {domain.type,
-          description,
-          canonical,
+  return {domain.type, description, canonical,
           [word, domain, set = std::move(set)](CaseConfig& config, const std::string& text) {
             if (text != word) return domain.apply(config, text);
             if (set) set(config);
           },
-          true,
           choices};
 }
 
@@ -128,7 +120,7 @@ Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<s
   std::vector<std::string> choices = words;
   choices.emplace_back("all");
   const auto canonical = [choices](std::string text) -> std::string {
-    std::replace(text.begin(), text.end(), '+', ',');
+    std::ranges::replace(text, '+', ',');
     std::set<size_t> chosen;
     for (const std::string& word : split(text, ','))
       chosen.insert(position_of(choices, lowercase(word), word));
@@ -143,8 +135,8 @@ Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<s
           [words, set = std::move(set)](CaseConfig& config, const std::string& text) {
             set(config, text == "all" ? words : split(text, '+'));
           },
-          false,
-          choices};
+          choices,
+          /*multiplies=*/false};
 }
 
 }  // namespace optbench::suite

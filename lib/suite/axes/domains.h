@@ -15,11 +15,18 @@ namespace optbench::suite {
 template <class T>
 using Setter = std::function<void(CaseConfig&, T)>;
 
+// The Setter that stores an axis's value in one member of the CaseConfig, such as `mesh.tp`. It is
+// a macro because a pointer to a member cannot name a nested one.
+#define STORE_IN(member)                                         \
+  [](CaseConfig& config, const auto& value) {                    \
+    config.member = static_cast<decltype(config.member)>(value); \
+  }
+
 using Spellings = std::map<std::string, std::string>;
 
-// One of `words`, in any case, or another spelling of one, such as of a dtype. `set` gets its
-// position.
-Domain word_domain(std::vector<std::string> words, Setter<size_t> set, Spellings spellings = {});
+// One of `words`, in any case, or another spelling of one, such as of a dtype.
+Domain word_domain(const std::vector<std::string>& words, Setter<const std::string&> set,
+                   Spellings spellings = {});
 
 template <class T>
 Domain choice_domain(const std::vector<std::pair<std::string, T>>& choices, Setter<T> set,
@@ -27,9 +34,9 @@ Domain choice_domain(const std::vector<std::pair<std::string, T>>& choices, Sett
   std::vector<std::string> words;
   words.reserve(choices.size());
   for (const auto& choice : choices) words.push_back(choice.first);
+  const std::map<std::string, T> values(choices.begin(), choices.end());
   return word_domain(
-      std::move(words),
-      [choices, set](CaseConfig& config, size_t index) { set(config, choices[index].second); },
+      words, [=](CaseConfig& config, const std::string& word) { set(config, values.at(word)); },
       std::move(spellings));
 }
 
@@ -51,5 +58,14 @@ Domain or_word(const std::string& word, const Domain& domain,
 
 // Some of `words`, or "all". The canonical form joins them with +.
 Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<std::string>> set);
+
+// In list_domains.cpp: axes whose one value is itself a list. "none" is the empty one.
+// Of "[TYPE:]PATTERN". A comma within brackets belongs to its pattern.
+Domain patterns_domain(Setter<Patterns> set);
+// Of "[TYPE:]PATTERN=LR".
+Domain overrides_domain(Setter<std::vector<LrOverride>> set);
+Domain names_domain(Setter<std::vector<std::string>> set);
+// Never empty.
+Domain numbers_domain(bool whole, Setter<std::vector<double>> set);
 
 }  // namespace optbench::suite

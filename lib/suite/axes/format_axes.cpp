@@ -13,22 +13,19 @@ std::vector<Axis> format_axes() {
   const std::vector moments{DType::fp32, DType::bf16, DType::fp16, DType::fp8};
   Domain blocks = choice_domain<int>(
       {{"tensor", kPerTensor}, {"32", 32}, {"64", 64}, {"128", 128}, {"256", 256}},
-      [](CaseConfig& c, int v) { c.precision.state.block = v; });
+      STORE_IN(precision.state.block));
   blocks.type = ValueType::number;
   return {
       {"params_dtype", "param", "bf16", "the model's weights; fp32 has no separate master",
-       dtype_domain({DType::bf16, DType::fp32, DType::fp16},
-                    [](CaseConfig& c, DType v) { c.precision.param = v; })},
+       dtype_domain({DType::bf16, DType::fp32, DType::fp16}, STORE_IN(precision.param))},
       {"main_params_dtype", "master", "fp32", "the master weights; fp16 is scaled",
-       choice_domain<MasterFormat>(
-           {{"fp32", MasterFormat::fp32},
-            {"fp16", MasterFormat::fp16},
-            {"remainder", MasterFormat::remainder},
-            {"none", MasterFormat::none}},
-           [](CaseConfig& c, MasterFormat v) { c.precision.state.master = v; })},
+       choice_domain<MasterFormat>({{"fp32", MasterFormat::fp32},
+                                    {"fp16", MasterFormat::fp16},
+                                    {"remainder", MasterFormat::remainder},
+                                    {"none", MasterFormat::none}},
+                                   STORE_IN(precision.state.master))},
       {"main_grads_dtype", "grad", "fp32", "the gradients",
-       dtype_domain({DType::fp32, DType::bf16, DType::fp16},
-                    [](CaseConfig& c, DType v) { c.precision.grad = v; })},
+       dtype_domain({DType::fp32, DType::bf16, DType::fp16}, STORE_IN(precision.grad))},
       {"moment_dtype",
        "",
        "",
@@ -38,14 +35,14 @@ std::vector<Axis> format_axes() {
        {},
        {"exp_avg_dtype", "exp_avg_sq_dtype"}},
       {"exp_avg_dtype", "m", "fp32", "the first moment, or SGD's buffer; fp16 and fp8 are scaled",
-       dtype_domain(moments, [](CaseConfig& c, DType v) { c.precision.state.exp_avg = v; })},
+       dtype_domain(moments, STORE_IN(precision.state.exp_avg))},
       {"exp_avg_sq_dtype", "v", "fp32", "the second moment; fp16 and fp8 are scaled",
-       dtype_domain(moments, [](CaseConfig& c, DType v) { c.precision.state.exp_avg_sq = v; })},
+       dtype_domain(moments, STORE_IN(precision.state.exp_avg_sq))},
       {"state_block", "block", "tensor", "elements that share a scale", blocks},
       {"rounding", "rounding", "nearest", "of moments, fp16 masters and weights with no master",
        choice_domain<Rounding>(
            {{"nearest", Rounding::nearest}, {"stochastic", Rounding::stochastic}},
-           [](CaseConfig& c, Rounding v) { c.precision.state.rounding = v; })},
+           STORE_IN(precision.state.rounding))},
   };
 }
 
@@ -57,30 +54,24 @@ std::vector<Axis> fp8_axes() {
                                   {"tensorwise", Fp8Scaling::tensorwise},
                                   {"blockwise", Fp8Scaling::blockwise},
                                   {"mxfp8", Fp8Scaling::mxfp8}},
-                                 [](CaseConfig& c, Fp8Scaling v) { c.precision.fp8.scaling = v; }),
+                                 STORE_IN(precision.fp8.scaling)),
        [](const CaseConfig& c) { return c.fp8_param_gather || !c.grads; }},
       {"fp8_param_gather", "gather", "false", "keep the linear layers' weights in FP8",
-       boolean_domain([](CaseConfig& c, bool v) { c.fp8_param_gather = v; })},
+       boolean_domain(STORE_IN(fp8_param_gather))},
       {"fp8_format", "format", "e4m3", "hybrid has a trained workload's gradient operands in E5M2",
-       choice_domain<bool>({{"e4m3", false}, {"hybrid", true}},
-                           [](CaseConfig& c, bool v) { c.precision.fp8.hybrid = v; }),
+       choice_domain<bool>({{"e4m3", false}, {"hybrid", true}}, STORE_IN(precision.fp8.hybrid)),
        [](const CaseConfig& c) { return c.precision.fp8.scaling != Fp8Scaling::none && !c.grads; }},
       {"fp8_margin", "margin", "0", "a delayed scale leaves this many powers of two spare",
-       count_domain(
-           0, 64, [](CaseConfig& c, uint64_t v) { c.precision.fp8.margin = static_cast<int>(v); }),
-       &with_delayed},
+       count_domain(0, 64, STORE_IN(precision.fp8.margin)), &with_delayed},
       {"fp8_amax_history_len", "history", "1", "the maxima that it remembers",
-       count_domain(
-           1, 65536,
-           [](CaseConfig& c, uint64_t v) { c.precision.fp8.history_length = static_cast<int>(v); }),
-       &with_delayed},
+       count_domain(1, 65536, STORE_IN(precision.fp8.history_length)), &with_delayed},
       {"fp8_amax_compute_algo", "algo", "most_recent", "which of them it uses",
        choice_domain<bool>({{"most_recent", true}, {"max", false}},
-                           [](CaseConfig& c, bool v) { c.precision.fp8.most_recent = v; }),
+                           STORE_IN(precision.fp8.most_recent)),
        &with_delayed},
       {"fp8_weight_block", "tile", "128x128", "what a blockwise scale of a weight covers",
        choice_domain<bool>({{"128x128", true}, {"1x128", false}},
-                           [](CaseConfig& c, bool v) { c.precision.fp8.square_blocks = v; }),
+                           STORE_IN(precision.fp8.square_blocks)),
        [](const CaseConfig& c) { return c.precision.fp8.scaling == Fp8Scaling::blockwise; }},
   };
 }

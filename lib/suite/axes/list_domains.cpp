@@ -1,5 +1,4 @@
-#include "lib/suite/axes/list_domains.h"
-
+// The domains of the axes whose one value is itself a list.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,6 +6,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/suite/axes/domains.h"
 
 namespace optbench::suite {
 namespace {
@@ -43,11 +43,14 @@ Domain list_domain(std::string description, Item (*parse)(const std::string&),
     for (const Item& item : parse_all(text)) words.push_back(spell(item));
     return words.empty() ? "none" : fmt::format("{}", fmt::join(words, ","));
   };
-  return {ValueType::text, std::move(description), canonical,
+  return {ValueType::text,
+          std::move(description),
+          canonical,
           [parse_all, set = std::move(set)](CaseConfig& config, const std::string& text) {
             set(config, parse_all(text));
           },
-          false};
+          /*choices=*/{},
+          /*multiplies=*/false};
 }
 
 double parse_amount(const std::string& text) {

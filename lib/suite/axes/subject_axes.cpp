@@ -32,12 +32,8 @@ Domain subject_domain() {
     throw InputError(fmt::format("unknown subject {}; {}, or FILE.py:FUNCTION", quote(text),
                                  suggest(text, names)));
   };
-  return {ValueType::text,
-          fmt::format("{}, or FILE.py:FUNCTION", fmt::join(names, ", ")),
-          canonical,
-          [](CaseConfig& c, const std::string& v) { c.subject = v; },
-          true,
-          names};
+  return {ValueType::text, fmt::format("{}, or FILE.py:FUNCTION", fmt::join(names, ", ")),
+          canonical, STORE_IN(subject), names};
 }
 
 const subject::Fault* fault_named(const std::string& text) {
@@ -66,27 +62,22 @@ Domain variant_domain() {
   return domain;
 }
 
-Domain layout_domain(const std::vector<std::string>& words, std::string CaseConfig::*field) {
-  return word_domain(words,
-                     [words, field](CaseConfig& c, size_t index) { c.*field = words[index]; },
-                     {{"channels-last", "channels_last"}});
-}
-
 }  // namespace
 
 std::vector<Axis> subject_axes() {
+  const Spellings hyphenated{{"channels-last", "channels_last"}};
   return {
       {"subject", "subject", "optbench", "the optimizer under test", subject_domain()},
       {"variant", "variant", "none",
        "its deliberate departures from the formula; this list does not multiply", variant_domain()},
       {"memory_format", "memory", "contiguous",
        "of its weights; strided has gaps, and mixed has transposed gradients",
-       layout_domain({"contiguous", "channels_last", "transposed", "strided", "mixed"},
-                     &CaseConfig::memory_format)},
+       word_domain({"contiguous", "channels_last", "transposed", "strided", "mixed"},
+                   STORE_IN(memory_format), hyphenated)},
       {"restart_memory_format", "restart", "none",
        "halfway, the job restarts from its checkpoint with its weights in this format",
-       layout_domain({"none", "contiguous", "channels_last", "transposed"},
-                     &CaseConfig::restart_memory_format)},
+       word_domain({"none", "contiguous", "channels_last", "transposed"},
+                   STORE_IN(restart_memory_format), hyphenated)},
       {"fault", "fault", "none", "a known bug to plant, which its check must then catch",
        fault_domain()},
   };

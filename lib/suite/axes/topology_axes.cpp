@@ -3,6 +3,9 @@
 #include <fmt/ranges.h>
 #include <re2/re2.h>
 
+#include <array>
+#include <set>
+
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/suite/axes/axis_sections.h"
@@ -21,17 +24,9 @@ constexpr std::array<std::pair<const char*, int comm::Mesh::*>, 5> kFactors{
      {"pp", &comm::Mesh::pp},
      {"ep", &comm::Mesh::ep}}};
 
-Axis factor_axis(size_t index, const char* help, std::vector<std::string> aliases) {
-  const auto factor = kFactors.at(index);
-  return {factor.first,
-          factor.first,
-          "1",
-          help,
-          count_domain(
-              1, comm::kMaxRanks,
-              [factor](CaseConfig& c, uint64_t v) { c.mesh.*factor.second = static_cast<int>(v); }),
-          nullptr,
-          std::move(aliases)};
+Axis factor_axis(const char* name, const char* help, const char* alias, Setter<uint64_t> set) {
+  return {name,    name,   "1", help, count_domain(1, comm::kMaxRanks, std::move(set)),
+          nullptr, {alias}};
 }
 
 // Takes tp2+dp4, and what people also write: tp=2 dp=4, TP2xDP4.
@@ -71,12 +66,12 @@ Domain layout_domain() {
 std::vector<Axis> topology_axes() {
   const auto with_ranks = [](const CaseConfig& c) { return c.has_ranks(); };
   return {
-      factor_axis(0, "tensor-parallel ranks", {"tensor_model_parallel_size"}),
-      factor_axis(1, "context-parallel ranks", {"context_parallel_size"}),
-      factor_axis(2, "data-parallel ranks", {"data_parallel_size"}),
-      factor_axis(3, "pipeline stages", {"pipeline_model_parallel_size"}),
-      factor_axis(4, "expert-parallel ranks, among those of dp x cp",
-                  {"expert_model_parallel_size"}),
+      factor_axis("tp", "tensor-parallel ranks", "tensor_model_parallel_size", STORE_IN(mesh.tp)),
+      factor_axis("cp", "context-parallel ranks", "context_parallel_size", STORE_IN(mesh.cp)),
+      factor_axis("dp", "data-parallel ranks", "data_parallel_size", STORE_IN(mesh.dp)),
+      factor_axis("pp", "pipeline stages", "pipeline_model_parallel_size", STORE_IN(mesh.pp)),
+      factor_axis("ep", "expert-parallel ranks, among those of dp x cp",
+                  "expert_model_parallel_size", STORE_IN(mesh.ep)),
       {"world",
        "world",
        "any",
@@ -87,41 +82,35 @@ std::vector<Axis> topology_axes() {
        {"world_size"}},
       {"microbatches", "micro", "auto",
        "of all ranks together; auto is the suite's largest dp x cp",
-       count_domain(
-           1, comm::kMaxRanks,
-           [](CaseConfig& c, uint64_t v) { c.distributed.microbatches = static_cast<int>(v); },
-           "auto")},
+       count_domain(1, comm::kMaxRanks, STORE_IN(distributed.microbatches), "auto")},
       {"use_distributed_optimizer", "sharded", "false", "shard the state over dp x cp",
-       boolean_domain([](CaseConfig& c, bool v) { c.distributed.sharded = v; })},
+       boolean_domain(STORE_IN(distributed.sharded))},
       {"reduce", "reduce", "ordered", "sum gradients in a fixed tree, or as the communicator likes",
        choice_domain<ReduceOrder>(
            {{"ordered", ReduceOrder::ordered}, {"native", ReduceOrder::native}},
-           [](CaseConfig& c, ReduceOrder v) { c.distributed.reduce = v; }),
+           STORE_IN(distributed.reduce)),
        with_ranks},
       {"ddp_bucket_size",
        "bucket",
        "auto",
        "elements that close a bucket; auto is max(40M, 1M x dp)",
-       count_domain(
-           1, kMaxElements,
-           [](CaseConfig& c, uint64_t v) { c.distributed.bucket_size = static_cast<int64_t>(v); },
-           "auto"),
+       count_domain(1, kMaxElements, STORE_IN(distributed.bucket_size), "auto"),
        with_ranks,
        {"bucket_size"}},
       {"sequence_parallel", "sp", "false", "each tp rank has a part of the norms' gradients",
-       boolean_domain([](CaseConfig& c, bool v) { c.sequence_parallel = v; })},
+       boolean_domain(STORE_IN(sequence_parallel))},
       {"calculate_per_token_loss", "per_token", "false",
        "microbatches have uneven tokens, and the sum is divided by all",
-       boolean_domain([](CaseConfig& c, bool v) { c.distributed.per_token_loss = v; })},
+       boolean_domain(STORE_IN(distributed.per_token_loss))},
       {"overlap_param_gather", "deferred", "false",
        "leave the gather of parameters to the next forward pass",
-       boolean_domain([](CaseConfig& c, bool v) { c.distributed.overlap_param_gather = v; })},
+       boolean_domain(STORE_IN(distributed.overlap_param_gather))},
       {"sharding_type", "sharding", "fully_sharded_model_space",
        "of the checkpoint that resume goes through",
        choice_domain<ShardingType>(
            {{"fully_sharded_model_space", ShardingType::fully_sharded_model_space},
             {"dp_zero_gather_scatter", ShardingType::dp_zero_gather_scatter}},
-           [](CaseConfig& c, ShardingType v) { c.sharding_type = v; }),
+           STORE_IN(sharding_type)),
        [](const CaseConfig& c) {
          return c.has_ranks() && c.checks.names.contains("resume") &&
                 c.checkpoint != CheckpointKind::none;
