@@ -94,7 +94,7 @@ TEST_P(EveryRule, TrainsANetworkAsFp32Does) {
   const test::Run run(
       words("grads=backprop checks=reference,convergence max_loss_gap=0.02 steps=150 clip_grad=1 "
             "weight_decay=0 lr_decay_style=cosine") +
-      (rule().steps_by_lr ? " lr=0.001" : " lr=0.05"));
+      (rule().steps_by_lr ? " lr=0.001" : " lr=0.3"));
   EXPECT_EQ(run.problems(), "");
   EXPECT_EQ(run.check("convergence").status, verify::Status::pass);
 }
