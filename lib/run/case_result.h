@@ -36,17 +36,15 @@ struct CaseResult {
   Status status = Status::error;
   std::string reason;  // of any status but pass
   verify::Findings findings;
-  verify::RunFacts facts;  // which decided the checks that ran; not stored
-  suite::AxisValues
-      resolved;  // the case's values, with "auto" and the like replaced where they are known
+  verify::RunFacts facts;      // which decided the checks that ran; not stored
+  suite::AxisValues resolved;  // the case's values, with "auto" and the like replaced if known
   std::optional<subject::SubjectDescription> tested;
   std::optional<std::string> digest;  // of the final state, where that is the same on every machine
   std::string repro;                  // a command that runs just this case
   std::filesystem::path trace;        // the folder that its steps are recorded into, if any
-  double state_bytes_per_element = 0;   // on the fullest rank
-  std::vector<size_t> allocated_bytes;  // by each rank's subject, on its back end
-  const subject::Trace* recorded =
-      nullptr;  // the trace that `check` judged, in place of a live run
+  double state_bytes_per_element = 0;        // on the fullest rank
+  std::vector<size_t> allocated_bytes;       // by each rank's subject, on its back end
+  const subject::Trace* recorded = nullptr;  // what `check` judged in place of a live run
   std::optional<FaultOutcome> fault;
   std::optional<bench::Timing> timing;
   // Tells a skip that ran, and could not answer its question, from one that its subject cannot run.

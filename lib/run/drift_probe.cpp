@@ -146,7 +146,7 @@ void match_gradient_range(const suite::Case& test, suite::Case& probe) {
 
 bool has_tensor_scaled_moment(const suite::CaseConfig& config) {
   const Storage storage = config.usual_storage();
-  return std::any_of(kMoments.begin(), kMoments.end(), [&](Slot slot) {
+  return std::ranges::any_of(kMoments, [&](Slot slot) {
     return storage.has(slot) && storage.format(slot).scaled_per_tensor();
   });
 }

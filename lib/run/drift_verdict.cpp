@@ -122,8 +122,7 @@ class DriftJudge {
     if (config.steps > 0 || schedule.style == LrStyle::constant || schedule.is_cyclic())
       return false;
     const std::string grads = test_.values.at("grads");
-    // A decay that ends with the run takes the lr to nothing just when the moments' error has
-    // grown.
+    // A decay that ends with the run takes the lr to zero just when the moments' error has grown.
     keeps_lr_constant_ = schedule.decay_steps == 0 && runs_.back().drift.has_lossy_state;
     if (keeps_lr_constant_) {
       probe(grads, runs_.back().steps);
@@ -222,10 +221,7 @@ CheckResult judge_drift(const RunOptions& options, const ProgressListener& progr
     return without_probe(result, error);
   } catch (const std::exception& error) {
     // A subject that crashes in a probe is the case's error, but must not hide an earlier failure.
-    const std::vector<CheckResult>& checks = result.findings.checks;
-    if (std::none_of(checks.begin(), checks.end(),
-                     [](const CheckResult& check) { return check.status == Status::fail; }))
-      throw;
+    if (std::ranges::count(result.findings.checks, Status::fail, &CheckResult::status) == 0) throw;
     return without_probe(result, error);
   }
 }
@@ -240,10 +236,9 @@ void settle_drift(const RunOptions& options, const ProgressListener& progress, C
     return;
   CheckResult verdict = judge_drift(options, progress, result);
   std::erase_if(findings.checks, [](const CheckResult& check) { return check.name == "drift"; });
-  const auto later =
-      std::find_if(findings.checks.begin(), findings.checks.end(), [](const CheckResult& check) {
-        return verify::position_of(check.name) > verify::position_of("drift");
-      });
+  const auto later = std::ranges::find_if(findings.checks, [](const CheckResult& check) {
+    return verify::position_of(check.name) > verify::position_of("drift");
+  });
   findings.checks.insert(later, std::move(verdict));
   if (test.config.steps > 0 || findings.drift_runs.empty() || !findings.drift_runs.back().is_probe)
     return;
@@ -268,8 +263,7 @@ std::string describe_drift_run(const verify::DriftRun& run) {
 }
 
 const verify::DriftRun* deciding_drift_run(const verify::Findings& findings) {
-  const auto found = std::find_if(findings.drift_runs.begin(), findings.drift_runs.end(),
-                                  std::mem_fn(&DriftRun::decided));
+  const auto found = std::ranges::find_if(findings.drift_runs, &DriftRun::decided);
   return found == findings.drift_runs.end() ? nullptr : &*found;
 }
 

@@ -8,53 +8,10 @@
 #include "lib/optim/state_layout.h"
 
 namespace optbench::run {
-namespace {
-
-using comm::GroupKind;
-
-// The ranks that differ only in their data-parallel index have the same parameters and buffers.
-class ModelRank {
- public:
-  ModelRank(const suite::CasePlan& plan, const subject::Topology& topology, int rank)
-      : topology_(topology),
-        grouping_(
-            subject::parameters_of_rank(plan.tensors, plan.library, topology.partition, rank)),
-        layout_(grouping_.parameters, topology.partition.mesh(), plan.library.options.formats,
-                topology.options) {
-    const optim::Options& options = plan.library.options;
-    for (const optim::Parameter& parameter : grouping_.parameters)
-      storages_.push_back(
-          optim::storage_for(parameter, grouping_.groups, options.formats, options.fp8));
-  }
-
-  void account_for(int rank, LayoutCost& cost, std::vector<std::vector<Piece>>& owned) const {
-    const comm::Mesh& mesh = topology_.partition.mesh();
-    const optim::Position position = optim::position_of(mesh, rank);
-    cost.ranks[static_cast<size_t>(rank)] =
-        optim::cost_of(grouping_.parameters, storages_, layout_, mesh, position, topology_.options);
-    cost.buckets = std::max(cost.buckets, layout_.buckets.size());
-    for (size_t index = 0; index < storages_.size(); ++index) {
-      const optim::Parameter& parameter = grouping_.parameters[index];
-      const Piece piece = layout_.piece(index, layout_.buffer_of(index).member_at(position));
-      if (piece.length > 0 && layout_.is_counted(index, parameter.placement, position))
-        owned[parameter.id.value()].push_back(piece);
-    }
-  }
-
- private:
-  const subject::Topology& topology_;
-  optim::Grouping grouping_;
-  optim::BufferLayout layout_;
-  std::vector<Storage> storages_;
-};
-
-}  // namespace
 
 size_t LayoutCost::fullest_rank() const {
-  const auto lower = [](const optim::RankCost& a, const optim::RankCost& b) {
-    return a.peak() < b.peak();
-  };
-  return static_cast<size_t>(std::max_element(ranks.begin(), ranks.end(), lower) - ranks.begin());
+  const auto fullest = std::ranges::max_element(ranks, {}, &optim::RankCost::peak);
+  return static_cast<size_t>(fullest - ranks.begin());
 }
 
 LayoutCost cost_of_layout(const suite::CasePlan& plan, const subject::Topology& topology) {
@@ -62,10 +19,29 @@ LayoutCost cost_of_layout(const suite::CasePlan& plan, const subject::Topology& 
   LayoutCost cost;
   cost.ranks.resize(static_cast<size_t>(mesh.world()));
   std::vector<std::vector<Piece>> owned(plan.tensors.size());
-  for (const int first : mesh.members(GroupKind::tp_ep_pp, 0)) {
-    const ModelRank model_rank(plan, topology, first);
-    for (const int rank : mesh.members(GroupKind::expt_dp, first))
-      model_rank.account_for(rank, cost, owned);
+  const optim::Options& options = plan.library.options;
+  for (const int first : mesh.members(comm::GroupKind::tp_ep_pp, 0)) {
+    const optim::Grouping grouping =
+        subject::parameters_of_rank(plan.tensors, plan.library, topology.partition, first);
+    const std::vector<optim::Parameter>& parameters = grouping.parameters;
+    const optim::BufferLayout layout(parameters, mesh, options.formats, topology.options);
+    cost.buckets = std::max(cost.buckets, layout.buckets.size());
+    std::vector<Storage> storages;
+    storages.reserve(parameters.size());
+    for (const optim::Parameter& parameter : parameters)
+      storages.push_back(
+          optim::storage_for(parameter, grouping.groups, options.formats, options.fp8));
+    // The ranks that differ only in their data-parallel index have the same parameters and buffers.
+    for (const int rank : mesh.members(comm::GroupKind::expt_dp, first)) {
+      const optim::Position position = optim::position_of(mesh, rank);
+      cost.ranks[static_cast<size_t>(rank)] =
+          optim::cost_of(parameters, storages, layout, mesh, position, topology.options);
+      for (size_t index = 0; index < parameters.size(); ++index) {
+        const Piece piece = layout.piece(index, layout.buffer_of(index).member_at(position));
+        if (piece.length > 0 && layout.is_counted(index, parameters[index].placement, position))
+          owned[parameters[index].id.value()].push_back(piece);
+      }
+    }
   }
   for (size_t index = 0; index < owned.size(); ++index) {
     const subject::TensorRecord& tensor = plan.tensors[index];

@@ -1,5 +1,7 @@
 #include "lib/run/rig.h"
 
+#include <fmt/format.h>
+
 #include "lib/comm/nccl.h"
 #include "lib/core/host/host.h"
 #include "lib/core/host/ieee_mode.h"
@@ -7,10 +9,10 @@
 #include "lib/reference/rounding.h"
 #include "lib/run/layout_cost.h"
 #include "lib/run/memory_budget.h"
-#include "lib/run/other_subjects.h"
 #include "lib/run/planting.h"
 #include "lib/subject/drive/one_rank_run.h"
 #include "lib/subject/drive/replay.h"
+#include "lib/subject/faults/fault.h"
 
 namespace optbench::run {
 namespace {
@@ -38,6 +40,37 @@ RankSetup set_up_alone(const Case& test, const RunOptions& options, Purpose purp
   return setup;
 }
 
+std::string format_text(const subject::TensorRecord& tensor, Slot slot) {
+  if (!tensor.storage.has(slot)) return "nothing";
+  const SlotFormat& format = tensor.storage.format(slot);
+  if (const auto& book = format.codebook)
+    return fmt::format("{} codes in blocks of {}", book->codes.size(), format.block);
+  return fmt::format(
+      "{}{}{}{}", format.rounding == Rounding::stochastic ? "stochastic " : "",
+      format.scaled ? "scaled " : "", format.split ? "a remainder" : traits(format.dtype).name,
+      format.scaled && format.block != kPerTensor ? fmt::format(" in blocks of {}", format.block)
+                                                  : "");
+}
+
+// A subject may replace a default of fp32, with a warning, but not a format that the case asks for.
+void compare_formats(const std::vector<subject::TensorRecord>& asked,
+                     const std::vector<subject::TensorRecord>& own,
+                     std::vector<std::string>& warnings) {
+  std::set<std::string> differences;
+  for (size_t index = 0; index < asked.size(); ++index) {
+    for (const Slot slot : kSlots) {
+      const std::string wanted = format_text(asked[index], slot);
+      const std::string kept = format_text(own[index], slot);
+      if (wanted == kept) continue;
+      const std::string text =
+          fmt::format("it keeps {} as {}, not as {}", name_of(slot), kept, wanted);
+      if (wanted != "fp32") throw subject::Unsupported(text);
+      differences.insert(text);
+    }
+  }
+  warnings.insert(warnings.end(), differences.begin(), differences.end());
+}
+
 // A subject that holds the whole model, and is given the logical gradient.
 class WholeRig final : public Rig {
  public:
@@ -46,9 +79,7 @@ class WholeRig final : public Rig {
 
   subject::SubjectDescription make_subject() override {
     // Another subject writes its own formats into the plan, and the library reads the layout's.
-    if (!backend_)
-      subject_ = make_other_subject(test, options, setup.threads, plan, warnings,
-                                    purpose_ == Purpose::timing);
+    if (!backend_) make_other_subject();
     layout_ = std::make_unique<subject::RunLayout>(lay_out(plan.tensors));
     if (backend_) subject_ = subject::make_library_subject(backend_, *layout_, plan.library);
     if (hooks_.wrap_subject) subject_ = hooks_.wrap_subject(std::move(subject_));
@@ -91,6 +122,32 @@ class WholeRig final : public Rig {
   }
 
  private:
+  void make_other_subject() {
+    const CaseConfig& config = test.config;
+    const std::vector<subject::TensorRecord> asked = plan.tensors;
+    const subject::SubjectRequest request{plan.tensors,
+                                          plan.recipe,
+                                          test.steps,
+                                          config.seed,
+                                          config.backend,
+                                          setup.threads,
+                                          config.view_offset,
+                                          config.memory_format,
+                                          config.restart_memory_format,
+                                          test.is_timed,
+                                          purpose_ == Purpose::timing};
+    const auto registered = subject::registered_subjects().find(config.subject);
+    if (config.fault != nullptr) {
+      subject_ = subject::make_scalar_subject(request, config.fault->scalar);
+    } else if (registered != subject::registered_subjects().end()) {
+      subject_ = registered->second(request);
+    } else {
+      subject_ = options.python->make_subject(config.subject, request);
+    }
+    compare_formats(asked, plan.tensors, warnings);
+    for (subject::TensorRecord& tensor : plan.tensors) config.variants.apply_to(tensor.storage);
+  }
+
   std::unique_ptr<subject::RunLayout> layout_;
   std::unique_ptr<subject::Subject> subject_;
   std::unique_ptr<Driver> driver_;
@@ -130,8 +187,8 @@ class DistributedRig final : public Rig {
     steps_ =
         std::make_unique<subject::RankRun>(*layout_, plan.recipe, driver_->workload(), *subject_,
                                            *holdings_, own_network_.get(), driver_->pool);
-    ranks_.emplace(verify::LiveRanks{
-        *steps_, *holdings_, *subject_, {[this] { return resumed_copy(); }, sums_alike()}});
+    ranks_.emplace(verify::LiveRanks{*steps_, *holdings_, *subject_,
+                                     [this] { return resumed_copy(); }, sums_alike()});
     return *steps_;
   }
 

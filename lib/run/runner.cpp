@@ -11,7 +11,6 @@
 #include "lib/core/text.h"
 #include "lib/run/drift_verdict.h"
 #include "lib/run/judge.h"
-#include "lib/run/other_subjects.h"
 #include "lib/run/planting.h"
 #include "lib/step/trace/trace_format.h"
 
@@ -42,11 +41,6 @@ void end_in_error(CaseResult& result, std::string reason) {
 void end_in_skip(CaseResult& result, std::string reason) {
   end_in_error(result, std::move(reason));
   result.status = Status::skip;
-}
-
-void end_by_exception(const std::exception& error, const RunOptions& options, CaseResult& result) {
-  result.lost_rank = ends_the_run(error, options);
-  end_in_error(result, abort_for(error, options));
 }
 
 // For a case whose own steps have been judged.
@@ -156,6 +150,20 @@ void run_in_job(const Case& test, const RunOptions& options, ResultSink& sink, C
   if (job.rank() == 0) has_ended(true);
 }
 
+// Why the case must be skipped, if it asks another subject for what only the library is driven
+// through. Otherwise empty.
+std::string library_only_feature(const CaseConfig& config) {
+  if (config.tests_library()) return "";
+  if (config.has_ranks())
+    return "only optbench is driven over ranks; record a trace of the job instead";
+  if (config.fp8_param_gather) return "only optbench is driven with FP8 parameters";
+  if (config.low_memory)
+    return "--low-memory replays the reference's bits, which only optbench has";
+  if (config.reload == subject::Reload::state_dict)
+    return "only optbench reloads from a state dict";
+  return "";
+}
+
 void run_case(const Case& test, const RunOptions& options, ResultSink& sink, CaseResult& result) {
   const std::string obstacle = library_only_feature(test.config);
   if (!obstacle.empty()) return end_in_skip(result, obstacle);
@@ -164,7 +172,8 @@ void run_case(const Case& test, const RunOptions& options, ResultSink& sink, Cas
     if (test.config.has_ranks()) return run_on_thread_ranks(test, options, sink, result);
     run_alone(test, options, std::bind_front(&ResultSink::progress, &sink), result);
   } catch (const std::exception& error) {
-    end_by_exception(error, options, result);
+    result.lost_rank = ends_the_run(error, options);
+    end_in_error(result, abort_for(error, options));
   }
 }
 
@@ -191,11 +200,7 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   const Clock::time_point start = Clock::now();
   CaseResult result = blank_result(test);
   result.trace = std::move(trace);
-  try {
-    (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
-  } catch (const std::exception& error) {
-    end_by_exception(error, options, result);
-  }
+  (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
   if (subject::is_python_subject(test.config.subject) &&
       options.python->program() != subject::Interpreter().program())
     result.repro += " --subject-python " + suite::shell_word(options.python->program());

@@ -1,7 +1,5 @@
 #include "lib/run/scope.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 

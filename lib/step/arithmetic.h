@@ -8,7 +8,7 @@
 namespace optbench::subject {
 
 // A sparse gradient or momentum may list an element several times, and each listing is added with
-// a rounding of its own. These are the largest of any element in the tensor.
+// a rounding of its own. Both fields are maxima over the tensor's elements.
 struct SparseTerms {
   double count = 0;
   double magnitude = 0;  // the sum of an element's listings, without their signs
@@ -18,7 +18,7 @@ struct Arithmetic {
   DType math = DType::fp32;  // what each operation rounds to
   // Set where a trainer unscales and clips in place, in this dtype and by a factor of its own.
   std::optional<DType> scaling = std::nullopt;
-  // Under one scale for a tensor that was sampled: the largest magnitude in all of it.
+  // For a sampled tensor with a single scale: the largest magnitude in the whole of each slot.
   PerSlot<float> amax = {};
   std::optional<SparseTerms> sparse = std::nullopt;
 };

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
-
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 

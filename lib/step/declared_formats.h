@@ -6,10 +6,11 @@
 
 namespace optbench::subject {
 
-// These throw InputError or Json::exception.
+// Throws InputError for an unknown name.
 DType dtype_named(const std::string& name);
 
 // Sets the slot's format from an entry of `storage`. `saved` is the dtype that its values come in.
+// Throws InputError or Json::exception.
 void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor);
 
 }  // namespace optbench::subject

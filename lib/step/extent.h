@@ -28,12 +28,13 @@ class Extent {
 
   const Shape& shape() const { return shape_; }
   const Shape& offset() const { return offset_; }
-  int64_t saved() const { return starts_.back(); }
-  std::optional<int64_t> shard_length() const;
+  int64_t saved() const { return starts_.back(); }  // the number of saved values
+  std::optional<int64_t> shard_length() const;      // empty if the shard's shape is unknown
   bool holds_whole_shard() const { return shard_length() == saved(); }
 
+  // The index, in the flattened logical tensor, of a saved value.
   int64_t logical(int64_t saved_index) const;
-  // The runs, in ascending order.
+  // The saved elements as runs, in ascending order.
   std::vector<Run> runs() const;
 
   bool operator==(const Extent&) const = default;

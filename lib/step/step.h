@@ -30,14 +30,14 @@ struct TensorRecord {
   Shape shape;
   Storage storage;
   size_t group = 0;
-  bool frozen = false;  // it has a parameter, and nothing else
-  int64_t length = 0;   // set by RunLayout, like `offset`
+  bool frozen = false;  // it has a parameter, but no gradient or state
+  int64_t length = 0;   // RunLayout sets `length` and `offset`
   int64_t offset = 0;   // of its first element, with all tensors laid end to end
   // Where ranks share the work: the part of the tensor that this one's slices cover.
   std::optional<Piece> piece = std::nullopt;
 
   Arithmetic arithmetic = {};
-  // In a trace: the part of the logical tensor that was saved, and which `shape` is the shape of.
+  // In a trace: the part of the logical tensor that was saved. `shape` is that part's shape.
   std::shared_ptr<const Extent> extent = nullptr;
   Shape strides = {};  // of the parameter in the subject's memory, if they are known
 
@@ -49,7 +49,7 @@ struct TensorRecord {
 
 inline constexpr int64_t kLongSlice = 16384;
 
-// Starts at a multiple of every block size.
+// A stretch of one tensor. `begin` is a multiple of every block size, so no block is cut.
 struct SliceRange {
   size_t tensor = 0;
   int64_t begin = 0;
@@ -73,7 +73,7 @@ struct RunLayout {
   RunLayout(std::vector<TensorRecord> records, int64_t iteration_count, int thread_count,
             int64_t slice_length = 0);
 
-  // Of the tensors that are not frozen.
+  // Whether the storage of any tensor that is not frozen meets the predicate.
   template <class Predicate>
   bool any_storage(Predicate holds) const {
     return std::any_of(tensors.begin(), tensors.end(), [&](const TensorRecord& tensor) {
@@ -81,7 +81,7 @@ struct RunLayout {
     });
   }
 
-  // Collective, where there are peers.
+  // Every rank's value, in rank order. Where there are peers, all of them must call this.
   template <class T>
   std::vector<T> from_each_rank(std::string_view what, const T& own) const {
     return peers == nullptr ? std::vector<T>{own} : comm::gather_values(*peers, what, own);
@@ -101,7 +101,8 @@ struct RunLayout {
   // The ranks that share the work, if any do. Each has the same tensors and steps, with its own
   // pieces.
   comm::Communicator* peers = nullptr;
-  // Set where they do not sum gradients in the fixed tree: the most roundings that a leaf meets.
+  // Set if the ranks do not sum gradients in the fixed tree: the most roundings that one term
+  // meets.
   std::optional<int> summation_depth;
 };
 
@@ -124,16 +125,16 @@ inline bool overflows_in_fp32(double sum_of_squares, std::optional<float> report
 struct TrueNorms {
   float stored = 0;      // of the gradients in their dtype, with the loss scale divided out
   float unnarrowed = 0;  // of the fp32 gradients that they were scaled and rounded from
-  int64_t zeros = 0;     // among the stored ones
+  int64_t zeros = 0;     // among the stored gradients
 };
 
-// Of other runs of a trained workload, on the same batch.
+// The losses of the baseline runs of a trained workload, on the same batch as the subject's.
 struct OtherLosses {
   double unquantised = 0;            // all in FP32, on gradients of its own
   std::optional<double> fp32_state;  // with the same parameters and recipe; first iteration only
 };
 
-// Apart from the reports, this is what should happen, not what the subject claims.
+// What should happen in one step. Only the reports hold what the subject claims.
 struct StepHeader {
   int64_t iteration = 0;  // counts attempts, from 1
   int64_t step = 0;       // counts applied steps, from 1
@@ -146,7 +147,7 @@ struct StepHeader {
   float grad_scale = 1;
   double max_norm = 0;
   double loss_scale = 1;
-  bool dynamic_scale = false;  // so overflows are part of the recipe
+  bool dynamic_scale = false;  // if so, steps that overflow are expected
   std::optional<TrueNorms> norms;
   std::optional<OtherLosses> losses;
   int rank = 0;
@@ -193,7 +194,7 @@ struct StepSlice {
   int64_t flat_begin() const { return tensor->offset + range.begin; }
 };
 
-// With no values yet.
+// The slice with its place and its tensor filled in, and with no values yet.
 StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread);
 
 using SliceVisitor = std::function<void(const StepSlice&)>;
@@ -202,7 +203,7 @@ using SliceVisitor = std::function<void(const StepSlice&)>;
 struct SettingsAudit {
   int64_t compared = 0;
   int64_t wrong = 0;
-  std::string reason = {};  // of the first difference, like the cause
+  std::string reason = {};  // `reason` and `cause` describe the first difference
   std::string cause = {};
 };
 
@@ -216,7 +217,7 @@ class StepSource {
   // Visits each slice of the current step once, from several threads. After the sweep that is
   // marked `last`, the step's `before` values are gone.
   virtual void sweep(const SliceVisitor& visit, bool last) = 0;
-  // So far. It is not part of a step, since a wrong setting may be why a step was never finished.
+  // The audit so far. No step holds it, since a wrong setting may be why a step never finished.
   virtual SettingsAudit settings_audit() const { return {}; }
 };
 
@@ -226,7 +227,7 @@ class StepObserver {
  public:
   virtual ~StepObserver() = default;
 
-  // Whether it needs to survey a whole step before it can observe any slice of it.
+  // Whether the observer must see a whole step, through survey, before it observes any slice.
   virtual bool wants_survey() const { return false; }
   virtual void begin_step(const StepHeader& /*header*/) {}
   virtual void survey(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}

@@ -14,15 +14,16 @@ struct Variants {
   bool no_bias_correction = false;
   bool ties_away = false;  // a parameter rounds from its master with ties away from zero
 
-  // Throws InputError, with the choices.
+  // Turns on the variant of that name. Throws InputError, which lists the choices.
   void declare(const std::string& name);
   // The usual formula's settings that give the same update.
   reference::Update applied_to(reference::Update update) const;
+  // Under ties_away, treats the master as a remainder, whose parameter rounds that way.
   void apply_to(Storage& storage) const;
   std::vector<std::string> declared() const;
 };
 
-// From comma lists. Throws InputError.
+// Parses the values of --variant, each a list of names with commas. Throws InputError.
 Variants variants_named(const std::vector<std::string>& lists);
 std::vector<std::string> variant_names();
 

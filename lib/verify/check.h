@@ -20,6 +20,12 @@ inline reference::Update update_of(const StepHeader& header, const StepSlice& sl
   return header.update(*slice.tensor, slice.range.tensor);
 }
 
+// A wrong value of the whole step, such as its norm.
+inline Failure failure_of_step(const StepHeader& header, std::string what, double expected,
+                               double actual) {
+  return {header.iteration, header.rank, "", 0, std::move(what), expected, actual};
+}
+
 // Sees steps and nothing else, so it judges a live subject and a trace alike.
 class Check : public subject::StepObserver {
  public:

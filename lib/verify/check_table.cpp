@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "lib/verify/checks/fp32_check.h"
 #include "lib/verify/checks/rounding_check.h"
 #include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/verifier.h"
@@ -24,7 +23,6 @@ using enum CheckColumn::Shows;
 
 constexpr bool kMoot = true;
 bool always(Run /*run*/) { return true; }
-bool is_noisy(const Storage& storage) { return has_judged_noise(storage); }
 
 // clang-format off
 constexpr std::array kCheckTable = std::to_array<CheckSpec>({
@@ -44,7 +42,7 @@ constexpr std::array kCheckTable = std::to_array<CheckSpec>({
     {"step", {"step", 6, excess}, "update", bound, update, &add_step_check},
     {"rounding", {"noise", 5}, "rounding noise", tolerance, other, &add_rounding_check,
      [](Run run) {
-       return run.is_recorded || std::ranges::any_of(run.storages, &is_noisy)
+       return run.is_recorded || std::ranges::any_of(run.storages, &has_judged_noise)
                   ? "" : "stochastic rounding to an unscaled format";
      }, kMoot},
     {"drift", {"drift", 8, number}, "drift", tolerance, precision, &add_drift_check,
@@ -71,8 +69,7 @@ constexpr std::array kCheckTable = std::to_array<CheckSpec>({
     {"replicas", {"repl", 5}, "replicas", bitwise, other, &add_replicas_check,
      [](Run run) { return run.has_several_ranks ? "" : "ranks that hold the same values"; }, kMoot},
     {"settings", {}, "settings", bitwise, other, &add_settings_check, nullptr, kMoot, &always},
-    {"finite", {}, "finite", bitwise, other,
-     [](CheckSet& set) { set.add_for_job(&make_divergence_check); }, nullptr, kMoot, &always},
+    {"finite", {}, "finite", bitwise, other, &add_divergence_check, nullptr, kMoot, &always},
     {"movement", {}, "movement", bitwise, progress, &add_movement_check, nullptr, kMoot, &always},
 });
 // clang-format on

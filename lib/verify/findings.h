@@ -29,7 +29,7 @@ struct Failure {
   std::string state;
   double expected = 0;
   double actual = 0;
-  std::optional<double> bound;
+  std::optional<double> bound = std::nullopt;
   std::optional<int> against = std::nullopt;  // the rank that has the expected value, if one has
 
   bool has_index() const { return !tensor.empty() && index != kWholeTensor; }

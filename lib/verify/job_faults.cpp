@@ -61,25 +61,21 @@ std::string JobFaults::Alike::cause() const {
 }
 
 void JobFaults::add_to(Findings& findings) const {
-  std::vector<const Alike*> faults;
-  faults.reserve(faults_.size());
-  for (const Alike& alike : faults_) faults.push_back(&alike);
-  std::stable_sort(faults.begin(), faults.end(), [](const Alike* a, const Alike* b) {
-    return a->first.place.step < b->first.place.step;
-  });
-  for (const Alike* alike : faults) {
-    const JobFault& fault = alike->first;
+  std::vector<Alike> faults = faults_;
+  std::ranges::stable_sort(faults, {}, [](const Alike& alike) { return alike.first.place.step; });
+  for (const Alike& alike : faults) {
+    const JobFault& fault = alike.first;
     CheckResult* check = findings.find(fault.check);
     if (check == nullptr) check = &findings.checks.emplace_back();
     if (check->status == Status::fail) {
-      check->other_faults.push_back(fmt::format("{}: {}", fault.reason, alike->cause()));
+      check->other_faults.push_back(fmt::format("{}: {}", fault.reason, alike.cause()));
       continue;
     }
     const Failure& place = fault.place;
     const double value = place.bound ? std::fabs(place.actual - place.expected) / *place.bound : 1;
     *check = judge(fault.check, value, place.bound ? 1 : 0, check->compared + 1);
     check->reason = fault.reason;
-    check->cause = alike->cause();
+    check->cause = alike.cause();
     check->failure = place;
   }
   for (const auto& [kind, tensors] : allowed_)

@@ -30,37 +30,24 @@ bool is_rounding_of(DType dtype, std::span<const float> exact, std::span<const f
 
 Failure failure_at(const StepHeader& header, const StepSlice& slice, std::string_view state,
                    size_t offset, double expected, double actual) {
-  return {header.iteration,
-          header.rank,
-          slice.tensor->name,
-          slice.tensor->logical(slice.range.begin + static_cast<int64_t>(offset)),
-          std::string(state),
-          expected,
-          actual,
-          std::nullopt};
+  const int64_t element = slice.tensor->logical(slice.range.begin + static_cast<int64_t>(offset));
+  return {header.iteration, header.rank, slice.tensor->name, element, std::string(state),
+          expected,         actual};
 }
 
 std::optional<Failure> failure_of_rank(const RunLayout& layout, const std::optional<Failure>& own,
                                        int rank) {
   if (layout.peers == nullptr) return own;
-  struct Numbers {
-    int64_t step;
-    int rank;
-    int64_t index;
-    double expected;
-    double actual;
-    std::optional<double> bound;
-    std::optional<int> against;
-  };
-  const auto from = static_cast<size_t>(rank);
   const Failure sent = rank == layout.peers->rank() ? own.value() : Failure{};
-  const Numbers n =
-      layout.from_each_rank("a failure", Numbers{sent.step, sent.rank, sent.index, sent.expected,
-                                                 sent.actual, sent.bound, sent.against})[from];
-  std::string tensor = comm::gather_texts(*layout.peers, "a failure", sent.tensor)[from];
-  std::string state = comm::gather_texts(*layout.peers, "a failure", sent.state)[from];
-  return Failure{n.step,     n.rank,   std::move(tensor), n.index,  std::move(state),
-                 n.expected, n.actual, n.bound,           n.against};
+  const auto from = static_cast<size_t>(rank);
+  const auto value = [&](auto field) { return layout.from_each_rank("a failure", field)[from]; };
+  const auto text = [&](const std::string& field) {
+    return comm::gather_texts(*layout.peers, "a failure", field)[from];
+  };
+  // Braces evaluate in order, so all ranks make these calls alike.
+  return Failure{value(sent.step),   value(sent.rank),  text(sent.tensor),
+                 value(sent.index),  text(sent.state),  value(sent.expected),
+                 value(sent.actual), value(sent.bound), value(sent.against)};
 }
 
 bool Mismatches::compare(std::span<const float> expected, std::span<const float> actual,
@@ -90,9 +77,7 @@ bool Mismatches::compare(const StepHeader& header, const StepSlice& slice, std::
 void Mismatches::compare(const StepHeader& header, std::string_view what, double expected,
                          double actual) {
   if (expected == actual || (std::isnan(expected) && std::isnan(actual))) return;
-  add_wrong(
-      0, 1,
-      {header.iteration, header.rank, "", 0, std::string(what), expected, actual, std::nullopt});
+  add_wrong(0, 1, failure_of_step(header, std::string(what), expected, actual));
 }
 
 void Mismatches::compare(const StepHeader& header, const subject::StepReport& expected,

@@ -8,13 +8,14 @@
 namespace optbench::verify {
 namespace {
 
-class CoverageCount final : public Check {
+// Counts how much of the model the trace's last step holds.
+class CoverageCount final : public JobCheck {
  public:
-  explicit CoverageCount(const RunLayout& layout) : layout_(layout) {}
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& header) override {
-    if (header.iteration != layout_.iterations) return;
-    for (const subject::TensorRecord& tensor : layout_.tensors) {
+    if (header.iteration != source_.layout().iterations) return;
+    for (const subject::TensorRecord& tensor : source_.layout().tensors) {
       Held& held = tensors_[tensor.name];
       held.length = element_count(tensor.extent->shape());
       held.shards.emplace(tensor.extent->offset(), tensor.length > 0 ? tensor.logical(0) : -1,
@@ -37,8 +38,6 @@ class CoverageCount final : public Check {
     int64_t length = 0;
     std::set<std::tuple<Shape, int64_t, int64_t>> shards;  // each distinct offset, start and length
   };
-
-  const RunLayout& layout_;
 
   std::map<std::string, Held> tensors_;
 };
@@ -80,9 +79,7 @@ RecordedJob::RecordedJob(const subject::Trace& trace, ThreadPool& pool, const Tr
   if (!options.with_reference) selection.names.erase("reference");
 }
 
-std::unique_ptr<Check> RecordedJob::make_coverage_count() const {
-  return std::make_unique<CoverageCount>(source.layout());
-}
+void add_coverage_count(CheckSet& set) { set.add_for_job<CoverageCount>(); }
 
 void RecordedJob::conclude(Findings& findings) {
   const subject::Trace& trace = source.trace();

@@ -13,15 +13,10 @@ struct TraceOptions {
   Allowances allowances = {};
 };
 
-// Makes an observer that reads a recorded job's files.
-using MakeJobCheck = std::unique_ptr<Check>(const subject::TraceSource& source, JobFaults& faults);
-
 struct RecordedJob {
   // The trace and the pool must outlive the job.
   RecordedJob(const subject::Trace& trace, ThreadPool& pool, const TraceOptions& options = {});
 
-  // An observer that counts how much of the model the trace's last step holds.
-  std::unique_ptr<Check> make_coverage_count() const;
   // Called after the checks of the steps have concluded. It judges the restarts and the log, which
   // lie between the steps, and adds all the job's faults and warnings to the findings.
   void conclude(Findings& findings);
@@ -29,6 +24,18 @@ struct RecordedJob {
   subject::TraceSource source;
   CheckSelection selection;
   JobFaults faults;
+};
+
+// A check that reads a recorded job's files as well as its steps. What it puts into the job's
+// faults reaches the findings in RecordedJob::conclude.
+class JobCheck : public Check {
+ public:
+  explicit JobCheck(RecordedJob& job) : source_(job.source), faults_(job.faults) {}
+  void conclude(Findings& /*findings*/) const override {}
+
+ protected:
+  const subject::TraceSource& source_;
+  JobFaults& faults_;
 };
 
 }  // namespace optbench::verify

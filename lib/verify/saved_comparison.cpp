@@ -85,17 +85,10 @@ void SavedVerdict::add_count(const subject::StepHeader& header, const std::strin
                              const std::string& state, int64_t expected, int64_t actual,
                              const std::string& why) {
   if (expected == actual) return;
-  SavedDifference difference;
-  difference.compared = difference.wrong = 1;
-  difference.first = {header.iteration,
-                      header.rank,
-                      tensor,
-                      0,
-                      state,
-                      static_cast<double>(expected),
-                      static_cast<double>(actual),
-                      std::nullopt};
-  if (add(difference)) cause = why;
+  Failure failure =
+      failure_of_step(header, state, static_cast<double>(expected), static_cast<double>(actual));
+  failure.tensor = tensor;
+  if (add(SavedDifference::of_one(failure))) cause = why;
 }
 
 CheckResult SavedVerdict::result(const std::string& check) const {

@@ -25,8 +25,8 @@ struct SavedDifference {
   bool is_bf16_rounding = true;
   bool is_fp16_rounding = true;
 
-  // A difference that a digest or a sum shows, in values that the files do not hold.
-  static SavedDifference unseen(Failure failure) {
+  // One wrong value that is not an element of an array, such as a count, a digest or a sum.
+  static SavedDifference of_one(Failure failure) {
     return {1, 1, std::move(failure), 0, 0, 0, false, false, false};
   }
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <mutex>
-#include <span>
 #include <vector>
 
 #include "lib/reference/rounding.h"

@@ -37,16 +37,15 @@ class StepComparison {
     for (const subject::TensorRecord& tensor : a.tensors)
       seen[tensor.name].in_first |= tensor.extent->saved() > 0;
     for (size_t here = 0; here < b.tensors.size(); ++here) {
-      Seen& state = seen[b.tensors[here].name];
+      const std::string& name = b.tensors[here].name;
+      Seen& state = seen[name];
       state.in_second |= b.extent(here).saved() > 0;
-      const std::optional<size_t> there = a.find(b.tensors[here].name);
+      const std::optional<size_t> there = a.find(name);
       if (!there || overlaps(a.extent(*there), b.extent(here)).empty()) continue;
       // Such a shard's elements are known only against the same shard's.
-      const size_t unplaced =
-          one_.unplaced.count(b.tensors[here].name) + other_.unplaced.count(b.tensors[here].name);
+      const size_t unplaced = one_.unplaced.count(name) + other_.unplaced.count(name);
       if (unplaced == 1 || (unplaced == 2 && a.extent(*there).offset() != b.extent(here).offset()))
         continue;
-      const std::string& name = b.tensors[here].name;
       const bool is_private =
           one_.private_tensors.contains(name) || other_.private_tensors.contains(name);
       if (is_private && (a.header.rank != b.header.rank || a.world_size != b.world_size)) continue;
@@ -82,8 +81,7 @@ class StepComparison {
       const auto number = [](const Json& value) {
         return value.is_number() ? value.get<double>() : std::nan("");
       };
-      keep(found,
-           {b.header.iteration, b.header.rank, "", 0, what, number(x), number(y), std::nullopt},
+      keep(found, failure_of_step(b.header, what, number(x), number(y)),
            fmt::format("for {}, {} is {} in the first and {} in the second", b.tensors[here].name,
                        what, x.dump(), y.dump()));
     };

@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "lib/verify/checks/drift_check.h"
-#include "lib/verify/checks/formula_match.h"
-#include "lib/verify/checks/hazards.h"
 
 namespace optbench::verify {
+
+// These are defined in recorded_job.cpp, checks/formula_match.cpp and checks/hazards.cpp.
+MakeCheck add_coverage_count, add_formula_match, add_hazard_warnings;
 
 CheckSet::CheckSet(subject::StepSource& steps, const CheckSelection& asked,
                    const CheckInputs& given)
@@ -18,10 +19,10 @@ CheckSet::CheckSet(subject::StepSource& steps, const CheckSelection& asked,
   // The rest describe the whole run, and judge nothing.
   adding_ = Question::progress;
   if (!runs("convergence")) check_named("convergence").make(*this);  // for the loss curve
-  if (inputs.job != nullptr) add(inputs.job->make_coverage_count());
+  add_coverage_count(*this);
   if (layout.promises.reference_bits) return;
-  add(make_formula_match());
-  add(make_hazard_warnings(layout));
+  add_formula_match(*this);
+  add_hazard_warnings(*this);
 }
 
 const Fp32Run& CheckSet::fp32_run() {

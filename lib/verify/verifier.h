@@ -15,19 +15,15 @@
 
 namespace optbench::verify {
 
-struct Resumption {
-  // Saves the subject and loads a fresh one, perhaps under another layout. All ranks must call it.
-  std::function<std::unique_ptr<subject::RankSubject>()> make_copy;
-  // Whether the copy's sums of gradients have the same order as the subject's.
-  bool sums_alike = true;
-};
-
 // One rank of a live run, for the checks that read the optimizers as well as their steps.
 struct LiveRanks {
   subject::RankRun& run;
   const subject::Holdings& holdings;
   const subject::RankSubject& subject;
-  Resumption resumption;
+  // Saves the subject and loads a fresh one, perhaps under another layout. All ranks must call it.
+  std::function<std::unique_ptr<subject::RankSubject>()> make_copy;
+  // Whether the copy's sums of gradients have the same order as the subject's.
+  bool sums_alike = true;
 };
 
 // What the checks are given besides the steps. The defaults are for a trace's steps alone.
@@ -44,10 +40,14 @@ class CheckSet {
   CheckSet(subject::StepSource& steps, const CheckSelection& asked, const CheckInputs& given);
 
   bool runs(std::string_view name) const { return check_named(name).runs(selection, inputs.facts); }
-  void add(std::unique_ptr<Check> check) { checks_.emplace_back(adding_, std::move(check)); }
-  // Adds a check that reads a recorded job's files, if the run is such a job.
-  void add_for_job(MakeJobCheck* make) {
-    if (inputs.job != nullptr) add(make(inputs.job->source, inputs.job->faults));
+  template <class Made, class... Arguments>
+  void add(Arguments&&... arguments) {
+    checks_.emplace_back(adding_, std::make_unique<Made>(std::forward<Arguments>(arguments)...));
+  }
+  // Adds a JobCheck, if the run is a recorded job.
+  template <class Made>
+  void add_for_job() {
+    if (inputs.job != nullptr) add<Made>(*inputs.job);
   }
   // The FP32 run is made only if a check asks for it, since it holds a copy of the state.
   const Fp32Run& fp32_run();

@@ -70,8 +70,7 @@ class SuiteBench {
       const Case& test = *results_[index].test;
       return std::pair(firsts.at(test.model.get()), test.config.tests_library());
     };
-    std::stable_sort(indices.begin(), indices.end(),
-                     [&](size_t a, size_t b) { return key(a) < key(b); });
+    std::ranges::stable_sort(indices, {}, key);
     return indices;
   }
 

@@ -11,7 +11,6 @@
 #include "lib/bench/rounds.h"
 #include "lib/bench/throttling.h"
 #include "lib/comm/threads.h"
-#include "lib/core/errors.h"
 #include "lib/core/host/host.h"
 #include "lib/suite/timed_checks.h"
 

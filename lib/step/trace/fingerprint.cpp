@@ -142,8 +142,7 @@ Fingerprint::Fingerprint(const TraceFile& file, SavedArray::When when)
     Tensor& tensor = tensors[file.tensors[index].name];
     tensor.weight = ends_of(file, index, {when, storage.weight()});
     Ends moment = ends_of(file, index, {when, storage.first_moment()});
-    const auto is_nonzero = [](float value) { return value != 0; };
-    if (std::any_of(moment.values.begin(), moment.values.end(), is_nonzero))
+    if (std::ranges::any_of(moment.values, [](float value) { return value != 0; }))
       tensor.moment = std::move(moment);
   }
 }

@@ -2,22 +2,21 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "lib/core/errors.h"
-#include "lib/core/shape.h"
-#include "lib/core/text.h"
 #include "lib/step/declared_formats.h"
 
 namespace optbench::subject {
-namespace {
 
-int64_t tally_at(const Json& entry, const std::string& key) {
-  const std::optional<uint64_t> count = parse_count(scalar_text(entry.value(key, Json(0))));
-  if (!count || *count > uint64_t{kMaxElements})
-    throw InputError(fmt::format("key '{}' must be a count", key));
-  return static_cast<int64_t>(*count);
+int64_t count_at(const Json& entry, const std::string& key, std::optional<double> fallback,
+                 int64_t most) {
+  if (!entry.is_object()) throw InputError(fmt::format("key '{}' must be in an object", key));
+  const double value = number_at(entry, key, fallback);
+  if (!(value >= 0 && value <= static_cast<double>(most)) || value != std::floor(value))
+    throw InputError(fmt::format("key '{}' must be a whole number from 0 to {}", key, most));
+  return static_cast<int64_t>(value);
 }
-
-}  // namespace
 
 WholeTensor whole_tensor_in(const Json& entry) {
   WholeTensor whole;
@@ -30,23 +29,23 @@ WholeTensor whole_tensor_in(const Json& entry) {
       whole.totals[slot] = {number_at(totals, key("before")), number_at(totals, key("after")),
                             number_at(totals, key("size"))};
     if (!counts.empty()) {
-      whole.non_finite_before[slot] = tally_at(counts, key("before"));
-      whole.non_finite_after[slot] = tally_at(counts, key("after"));
+      whole.non_finite_before[slot] = count_at(counts, key("before"));
+      whole.non_finite_after[slot] = count_at(counts, key("after"));
     }
     whole.digests[slot] = digests.value(std::string(name_of(slot)), "");
   }
   for (const Json& sums : entry.value("blocks", Json::array()))
-    whole.worst_blocks.push_back({slot_named(sums.at("slot")), tally_at(sums, "block"),
+    whole.worst_blocks.push_back({slot_named(sums.at("slot")), count_at(sums, "block"),
                                   number_at(sums, "expected"), number_at(sums, "actual"),
                                   number_at(sums, "held"), number_at(sums, "change")});
   whole.is_trainable = flag_at(entry, "trainable", true);
-  whole.is_listed_twice = tally_at(entry, "listings") > 1;
+  whole.is_listed_twice = count_at(entry, "listings") > 1;
   return whole;
 }
 
 std::optional<SparseTerms> sparse_terms_in(const Json& entry) {
   if (!entry.contains("sparse")) return std::nullopt;
-  return SparseTerms{static_cast<double>(tally_at(entry["sparse"], "terms")),
+  return SparseTerms{static_cast<double>(count_at(entry["sparse"], "terms")),
                      number_at(entry["sparse"], "magnitude")};
 }
 
@@ -58,14 +57,14 @@ std::map<std::string, UnmovedTensor> unmoved_tensors_in(const Json& entries) {
   for (auto entry = entries.begin(); entry != entries.end(); ++entry) {
     const auto holder = holders.find(entry->value("holder", ""));
     if (holder == holders.end()) throw InputError("a holder must be optimizer, master or none");
-    tensors[entry.key()] = {tally_at(*entry, "updates"), holder->second};
+    tensors[entry.key()] = {count_at(*entry, "updates"), holder->second};
   }
   return tensors;
 }
 
 std::optional<IdleClipping> idle_clipping_in(const Json& entry) {
   if (entry.empty()) return std::nullopt;
-  return IdleClipping{tally_at(entry, "tensors"), tally_at(entry, "gradients"),
+  return IdleClipping{count_at(entry, "tensors"), count_at(entry, "gradients"),
                       flag_at(entry, "before_backward", false)};
 }
 

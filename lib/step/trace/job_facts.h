@@ -8,6 +8,7 @@
 
 #include "lib/core/io/json.h"
 #include "lib/core/precision.h"
+#include "lib/core/shape.h"
 #include "lib/step/arithmetic.h"
 
 namespace optbench::subject {
@@ -57,6 +58,10 @@ struct IdleClipping {
   int64_t gradients = 0;  // how many of those had a gradient
   bool is_before_backward = false;
 };
+
+// As number_at, for a whole number from 0 to `most`.
+int64_t count_at(const Json& entry, const std::string& key, std::optional<double> fallback = 0,
+                 int64_t most = kMaxElements);
 
 // These parse a file's metadata, and throw InputError if it is malformed.
 WholeTensor whole_tensor_in(const Json& entry);

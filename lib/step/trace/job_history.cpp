@@ -136,8 +136,7 @@ JobHistory::JobHistory(const std::filesystem::path& folder, const TraceFiles& st
     : states(states_in(folder)), launches_(launches_in(folder)) {
   is_included_.assign(launches_.size() + 1, true);
   const bool has_unlogged_steps = !steps.empty() && number_at(steps.begin()->first) == 0;
-  const int64_t beginnings =
-      std::count_if(states.begin(), states.end(), std::mem_fn(&JobEvent::resumes));
+  const int64_t beginnings = std::ranges::count_if(states, &JobEvent::resumes);
   if (beginnings < (has_unlogged_steps ? 1 : 2)) return;
   std::vector<std::vector<JobEvent>> moments(is_included_.size());
   for (const auto& [step, files] : steps)
@@ -149,9 +148,8 @@ JobHistory::JobHistory(const std::filesystem::path& folder, const TraceFiles& st
   std::vector<size_t> runs;
   std::set<size_t> distinct;
   for (std::vector<JobEvent>& own : moments) {
-    std::sort(own.begin(), own.end(), [](const JobEvent& a, const JobEvent& b) {
-      return std::pair(a.step, a.kind) < std::pair(b.step, b.kind);
-    });
+    std::ranges::sort(own, {},
+                      [](const JobEvent& event) { return std::pair(event.step, event.kind); });
     runs.push_back(finder.add_launch(own));
     if (!own.empty()) distinct.insert(runs.back());
   }
@@ -164,9 +162,8 @@ JobHistory::JobHistory(const std::filesystem::path& folder, const TraceFiles& st
 }
 
 size_t JobHistory::number_at(int64_t step) const {
-  const auto has_begun = [&](const Launch& launch) { return launch.first_step <= step; };
-  return static_cast<size_t>(std::partition_point(launches_.begin(), launches_.end(), has_begun) -
-                             launches_.begin());
+  const auto next = std::ranges::upper_bound(launches_, step, {}, &Launch::first_step);
+  return static_cast<size_t>(next - launches_.begin());
 }
 
 bool JobHistory::includes(int64_t step) const { return is_included_[number_at(step)]; }

@@ -3,39 +3,29 @@
 #include <fmt/format.h>
 #include <re2/re2.h>
 
-#include <cmath>
-
 #include "lib/comm/mesh.h"
 #include "lib/core/errors.h"
 #include "lib/core/io/file.h"
-#include "lib/core/io/json.h"
-#include "lib/core/shape.h"
 #include "lib/core/text.h"
+#include "lib/step/trace/job_facts.h"
 
 namespace optbench::subject {
 namespace {
 
 constexpr size_t kMostLogBytes = size_t{2} << 30;
 
-int64_t count_at(const Json& line, const char* key, int64_t most, std::optional<double> fallback) {
-  const double value = number_at(line, key, fallback);
-  if (!(value >= 0 && value <= static_cast<double>(most)) || value != std::floor(value))
-    throw InputError(fmt::format("key '{}' must be a whole number from 0 to {}", key, most));
-  return static_cast<int64_t>(value);
-}
-
 void read_log_head(const Json& line, Launch& launch) {
   if (line.value("format", Json()) != "optbench-log" || line.value("version", Json()) != 1)
     throw InputError("it is not version 1 of the recorder's log");
-  launch.first_step = count_at(line, "first_step", kMaxElements, std::nullopt);
-  launch.world_size = static_cast<int>(count_at(line, "world_size", comm::kMaxRanks, 1));
-  launch.start = count_at(line, "start", kMaxElements, 0);
+  launch.first_step = count_at(line, "first_step", std::nullopt);
+  launch.world_size = static_cast<int>(count_at(line, "world_size", 1, comm::kMaxRanks));
+  launch.start = count_at(line, "start");
 }
 
 // A line has only the values that differ from the line before.
 void read_logged_step(const Json& line, Launch& launch) {
   LoggedStep step = launch.steps.empty() ? LoggedStep{} : launch.steps.back();
-  const int64_t number = count_at(line, "step", kMaxElements, std::nullopt);
+  const int64_t number = count_at(line, "step", std::nullopt);
   if (number <= step.step) throw InputError("its steps must ascend");
   step.step = number;
   step.skipped = flag_at(line, "skipped", false);
@@ -49,7 +39,7 @@ void read_event(const Json& line, bool has_steps, Launch& launch) {
   if (line["event"] == "error") launch.errors.push_back(line.value("text", ""));
   if (line["event"] == "other optimizer" && has_steps && !launch.successor)
     launch.successor = {line.value("name", ""), flag_at(line, "is_alike", false),
-                        count_at(line, "count", kMaxElements, 0)};
+                        count_at(line, "count")};
 }
 
 // Only rank 0 logs its steps. A last line with no newline was cut short by a kill, and is ignored.

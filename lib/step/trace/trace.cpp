@@ -6,13 +6,6 @@
 #include "lib/core/text.h"
 
 namespace optbench::subject {
-namespace {
-
-bool holds_trace(const std::filesystem::path& folder) {
-  return !trace_files(folder).empty() || !states_in(folder).empty();
-}
-
-}  // namespace
 
 Trace::Trace(std::filesystem::path place, const Variants& variants)
     : place_(std::move(place)), variants_(variants), files_(trace_files(place_)) {
@@ -64,11 +57,9 @@ void Trace::note_problems(const TraceFile& file, Holders& holders) {
       if (!std::binary_search(replicas->begin(), replicas->end(), holder))
         private_tensors.insert(tensor.name);
     }
-    const auto is_inner = [&](const int64_t& start) {
-      return &start != offset.data() && start > 0;
-    };
-    if (!tensor.extent->shard_length() && std::any_of(offset.begin(), offset.end(), is_inner))
-      unplaced.insert(tensor.name);
+    for (size_t axis = 1; axis < offset.size(); ++axis) {
+      if (offset[axis] > 0 && !tensor.extent->shard_length()) unplaced.insert(tensor.name);
+    }
   }
 }
 
@@ -117,6 +108,9 @@ std::string Trace::missing_ranks() const {
 }
 
 std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants) {
+  const auto holds_trace = [](const std::filesystem::path& folder) {
+    return !trace_files(folder).empty() || !states_in(folder).empty();
+  };
   std::vector<Trace> traces;
   for (const std::string& place : places) {
     std::set<std::filesystem::path> inner;

@@ -17,7 +17,7 @@
 namespace optbench::subject {
 namespace {
 
-// Each ends in those that other programs write, and that change nothing.
+// The keys that draw no warning. Those that only other programs use, and change nothing, come last.
 constexpr std::string_view kMetadataKeys =
     "optbench_trace optimizer step groups steps skipped edited grad_scale grad_norm max_norm "
     "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "

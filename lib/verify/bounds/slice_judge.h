@@ -7,14 +7,15 @@
 namespace optbench::verify {
 
 struct UpdateCounts {
-  int64_t asked = 0;
-  int64_t visible = 0;
+  int64_t asked = 0;    // weights whose exact update is not zero
+  int64_t visible = 0;  // those whose update is larger than their bound
 };
 
+// What the step check has seen so far.
 struct Tally {
-  double worst = 0;
-  int64_t unbounded = 0;
-  bool decay_seen = false;
+  double worst = 0;         // the largest error, as a multiple of its bound
+  int64_t unbounded = 0;    // values that had no finite bound
+  bool decay_seen = false;  // some weight's decay was larger than its bound
   int64_t from_stored = 0;  // weights that fit only an update from the stored moments
   UpdateCounts updates;
 
@@ -31,8 +32,8 @@ struct Tally {
 struct ThreadTally : Tally {
   TileEstimates tile{};
   Estimates param{};
-  bool eps_seen = true;        // it is looked for only while this is false
-  std::vector<uint8_t> wrong;  // of the current slice; empty while none is
+  bool eps_seen = true;        // while false, each tile is searched for an effect of eps
+  std::vector<uint8_t> wrong;  // marks the slice's wrong elements; empty while none is wrong
 };
 
 // `tensor_amax` has the largest stored magnitudes of the slots with one scale for the tensor.

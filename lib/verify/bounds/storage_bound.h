@@ -8,8 +8,9 @@
 
 namespace optbench::verify {
 
-// `stored` is the subject's own tile, and `tensor_amax` its largest magnitude where one scale
-// covers the tensor. A wrong maximum would widen its neighbours' bounds, but fail its own.
+// Adds the format's rounding error to each bound. `stored` is the tile as the subject stored it,
+// and `tensor_amax` the tensor's largest magnitude, if one scale covers it. If the subject's
+// largest value is wrong, it widens its neighbours' bounds, but fails its own.
 void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arithmetic, Slot slot,
                        std::span<const float> stored, float tensor_amax, Estimates& estimates);
 

@@ -84,8 +84,8 @@ class ConvergenceCheck final : public Check {
 }  // namespace
 
 void add_convergence_check(CheckSet& set) {
-  set.add(std::make_unique<ConvergenceCheck>(
-      set.layout, set.runs("convergence") ? set.selection.max_loss_gap : std::nullopt));
+  set.add<ConvergenceCheck>(set.layout,
+                            set.runs("convergence") ? set.selection.max_loss_gap : std::nullopt);
 }
 
 }  // namespace optbench::verify

@@ -7,7 +7,6 @@
 #include <limits>
 
 #include "lib/core/text.h"
-#include "lib/verify/checks/fp32_check.h"
 #include "lib/verify/diagnosis/drift_causes.h"
 #include "lib/verify/mismatches.h"
 #include "lib/verify/verifier.h"
@@ -93,10 +92,8 @@ class DriftCheck final : public Check {
   void observe(const StepHeader& header, const StepSlice& slice) override {
     const Slot weight = slice.tensor->storage.weight();
     if (header.iteration == 1) {
-      std::copy(slice.before[weight].begin(), slice.before[weight].end(),
-                part(start_, slice).begin());
-      std::copy(slice.initial_weights.begin(), slice.initial_weights.end(),
-                part(fp32_start_, slice).begin());
+      std::ranges::copy(slice.before[weight], part(start_, slice).begin());
+      std::ranges::copy(slice.initial_weights, part(fp32_start_, slice).begin());
     }
     Sums& sums = sums_[slice.index];
     if (sampling_) {
@@ -241,8 +238,7 @@ class DriftCheck final : public Check {
       const size_t group = layout_.tensors[index].group;
       const double average =
           groups[group].squared_update / static_cast<double>(groups[group].compared);
-      // Such a rule's first update is lr times the gradient's sign, which one rounding can turn
-      // round.
+      // If a rule steps by its lr, one rounding can flip the sign of a first update of that size.
       const double error = std::sqrt(sums.squared_error) - 2 * step_sizes_[group];
       if (error > kTensorFactor * max_drift_ * std::sqrt(std::max(sums.farthest, average)) &&
           (!worst || sums.update_error() > tensors[*worst].update_error()))
@@ -271,26 +267,28 @@ class DriftCheck final : public Check {
 
   // The element with the largest error, in one tensor or in all.
   std::optional<Failure> worst_failure(std::optional<size_t> only) const {
-    auto worst = worst_.end();
-    for (auto next = worst_.begin(); next != worst_.end(); ++next) {
-      const size_t tensor = layout_.slices[static_cast<size_t>(next - worst_.begin())].tensor;
-      if (only.value_or(tensor) == tensor && (worst == worst_.end() || next->error > worst->error))
-        worst = next;
+    double largest = -1;
+    std::optional<Failure> own;
+    for (size_t slice = 0; slice < worst_.size(); ++slice) {
+      const subject::SliceRange& range = layout_.slices[slice];
+      const WorstElement& worst = worst_[slice];
+      if (only.value_or(range.tensor) != range.tensor || worst.error <= largest) continue;
+      largest = worst.error;
+      const subject::TensorRecord& tensor = layout_.tensors[range.tensor];
+      const int64_t element =
+          tensor.elements().logical(range.begin + static_cast<int64_t>(worst.offset));
+      own = Failure{layout_.iterations,
+                    0,
+                    tensor.name,
+                    element,
+                    std::string(name_of(tensor.storage.weight())),
+                    worst.expected,
+                    worst.actual};
     }
-    const std::vector<double> errors =
-        layout_.from_each_rank("the worst drift", worst == worst_.end() ? -1 : worst->error);
-    const auto rank =
-        static_cast<int>(std::max_element(errors.begin(), errors.end()) - errors.begin());
-    if (worst == worst_.end()) return failure_of_rank(layout_, std::nullopt, rank);
-    const subject::SliceRange& range = layout_.slices[static_cast<size_t>(worst - worst_.begin())];
-    const subject::TensorRecord& tensor = layout_.tensors[range.tensor];
-    return failure_of_rank(
-        layout_,
-        Failure{layout_.iterations, rank, tensor.name,
-                tensor.elements().logical(range.begin + static_cast<int64_t>(worst->offset)),
-                std::string(name_of(tensor.storage.weight())), worst->expected, worst->actual,
-                std::nullopt},
-        rank);
+    const std::vector<double> errors = layout_.from_each_rank("the worst drift", largest);
+    const auto rank = static_cast<int>(std::ranges::max_element(errors) - errors.begin());
+    if (own) own->rank = rank;
+    return failure_of_rank(layout_, own, rank);
   }
 
   const RunLayout& layout_;
@@ -332,7 +330,7 @@ std::string short_run_reason(int64_t steps, int64_t updates, int64_t horizon) {
 void add_drift_check(CheckSet& set) {
   // With no room for the FP32 run, the runner judges drift on a probe alone.
   if (set.inputs.facts.is_low_memory) return;
-  set.add(std::make_unique<DriftCheck>(set.layout, set.fp32_run(), set.selection.max_drift));
+  set.add<DriftCheck>(set.layout, set.fp32_run(), set.selection.max_drift);
 }
 
 }  // namespace optbench::verify

@@ -1,6 +1,5 @@
 // `drift`: the accumulated update is within --max-drift of the FP32 run's, in relative L2 norm, and
-// no tensor's is far outside it. Lossy state that has not settled can fail, and is otherwise a
-// skip.
+// no tensor's is far outside it. A run too short for lossy state to settle can fail, but not pass.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +9,7 @@
 
 namespace optbench::verify {
 
+// The check keeps the first weights of both runs, in fp32.
 inline constexpr int kDriftBytesPerElement = 8;
 
 // The updates that a moment with this decay needs to show what its format does to it:

@@ -1,5 +1,5 @@
-#include "lib/verify/checks/formula_match.h"
-
+// Says which library's order of operations gives the subject's bits, on a sample of its first
+// steps. It judges nothing.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -11,7 +11,7 @@
 #include "lib/reference/rounding.h"
 #include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/diagnosis/implementations.h"
-#include "lib/verify/mismatches.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -134,6 +134,6 @@ class FormulaMatch final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_formula_match() { return std::make_unique<FormulaMatch>(); }
+void add_formula_match(CheckSet& set) { set.add<FormulaMatch>(); }
 
 }  // namespace optbench::verify

@@ -1,6 +1,4 @@
-#include "lib/verify/checks/fp32_check.h"
-
-#include "lib/verify/mismatches.h"
+// `fp32`: the weight and moments equal the FP32 run's, and the parameter is their cast.
 #include "lib/verify/verifier.h"
 
 namespace optbench::verify {
@@ -39,12 +37,6 @@ class Fp32Check final : public Check {
 
 }  // namespace
 
-bool should_equal_fp32(const Storage& storage) {
-  return storage.grad == DType::fp32 && storage.lossless_state();
-}
-
-void add_fp32_check(CheckSet& set) {
-  set.add(std::make_unique<Fp32Check>(set.layout, set.fp32_run(), set.cast));
-}
+void add_fp32_check(CheckSet& set) { set.add<Fp32Check>(set.layout, set.fp32_run(), set.cast); }
 
 }  // namespace optbench::verify

@@ -8,8 +8,9 @@
 namespace optbench::verify {
 
 int Fp32Run::bytes_per_element(const Storage& storage) {
-  return 4 + 4 * static_cast<int>(std::count_if(kMoments.begin(), kMoments.end(),
-                                                [&](Slot slot) { return storage.has(slot); }));
+  const auto moments =
+      std::ranges::count_if(kMoments, [&](Slot slot) { return storage.has(slot); });
+  return 4 * static_cast<int>(1 + moments);
 }
 
 Fp32Run::Fp32Run(const RunLayout& layout) : steps_(layout.tensors.size()) {
@@ -30,19 +31,19 @@ void Fp32Run::begin_step(const StepHeader& header) {
 }
 
 void Fp32Run::observe(const StepHeader& header, const StepSlice& slice) {
-  const std::span<float> weights = values(slice, Slot::master);
+  const std::span<float> weights = state(slice, Slot::master);
   std::copy(slice.initial_weights.begin(), slice.initial_weights.end(), weights.begin());
   if (skipped_ || slice.grad.empty()) return;
   PerSlot<std::span<float>> moments;
   for (const Slot slot : kMoments) {
-    if (slice.tensor->storage.has(slot)) moments[slot] = values(slice, slot);
+    if (slice.tensor->storage.has(slot)) moments[slot] = state(slice, slot);
   }
   reference::apply(header.variants.applied_to({header.groups[slice.tensor->group],
                                                steps_[slice.range.tensor], grad_scale_}),
                    slice.unnarrowed_grad, weights, moments);
 }
 
-std::span<float> Fp32Run::values(const StepSlice& slice, Slot slot) const {
+std::span<float> Fp32Run::state(const StepSlice& slice, Slot slot) const {
   return arrays_[slot == Slot::param ? Slot::master : slot].span(slice.flat_begin(),
                                                                  slice.range.length);
 }

@@ -6,7 +6,12 @@
 
 namespace optbench::verify {
 
-// It must come before the checks that read it among a run's observers.
+// Whether nothing is lost against an FP32 run: fp32 gradients and lossless state.
+inline bool should_equal_fp32(const Storage& storage) {
+  return storage.grad == DType::fp32 && storage.lossless_state();
+}
+
+// An Fp32Run must come before the checks that read it among a run's observers.
 class Fp32Run final : public subject::StepObserver {
  public:
   static int bytes_per_element(const Storage& storage);
@@ -16,16 +21,12 @@ class Fp32Run final : public subject::StepObserver {
   void begin_step(const StepHeader& header) override;
   void observe(const StepHeader& header, const StepSlice& slice) override;
 
-  // After the current step, for a slice that it has observed. `param` and `master` are one weight.
-  std::span<const float> state(const StepSlice& slice, Slot slot) const {
-    return values(slice, slot);
-  }
+  // An observed slice's values after the current step. `param` and `master` are the same weight.
+  std::span<float> state(const StepSlice& slice, Slot slot) const;
 
  private:
-  std::span<float> values(const StepSlice& slice, Slot slot) const;
-
   PerSlot<FloatArray> arrays_;
-  // Its own, since narrowing a gradient changes the norm and can make it overflow.
+  // The run counts, skips and clips for itself, since narrowing a gradient changes its norm.
   std::vector<int64_t> steps_;
   bool skipped_ = false;
   float grad_scale_ = 1;

@@ -1,10 +1,11 @@
-#include "lib/verify/checks/hazards.h"
-
+// Warns of formats and settings that lose accuracy although every step is right. It stands in for
+// `drift`, which a trace cannot give.
 #include <fmt/format.h>
 
 #include <set>
 
 #include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
@@ -66,8 +67,6 @@ class HazardWarnings final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_hazard_warnings(const RunLayout& layout) {
-  return std::make_unique<HazardWarnings>(layout);
-}
+void add_hazard_warnings(CheckSet& set) { set.add<HazardWarnings>(set.layout); }
 
 }  // namespace optbench::verify

@@ -131,9 +131,9 @@ class MovementCheck final : public Check {
 }  // namespace
 
 void add_movement_check(CheckSet& set) {
-  set.add_for_job(&make_stall_check);
-  set.add_for_job(&make_lost_update_check);
-  set.add(std::make_unique<MovementCheck>(set.layout));
+  add_stall_check(set);
+  add_lost_update_check(set);
+  set.add<MovementCheck>(set.layout);
 }
 
 }  // namespace optbench::verify

@@ -39,7 +39,7 @@ void NormVerdict::compare(const StepHeader& header, const std::string& what, dou
 
 void NormVerdict::fail_to_skip(const StepHeader& header) {
   CheckResult result = judge("grad_norm", 1, 0, ++compared_);
-  result.failure = {header.iteration, header.rank, "", 0, "skipped", 1, 0, std::nullopt};
+  result.failure = failure_of_step(header, "skipped", 1, 0);
   result.reason = "the gradient is not finite";
   result.cause = "the step is applied although it should be skipped";
   keep(std::move(result));

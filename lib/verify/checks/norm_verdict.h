@@ -1,7 +1,6 @@
 // `grad_norm` at every step, for a subject whose norm `reference` does not hold to the bit.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -15,25 +14,26 @@ namespace optbench::verify {
 inline constexpr double kRelativeTolerance = 1e-3;
 inline constexpr double kAbsoluteTolerance = 1e-5;
 
-// A norm of norms meets four roundings in its dtype, and a gradient that is clipped by it four
-// more.
+// A norm of norms is rounded four times in its dtype; clipping by it adds four more roundings.
 inline constexpr int kNormRoundings = 4;
 inline constexpr const char* kNormOverflowWarning =
     "the norm is infinite where its squares overflow fp32, so such a step is lost, not clipped";
 
+// The values that known mistakes would give, each with the words for its mistake.
 using NormCauses = std::vector<std::pair<double, std::string>>;
 
 // Keeps the first failure, or else the comparison that came nearest to its limit.
 class NormVerdict {
  public:
+  // The limit on the error of a norm that has been rounded so many times in `dtype`.
   static double tolerance(double expected, DType dtype, int roundings);
 
-  // `causes` are the values that known mistakes would give.
   void compare(const StepHeader& header, const std::string& what, double expected, double actual,
                double limit, const NormCauses& causes = {});
+  // Fails a step that was applied although its gradient is not finite.
   void fail_to_skip(const StepHeader& header);
 
-  // It adds nothing if nothing was compared.
+  // Adds the `grad_norm` result, unless nothing was compared.
   void add_to(Findings& findings) const;
 
  private:
@@ -42,8 +42,5 @@ class NormVerdict {
   int64_t compared_ = 0;
   std::optional<CheckResult> kept_;
 };
-
-// For a live subject that sums its own norm. It gives no result if the subject reports no norm.
-std::unique_ptr<Check> make_own_norm_check(const RunLayout& layout);
 
 }  // namespace optbench::verify

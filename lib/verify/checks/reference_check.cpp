@@ -98,8 +98,7 @@ class ReferenceCheck final : public Check {
 }  // namespace
 
 void add_reference_check(CheckSet& set) {
-  set.add(std::make_unique<ReferenceCheck>(set.layout, set.cast, set.from_reference,
-                                           set.runs("reference")));
+  set.add<ReferenceCheck>(set.layout, set.cast, set.from_reference, set.runs("reference"));
 }
 
 }  // namespace optbench::verify

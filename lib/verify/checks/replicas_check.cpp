@@ -52,15 +52,12 @@ class ReplicaComparison {
                                           stretch.values.size());
       mismatches_.compare(theirs, stretch.values, stretch.array.tensor, [&](size_t i) {
         const std::string_view state = stretch.array.slot ? name_of(*stretch.array.slot) : "grad";
-        return Failure{header_.iteration,
-                       header_.rank,
-                       layout_.tensors[stretch.array.tensor].name,
-                       stretch.elements.logical(static_cast<int64_t>(i)),
-                       std::string(state),
-                       theirs[i],
-                       stretch.values[i],
-                       std::nullopt,
-                       stretch.peer};
+        const std::string& name = layout_.tensors[stretch.array.tensor].name;
+        const int64_t element = stretch.elements.logical(static_cast<int64_t>(i));
+        Failure failure{header_.iteration, header_.rank,     name, element, std::string(state),
+                        theirs[i],         stretch.values[i]};
+        failure.against = stretch.peer;
+        return failure;
       });
     }
     stretches_.clear();
@@ -118,16 +115,14 @@ class ReplicaComparison {
 
 class ReplicasCheck final : public Check {
  public:
-  ReplicasCheck(const RunLayout& layout, const Holdings& holdings,
-                const subject::RankSubject& subject)
-      : layout_(layout), holdings_(holdings), subject_(subject) {}
+  explicit ReplicasCheck(const LiveRanks& ranks) : ranks_(ranks) {}
 
   void end_step(const StepHeader& header) override {
     if (header.own_report && header.rank > 0) {
       mismatches_.compare(header, header.report, *header.own_report, "");
       mismatches_.add_compared(1);
     }
-    compare_replicas(layout_, holdings_, subject_, header, true, mismatches_);
+    compare_replicas(layout_, ranks_.holdings, ranks_.subject, header, true, mismatches_);
   }
 
   void conclude(Findings& findings) const override {
@@ -135,9 +130,8 @@ class ReplicasCheck final : public Check {
   }
 
  private:
-  const RunLayout& layout_;
-  const Holdings& holdings_;
-  const subject::RankSubject& subject_;
+  const LiveRanks& ranks_;
+  const RunLayout& layout_ = ranks_.run.layout();
   Mismatches mismatches_;
 };
 
@@ -161,9 +155,8 @@ void compare_replicas(const RunLayout& layout, const Holdings& holdings,
 }
 
 void add_replicas_check(CheckSet& set) {
-  set.add_for_job(&make_trace_replicas_check);
-  if (const LiveRanks* ranks = set.inputs.ranks)
-    set.add(std::make_unique<ReplicasCheck>(set.layout, ranks->holdings, ranks->subject));
+  add_trace_replicas_check(set);
+  if (set.inputs.ranks != nullptr) set.add<ReplicasCheck>(*set.inputs.ranks);
 }
 
 }  // namespace optbench::verify

@@ -7,8 +7,8 @@
 
 namespace optbench::verify {
 
-// Collective. Each rank compares what it holds with the rank before it that holds the same: whole
-// parameter shards, and the state and, with a header that has them, the gradients of pieces.
+// All ranks must call this. Each compares its parameter shards, its pieces of the state and, if
+// `with_gradients`, its gradients with the copy on the nearest lower rank that holds the same.
 void compare_replicas(const RunLayout& layout, const subject::Holdings& holdings,
                       const subject::RankSubject& subject, const StepHeader& header,
                       bool with_gradients, Mismatches& mismatches);

@@ -91,8 +91,7 @@ class RoundingCheck final : public Check {
 
   void begin_step(const StepHeader& header) override {
     // Replicas rightly share their noise, so one rank of a trace must speak for all.
-    looks_ = (!layout_.is_recorded || header.rank == 0) &&
-             layout_.any_storage([](const Storage& storage) { return has_judged_noise(storage); });
+    looks_ = (!layout_.is_recorded || header.rank == 0) && layout_.any_storage(&has_judged_noise);
     applies_ = applies_ || looks_;
     heads_.assign(looks_ ? layout_.tensors.size() : 0, {});
   }
@@ -106,7 +105,7 @@ class RoundingCheck final : public Check {
     for (size_t begin = 0; begin < slice.range.length; begin += kTileLength) {
       bound->estimate(tile_inputs(tensor.storage, slice.grad, slice.before, begin), tile);
       for (const Slot slot : kSlots) {
-        if (has_judged_noise(tensor.storage, slot))
+        if (is_noise_judged(tensor.storage, slot))
           add_tile(slice, slot, begin, tile.of(tensor.storage, slot));
       }
     }
@@ -200,6 +199,6 @@ class RoundingCheck final : public Check {
 
 }  // namespace
 
-void add_rounding_check(CheckSet& set) { set.add(std::make_unique<RoundingCheck>(set.layout)); }
+void add_rounding_check(CheckSet& set) { set.add<RoundingCheck>(set.layout); }
 
 }  // namespace optbench::verify

@@ -6,14 +6,14 @@
 
 namespace optbench::verify {
 
-inline bool has_judged_noise(const Storage& storage, Slot slot) {
+// Whether the slot is rounded stochastically to an unscaled narrow format.
+inline bool is_noise_judged(const Storage& storage, Slot slot) {
   return storage.has(slot) && storage.format(slot).rounding == Rounding::stochastic &&
          !storage.format(slot).scaled && !storage.format(slot).lossless();
 }
 
 inline bool has_judged_noise(const Storage& storage) {
-  return std::any_of(kSlots.begin(), kSlots.end(),
-                     [&](Slot slot) { return has_judged_noise(storage, slot); });
+  return std::ranges::any_of(kSlots, [&](Slot slot) { return is_noise_judged(storage, slot); });
 }
 
 }  // namespace optbench::verify

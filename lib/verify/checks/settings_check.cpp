@@ -24,6 +24,6 @@ class SettingsCheck final : public Check {
 
 }  // namespace
 
-void add_settings_check(CheckSet& set) { set.add(std::make_unique<SettingsCheck>(set.source)); }
+void add_settings_check(CheckSet& set) { set.add<SettingsCheck>(set.source); }
 
 }  // namespace optbench::verify

@@ -2,17 +2,85 @@
 // state, and the parameter of a lossless master is its cast. The value is the worst error over
 // its bound.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "lib/core/text.h"
 #include "lib/verify/bounds/slice_judge.h"
-#include "lib/verify/bounds/term_visibility.h"
 #include "lib/verify/checks/trace/job_checks.h"
-#include "lib/verify/diagnosis/diagnosis.h"
+#include "lib/verify/diagnosis/evidence.h"
 #include "lib/verify/tensor_maxima.h"
 #include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 namespace {
+
+// For each group of a recorded job: whether its decay and its eps were ever large enough for the
+// step bound to notice their loss.
+class TermVisibility {
+ public:
+  void begin_step(const RunLayout& layout, const StepHeader& header) {
+    std::vector<std::vector<std::string>> members(header.groups.size());
+    for (const subject::TensorRecord& tensor : layout.tensors)
+      members[tensor.group].push_back(tensor.name);
+    current_.assign(members.size(), nullptr);
+    for (size_t index = 0; index < layout.tensors.size(); ++index) {
+      const size_t number = layout.tensors[index].group;
+      if (!header.updates(index) || layout.tensors[index].length == 0) continue;
+      Group& group = *(current_[number] = &groups_[members[number].front()]);
+      if (group.name.empty())
+        group.name = fmt::format("group {}, with {}", number, tensors_in_words(members[number]));
+      const Hyperparameters& values = header.groups[number];
+      group.decay.is_asked = group.decay.is_asked || values.weight_decay > 0;
+      group.eps.is_asked = group.eps.is_asked || rule_of(values).value_of("eps", values) > 0;
+    }
+  }
+
+  // prepare and take are called before and after a slice is judged, from any thread.
+  void prepare(const StepSlice& slice, ThreadTally& tally) {
+    const std::lock_guard lock(mutex_);
+    const Group& group = *current_[slice.tensor->group];
+    tally.decay_seen = group.decay.is_seen || !group.decay.is_asked;
+    tally.eps_seen = group.eps.is_seen || !group.eps.is_asked;
+  }
+
+  void take(const StepSlice& slice, const ThreadTally& tally) {
+    const std::lock_guard lock(mutex_);
+    Group& group = *current_[slice.tensor->group];
+    group.decay.is_seen = group.decay.is_seen || (group.decay.is_asked && tally.decay_seen);
+    group.eps.is_seen = group.eps.is_seen || (group.eps.is_asked && tally.eps_seen);
+  }
+
+  void add_to(Findings& findings) const {
+    const auto unseen = [&](Term Group::*term) {
+      std::vector<std::string_view> names;
+      for (const auto& entry : groups_) {
+        const Term& its = entry.second.*term;
+        if (its.is_asked && !its.is_seen) names.push_back(entry.second.name);
+      }
+      return fmt::format("{}", fmt::join(names, "; and in "));
+    };
+    if (const std::string names = unseen(&Group::decay); !names.empty())
+      findings.add(not_verified("weight decay", "it is below the step bound in " + names));
+    if (const std::string names = unseen(&Group::eps); !names.empty())
+      findings.add({"eps", "it is below the step bound in " + names});
+  }
+
+ private:
+  struct Term {
+    bool is_asked = false;
+    bool is_seen = false;
+  };
+  struct Group {
+    std::string name;
+    Term decay;
+    Term eps;
+  };
+
+  std::mutex mutex_;
+  // Keyed by the name of the group's first tensor, since its number may differ between ranks.
+  std::map<std::string, Group> groups_;
+  std::vector<Group*> current_;  // by group number, in the current step
+};
 
 class StepCheck final : public Check {
  public:
@@ -34,9 +102,8 @@ class StepCheck final : public Check {
     if (!layout_.is_recorded && !layout_.promises.reference_bits)
       exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
-    for (const Hyperparameters& group : header.groups) {
+    for (const Hyperparameters& group : header.groups)
       decay_asked_ = decay_asked_ || group.weight_decay > 0;
-    }
   }
 
   void survey(const StepHeader& /*header*/, const StepSlice& slice) override {
@@ -146,8 +213,8 @@ class StepCheck final : public Check {
   TensorMaxima maxima_;
   std::vector<ThreadTally> tallies_;
   bool decay_asked_ = false;
-  bool is_stochastic_ = false;  // some weight is rounded so
-  bool may_underflow_ = false;  // which widens the bound far beyond a weight's spacing
+  bool is_stochastic_ = false;  // some weight is rounded stochastically
+  bool may_underflow_ = false;  // fp16 math, which widens the bound far beyond a spacing
   Mismatches bounded_;
   Mismatches exact_;
   Evidence evidence_;
@@ -157,8 +224,8 @@ class StepCheck final : public Check {
 }  // namespace
 
 void add_step_check(CheckSet& set) {
-  set.add(std::make_unique<StepCheck>(set.layout, set.cast));
-  set.add_for_job(&make_block_check);
+  set.add<StepCheck>(set.layout, set.cast);
+  add_block_check(set);
 }
 
 }  // namespace optbench::verify

@@ -105,7 +105,7 @@ class TopologyCheck final : public Check {
 
 void add_topology_check(CheckSet& set) {
   if (!set.runs("reference")) check_named("reference").make(set);
-  set.add(std::make_unique<TopologyCheck>(set.layout, set.from_reference));
+  set.add<TopologyCheck>(set.layout, set.from_reference);
 }
 
 }  // namespace optbench::verify

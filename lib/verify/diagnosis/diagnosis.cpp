@@ -1,5 +1,4 @@
-#include "lib/verify/diagnosis/diagnosis.h"
-
+// Tries the known explanations of a failed step check, from the plainest to the most general.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -9,7 +8,6 @@
 #include "lib/reference/rounding.h"
 #include "lib/verify/diagnosis/fitting.h"
 #include "lib/verify/diagnosis/known_causes.h"
-#include "lib/verify/diagnosis/layout_causes.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -32,8 +30,8 @@ std::string unasked_change(const Specimen& specimen) {
   const Storage& storage = specimen.tensor.storage;
   const std::vector<float>& buffer = specimen.before[storage.first_moment()];
   // With no count, an optimizer tells its first step by whether the buffer exists.
-  const bool was_fresh = !storage.rule().uses_count && !buffer.empty() &&
-                         std::all_of(buffer.begin(), buffer.end(), is_zero);
+  const bool was_fresh =
+      !storage.rule().uses_count && !buffer.empty() && std::ranges::all_of(buffer, is_zero);
   return fmt::format("the skipped step leaves the weights, but changes {}{}", what,
                      was_fresh ? ", which looks like a buffer that was made and never initialised"
                                : (is_finite ? "" : ", to values that are not finite"));
@@ -68,13 +66,13 @@ std::string wrong_cast(const Specimen& specimen) {
   return "";
 }
 
-std::string untouched_elements(const std::vector<WrongElements>& tensors) {
+std::string untouched_elements(const std::map<size_t, WrongElements>& tensors) {
   const auto all = [&](int64_t WrongElements::*which) {
-    return std::all_of(tensors.begin(), tensors.end(),
-                       [&](const WrongElements& sums) { return sums.*which == sums.count; });
+    return std::ranges::all_of(
+        tensors, [&](const auto& entry) { return entry.second.*which == entry.second.count; });
   };
   if (tensors.empty() || !all(&WrongElements::still_weights)) return "";
-  const WrongElements& first = tensors.front();
+  const WrongElements& first = tensors.begin()->second;
   const int64_t span = first.last - first.first + 1;
   std::string words =
       fmt::format("{} of {}, from index {} to {}, never change", counted(first.count, "element"),

@@ -8,7 +8,7 @@
 
 namespace optbench::verify {
 
-// Over all steps, but for the magnitudes, which are the latest.
+// The counts are over all steps, and the sums of magnitudes are those of the latest sampled step.
 struct StateSums {
   int64_t updates = 0;
   int64_t stalled = 0;
@@ -36,12 +36,13 @@ struct StateSums {
   }
 };
 
-// `unrounded` is what the update gave, and `after` what was stored.
+// Counts the updates that storing spoilt. `unrounded` is what the update gave, and `after` what was
+// stored.
 void count_causes(std::span<const float> before, std::span<const float> unrounded,
                   std::span<const float> after, StateSums& sums);
 void sum_magnitudes(std::span<const float> values, std::span<const float> fp32, StateSums& sums);
 
-// Those that matter, as "exp_avg_sq: 64% stalled, bias +41%".
+// Words the causes that matter, as in "exp_avg_sq: 64% stalled, bias +41%".
 std::string describe_causes(const DriftMetrics& metrics);
 
 }  // namespace optbench::verify

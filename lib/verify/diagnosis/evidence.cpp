@@ -71,11 +71,4 @@ std::vector<const Specimen*> Evidence::specimens() const {
   return all;
 }
 
-std::vector<WrongElements> Evidence::wrong_elements() const {
-  std::vector<WrongElements> all;
-  all.reserve(tensors_.size());
-  for (const auto& entry : tensors_) all.push_back(entry.second);
-  return all;
-}
-
 }  // namespace optbench::verify

@@ -12,7 +12,7 @@ namespace optbench::verify {
 struct Specimen {
   int64_t iteration = 0;
   subject::TensorRecord tensor;
-  bool is_whole = false;  // it is all of the logical tensor
+  bool is_whole = false;  // the slice is all of the logical tensor
   bool is_updated = false;
   bool skipped = false;
   reference::Update update;
@@ -24,30 +24,31 @@ struct Specimen {
   PerSlot<float> amax;
 };
 
-// Of one tensor's wrong elements, in the first step that failed. Indices are logical.
+// A summary of one tensor's wrong elements, in the first step that failed. Indices are logical.
 struct WrongElements {
   std::string tensor;
   int64_t length = 0;
   int64_t count = 0;
-  int64_t untouched = 0;  // in every slot
-  int64_t still_weights = 0;
-  // Widened over the untouched elements beside them, whose updates may be too small to miss.
+  int64_t untouched = 0;      // those that changed in no slot
+  int64_t still_weights = 0;  // those whose weight did not change
+  // Their range, widened over untouched neighbours, whose updates may be too small to be missed.
   int64_t first = kMaxElements;
   int64_t last = 0;
 };
 
 class Evidence {
  public:
-  // Between sweeps.
+  // Call this between sweeps, from one thread.
   void begin_step();
 
-  // From any thread. `wrong` marks the elements that are beyond their bound; it may be empty.
+  // Keeps a failed slice, from any thread. `wrong` marks the elements beyond their bound, if any.
   void add(const StepHeader& header, const StepSlice& slice, const PerSlot<float>& amax,
            std::span<const uint8_t> wrong);
 
-  // In the order of steps and slices, whatever the threads' timing.
+  // The kept slices, in the order of steps and slices, whatever the threads' timing.
   std::vector<const Specimen*> specimens() const;
-  std::vector<WrongElements> wrong_elements() const;
+  // By the index of the tensor.
+  const std::map<size_t, WrongElements>& wrong_elements() const { return tensors_; }
 
  private:
   static constexpr size_t kSteps = 3;
@@ -59,5 +60,9 @@ class Evidence {
   std::vector<std::map<size_t, Specimen>> steps_;
   std::map<size_t, WrongElements> tensors_;
 };
+
+// Why the step check failed, or kNoKnownCause. A cause is named only if it accounts for every value
+// of the failing slices that it is tried on.
+std::string diagnose(const Evidence& evidence);
 
 }  // namespace optbench::verify

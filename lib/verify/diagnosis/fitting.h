@@ -7,8 +7,8 @@
 
 namespace optbench::verify {
 
-// Each says what it found, if that explains every value of the specimens to within `limit` times
-// its bound; otherwise it is empty.
+// Each function words its best fit, if that explains every value of the specimens to within `limit`
+// times its bound. Otherwise the text is empty.
 std::string fit_step_count(const Specimens& specimens, double limit);
 std::string fit_one_setting(const Specimens& specimens, double limit);
 std::string fit_several_settings(const Specimens& specimens, double limit);

@@ -9,12 +9,11 @@
 namespace optbench::verify {
 
 struct Guess {
-  // What the specimen declares.
+  // Starts as the formula that the specimen declares.
   explicit Guess(const Specimen& specimen);
 
   Hyperparameters& values() { return update.values; }
-  // From now on, the bias correction keeps the betas that it has, whatever happens to the
-  // averages'.
+  // Pins the bias correction's betas, so that later changes reach only the moving averages.
   Hyperparameters& fix_correction() { return in_correction.emplace(update.values); }
 
   reference::Update update;
@@ -26,11 +25,11 @@ struct Guess {
   std::optional<DType> grad_rounding = std::nullopt;
   double update_sign = 1;
   double decay_sign = 1;
-  bool decays_parameter = false;  // in place of its master
-  int mistake = 0;                // one that the rule's own file numbers, from 1
+  bool decays_parameter = false;  // the decay reads the parameter, not its master
+  int mistake = 0;                // numbered from 1 in the rule's file; 0 for none
   bool uses_old_moments = false;
   bool uses_stored_moments = false;
-  bool truncates = false;
+  bool truncates = false;  // values are stored by rounding toward zero
 };
 
 // One element of a specimen, as a rule's formula takes it under a guess.
@@ -57,14 +56,12 @@ struct GuessedElement {
 
 using Change = std::function<void(Guess&)>;
 
-// lr, the decay, and then each of the rule's fields that is a number, named as a sentence names
-// them.
+// The lr, the weight decay, and then the rule's other numeric settings, named as in messages.
 std::vector<FieldSpec> numeric_settings(Algorithm algorithm);
 
 using Specimens = std::vector<const Specimen*>;
 
-// The largest error of the changed formula over its step bound. It stops once that is past
-// `enough`.
+// The changed formula's largest error over its step bound. The search ends once past `enough`.
 double worst_ratio(const Specimens& specimens, const Change& change, double enough);
 
 // The errors of some values near each specimen's first wrong one, over their declared bounds.
@@ -84,7 +81,7 @@ class Residuals {
   };
 
   std::vector<Window> windows_;
-  std::vector<double> weights_;  // 0 where there is no bound
+  std::vector<double> weights_;  // 1 / bound for each value; 0 where it has no bound
 };
 
 }  // namespace optbench::verify

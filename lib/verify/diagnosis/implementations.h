@@ -27,7 +27,7 @@ struct Implementations {
   double (*predict)(GuessedElement& element);
   // The mistakes that are particular to the rule, in the order to try them.
   std::vector<KnownCause> (*mistakes)(const Hyperparameters& declared);
-  // The same programs in the same order, whatever the arguments.
+  // Other programs' formulas: always the same programs in the same order, whatever the arguments.
   std::vector<Formula> (*formulas)(const reference::Update& update, DType math);
 };
 

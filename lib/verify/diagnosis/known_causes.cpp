@@ -8,7 +8,6 @@
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/diagnosis/implementations.h"
-#include "lib/verify/diagnosis/layout_causes.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {

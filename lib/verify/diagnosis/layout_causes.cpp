@@ -1,5 +1,4 @@
-#include "lib/verify/diagnosis/layout_causes.h"
-
+// Failures of a kernel that ignores strides.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,7 +6,7 @@
 #include <array>
 #include <numeric>
 
-#include "lib/verify/diagnosis/guess.h"
+#include "lib/verify/diagnosis/known_causes.h"
 
 namespace optbench::verify {
 namespace {
@@ -23,8 +22,7 @@ std::vector<size_t> memory_order(const Shape& shape, const Shape& strides) {
   }
   std::vector<size_t> order(addresses.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](size_t a, size_t b) { return addresses[a] < addresses[b]; });
+  std::ranges::stable_sort(order, {}, [&](size_t index) { return addresses[index]; });
   return order;
 }
 

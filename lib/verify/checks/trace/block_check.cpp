@@ -5,7 +5,6 @@
 #include <cmath>
 #include <set>
 
-#include "lib/core/text.h"
 #include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/param_cast.h"
 
@@ -69,10 +68,9 @@ std::string cause_in_block(const BlockSums& sums, const TraceFile& file, size_t 
   return fmt::format("{} does not follow the gradient in some of {}", name_of(sums.slot), place);
 }
 
-class BlockCheck final : public Check {
+class BlockCheck final : public JobCheck {
  public:
-  BlockCheck(const subject::TraceSource& source, JobFaults& faults)
-      : source_(source), faults_(faults) {}
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& header) override {
     const TraceFile& file = *source_.file();
@@ -119,8 +117,6 @@ class BlockCheck final : public Check {
                        sums.actual, bound}});
   }
 
-  const subject::TraceSource& source_;
-  JobFaults& faults_;
   std::vector<JobFault> found_;  // the first of each tensor
   std::set<std::string> blamed_;
   std::set<std::string> covered_;
@@ -130,8 +126,6 @@ class BlockCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_block_check(const subject::TraceSource& source, JobFaults& faults) {
-  return std::make_unique<BlockCheck>(source, faults);
-}
+void add_block_check(CheckSet& set) { set.add_for_job<BlockCheck>(); }
 
 }  // namespace optbench::verify

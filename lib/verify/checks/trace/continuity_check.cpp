@@ -6,7 +6,6 @@
 #include <set>
 
 #include "lib/reference/rounding.h"
-#include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/checks/trace/restored_state.h"
 #include "lib/verify/mismatches.h"
 #include "lib/verify/param_cast.h"
@@ -27,10 +26,9 @@ constexpr double kTotalsError = 0x1p-44;
 // Below this, a second moment may have been flushed to zero.
 constexpr double kLeastUnflushed = 0x1p-100;
 
-class ContinuityCheck final : public Check {
+class ContinuityCheck final : public JobCheck {
  public:
-  ContinuityCheck(const subject::TraceSource& source, JobFaults& faults)
-      : source_(source), faults_(faults) {}
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& header) override {
     const TraceFile& file = *source_.file();
@@ -127,16 +125,16 @@ class ContinuityCheck final : public Check {
                         {file, index, SavedArray::before(*slot)}, "", source_.pool());
       const double least = std::pow(beta2, steps) * std::sqrt(sums.squared_expected) / 2;
       if (!(std::sqrt(sums.squared_actual) < least) || least < kLeastUnflushed) continue;
-      faults_.add({"resume",
-                   Allowable::fresh_state,
-                   kLostState,
-                   fmt::format("{} of {} shrinks between steps {} and {} by more than {} "
-                               "allows, as when it is reset",
-                               name_of(*slot), tensor.name, last.header.iteration,
-                               file.header.iteration, beta),
-                   {file.header.iteration, file.header.rank, tensor.name, kWholeTensor,
-                    fmt::format("the norm of {}", name_of(*slot)), least,
-                    std::sqrt(sums.squared_actual), std::nullopt}});
+      faults_.add(
+          {"resume",
+           Allowable::fresh_state,
+           kLostState,
+           fmt::format("{} of {} shrinks between steps {} and {} by more than {} "
+                       "allows, as when it is reset",
+                       name_of(*slot), tensor.name, last.header.iteration, file.header.iteration,
+                       beta),
+           {file.header.iteration, file.header.rank, tensor.name, kWholeTensor,
+            fmt::format("the norm of {}", name_of(*slot)), least, std::sqrt(sums.squared_actual)}});
     }
   }
 
@@ -147,10 +145,9 @@ class ContinuityCheck final : public Check {
     const std::optional<subject::SlotTotals>& begun = file.saved[index].whole.totals[slot];
     if (!ended || !begun || !(std::fabs(ended->after - begun->before) > kTotalsError * begun->size))
       return {};
-    return SavedDifference::unseen({file.header.iteration, file.header.rank,
-                                    file.tensors[index].name, kWholeTensor,
-                                    fmt::format("the sum of initial {}", name_of(slot)),
-                                    ended->after, begun->before, std::nullopt});
+    return SavedDifference::of_one(
+        {file.header.iteration, file.header.rank, file.tensors[index].name, kWholeTensor,
+         fmt::format("the sum of initial {}", name_of(slot)), ended->after, begun->before});
   }
 
   // This sees across gaps too: a moment that a run once had is never fresh again.
@@ -202,8 +199,7 @@ class ContinuityCheck final : public Check {
 
   bool is_first_edit(const SavedDifference& difference, const std::string& name) {
     if (difference.wrong > 0 && faults_.excuses(Allowable::edits, name)) return false;
-    if (difference.wrong > 0 && std::find(edited_.begin(), edited_.end(), name) == edited_.end())
-      edited_.push_back(name);
+    if (difference.wrong > 0) add_once(name, edited_);
     const bool is_first = verdict_.add(difference);
     is_edit_first_ = is_edit_first_ || is_first;
     return is_first;
@@ -220,8 +216,6 @@ class ContinuityCheck final : public Check {
     return what + " was changed between two steps, and the job did not mark the step as edited";
   }
 
-  const subject::TraceSource& source_;
-  JobFaults& faults_;
   std::shared_ptr<const TraceFile> latest_;
   std::vector<std::string> edited_;  // the tensors that change between steps
   bool is_edit_first_ = false;       // among the failures
@@ -237,9 +231,6 @@ class ContinuityCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_continuity_check(const subject::TraceSource& source,
-                                             JobFaults& faults) {
-  return std::make_unique<ContinuityCheck>(source, faults);
-}
+void add_continuity_check(CheckSet& set) { set.add_for_job<ContinuityCheck>(); }
 
 }  // namespace optbench::verify

@@ -15,10 +15,9 @@ int64_t non_finite_among(std::span<const float> values) {
                        [](float value) { return !std::isfinite(value); });
 }
 
-class DivergenceCheck final : public Check {
+class DivergenceCheck final : public JobCheck {
  public:
-  DivergenceCheck(const subject::TraceSource& source, JobFaults& faults)
-      : source_(source), faults_(faults) {}
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& header) override {
     see_states_before(header.iteration);
@@ -51,8 +50,6 @@ class DivergenceCheck final : public Check {
 
   void end_run() override { see_states_before(kMaxElements); }
 
-  void conclude(Findings& /*findings*/) const override {}
-
  private:
   void see_states_before(int64_t iteration) {
     const std::vector<subject::JobEvent>& states = source_.trace().history().states;
@@ -81,8 +78,7 @@ class DivergenceCheck final : public Check {
     const bool is_mask =
         masks_.try_emplace({file.tensors[index].name, file.header.rank}, has_some).first->second;
     for (const Slot slot : kCausalOrder) {
-      const bool is_weight = slot == Slot::param || slot == Slot::master;
-      if (counts[slot] == 0 || (is_weight && is_mask)) continue;
+      if (counts[slot] == 0 || (is_weight(slot) && is_mask)) continue;
       return blame(file, index, slot, counts[slot], ended,
                    last_seen_ && *last_seen_ < ended
                        ? fmt::format("between steps {} and {}", *last_seen_, ended + 1)
@@ -111,12 +107,9 @@ class DivergenceCheck final : public Check {
          fmt::format("{} of {}{} became infinite or NaN {}", counted(count, "value"),
                      slot == Slot::param ? "" : fmt::format("{} of ", name_of(slot)), name, when),
          {step, file.header.rank, name, kWholeTensor,
-          fmt::format("non-finite values in {}", name_of(slot)), 0, static_cast<double>(count),
-          std::nullopt}});
+          fmt::format("non-finite values in {}", name_of(slot)), 0, static_cast<double>(count)}});
   }
 
-  const subject::TraceSource& source_;
-  JobFaults& faults_;
   std::mutex mutex_;
   std::vector<subject::WholeTensor> sampled_;  // of the current file
   std::map<std::pair<std::string, int>, bool> masks_;
@@ -126,9 +119,6 @@ class DivergenceCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_divergence_check(const subject::TraceSource& source,
-                                             JobFaults& faults) {
-  return std::make_unique<DivergenceCheck>(source, faults);
-}
+void add_divergence_check(CheckSet& set) { set.add_for_job<DivergenceCheck>(); }
 
 }  // namespace optbench::verify

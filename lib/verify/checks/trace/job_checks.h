@@ -2,35 +2,35 @@
 // is defined in the file of its name, and puts what it finds into the job's faults.
 #pragma once
 
-#include "lib/verify/recorded_job.h"
+#include "lib/verify/verifier.h"
 
 namespace optbench::verify {
 
 // `step` outside the sample: the sums over each tensor's worst blocks are within their bounds.
-MakeJobCheck make_block_check;
+MakeCheck add_block_check;
 
 // `grad_norm` in a trace: each rank's norm is the logical gradient's, the gradient is clipped by
 // it, and one that is not finite is skipped.
-MakeJobCheck make_trace_norm_check;
+MakeCheck add_trace_norm_check;
 
 // `resume` in a trace: unless it was edited, each iteration starts where the last one ended, with
 // the next count, and with each parameter the cast of its master.
-MakeJobCheck make_continuity_check;
+MakeCheck add_continuity_check;
 
 // `replicas` in a trace: the shards tile each tensor and step alike, ranks that hold one shard hold
 // the same gradient and state, and all ranks skip alike. Where a file does not list its replicas,
 // they are the ranks with that name and offset.
-MakeJobCheck make_trace_replicas_check;
+MakeCheck add_trace_replicas_check;
 
 // `finite`: a weight or moment that was finite stays so, in the steps and in the saved states.
-MakeJobCheck make_divergence_check;
+MakeCheck add_divergence_check;
 
 // `movement` in a recorded job: its gradients are not all zero, no finite step is skipped, and each
 // tensor that gets a gradient changes.
-MakeJobCheck make_stall_check;
+MakeCheck add_stall_check;
 
 // `movement` in a recorded job: 16-bit weights with no master lose at most half of the update.
-MakeJobCheck make_lost_update_check;
+MakeCheck add_lost_update_check;
 
 // `resume` over restarts and loads: the weights, moments, counts and settings come back as they
 // were saved, and the lr goes on from where it was.

@@ -27,7 +27,7 @@ void blame_skips(const std::string& cause, int64_t step, JobFaults& faults) {
               Allowable::skips,
               "the job stopped training",
               cause,
-              {step, 0, "", 0, "skipped", 0, 1, std::nullopt}});
+              {step, 0, "", 0, "skipped", 0, 1}});
 }
 
 void judge_skips(const std::vector<LoggedStep>& steps, JobFaults& faults) {
@@ -96,7 +96,7 @@ void judge_lr(const std::vector<LoggedStep>& steps, JobFaults& faults) {
                          kImpossibleSetting,
                          fmt::format("the lr of group {} is {:g} at step {}{}", group, lr,
                                      step.step, lr < 0 ? ", so the update goes uphill" : ""),
-                         {step.step, 0, "", 0, "lr", 0, lr, std::nullopt}});
+                         {step.step, 0, "", 0, "lr", 0, lr}});
     }
   }
 }
@@ -112,7 +112,7 @@ void judge_successor(const Launch& launch, JobFaults& faults, Findings& findings
               kLostState,
               fmt::format("after step {}, a new {} with fresh moments takes over the same tensors",
                           last, successor.name),
-              {last, 0, "", 0, "the moments kept", 1, 0, std::nullopt}});
+              {last, 0, "", 0, "the moments kept", 1, 0}});
 }
 
 }  // namespace
@@ -136,7 +136,7 @@ void judge_log(const subject::Trace& trace, JobFaults& faults, Findings& finding
                 std::nullopt,
                 kImpossibleSetting,
                 fmt::format("at step {}, {}", step, what.first),
-                {step, what.second, "", 0, "impossible settings", 0, 1, std::nullopt}});
+                {step, what.second, "", 0, "impossible settings", 0, 1}});
 }
 
 }  // namespace optbench::verify

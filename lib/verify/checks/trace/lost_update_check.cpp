@@ -21,14 +21,12 @@ bool rounds_updates_away(const subject::TensorRecord& tensor) {
   return !weight.lossless() && weight.rounding == Rounding::nearest;
 }
 
-class LostUpdateCheck final : public Check {
+class LostUpdateCheck final : public JobCheck {
  public:
-  LostUpdateCheck(const subject::TraceSource& source, JobFaults& faults)
-      : layout_(source.layout()), faults_(faults), tiles_(layout_.threads) {}
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& /*header*/) override {
-    const bool applies =
-        std::any_of(layout_.tensors.begin(), layout_.tensors.end(), &rounds_updates_away);
+    const bool applies = std::ranges::any_of(layout_.tensors, &rounds_updates_away);
     slices_.assign(applies ? layout_.slices.size() : 0, {});
   }
 
@@ -83,18 +81,14 @@ class LostUpdateCheck final : public Check {
            fmt::format("{} is {} with no fp32 master, and an update below half its spacing rounds "
                        "away",
                        name, traits(dtype_).name),
-           {first_step_, 0, name, kWholeTensor, "the lost share", 0, sizes.lost / sizes.all,
-            std::nullopt}});
+           {first_step_, 0, name, kWholeTensor, "the lost share", 0, sizes.lost / sizes.all}});
     }
   }
 
-  void conclude(Findings& /*findings*/) const override {}
-
  private:
-  const RunLayout& layout_;
-  JobFaults& faults_;
-  std::vector<TileEstimates> tiles_;  // one for each thread
-  std::vector<UpdateSizes> slices_;   // empty where no weight is narrow
+  const RunLayout& layout_ = source_.layout();
+  std::vector<TileEstimates> tiles_{layout_.threads};  // one for each thread
+  std::vector<UpdateSizes> slices_;                    // empty where no weight is narrow
   std::map<std::string, UpdateSizes> tensors_;
   DType dtype_{};
   int64_t first_step_ = kMaxElements;
@@ -102,9 +96,6 @@ class LostUpdateCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_lost_update_check(const subject::TraceSource& source,
-                                              JobFaults& faults) {
-  return std::make_unique<LostUpdateCheck>(source, faults);
-}
+void add_lost_update_check(CheckSet& set) { set.add_for_job<LostUpdateCheck>(); }
 
 }  // namespace optbench::verify

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "lib/core/text.h"
-#include "lib/verify/checks/trace/restored_schedule.h"
 #include "lib/verify/checks/trace/restored_state.h"
 
 namespace optbench::verify {
@@ -73,7 +72,7 @@ void judge_declared_start(const subject::Trace& trace, const JobEvent& state, Jo
               kLostState,
               fmt::format("the job has {} behind it, and its optimizer has no moments",
                           counted(launch->start, "update")),
-              {state.step + 1, file->header.rank, "", 0, "the moments kept", 1, 0, std::nullopt}});
+              {state.step + 1, file->header.rank, "", 0, "the moments kept", 1, 0}});
 }
 
 }  // namespace

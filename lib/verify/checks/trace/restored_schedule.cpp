@@ -1,5 +1,3 @@
-#include "lib/verify/checks/trace/restored_schedule.h"
-
 #include <fmt/format.h>
 
 #include "lib/verify/checks/trace/restored_state.h"
@@ -166,7 +164,7 @@ class ScheduleRestore {
          "the lr schedule does not go on from where it was",
          fmt::format("{} goes on from {}step {}, but {}", name_of(restart_),
                      restart_.is_exact ? "" : "near ", std::min(latest_, restart_.now.step), what),
-         {restart_.now.step + 1, 0, "", 0, state, expected, actual, std::nullopt}});
+         {restart_.now.step + 1, 0, "", 0, state, expected, actual}});
   }
 
   const Restart& restart_;

@@ -107,7 +107,7 @@ class TensorRestore {
     const std::string& digest = now_.saved[here_].whole.digests[slot];
     if (difference.wrong == 0 && !old.empty() && !digest.empty() && old != digest &&
         files_.restart.is_exact && saved_.extent(there_) == now_.extent(here_)) {
-      return SavedDifference::unseen(
+      return SavedDifference::of_one(
           place(fmt::format("changes to loaded {}", name_of(slot)), 0, 1));
     }
     return difference;
@@ -195,8 +195,7 @@ class TensorRestore {
   }
 
   Failure place(std::string state, double expected, double actual) const {
-    return {0,        now_.header.rank, name_,       kWholeTensor, std::move(state),
-            expected, actual,           std::nullopt};
+    return {0, now_.header.rank, name_, kWholeTensor, std::move(state), expected, actual};
   }
 
   void blame(Allowable kind, const char* reason, const std::string& what, Failure failure) {

@@ -1,4 +1,4 @@
-// Compares the state that one rank resumes with against the one that was saved.
+// Compares the state and the lr schedule that a job resumes with against those that were saved.
 #pragma once
 
 #include "lib/core/host/thread_pool.h"
@@ -17,12 +17,17 @@ struct RestoredFiles {
   ThreadPool& pool;
 };
 
-// As "the restart before step 503".
+// Words such as "the restart before step 503".
 std::string name_of(const subject::Restart& restart);
 
-// Gives the number of values that it compared. Where the restart's source is not exact, it looks
-// only for what is lost from any state: fresh moments, a count of zero, rounded weights, and a
-// setting that was constant.
+// Holds one rank's resumed state to the saved one, and gives the number of values compared. If the
+// restart's source is not exact, only gross losses are looked for: fresh moments, a count of zero,
+// rounded weights, and a change in a setting that was constant.
 int64_t judge_restored_state(const RestoredFiles& files, JobFaults& faults);
+
+// Holds each group's lr, and the scheduler's position, to those at the restart's source.
+// `now` is rank 0's state, since that rank logs the lr.
+void judge_restored_schedule(const subject::Trace& trace, const subject::Restart& restart,
+                             const subject::TraceFile& now, JobFaults& faults);
 
 }  // namespace optbench::verify

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <numeric>
 #include <set>
 
 #include "lib/core/text.h"
@@ -49,10 +48,9 @@ struct TensorHistory {
   double largest_lr = 0;
 };
 
-class StallCheck final : public Check {
+class StallCheck final : public JobCheck {
  public:
-  StallCheck(const subject::TraceSource& source, JobFaults& faults)
-      : source_(source), faults_(faults) {}
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& /*header*/) override {
     slices_.assign(source_.layout().slices.size(), {});
@@ -106,7 +104,7 @@ class StallCheck final : public Check {
           judge_unmoved(name, unmoved, look.step, key.second);
       }
     }
-    judge_zero_gradients();
+    if (has_stalled()) blame_zero_gradients();
   }
 
   void conclude(Findings& findings) const override {
@@ -176,7 +174,7 @@ class StallCheck final : public Check {
                  "a tensor is not trained",
                  fmt::format("{} gets gradients and has not changed in {}: {}", name,
                              counted(unmoved.updates, "update"), why),
-                 {step, rank, name, kWholeTensor, "changes", 1, 0, std::nullopt}});
+                 {step, rank, name, kWholeTensor, "changes", 1, 0}});
   }
 
   // Whether a group whose lr is 0 at that step gets another later, when no step is recorded.
@@ -199,11 +197,9 @@ class StallCheck final : public Check {
         gradient.squares + gradient.unclipped_squares < traits(DType::fp32).max / 2;
     if (!gradient.exists || !gradient.is_guarded || gradient.has_overflowed || !is_finite) return;
     faults_.add(
-        {"movement",
-         Allowable::skips,
-         "a finite step is skipped",
+        {"movement", Allowable::skips, "a finite step is skipped",
          fmt::format("step {} is skipped although its gradient is finite", header.iteration),
-         {header.iteration, header.rank, "", 0, "skipped", 0, 1, std::nullopt}});
+         failure_of_step(header, "skipped", 0, 1)});
   }
 
   bool has_stalled() const {
@@ -214,8 +210,7 @@ class StallCheck final : public Check {
            (zero_steps_ >= 2 && (zero_steps_ == applied_ || have_decayed));
   }
 
-  void judge_zero_gradients() {
-    if (!has_stalled()) return;
+  void blame_zero_gradients() {
     faults_.add({"movement",
                  Allowable::zero_gradients,
                  "the job stopped training",
@@ -224,11 +219,9 @@ class StallCheck final : public Check {
                              "than the model",
                              last_.exists ? "every gradient is zero" : "no tensor has a gradient",
                              first_zero_),
-                 {first_zero_, 0, "", 0, "gradients that are not zero", 1, 0, std::nullopt}});
+                 {first_zero_, 0, "", 0, "gradients that are not zero", 1, 0}});
   }
 
-  const subject::TraceSource& source_;
-  JobFaults& faults_;
   std::vector<Squares> slices_;
   Gradient gradient_;  // of the current iteration
   Gradient last_;      // of the last one that was applied
@@ -243,8 +236,6 @@ class StallCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_stall_check(const subject::TraceSource& source, JobFaults& faults) {
-  return std::make_unique<StallCheck>(source, faults);
-}
+void add_stall_check(CheckSet& set) { set.add_for_job<StallCheck>(); }
 
 }  // namespace optbench::verify

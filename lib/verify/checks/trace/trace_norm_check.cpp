@@ -4,20 +4,104 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
+#include <map>
 #include <utility>
 
 #include "lib/core/text.h"
 #include "lib/verify/checks/norm_verdict.h"
-#include "lib/verify/checks/trace/logical_norm.h"
 
 namespace optbench::verify {
 namespace {
 
-class TraceNormCheck final : public Check {
+// Adds up the gradient of one recorded iteration over its ranks, with each replica counted once.
+class LogicalNorm {
  public:
-  TraceNormCheck(const subject::TraceSource& source, JobFaults& faults)
-      : source_(source), faults_(faults) {}
+  // Sums of squares. The first two are empty where the trace does not cover the whole gradient.
+  struct Sums {
+    std::optional<double> before_clipping = 0;
+    std::optional<double> clipped = 0;  // as the optimizer got it
+    double saved = 0;
+    bool is_declared = false;  // some file gave a grad_sumsq
+    double with_replicas = 0;
+    std::map<int, double> of_rank = {};
+    DType dtype = DType::fp32;  // the coarsest of any gradient
+  };
+
+  // `saved_sums` has the sum of squares of each tensor's saved gradient.
+  void add(const subject::TraceFile& file, const std::vector<double>& saved_sums) {
+    double& own = partial_.of_rank[file.header.rank];
+    for (size_t index = 0; index < file.tensors.size(); ++index) {
+      const subject::TensorRecord& tensor = file.tensors[index];
+      const subject::SavedTensor& saved = file.saved[index];
+      if (tensor.frozen) continue;
+      own += saved.grad_sumsq.value_or(saved_sums[index]);
+      partial_.is_declared = partial_.is_declared || saved.grad_sumsq;
+      if (traits(tensor.storage.grad).mantissa_bits < traits(partial_.dtype).mantissa_bits)
+        partial_.dtype = tensor.storage.grad;
+      std::vector<Shard>& known = tensors_[tensor.name][{tensor.extent->offset(), saved.replicas}];
+      const auto is_replica = [&](const Shard& shard) {
+        // An empty shard may have any offset.
+        return *shard.extent == *tensor.extent ||
+               (shard.before_clipping && saved.grad_sumsq && shard.extent->saved() > 0);
+      };
+      if (std::none_of(known.begin(), known.end(), is_replica))
+        known.push_back({tensor.extent, saved_sums[index], saved.grad_sumsq, saved.clipped_sumsq});
+    }
+    partial_.with_replicas += own;
+  }
+
+  Sums sums() const {
+    Sums all = partial_;
+    const auto add_to = [](std::optional<double>& total, std::optional<double> part) {
+      total = total && part ? std::optional(*total + *part) : std::nullopt;
+    };
+    for (const auto& tensor : tensors_) {
+      add_to(all.before_clipping, whole_sum(tensor.second, &Shard::before_clipping));
+      add_to(all.clipped, whole_sum(tensor.second, &Shard::clipped));
+      for (const auto& place : tensor.second) {
+        for (const Shard& shard : place.second) all.saved += shard.saved;
+      }
+    }
+    return all;
+  }
+
+ private:
+  struct Shard {
+    std::shared_ptr<const subject::Extent> extent;
+    double saved;
+    std::optional<double> before_clipping;
+    std::optional<double> clipped;
+  };
+  using Place = std::pair<Shape, std::optional<std::vector<int>>>;  // an offset, and its replicas
+  using Shards = std::map<Place, std::vector<Shard>>;
+
+  static std::optional<double> whole_sum(const Shards& shards,
+                                         std::optional<double> Shard::*declared) {
+    const int64_t length = element_count(shards.begin()->second.front().extent->shape());
+    double sum = 0;
+    int64_t covered = 0;
+    bool has_part = false;
+    for (const auto& place : shards) {
+      for (const Shard& shard : place.second) {
+        const bool is_whole = shard.extent->holds_whole_shard();
+        // What can be measured is not taken on trust.
+        const bool trusts = shard.*declared && (!is_whole || declared == &Shard::before_clipping);
+        sum += trusts ? (shard.*declared).value() : shard.saved;
+        covered += trusts ? shard.extent->shard_length().value_or(length) : shard.extent->saved();
+        has_part = has_part || (!trusts && !is_whole);
+      }
+    }
+    // Whole shards may add up to more: experts can share a name without being replicas.
+    return covered == length || (covered > length && !has_part) ? std::optional(sum) : std::nullopt;
+  }
+
+  std::map<std::string, Shards> tensors_;
+  Sums partial_;
+};
+
+class TraceNormCheck final : public JobCheck {
+ public:
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& /*header*/) override {
     squares_.assign(source_.layout().slices.size(), 0);
@@ -69,11 +153,10 @@ class TraceNormCheck final : public Check {
     } else if (!call.is_before_backward) {
       what = fmt::format("was given {} with no gradient", counted(call.tensors, "tensor"));
     }
-    faults_.add({"grad_norm",
-                 Allowable::clipping,
+    faults_.add({"grad_norm", Allowable::clipping,
                  "clipping is called, and misses the step's gradient",
                  fmt::format("the clipping for step {} {}", header.iteration, what),
-                 {header.iteration, header.rank, "", 0, "clipped gradients", 1, 0, std::nullopt}});
+                 failure_of_step(header, "clipped gradients", 1, 0)});
   }
 
   void count_clipping(const StepHeader& header, const LogicalNorm::Sums& all) {
@@ -142,8 +225,7 @@ class TraceNormCheck final : public Check {
            std::fabs(header.report.grad_norm.value_or(0) - norm) <= limit;
   }
 
-  // With no max_norm, any factor beyond the loss scale's could be a clip's; but not just that
-  // again.
+  // With no max_norm, any further factor could be a clip's, except a second 1 / loss_scale.
   void judge_unscaling(const StepHeader& header) {
     const double factor = header.grad_scale * header.loss_scale;
     if (header.grad_scale == 1 || std::fabs(factor - 1) < kRelativeTolerance) return;
@@ -174,8 +256,6 @@ class TraceNormCheck final : public Check {
                       {expected / header.loss_scale, "the loss scale is divided out twice"}});
   }
 
-  const subject::TraceSource& source_;
-  JobFaults& faults_;
   double max_norm_ = 0;
   int64_t clipped_ = 0;
   bool has_judged_clipping_ = false;
@@ -189,9 +269,6 @@ class TraceNormCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_trace_norm_check(const subject::TraceSource& source,
-                                             JobFaults& faults) {
-  return std::make_unique<TraceNormCheck>(source, faults);
-}
+void add_trace_norm_check(CheckSet& set) { set.add_for_job<TraceNormCheck>(); }
 
 }  // namespace optbench::verify

@@ -12,9 +12,9 @@ using subject::TraceFile;
 
 constexpr size_t kMostOpenFiles = 64;
 
-class TraceReplicasCheck final : public Check {
+class TraceReplicasCheck final : public JobCheck {
  public:
-  explicit TraceReplicasCheck(const subject::TraceSource& source) : source_(source) {}
+  using JobCheck::JobCheck;
 
   void begin_step(const StepHeader& header) override {
     const TraceFile& file = *source_.file();
@@ -120,10 +120,9 @@ class TraceReplicasCheck final : public Check {
     };
     const subject::TensorRecord& tensor = file.tensors[here];
     std::vector<Slot> slots;
-    std::copy_if(kCausalOrder.begin(), kCausalOrder.end(), std::back_inserter(slots),
-                 [&](Slot slot) {
-                   return tensor.storage.has(slot) || other.tensors[there].storage.has(slot);
-                 });
+    for (const Slot slot : kCausalOrder) {
+      if (tensor.storage.has(slot) || other.tensors[there].storage.has(slot)) slots.push_back(slot);
+    }
     for (const Slot slot : slots)
       compare_array(SavedArray::before(slot), fmt::format("initial {}", name_of(slot)),
                     "the replicas had parted before this step");
@@ -153,7 +152,6 @@ class TraceReplicasCheck final : public Check {
     return std::string(kNoKnownCause);
   }
 
-  const subject::TraceSource& source_;
   SavedVerdict verdict_;
   // These four are of the current iteration.
   std::map<std::string, Spread> spreads_;
@@ -164,9 +162,6 @@ class TraceReplicasCheck final : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> make_trace_replicas_check(const subject::TraceSource& source,
-                                                 JobFaults& /*faults*/) {
-  return std::make_unique<TraceReplicasCheck>(source);
-}
+void add_trace_replicas_check(CheckSet& set) { set.add_for_job<TraceReplicasCheck>(); }
 
 }  // namespace optbench::verify
