@@ -191,6 +191,10 @@ class TileJudge {
     const bool may_overflow =
         estimates.peak[i] > math_max || std::fabs(expected) + estimates.bound[i] > stored_max;
     if (may_overflow && std::isinf(actual) && (actual > 0) == (expected > 0)) return 0;
+    // A moment that overflows makes the update infinite, which takes the weight the update's way.
+    if (is_weight(slot) && estimates.peak[i] > math_max && std::isinf(actual) &&
+        (actual > 0) == (expected > tally_.tile.inputs.weight[i]))
+      return 0;
     if (may_overflow && saturates) return std::nullopt;
     return ratio;
   }
