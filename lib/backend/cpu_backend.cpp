@@ -2,17 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
 
 #include "kernels/cpu/kernel_set.h"
 #include "lib/backend/cpu_casts.h"
 #include "lib/backend/cpu_plan.h"
-#include "lib/backend/cpu_shards.h"
 #include "lib/backend/range_log.h"
 #include "lib/core/errors.h"
 #include "lib/core/host/host.h"
 #include "lib/core/host/thread_pool.h"
+#include "lib/core/shape.h"
 #include "lib/core/text.h"
 
 namespace optbench::backend {
@@ -29,7 +31,7 @@ const kernels::cpu::KernelSet& kernels_named(const std::string& isa) {
 class HostClock {
  public:
   void mark(size_t index) {
-    if (index == marks_.size()) marks_.emplace_back();
+    if (index >= marks_.size()) marks_.resize(index + 1);
     marks_[index] = std::chrono::steady_clock::now();
   }
   double seconds(size_t first, size_t last) const {
@@ -66,11 +68,50 @@ class CpuBackend final : public Backend {
   }
 
   void copy(const void* from, size_t bytes, void* to) override { upload(from, bytes, to); }
+
   void accumulate(const kernels::Accumulation& work) override {
-    accumulate_on_cpu(kernels_, pool_, work);
+    constexpr int64_t kTile = 2048;
+    constexpr int64_t kTask = 16 * kTile;
+    pool_.for_each(static_cast<size_t>(ceil_div(work.length, kTask)), [&](size_t task, size_t) {
+      std::array<float, kTile> sums;
+      std::array<float, kTile> addends;
+      const int64_t begin = static_cast<int64_t>(task) * kTask;
+      for (int64_t at = begin; at < std::min(work.length, begin + kTask); at += kTile) {
+        const int64_t count = std::min(kTile, work.length - at);
+        const int64_t offset = at * code_bytes(work.codec);
+        std::byte* codes = static_cast<std::byte*>(work.sums) + offset;
+        kernels_.widen(work.codec, codes, count, 1, sums.data());
+        if (work.addends != nullptr) {
+          kernels_.widen(work.codec, static_cast<const std::byte*>(work.addends) + offset, count, 1,
+                         addends.data());
+          for (int64_t i = 0; i < count; ++i) sums[i] += addends[i];
+        }
+        for (int64_t i = 0; i < count; ++i) sums[i] *= work.factor;
+        kernels_.narrow(work.codec, sums.data(), count, 1, codes);
+      }
+    });
   }
+
   void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) override {
-    cast_shard_on_cpu(kernels_, work, pass);
+    using kernels::ShardPass;
+    if (pass == ShardPass::scale || pass == ShardPass::remember) {
+      for (int64_t block = 0; block < work.blocks; ++block) scale_block(work, pass, block);
+      return;
+    }
+    const int64_t width = block_columns(work.matrix.scaling);
+    for (int64_t at = 0; at < work.length;) {
+      const kernels::LogicalIndex place = locate(work.map, at);
+      const int64_t column = place.index % work.matrix.columns;
+      const int64_t end = at + std::min({work.length - at, place.contiguous,
+                                         work.matrix.columns - column, width - column % width});
+      uint32_t& bits = *block_at(work, place.index);
+      if (pass == ShardPass::quantise) {
+        kernels_.cast_run(work.matrix, at, end - at, kernels::float_of(bits));
+      } else {
+        bits = std::max(bits, kernels_.measure_run(work.matrix, at, end - at));
+      }
+      at = end;
+    }
   }
 
   void cast(const kernels::CastWork& work) override { CpuCasts(kernels_, pool_, {work}).run({}); }

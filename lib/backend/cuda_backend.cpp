@@ -1,9 +1,9 @@
 #include "lib/backend/cuda_backend.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nvtx3/nvToolsExt.h>
 
-#include <fmt/ranges.h>
 #include <algorithm>
 
 #include "kernels/cuda/launch.h"
@@ -27,16 +27,13 @@ std::string find_problem(int device) {
     return fmt::format("there is no device {} among the {} visible", device, count);
   }
   if (status == cudaSuccess && device < 0) status = cudaGetDevice(&device);
-  if (status == cudaSuccess) {
-    try {
-      const DeviceScope scope(device);
-      status = kernels::cuda::probe_kernels();
-    } catch (const ResourceError& error) {
-      return error.what();
-    }
-  }
+  const auto probe = [&] {
+    const DeviceScope scope(device);
+    status = kernels::cuda::probe_kernels();
+  };
+  const std::string problem = status == cudaSuccess ? resource_problem(probe) : "";
   cudaGetLastError();
-  return status == cudaSuccess ? "" : cudaGetErrorString(status);
+  return status == cudaSuccess ? problem : cudaGetErrorString(status);
 }
 
 class EventClock {
@@ -69,11 +66,6 @@ class EventClock {
   std::vector<Event> events_;
   std::exception_ptr failure_;
 };
-
-int chosen_or_current(int device) {
-  if (device < 0) check_cuda(cudaGetDevice(&device), "get the current device");
-  return device;
-}
 
 class CudaBackend final : public Backend {
  public:

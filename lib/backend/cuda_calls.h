@@ -18,6 +18,12 @@ inline void check_cuda(cudaError_t status, std::string_view action) {
   throw ResourceError("CUDA failed to " + std::string(action) + ": " + cudaGetErrorString(status));
 }
 
+// `device`, or if that is negative the calling thread's current device.
+inline int chosen_or_current(int device) {
+  if (device < 0) check_cuda(cudaGetDevice(&device), "get the current device");
+  return device;
+}
+
 using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, cudaError_t (*)(cudaEvent_t)>;
 
 inline Event create_event(unsigned flags) {

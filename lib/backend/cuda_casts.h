@@ -16,8 +16,7 @@ class CudaCasts {
   CudaCasts(Backend& owner, const std::vector<kernels::CastWork>& casts) : arrays_(owner) {
     if (casts.empty()) return;
     const auto any = [&](kernels::CastScaling scaling) {
-      return std::any_of(casts.begin(), casts.end(),
-                         [&](const auto& work) { return work.scaling == scaling; });
+      return std::ranges::count(casts, scaling, &kernels::CastWork::scaling) > 0;
     };
     const std::vector<kernels::Chunk> patches = patches_of(casts);
     arguments_.casts = arrays_.copy(casts);
@@ -29,9 +28,10 @@ class CudaCasts {
     arguments_.amax_bits = arrays_.allocate<uint32_t>(casts.size());
   }
 
+  bool empty() const { return arguments_.cast_count == 0; }
+  // There must be at least one cast.
   void queue(const kernels::StepOutcome* outcome, const kernels::TensorInput* inputs,
              cudaStream_t stream) const {
-    if (arguments_.cast_count == 0) return;
     kernels::cuda::CastArguments arguments = arguments_;
     arguments.outcome = outcome;
     arguments.inputs = inputs;

@@ -44,7 +44,6 @@ class CudaPlan final : public StepPlan {
         device_(device),
         stream_(stream),
         tensor_count_(tensors.size()),
-        has_casts_(!casts.empty()),
         host_inputs_(allocate_pinned<kernels::TensorInput>(tensors.size())),
         host_rules_(allocate_pinned<kernels::Coefficients>(tensors.size())),
         host_outcome_(allocate_pinned<kernels::StepOutcome>(1)),
@@ -157,7 +156,7 @@ class CudaPlan final : public StepPlan {
   }
 
   void queue_casts() {
-    if (!has_casts_) return;
+    if (casts_.empty()) return;
     const ProfilerRange range(owner_, "optbench cast");
     casts_.queue(outcome_, inputs_, stream_);
   }
@@ -166,7 +165,6 @@ class CudaPlan final : public StepPlan {
   int device_;
   cudaStream_t stream_;
   size_t tensor_count_;
-  bool has_casts_;
   Pinned<kernels::TensorInput> host_inputs_;
   Pinned<kernels::Coefficients> host_rules_;
   Pinned<kernels::StepOutcome> host_outcome_;

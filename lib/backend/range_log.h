@@ -14,46 +14,38 @@ class RangeLog {
   explicit RangeLog(Clock clock = {}) : clock_(std::move(clock)) {}
 
   void start() {
-    ranges_.clear();
+    names_.clear();
     open_.clear();
-    marks_ = 0;
     is_on_ = true;
   }
 
   void begin(const char* name) {
     if (!is_on_) return;
-    open_.push_back(ranges_.size());
-    ranges_.push_back({name, marks_, marks_});
-    clock_.mark(marks_++);
+    open_.push_back(names_.size());
+    names_.push_back(name);
+    clock_.mark(2 * open_.back());
   }
 
   void end() {
-    if (!is_on_ || open_.empty()) return;
-    clock_.mark(marks_);
-    ranges_[open_.back()].last = marks_++;
+    if (open_.empty()) return;
+    clock_.mark(2 * open_.back() + 1);
     open_.pop_back();
   }
 
   std::vector<TimedRange> stop() {
+    while (!open_.empty()) end();
     std::vector<TimedRange> timed;
     if (!std::exchange(is_on_, false)) return timed;
-    for (const Range& range : ranges_)
-      timed.push_back({range.name, clock_.seconds(range.first, range.last)});
+    for (size_t range = 0; range < names_.size(); ++range)
+      timed.push_back({names_[range], clock_.seconds(2 * range, 2 * range + 1)});
     return timed;
   }
 
  private:
-  struct Range {
-    const char* name;
-    size_t first;
-    size_t last;
-  };
-
   Clock clock_;
   bool is_on_ = false;
-  size_t marks_ = 0;
-  std::vector<Range> ranges_;
-  std::vector<size_t> open_;
+  std::vector<const char*> names_;  // range i lasts from mark 2i to mark 2i + 1
+  std::vector<size_t> open_;        // the ranges that have not ended, the innermost last
 };
 
 }  // namespace optbench::backend

@@ -4,23 +4,16 @@
 
 #include <algorithm>
 #include <fstream>
-#include <string>
+
+#include "lib/core/host/host.h"
 
 namespace optbench::bench {
 namespace {
 
-uint64_t status_bytes(const std::string& key) {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(key)) return 1024 * std::stoull(line.substr(key.size()));
-  }
-  return 0;
-}
-
 // The allocator would otherwise hand out pages that are counted already.
 uint64_t resident_after_trim() {
   malloc_trim(0);
-  return status_bytes("VmRSS:");
+  return process_bytes("VmRSS:");
 }
 
 }  // namespace
@@ -40,7 +33,7 @@ uint64_t MemoryGauge::peak_during(const std::function<void()>& work) const {
   // "5" resets the high-water mark.
   const bool is_reset = (std::ofstream("/proc/self/clear_refs") << '5' << std::flush).good();
   work();
-  const uint64_t highest = status_bytes("VmHWM:");
+  const uint64_t highest = process_bytes("VmHWM:");
   return is_reset && highest > 0 ? rise(resident_, highest) : 0;
 }
 

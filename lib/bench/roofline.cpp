@@ -5,7 +5,6 @@
 #include <chrono>
 
 #include "kernels/random.h"
-
 #include "lib/bench/stream_walk.h"
 #include "lib/core/host/host.h"
 #include "lib/core/shape.h"

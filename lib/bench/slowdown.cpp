@@ -53,14 +53,8 @@ void keep_shared_state(Rounds& baseline, Rounds& fresh) {
   const auto shared = [&](const Round& anchor) {
     return std::min(alike(baseline, anchor).size(), alike(fresh, anchor).size());
   };
-  const Round* best = nullptr;
-  size_t most = kFewestAlike - 1;
-  for (const Round& anchor : anchors) {
-    const size_t count = shared(anchor);
-    if (count > most) best = &anchor;
-    most = std::max(most, count);
-  }
-  if (best == nullptr) return;
+  const auto best = std::ranges::max_element(anchors, {}, shared);
+  if (best == anchors.end() || shared(*best) < kFewestAlike) return;
   baseline = alike(baseline, *best);
   fresh = alike(fresh, *best);
 }

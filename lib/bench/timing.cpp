@@ -3,10 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace optbench::bench {
 namespace {
 
+// Past this Spread::relative, a case is called noisy.
+constexpr double kNoisy = 0.05;
 constexpr double kAboveRoofline = 1.15;
 
 template <class Value>
@@ -19,6 +22,16 @@ std::optional<Spread> spread_if_any(const std::vector<Sample>& samples, Value va
 }
 
 }  // namespace
+
+Spread spread_of(std::vector<double> samples) {
+  std::sort(samples.begin(), samples.end());
+  const auto quantile = [&](double share) {
+    const double place = share * static_cast<double>(samples.size() - 1);
+    return std::lerp(samples.at(static_cast<size_t>(place)),
+                     samples.at(static_cast<size_t>(std::ceil(place))), place - std::floor(place));
+  };
+  return {quantile(0.5), quantile(0.25), quantile(0.75)};
+}
 
 Spread Timing::seconds() const {
   return spread_if_any(samples, [](const Sample& sample) { return sample.step.seconds; })

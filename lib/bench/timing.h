@@ -7,13 +7,21 @@
 #include <string>
 #include <vector>
 
-#include "lib/bench/statistics.h"
 #include "lib/subject/step_times.h"
 
 namespace optbench::bench {
 
-// Past this Spread::relative, a case is called noisy.
-inline constexpr double kNoisy = 0.05;
+struct Spread {
+  double median = 0;
+  double lower = 0;  // the quartiles
+  double upper = 0;
+
+  // Half the distance between the quartiles, as a share of the median.
+  double relative() const { return median > 0 ? (upper - lower) / (2 * median) : 0; }
+};
+
+// Quantiles are interpolated between samples. There must be at least one.
+Spread spread_of(std::vector<double> samples);
 
 // One timed step, and the calibrations that were taken beside it.
 struct Sample {

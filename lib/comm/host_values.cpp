@@ -6,15 +6,6 @@
 
 namespace optbench::comm {
 
-std::vector<std::string> gather_texts(Communicator& group, std::string_view what,
-                                      const std::string& own) {
-  std::vector<std::string> texts;
-  for (const std::vector<char>& letters :
-       gather_lists(group, what, std::vector(own.begin(), own.end())))
-    texts.emplace_back(letters.begin(), letters.end());
-  return texts;
-}
-
 std::vector<std::string> gather_at_first(Communicator& group, std::string_view what,
                                          std::string own) {
   const std::vector<size_t> lengths = gather_values(group, what, own.size());

@@ -21,13 +21,14 @@ std::vector<T> gather_values(Communicator& group, std::string_view what, const T
   return all;
 }
 
-template <class T>
-std::vector<std::vector<T>> gather_lists(Communicator& group, std::string_view what,
-                                         const std::vector<T>& own) {
+// A List is a vector or a string.
+template <class List>
+std::vector<List> gather_lists(Communicator& group, std::string_view what, const List& own) {
+  using T = typename List::value_type;
   static_assert(std::is_trivially_copyable_v<T>);
   const std::vector<size_t> lengths = gather_values(group, what, own.size());
   const size_t longest = *std::max_element(lengths.begin(), lengths.end());
-  std::vector<std::vector<T>> lists(lengths.size());
+  std::vector<List> lists(lengths.size());
   if (longest == 0) return lists;
   std::vector<T> padded(longest * lengths.size());
   std::copy(own.begin(), own.end(), padded.data() + longest * static_cast<size_t>(group.rank()));
@@ -38,8 +39,10 @@ std::vector<std::vector<T>> gather_lists(Communicator& group, std::string_view w
   return lists;
 }
 
-std::vector<std::string> gather_texts(Communicator& group, std::string_view what,
-                                      const std::string& own);
+inline std::vector<std::string> gather_texts(Communicator& group, std::string_view what,
+                                             const std::string& own) {
+  return gather_lists(group, what, own);
+}
 
 // Like gather_texts, but only rank 0 receives the texts.
 std::vector<std::string> gather_at_first(Communicator& group, std::string_view what,

@@ -22,26 +22,19 @@ struct Axis {
 std::array<Axis, 2> axes_of(const Mesh& m, GroupKind kind) {
   const int data = m.cp * m.dp;
   const Axis stages{m.tp * data, m.pp};
-  switch (kind) {
-    case GroupKind::tp:
-      return {{{1, m.tp}}};
-    case GroupKind::cp:
-      return {{{m.tp, m.cp}}};
-    case GroupKind::dp:
-      return {{{m.tp * m.cp, m.dp}}};
-    case GroupKind::pp:
-      return {stages};
-    case GroupKind::ep:
-      return {{{m.tp, m.ep}}};
-    case GroupKind::dp_cp:
-      return {{{m.tp, data}}};
-    case GroupKind::mp:
-      return {{{1, m.tp}, stages}};
-    case GroupKind::expt_dp:
-      return {{{m.tp * m.ep, data / m.ep}}};
-    default:
-      return {{{1, m.tp * m.ep}, stages}};
-  }
+  const Axis none;
+  const std::array<Axis, 2> by_kind[] = {
+      {Axis{1, m.tp}, none},                   // tp
+      {Axis{m.tp, m.cp}, none},                // cp
+      {Axis{m.tp * m.cp, m.dp}, none},         // dp
+      {stages, none},                          // pp
+      {Axis{m.tp, m.ep}, none},                // ep
+      {Axis{m.tp, data}, none},                // dp_cp
+      {Axis{1, m.tp}, stages},                 // mp
+      {Axis{m.tp * m.ep, data / m.ep}, none},  // expt_dp
+      {Axis{1, m.tp * m.ep}, stages},          // tp_ep_pp
+  };
+  return by_kind[static_cast<size_t>(kind)];
 }
 
 std::array<std::pair<const char*, int>, 5> factors_of(const Mesh& m) {

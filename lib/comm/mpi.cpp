@@ -62,13 +62,6 @@ std::unique_ptr<MpiJob> start_mpi(Seconds timeout) {
   return job;
 }
 
-std::string mpi_problem() {
-  try {
-    load_module();
-  } catch (const ResourceError& error) {
-    return error.what();
-  }
-  return "";
-}
+std::string mpi_problem() { return resource_problem(load_module); }
 
 }  // namespace optbench::comm

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <utility>
+
 #include "lib/backend/cuda_calls.h"
 #include "lib/comm/host_values.h"
 #include "lib/comm/nccl_functions.h"
@@ -193,14 +194,7 @@ class NcclCommunicator final : public Communicator {
 
 }  // namespace
 
-std::string nccl_problem() {
-  try {
-    nccl_functions();
-  } catch (const ResourceError& error) {
-    return error.what();
-  }
-  return "";
-}
+std::string nccl_problem() { return resource_problem(nccl_functions); }
 
 Group make_nccl_communicator(Group bootstrap, const backend::CudaOptions& options) {
   if (!bootstrap) throw InputError("NCCL needs a group to start over");
@@ -209,8 +203,7 @@ Group make_nccl_communicator(Group bootstrap, const backend::CudaOptions& option
   all_or_none(*bootstrap, "the loading of NCCL", [&] {
     if (const std::string problem = nccl_problem(); !problem.empty())
       throw ResourceError("cannot use NCCL: " + problem);
-    if (where.device < 0)
-      backend::check_cuda(cudaGetDevice(&where.device), "get the current device");
+    where.device = backend::chosen_or_current(options.device);
     if (bootstrap->rank() == 0 && nccl_functions().ncclGetUniqueId(&id) != ncclSuccess)
       throw ResourceError("NCCL cannot make an id; set NCCL_DEBUG=WARN to see why");
   });

@@ -45,10 +45,6 @@ void require_sizes(const GroupCollection& given, const Mesh& mesh) {
   }
 }
 
-Group split_group(Communicator& world, const Mesh& mesh, GroupKind kind) {
-  return world.split(std::string(name_of(kind)), mesh.leader(kind, world.rank()), world.rank());
-}
-
 }  // namespace
 
 ProcessGroups make_process_groups(const Group& world, const Mesh& mesh,
@@ -65,7 +61,9 @@ ProcessGroups make_process_groups(const Group& world, const Mesh& mesh,
     require_sizes(given, mesh);
   });
   const auto or_from_mesh = [&](const Group& group, GroupKind kind) {
-    return group ? group : split_group(*world, mesh, kind);
+    if (group) return group;
+    return world->split(std::string(name_of(kind)), mesh.leader(kind, world->rank()),
+                        world->rank());
   };
   // Within mp, tp is the faster axis.
   const Group mp = or_null(given.mp);

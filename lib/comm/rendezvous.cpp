@@ -80,7 +80,7 @@ Rendezvous::Ending Rendezvous::watch(const std::function<void()>& tick) {
     if (Clock::now() - last_arrival_ > patience_.wait) fail(diagnosis());
     if (failure_ && Clock::now() - failed_at_ > 2 * patience_.grace) break;
     lock.unlock();
-    if (tick) tick();
+    tick();
     lock.lock();
   }
   return {failure_, left_ == ranks_.size()};

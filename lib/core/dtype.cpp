@@ -1,5 +1,4 @@
 #include "lib/core/dtype.h"
-#include "lib/core/built_in_specs.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,6 +6,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "lib/core/built_in_specs.h"
 #include "lib/core/host/vectorised.h"
 #include "lib/core/text.h"
 

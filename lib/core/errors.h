@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
 
 namespace optbench {
 
@@ -15,5 +16,16 @@ class ResourceError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+// The message of the ResourceError that `attempt` throws; empty if it throws none.
+template <class Attempt>
+std::string resource_problem(Attempt attempt) {
+  try {
+    attempt();
+  } catch (const ResourceError& error) {
+    return error.what();
+  }
+  return "";
+}
 
 }  // namespace optbench

@@ -10,12 +10,10 @@ namespace optbench {
 namespace {
 
 double field_in(const Json& group, const RuleSpec& rule, const FieldSpec& field) {
-  const std::optional<double> fallback =
-      field.is_required ? std::nullopt : std::optional(field.fallback);
-  if (field.range == FieldSpec::Range::flag)
-    return flag_at(group, field.key, fallback ? std::optional(*fallback != 0) : std::nullopt) ? 1
-                                                                                              : 0;
-  if (!field.index) return number_at(group, field.key, fallback);
+  if (!field.is_required && !field.index && group.value(field.key, Json()).is_null())
+    return field.fallback;
+  if (field.range == FieldSpec::Range::flag) return flag_at(group, field.key) ? 1 : 0;
+  if (!field.index) return number_at(group, field.key);
   const Json list = group.value(field.key, Json());
   const auto length = std::ranges::count(rule.fields, field.key, &FieldSpec::key);
   if (!list.is_array() || std::ssize(list) != length)

@@ -1,7 +1,6 @@
 // How a tensor's weight, gradient and moments are stored.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>

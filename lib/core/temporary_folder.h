@@ -27,40 +27,31 @@ class TemporaryFolder {
                           ": " + error.message());
     }
     path_ = name;
-    const std::lock_guard lock(in_use().mutex);
-    in_use().paths.insert(path_);
+    const std::lock_guard lock(mutex_);
+    in_use_.insert(path_);
   }
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
   ~TemporaryFolder() {
     std::error_code ignored;
     std::filesystem::remove_all(path_, ignored);
-    const std::lock_guard lock(in_use().mutex);
-    in_use().paths.erase(path_);
+    const std::lock_guard lock(mutex_);
+    in_use_.erase(path_);
   }
 
   // Removes every live folder, for a process that is about to exit without unwinding. The lock is
   // never released, so a thread that then creates another folder blocks forever.
   static void remove_all_in_use() {
-    in_use().mutex.lock();
+    mutex_.lock();
     std::error_code ignored;
-    for (const std::filesystem::path& path : in_use().paths)
-      std::filesystem::remove_all(path, ignored);
+    for (const std::filesystem::path& path : in_use_) std::filesystem::remove_all(path, ignored);
   }
 
   const std::filesystem::path& path() const { return path_; }
 
  private:
-  struct Registry {
-    std::mutex mutex;
-    std::set<std::filesystem::path> paths;
-  };
-
-  static Registry& in_use() {
-    static Registry registry;
-    return registry;
-  }
-
+  static inline std::mutex mutex_;  // guards in_use_
+  static inline std::set<std::filesystem::path> in_use_;
   std::filesystem::path path_;
 };
 

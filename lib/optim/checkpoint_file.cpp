@@ -1,11 +1,11 @@
-#include "lib/optim/checkpoint_file.h"
-
+// Saves and loads an Optimizer's whole state as a safetensors file; docs/library.md describes it.
 #include <fmt/format.h>
 
 #include "lib/core/errors.h"
 #include "lib/core/hasher.h"
 #include "lib/core/io/json.h"
 #include "lib/core/text.h"
+#include "lib/optim/optimizer.h"
 #include "lib/optim/progress_metadata.h"
 #include "lib/optim/saved_state.h"
 
@@ -27,14 +27,11 @@ std::string checksum_of(const Metadata& metadata, const SavedArrays& arrays) {
     add(key);
     add(value);
   }
-  for (const auto& entry : arrays.headers) {
-    add(entry.first);
-    add(entry.second.dtype);
-    add(to_text(entry.second.shape));
-    for_each_piece(entry.second.bytes, [&](size_t offset, std::span<std::byte> piece) {
-      arrays.read(entry.first, offset, piece);
-      hash.add(piece);
-    });
+  for (const auto& [name, header] : arrays.headers) {
+    add(name);
+    add(header.dtype);
+    add(to_text(header.shape));
+    arrays.for_each_piece(name, [&](size_t, std::span<const std::byte> piece) { hash.add(piece); });
   }
   return hash.hex();
 }
@@ -58,19 +55,15 @@ void load_from(Engine& engine, const SafetensorsReader& file) {
 
 }  // namespace
 
-void save_checkpoint(const Engine& engine, const std::filesystem::path& path) {
-  const std::map<std::string, Region> regions = regions_of(engine);
-  SavedArrays arrays{{}, [&](const std::string& name, size_t offset, std::span<std::byte> into) {
-                       regions.at(name).read(engine.backend(), offset, into);
-                     }};
+void Optimizer::save_parameter_state(const std::filesystem::path& path) const {
+  engine_->require_saveable();
+  const SavedArrays arrays = arrays_to_save(settled());
   std::vector<SafetensorsWriter::Entry> entries;
-  for (const auto& [name, region] : regions) {
-    arrays.headers[name] = {region.dtype, region.shape, 0, region.bytes()};
-    entries.push_back({name, region.dtype, region.shape});
-  }
+  for (const auto& [name, header] : arrays.headers)
+    entries.push_back({name, header.dtype, header.shape});
   Metadata metadata;
   try {
-    metadata = metadata_of(progress_of(engine));
+    metadata = metadata_of(progress_of(*engine_));
   } catch (const Json::type_error&) {
     throw InputError(
         fmt::format("cannot save {}: a parameter's name is not UTF-8", quote(path.string())));
@@ -79,22 +72,21 @@ void save_checkpoint(const Engine& engine, const std::filesystem::path& path) {
   metadata[kChecksumKey] = checksum_of(metadata, arrays);
   SafetensorsWriter writer(path, entries, metadata);
   for (size_t entry = 0; entry < entries.size(); ++entry) {
-    for_each_piece(regions.at(entries[entry].name).bytes(),
-                   [&](size_t offset, std::span<std::byte> piece) {
-                     arrays.read(entries[entry].name, offset, piece);
-                     writer.write_bytes(entry, offset, piece);
-                   });
+    arrays.for_each_piece(entries[entry].name,
+                          [&](size_t offset, std::span<const std::byte> piece) {
+                            writer.write_bytes(entry, offset, piece);
+                          });
   }
   writer.file().replace();
 }
 
-void load_checkpoint(Engine& engine, const std::filesystem::path& path) {
+void Optimizer::load_parameter_state(const std::filesystem::path& path) {
   const SafetensorsReader file(path);
   const auto refusal = [&](std::string_view cause) {
     return InputError(fmt::format("cannot load {}: {}", quote(path.string()), printable(cause)));
   };
   try {
-    load_from(engine, file);
+    load_from(settled(), file);
   } catch (const InputError& error) {
     throw refusal(error.what());
   } catch (const Json::exception& error) {

@@ -18,6 +18,26 @@
 namespace optbench::optim {
 namespace {
 
+void require_aligned(const Parameter& parameter, std::string_view what, const void* data,
+                     DType dtype) {
+  if (reinterpret_cast<uintptr_t>(data) % byte_size(dtype, 1) == 0) return;
+  throw InputError(fmt::format("the {} of parameter {} is not aligned for {}", what,
+                               quote(parameter.name), traits(dtype).name));
+}
+
+void require_valid_pointers(const Parameter& parameter) {
+  if (element_count(parameter.shape) > 0) {
+    if (parameter.data == nullptr)
+      throw InputError(fmt::format("parameter {} has no data", quote(parameter.name)));
+    if (parameter.dtype == DType::fp8 && parameter.fp8_scales == nullptr) {
+      throw InputError(fmt::format("FP8 parameter {} has no scales", quote(parameter.name)));
+    }
+  }
+  require_aligned(parameter, "data", parameter.data, parameter.dtype);
+  require_aligned(parameter, "gradient", parameter.grad, parameter.grad_dtype);
+  require_aligned(parameter, "scale array", parameter.fp8_scales, DType::fp32);
+}
+
 // A tied weight that is listed twice would be updated twice, by racing threads.
 void require_distinct(const std::vector<ManagedTensor*>& tensors) {
   std::set<std::string_view> names;
@@ -48,7 +68,7 @@ std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
                                     const std::vector<PieceOfTensor>& pieces) {
   if (!backend) throw InputError("the optimizer needs a back end");
   for (const ParamGroup& group : groups) validate(group);
-  for (const Parameter& parameter : parameters) validate(parameter);
+  for (const Parameter& parameter : parameters) require_valid_pointers(parameter);
   const IeeeMode ieee;
   auto member = std::make_shared<Member>();
   member->state = lay_out_state(*backend, parameters, groups, options.formats, options.fp8, pieces);
@@ -97,6 +117,18 @@ Engine::~Engine() {
   } catch (const ResourceError&) {
     // The device is lost. A destructor must not throw, and the next call on a member will.
   }
+}
+
+ManagedTensor& Engine::tensor_at(size_t index) const {
+  if (index >= tensors.size())
+    throw InputError(fmt::format("there is no parameter {} among {}", index, tensors.size()));
+  return *tensors[index];
+}
+
+void Engine::set_gradient(size_t index, void* grad) const {
+  Parameter& parameter = tensor_at(index).parameter;
+  require_aligned(parameter, "gradient", grad, parameter.grad_dtype);
+  parameter.grad = grad;
 }
 
 bool Engine::measures_norm() const {

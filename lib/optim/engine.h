@@ -38,6 +38,9 @@ class Engine {
   ~Engine();
 
   backend::Backend& backend() const { return *members.front()->backend; }
+  // Both throw InputError for an index past the end, and set_gradient for a misaligned pointer.
+  ManagedTensor& tensor_at(size_t index) const;
+  void set_gradient(size_t index, void* grad) const;
   Hyperparameters in_force(const ParamGroup& group) const;
   void launch(std::optional<double> loss);
   // Waits for any step in flight on a member, and updates the counts and loss scale by its outcome.

@@ -8,24 +8,15 @@
 #include "lib/core/errors.h"
 #include "lib/core/host/ieee_mode.h"
 #include "lib/core/text.h"
-#include "lib/optim/checkpoint_file.h"
 #include "lib/optim/engine.h"
-#include "lib/optim/reload.h"
 #include "lib/optim/saved_state.h"
 #include "lib/optim/state_access.h"
 
 namespace optbench::optim {
 namespace {
 
-ManagedTensor& tensor_at(const Engine& engine, size_t parameter) {
-  if (parameter >= engine.tensors.size())
-    throw InputError(
-        fmt::format("there is no parameter {} among {}", parameter, engine.tensors.size()));
-  return *engine.tensors[parameter];
-}
-
 ManagedTensor& tensor_with(const Engine& engine, size_t parameter, Slot slot) {
-  ManagedTensor& tensor = tensor_at(engine, parameter);
+  ManagedTensor& tensor = engine.tensor_at(parameter);
   if (!tensor.storage.has(slot))
     throw InputError(
         fmt::format("parameter {} has no {}", quote(tensor.parameter.name), name_of(slot)));
@@ -97,9 +88,7 @@ void Optimizer::zero_grad(bool set_to_none) {
 }
 
 void Optimizer::set_gradient(size_t parameter, void* grad) {
-  Parameter& target = tensor_at(*engine_, parameter).parameter;
-  require_aligned(target, "gradient", grad, target.grad_dtype);
-  target.grad = grad;
+  engine_->set_gradient(parameter, grad);
 }
 
 // A constant scale needs no wait, so that the host can stay ahead of the GPU.
@@ -108,12 +97,10 @@ double Optimizer::loss_scale() const {
 }
 
 int64_t Optimizer::applied_steps() const { return settled().applied_steps; }
-int64_t Optimizer::steps_of(size_t parameter) const {
-  return tensor_at(settled(), parameter).steps;
-}
+int64_t Optimizer::steps_of(size_t parameter) const { return settled().tensor_at(parameter).steps; }
 size_t Optimizer::parameter_count() const { return engine_->tensors.size(); }
 const Parameter& Optimizer::parameter(size_t index) const {
-  return tensor_at(*engine_, index).parameter;
+  return engine_->tensor_at(index).parameter;
 }
 std::span<ParamGroup* const> Optimizer::param_groups() const { return engine_->groups; }
 
@@ -125,7 +112,7 @@ size_t Optimizer::index_of(std::string_view name) const {
 }
 
 size_t Optimizer::group_of(size_t parameter) const {
-  tensor_at(*engine_, parameter);
+  engine_->tensor_at(parameter);
   return engine_->group_of[parameter];
 }
 
@@ -143,7 +130,7 @@ size_t Optimizer::state_bytes() const {
 }
 
 bool Optimizer::has_state(size_t parameter, Slot slot) const {
-  return tensor_at(*engine_, parameter).storage.has(slot);
+  return engine_->tensor_at(parameter).storage.has(slot);
 }
 
 void Optimizer::read_state(size_t parameter, Slot slot, int64_t begin,
@@ -170,7 +157,7 @@ void Optimizer::write_state(size_t parameter, Slot slot, std::span<const float> 
   }
   const IeeeMode ieee;
   StateAccess(engine_->backend(), tensor).write(slot, source_of(values));
-  if (slot == Slot::param || slot == Slot::master) tensor.pending_weights = std::vector<float>();
+  if (is_weight(slot)) tensor.pending_weights = std::vector<float>();
 }
 
 void Optimizer::reload_model_params() {
@@ -181,18 +168,13 @@ void Optimizer::reload_model_params() {
   }
 }
 
-void Optimizer::reload_model_params(const ModelStateDict& model) {
-  const IeeeMode ieee;
-  reload_from(*engine_, model);
-}
-
 StateDict Optimizer::state_dict() const {
   engine_->require_saveable();
   StateDict state{progress_of(settled()), {}};
-  for (const auto& [name, region] : regions_of(*engine_)) {
-    RawArray& array =
-        state.arrays[name] = {region.dtype, region.shape, std::vector<std::byte>(region.bytes())};
-    region.read(engine_->backend(), 0, array.bytes);
+  const SavedArrays arrays = arrays_to_save(*engine_);
+  for (const auto& [name, header] : arrays.headers) {
+    state.arrays[name] = {header.dtype, header.shape, std::vector<std::byte>(header.bytes)};
+    arrays.read(name, 0, state.arrays[name].bytes);
   }
   return state;
 }
@@ -209,14 +191,6 @@ void Optimizer::load_state_dict(const StateDict& state) {
   } catch (const InputError& error) {
     throw InputError(fmt::format("cannot load the state dict: {}", error.what()));
   }
-}
-
-void Optimizer::save_parameter_state(const std::filesystem::path& path) const {
-  engine_->require_saveable();
-  save_checkpoint(settled(), path);
-}
-void Optimizer::load_parameter_state(const std::filesystem::path& path) {
-  load_checkpoint(settled(), path);
 }
 
 }  // namespace optbench::optim

@@ -46,9 +46,4 @@ struct Parameter {
   Placement placement = {};  // only DistributedOptimizer reads this
 };
 
-// Throws InputError, naming the parameter, for a missing or misaligned pointer.
-void validate(const Parameter& parameter);
-void require_aligned(const Parameter& parameter, std::string_view what, const void* data,
-                     DType dtype);
-
 }  // namespace optbench::optim

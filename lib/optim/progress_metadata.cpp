@@ -7,6 +7,8 @@
 
 namespace optbench::optim {
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ScalerState, scale, growth_tracker, hysteresis_tracker)
+
 Metadata metadata_of(const Progress& progress) {
   Json groups = Json::array();
   for (const ParamGroup& group : progress.param_groups) {
@@ -25,12 +27,7 @@ Metadata metadata_of(const Progress& progress) {
                     {"applied_steps", std::to_string(progress.applied_steps)},
                     {"seeds", Json(progress.seeds).dump()}};
   if (progress.common_step) metadata[kCommonStepKey] = std::to_string(*progress.common_step);
-  if (const std::optional<ScalerState>& scaler = progress.grad_scaler) {
-    metadata["grad_scaler"] = Json{{"scale", scaler->scale},
-                                   {"growth_tracker", scaler->growth_tracker},
-                                   {"hysteresis_tracker", scaler->hysteresis_tracker}}
-                                  .dump();
-  }
+  if (progress.grad_scaler) metadata["grad_scaler"] = Json(*progress.grad_scaler).dump();
   return metadata;
 }
 
@@ -54,10 +51,8 @@ Progress progress_from(const Metadata& metadata) {
     progress.common_step = step.get<int64_t>();
   progress.applied_steps = json("applied_steps");
   progress.seeds = json("seeds").get<std::vector<uint64_t>>();
-  if (const Json scaler = json("grad_scaler"); !scaler.is_null()) {
-    progress.grad_scaler = {scaler.at("scale"), scaler.at("growth_tracker"),
-                            scaler.at("hysteresis_tracker")};
-  }
+  if (const Json scaler = json("grad_scaler"); !scaler.is_null())
+    progress.grad_scaler = scaler.get<ScalerState>();
   return progress;
 }
 

@@ -1,11 +1,13 @@
-#include "lib/optim/reload.h"
-
+// Reloads an Optimizer's weights from a model's state dict, whose keys may have prefixes.
 #include <fmt/format.h>
 
 #include <set>
 
 #include "lib/core/errors.h"
+#include "lib/core/host/ieee_mode.h"
 #include "lib/core/text.h"
+#include "lib/optim/engine.h"
+#include "lib/optim/optimizer.h"
 #include "lib/optim/state_access.h"
 
 namespace optbench::optim {
@@ -41,10 +43,11 @@ ModelStateDict::const_iterator entry_for(const ModelStateDict& model, const Para
 
 }  // namespace
 
-void reload_from(Engine& engine, const ModelStateDict& model) {
+void Optimizer::reload_model_params(const ModelStateDict& model) {
+  const IeeeMode ieee;
   std::vector<const ModelWeights*> sources;
   std::set<std::string_view> used;
-  for (const ManagedTensor* tensor : engine.tensors) {
+  for (const ManagedTensor* tensor : engine_->tensors) {
     const auto& [key, weights] = *entry_for(model, tensor->parameter);
     if (!used.insert(key).second)
       throw InputError(fmt::format("two parameters match {}", quote(key)));
@@ -58,9 +61,9 @@ void reload_from(Engine& engine, const ModelStateDict& model) {
     sources.push_back(&weights);
   }
   for (size_t index = 0; index < sources.size(); ++index) {
-    ManagedTensor& tensor = *engine.tensors[index];
+    ManagedTensor& tensor = *engine_->tensors[index];
     if (tensor.storage.has(Slot::master) && !tensor.storage.format(Slot::master).split) {
-      StateAccess(engine.backend(), tensor).adopt_master(source_of(sources[index]->values));
+      StateAccess(engine_->backend(), tensor).adopt_master(source_of(sources[index]->values));
     } else {
       tensor.pending_weights = sources[index]->values;
     }

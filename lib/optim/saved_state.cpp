@@ -15,7 +15,16 @@ namespace {
 constexpr const char* kPendingWeights = "pending_weights/";
 constexpr int64_t kMaxCount = int64_t{1} << 53;
 
-std::byte* bytes_at(void* data) { return static_cast<std::byte*>(data); }
+// One array of an optimizer, in its back end's memory or on the host.
+struct Region {
+  std::string dtype;
+  Shape shape;
+  void* data = nullptr;
+  bool on_host = false;
+
+  size_t bytes() const { return element_bytes(dtype) * static_cast<size_t>(element_count(shape)); }
+  std::byte* at(size_t offset) const { return static_cast<std::byte*>(data) + offset; }
+};
 
 std::string describe(const Storage& storage) {
   std::vector<std::string> parts;
@@ -39,16 +48,15 @@ void add_regions(const ManagedTensor& tensor, std::map<std::string, Region>& reg
     const bool is_codes = array.content == ArraySpec::Content::codes;
     const bool saves_param = is_codes ? tensor.storage.has(Slot::master) : tensor.cast.has_value();
     if (array.slot == Slot::param && !saves_param) continue;
-    regions[array.key + "/" + parameter.name] = {array.dtype,
-                                                 is_codes ? parameter.shape : Shape{array.length},
-                                                 bytes_at(address_of(tensor, array))};
+    regions[array.key + "/" + parameter.name] = {
+        array.dtype, is_codes ? parameter.shape : Shape{array.length}, address_of(tensor, array)};
   }
   if (!tensor.cast) return;
   // Loading does not cast again, so the FP8 scales are saved under every recipe, as a matrix.
   const Fp8Recipe& recipe = tensor.storage.fp8;
   regions["param.scales/" + parameter.name] = {recipe.scaling == Fp8Scaling::mxfp8 ? "U8" : "F32",
                                                recipe.scale_shape(tensor.cast_shape()),
-                                               bytes_at(parameter.fp8_scales)};
+                                               parameter.fp8_scales};
 }
 
 void require_count(std::string_view name, int64_t count) {
@@ -141,30 +149,37 @@ void require_same_arrays(const std::map<std::string, Region>& regions, const Sav
 
 }  // namespace
 
-void Region::read(backend::Backend& backend, size_t offset, std::span<std::byte> into) const {
-  if (on_host) {
-    std::copy_n(data + offset, into.size(), into.begin());
-  } else {
-    backend.download(data + offset, into.size(), into.data());
+void SavedArrays::for_each_piece(
+    const std::string& name,
+    const std::function<void(size_t, std::span<const std::byte>)>& visit) const {
+  const size_t bytes = headers.at(name).bytes;
+  std::vector<std::byte> piece;
+  for (size_t offset = 0; offset < bytes; offset += piece.size()) {
+    piece.resize(std::min<size_t>(bytes - offset, 1 << 20));
+    read(name, offset, piece);
+    visit(offset, piece);
   }
 }
 
-void for_each_piece(size_t bytes, const std::function<void(size_t, std::span<std::byte>)>& visit) {
-  std::vector<std::byte> buffer(std::min<size_t>(bytes, 1 << 20));
-  for (size_t offset = 0; offset < bytes; offset += buffer.size()) {
-    visit(offset, std::span(buffer).first(std::min(buffer.size(), bytes - offset)));
-  }
-}
-
-std::map<std::string, Region> regions_of(const Engine& engine) {
+SavedArrays arrays_to_save(const Engine& engine) {
   std::map<std::string, Region> regions;
   for (ManagedTensor* tensor : engine.tensors) {
     add_regions(*tensor, regions);
     if (tensor->pending_weights.empty()) continue;
-    regions[kPendingWeights + tensor->parameter.name] = {
-        "F32", tensor->parameter.shape, bytes_at(tensor->pending_weights.data()), true};
+    regions[kPendingWeights + tensor->parameter.name] = {"F32", tensor->parameter.shape,
+                                                         tensor->pending_weights.data(), true};
   }
-  return regions;
+  SavedArrays arrays;
+  for (const auto& [name, region] : regions)
+    arrays.headers[name] = {region.dtype, region.shape, 0, region.bytes()};
+  arrays.read = [&engine, regions](const std::string& name, size_t offset,
+                                   std::span<std::byte> into) {
+    const Region& region = regions.at(name);
+    if (!region.on_host)
+      return engine.backend().download(region.at(offset), into.size(), into.data());
+    std::copy_n(region.at(offset), into.size(), into.begin());
+  };
+  return arrays;
 }
 
 Progress progress_of(const Engine& engine) {
@@ -202,17 +217,16 @@ void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays
     const std::string name = kPendingWeights + tensor.parameter.name;
     if (!arrays.headers.contains(name)) continue;
     pending[index].resize(static_cast<size_t>(tensor.work.length));
-    regions[name] = {"F32", tensor.parameter.shape, bytes_at(pending[index].data()), true};
+    regions[name] = {"F32", tensor.parameter.shape, pending[index].data(), true};
   }
   require_same_arrays(regions, arrays);
 
   for (const auto& entry : regions) {
     const Region& region = entry.second;
-    for_each_piece(region.bytes(), [&](size_t offset, std::span<std::byte> piece) {
-      arrays.read(entry.first, offset,
-                  region.on_host ? std::span(region.data + offset, piece.size()) : piece);
+    arrays.for_each_piece(entry.first, [&](size_t offset, std::span<const std::byte> piece) {
       if (!region.on_host)
-        engine.backend().upload(piece.data(), piece.size(), region.data + offset);
+        return engine.backend().upload(piece.data(), piece.size(), region.at(offset));
+      std::copy(piece.begin(), piece.end(), region.at(offset));
     });
   }
   for (size_t index = 0; index < engine.tensors.size(); ++index)

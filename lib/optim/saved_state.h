@@ -13,28 +13,19 @@
 
 namespace optbench::optim {
 
-// One array of an optimizer, in its back end's memory or on the host.
-struct Region {
-  std::string dtype;
-  Shape shape;
-  std::byte* data = nullptr;
-  bool on_host = false;
-
-  size_t bytes() const { return element_bytes(dtype) * static_cast<size_t>(element_count(shape)); }
-  void read(backend::Backend& backend, size_t offset, std::span<std::byte> into) const;
-};
-
-std::map<std::string, Region> regions_of(const Engine& engine);
-Progress progress_of(const Engine& engine);
-
 // Saved arrays: their dtypes, shapes and sizes, and a way to read a piece of one.
 struct SavedArrays {
   std::map<std::string, StoredTensor> headers;
   std::function<void(const std::string& name, size_t offset, std::span<std::byte> into)> read;
+
+  // Calls visit(offset, bytes) for each piece of an array in turn, so that it is never held whole.
+  void for_each_piece(const std::string& name,
+                      const std::function<void(size_t, std::span<const std::byte>)>& visit) const;
 };
 
-// Calls visit(offset, buffer) for each piece of an array, so that none is held whole.
-void for_each_piece(size_t bytes, const std::function<void(size_t, std::span<std::byte>)>& visit);
+// The arrays are read from the engine itself, so it must not change or end meanwhile.
+SavedArrays arrays_to_save(const Engine& engine);
+Progress progress_of(const Engine& engine);
 
 // Loads saved state. Throws InputError for the first mismatch, before it changes anything.
 void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays);

@@ -36,13 +36,22 @@ void for_each_piece(int64_t length, const ValueSource& source, Visit visit) {
   }
 }
 
-}  // namespace
-
+// The largest finite magnitude, as its bits.
 uint32_t amax_bits(std::span<const float> values) {
   uint32_t amax = 0;
   for (const float value : values) amax = std::max(amax, kernels::finite_magnitude_bits(value));
   return amax;
 }
+
+uint32_t amax_bits(int64_t length, const ValueSource& source) {
+  uint32_t amax = 0;
+  for_each_piece(length, source, [&](int64_t /*begin*/, std::span<const float> values) {
+    amax = std::max(amax, amax_bits(values));
+  });
+  return amax;
+}
+
+}  // namespace
 
 ValueSource source_of(std::span<const float> values) {
   return [values](int64_t begin, std::span<float> piece) {
@@ -50,23 +59,64 @@ ValueSource source_of(std::span<const float> values) {
   };
 }
 
-StateAccess::Array StateAccess::array_of(Slot slot) const {
-  if (slot == Slot::param) {
-    return {tensor_.formats.param, static_cast<std::byte*>(tensor_.param), nullptr};
+void CodedArray::read(int64_t begin, std::span<float> values) const {
+  const int64_t end = begin + std::ssize(values);
+  if (codec == Codec::fp32)
+    return backend.download(code_at(begin), values.size_bytes(), values.data());
+  const auto codes = staging<std::byte>(bytes_of(codec, end - begin));
+  backend.download(code_at(begin), bytes_of(codec, end - begin), codes.get());
+  const int64_t covered = scale_length();
+  std::vector<float> scales(static_cast<size_t>((end - 1) / covered - begin / covered + 1), 1.0F);
+  if (is_scaled(codec)) {
+    backend.download(place.scales + begin / covered, scales.size() * sizeof(float), scales.data());
   }
-  const int state = state_index(managed_.storage, slot);
-  return {state_codec(tensor_.formats, state), static_cast<std::byte*>(tensor_.state[state].codes),
-          tensor_.state[state].scales};
+  int64_t at = begin;
+  for (const float scale : scales) {
+    const int64_t stop = std::min(end, (at / covered + 1) * covered);
+    host_kernels().widen(codec, codes.get() + bytes_of(codec, at - begin), stop - at, scale,
+                         values.data() + (at - begin));
+    at = stop;
+  }
 }
 
-int64_t StateAccess::scale_length(const Array& array) const {
-  const bool by_block =
-      is_scaled(array.codec) && tensor_.formats.scaling == kernels::Scaling::block;
-  return by_block ? tensor_.block : tensor_.length;
+void CodedArray::write(const ValueSource& source) const {
+  const bool scaled = is_scaled(codec);
+  const int64_t covered = scale_length();
+  const bool spans_pieces = scaled && covered > kPieceLength;
+  const uint32_t whole_amax = spans_pieces ? amax_bits(length, source) : 0;
+  std::vector<std::byte> codes;
+  std::vector<float> scales;
+  for_each_piece(length, source, [&](int64_t begin, std::span<const float> values) {
+    codes.resize(bytes_of(codec, std::ssize(values)));
+    scales.clear();
+    for (int64_t at = 0; at < std::ssize(values); at += covered) {
+      const int64_t count = std::min(covered, std::ssize(values) - at);
+      const auto run = values.subspan(static_cast<size_t>(at), static_cast<size_t>(count));
+      kernels::Scale scale;
+      if (scaled) {
+        scale = kernels::scale_for(codec, spans_pieces ? whole_amax : amax_bits(run));
+        scales.push_back(scale.decode);
+      }
+      host_kernels().narrow(codec, run.data(), count, scale.encode,
+                            codes.data() + bytes_of(codec, at));
+    }
+    backend.upload(codes.data(), codes.size(), code_at(begin));
+    if (scaled) {
+      backend.upload(scales.data(), scales.size() * sizeof(float), place.scales + begin / covered);
+    }
+  });
+}
+
+CodedArray StateAccess::array_of(Slot slot) const {
+  if (slot == Slot::param)
+    return {backend_, tensor_.formats.param, {tensor_.param, nullptr}, tensor_.length, kPerTensor};
+  const int state = state_index(managed_.storage, slot);
+  return {backend_, state_codec(tensor_.formats, state), tensor_.state[state], tensor_.length,
+          tensor_.block};
 }
 
 void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const {
-  const Array array = array_of(slot);
+  const CodedArray array = array_of(slot);
   for (int64_t done = 0; done < std::ssize(values); done += kPieceLength) {
     const auto piece =
         values.subspan(static_cast<size_t>(done),
@@ -80,39 +130,16 @@ void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const 
         read_fp8_param(first + (run.data() - piece.data()), cell, run);
       });
     } else {
-      read_array(array, begin + done, piece);
+      array.read(begin + done, piece);
     }
-  }
-}
-
-void StateAccess::read_array(const Array& array, int64_t begin, std::span<float> values) const {
-  const int64_t end = begin + std::ssize(values);
-  const std::byte* first_code = array.codes + bytes_of(array.codec, begin);
-  if (array.codec == Codec::fp32) {
-    backend_.download(first_code, values.size_bytes(), values.data());
-    return;
-  }
-  const auto codes = staging<std::byte>(bytes_of(array.codec, end - begin));
-  backend_.download(first_code, bytes_of(array.codec, end - begin), codes.get());
-  const int64_t covered = scale_length(array);
-  std::vector<float> scales(static_cast<size_t>((end - 1) / covered - begin / covered + 1), 1.0F);
-  if (is_scaled(array.codec)) {
-    backend_.download(array.scales + begin / covered, scales.size() * sizeof(float), scales.data());
-  }
-  int64_t at = begin;
-  for (const float scale : scales) {
-    const int64_t stop = std::min(end, (at / covered + 1) * covered);
-    host_kernels().widen(array.codec, codes.get() + bytes_of(array.codec, at - begin), stop - at,
-                         scale, values.data() + (at - begin));
-    at = stop;
   }
 }
 
 void StateAccess::read_split(int64_t begin, std::span<float> values) const {
   const auto download = [&](Slot slot) {
     auto halves = staging<uint16_t>(values.size());
-    backend_.download(array_of(slot).codes + bytes_of(Codec::remainder, begin),
-                      bytes_of(Codec::remainder, std::ssize(values)), halves.get());
+    backend_.download(array_of(slot).code_at(begin), bytes_of(Codec::remainder, std::ssize(values)),
+                      halves.get());
     return halves;
   };
   const auto params = download(Slot::param);
@@ -154,18 +181,14 @@ void StateAccess::read_fp8_param(int64_t element, int64_t begin, std::span<float
 
 void StateAccess::write(Slot slot, const ValueSource& source) const {
   if (tensor_.length == 0) return;
-  if (managed_.cast && (slot == Slot::param || slot == Slot::master)) {
-    write_array(array_of(Slot::master), source);
+  if (managed_.cast && is_weight(slot)) {
+    array_of(Slot::master).write(source);
     if (!managed_.piece) backend_.cast(*managed_.cast);
     return;
   }
-  const Array array = array_of(slot);
-  if (array.codec == Codec::remainder) {
-    write_split(source);
-    return;
-  }
-  write_array(array, source);
-  if (slot == Slot::master) write_array(array_of(Slot::param), source);
+  if (array_of(slot).codec == Codec::remainder) return write_split(source);
+  array_of(slot).write(source);
+  if (slot == Slot::master) array_of(Slot::param).write(source);
   if (slot == Slot::param) adopt_param();
 }
 
@@ -181,52 +204,15 @@ void StateAccess::adopt_param() const {
 }
 
 void StateAccess::adopt_master(const ValueSource& source) const {
-  write_array(array_of(Slot::master), source);
+  array_of(Slot::master).write(source);
   if (!managed_.cast || managed_.piece || managed_.cast->scaling != kernels::CastScaling::delayed)
     return;
-  uint32_t amax = 0;
-  for_each_piece(tensor_.length, source, [&](int64_t /*begin*/, std::span<const float> values) {
-    amax = std::max(amax, amax_bits(values));
-  });
   kernels::CastWork on_host = *managed_.cast;
   std::vector<float> state(1 + static_cast<size_t>(on_host.history_length));
   on_host.delayed_state = state.data();
   backend_.download(managed_.cast->delayed_state, state.size() * sizeof(float), state.data());
-  kernels::advance_delayed_scale(on_host, amax);
+  kernels::advance_delayed_scale(on_host, amax_bits(tensor_.length, source));
   backend_.upload(state.data(), state.size() * sizeof(float), managed_.cast->delayed_state);
-}
-
-void StateAccess::write_array(const Array& array, const ValueSource& source) const {
-  const bool scaled = is_scaled(array.codec);
-  const int64_t covered = scale_length(array);
-  const bool spans_pieces = scaled && covered > kPieceLength;
-  uint32_t whole_amax = 0;
-  if (spans_pieces) {
-    for_each_piece(tensor_.length, source, [&](int64_t /*begin*/, std::span<const float> values) {
-      whole_amax = std::max(whole_amax, amax_bits(values));
-    });
-  }
-  std::vector<std::byte> codes;
-  std::vector<float> scales;
-  for_each_piece(tensor_.length, source, [&](int64_t begin, std::span<const float> values) {
-    codes.resize(bytes_of(array.codec, std::ssize(values)));
-    scales.clear();
-    for (int64_t at = 0; at < std::ssize(values); at += covered) {
-      const int64_t count = std::min(covered, std::ssize(values) - at);
-      const auto run = values.subspan(static_cast<size_t>(at), static_cast<size_t>(count));
-      kernels::Scale scale;
-      if (scaled) {
-        scale = kernels::scale_for(array.codec, spans_pieces ? whole_amax : amax_bits(run));
-        scales.push_back(scale.decode);
-      }
-      host_kernels().narrow(array.codec, run.data(), count, scale.encode,
-                            codes.data() + bytes_of(array.codec, at));
-    }
-    backend_.upload(codes.data(), codes.size(), array.codes + bytes_of(array.codec, begin));
-    if (scaled) {
-      backend_.upload(scales.data(), scales.size() * sizeof(float), array.scales + begin / covered);
-    }
-  });
 }
 
 void StateAccess::write_split(const ValueSource& source) const {
@@ -240,10 +226,9 @@ void StateAccess::write_split(const ValueSource& source) const {
       params[i] = static_cast<uint16_t>(split.param);
       remainders[i] = static_cast<uint16_t>(split.remainder);
     }
-    const size_t offset = bytes_of(Codec::remainder, begin);
     const size_t bytes = bytes_of(Codec::remainder, std::ssize(values));
-    backend_.upload(params.data(), bytes, array_of(Slot::param).codes + offset);
-    backend_.upload(remainders.data(), bytes, array_of(Slot::master).codes + offset);
+    backend_.upload(params.data(), bytes, array_of(Slot::param).code_at(begin));
+    backend_.upload(remainders.data(), bytes, array_of(Slot::master).code_at(begin));
   });
 }
 

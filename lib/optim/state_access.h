@@ -14,8 +14,24 @@ using ValueSource = std::function<void(int64_t begin, std::span<float> values)>;
 
 ValueSource source_of(std::span<const float> values);
 
-// The largest finite magnitude, as its bits.
-uint32_t amax_bits(std::span<const float> values);
+// An array of codes in a back end's memory, and its scales if the codec has any.
+struct CodedArray {
+  backend::Backend& backend;
+  kernels::Codec codec;
+  kernels::StateArray place;
+  int64_t length;
+  int block;  // how many elements share a scale, or kPerTensor
+
+  // `values` must not be empty.
+  void read(int64_t begin, std::span<float> values) const;
+  // Writes every element, rounded to nearest under fresh scales.
+  void write(const ValueSource& source) const;
+
+  std::byte* code_at(int64_t element) const {
+    return static_cast<std::byte*>(place.codes) + element * code_bytes(codec);
+  }
+  int64_t scale_length() const { return is_scaled(codec) && block != kPerTensor ? block : length; }
+};
 
 class StateAccess {
  public:
@@ -32,19 +48,10 @@ class StateAccess {
   void adopt_master(const ValueSource& source) const;  // not for a master stored as a remainder
 
  private:
-  struct Array {
-    kernels::Codec codec;
-    std::byte* codes;
-    float* scales;
-  };
-
-  Array array_of(Slot slot) const;
-  int64_t scale_length(const Array& array) const;
-  void read_array(const Array& array, int64_t begin, std::span<float> values) const;
+  CodedArray array_of(Slot slot) const;
   void read_split(int64_t begin, std::span<float> values) const;
   // `element` indexes this tensor's codes, and `begin` is the same element's index in the matrix.
   void read_fp8_param(int64_t element, int64_t begin, std::span<float> values) const;
-  void write_array(const Array& array, const ValueSource& source) const;
   void write_split(const ValueSource& source) const;
 
   backend::Backend& backend_;

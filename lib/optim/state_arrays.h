@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "lib/core/precision.h"
-#include "lib/optim/state_dict.h"
 #include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
@@ -21,7 +20,6 @@ struct ArraySpec {
   int64_t length;
 
   size_t bytes() const;
-  RawArray make() const { return {dtype, {length}, std::vector<std::byte>(bytes())}; }
 };
 
 // An FP8 parameter's scales are listed only under delayed scaling; others follow from the master.

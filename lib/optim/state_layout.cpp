@@ -106,16 +106,11 @@ void place(backend::Backend& backend, std::vector<ManagedTensor>& tensors, std::
 Codec codec_of(const std::optional<SlotFormat>& format) {
   if (!format) return Codec::none;
   if (format->split) return Codec::remainder;
-  switch (format->dtype) {
-    case DType::fp32:
-      return Codec::fp32;
-    case DType::bf16:
-      return Codec::bf16;
-    case DType::fp16:
-      return format->scaled ? Codec::scaled_fp16 : Codec::fp16;
-    default:
-      return format->scaled ? Codec::scaled_fp8 : Codec::none;
-  }
+  if (format->scaled) return format->dtype == DType::fp16 ? Codec::scaled_fp16 : Codec::scaled_fp8;
+  if (format->dtype == DType::fp32) return Codec::fp32;
+  if (format->dtype == DType::bf16) return Codec::bf16;
+  // An FP8 parameter has no codec, since the casts write it and the update does not.
+  return format->dtype == DType::fp16 ? Codec::fp16 : Codec::none;
 }
 
 Codec codec_of(DType dtype) { return codec_of(SlotFormat{.dtype = dtype}); }
@@ -167,7 +162,6 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
     tensor.work.param = parameter.data;
     tensor.work.formats = formats_of(tensor.storage);
     tensor.work.block = formats.block;
-
     layout.bytes += state_bytes(tensor.storage, tensor.work.length);
     layout.tensors.push_back(std::move(tensor));
   }

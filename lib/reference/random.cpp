@@ -57,18 +57,16 @@ uint32_t RandomStream::at(int64_t index) const {
 }
 
 void RandomStream::fill(int64_t first, std::span<uint32_t> bits) const {
-  elements_.from(first).for_each_run(
-      bits, [&](int64_t index, std::span<uint32_t> run) { fill_logical(index, run); });
-}
-
-void RandomStream::fill_logical(int64_t first, std::span<uint32_t> bits) const {
-  for (auto counter = static_cast<uint64_t>(first); !bits.empty();) {
-    const size_t count = std::min<uint64_t>(bits.size(), (uint64_t{1} << 32) - low_half(counter));
-    fill_run(low_half(key_) + low_half(counter), high_half(key_) + high_half(counter),
-             bits.first(count));
-    bits = bits.subspan(count);
-    counter += count;
-  }
+  elements_.from(first).for_each_run(bits, [&](int64_t index, std::span<uint32_t> run) {
+    // The counter's high half must stay the same within one fill_run.
+    for (auto counter = static_cast<uint64_t>(index); !run.empty();) {
+      const size_t count = std::min<uint64_t>(run.size(), (uint64_t{1} << 32) - low_half(counter));
+      fill_run(low_half(key_) + low_half(counter), high_half(key_) + high_half(counter),
+               run.first(count));
+      run = run.subspan(count);
+      counter += count;
+    }
+  });
 }
 
 }  // namespace optbench::reference

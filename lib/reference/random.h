@@ -45,8 +45,6 @@ class RandomStream {
   void fill(int64_t first, std::span<uint32_t> bits) const;
 
  private:
-  void fill_logical(int64_t first, std::span<uint32_t> bits) const;
-
   uint64_t key_ = 0;
   ElementMap elements_;
 };

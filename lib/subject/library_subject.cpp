@@ -126,21 +126,20 @@ class LibrarySubject final : public Subject {
   }
 
   StepReport step(const Closure& closure) override {
-    StepReport report;
-    bool has_loss = false;
+    double asked_scale = 0;
+    std::optional<double> loss;
     const optim::StepResult result = optimizer_->step([&](double loss_scale) {
-      report.loss_scale = loss_scale;
+      asked_scale = loss_scale;
       optimizer_->zero_grad(setup_.set_to_none);
-      const std::optional<double> loss = closure();
+      loss = closure();
       for (size_t tensor = 0; tensor < has_gradient_.size(); ++tensor) {
         if (has_gradient_[tensor].exchange(false))
           optimizer_->set_gradient(positions_[tensor], grads_.data(tensor));
       }
-      has_loss = loss.has_value();
       return loss.value_or(0);
     });
-    return {!result.success, result.grad_norm, result.num_zeros,
-            has_loss ? result.loss : std::nullopt, report.loss_scale};
+    return {!result.success, result.grad_norm, result.num_zeros, loss ? result.loss : std::nullopt,
+            asked_scale};
   }
 
   std::optional<StepTimes> repeat_step() override {

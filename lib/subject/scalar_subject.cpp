@@ -61,14 +61,14 @@ class ScalarSubject final : public HostSubject {
       work.update.gradient_scale =
           reference::gradient_scale(norm, settings.max_norm, settings.loss_scale);
     if (changes_.plan != nullptr) changes_.plan(plan);
-    for (const ScalarWork& work : plan.work) {
+    for (ScalarWork& work : plan.work) {
+      if (changes_.prepare != nullptr) changes_.prepare(work);
       if (plan.applies) apply(work);
     }
     return plan.report;
   }
 
   void apply(const ScalarWork& work) const {
-    const Tensor before = changes_.finish != nullptr ? *work.tensor : Tensor{};
     StateView view;
     for (const Slot slot : kSlots) {
       if (!work.state(slot).empty()) view[slot] = std::span(work.state(slot)).first(work.length);
@@ -82,7 +82,7 @@ class ScalarSubject final : public HostSubject {
     for (const Slot slot : kSlots)
       std::copy(next[slot].begin(), next[slot].end(), work.state(slot).begin());
     ++work.tensor->updates;
-    if (changes_.finish != nullptr) changes_.finish(work, before);
+    if (changes_.finish != nullptr) changes_.finish(work);
   }
 
   uint64_t seed_;

@@ -31,8 +31,9 @@ struct ScalarChanges {
   void (*declare)(TensorRecord& tensor) = nullptr;
   void (*start)(std::vector<HostSubject::Tensor>& tensors) = nullptr;
   void (*plan)(ScalarPlan& plan) = nullptr;
-  // Called after a tensor's update; `before` is the tensor as it was.
-  void (*finish)(const ScalarWork& work, const HostSubject::Tensor& before) = nullptr;
+  // These two are called before and after each tensor's update.
+  void (*prepare)(ScalarWork& work) = nullptr;
+  void (*finish)(const ScalarWork& work) = nullptr;
   void (*resume)(std::vector<HostSubject::Tensor>& loaded) = nullptr;
   bool reloads_masters = true;
 };

@@ -1,6 +1,5 @@
 // The MPI communicator. Every collective is started without blocking and then polled: that allows a
 // timeout, and a blocking call spins when ranks outnumber cores.
-#include <fmt/format.h>
 #include <mpi.h>
 
 #include <algorithm>
@@ -161,8 +160,8 @@ class MpiCommunicator final : public Communicator {
 class Job final : public MpiJob {
  public:
   explicit Job(Seconds timeout) {
-    const Deadline deadline(TimeoutBudget(std::max(timeout, kLeastToStart)),
-                            "this one waited in the start of MPI");
+    const Deadline deadline = start_deadline(TimeoutBudget(std::max(timeout, kLeastToStart)),
+                                             "this one waited in the start of MPI");
     int was_started = 0;
     MPI_Initialized(&was_started);
     owns_mpi_ = was_started == 0;

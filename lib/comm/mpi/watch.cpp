@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 
@@ -11,8 +12,22 @@ namespace optbench::comm {
 namespace {
 
 constexpr int kDiagnosingRanks = 2;
+constexpr int kNoVerdict = 3;  // an exit status
 
 }  // namespace
+
+// The limit is longer than a polled wait's, so that ranks which can name the lost one go first.
+Deadline start_deadline(const TimeoutBudget& patience, const std::string& what) {
+  return Deadline([limit = patience.wait + 2 * patience.grace, what](const std::stop_token& met) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    const auto is_met = [&] { return met.stop_requested(); };
+    if (std::condition_variable_any().wait_for(lock, met, limit, is_met)) return;
+    fmt::print(stderr, "optbench: a rank did not answer within {:.3g} s; {}\n",
+               Seconds(limit).count(), what);
+    std::_Exit(kNoVerdict);
+  });
+}
 
 MpiWatch::MpiWatch(Seconds timeout) : patience_(timeout) {
   MPI_Comm_dup(MPI_COMM_WORLD, &notes_channel_);
@@ -31,7 +46,7 @@ void MpiWatch::wait_until(const std::string& what, const std::function<bool()>& 
 }
 
 Deadline MpiWatch::while_blocked_in(const std::string& what) const {
-  return {patience_, fmt::format("rank {} waited in {}", rank_, what)};
+  return start_deadline(patience_, fmt::format("rank {} waited in {}", rank_, what));
 }
 
 std::string MpiWatch::abort(const std::string& cause) {

@@ -6,10 +6,16 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <thread>
 
-#include "lib/comm/mpi/deadline.h"
+#include "lib/comm/timeout_budget.h"
 
 namespace optbench::comm {
+
+// A watchdog for the few MPI calls that cannot be polled. If it is not destroyed in time, the
+// process exits, and the launcher ends the rest of the job.
+using Deadline = std::jthread;
+Deadline start_deadline(const TimeoutBudget& patience, const std::string& what);
 
 // A rank that fails or times out sends a note to ranks 0 and 1, on a dedicated communicator. Those
 // two send a note to all ranks; each rank that is polling answers, and the silent ones are lost.

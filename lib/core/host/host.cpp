@@ -19,6 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr uint64_t kKiB = 1024;
+
 // The rest of the first line that starts with `label`.
 std::string line_after(const fs::path& file, std::string_view label) {
   std::ifstream stream(file);
@@ -55,8 +57,6 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
   return folders;
 }
 
-uint64_t room(uint64_t limit, uint64_t used) { return limit - std::min(limit, used); }
-
 }  // namespace
 
 int usable_cores(const fs::path& root) {
@@ -74,13 +74,16 @@ int usable_cores(const fs::path& root) {
   return std::max(1, static_cast<int>(cores));
 }
 
+uint64_t process_bytes(const std::string& label, const fs::path& root) {
+  return number_in(root / "proc/self/status", label).value_or(0) * kKiB;
+}
+
 uint64_t available_memory(const fs::path& root) {
-  constexpr uint64_t kKiB = 1024;
   uint64_t bytes =
       number_in(root / "proc/meminfo", "MemAvailable:").value_or(UINT64_MAX / kKiB) * kKiB;
   // Page cache gives way, so only anonymous memory counts as used.
   const auto apply = [&](std::optional<uint64_t> limit, std::optional<uint64_t> used) {
-    if (limit) bytes = std::min(bytes, room(*limit, used.value_or(0)));
+    if (limit) bytes = std::min(bytes, *limit - std::min(*limit, used.value_or(0)));
   };
   for (const fs::path& folder : cgroup_folders(root, "memory")) {
     apply(number_in(folder / "memory.max"), number_in(folder / "memory.stat", "anon "));
@@ -88,10 +91,8 @@ uint64_t available_memory(const fs::path& root) {
           number_in(folder / "memory.stat", "total_rss "));
   }
   rlimit address_space{};
-  if (getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY) {
-    apply(address_space.rlim_cur,
-          number_in(root / "proc/self/status", "VmSize:").value_or(0) * kKiB);
-  }
+  if (getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY)
+    apply(address_space.rlim_cur, process_bytes("VmSize:", root));
   return bytes;
 }
 
@@ -105,7 +106,7 @@ uint64_t cache_bytes(const fs::path& root) {
       if (!size.ends_with('K')) continue;
       levels[number_in(cache.path() / "level").value_or(0)]
             [line_after(cache.path() / "shared_cpu_list", "")] =
-                1024 * parse_unsigned(size.substr(0, size.size() - 1)).value_or(0);
+                kKiB * parse_unsigned(size.substr(0, size.size() - 1)).value_or(0);
     }
   }
   uint64_t bytes = 0;

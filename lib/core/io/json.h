@@ -2,7 +2,6 @@
 // people write are read with user_json.h.
 #pragma once
 
-#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>

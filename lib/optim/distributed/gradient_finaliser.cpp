@@ -56,7 +56,6 @@ void GradientFinaliser::sum_tied_embeddings() {
 void GradientFinaliser::scale(double factor) {
   if (factor == 1) return;
   const backend::ProfilerRange range(*rank_.backend, "optbench gradients");
-
   for (const BufferLayout::Bucket& bucket : rank_.layout.buckets) {
     const BufferLayout::Buffer& buffer = rank_.layout.buffers[bucket.buffer];
     const Range slice = rank_.layout.slice_of(bucket, buffer.member_at(rank_.position));

@@ -33,16 +33,16 @@ void GroupSum::reduce_scatter(comm::Communicator& group, const char* what, const
   const size_t round = round_bytes(part_bytes, ranks, options_);
   for (size_t at = 0; at < part_bytes; at += round) {
     const size_t bytes = std::min(round, part_bytes - at);
-    sends_.clear();
-    receives_.clear();
+    std::vector<comm::Message> sends;
+    std::vector<comm::Message> receives;
     for (int peer = 0; peer < ranks; ++peer) {
-      sends_.push_back({peer, values.data + static_cast<size_t>(peer) * part_bytes + at, bytes});
-      receives_.push_back({peer, inbox_.get() + static_cast<size_t>(peer) * bytes, bytes});
+      sends.push_back({peer, values.data + static_cast<size_t>(peer) * part_bytes + at, bytes});
+      receives.push_back({peer, inbox_.get() + static_cast<size_t>(peer) * bytes, bytes});
     }
-    group.exchange(what, sends_, receives_);
+    group.exchange(what, sends, receives);
     add_up({inbox_.get(), values.dtype, static_cast<int64_t>(bytes / byte_size(values.dtype, 1))},
            0, ranks);
-    backend_.copy(inbox_.get(), bytes, sends_[static_cast<size_t>(group.rank())].data);
+    backend_.copy(inbox_.get(), bytes, sends[static_cast<size_t>(group.rank())].data);
   }
 }
 
@@ -77,17 +77,18 @@ void GroupSum::all_reduce_alike(comm::Communicator& group, const char* what, DTy
   int64_t total = 0;
   for (const Values& array : arrays) total += array.dtype == dtype ? array.length : 0;
   const int64_t capacity = packed_length(total, dtype, group.size(), options_);
+  std::vector<Values> in_round;
   int64_t filled = 0;
   const auto flush = [&] {
     const int64_t padded = ceil_div(filled, group.size()) * group.size();
     backend_.clear(packed_.get() + byte_size(dtype, filled), byte_size(dtype, padded - filled));
     all_reduce(group, what, {packed_.get(), dtype, padded});
     const std::byte* next = packed_.get();
-    for (const Values& part : in_round_) {
+    for (const Values& part : in_round) {
       backend_.copy(next, byte_size(dtype, part.length), part.data);
       next += byte_size(dtype, part.length);
     }
-    in_round_.clear();
+    in_round.clear();
     filled = 0;
   };
   for (const Values& array : arrays) {
@@ -96,7 +97,7 @@ void GroupSum::all_reduce_alike(comm::Communicator& group, const char* what, DTy
                         std::min(array.length - at, capacity - filled)};
       backend_.copy(part.data, byte_size(dtype, part.length),
                     packed_.get() + byte_size(dtype, filled));
-      in_round_.push_back(part);
+      in_round.push_back(part);
       at += part.length;
       filled += part.length;
       if (filled == capacity) flush();

@@ -34,9 +34,6 @@ class GroupSum {
   const DistributedOptions& options_;
   Memory inbox_;
   Memory packed_;
-  std::vector<comm::Message> sends_;
-  std::vector<comm::Message> receives_;
-  std::vector<Values> in_round_;
 };
 
 }  // namespace optbench::optim

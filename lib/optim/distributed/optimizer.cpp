@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "lib/comm/host_values.h"
@@ -10,7 +11,6 @@
 #include "lib/core/host/ieee_mode.h"
 #include "lib/core/text.h"
 #include "lib/optim/distributed/fp8_shards.h"
-#include "lib/optim/distributed/global_norm.h"
 #include "lib/optim/distributed/rank_agreement.h"
 #include "lib/optim/distributed/sharded_files.h"
 #include "lib/optim/distributed/sharded_transfer.h"
@@ -49,6 +49,41 @@ ManagedTensor whole_shard(ManagedTensor piece, const Parameter& parameter, const
   return piece;
 }
 
+// Collective. Fills in request.sum_of_squares and request.zeros for the whole model's gradient. The
+// sum is exact and always reduced over the world, so that all ranks clip or skip by the same
+// number.
+void measure_global_norm(const RankBuffers& rank, backend::StepPlan& plan,
+                         std::span<const kernels::TensorInput> inputs,
+                         kernels::NormRequest& request) {
+  const backend::ProfilerRange range(*rank.backend, "optbench norm");
+  std::vector<kernels::TensorInput> counted(inputs.begin(), inputs.end());
+  std::vector<kernels::TensorInput> replicas = counted;
+  for (size_t index = 0; index < inputs.size(); ++index)
+    (rank.is_counted(index) ? replicas : counted)[index].grad = nullptr;
+
+  kernels::PartialNorm own = plan.sum_squares(counted);
+  // A replica adds nothing to the norm, but an overflow in it alone must still skip the step.
+  if (const double others = plan.sum_squares(replicas).sum_of_squares; !std::isfinite(others))
+    own.sum_of_squares += others;
+
+  comm::Communicator& world = *rank.groups.world;
+  int64_t depth = 0;
+  for (const kernels::PartialNorm& part : comm::gather_values(world, "the gradient norm", own)) {
+    request.sum_of_squares += part.sum_of_squares;
+    request.zeros += part.zeros;
+    depth = std::max(depth, part.depth);
+  }
+  if (!kernels::needs_exact_sum(request.sum_of_squares, depth + world.size(), request.loss_scale))
+    return;
+
+  kernels::ExactSum total{};
+  for (const kernels::ExactSum& part :
+       comm::gather_values(world, "the exact gradient norm", plan.sum_squares_exactly(counted))) {
+    for (int i = 0; i < kernels::kExactDigits; ++i) total.digit[i] += part.digit[i];
+  }
+  request.sum_of_squares = kernels::round_to_double(total);
+}
+
 }  // namespace
 
 struct DistributedOptimizer::Parts {
@@ -57,22 +92,20 @@ struct DistributedOptimizer::Parts {
         local(engine_for(rank, groups, options)),
         engine(*local.engine_),
         finaliser(rank),
-        norm(rank),
         casts(rank, engine.tensors),
+        left_out(rank.parameters.size()),
         defers_gather(rank.options.overlap_param_gather) {
-    engine.measure_over_ranks = std::bind_front(&GlobalNorm::measure, &norm);
+    engine.measure_over_ranks = std::bind_front(&measure_global_norm, std::cref(rank));
     for (size_t index = 0; index < rank.parameters.size(); ++index) {
       shards.push_back(whole_shard(*engine.tensors[index], rank.parameters[index],
                                    rank.owned(index), rank.layout.places[index].range.length));
     }
-    left_out.resize(shards.size());
   }
 
   RankBuffers rank;
   Optimizer local;
   Engine& engine;
   GradientFinaliser finaliser;
-  GlobalNorm norm;
   Fp8Shards casts;
   std::vector<ManagedTensor> shards;
   std::vector<bool> left_out;
@@ -167,16 +200,14 @@ void DistributedOptimizer::set_weights(const ShardWeights& weights) {
         });
   }
   parts_->casts.cast([](size_t) { return true; });
-  publish_parameters();
-  gather_from(0);
+  publish_parameters(/*defers=*/false);
 }
 
 void DistributedOptimizer::reload_model_params() {
   const IeeeMode ieee;
   parts_->local.reload_model_params();
   parts_->casts.remember_masters();
-  publish_parameters();
-  gather_from(0);
+  publish_parameters(/*defers=*/false);
 }
 
 void DistributedOptimizer::zero_grad() {
@@ -215,20 +246,19 @@ StepResult DistributedOptimizer::step(const Closure& closure) {
   result.loss = loss;
   if (result.success) {
     parts.casts.cast([&](size_t index) { return !left_out[index]; });
-    publish_parameters();
+    publish_parameters(parts.defers_gather);
   }
   parts.finaliser.tokens_.reset();
   return result;
 }
 
-void DistributedOptimizer::publish_parameters() {
+void DistributedOptimizer::publish_parameters(bool defers) {
   parts_->stale_buckets = parts_->rank.layout.sharded ? parts_->rank.layout.buckets.size() : 0;
-  if (!parts_->defers_gather) gather_from(0);
+  if (!defers) gather_from(0);
 }
 
 void DistributedOptimizer::gather_from(size_t bucket) {
   const RankBuffers& rank = parts_->rank;
-
   for (size_t& stale = parts_->stale_buckets; stale > bucket; --stale) {
     const BufferLayout::Bucket& next = rank.layout.buckets[stale - 1];
     const BufferLayout::Buffer& buffer = rank.layout.buffers[next.buffer];
@@ -263,8 +293,7 @@ void DistributedOptimizer::load_sharded_state_dict(const ShardedStateDict& state
   parts_->casts.cast([&](size_t index) {
     return parts_->rank.storages[index].fp8.scaling != Fp8Scaling::delayed;
   });
-  publish_parameters();
-  gather_from(0);
+  publish_parameters(/*defers=*/false);
 }
 
 void DistributedOptimizer::save_checkpoint(const std::filesystem::path& folder,

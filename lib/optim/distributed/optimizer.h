@@ -76,7 +76,7 @@ class DistributedOptimizer {
  private:
   struct Parts;
 
-  void publish_parameters();
+  void publish_parameters(bool defers);
   void gather_from(size_t bucket);
 
   std::unique_ptr<Parts> parts_;

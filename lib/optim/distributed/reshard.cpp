@@ -5,13 +5,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/cpu/kernel_set.h"
-#include "kernels/scales.h"
+#include "lib/backend/cpu_backend.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/optim/state_access.h"
 #include "lib/optim/state_arrays.h"
-#include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
 namespace {
@@ -26,10 +24,6 @@ struct Run {
 
 bool same_shard(const ElementMap& a, const ElementMap& b) {
   return a.from(-a.first) == b.from(-b.first);
-}
-
-int64_t covered_by_scale(const SlotFormat& format) {
-  return format.block == kPerTensor ? kMaxElements : format.block;
 }
 
 int64_t left_in_run(const ElementMap& map, int64_t index) {
@@ -90,7 +84,7 @@ bool keeps_scales(const SlotFormat& format, const std::vector<Run>& runs,
 
 void copy_slot(const SlotFormat& format, const std::string& key, const std::vector<Run>& runs,
                SavedPiece& wanted) {
-  const int64_t block = covered_by_scale(format);
+  const int64_t block = format.block == kPerTensor ? kMaxElements : format.block;
   for (const Run& run : runs) {
     std::memcpy(wanted.arrays.at(key).bytes.data() + format.code_bytes(run.to),
                 run.source->arrays.at(key).bytes.data() + format.code_bytes(run.from),
@@ -106,32 +100,22 @@ void copy_slot(const SlotFormat& format, const std::string& key, const std::vect
 
 void rescale_slot(const SlotFormat& format, const std::string& key, const std::vector<Run>& runs,
                   SavedPiece& wanted) {
-  const kernels::cpu::KernelSet& host = kernels::cpu::kernel_sets().front();
-  const kernels::Codec codec = codec_of(format);
-  const int64_t block = covered_by_scale(format);
+  const std::shared_ptr<backend::Backend> host =
+      backend::make_cpu_backend({.threads = 1, .isa = ""});
+  // Only `wanted` is written, so casting the const away is safe.
+  const auto array_in = [&](const SavedPiece& saved) {
+    auto& arrays = const_cast<SavedPiece&>(saved).arrays;
+    auto* scales = reinterpret_cast<float*>(arrays.at(key + ".scales").bytes.data());
+    return CodedArray{*host,
+                      codec_of(format),
+                      {arrays.at(key).bytes.data(), scales},
+                      saved.piece.length,
+                      format.block};
+  };
   std::vector<float> values(static_cast<size_t>(wanted.piece.length));
-  for (const Run& run : runs) {
-    for (int64_t at = run.from, end = run.from + run.length; at < end;) {
-      const int64_t stop = std::min(end, (at / block + 1) * block);
-      float scale = 0;
-      std::memcpy(
-          &scale,
-          run.source->arrays.at(key + ".scales").bytes.data() + byte_size(DType::fp32, at / block),
-          sizeof scale);
-      host.widen(codec, run.source->arrays.at(key).bytes.data() + format.code_bytes(at), stop - at,
-                 scale, values.data() + run.to + (at - run.from));
-      at = stop;
-    }
-  }
-  for (int64_t at = 0; at < std::ssize(values); at += block) {
-    const std::span part(values.data() + at,
-                         static_cast<size_t>(std::min(block, std::ssize(values) - at)));
-    const kernels::Scale scale = kernels::scale_for(codec, amax_bits(part));
-    host.narrow(codec, part.data(), std::ssize(part), scale.encode,
-                wanted.arrays.at(key).bytes.data() + format.code_bytes(at));
-    std::memcpy(wanted.arrays.at(key + ".scales").bytes.data() + byte_size(DType::fp32, at / block),
-                &scale.decode, sizeof scale.decode);
-  }
+  for (const Run& run : runs)
+    array_in(*run.source).read(run.from, {values.data() + run.to, static_cast<size_t>(run.length)});
+  array_in(wanted).write(source_of(values));
 }
 
 }  // namespace
@@ -149,15 +133,12 @@ bool may_overlap(const Piece& a, const Piece& b) {
 void assemble(const Storage& storage, std::span<const SavedPiece* const> saved,
               SavedPiece& wanted) {
   for (const SavedPiece* source : saved) require_well_formed(storage, *source, wanted);
-  for (const ArraySpec& array : arrays_of(storage, wanted.piece.length)) {
-    RawArray& made = wanted.arrays[array.key] = array.make();
-    // A delayed FP8 scale and its history are the whole tensor's, so every piece has the same.
-    if (array.slot != Slot::param || array.content == ArraySpec::Content::codes ||
-        element_count(wanted.shape) == 0)
-      continue;
+  // A delayed FP8 scale and its history are the whole tensor's, so every piece has the same.
+  if (storage.fp8.scaling == Fp8Scaling::delayed && element_count(wanted.shape) > 0) {
     if (saved.empty())
       throw InputError(fmt::format("no piece of {} was saved", quote(wanted.name)));
-    made = saved.front()->arrays.at(array.key);
+    for (const char* key : {"param.scales", "param.delayed"})
+      wanted.arrays.at(key) = saved.front()->arrays.at(key);
   }
   const std::vector<Run> runs = runs_of(saved, wanted);
   for (const Slot slot : kSlots) {

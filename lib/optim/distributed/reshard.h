@@ -11,9 +11,10 @@ namespace optbench::optim {
 // False only if the two pieces certainly have no element in common.
 bool may_overlap(const Piece& a, const Piece& b);
 
-// Fills in the arrays of `wanted` from saved pieces of its tensor. Codes and scales are copied
-// where each scale covers the same elements as before; elsewhere the values are rounded to nearest
-// under fresh scales. Throws InputError if the pieces are malformed or leave an element out.
+// Fills the arrays of `wanted`, which must have their sizes, from saved pieces of its tensor. Codes
+// and scales are copied where each scale covers the same elements as before; elsewhere the values
+// are rounded to nearest under fresh scales. Throws InputError if the pieces are malformed or leave
+// an element out.
 void assemble(const Storage& storage, std::span<const SavedPiece* const> saved, SavedPiece& wanted);
 
 }  // namespace optbench::optim

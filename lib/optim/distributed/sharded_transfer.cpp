@@ -18,17 +18,16 @@ int model_rank_of(const RankBuffers& rank) {
   return rank.position.tp + rank.groups.mesh.tp * rank.position.stage;
 }
 
-// Describes a group member's piece of a parameter, with no arrays yet.
-SavedPiece outline(const RankBuffers& rank, size_t parameter, int member) {
-  const bool keeps_blocks =
-      keeps_state_blocks(rank.layout.places[parameter].shard, rank.storages[parameter]);
-  return {rank.parameters[parameter].name, rank.parameters[parameter].shape,
-          rank.layout.piece(parameter, member), keeps_blocks, model_rank_of(rank)};
-}
-
-void make_arrays(const Storage& storage, SavedPiece& saved) {
+// A group member's piece of a parameter, with arrays of zeros.
+SavedPiece blank_piece(const RankBuffers& rank, size_t parameter, int member) {
+  const Storage& storage = rank.storages[parameter];
+  SavedPiece saved{rank.parameters[parameter].name, rank.parameters[parameter].shape,
+                   rank.layout.piece(parameter, member),
+                   keeps_state_blocks(rank.layout.places[parameter].shard, storage),
+                   model_rank_of(rank)};
   for (const ArraySpec& array : arrays_of(storage, saved.piece.length))
-    saved.arrays[array.key] = array.make();
+    saved.arrays[array.key] = {array.dtype, {array.length}, std::vector<std::byte>(array.bytes())};
+  return saved;
 }
 
 void add_messages(int peer, SavedPiece& saved, std::vector<comm::Message>& messages) {
@@ -37,8 +36,7 @@ void add_messages(int peer, SavedPiece& saved, std::vector<comm::Message>& messa
 }
 
 SavedPiece own_piece(const RankBuffers& rank, const ManagedTensor& tensor, size_t parameter) {
-  SavedPiece saved = outline(rank, parameter, rank.member_for(parameter));
-  make_arrays(tensor.storage, saved);
+  SavedPiece saved = blank_piece(rank, parameter, rank.member_for(parameter));
   for (const ArraySpec& array : arrays_of(tensor.storage, saved.piece.length)) {
     std::vector<std::byte>& bytes = saved.arrays.at(array.key).bytes;
     if (const void* data = address_of(tensor, array))
@@ -57,10 +55,8 @@ std::vector<SavedPiece> gather(const RankBuffers& rank, size_t parameter, SavedP
   if (rank.layout.sharded) {
     if (group.rank() != 0) add_messages(0, pieces.front(), sends);
     pieces.reserve(group.rank() == 0 ? static_cast<size_t>(group.size()) : 0);
-    for (int member = 1; group.rank() == 0 && member < group.size(); ++member) {
-      make_arrays(rank.storages[parameter], pieces.emplace_back(outline(rank, parameter, member)));
-      add_messages(member, pieces.back(), receives);
-    }
+    for (int member = 1; group.rank() == 0 && member < group.size(); ++member)
+      add_messages(member, pieces.emplace_back(blank_piece(rank, parameter, member)), receives);
     group.exchange("the gather of state", sends, receives);
   }
   if (group.rank() != 0) pieces.clear();
@@ -72,11 +68,8 @@ SavedPiece scatter(const RankBuffers& rank, size_t parameter, std::vector<SavedP
   comm::Communicator& group = rank.group_of(rank.layout.buffer_of(parameter)).host();
   std::vector<comm::Message> sends;
   std::vector<comm::Message> receives;
-  if (group.rank() != 0) {
-    make_arrays(rank.storages[parameter],
-                pieces.emplace_back(outline(rank, parameter, group.rank())));
-    add_messages(0, pieces.front(), receives);
-  }
+  if (group.rank() != 0)
+    add_messages(0, pieces.emplace_back(blank_piece(rank, parameter, group.rank())), receives);
   for (int member = 1; group.rank() == 0 && member < group.size(); ++member)
     add_messages(member, pieces[rank.layout.sharded ? static_cast<size_t>(member) : 0], sends);
   group.exchange("the scatter of state", sends, receives);
@@ -154,7 +147,7 @@ void distribute_state(const RankBuffers& rank, Engine& engine, const ShardedStat
     for (size_t index = 0; index < assembled.size(); ++index) {
       const auto [first, end] = members_to_assemble(rank, index, state.type);
       for (int member = first; member < end; ++member) {
-        SavedPiece& wanted = assembled[index].emplace_back(outline(rank, index, member));
+        SavedPiece& wanted = assembled[index].emplace_back(blank_piece(rank, index, member));
         assemble(rank.storages[index],
                  sources_of(rank.storages[index], wanted.piece, pieces[wanted.name]), wanted);
       }
@@ -185,11 +178,7 @@ void keep_needed(const RankBuffers& rank, ShardedStateDict& state) {
       needed.insert(sources.begin(), sources.end());
     }
   }
-  std::vector<SavedPiece> kept;
-  for (const SavedPiece& saved : state.pieces) {
-    if (needed.contains(&saved)) kept.push_back(saved);
-  }
-  state.pieces = std::move(kept);
+  std::erase_if(state.pieces, [&](const SavedPiece& saved) { return !needed.contains(&saved); });
   state.progress = own_progress(rank, state.progress);
 }
 

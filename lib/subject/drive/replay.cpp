@@ -62,37 +62,26 @@ int64_t saved_elements(const TraceFile& file) {
   return total;
 }
 
+// Returns read(first, values), which reads the elements that `wanted` has from an array that holds
+// at least those.
+auto part_reader(const std::shared_ptr<const TraceFile>& file, size_t tensor, SavedArray array,
+                 const Extent& wanted) {
+  return
+      [=, parts = overlaps(wanted, file->extent(tensor))](int64_t first, std::span<float> values) {
+        auto part = std::partition_point(parts.begin(), parts.end(), [&](const Overlap& overlap) {
+          return overlap.first + overlap.length <= first;
+        });
+        for (; !values.empty(); ++part) {
+          const auto count =
+              static_cast<size_t>(std::min(std::ssize(values), part->first + part->length - first));
+          file->read(tensor, array, part->second + first - part->first, values.first(count));
+          values = values.subspan(count);
+          first += static_cast<int64_t>(count);
+        }
+      };
+}
+
 }  // namespace
-
-// Reads the elements that `wanted` has, from an array that holds at least those.
-class Replay::PartReader {
- public:
-  PartReader(std::shared_ptr<const TraceFile> file, size_t tensor, SavedArray array,
-             const Extent& wanted)
-      : file_(std::move(file)),
-        tensor_(tensor),
-        array_(array),
-        parts_(overlaps(wanted, file_->extent(tensor))) {}
-
-  void operator()(int64_t first, std::span<float> values) const {
-    auto part = std::partition_point(parts_.begin(), parts_.end(), [&](const Overlap& overlap) {
-      return overlap.first + overlap.length <= first;
-    });
-    for (; !values.empty(); ++part) {
-      const auto count =
-          static_cast<size_t>(std::min(std::ssize(values), part->first + part->length - first));
-      file_->read(tensor_, array_, part->second + first - part->first, values.first(count));
-      values = values.subspan(count);
-      first += static_cast<int64_t>(count);
-    }
-  }
-
- private:
-  std::shared_ptr<const TraceFile> file_;
-  size_t tensor_;
-  SavedArray array_;
-  std::vector<Overlap> parts_;
-};
 
 class Replay::Gradients final : public workload::GradientSource {
  public:
@@ -238,8 +227,8 @@ void Replay::make_model() {
     const bool is_whole = extent.saved() == element_count(extent.shape());
     spec.shape = is_whole ? extent.shape() : Shape{extent.saved()};
     spec.flattened = !is_whole && extent.shape().size() > 1;
-    spec.read =
-        PartReader(file, file->find(tensor.name).value(), SavedArray::before(Slot::master), extent);
+    spec.read = part_reader(file, file->find(tensor.name).value(), SavedArray::before(Slot::master),
+                            extent);
   }
   model_ = std::make_shared<workload::Model>(std::move(model));
 }
@@ -274,7 +263,7 @@ Replay::StepValues Replay::read_step(size_t step) const {
     std::vector<float>& values = gradients.emplace_back();
     if (file->tensors[index].frozen) continue;
     values.resize(static_cast<size_t>(tensor.extent->saved()));
-    PartReader(file, index, SavedArray{}, *tensor.extent)(0, values);
+    part_reader(file, index, SavedArray{}, *tensor.extent)(0, values);
     for (float& value : values) value *= file->header.grad_scale;
   }
   return gradients;

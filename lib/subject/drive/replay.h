@@ -37,7 +37,6 @@ class Replay {
 
  private:
   class Gradients;
-  class PartReader;
   struct Tensor {
     std::string name;
     int rank;

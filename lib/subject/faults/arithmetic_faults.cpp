@@ -9,19 +9,14 @@
 namespace optbench::subject {
 namespace {
 
-template <void (*kChange)(ScalarWork&)>
-void for_each_work(ScalarPlan& plan) {
-  for (ScalarWork& work : plan.work) kChange(work);
-}
-
 double correction_at(double beta, const ScalarWork& work) {
   return 1 - reference::integer_power(beta, work.update.t);
 }
 
 // Tensors queue up in a table. It is launched from inside the loop over a tensor's chunks, when the
 // table is full or the tensor is the last. For an empty tensor that loop never runs.
-template <size_t kTableLength>
 void launch_from_chunk_loop(ScalarPlan& plan) {
+  constexpr size_t kTableLength = 36;
   std::vector<ScalarWork> launched;
   std::vector<ScalarWork> table;
   size_t queued = 0;
@@ -82,9 +77,8 @@ void cut_betas_to_bf16(ScalarWork& work) {
 }
 
 void count_in_bf16(ScalarWork& work) {
-  auto count = static_cast<float>(work.tensor->updates + 1);
-  reference::round_nearest(DType::bf16, {&count, 1});
-  work.update.t = static_cast<int64_t>(count);
+  const auto count = static_cast<float>(work.tensor->updates + 1);
+  work.update.t = static_cast<int64_t>(reference::nearest(DType::bf16, count));
   work.tensor->updates = work.update.t - 1;
 }
 
@@ -113,15 +107,14 @@ void decay_in_bf16(ScalarWork& work) {
   values.weight_decay = 0;
 }
 
-void round_moments_as_weights(const ScalarWork& work, const HostSubject::Tensor& /*before*/) {
+void round_moments_as_weights(const ScalarWork& work) {
   for (const Slot slot : kMoments)
     reference::round_nearest(work.record().storage.format(Slot::param).dtype, work.state(slot));
 }
 
 void hold_eps_in_fp16(ScalarWork& work) {
-  auto eps = static_cast<float>(work.update.values.eps);
-  reference::round_nearest(DType::fp16, {&eps, 1});
-  work.update.values.eps = eps;
+  double& eps = work.update.values.eps;
+  eps = reference::nearest(DType::fp16, static_cast<float>(eps));
 }
 
 template <class Change>
@@ -137,12 +130,12 @@ void change_blocks(const ScalarWork& work, Slot slot, Change change) {
   }
 }
 
-void have_no_zero_code(const ScalarWork& work, const HostSubject::Tensor& /*before*/) {
+void have_no_zero_code(const ScalarWork& work) {
   change_blocks(work, Slot::exp_avg,
                 [](float value, float amax) { return value == 0 ? amax / 448 * 0x1p-10F : value; });
 }
 
-void scale_by_unguarded_maximum(const ScalarWork& work, const HostSubject::Tensor& /*before*/) {
+void scale_by_unguarded_maximum(const ScalarWork& work) {
   for (const Slot slot : kMoments) {
     change_blocks(work, slot, [](float value, float amax) {
       return std::isinf(448 / amax) ? std::numeric_limits<float>::quiet_NaN() : value;
@@ -150,7 +143,7 @@ void scale_by_unguarded_maximum(const ScalarWork& work, const HostSubject::Tenso
   }
 }
 
-void split_master(const ScalarWork& work, const HostSubject::Tensor& /*before*/) {
+void split_master(const ScalarWork& work) {
   if (!work.record().storage.has(Slot::master)) return;
   work.state(Slot::param) = work.state(Slot::master);
   reference::round_ties_away(work.record().storage.format(Slot::param).dtype,
@@ -167,32 +160,32 @@ std::vector<Fault> arithmetic_faults() {
        "an empty last tensor leaves those before it unlaunched",
        "NVIDIA/TransformerEngine#3207",
        "step",
-       {.plan = &launch_from_chunk_loop<36>}},
+       {.plan = &launch_from_chunk_loop}},
       {"B03-empty-tensor-fills-table",
        "an empty tensor in the launch table's last slot skips its flush",
        "NVIDIA/TransformerEngine#3202",
        "step",
-       {.plan = &launch_from_chunk_loop<36>}},
+       {.plan = &launch_from_chunk_loop}},
       {"B04-strides-ignored",
        "a transposed gradient is read as if it were contiguous",
        "bitsandbytes-foundation/bitsandbytes#1187",
        "step",
-       {.plan = &for_each_work<&read_columns_as_rows>}},
+       {.prepare = &read_columns_as_rows}},
       {"B05-first-dimension-as-length",
        "the first dimension is taken for the element count",
        "hpcaitech/ColossalAI#633",
        "step",
-       {.plan = &for_each_work<&count_first_dimension>}},
+       {.prepare = &count_first_dimension}},
       {"B06-eps-before-correction",
        "folding the correction into the step size rescales eps",
        "pytorch/pytorch#22628",
        "step",
-       {.plan = &for_each_work<&fold_correction_into_step_size>}},
+       {.prepare = &fold_correction_into_step_size}},
       {"B07-decay-after-update",
        "decay is applied after the update",
        "bitsandbytes-foundation/bitsandbytes#2040",
        "step",
-       {.plan = &for_each_work<&decay_after_update>}},
+       {.prepare = &decay_after_update}},
       {"B08-shared-count",
        "one tensor's step count serves the whole batch",
        "deepspeedai/DeepSpeed#8471",
@@ -202,12 +195,12 @@ std::vector<Fault> arithmetic_faults() {
        "the kernel's betas are cut to bf16",
        "tenstorrent/tt-metal#55935",
        "step",
-       {.plan = &for_each_work<&cut_betas_to_bf16>}},
+       {.prepare = &cut_betas_to_bf16}},
       {"B10-count-in-bf16",
        "a bf16 step count sticks at 256",
        "pytorch/ao#4915",
        "step",
-       {.plan = &for_each_work<&count_in_bf16>}},
+       {.prepare = &count_in_bf16}},
       {"B11-all-in-bf16",
        "bf16 weights get bf16 moments and no master",
        "areal-project/AReaL#1292",
@@ -222,7 +215,7 @@ std::vector<Fault> arithmetic_faults() {
        "decay is rounded to bf16 before the stochastic write",
        "Nerogar/OneTrainer#996",
        "rounding",
-       {.plan = &for_each_work<&decay_in_bf16>}},
+       {.prepare = &decay_in_bf16}},
       {"B14-no-master-for-bf16",
        "masters are made for fp16 weights only",
        "NVIDIA/apex#1728",
@@ -237,7 +230,7 @@ std::vector<Fault> arithmetic_faults() {
        "eps is zero in fp16, which gives 0/0",
        "google-deepmind/optax#1755",
        "step",
-       {.plan = &for_each_work<&hold_eps_in_fp16>}},
+       {.prepare = &hold_eps_in_fp16}},
       {"B17-no-code-for-zero",
        "a quantised first moment cannot hold zero",
        "unslothai/unsloth-zoo#962",
@@ -257,7 +250,7 @@ std::vector<Fault> arithmetic_faults() {
        "all tensors draw the same rounding noise",
        "karpathy/llm.c#597",
        "rounding",
-       {.plan = &for_each_work<&forget_the_tensor>}},
+       {.prepare = &forget_the_tensor}},
   };
 }
 

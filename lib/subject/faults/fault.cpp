@@ -1,5 +1,7 @@
 #include "lib/subject/faults/fault.h"
 
+#include <algorithm>
+
 #include "lib/subject/forwarding_backend.h"
 
 namespace optbench::subject {
@@ -25,14 +27,10 @@ class ChangedLaunches final : public ForwardingBackend {
 
 const std::vector<Fault>& faults() {
   static const std::vector<Fault> table = [] {
-    std::map<std::string, Fault> by_name;
-    for (const std::vector<Fault>& part :
-         {arithmetic_faults(), control_faults(), library_faults()}) {
-      for (const Fault& fault : part) by_name.emplace(fault.name, fault);
-    }
     std::vector<Fault> all;
-    all.reserve(by_name.size());
-    for (const auto& entry : by_name) all.push_back(entry.second);
+    for (const std::vector<Fault>& part : {arithmetic_faults(), control_faults(), library_faults()})
+      all.insert(all.end(), part.begin(), part.end());
+    std::ranges::sort(all, {}, &Fault::name);
     return all;
   }();
   return table;

@@ -15,7 +15,6 @@
 #include <mutex>
 #include <set>
 #include <thread>
-#include <utility>
 
 #include "lib/core/io/file.h"
 
@@ -28,15 +27,8 @@ constexpr int kCannotRun = 127;
 // Ample for a child to kill its workers, and for the system to take back their memory.
 constexpr comm::Seconds kTimeToExit{5};
 
-struct LiveChildren {
-  std::mutex mutex;
-  std::set<const ChildProcess*> all;
-};
-
-LiveChildren& live_children() {
-  static LiveChildren children;
-  return children;
-}
+std::mutex live_children_mutex;
+std::set<const ChildProcess*> live_children;
 
 // The last lines of a child's output. If Python dumped its stacks, returns the lines before the
 // dump and the crashed thread's innermost calls, which the rest of the dump would crowd out.
@@ -93,7 +85,7 @@ ChildProcess::ChildProcess(const std::vector<std::string>& command) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
     throw ResourceError(fmt::format("cannot make a socket: {}", std::strerror(errno)));
-  const std::lock_guard lock(live_children().mutex);
+  const std::lock_guard lock(live_children_mutex);
   pid_ = fork();
   if (pid_ == 0) {
     // Other threads may have held locks at the fork, so only system calls are safe here. A process
@@ -114,7 +106,7 @@ ChildProcess::ChildProcess(const std::vector<std::string>& command) {
   close(ends[1]);
   socket_ = ends[0];
   if (pid_ > 0) {
-    live_children().all.insert(this);
+    live_children.insert(this);
     return;
   }
   close(socket_);
@@ -130,14 +122,14 @@ void ChildProcess::hang_up() const {
 }
 
 void ChildProcess::end_all() {
-  live_children().mutex.lock();
-  for (const ChildProcess* child : live_children().all) child->hang_up();
+  live_children_mutex.lock();
+  for (const ChildProcess* child : live_children) child->hang_up();
 }
 
 int ChildProcess::end() {
   if (pid_ <= 0) return 0;
-  const std::lock_guard lock(live_children().mutex);
-  live_children().all.erase(this);
+  const std::lock_guard lock(live_children_mutex);
+  live_children.erase(this);
   hang_up();
   close(socket_);
   int status = 0;
