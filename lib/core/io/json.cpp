@@ -16,24 +16,30 @@ constexpr size_t kMostKeys = 1'000'001;
 
 // A first pass that builds nothing, and refuses repeated keys and deep nesting. nlohmann's parser
 // keeps the last of two equal keys, and its callback form takes quadratic time on a large object.
-// The base class accepts every event that is not handled here.
-class Screening : public nlohmann::detail::json_sax_acceptor<Json> {
+class Screening : public nlohmann::json_sax<Json> {
  public:
   explicit Screening(std::string_view origin) : origin_(origin) {}
 
-  bool start_object(size_t /*size*/) { return enter(); }
-  bool start_array(size_t /*size*/) { return enter(); }
-  bool end_object() { return leave(); }
-  bool end_array() { return leave(); }
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(number_integer_t /*value*/) override { return true; }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
+  bool string(string_t& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+  bool start_object(size_t /*size*/) override { return enter(); }
+  bool start_array(size_t /*size*/) override { return enter(); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
 
-  bool key(string_t& name) {
+  bool key(string_t& name) override {
     if (!keys_.back().insert(name).second) fail(fmt::format("key {} appears twice", quote(name)));
     if (keys_.back().size() > kMostKeys) fail("an object has more than a million keys");
     return true;
   }
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
-                   const nlohmann::detail::exception& error) {
+                   const nlohmann::detail::exception& error) override {
     fail(cause_of(error));
   }
 
