@@ -113,9 +113,14 @@ std::string question_about(const Unresolved& problem, const std::vector<std::str
 // Values that depend on an open one have the same problem, and are not asked for. But one key may
 // stand for two axes.
 void require_resolved(const Draft& draft) {
-  static const std::map<std::string, std::string> partners{{"adam_beta1", "adam_beta2"},
-                                                           {"lr_warmup_init", "min_lr"},
-                                                           {"exp_avg_dtype", "exp_avg_sq_dtype"}};
+  std::map<std::string, std::string> partners{{"lr_warmup_init", "min_lr"},
+                                              {"exp_avg_dtype", "exp_avg_sq_dtype"}};
+  for (const Algorithm algorithm : kAlgorithms) {
+    const std::vector<FieldSpec>& fields = rule_of(algorithm).fields;
+    for (size_t i = 1; i < fields.size(); ++i) {
+      if (fields[i].key == fields[i - 1].key) partners[fields[i - 1].axis] = fields[i].axis;
+    }
+  }
   std::set<std::string> asked;
   std::vector<std::string> questions;
   for (const DraftValue& taken : draft.values) {

@@ -26,20 +26,24 @@ void take_world(Draft& draft, const std::string& per_node, const std::string& no
 // Has fields looked up in these sections, under their own names and those that configs give them.
 void look_in_configs(Settings& settings, const std::vector<std::string>& sections) {
   settings.look_in(sections);
-  static const std::map<std::string, std::vector<std::string>> others{
+  std::map<std::string, std::vector<std::string>> others{
       {"fp8_format", {"fp8"}},
       {"fp8_param_gather", {"fp8_param", "fp8_params"}},
       {"ddp_bucket_size", {"bucket_size"}},
       {"num_experts", {"num_moe_experts"}},
       {"swiglu", {"gated_linear_unit"}},
-      {"adam_beta1", {"beta1", "betas.0"}},
-      {"adam_beta2", {"beta2", "betas.1"}},
-      {"adam_eps", {"eps"}},
       {"initial_loss_scale", {"fp16_initial_loss_scale"}},
       {"min_loss_scale", {"fp16_min_loss_scale"}},
       {"loss_scale", {"fp16_loss_scale"}},
       {"loss_scale_window", {"fp16_loss_scale_window"}},
       {"hysteresis", {"fp16_hysteresis"}}};
+  for (const Algorithm algorithm : kAlgorithms) {
+    for (const FieldSpec& field : rule_of(algorithm).fields) {
+      if (field.index)
+        others[field.axis] = {field.name, fmt::format("{}.{}", field.key, *field.index)};
+      if (!field.index && field.axis != field.key) others[field.axis] = {field.key};
+    }
+  }
   for (const auto& [field, names] : others) {
     std::vector<std::string> keys;
     for (const std::string& section : sections) {

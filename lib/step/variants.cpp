@@ -34,8 +34,11 @@ reference::Update Variants::applied_to(reference::Update update) const {
     values.eps /= std::sqrt(1 - reference::integer_power(values.beta2, update.t));
     update.eps_is_corrected = true;
   }
-  if (unscaled_decay && rule.is_decoupled(values) && values.lr > 0)
+  if (unscaled_decay && rule.is_decoupled(values)) {
+    // Such a decay acts even at an lr of 0. An lr that is zero in fp32 keeps the product with it.
+    values.lr = std::max(values.lr, 0x1p-200);
     values.weight_decay /= values.lr;
+  }
   return update;
 }
 

@@ -105,6 +105,16 @@ class Causes(TraceTest):
                 step.metadata["variants"] = [variant]
             self.assertEqual(self.checked(self.save(steps))["config"]["variants"], [variant])
 
+    def test_an_unscaled_decay_acts_at_an_lr_of_zero(self):
+        def decays(h, t, g, p, state):
+            return p * (1 - h["weight_decay"]), adam(h, t, g, p, state)[1]
+
+        def warming_up(rule):
+            return self.save(train(numbers=(1,), rule=rule, declared=ADAM | {"lr": 0}))
+
+        self.checked(warming_up(decays), "--variant", "unscaled-decay")
+        self.checked(warming_up(adam), "--variant", "unscaled-decay", status=1)
+
     def test_ties_away_pass_once_declared(self):
         self.optbench("run", "faults", "--filter", "*B19*", "--trace", "t")
         self.assertIn("--variant ties-away", self.failure("t")["cause"])

@@ -114,6 +114,14 @@ class Endings(SweepTest):
             self.assertIn(number.name, report["incomplete"])
             self.assertEqual({path.name for path in self.folder.iterdir()}, {"r.json", "r.html"})
 
+    def test_an_interrupt_leaves_no_draft_of_a_trace(self):
+        words = ("run", "--model", "500x500", "--steps", "999", "--checks", "step", "--trace", "t")
+        with subprocess.Popen([PROGRAM, *words], cwd=self.folder, stdout=subprocess.DEVNULL) as run:
+            while run.poll() is None and not list(self.folder.glob("t/.optbench-*.part")):
+                time.sleep(0.001)
+            run.terminate()
+        self.assertEqual((run.returncode, list(self.folder.glob("t/.optbench-*"))), (3, []))
+
     def test_a_kill_loses_no_case_and_no_older_report_and_passes_no_gate(self):
         self.optbench("run", *ENDLESS[:-1], "2,3", "--json", "r.json")
         older = (self.folder / "r.json").read_bytes()

@@ -43,7 +43,7 @@ Interruption::Interruption(std::function<int(const std::string& signal)> on_sign
     alarm(kMostSeconds);
     const int status = on_signal(signal_name(number));
     subject::ChildProcess::end_all();
-    TemporaryFolder::remove_all_in_use();
+    TemporaryPath::remove_all_in_use();
     std::_Exit(status);
   });
   struct sigaction action {};

@@ -78,17 +78,15 @@ bool sync_folder(const std::filesystem::path& folder) {
   return synced;
 }
 
-AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
-  std::random_device entropy;
-  draft_ = path_.parent_path() / fmt::format(".optbench-{:08x}{:08x}.part", entropy(), entropy());
-  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+AtomicFile::AtomicFile(std::filesystem::path path)
+    : path_(std::move(path)),
+      draft_(path_.parent_path() / fmt::format(".optbench-{:08x}{:08x}.part",
+                                               std::random_device()(), std::random_device()())) {
+  descriptor_ = open(draft_.path().c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail(errno);
 }
 
-AtomicFile::~AtomicFile() {
-  close(descriptor_);
-  unlink(draft_.c_str());
-}
+AtomicFile::~AtomicFile() { close(descriptor_); }
 
 void AtomicFile::write(uint64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
@@ -105,13 +103,13 @@ void AtomicFile::replace() {
   struct stat old {};
   if (stat(path_.c_str(), &old) == 0) fchmod(descriptor_, old.st_mode & 0777);
   if (fsync(descriptor_) != 0) fail(errno);
-  if (rename(draft_.c_str(), path_.c_str()) != 0) fail(errno);
+  if (rename(draft_.path().c_str(), path_.c_str()) != 0) fail(errno);
 }
 
 // Not link() or RENAME_NOREPLACE, each of which some of the file systems on clusters lack.
 void AtomicFile::create() {
   if (struct stat taken{}; lstat(path_.c_str(), &taken) == 0) fail(EEXIST);
-  if (rename(draft_.c_str(), path_.c_str()) != 0) fail(errno);
+  if (rename(draft_.path().c_str(), path_.c_str()) != 0) fail(errno);
 }
 
 void AtomicFile::fail(int code) const {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "lib/core/errors.h"
+#include "lib/core/temporary_folder.h"
 
 namespace optbench {
 
@@ -64,7 +65,7 @@ class AtomicFile {
   [[noreturn]] void fail(int code) const;
 
   std::filesystem::path path_;
-  std::filesystem::path draft_;
+  TemporaryPath draft_;
   int descriptor_ = -1;
 };
 

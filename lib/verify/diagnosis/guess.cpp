@@ -1,6 +1,7 @@
 #include "lib/verify/diagnosis/guess.h"
 
 #include <cmath>
+#include <utility>
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/bounds/storage_bound.h"
@@ -41,6 +42,7 @@ void visit_tile(const Guess& guess, const Specimen& specimen, size_t begin, Visi
   subject::StateView before;
   for (const Slot slot : kSlots) before[slot] = specimen.before[slot];
   const TileInputs inputs = tile_inputs(specimen.tensor.storage, specimen.grad, before, begin);
+  const double u = unit_roundoff(guess.arithmetic.math);
   TileEstimates tile{};
   const auto bound = make_step_bound(update, guess.arithmetic.math, guess.arithmetic.scaling);
   bound->estimate(inputs, tile);
@@ -53,7 +55,11 @@ void visit_tile(const Guess& guess, const Specimen& specimen, size_t begin, Visi
   for (size_t i = 0; i < inputs.grad.size(); ++i) {
     const PerSlot<double> next = predict(guess, specimen, begin + i);
     for (const Slot slot : kSlots) {
-      if (is_predicted(specimen, slot)) tile.of(guess.storage, slot).value[i] = next[slot];
+      if (!is_predicted(specimen, slot)) continue;
+      // The bound is the declared formula's, and a term that the guess adds has roundings too.
+      Estimates& estimates = tile.of(guess.storage, slot);
+      estimates.bound[i] +=
+          4 * u * std::fabs(next[slot] - std::exchange(estimates.value[i], next[slot]));
     }
   }
   for (const Slot slot : kSlots) {

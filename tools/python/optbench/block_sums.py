@@ -181,7 +181,7 @@ class BlockSums(ABC):
     def decayed(self, decay: float, variants: list[str]) -> Sums:
         """What a decoupled decay leaves of the weight."""
         lr = self.settings["lr"]
-        shrink = decay if "unscaled-decay" in variants and lr > 0 else lr * decay
+        shrink = decay if "unscaled-decay" in variants else lr * decay
         return Sums((1 - shrink) * self.weight.signed, self.weight.size)
 
     def averaged(self, slot: str, beta: float, new: Sums) -> tuple[Sums, Sums]:

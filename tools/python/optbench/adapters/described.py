@@ -66,7 +66,14 @@ class DescribedAdapter(Adapter):
 
     def settings(self, group: Group, param: Tensor) -> Group:
         given = self.description.settings
-        return super().settings(group | (given(group) if callable(given) else given), param)
+        declared = given(group) if callable(given) else given
+        values = super().settings(group | declared, param)
+        is_decoupled = self.rule.is_decoupled(values)
+        if declared.get("decoupled_weight_decay", is_decoupled) != is_decoupled:
+            raise ValueError(
+                f"optbench knows no {self.rule.name} with decoupled_weight_decay={not is_decoupled}"
+            )
+        return values
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
         slots = super().state(param)
