@@ -5,7 +5,7 @@ import itertools
 import math
 
 from trace_harness import TraceTest
-from traces import SGD, adam, bf16, sgd, train
+from traces import ADAM, SGD, adam, bf16, sgd, train
 
 
 def really(rule=adam, **settings):

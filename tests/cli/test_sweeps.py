@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import time
 
 from harness import PROGRAM, ROOT, SMALL, CommandTest
 

@@ -26,7 +26,8 @@ class Toy(torch.optim.Optimizer):
         ((weight, state),) = self.state.items()
         m, total, rows, columns = state.values()
         m.mul_(self.alpha).add_(weight.grad)
-        weight -= 0.1 * (m + total.add_(weight.grad) + rows.mul_(self.alpha) * columns.mul_(self.alpha))
+        gain = rows.mul_(self.alpha) * columns.mul_(self.alpha)
+        weight -= 0.1 * (m + total.add_(weight.grad) + gain)
 
 optbench.describe(Toy, optimizer="toy")
 weight = torch.nn.Parameter(torch.zeros(3, 5))
@@ -73,8 +74,8 @@ class NewRule(CommandTest):
         )
 
         self.shell(
-            "build/bin/optbench run --optimizer toy --toy-alpha 0.25 --model 600 --steps 4 --dp 1,2 "
-            "--moment-dtype fp32,fp8 --rounding stochastic --checks reference,step,resume"
+            "build/bin/optbench run --optimizer toy --toy-alpha 0.25 --model 600 --steps 4 "
+            "--dp 1,2 --moment-dtype fp32,fp8 --rounding stochastic --checks reference,step,resume"
         )
 
         (self.folder / "job.py").write_text(JOB)
