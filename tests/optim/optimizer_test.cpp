@@ -172,7 +172,7 @@ TEST_F(Optimizer, RefusesBadArgumentsByName) {
   std::vector<float> three(3);
   EXPECT_THAT(built_with({}, {.step = {.loss_scaling = {0}}}), HasSubstr("loss scale"));
   EXPECT_THAT(built_with({.algorithm = Algorithm::sgd, .dampening = 0.5, .nesterov = true}, {}),
-              HasSubstr("Nesterov"));
+              HasSubstr("nesterov takes no dampening"));
   optimizer.param_groups()[0]->values.amsgrad = true;
   EXPECT_THAT(refusal([&] { optimizer.step(); }), HasSubstr("cannot change"));
   EXPECT_THAT(refusal([&] { optimizer.read_state(0, Slot::param, 0, three); }),
