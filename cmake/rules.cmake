@@ -2,7 +2,8 @@
 # end: digests depend on the order in which the rules first name their slots.
 set(optbench_rules
     adam
-    sgd)
+    sgd
+    lion)
 
 # The specs lie in the Python package, which reads them where this program is not installed.
 set(specs ${PROJECT_SOURCE_DIR}/tools/python/optbench)

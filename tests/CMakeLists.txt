@@ -120,7 +120,7 @@ add_python_test(real_model LABELS full RUN_SERIAL ON)
 
 if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
-               recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers)
+               recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   # The longest start first, so that no core is left idle at the end.

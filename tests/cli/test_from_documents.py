@@ -21,6 +21,27 @@ class Examples(RecipeTest):
             adam_eps=None,
         )
 
+    def test_lion_takes_each_frameworks_betas(self):
+        for text, name, beta1, beta2 in (
+            ("pretrain_gpt.py --optimizer lion --lr 1e-4", "a.sh", "0.95", "0.98"),
+            ("pretrain_gpt.py --optimizer lion --lr 1e-4 --lion-beta1 0.8", "b.sh", "0.8", "0.98"),
+            ("model: {optim: {name: lion, lr: 1, betas: [0.8, 0.7]}}", "e.yaml", "0.8", "0.7"),
+            ('{"optimizer": {"type": "Lion"}}', "c.json", None, "0.999"),
+            (
+                '{"optimizer": {"type": "Lion", "params": {"betas": [0.8, 0.7]}}}',
+                "d.json",
+                "0.8",
+                "0.7",
+            ),
+        ):
+            self.assert_takes(
+                self.write(text, name),
+                optimizer="lion",
+                lion_beta1=beta1,
+                lion_beta2=beta2,
+                adam_beta1=None,
+            )
+
     def test_nemo_2(self):
         self.assert_takes(
             EXAMPLES / "nemo.yaml",
@@ -207,4 +228,4 @@ class DeepSpeed(RecipeTest):
 
     def test_an_unknown_key_of_the_optimizer_is_an_error(self):
         self.assertIn("did you mean 'params.eps'", self.refusal(self.config({"epsi": 1})))
-        self.assertIn("unknown value 'Lion'", self.refusal(self.config({"k": 1}, "Lion")))
+        self.assertIn("unknown value 'Lamb'", self.refusal(self.config({"k": 1}, "Lamb")))

@@ -35,6 +35,11 @@ VARIANTS = [
     ("SGD, bf16, fp32, fp32, fp32", 8, 22),
     None,
     None,
+    ("Lion, all fp32", 4, 20),
+    ("Lion, bf16, fp32, fp32, fp32", 8, 22),
+    ("Lion, bf16, bf16, fp32, fp32", 8, 20),
+    ("Lion, bf16, bf16, fp32, bf16", 8, 16),
+    None,
 ]
 
 

@@ -4,9 +4,11 @@ import functools
 import sys
 
 import bitsandbytes
+import emerging_optimizers.scalar_optimizers
 import torch
 import torchao.optim
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.ops.lion import DeepSpeedCPULion
 from reproducers import run_reproducers
 from training import RecorderTest
 
@@ -34,6 +36,8 @@ class Packages(RecorderTest):
         for make in (
             optim.AdamW8bit,
             optim.AdamW32bit,
+            functools.partial(optim.Lion8bit, weight_decay=0.1),
+            optim.Lion32bit,
             functools.partial(optim.SGD8bit, lr=0.1, momentum=0.9),
         ):
             with self.subTest(make):
@@ -45,6 +49,11 @@ class Packages(RecorderTest):
         for decoupled in (True, False):
             make = functools.partial(DeepSpeedCPUAdam, weight_decay=0.1, adamw_mode=decoupled)
             self.assertIn("DeepSpeed's", self.checked(self.recorded(make))["formula"])
+
+    def test_the_lions_of_deepspeed_and_emerging_optimizers(self):
+        for kind in (DeepSpeedCPULion, emerging_optimizers.scalar_optimizers.Lion):
+            with self.subTest(kind):
+                self.checked(self.recorded(functools.partial(kind, lr=0.01, weight_decay=0.1)))
 
     def test_the_manuals_reproducers_show_what_it_says(self):
         run_reproducers(self, of_pytorch=False)
