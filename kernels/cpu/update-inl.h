@@ -57,38 +57,46 @@ HWY_INLINE void store_in_order(bool alternates, Codec codec, Pair x, void* codes
   alternates ? store_alternate(x, codes, at) : store_nearest_canonical(codec, x, codes, at);
 }
 
+// Loads, advances and stores the moments of one pair.
+template <int kVariant>
+HWY_INLINE Quotient advance_stored(const Arrays& w, const Constants& c, bool alternates, Pair g,
+                                   int64_t at) {
+  static constexpr Formats f = variant_at(kVariant).formats;
+  constexpr int kMoments = moment_count(f);
+  Pair m[kMostMoments];
+  for (int k = 0; k < kMoments; ++k)
+    m[k] = load_in_order(alternates, f.moment[k], w.of[kFirstMoment + k], at);
+  const Quotient quotient = Kernel<f.rule>::template advance<kMoments>(c, g, m);
+  // A NaN that came from bf16 operands, or is new, has no low bits to carry.
+  if (bf16_moments(f) > 0 && !alternates) {
+    Pair sum = m[0];
+    for (int k = 1; k < kMoments; ++k) sum = sum + m[k];
+    if (HWY_UNLIKELY(may_hold_nan(sum))) {
+      for (int k = 0; k < kMoments; ++k) m[k] = with_one_nan(m[k]);
+    }
+  }
+  for (int k = 0; k < kMoments; ++k)
+    store_in_order(alternates, f.moment[k], m[k], w.of[kFirstMoment + k], at);
+  return quotient;
+}
+
 // Unscaled formats that round to nearest, from memory to memory through registers.
 template <int kVariant>
 HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constants) {
   static constexpr Formats f = variant_at(kVariant).formats;
-  constexpr int kMoments = moment_count(f);
   // Copies that no store can alias, so that their fields stay in registers.
   const Arrays w = arrays;
   const Constants c = constants;
   void* const master = w.of[kWeight];
   const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA { return load_weight(f, w, at); };
-  const bool alternates = f.grad == Codec::bf16 && bf16_moments(f) == kMoments;
+  const bool alternates = f.grad == Codec::bf16 && bf16_moments(f) == moment_count(f);
 
   const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
     Pair g = load_in_order(alternates, f.grad, w.of[kGradArray], at);
     if (c.scales) g = c.grad_scale * g;
     if (HWY_UNLIKELY(c.coupled))
       g = with_one_nan(g + c.l2 * (alternates ? to_alternate(weight_at(at)) : weight_at(at)));
-    Pair m[kMostMoments];
-    for (int k = 0; k < kMoments; ++k)
-      m[k] = load_in_order(alternates, f.moment[k], w.of[kFirstMoment + k], at);
-    const Quotient quotient = Kernel<f.rule>::template advance<kMoments>(c, g, m);
-    // A NaN that came from bf16 operands, or is new, has no low bits to carry.
-    if (bf16_moments(f) > 0 && !alternates) {
-      Pair sum = m[0];
-      for (int k = 0; k < kMoments; ++k) sum = k == 0 ? sum : sum + m[k];
-      if (HWY_UNLIKELY(may_hold_nan(sum))) {
-        for (int k = 0; k < kMoments; ++k) m[k] = with_one_nan(m[k]);
-      }
-    }
-    for (int k = 0; k < kMoments; ++k)
-      store_in_order(alternates, f.moment[k], m[k], w.of[kFirstMoment + k], at);
-    return quotient;
+    return advance_stored<kVariant>(w, c, alternates, g, at);
   };
   const auto cast = [&](int64_t at) OPTBENCH_LAMBDA {
     store_nearest_canonical(f.param, tamed(weight_at(at)), w.of[kParamArray], at, w.streams_param);

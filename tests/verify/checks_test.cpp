@@ -81,7 +81,7 @@ Run run_with(const Fault& fault, const std::string& words = "") {
   hooks.wrap_subject = [&](std::unique_ptr<Subject> honest) {
     return std::make_unique<FaultySubject>(std::move(honest), fault);
   };
-  return Run("model=5001 steps=6 clip_grad=0.25 backend=cpu " + words, hooks);
+  return {"model=5001 steps=6 clip_grad=0.25 backend=cpu " + words, hooks};
 }
 
 // Changes the last element of one slot at one step.

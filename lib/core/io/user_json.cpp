@@ -45,7 +45,7 @@ std::string syntax_error(const rapidjson::ParseResult& result, std::string_view 
     return "not UTF-8 text; save it as UTF-8";
   if (rest.starts_with('#')) return "a comment in JSON starts with //, not with #";
   if (!result.IsError()) return "a zero byte";
-  const std::string cause = rapidjson::GetParseError_En(result.Code());
+  std::string cause = rapidjson::GetParseError_En(result.Code());
   if (rest.empty()) return cause;
   return fmt::format("{} Reading stopped at {}", cause,
                      quote(rest.substr(0, std::min<size_t>(rest.find('\n'), 40))));

@@ -95,8 +95,10 @@ Setting refined(const Residuals& residuals, Setting best) {
       damped.diagonal() *= 1 + std::pow(10.0, power);
       const Eigen::VectorXd move = damped.ldlt().solve(slopes.transpose() * errors);
       Setting tried = best;
-      for (Eigen::Index index = 0; Knob & knob : tried.knobs)
-        knob.value = std::max(knob.value + move[index++], knob.field ? 0 : -kInfinity);
+      for (Eigen::Index index = 0; Knob & knob : tried.knobs) {
+        knob.value += move[index++];
+        if (knob.field) knob.value = std::max(knob.value, 0.0);
+      }
       const double sum = tried.is_possible() ? residuals.squared(tried) : kInfinity;
       if (sum < least) std::tie(best, least) = std::pair(tried, sum);
     }

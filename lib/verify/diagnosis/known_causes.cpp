@@ -72,11 +72,12 @@ void add_narrow_settings(const Hyperparameters& h, CauseList& causes) {
   // The last beta goes first, since it is usually the nearest to 1 and so the most sensitive.
   std::vector<FieldSpec> all = numeric_settings(h.algorithm);
   std::ranges::reverse(all);
-  const auto others = std::ranges::stable_partition(
-      all, [](const FieldSpec& field) { return field.range == FieldSpec::Range::fraction; });
+  const auto others = std::stable_partition(all.begin(), all.end(), [](const FieldSpec& field) {
+    return field.range == FieldSpec::Range::fraction;
+  });
   std::vector<std::vector<FieldSpec>> sets;
   for (const FieldSpec& field : all) sets.push_back({field});
-  sets.emplace_back(all.begin(), others.begin());
+  sets.emplace_back(all.begin(), others);
   sets.push_back(all);
   for (const std::vector<FieldSpec>& fields : sets) {
     for (const DType dtype : {DType::bf16, DType::fp16}) {
