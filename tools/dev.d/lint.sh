@@ -25,8 +25,8 @@ lint_workflow() {
 
 lint() {
   cd "$root" || exit
-  # clang-tidy takes seconds for a file, and every file passed it at the last release.
-  local scope=(--since "$(<tools/dev.d/released)")
+  # clang-tidy takes seconds for a file, and every file passed it at that commit.
+  local scope=(--since "$(<tools/dev.d/linted)")
   case "$*" in
     "") ;;
     --all) scope=() ;;

@@ -76,6 +76,7 @@ void add_narrow_settings(const Hyperparameters& h, CauseList& causes) {
     return field.range == FieldSpec::Range::fraction;
   });
   std::vector<std::vector<FieldSpec>> sets;
+  sets.reserve(all.size() + 2);
   for (const FieldSpec& field : all) sets.push_back({field});
   sets.emplace_back(all.begin(), others);
   sets.push_back(all);

@@ -145,6 +145,16 @@ import lion_pytorch, torch
 def lion(groups, **settings):
     return lion_pytorch.Lion(groups, **settings)
 
+class FixedEps(torch.optim.Optimizer):
+    def step(self):
+        for group in self.param_groups:
+            inner = torch.optim.AdamW([dict(group)])
+            inner.state = self.state
+            inner.step()
+
+def adam_with_no_eps(groups, lr, betas):
+    return FixedEps(groups, {"lr": lr, "betas": betas})
+
 def adam(groups, **settings):
     return torch.optim.AdamW(groups, **settings)
 """
@@ -176,3 +186,4 @@ class Driven(RecorderTest):
         self.assertEqual(
             self.statuses("mine.py:adam,torch", *both), ["pass", "pass", "skip", "skip"]
         )
+        self.assertEqual(self.statuses("mine.py:adam_with_no_eps", *both, status=3), ["skip"] * 2)

@@ -27,6 +27,10 @@ class Weight:
     grad_dtype: Any
 
 
+class GuessedAdapter(Adapter):
+    """For an optimizer whose rule is known only from the names of its settings."""
+
+
 def _adapter_of(optimizer: Any) -> Adapter:
     """An unknown optimizer is held to the rule whose settings it has most of, if it has them all.
 
@@ -39,7 +43,7 @@ def _adapter_of(optimizer: Any) -> Adapter:
         rules = [rule for rule in RULES.values() if set(rule.required_numbers) <= defaults.keys()]
         if not rules:
             raise
-        return Adapter(optimizer, max(rules, key=lambda rule: len(rule.required_numbers)))
+        return GuessedAdapter(optimizer, max(rules, key=lambda rule: len(rule.required_numbers)))
 
 
 class Trainer:
@@ -169,7 +173,7 @@ class Trainer:
         strange = {moment for rule in RULES.values() for moment in rule.moments}
         strange -= set(self.case.rule.moments)
         if (
-            type(self.adapter) is Adapter
+            isinstance(self.adapter, GuessedAdapter)
             and strange & self.adapter.own_state(weight.stepped).keys()
         ):
             raise UnsupportedError(f"it keeps state that {self.case.rule.spec['title']} has not")
