@@ -21,8 +21,9 @@ Deadline start_deadline(const TimeoutBudget& patience, const std::string& what) 
   return Deadline([limit = patience.wait + 2 * patience.grace, what](const std::stop_token& met) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
-    const auto is_met = [&] { return met.stop_requested(); };
-    if (std::condition_variable_any().wait_for(lock, met, limit, is_met)) return;
+    // The wait's own result may be false if the request comes just as it begins, so it is not used.
+    std::condition_variable_any().wait_for(lock, met, limit, [] { return false; });
+    if (met.stop_requested()) return;
     fmt::print(stderr, "optbench: a rank did not answer within {:.3g} s; {}\n",
                Seconds(limit).count(), what);
     std::_Exit(kNoVerdict);
