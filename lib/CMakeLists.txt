@@ -9,6 +9,9 @@ target_link_libraries(optbench_optim_objects PUBLIC optbench::xxhash optbench::r
 target_link_libraries(optbench_optim_objects PRIVATE optbench::rapidjson)
 if(OPTBENCH_SANITIZE)
   optimise_lightly(optbench_optim_objects)
+  # RapidJSON 1.1.0 adds a size to its empty stack's null pointer, to see that it must allocate.
+  set_property(SOURCE core/io/user_json.cpp core/io/user_text.cpp PROPERTY COMPILE_OPTIONS
+               -fno-sanitize=pointer-overflow)
 endif()
 set_property(SOURCE core/version.cpp PROPERTY COMPILE_DEFINITIONS OPTBENCH_VERSION="${PROJECT_VERSION}")
 
