@@ -9,8 +9,12 @@
 namespace optbench::subject {
 
 Extent::Extent(Shape shape, Shape offset, std::optional<Shape> shard,
-               const std::optional<Ranges>& ranges)
-    : shape_(std::move(shape)), offset_(std::move(offset)), shard_(std::move(shard)), starts_{0} {
+               const std::optional<Ranges>& ranges, std::optional<Range> span)
+    : shape_(std::move(shape)),
+      offset_(std::move(offset)),
+      shard_(std::move(shard)),
+      span_(span),
+      starts_{0} {
   int64_t room = element_count(shape_);
   if (offset_.empty()) offset_.resize(shape_.size());
   bool fits = offset_.size() == shape_.size() && (!shard_ || shard_->size() == shape_.size());
@@ -23,19 +27,30 @@ Extent::Extent(Shape shape, Shape offset, std::optional<Shape> shard,
     throw InputError(
         fmt::format("its shard and offset do not lie within shape {}", to_text(shape_)));
   room = shard_ ? element_count(*shard_) : room;
+  const auto [first, last] = span_.value_or(Range{0, room});
+  if (first < 0 || last < first || last > room || (span_ && !shard_))
+    throw InputError("its span must lie within its shard_shape");
+  room = last - first;
   int64_t covered = 0;
   for (const auto& [begin, end] : ranges.value_or(Ranges{{0, room}})) {
     if (begin < covered || end < begin || end > room)
       throw InputError(fmt::format("its ranges must ascend, apart, within {} elements", room));
     covered = end;
     if (begin == end) continue;
-    ranges_.emplace_back(begin, end);
+    ranges_.emplace_back(first + begin, first + end);
     starts_.push_back(starts_.back() + end - begin);
   }
   if (!shard_ && saved() == room) shard_ = shape_;
 }
 
+Shape Extent::origin() const {
+  Shape origin = offset_;
+  origin.push_back(span_ ? span_->first : 0);
+  return origin;
+}
+
 std::optional<int64_t> Extent::shard_length() const {
+  if (span_) return span_->second - span_->first;
   return shard_ ? std::optional(element_count(*shard_)) : std::nullopt;
 }
 

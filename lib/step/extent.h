@@ -1,4 +1,5 @@
-// Which elements of a logical tensor a trace file holds: ranges of a rectangular shard.
+// Which elements of a logical tensor a trace file holds: ranges of a rectangular shard, or of a
+// span of that shard, as ZeRO cuts it.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,8 @@
 
 namespace optbench::subject {
 
-using Ranges = std::vector<std::pair<int64_t, int64_t>>;
+using Range = std::pair<int64_t, int64_t>;  // [begin, end)
+using Ranges = std::vector<Range>;
 
 class Extent {
  public:
@@ -21,15 +23,18 @@ class Extent {
     int64_t length;
   };
 
-  // `ranges` are the saved [begin, end) ranges of the flattened shard; if absent, all was saved. A
-  // sampled shard of unknown shape is taken to be whole rows. Throws InputError.
-  Extent(Shape shape, Shape offset, std::optional<Shape> shard,
-         const std::optional<Ranges>& ranges);
+  // `span` is the part of the flattened shard that the rank holds, and `ranges` are what was saved
+  // of that part; each is everything if absent. A sampled shard of unknown shape is taken to be
+  // whole rows. Throws InputError.
+  Extent(Shape shape, Shape offset, std::optional<Shape> shard, const std::optional<Ranges>& ranges,
+         std::optional<Range> span = std::nullopt);
 
   const Shape& shape() const { return shape_; }
   const Shape& offset() const { return offset_; }
+  // The offset and then the span's start. It tells the parts of one tensor apart.
+  Shape origin() const;
   int64_t saved() const { return starts_.back(); }  // the number of saved values
-  std::optional<int64_t> shard_length() const;      // empty if the shard's shape is unknown
+  std::optional<int64_t> shard_length() const;      // that the rank holds; empty if it is unknown
   bool holds_whole_shard() const { return shard_length() == saved(); }
 
   // The index, in the flattened logical tensor, of a saved value.
@@ -45,7 +50,8 @@ class Extent {
   Shape shape_;
   Shape offset_;
   std::optional<Shape> shard_;
-  Ranges ranges_;
+  std::optional<Range> span_;
+  Ranges ranges_;                // within the shard
   std::vector<int64_t> starts_;  // where each range starts among the saved values, then their count
 };
 

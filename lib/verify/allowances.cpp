@@ -12,9 +12,10 @@
 namespace optbench::verify {
 namespace {
 
-constexpr std::array kAllowableNames{"untrained",    "skips",        "zero-gradients",
-                                     "lost-updates", "clipping",     "edits",
-                                     "fresh-state",  "new-settings", "new-lr"};
+constexpr std::array kAllowableNames{
+    "untrained",      "skips",       "zero-gradients", "lost-updates", "clipping",
+    "edits",          "fresh-state", "new-settings",   "new-lr",       "discarded-passes",
+    "gradient-edits", "unshared",    "unused-settings"};
 
 Allowable allowable_named(const std::string& name) {
   std::string word = lowercase(name);
@@ -26,12 +27,13 @@ Allowable allowable_named(const std::string& name) {
   return static_cast<Allowable>(found - kAllowableNames.begin());
 }
 
+}  // namespace
+
 bool is_of_whole_job(Allowable kind) {
   return kind == Allowable::skips || kind == Allowable::zero_gradients ||
-         kind == Allowable::clipping || kind == Allowable::new_lr;
+         kind == Allowable::clipping || kind == Allowable::new_lr ||
+         kind == Allowable::discarded_passes || kind == Allowable::unused_settings;
 }
-
-}  // namespace
 
 std::string_view name_of(Allowable kind) { return kAllowableNames.at(static_cast<size_t>(kind)); }
 

@@ -18,10 +18,16 @@ enum class Allowable : uint8_t {
   fresh_state,
   new_settings,
   new_lr,
+  discarded_passes,
+  gradient_edits,
+  unshared,
+  unused_settings,
 };
 
 std::string_view name_of(Allowable kind);
 std::vector<std::string> allowable_names();
+// Whether the kind is declared for the job, and takes no tensors.
+bool is_of_whole_job(Allowable kind);
 
 class Allowances {
  public:

@@ -47,6 +47,8 @@ constexpr std::array kCheckTable = std::to_array<CheckSpec>({
      }, kMoot},
     {"drift", {"drift", 8, number}, "drift", tolerance, precision, &add_drift_check,
      [](Run run) { return run.is_recorded ? "a live run" : ""; }},
+    {"gradient", {}, "gradients", bound, other, &add_gradient_check, nullptr, kMoot, &always},
+    {"model", {}, "the model's weights", bitwise, other, &add_model_check, nullptr, kMoot, &always},
     // A subject with its own norm has its update judged with that norm, which must then be right.
     {"grad_norm", {"norm", 4}, "gradient norm", tolerance, other, &add_grad_norm_check,
      nullptr, !kMoot, [](Run run) { return run.promises.own_norm; }},

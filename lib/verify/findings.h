@@ -175,6 +175,7 @@ struct Findings {
   int64_t skipped_steps = 0;
   int64_t clipped_steps = 0;
   int64_t non_finite_weights = 0;
+  std::vector<std::pair<int64_t, double>> grad_norms;  // of a recorded job's steps, before clipping
 };
 
 }  // namespace optbench::verify

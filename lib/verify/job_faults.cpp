@@ -29,7 +29,8 @@ std::string tensors_in_words(const std::vector<std::string>& names) {
 }
 
 std::string how_to_allow(Allowable kind, const std::vector<std::string>& tensors) {
-  const bool names_them = !tensors.empty() && tensors.size() <= kMostTensorsInFlag &&
+  const bool names_them = !is_of_whole_job(kind) && !tensors.empty() &&
+                          tensors.size() <= kMostTensorsInFlag &&
                           std::all_of(tensors.begin(), tensors.end(), &is_plain_name);
   return fmt::format("; if that is meant, pass --allow {}{}", name_of(kind),
                      names_them ? fmt::format(":{}", fmt::join(tensors, ",")) : "");

@@ -27,7 +27,11 @@ class JobFaults {
   explicit JobFaults(Allowances allowances) : allowances_(std::move(allowances)) {}
 
   void add(JobFault fault);
-  // Whether --allow declares this kind of fault for the tensor. If so, the report will list that.
+  // Whether --allow declares this kind of fault for the tensor.
+  bool covers(Allowable kind, const std::string& tensor) const {
+    return allowances_.covers(kind, tensor);
+  }
+  // The same, for a fault that the job has. If it is declared, the report will list that.
   bool excuses(Allowable kind, const std::string& tensor);
 
   // Marks each fault's check as failed, and adds that check to the findings if they lack it.

@@ -18,7 +18,7 @@ class CoverageCount final : public JobCheck {
     for (const subject::TensorRecord& tensor : source_.layout().tensors) {
       Held& held = tensors_[tensor.name];
       held.length = element_count(tensor.extent->shape());
-      held.shards.emplace(tensor.extent->offset(), tensor.length > 0 ? tensor.logical(0) : -1,
+      held.shards.emplace(tensor.extent->origin(), tensor.length > 0 ? tensor.logical(0) : -1,
                           tensor.length);
     }
   }
@@ -55,10 +55,6 @@ void explain_double_update(const subject::Trace& trace, CheckResult* step) {
 void describe_scope(const subject::Trace& trace, Findings& findings) {
   findings.checked.emplace_back("finite state");
   findings.checked.emplace_back("progress");
-  findings.add(
-      {"gradients",
-       fmt::format("the backward passes are not recorded{}",
-                   trace.world_size > 1 ? ", so a sum over ranks looks like their average" : "")});
   if (findings.find("replicas") == nullptr)
     findings.add(
         {"replicas", trace.world_size == 1 ? "one rank" : "no two ranks hold the same values"});
@@ -73,8 +69,11 @@ void describe_scope(const subject::Trace& trace, Findings& findings) {
 
 }  // namespace
 
-RecordedJob::RecordedJob(const subject::Trace& trace, ThreadPool& pool, const TraceOptions& options)
-    : source(trace, pool), faults(options.allowances) {
+RecordedJob::RecordedJob(subject::Trace recorded, ThreadPool& pool, const TraceOptions& options)
+    : trace(std::move(recorded)), source(trace, pool), faults(options.allowances) {
+  trace.is_unshared = [allowed = options.allowances](const std::string& name) {
+    return allowed.covers(Allowable::unshared, name);
+  };
   for (const std::string& name : check_names()) selection.names.insert(name);
   if (!options.with_reference) selection.names.erase("reference");
 }
@@ -82,7 +81,6 @@ RecordedJob::RecordedJob(const subject::Trace& trace, ThreadPool& pool, const Tr
 void add_coverage_count(CheckSet& set) { set.add_for_job<CoverageCount>(); }
 
 void RecordedJob::conclude(Findings& findings) {
-  const subject::Trace& trace = source.trace();
   explain_double_update(trace, findings.find("step"));
   judge_restarts(trace, source.pool(), faults, findings);
   judge_log(trace, faults, findings);

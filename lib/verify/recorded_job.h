@@ -14,16 +14,19 @@ struct TraceOptions {
 };
 
 struct RecordedJob {
-  // The trace and the pool must outlive the job.
-  RecordedJob(const subject::Trace& trace, ThreadPool& pool, const TraceOptions& options = {});
+  // The pool must outlive the job.
+  RecordedJob(subject::Trace recorded, ThreadPool& pool, const TraceOptions& options = {});
 
   // Called after the checks of the steps have concluded. It judges the restarts and the log, which
   // lie between the steps, and adds all the job's faults and warnings to the findings.
   void conclude(Findings& findings);
 
+  subject::Trace trace;
   subject::TraceSource source;
   CheckSelection selection;
   JobFaults faults;
+  // By step: the norm of the whole gradient as the optimizer used it, where the trace gives that.
+  std::map<int64_t, double> used_norms;
 };
 
 // A check that reads a recorded job's files as well as its steps. What it puts into the job's

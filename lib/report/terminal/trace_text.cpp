@@ -31,10 +31,11 @@ std::string trace_text(size_t number, const run::CaseResult& result, bool colour
   }
   std::vector<std::string> checks;
   for (const verify::CheckResult& check : result.findings.checks)
-    checks.push_back(fmt::format("{} {}", check.name,
-                                 verify::check_named(check.name).is_selectable()
-                                     ? check_text(result, check.name)
-                                     : "failed!"));
+    checks.push_back(
+        fmt::format("{} {}", check.name,
+                    verify::check_named(check.name).is_selectable() || !check.has_failed()
+                        ? check_text(result, check.name)
+                        : "failed!"));
   return fmt::format("{:>4} {}{}\n", number, status_text(result.status, colour),
                      printable(result.test->id)) +
          paragraph(indent, fmt::format("{}", fmt::join(contents, ", "))) +

@@ -68,4 +68,8 @@ std::optional<IdleClipping> idle_clipping_in(const Json& entry) {
                       flag_at(entry, "before_backward", false)};
 }
 
+AskedSetting asked_setting_in(const Json& entry) {
+  return {entry.at("name"), number_at(entry, "value"), numbers_at(entry, "found")};
+}
+
 }  // namespace optbench::subject

@@ -59,6 +59,13 @@ struct IdleClipping {
   bool is_before_backward = false;
 };
 
+// A value of a trainer's configuration, and the values that the step has in its place.
+struct AskedSetting {
+  std::string name;
+  double value = 0;
+  std::vector<double> found;
+};
+
 // As number_at, for a whole number from 0 to `most`.
 int64_t count_at(const Json& entry, const std::string& key, std::optional<double> fallback = 0,
                  int64_t most = kMaxElements);
@@ -68,5 +75,6 @@ WholeTensor whole_tensor_in(const Json& entry);
 std::optional<SparseTerms> sparse_terms_in(const Json& entry);
 std::map<std::string, UnmovedTensor> unmoved_tensors_in(const Json& entries);
 std::optional<IdleClipping> idle_clipping_in(const Json& entry);
+AskedSetting asked_setting_in(const Json& entry);
 
 }  // namespace optbench::subject

@@ -20,6 +20,7 @@ void read_log_head(const Json& line, Launch& launch) {
   launch.first_step = count_at(line, "first_step", std::nullopt);
   launch.world_size = static_cast<int>(count_at(line, "world_size", 1, comm::kMaxRanks));
   launch.start = count_at(line, "start");
+  if (line.contains("error")) launch.errors.push_back(line["error"]);
 }
 
 // A line has only the values that differ from the line before.

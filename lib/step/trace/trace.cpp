@@ -4,6 +4,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/step/trace/ledger_file.h"
 
 namespace optbench::subject {
 
@@ -32,8 +33,13 @@ void Trace::read_headers(int64_t iteration, const std::map<int, std::filesystem:
       throw InputError(fmt::format("{} and {} are of different runs: their {} differs",
                                    quote(first->path().string()), quote(file->path().string()),
                                    file->run_id != first->run_id ? "run_id" : "world_size"));
+    std::error_code ignored;
+    if (std::filesystem::exists(ledger_path(file->path()), ignored))
+      const LedgerFile is_sound(ledger_path(file->path()));
+    shared_.add(*file);
     note_problems(*file, holders);
   }
+  if (shared_.settle() && !apart_at) apart_at = iteration;
   const int size = std::max(first->world_size, ranks.rbegin()->first + 1);
   for (int rank = 0; rank < size && is_whole_at(iteration); ++rank) {
     if (!ranks.contains(rank)) missing_[iteration] = rank;
@@ -53,7 +59,9 @@ void Trace::note_problems(const TraceFile& file, Holders& holders) {
     const Shape& offset = tensor.extent->offset();
     const std::optional<std::vector<int>>& replicas = file.saved[index].replicas;
     if (replicas && tensor.extent->saved() > 0) {
-      const int holder = holders.try_emplace({tensor.name, offset}, file.header.rank).first->second;
+      const int holder =
+          holders.try_emplace({tensor.name, tensor.extent->origin()}, file.header.rank)
+              .first->second;
       if (!std::binary_search(replicas->begin(), replicas->end(), holder))
         private_tensors.insert(tensor.name);
     }
@@ -66,7 +74,12 @@ void Trace::note_problems(const TraceFile& file, Holders& holders) {
 std::vector<std::filesystem::path> Trace::paths() const {
   std::vector<std::filesystem::path> all;
   for (const auto& ranks : files_) {
-    for (const auto& entry : ranks.second) all.push_back(entry.second);
+    for (const auto& entry : ranks.second) {
+      all.push_back(entry.second);
+      std::error_code ignored;
+      if (std::filesystem::exists(ledger_path(entry.second), ignored))
+        all.push_back(ledger_path(entry.second));
+    }
   }
   for (const JobEvent& state : history_->states) {
     for (const auto& entry : state.files) all.push_back(entry.second);
@@ -77,7 +90,17 @@ std::vector<std::filesystem::path> Trace::paths() const {
 std::shared_ptr<const TraceFile> Trace::open(int64_t iteration, int rank) const {
   const auto ranks = files_.find(iteration);
   if (ranks == files_.end() || !ranks->second.contains(rank)) return nullptr;
-  return std::make_shared<TraceFile>(ranks->second.at(rank), iteration, rank, variants_);
+  const auto file = std::make_shared<TraceFile>(ranks->second.at(rank), iteration, rank, variants_);
+  shared_.complete(*file);
+  for (size_t index = 0; is_unshared && index < file->tensors.size(); ++index) {
+    const Extent& extent = file->extent(index);
+    if (extent.shard_length() != element_count(extent.shape()) || file->world_size == 1 ||
+        !is_unshared(file->tensors[index].name))
+      continue;
+    file->saved[index].replicas = {rank};
+    file->saved[index].is_unshared = true;
+  }
+  return file;
 }
 
 std::shared_ptr<const TraceFile> Trace::open(const JobEvent& moment, int rank) const {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <set>
 
 #include "lib/step/trace/job_history.h"
+#include "lib/step/trace/shared_tensors.h"
 #include "lib/step/trace/trace_file.h"
 #include "lib/step/trace/trace_format.h"
 
@@ -45,6 +47,10 @@ class Trace {
   std::set<std::string> private_tensors;
   // By iteration: the first value that no job can intend, such as a negative lr, and its rank.
   std::map<int64_t, std::pair<std::string, int>> impossible;
+  // The first step at which the ranks have models of one shape, and yet share no tensor.
+  std::optional<int64_t> apart_at;
+  // If set, it names the tensors that each rank holds for itself, whatever the files say.
+  std::function<bool(const std::string&)> is_unshared;
 
  private:
   // By name and offset: the first rank of an iteration that holds the shard.
@@ -56,6 +62,7 @@ class Trace {
   std::filesystem::path place_;
   Variants variants_;
   TraceFiles files_;
+  SharedTensors shared_;
   std::shared_ptr<const JobHistory> history_;
   std::map<int64_t, int> missing_;  // the first rank that an iteration lacks
 };

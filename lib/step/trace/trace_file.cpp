@@ -21,12 +21,13 @@ namespace {
 constexpr std::string_view kMetadataKeys =
     "optbench_trace optimizer step groups steps skipped edited grad_scale grad_norm max_norm "
     "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "
-    "launch interruptions loaded overflowed clipping unmoved schedule format";
+    "launch interruptions loaded overflowed clipping unmoved schedule asked asked_by compute "
+    "format";
 constexpr std::string_view kGroupKeys =
     "params optimizer lr weight_decay maximize foreach fused capturable differentiable initial_lr "
     "max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
-    "shape offset ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
+    "shape offset span ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
     "scaling sparse non_finite digests blocks totals trainable listings";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
@@ -138,6 +139,9 @@ class TraceParser {
     file_.is_loaded = flag("loaded");
     file_.has_overflowed = flag("overflowed");
     file_.idle_clipping = idle_clipping_in(structure("clipping", Json::object()));
+    for (const Json& setting : structure("asked", Json::array()))
+      file_.asked.push_back(asked_setting_in(setting));
+    file_.asked_by = word("asked_by", "");
     file_.unmoved = unmoved_tensors_in(structure("unmoved", Json::object()));
     const Json schedule = structure("schedule", Json::object());
     if (schedule.contains("lr")) file_.lr = numbers_at(schedule, "lr");
@@ -339,10 +343,13 @@ class TraceParser {
   void parse_placement(const Json& entry, TensorRecord& tensor, SavedTensor& saved) const {
     const std::optional<Ranges> ranges = list_at<Ranges>(entry, "ranges");
     if (ranges && !entry.contains("shape")) throw InputError("its ranges need a shape");
+    const std::optional<Shape> span = list_at<Shape>(entry, "span");
+    if (span && span->size() != 2) throw InputError("its span must be a begin and an end");
     tensor.extent = std::make_shared<Extent>(
         list_at<Shape>(entry, "shape").value_or(tensor.shape),
         list_at<Shape>(entry, "offset").value_or(Shape{}),
-        ranges ? list_at<Shape>(entry, "shard_shape") : tensor.shape, ranges);
+        ranges || span ? list_at<Shape>(entry, "shard_shape") : tensor.shape, ranges,
+        span ? std::optional(Range{span->front(), span->back()}) : std::nullopt);
     if (tensor.extent->saved() != element_count(tensor.shape))
       throw InputError(fmt::format("its ranges hold {}, and its tensors {}", tensor.extent->saved(),
                                    counted(element_count(tensor.shape), "element")));

@@ -28,6 +28,7 @@ struct SavedArray {
 // What a file says of a tensor, beyond its TensorRecord.
 struct SavedTensor {
   std::optional<std::vector<int>> replicas;  // the ranks with a copy, ascending, if the file says
+  bool is_unshared = false;                  // the user says that the rank holds it for itself
   // Sums of squares of the whole shard's gradient: before any clipping, and as it was saved.
   std::optional<double> grad_sumsq;
   std::optional<double> clipped_sumsq;
@@ -68,6 +69,8 @@ class TraceFile {
   bool is_loaded = false;       // this is the first step of a launch, or the first after a load
   bool has_overflowed = false;  // a gradient was not finite when unscaled, even if it is now
   std::optional<IdleClipping> idle_clipping;
+  std::vector<AskedSetting> asked;
+  std::string asked_by;  // the setting that gives max_norm, if no clipping call was seen
   std::map<std::string, UnmovedTensor> unmoved;
   // In a state file only: each group's lr, and how many steps the lr scheduler has made.
   std::vector<double> lr;

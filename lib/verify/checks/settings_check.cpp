@@ -1,6 +1,6 @@
 // `settings`: a driven optimizer's groups hold the settings that it was given, after it is made,
 // after a load and after each step. It is left out for a subject that keeps no settings of its own.
-#include "lib/verify/verifier.h"
+#include "lib/verify/checks/trace/job_checks.h"
 
 namespace optbench::verify {
 namespace {
@@ -24,6 +24,9 @@ class SettingsCheck final : public Check {
 
 }  // namespace
 
-void add_settings_check(CheckSet& set) { set.add<SettingsCheck>(set.source); }
+void add_settings_check(CheckSet& set) {
+  set.add<SettingsCheck>(set.source);
+  add_asked_settings_check(set);
+}
 
 }  // namespace optbench::verify

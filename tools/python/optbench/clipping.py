@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from optbench import torch_clipping
-from optbench.adapters.adapter import Adapter
-from optbench.placement import is_dtensor, local_gradient, rank_and_world
+from optbench.placement import is_dtensor, local_gradient
+from optbench.trainee import Trainee
 from optbench.whole_tensor import sum_of_squares
 
 # Jobs pass a limit as large as this, or infinity, only to learn the norm.
@@ -34,7 +34,9 @@ class Clipping:
     is_wrapped: bool  # the user wrapped the function, declaring it this optimizer's only clipping
     params: list[Tensor] = field(default_factory=list)
     sums: dict[int, float] = field(default_factory=dict)  # before the call, by parameter id
-    results: dict[int, float] = field(default_factory=dict)  # after it, unless is_wrapped
+    results: dict[int, float] = field(default_factory=dict)  # after it
+    unscaled_by: float = 1  # the loss scale that the call removed
+    clamps: bool = False  # it limits each element, and not a norm
     norm: float | None = None
     precedes_backward: bool = False
     is_added_to: bool = False  # a later backward pass accumulated into the clipped gradient
@@ -46,8 +48,7 @@ class Clipping:
     def finish(self, norm: Any) -> None:
         given = set(map(id, self.params))
         self.sums = {key: value for key, value in self.sums.items() if key in given}
-        if not self.is_wrapped:
-            self.results = _gradient_sums(self.params)
+        self.results = _gradient_sums(self.params)
         # Reading a DTensor's norm is collective, so it is left out unless the user asked for it.
         if norm is not None and self.is_l2 and (self.is_wrapped or not is_dtensor(norm)):
             self.norm = float(norm.full_tensor() if is_dtensor(norm) else norm)
@@ -112,6 +113,21 @@ def described(
     return metadata | ({} if call.norm is None else {"grad_norm": repr(call.norm)})
 
 
+def limits_of(calls: list[Clipping]) -> list[float]:
+    return sorted({call.max_norm for call in calls if call.max_norm < NO_LIMIT and call.is_final()})
+
+
+def factors_of(calls: list[Clipping]) -> dict[int, float]:
+    """By parameter id: what the calls after the last backward pass multiplied its gradient by."""
+    factors: dict[int, float] = {}
+    for call in calls:
+        for key, before in call.sums.items() if call.is_final() and not call.clamps else ():
+            if 0 < before < math.inf and key in call.results:
+                factor = math.sqrt(call.results[key] / before) * call.unscaled_by
+                factors[key] = factors.get(key, 1) * factor
+    return factors
+
+
 def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> str | None:
     if not call.is_l2:
         return "there is no L2 norm"
@@ -134,7 +150,6 @@ def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> s
 class ClipWatch:
     """Collects the clipping calls on one optimizer's gradients since its last step.
 
-    replicas:        the ranks that hold the same plain tensors.
     scale_if_chosen: the loss scale that the gradients carry; None on a step that is not recorded.
     on_skip:         is called for a step that the job left out, since its norm was not finite.
     guarded:         wraps a function so that its failure cannot reach the job.
@@ -142,14 +157,13 @@ class ClipWatch:
 
     def __init__(
         self,
-        adapter: Adapter,
-        replicas: list[int],
+        trainee: Trainee,
         scale_if_chosen: Callable[[], float | None],
         on_skip: Callable[[], None],
         guarded: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
         self.calls: list[Clipping] = []
-        self.adapter, self.replicas, self.scale_if_chosen = adapter, replicas, scale_if_chosen
+        self.trainee, self.scale_if_chosen = trainee, scale_if_chosen
         self.is_in_wrapper = False
         self.begin_wrapped = guarded(self._begin_wrapped)
         self.begin_unwrapped = guarded(self._begin_unwrapped)
@@ -193,14 +207,15 @@ class ClipWatch:
             yield param
 
     def _own(self) -> list[Tensor]:
-        return [param for _, param in self.adapter.parameters()]
+        return [param for _, param in self.trainee.adapter.parameters()]
 
     def _begin(self, max_norm: Any, norm_type: Any, is_wrapped: bool) -> Clipping | None:
         scale = self.scale_if_chosen()
         if not scale:
             return None
         is_l2 = isinstance(norm_type, int | float | Tensor) and float(norm_type) == 2
-        return Clipping(float(max_norm), scale, is_l2, is_wrapped)
+        clamps = norm_type is torch_clipping.EACH_ELEMENT
+        return Clipping(float(max_norm), scale, is_l2, is_wrapped, clamps=clamps)
 
     def _begin_wrapped(self, parameters: Any, max_norm: Any, norm_type: Any) -> Clipping | None:
         self._look_for_skip(self._own()[:1] if self.last_norm else [])
@@ -223,8 +238,7 @@ class ClipWatch:
         if call is None:
             return None
         own = self._own()
-        # Of tensors that the ranks split by hand, PyTorch's clipping sees only this rank's part.
-        is_whole = len(self.replicas) == rank_and_world()[1] or all(map(is_dtensor, own))
+        is_whole = self.trainee.parallelism.shows_whole_gradient(own)
         # A call on no tensors, or on copies with no gradients, could be meant for any optimizer.
         is_for_others = any(param.requires_grad or param.grad is not None for param in params)
         if not is_whole or (is_for_others and set(map(id, own)).isdisjoint(map(id, params))):
@@ -235,6 +249,7 @@ class ClipWatch:
 
     def _finish(self, call: Clipping, norm: Any) -> None:
         call.finish(norm)
+        call.unscaled_by = call.carried_scale / (self.scale_if_chosen() or call.carried_scale)
         self.calls.append(call)
         if len(self.calls) > MOST_CALLS_KEPT:
             self.calls.pop(0).release()

@@ -13,21 +13,24 @@ class Counts:
         self.steps = 0  # steps applied since the recorder was made
         self.pending: list[tuple[list[int], Tensor]] = []
 
-    def with_gradients(self, adapter: Adapter, start: int | None) -> list[int]:
-        """Returns the ids of the parameters that have a gradient. A parameter seen for the first
-        time takes the optimizer's count, or `start` if it has kept up with the others."""
-        updated: dict[int, None] = {}
-        new = {}
-        for group, param in adapter.parameters():
-            if id(param) not in self.applied:
-                new[id(param)] = adapter.count(group, param)
-            if adapter.gradient(param) is not None:
-                updated[id(param)] = None
+    def with_gradients(
+        self, adapter: Adapter, start: int | None, ready: list[Tensor] | None
+    ) -> dict[int, None]:
+        """Returns the ids of the parameters that have a gradient, among `ready` if that is given.
+        A parameter seen for the first time takes the optimizer's count, or `start` if it has kept
+        up with the others."""
+        new = {
+            id(param): adapter.count(group, param)
+            for group, param in adapter.parameters()
+            if id(param) not in self.applied
+        }
+        params = [param for _, param in adapter.parameters()] if ready is None else ready
+        updated = {id(param): None for param in params if adapter.gradient(param) is not None}
         most = max(new.values(), default=0)
         for key, count in new.items():
-            has_kept_up = count == most and (count > 0 or key in updated)
+            has_kept_up = count == most and (count > 0 or key in updated or ready is not None)
             self.applied[key] = start if start is not None and has_kept_up else count
-        return list(updated)
+        return updated
 
     def advance(self, updated: list[int], overflow: Tensor | None) -> None:
         """Counts a step; a fused one later, since reading its overflow flag waits for the GPU."""

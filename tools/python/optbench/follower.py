@@ -15,17 +15,19 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Follower:
-    """For each attempted step, calls `on_inputs` at least once, and then `on_end` with a function
-    that gives the outcome, or with None if the step raised an exception. `on_unscaled` gets the
-    optimizer that was passed to the GradScaler's unscale_."""
+    """For each attempted step, calls `on_inputs` at least once, with the tensors whose gradients
+    are final, or None for all. Then it calls `on_end` with a function that gives the outcome, or
+    with None if the step raised an exception. `on_unscaled` gets the optimizer that was passed to
+    the GradScaler's unscale_."""
 
     def __init__(
         self,
         adapter: Adapter,
         scaler: Any,
-        on_inputs: Callable[[], None],
+        on_inputs: Callable[[list[Tensor] | None], None],
         on_unscaled: Callable[[Any], None],
         on_end: Callable[[Callable[[], Outcome] | None], None],
+        guarded: Callable[..., Any],
     ) -> None:
         self.adapter = adapter
         self.scaler: Any = None
@@ -35,14 +37,19 @@ class Follower:
         self.on_end = on_end
         self.is_stepping = self.has_inputs = self.is_unscaled = False
         self.hook: Any = None
+        self.own_scale: float | Tensor | None = None  # a trainer's, from before the step changes it
         # Under torch.compile the optimizer's step must still be compiled, but not these hooks.
         self.see_inputs = torch.compiler.disable(self._see_inputs)
         self.begin = torch.compiler.disable(self._begin)
         self.end = torch.compiler.disable(self._end)
+        self.uncompiled_step = torch.compiler.disable(self._step, recursive=False)
+        self.ready = guarded(adapter.ready)
+        self.trainers_scale = guarded(self._trainers_scale)
         self.patches = Patches()
         self.patches.wrap(adapter.optimizer, "step", self._step)
         for inner in adapter.inner_optimizers():
-            self.patches.wrap(inner, "step", self._inner_step)
+            self.patches.wrap(inner, "step", self._inner_step_of(inner))
+        self.around_step = torch.compiler.disable(self._step_if_active, recursive=False)
         if scaler is None:
             _listen_for_scalers()
             _SEEKING_SCALER.add(self)
@@ -57,15 +64,21 @@ class Follower:
     def loss_scale(self) -> float | Tensor:
         """The loss scale, left as a tensor if it is one, so that the caller decides when to wait
         for the GPU."""
+        if self.own_scale is not None:
+            return self.own_scale
         if self.scaler is not None:
             scale = getattr(self.scaler, "_scale", None)
             return scale if isinstance(scale, Tensor) else self.scaler.get_scale()
         scale = getattr(self.adapter.optimizer, "grad_scale", None)
         return scale if isinstance(scale, Tensor) else 1.0
 
+    def _trainers_scale(self) -> float | Tensor | None:
+        scale = self.adapter.loss_scale()
+        return scale.detach().clone() if isinstance(scale, Tensor) else scale
+
     def carried_scale(self) -> float:
         """The loss scale that is in the gradients now: 1 once they have been unscaled."""
-        return 1.0 if self.is_unscaled else float(self.loss_scale())
+        return 1.0 if self.is_unscaled or self.own_scale is not None else float(self.loss_scale())
 
     def is_ours(self, optimizer: Any) -> bool:
         """Whether `optimizer` is the recorded one, or a wrapper around it."""
@@ -89,9 +102,17 @@ class Follower:
             self.end(None, is_whole=True)
         return result
 
-    def _inner_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.see_inputs(again=False)
-        return step(*args, **kwargs)
+    def _inner_step_of(self, inner: Any) -> Callable[..., Any]:
+        def inner_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.see_inputs(again=False, inner=inner)
+            return step(*args, **kwargs)
+
+        return inner_step
+
+    def _step_if_active(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.patches.is_active or self.is_stepping:
+            return step(*args, **kwargs)
+        return self.uncompiled_step(step, *args, **kwargs)
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.is_stepping:
@@ -105,7 +126,7 @@ class Follower:
         return result
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        self.is_stepping = True
+        self.is_stepping, self.own_scale = True, self.trainers_scale()
         optimizer = self.adapter.optimizer
         if callable(kwargs.get("closure")):
             kwargs["closure"] = self._then_see_inputs(kwargs["closure"])
@@ -126,10 +147,11 @@ class Follower:
 
         return followed
 
-    def _see_inputs(self, again: bool) -> None:
-        if self.is_stepping and (again or not self.has_inputs):
+    def _see_inputs(self, again: bool, inner: Any = None) -> None:
+        ready = self.ready(inner) if self.is_stepping and inner is not None else None
+        if self.is_stepping and (again or ready is not None or not self.has_inputs):
             self.has_inputs = True
-            self.on_inputs()
+            self.on_inputs(ready)
 
     def _end(self, result: Any, is_whole: bool) -> None:
         try:
@@ -137,7 +159,7 @@ class Follower:
             if is_whole and self.has_inputs:
                 outcome = functools.partial(self.adapter.outcome, result)
             elif is_whole:
-                self.on_inputs()
+                self.on_inputs(None)
                 outcome = functools.partial(Outcome, skipped=True)
             self.on_end(outcome)
         finally:

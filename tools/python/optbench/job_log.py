@@ -1,6 +1,6 @@
 """The log of a launch: a line of JSON for each step, and for what else a verdict depends on."""
 
-import contextlib
+import os
 import weakref
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,9 @@ from torch import Tensor
 from optbench.trace_file import json_text
 
 MOST_PENDING = 64
+# The first line ends in this many spaces. The recorder's error is written over them, since a full
+# disk still takes that.
+ERROR_ROOM = 400
 
 
 def _is_on_device(value: Any) -> bool:
@@ -30,7 +33,14 @@ class JobLog:
         weakref.finalize(self, self.file.close).atexit = False
         self.pending: list[tuple[int, list[Any], Any, Any]] = []
         self.last: dict[str, Any] = {"loss_scale": 1}
-        self._write({"format": "optbench-log", "version": 1} | head)
+        start = json_text({"format": "optbench-log", "version": 1} | head).encode()[:-1]
+        self.error_at = len(start)
+        self._write_bytes(start + b" " * ERROR_ROOM + b"}\n")
+
+    def fail(self, text: str) -> None:
+        while len(entry := f', "error": {json_text(text)}'.encode()) > ERROR_ROOM:
+            text = text[: len(text) * 7 // 8]
+        os.pwrite(self.file.fileno(), entry, self.error_at)
 
     def add_step(self, step: int, lrs: list[Any], loss_scale: Any, skipped: Any) -> None:
         """Each value is a number, or a tensor that holds one."""
@@ -48,10 +58,12 @@ class JobLog:
             self._write({"step": step} | line | ({"skipped": True} if skipped else {}))
 
     def add_event(self, event: str, **facts: Any) -> None:
-        # An event may be the report of a full disk, so writing it must not raise again.
-        with contextlib.suppress(OSError):
-            self.settle()
-            self._write({"event": event} | facts)
+        self.settle()
+        self._write({"event": event} | facts)
 
     def _write(self, line: dict[str, Any]) -> None:
-        self.file.write(json_text(line).encode() + b"\n")
+        self._write_bytes(json_text(line).encode() + b"\n")
+
+    def _write_bytes(self, line: bytes) -> None:
+        if self.file.write(line) != len(line):
+            raise OSError(f"cannot write all of a line to {self.file.name}")

@@ -1,10 +1,14 @@
 """The names of a model's parameters."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# The wrappers of torch.compile and of activation checkpointing are no part of a name.
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def named_parameters(model: Any) -> list[tuple[str, Tensor]]:
@@ -20,5 +24,4 @@ def named_parameters(model: Any) -> list[tuple[str, Tensor]]:
         model = model.module
     if not hasattr(model, "named_parameters"):
         raise TypeError("model must be a module, a list of them, or a dict of tensors")
-    # torch.compile's wrapper is no part of a name.
-    return [(name.replace("_orig_mod.", ""), param) for name, param in model.named_parameters()]
+    return [(_WRAPPERS.sub("", name), param) for name, param in model.named_parameters()]

@@ -16,6 +16,7 @@ from optbench.job_log import JobLog
 _STEPPED: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _RECORDED: "weakref.WeakSet[Adapter]" = weakref.WeakSet()
 _SUCCESSIONS: list["Succession"] = []
+_steps = [0]
 
 
 def _params_of(optimizer: Any) -> Iterator[Tensor]:
@@ -34,9 +35,20 @@ def note_recorded(adapter: Adapter) -> None:
     _RECORDED.add(adapter)
 
 
+def steps_so_far() -> int:
+    """A number that changes whenever any optimizer steps."""
+    return _steps[0]
+
+
+def note_step() -> None:
+    """For a step that PyTorch's hook does not see: a compiled one, or one that a scaler skips."""
+    _steps[0] += 1
+
+
 def stepped_elsewhere(own: set[int]) -> set[int]:
     """The ids of the parameters that any optimizer has stepped, other than those in `own`."""
-    return {id(param) for optimizer in list(_STEPPED) for param in _params_of(optimizer)} - own
+    ids = {id(param) for optimizer in list(_STEPPED) for param in _params_of(optimizer)}
+    return ids - own
 
 
 class Succession:
@@ -68,6 +80,7 @@ class Succession:
 def _after_step(optimizer: Any, *_call: Any) -> None:
     if torch.compiler.is_compiling():
         return
+    note_step()
     # This hook sees every class of optimizer, and ignores one that is unlike torch.optim's.
     with contextlib.suppress(Exception):
         if optimizer not in _STEPPED:

@@ -1,11 +1,31 @@
 """Which part of a logical tensor a rank holds, and who else holds it."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Place:
+    """A shard is a box within the logical tensor. A rank holds all of its shard; or, under ZeRO,
+    one span of the flattened shard."""
+
+    shape: tuple[int, ...]  # of the logical tensor
+    offset: tuple[int, ...] | None = None  # where the shard starts; None for the whole tensor
+    shard: tuple[int, ...] | None = None  # the shard's shape; None for the whole tensor
+    span: tuple[int, int] | None = None  # [begin, end)
+    replicas: tuple[int, ...] | None = None  # the ranks that hold the same, if that is known
+
+    def entry(self) -> dict[str, Any]:
+        """As a trace's `tensors` metadata has it."""
+        entry = {"shape": self.shape, "offset": self.offset, "replicas": self.replicas}
+        if self.span is not None:
+            entry |= {"span": self.span, "shard_shape": self.shard or self.shape}
+        return {key: value for key, value in entry.items() if value is not None}
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -14,9 +34,18 @@ def rank_and_world() -> tuple[int, int]:
     return 0, 1
 
 
+def ranks_of(group: Any) -> tuple[int, ...]:
+    return tuple(sorted(dist.get_process_group_ranks(group)))
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which any wait for the GPU would break."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -38,35 +67,17 @@ def local_gradient(grad: Tensor, param: Tensor) -> Tensor:
     return local(grad)
 
 
-def replica_ranks(model: Any, replicated: bool) -> list[int]:
-    """The ranks that hold a copy of each parameter that is not a DTensor."""
-    rank, world = rank_and_world()
-    kinds = {kind.__name__ for kind in type(model).__mro__}
-    if world == 1 or not replicated or "FullyShardedDataParallel" in kinds:
-        return [rank]
-    if "DistributedDataParallel" in kinds:
-        return sorted(dist.get_process_group_ranks(model.process_group))
-    return list(range(world))
-
-
-def placement_of(param: Tensor, replicas: list[int]) -> dict[str, Any]:
-    """A parameter's entry in a trace's `tensors` metadata: its shape, offset and replicas."""
-    values = local(param)
-    entry: dict[str, Any] = {"shape": list(values.shape), "replicas": replicas}
-    if not values.is_contiguous():
-        entry["strides"] = list(values.stride())
-    if not is_dtensor(param):
-        return entry
+def place_of(tensor: Tensor, replicas: tuple[int, ...] | None = None) -> Place:
+    """A DTensor says where it lies. Any other tensor is whole, and has the given replicas."""
+    if not is_dtensor(tensor):
+        return Place((*tensor.shape, *[2] * tensor.is_complex()), replicas=replicas)
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    mesh = param.device_mesh
-    _, offset = compute_local_shape_and_global_offset(param.shape, mesh, param.placements)
+    mesh = tensor.device_mesh
+    shard, offset = compute_local_shape_and_global_offset(tensor.shape, mesh, tensor.placements)
     alike = tuple(
         slice(None) if placement.is_replicate() else coordinate
-        for placement, coordinate in zip(param.placements, mesh.get_coordinate(), strict=True)
+        for placement, coordinate in zip(tensor.placements, mesh.get_coordinate(), strict=True)
     )
-    return entry | {
-        "shape": list(param.shape),
-        "offset": list(offset),
-        "replicas": sorted(mesh.mesh[alike].flatten().tolist()),
-    }
+    ranks = tuple(sorted(mesh.mesh[alike].flatten().tolist()))
+    return Place(tuple(tensor.shape), tuple(offset), tuple(shard), replicas=ranks)

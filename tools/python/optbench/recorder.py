@@ -1,5 +1,6 @@
 """The recorder, as a user calls it."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -7,19 +8,34 @@ from typing import Any
 
 import torch
 
-from optbench.adapters.lookup import adapter_for
-from optbench.naming import named_parameters
-from optbench.observer import Observer
-from optbench.placement import local, rank_and_world, replica_ranks
-from optbench.sampling import Sampler
-from optbench.specs import DTYPE_NAMES, VARIANTS
-from optbench.step_choice import StepChoice, Steps
+from optbench.adapters.lookup import adapter_for, trainer_around
+from optbench.attach.finder import Finder
+from optbench.attach.models import Models
+from optbench.guard import SharedFolderError
+from optbench.live_objects import live_instances
+from optbench.observer import Observer, Options
+from optbench.step_choice import Steps
+from optbench.trainee import Trainee
+
+
+def _model_getter(trainer: Any, model: Any) -> Callable[[], Any] | None:
+    """For a Trainer, or for the None that its optimizer is until it trains: gives the model."""
+    if trainer is None and not isinstance(model, torch.nn.Module):
+        raise TypeError("record needs an optimizer or a Trainer; or else the model, as a module")
+    if trainer is not None and all(kind.__name__ != "Trainer" for kind in type(trainer).__mro__):
+        return None
+    if model is not None:
+        return lambda: model
+    return lambda: getattr(trainer, "lightning_module", getattr(trainer, "model", None))
 
 
 class Recorder:
     """Saves an optimizer's steps in `folder`, from now on. It changes no bit of the training.
 
-    model:        what names the parameters: a module, a list of them, or a dict of tensors.
+    optimizer:    an optimizer, a wrapper or engine around one, or a Hugging Face or Lightning
+                  Trainer, whose optimizers are recorded once it has made them.
+    model:        what names the parameters: a module, a list of them, or a dict of tensors. It is
+                  looked for if it is left out, as in record(optimizer, "trace/").
     steps:        which to save, counting attempts from 1: numbers, a range, text such as "1-3,300",
                   a count, or a function of the number. By default they go on for the whole job,
                   a tenth apart, with a smaller sample after the third.
@@ -34,8 +50,8 @@ class Recorder:
     def __init__(
         self,
         optimizer: Any,
-        model: Any,
-        folder: str | os.PathLike[str],
+        model: Any = None,
+        folder: str | os.PathLike[str] | None = None,
         steps: Steps | None = None,
         *,
         scaler: Any = None,
@@ -44,43 +60,44 @@ class Recorder:
         variants: Iterable[str] = (),
         replicated: bool = True,
     ) -> None:
-        adapter = adapter_for(optimizer)
+        if folder is None and isinstance(model, str | os.PathLike):
+            model, folder = None, model
+        if folder is None:
+            raise TypeError("record needs a folder")
         declared = [variants] if isinstance(variants, str) else list(variants)
-        if unknown := set(declared) - set(VARIANTS):
-            raise ValueError(f"unknown variant {unknown.pop()!r}; the choices are {VARIANTS}")
-        if start is not None and start < 0:
-            raise ValueError(f"start must not be negative, and is {start}")
-        names = {id(param): name for name, param in named_parameters(model)}
-        for group, param in adapter.parameters():
-            if (dtype := local(param).dtype) not in DTYPE_NAMES:
-                name = names.get(id(param), "a parameter")
-                raise TypeError(f"{name} is {dtype}; optbench judges fp32, bf16 and fp16")
-            adapter.settings(group, param)
-        self._observer = Observer(
-            adapter,
-            model,
-            Path(folder).absolute(),
-            StepChoice(steps, is_alone=rank_and_world()[1] == 1),
-            Sampler(max_elements),
-            scaler=scaler,
-            start=start,
-            variants=declared,
-            replicas=replica_ranks(model, replicated and not adapter.is_private()),
-        )
+        options = Options(steps, scaler, max_elements, start, declared, replicated)
+        self.folder = Path(folder).absolute()
+        self._finder: Finder | None = None
+        self._own: list[Observer] = []
+        if getter := _model_getter(optimizer, model):
+            self._finder = Finder(self.folder, options, getter)
+            for existing in live_instances("torch.optim.Optimizer"):
+                if "param_groups" in vars(existing):
+                    self._finder.see_optimizer(existing)
+        else:
+            outer = trainer_around(optimizer)
+            adapter = adapter_for(optimizer if outer is None else outer)
+            model = adapter.model() if model is None else model
+            if model is None:
+                model = Models().of([param for _, param in adapter.parameters()])
+            only_folder = functools.partial(_once, self.folder, [self.folder])
+            self._own = [Observer(Trainee(adapter, model, replicated), options, only_folder)]
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     @property
-    def folder(self) -> Path:
-        return self._observer.folder.path
+    def _observers(self) -> list[Observer]:
+        return self._finder.live_observers() if self._finder else self._own
 
     @property
     def files(self) -> list[Path]:
         """The step files that this rank has written."""
-        return self._observer.folder.files
+        folders = [observer.folder for observer in self._observers if observer.folder]
+        return [path for folder in folders for path in folder.files]
 
     @property
     def coverage(self) -> float | None:
         """The share of this rank's elements in the last file."""
-        return self._observer.coverage
+        return self._observers[-1].coverage if self._observers else None
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         """torch.nn.utils.clip_grad_norm_, recorded."""
@@ -88,24 +105,38 @@ class Recorder:
 
     def clipping(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a function of (parameters, max_norm) that clips in place and gives the norm."""
-        return self._observer.clips.wrapped(clip)
+
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            observers = self._observers
+            return (observers[-1].clips.wrapped(clip) if observers else clip)(*args, **kwargs)
+
+        return recorded
 
     def edited(self, start: int | None = None) -> None:
         """Says that weights or state were changed on purpose, as by a clamp. After a rollback,
         `start` is the number of updates that the job now has behind it."""
-        self._observer.attempt.is_edited = True
-        if start is not None:
-            self._observer.start = start
-            self._observer.counts.forget()
+        for observer in self._observers:
+            observer.attempt.is_edited = True
+            if start is not None:
+                observer.start = start
+                observer.counts.forget()
 
     def close(self) -> None:
-        self._observer.close()
+        for closing in [self._finder] if self._finder else self._own:
+            closing.close()
 
     def __enter__(self) -> "Recorder":
         return self
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+
+def _once(folder: Path, unused: list[Path], _names: list[str]) -> Path:
+    """An observer asks again if it steps after another has taken its folder over."""
+    if not unused:
+        raise SharedFolderError(f"two optimizers record into {folder}; give each its own folder")
+    return unused.pop()
 
 
 record = Recorder

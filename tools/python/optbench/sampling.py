@@ -9,6 +9,13 @@ from torch import Tensor
 BLOCK = 256
 LEAST_BUDGET = 8 * BLOCK
 SMALL_SHARE = 32
+# With the default steps, all tensors together get this many elements, in the full and in the small
+# sample. That keeps 100,000 steps under 1 GiB. A tensor's metadata, probes and share of the saved
+# states take as many bytes as OVERHEAD elements do.
+FULL_RATION = 1 << 21
+SMALL_RATION = 1 << 17
+LEAST_RATION = 1 << 14
+OVERHEAD = 200
 
 Ranges = list[list[int]]
 
@@ -47,28 +54,49 @@ class Sampler:
     not zero in this step. The rest stays on those of the first step, so that a replay can
     follow some throughout."""
 
-    def __init__(self, budget: int | None) -> None:
+    def __init__(self, budget: int | None, is_rationed: bool = False) -> None:
         if budget is not None and budget < LEAST_BUDGET:
             raise ValueError(f"max_elements must be None or at least {LEAST_BUDGET}, not {budget}")
-        self.budget = budget
+        self.budget, self.is_rationed = budget, is_rationed
+        self.allotted: dict[str, int] = {}  # by name: the tensor's budget in this step
         self.is_small = False
         self.first_live: dict[str, list[int]] = {}
         # By tensor name: a block whose sums looked wrong. The next sample includes it, to show why.
         self.suspects: dict[str, int] = {}
 
+    def allot(self, lengths: dict[str, int]) -> None:
+        """Shares a step's ration out. If that leaves a tensor less than its two ends, an even
+        spread of the tensors gets those, and the others are covered by their block sums alone."""
+        if self.budget is None:
+            return
+        each = max(LEAST_BUDGET, self.budget // SMALL_SHARE) if self.is_small else self.budget
+        ration = SMALL_RATION - OVERHEAD * len(lengths) if self.is_small else FULL_RATION
+        ration = max(ration, LEAST_RATION)
+
+        def total() -> int:
+            return sum(min(length, each) for length in lengths.values())
+
+        while self.is_rationed and total() > ration and each > 2 * BLOCK:
+            each = max(each // 2, 2 * BLOCK)
+        self.allotted = dict.fromkeys(lengths, each)
+        if self.is_rationed and total() > ration:
+            kept = spread(range(len(lengths)), ration // each)
+            self.allotted = {name: each * (n in kept) for n, name in enumerate(lengths)}
+
     def ranges(self, name: str, length: int, grad: Tensor | None) -> Ranges | None:
         """The ranges of a tensor's elements to save, or None to save all of them."""
-        if self.budget is None:
+        if self.budget is None or length <= max(budget := self.allotted[name], 2 * BLOCK):
             return None
-        small = max(LEAST_BUDGET, self.budget // SMALL_SHARE)
-        budget = small if self.is_small else self.budget
-        if length <= budget:
-            return None
-        quarter, small_quarter = budget // BLOCK // 4, small // BLOCK // 4
         every = range(-(-length // BLOCK))
+        suspects = {block for block in [self.suspects.pop(name, -1)] if block in every}
+        if budget < LEAST_BUDGET:
+            # A last, partial block has no sums, so it is always kept.
+            partial = {every[-1]} if length % BLOCK else set()
+            return _ranges_of(spread(every, budget // BLOCK) | suspects | partial, length)
+        small = min(budget, max(LEAST_BUDGET, self.budget // SMALL_SHARE))
+        quarter, small_quarter = budget // BLOCK // 4, small // BLOCK // 4
         # The small sample's blocks are in the large one too. The two spreads share their ends.
         blocks = spread(every, 2 * small_quarter) | spread(every, 2 * (quarter - small_quarter + 1))
-        suspects = {block for block in [self.suspects.pop(name, -1)] if block in every}
         if grad is not None:
             live = live_blocks(grad)
             if live and name not in self.first_live:
@@ -82,5 +110,5 @@ def sample(values: Tensor, ranges: Ranges | None) -> Tensor:
     """A contiguous copy, on the host, of the elements in `ranges`."""
     if ranges is not None:
         flat = values.reshape(-1)
-        values = torch.cat([flat[begin:end] for begin, end in ranges])
+        values = torch.cat([flat[begin:end] for begin, end in ranges or [[0, 0]]])
     return values.to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,16 +1,10 @@
 """Finds how far an optimizer's lr scheduler has got."""
 
-import gc
 import weakref
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
-
 from optbench.adapters.adapter import Adapter
-
-
-def _subclasses_of(kind: type) -> set[type]:
-    return {kind}.union(*map(_subclasses_of, kind.__subclasses__()))
+from optbench.live_objects import live_instances
 
 
 class Schedulers:
@@ -26,8 +20,8 @@ class Schedulers:
         # found.
         has_key = any("initial_lr" in group for group in self.adapter.groups())
         if self.found is None or (has_key and not schedulers):
-            kinds = _subclasses_of(LRScheduler)
-            schedulers = [x for x in gc.get_objects() if type(x) in kinds and self._drives_ours(x)]
+            every = live_instances("torch.optim.lr_scheduler.LRScheduler")
+            schedulers = list(filter(self._drives_ours, every))
             self.found = list(map(weakref.ref, schedulers))
         # A ChainedScheduler has no position of its own.
         positions = [getattr(scheduler, "last_epoch", None) for scheduler in schedulers]

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from optbench.adapters.adapter import Adapter
 from optbench.block_sums import BlockStep, BlockSums, suspect_in
-from optbench.placement import local_gradient, placement_of
+from optbench.gradients.ledger import Ledger
+from optbench.gradients.probes import length_of
+from optbench.placement import Place, local, local_gradient
 from optbench.sampling import Ranges, Sampler, both_ends, sample
 from optbench.specs import DTYPES, RULES, Group
 from optbench.whole_tensor import count_non_finite, digest, sparse_terms, sum_of_squares
@@ -20,18 +22,22 @@ class Tracked:
     name: str
     group: Group
     param: Tensor
-    step: int  # the t of its next update
+    place: Place
+    step: int = 1  # the t of its next update
     listings: int = 0  # how many times the optimizer's groups list it
 
 
 class Snapshot:
     """The tensors and the metadata of one file."""
 
-    def __init__(self, adapter: Adapter, tracked: list[Tracked], replicas: list[int]) -> None:
+    def __init__(self, adapter: Adapter, tracked: list[Tracked]) -> None:
         self.adapter = adapter
         self.tracked = tracked
         self.tensors: dict[str, Tensor] = {}
-        self.entries = {item.name: placement_of(item.param, replicas) for item in tracked}
+        self.entries = {item.name: item.place.entry() for item in tracked}
+        for item in tracked:
+            if not (values := local(item.param)).is_contiguous():
+                self.entries[item.name]["strides"] = list(values.stride())
         self.rules = {item.name: adapter.settings(item.group, item.param) for item in tracked}
 
     def metadata(self) -> dict[str, Any]:
@@ -53,7 +59,8 @@ class Snapshot:
 
     def _choose(self, name: str, ranges: Ranges | None, shard: Tensor) -> None:
         if ranges is not None:
-            self.entries[name].update(ranges=ranges, shard_shape=list(shard.shape))
+            self.entries[name]["ranges"] = ranges
+            self.entries[name].setdefault("shard_shape", list(shard.shape))
 
     def _copy(self, when: str, name: str, state: dict[str, Tensor]) -> None:
         entry = self.entries[name]
@@ -66,8 +73,8 @@ class Snapshot:
 class StateSnapshot(Snapshot):
     """A fingerprint of the state: the ends of each tensor, and a digest of all of it."""
 
-    def __init__(self, adapter: Adapter, tracked: list[Tracked], replicas: list[int]) -> None:
-        super().__init__(adapter, tracked, replicas)
+    def __init__(self, adapter: Adapter, tracked: list[Tracked]) -> None:
+        super().__init__(adapter, tracked)
         for item in tracked:
             state = adapter.state(item.param)
             self._choose(item.name, both_ends(state["param"].numel()), state["param"])
@@ -84,22 +91,30 @@ class StepSnapshot(Snapshot):
         self,
         adapter: Adapter,
         tracked: list[Tracked],
-        replicas: list[int],
         sampler: Sampler,
         grad_scale: float,
+        ledger: Ledger | None,
     ) -> None:
-        super().__init__(adapter, tracked, replicas)
-        self.sampler = sampler
+        super().__init__(adapter, tracked)
+        self.sampler, self.grad_scale, self.ledger = sampler, grad_scale, ledger
         self.sums: dict[int, float] = {}  # each gradient's sum of squares, by parameter id
         self.blocks: dict[str, BlockSums] = {}
         self.elements = self.saved = 0
-        for item in tracked:
-            self._copy_inputs(item, grad_scale)
+        self.waiting = {id(item.param): item for item in tracked}
+        sampler.allot({item.name: length_of(item.place) for item in tracked})
 
-    def _copy_inputs(self, item: Tracked, grad_scale: float) -> None:
+    def copy_inputs(self, ready: list[Tensor] | None) -> None:
+        """Of those tensors, or with None of all that have not been copied yet."""
+        for key in list(self.waiting) if ready is None else map(id, ready):
+            if key in self.waiting:
+                self._copy_inputs(self.waiting.pop(key))
+
+    def _copy_inputs(self, item: Tracked) -> None:
         state, entry = self.adapter.state(item.param), self.entries[item.name]
         given = self.adapter.gradient(item.param)
         grad = None if given is None else local_gradient(given, item.param)
+        if self.ledger is not None:
+            self.ledger.see_given(item.param, item.place, grad, state["param"])
         entry["math"] = self.adapter.math(item.group, item.param)
         if item.listings > 1:
             entry["listings"] = item.listings
@@ -111,7 +126,7 @@ class StepSnapshot(Snapshot):
         if ranges is not None:
             settings = self.rules[item.name]
             self.blocks[item.name] = RULES[settings["optimizer"]].code.Blocks(
-                state, grad, BlockStep(settings, item.step, grad_scale, DTYPES[entry["math"]])
+                state, grad, BlockStep(settings, item.step, self.grad_scale, DTYPES[entry["math"]])
             )
         if grad is None:
             entry["trainable"] = item.param.requires_grad
@@ -123,6 +138,7 @@ class StepSnapshot(Snapshot):
             entry["sparse"] = sparse_terms(sparse)
 
     def copy_results(self, is_skipped: bool, variants: list[str]) -> None:
+        self.copy_inputs(None)
         for item in self.tracked:
             state, entry = self.adapter.state(item.param), self.entries[item.name]
             self._copy("after", item.name, state)

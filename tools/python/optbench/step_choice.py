@@ -1,5 +1,7 @@
 """Which steps to record."""
 
+import copy
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterable
@@ -12,10 +14,13 @@ FULLY_SAMPLED = 3
 # another is recorded only if at least RARE_SAVES steps have passed since the last call.
 MOST_FREQUENT_SAVES = 100
 RARE_SAVES = 50
+# The step after a save shows whether saving changes the state. A few such steps are enough.
+SAVES_FOLLOWED = 8
 # After a zero gradient the next step is recorded too: only many in a row show a stalled job.
 ZERO_STEPS_FOLLOWED = 16
 
 
+@functools.cache
 def _default_steps() -> frozenset[int]:
     """Each step is at most a tenth later than the one before. They come in adjacent pairs, because
     only a pair shows what happens between two steps."""
@@ -56,32 +61,35 @@ def _chooser(steps: Steps | None) -> Callable[[int], bool]:
 
 
 class StepChoice:
-    """Chooses the steps to record. If the job has one rank (`is_alone`), a save, load or zero
+    """Chooses the steps to record. If the job has one rank, a save, load or zero
     gradient adds the next step. Several ranks must record the same steps, yet often only one of
     them saves, so they add none."""
 
-    def __init__(self, steps: Steps | None, is_alone: bool) -> None:
+    def __init__(self, steps: Steps | None) -> None:
         self.is_listed = _chooser(steps)
         self.is_default = steps is None
-        self.adds_steps = self.is_default and is_alone
+        self.adds_steps = self.is_default
         self.added = 0  # the step after the last save, load or zero gradient
         self.zero_steps = 0  # recorded steps in a row whose gradient was zero
         self.saves = 0
         self.last_save = -RARE_SAVES
 
+    def fresh(self) -> "StepChoice":
+        """A copy for another optimizer. The steps may have been an iterator, which is used up."""
+        return copy.copy(self)
+
     def includes(self, step: int) -> bool:
-        return step == self.added or bool(self.is_listed(step))
+        return (self.adds_steps and step == self.added) or bool(self.is_listed(step))
 
     def has_small_sample(self, step: int) -> bool:
         return self.is_default and step > FULLY_SAMPLED
 
     def note_load(self, ended: int) -> None:
-        if self.adds_steps:
-            self.added = ended + 1
+        self.added = ended + 1
 
     def note_gradient(self, step: int, is_zero: bool) -> None:
         self.zero_steps = self.zero_steps + 1 if is_zero else 0
-        if self.adds_steps and 0 < self.zero_steps < ZERO_STEPS_FOLLOWED:
+        if 0 < self.zero_steps < ZERO_STEPS_FOLLOWED:
             self.added = step + 1
 
     def takes_save(self, ended: int) -> bool:
@@ -90,6 +98,6 @@ class StepChoice:
         if distance == 0 or (distance < RARE_SAVES and self.saves >= MOST_FREQUENT_SAVES):
             return False
         self.saves += 1
-        if self.adds_steps:
+        if self.saves <= SAVES_FOLLOWED:
             self.added = ended + 1
         return True

@@ -9,19 +9,24 @@ import torch
 from torch import Tensor
 
 _WATCHES: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# In place of a norm's type, for a call that limits each element.
+EACH_ELEMENT = object()
 
 
 def listen(watch: Any) -> None:
     """Shows PyTorch's clipping calls to `watch`, a ClipWatch, for as long as its recorder lives."""
-    _patch()
+    patch()
     _WATCHES.add(watch)
 
 
+def _listed(tensors: Any) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
 def _watched(
-    clip: Callable[..., Any], parameters: Any, limit: Any, norm: Any, norm_type: Any
+    clip: Callable[..., Any], params: list[Tensor], limit: Any, norm: Any, norm_type: Any
 ) -> Any:
     """Runs `clip` under every watch. It walks its parameters once, so it can be given a list."""
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     calls = [(watch, watch.begin_unwrapped(params, limit, norm_type)) for watch in list(_WATCHES)]
     result = clip(params)
     for watch, call in calls:
@@ -31,7 +36,9 @@ def _watched(
     return result
 
 
-def _scaling(scale: Callable[..., Any], norm_type: Callable[[], Any]) -> Callable[..., Any]:
+def _scaling(
+    scale: Callable[..., Any], norm_type: Callable[[list[Tensor]], Any]
+) -> Callable[..., Any]:
     @functools.wraps(scale)
     def scaled(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
         def clip(params: Any) -> Any:
@@ -39,25 +46,33 @@ def _scaling(scale: Callable[..., Any], norm_type: Callable[[], Any]) -> Callabl
 
         if torch.compiler.is_compiling():
             return clip(parameters)
-        return _watched(clip, parameters, max_norm, total_norm, norm_type())
+        params = _listed(parameters)
+        return _watched(clip, params, max_norm, total_norm, norm_type(params))
 
     return scaled
 
 
 @functools.cache
-def _patch() -> None:
+def patch() -> None:
     """clip_grad_norm_ looks up its two halves at each call, so wrapping those sees it under any
-    name that a job has imported. PyTorch before 2.6 has no such halves, and is left alone. For
-    clip_grads_with_norm_ and clip_grad_value_ no norm is known, so only their timing is judged."""
+    name that a job has imported. PyTorch before 2.6 has no such halves, and is left alone."""
     utils, module = torch.nn.utils, torch.nn.utils.clip_grad
     if not hasattr(module, "_clip_grads_with_norm_"):
         return
-    measure, clamp, last_type = module._get_total_norm, utils.clip_grad_value_, [2.0]
+    measure, clamp = module._get_total_norm, utils.clip_grad_value_
+    last: dict[str, Any] = {"type": None, "ids": []}  # of the last norm that was taken
 
+    @functools.wraps(measure)
     def measured(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            last_type[0] = norm_type
+            tensors = _listed(tensors)
+            last.update(type=norm_type, ids=list(map(id, tensors)))
         return measure(tensors, norm_type, *args, **kwargs)
+
+    def type_if_measured(params: list[Tensor]) -> Any:
+        """A norm that a job passes in is known only if it has just taken it, of these gradients."""
+        ids = [id(param.grad) for param in params if param.grad is not None]
+        return last["type"] if ids == last["ids"] else None
 
     @functools.wraps(clamp)
     def clamped(parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,9 +81,9 @@ def _patch() -> None:
 
         if torch.compiler.is_compiling():
             return clip(parameters)
-        return _watched(clip, parameters, clip_value, None, None)
+        return _watched(clip, _listed(parameters), clip_value, None, EACH_ELEMENT)
 
-    module._get_total_norm = measured
-    module._clip_grads_with_norm_ = _scaling(module._clip_grads_with_norm_, lambda: last_type[0])
-    utils.clip_grads_with_norm_ = _scaling(utils.clip_grads_with_norm_, lambda: None)
+    module._get_total_norm = utils.get_total_norm = measured
+    module._clip_grads_with_norm_ = _scaling(module._clip_grads_with_norm_, lambda _: last["type"])
+    utils.clip_grads_with_norm_ = _scaling(utils.clip_grads_with_norm_, type_if_measured)
     utils.clip_grad_value_ = clamped

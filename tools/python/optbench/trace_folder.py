@@ -1,19 +1,24 @@
 """One rank's files in a trace's folder: their names, and where a new launch's numbers begin."""
 
+import contextlib
 import re
 import sys
+import uuid
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from optbench import trace_file
 from optbench.adapters.adapter import Adapter
 from optbench.job_log import JobLog
 from optbench.placement import rank_and_world
 from optbench.sampling import sample
-from optbench.snapshot import Snapshot, StepSnapshot, Tracked
+from optbench.snapshot import Snapshot, Tracked
+from optbench.step_record import StepRecord
 
 _LOG = re.compile(r"log-(\d+)(?:\.rank-(\d+))?\.jsonl")
-_STEP = re.compile(r"step-(\d+)(?:\.rank-\d+)?\.safetensors")
+_STEP = re.compile(r"(?:step|passes)-(\d+)(?:\.rank-\d+)?\.safetensors")
 _LOGGED_STEP = re.compile(rb'^\{"(?:format".*"first_)?step": (\d+)', re.MULTILINE)
 _LOGGED_WORLD = re.compile(rb'"world_size": (\d+)')
 
@@ -47,15 +52,22 @@ class TraceFolder:
     """A launch is the life of one recorder, on all ranks. Its steps are numbered after those of
     the launches before it, so that no file is ever overwritten."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, watch: int | None) -> None:
+        self.path, self.watch = path, watch
+        self.log: JobLog | None = None
+        self.has_failed = False  # if so, nothing more is written
         self.base = 0  # added to an attempt's number to give its file's number
         self.launch = 0
         self.files: list[Path] = []
         self.rank, self.world = rank_and_world()
-        path.mkdir(parents=True, exist_ok=True)
+        # Several ranks get no run id, since agreeing on one would take a collective.
+        self.run_id = {"run_id": uuid.uuid4().hex} if self.world == 1 else {}
 
-    def begin(self, adapter: Adapter, tracked: list[Tracked], start: int | None) -> JobLog:
+    def begin(
+        self, adapter: Adapter | None, tracked: list[Tracked], start: int | None, ended: int
+    ) -> JobLog:
+        """`ended` is the number of attempts that the optimizer made before it got this folder."""
+        self.path.mkdir(parents=True, exist_ok=True)
         names = [path.name for path in self.path.iterdir()]
         logs: dict[int, dict[int, Path]] = {}
         for match in filter(None, map(_LOG.fullmatch, names)):
@@ -63,12 +75,29 @@ class TraceFolder:
         self.launch, first = self._place_among(logs)
         if first is None:
             last = self._last_step(names, logs)
-            goes_on = self.world == 1 and _ends_with(self._step_path(last), adapter, tracked)
+            path = self._step_path(last)
+            goes_on = self.world == 1 and adapter and _ends_with(path, adapter, tracked)
             # If the weights differ, this is not the next step, and a gap in the numbers shows that.
             first = last + 1 if goes_on else max(start or 0, last + (last > 0)) + 1
-        self.base = first - 1
+        self.base = first - 1 - ended
         head = {"first_step": first, "rank": self.rank, "world_size": self.world, "start": start}
-        return JobLog(self._named(f"log-{self.launch:03}", "jsonl"), head)
+        head |= {"watch": self.watch} if self.watch else {}
+        self.log = JobLog(self._named(f"log-{self.launch:03}", "jsonl"), head)
+        return self.log
+
+    def fail(self, text: str) -> None:
+        """Notes the recorder's error, so that the trace has no verdict."""
+        self.has_failed = True
+        with contextlib.suppress(OSError):
+            (self.log or self.begin(None, [], None, 0)).fail(text)
+
+    def log_step(self, attempt: int, lrs: list[Any], loss_scale: Any, skipped: Any) -> None:
+        if self.log is not None and self.rank == 0 and not self.has_failed:
+            self.log.add_step(self.base + attempt, lrs, loss_scale, skipped)
+
+    def settle(self) -> None:
+        if self.log is not None and not self.has_failed:
+            self.log.settle()
 
     def _place_among(self, logs: dict[int, dict[int, Path]]) -> tuple[int, int | None]:
         """The launch's number; and its first step, if another of its ranks has begun it. Ranks
@@ -99,21 +128,29 @@ class TraceFolder:
     def _step_path(self, number: int) -> Path:
         return self._named(f"step-{number:06}")
 
-    def _write(self, path: Path, snapshot: Snapshot, metadata: dict[str, Any]) -> None:
+    def _write(self, path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> None:
         own = {"rank": self.rank, "world_size": self.world, "launch": self.launch}
         try:
-            trace_file.write(path, snapshot.tensors, metadata | snapshot.metadata() | own)
+            if not self.has_failed:
+                trace_file.write(path, tensors, metadata | own)
         except OSError as error:
             raise OSError(f"cannot save {path}: {error}") from error
 
     def save_state(
         self, ended: int, kind: str, snapshot: Snapshot, metadata: dict[str, Any]
     ) -> None:
-        self._write(self._named(f"state-{self.base + ended:06}-{kind}"), snapshot, metadata)
+        path = self._named(f"state-{self.base + ended:06}-{kind}")
+        self._write(path, snapshot.tensors, metadata | snapshot.metadata())
 
-    def save_step(self, attempt: int, snapshot: StepSnapshot, metadata: dict[str, Any]) -> None:
-        path = self._step_path(self.base + attempt)
-        self._write(path, snapshot, metadata)
+    def save_step(self, attempt: int, record: StepRecord) -> None:
+        if self.has_failed:
+            return
+        number, snapshot = self.base + attempt, record.snapshot
+        # The passes go first, so that whoever finds a step's file finds all of the step.
+        if record.passes is not None:
+            self._write(self._named(f"passes-{number:06}"), *record.passes)
+        path = self._step_path(number)
+        self._write(path, snapshot.tensors, record.metadata | snapshot.metadata() | self.run_id)
         if not self.files and self.rank == 0:
             print(
                 f"optbench: recording {100 * snapshot.coverage:.3g}% of {snapshot.elements:,} "

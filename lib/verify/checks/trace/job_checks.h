@@ -9,6 +9,16 @@ namespace optbench::verify {
 // `step` outside the sample: the sums over each tensor's worst blocks are within their bounds.
 MakeCheck add_block_check;
 
+// `gradient`: the optimizer's gradient is one multiple of the sum of all backward passes on all
+// ranks, and that multiple is right.
+MakeCheck add_gradient_check;
+
+// `model`: the weights that each rank computes with are the cast of those that the optimizer keeps.
+MakeCheck add_model_check;
+
+// `settings` in a recorded job: the step has what the trainer's configuration asks for.
+MakeCheck add_asked_settings_check;
+
 // `grad_norm` in a trace: each rank's norm is the logical gradient's, the gradient is clipped by
 // it, and one that is not finite is skipped.
 MakeCheck add_trace_norm_check;

@@ -21,7 +21,8 @@ class LogicalNorm {
     std::optional<double> before_clipping = 0;
     std::optional<double> clipped = 0;  // as the optimizer got it
     double saved = 0;
-    bool is_declared = false;  // some file gave a grad_sumsq
+    bool is_declared = false;   // some file gave a grad_sumsq
+    bool has_unshared = false;  // the user says that the ranks train some tensors apart
     double with_replicas = 0;
     std::map<int, double> of_rank = {};
     DType dtype = DType::fp32;  // the coarsest of any gradient
@@ -34,15 +35,18 @@ class LogicalNorm {
       const subject::TensorRecord& tensor = file.tensors[index];
       const subject::SavedTensor& saved = file.saved[index];
       if (tensor.frozen) continue;
-      own += saved.grad_sumsq.value_or(saved_sums[index]);
+      own += saved.grad_sumsq.value_or(saved.clipped_sumsq.value_or(saved_sums[index]));
+      partial_.has_unshared = partial_.has_unshared || saved.is_unshared;
       partial_.is_declared = partial_.is_declared || saved.grad_sumsq;
       if (traits(tensor.storage.grad).mantissa_bits < traits(partial_.dtype).mantissa_bits)
         partial_.dtype = tensor.storage.grad;
-      std::vector<Shard>& known = tensors_[tensor.name][{tensor.extent->offset(), saved.replicas}];
+      std::vector<Shard>& known = tensors_[tensor.name][{tensor.extent->origin(), saved.replicas}];
       const auto is_replica = [&](const Shard& shard) {
         // An empty shard may have any offset.
         return *shard.extent == *tensor.extent ||
-               (shard.before_clipping && saved.grad_sumsq && shard.extent->saved() > 0);
+               (((shard.before_clipping && saved.grad_sumsq) ||
+                 (shard.clipped && saved.clipped_sumsq)) &&
+                shard.extent->shard_length() != 0 && tensor.extent->shard_length() != 0);
       };
       if (std::none_of(known.begin(), known.end(), is_replica))
         known.push_back({tensor.extent, saved_sums[index], saved.grad_sumsq, saved.clipped_sumsq});
@@ -101,14 +105,13 @@ class LogicalNorm {
 
 class TraceNormCheck final : public JobCheck {
  public:
-  using JobCheck::JobCheck;
+  explicit TraceNormCheck(RecordedJob& job) : JobCheck(job), used_norms_(job.used_norms) {}
 
   void begin_step(const StepHeader& /*header*/) override {
     squares_.assign(source_.layout().slices.size(), 0);
   }
 
   void observe(const StepHeader& /*header*/, const StepSlice& slice) override {
-    if (!source_.file()->guards_overflow) return;
     double sum = 0;
     for (const double value : slice.grad) sum += value * value;
     squares_[slice.index] = sum;
@@ -125,6 +128,7 @@ class TraceNormCheck final : public JobCheck {
     if (!source_.ends_iteration()) return;
     const LogicalNorm::Sums all = std::exchange(norm_, {}).sums();
     if (!header.skipped) count_clipping(header, all);
+    if (!header.skipped && source_.trace().is_whole_at(header.iteration)) note_norms(header, all);
     for (const StepHeader& of_rank : std::exchange(headers_, {})) {
       if (source_.trace().is_whole_at(header.iteration)) judge_rank(of_rank, all);
     }
@@ -135,6 +139,7 @@ class TraceNormCheck final : public JobCheck {
     for (const auto& [what, why] : unchecked_) findings.add(not_checked(what, why));
     if (has_overflowed_) findings.warnings.emplace_back(kNormOverflowWarning);
     findings.clipped_steps = clipped_;
+    findings.grad_norms = norms_;
     if (max_norm_ > 0 && clipped_ == 0) {
       findings.add(
           not_checked("clipping", fmt::format("the gradient norm never passed {}", max_norm_)));
@@ -159,9 +164,48 @@ class TraceNormCheck final : public JobCheck {
                  failure_of_step(header, "clipped gradients", 1, 0)});
   }
 
+  void note_norms(const StepHeader& header, const LogicalNorm::Sums& all) {
+    if (all.clipped) used_norms_[header.iteration] = std::sqrt(*all.clipped) * header.grad_scale;
+    const std::optional<double> squares = all.is_declared ? all.before_clipping : all.clipped;
+    if (header.report.grad_norm) {
+      norms_.emplace_back(header.iteration, *header.report.grad_norm);
+    } else if (squares) {
+      norms_.emplace_back(header.iteration, std::sqrt(*squares) * header.grad_scale);
+    }
+  }
+
+  // A trainer's configuration asks for the clipping, and no call shows the gradient before it.
+  // Only the right norm leaves the gradient at exactly max_norm, so the result is evidence enough.
+  void judge_clipped_result(const StepHeader& header, const LogicalNorm::Sums& all,
+                            double squares) {
+    const double used = std::sqrt(squares) * header.grad_scale;
+    const double norm = header.report.grad_norm.value_or(used);
+    if (subject::overflows_in_fp32(squares, header.report.grad_norm)) return;
+    const double expected = norm * std::min(1.0, header.max_norm / (norm + 1e-6));
+    const double limit = NormVerdict::tolerance(expected, all.dtype, 2 * kNormRoundings);
+    has_judged_clipping_ = true;
+    if (!header.report.grad_norm && used >= header.max_norm - limit) ++clipped_;
+    if (used > header.max_norm + limit && std::fabs(used - norm) <= limit * norm / expected)
+      return faults_.add({"grad_norm",
+                          Allowable::clipping,
+                          "the gradient is not clipped",
+                          fmt::format("{} is {:g}, and the optimizer gets a norm of {:.4g}",
+                                      source_.file()->asked_by, header.max_norm, used),
+                          {header.iteration, header.rank, "", 0, "the clipped norm",
+                           header.max_norm, used, limit}});
+    verdict_.compare(
+        header, "the clipped norm", expected, used, limit,
+        {{expected * std::sqrt(squares / all.with_replicas),
+          "replicated tensors are counted once for each rank that holds them"},
+         {expected * std::sqrt(squares / all.of_rank.at(header.rank)),
+          "the norm is not summed over ranks"},
+         {expected / header.loss_scale, "the gradient is clipped while still scaled"}});
+  }
+
   void count_clipping(const StepHeader& header, const LogicalNorm::Sums& all) {
     if (header.max_norm == 0) return;
     max_norm_ = std::max(max_norm_, header.max_norm);
+    if (!header.report.grad_norm && !source_.file()->asked_by.empty()) return;
     const double norm = header.report.grad_norm
                             ? *header.report.grad_norm
                             : std::sqrt(all.before_clipping.value_or(0)) * header.grad_scale;
@@ -175,6 +219,12 @@ class TraceNormCheck final : public JobCheck {
     if (!is_finite) return verdict_.fail_to_skip(header);
     if (header.max_norm == 0 && header.loss_scale != 1) judge_unscaling(header);
     if (!header.report.grad_norm && header.max_norm == 0) return;
+    if (all.has_unshared) {
+      unchecked_.emplace("the norm and clipping", "the ranks train some tensors apart");
+      return;
+    }
+    if (!source_.file()->asked_by.empty() && all.clipped)
+      return judge_clipped_result(header, all, *all.clipped);
     if (!all.before_clipping) {
       unchecked_.emplace("the norm and clipping",
                          "the trace has only part of the gradient, and no "
@@ -207,7 +257,7 @@ class TraceNormCheck final : public JobCheck {
             "replicated tensors are counted once for each rank that holds them"},
            {std::sqrt(all.of_rank.at(header.rank)) / unit, "the norm is not summed over ranks"},
            {norm * header.loss_scale,
-            "the norm carries the loss scale, as when clipping comes before unscaling"},
+            "the gradient is clipped while still scaled: the norm is taken before unscaling"},
            {norm / header.loss_scale,
             is_scaled ? "the loss scale is divided out twice"
                       : "the loss scale is divided out of the norm, but not of the gradient"},
@@ -256,6 +306,8 @@ class TraceNormCheck final : public JobCheck {
                       {expected / header.loss_scale, "the loss scale is divided out twice"}});
   }
 
+  std::map<int64_t, double>& used_norms_;
+  std::vector<std::pair<int64_t, double>> norms_;  // by step, before clipping
   double max_norm_ = 0;
   int64_t clipped_ = 0;
   bool has_judged_clipping_ = false;

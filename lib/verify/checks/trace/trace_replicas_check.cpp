@@ -24,17 +24,18 @@ class TraceReplicasCheck final : public JobCheck {
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
       const std::optional<std::vector<int>>& listed = file.saved[index].replicas;
+      if (file.saved[index].is_unshared) faults_.excuses(Allowable::unshared, tensor.name);
       add_shard(file, index);
       if (tensor.extent->saved() == 0) continue;
       const int holder =
-          holders_.try_emplace({tensor.name, tensor.extent->offset()}, header.rank).first->second;
+          holders_.try_emplace({tensor.name, tensor.extent->origin()}, header.rank).first->second;
       const int leader = listed ? listed->front() : holder;
       const std::shared_ptr<const TraceFile> other =
           leader < header.rank ? open(header.iteration, leader) : nullptr;
       if (!other) continue;
       const std::optional<size_t> there = other->find(tensor.name);
       const bool is_held = there && other->extent(*there).shape() == tensor.extent->shape() &&
-                           other->extent(*there).offset() == tensor.extent->offset();
+                           other->extent(*there).origin() == tensor.extent->origin();
       verdict_.add_count(header, tensor.name, "replica", 1, is_held ? 1 : 0,
                          fmt::format("rank {} should hold the same shard, and does not", leader));
       if (is_held) compare(*other, *there, file, index);
@@ -50,6 +51,16 @@ class TraceReplicasCheck final : public JobCheck {
     holders_.clear();
     files_.clear();
     skipped_.reset();
+  }
+
+  void end_run() override {
+    if (const std::optional<int64_t> step = source_.trace().apart_at)
+      faults_.add({"replicas",
+                   Allowable::unshared,
+                   "the ranks train separate models",
+                   "they have tensors of the same names and shapes, and share no weight and no "
+                   "gradient, as when the model is not wrapped for data parallelism",
+                   {*step, 0, "", 0, "shared tensors", 1, 0}});
   }
 
   void conclude(Findings& findings) const override {
@@ -75,14 +86,14 @@ class TraceReplicasCheck final : public JobCheck {
     spread.is_known =
         spread.is_known && extent.shard_length() && (spread.length == 0 || spread.length == length);
     spread.length = length;
-    int64_t& held = spread.shards[extent.offset()];
+    int64_t& held = spread.shards[extent.origin()];
     held = std::max(held, extent.shard_length().value_or(0));
     if (!file.header.updates(index) || extent.saved() == 0) return;
     const Hyperparameters& values = file.header.groups[tensor.group];
     if (!spread.first_update)
-      spread.first_update = {extent.offset(), file.counts[index], file.header.grad_scale, values};
+      spread.first_update = {extent.origin(), file.counts[index], file.header.grad_scale, values};
     const auto& [offset, count, scale, settings] = *spread.first_update;
-    if (offset == extent.offset()) return;
+    if (offset == extent.origin()) return;
     verdict_.add_count(file.header, tensor.name, "step", count, file.counts[index],
                        "the shards of one tensor have different counts");
     verdict_.add_count(

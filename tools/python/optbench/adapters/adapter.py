@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.placement import local
+from optbench.configuration import Configuration
+from optbench.gradients.source import Source
+from optbench.naming import named_parameters
+from optbench.placement import Place, local
 from optbench.specs import DTYPE_NAMES, Group, Rule
 
 Declaration = dict[str, Any]
@@ -18,6 +21,7 @@ class Outcome:
     """What an optimizer that skips and clips by itself says of a step."""
 
     skipped: bool = False
+    grad_norm: float | Tensor | None = None  # before clipping. It is read only on a recorded step.
     warning: str | None = None
 
 
@@ -30,6 +34,11 @@ class Adapter:
         """Those that `optimizer.step` calls once the gradients are final, if it is a wrapper."""
         return []
 
+    def ready(self, inner: Any) -> list[Tensor] | None:
+        """The tensors that the coming step of an inner optimizer updates, for a wrapper that makes
+        its gradients a group at a time. None if all are final by the first such step."""
+        return None
+
     def groups(self) -> list[Group]:
         return list(self.optimizer.param_groups)
 
@@ -38,12 +47,39 @@ class Adapter:
             for param in group["params"]:
                 yield group, param
 
+    def model(self) -> Any:
+        """The model, if the optimizer knows it."""
+        return None
+
+    def named(self, model: Any) -> list[tuple[str, Tensor]]:
+        """The model's parameters, under the names that they have on every rank."""
+        return named_parameters(model)
+
     def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
         """Adds names, by id, for what it updates in place of the model's parameters."""
 
-    def is_private(self) -> bool:
-        """Whether its ranks may hold different tensors under one name."""
-        return False
+    # A trainer that shards, reduces, scales or clips by itself answers the next five. With None,
+    # the recorder looks for PyTorch's own wrappers, and for a Trainer.
+
+    def place(self, param: Tensor) -> Place | None:
+        return None
+
+    def sources(self, named: list[tuple[str, Tensor]]) -> list[Source] | None:
+        """Each of the model's trained tensors, also those of which another rank has the state."""
+        return None
+
+    def factor(self) -> float | None:
+        """What it undertakes to multiply the sum of all ranks' passes by, apart from unscaling
+        and clipping: 1 / ranks for a mean."""
+        return None
+
+    def loss_scale(self) -> float | Tensor | None:
+        """The scale that the step's passes carry, and that it removes before an inner step. This
+        is read as each step begins, so it must not wait for the GPU."""
+        return None
+
+    def configuration(self) -> Configuration | None:
+        return None
 
     def is_decoupled(self, group: Group) -> bool:
         return bool(group.get("decoupled_weight_decay", True))

@@ -3,17 +3,28 @@
 import sys
 from typing import Any
 
+from optbench.adapters import megatron
 from optbench.adapters.adapter import Adapter
 from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
-from optbench.adapters.nvidia import MegatronAdapter
 from optbench.specs import RULES
 
-# Trainers' wrappers, which clip or skip inside their `step` before they call the optimizer's.
+# Frameworks that make the gradient themselves, and step an optimizer within a step of their own.
+# Each module has CLASSES, `around` and `adapter`.
+FRAMEWORKS = (megatron,)
+# Where a plain wrapper, such as Lightning's or Accelerate's, keeps the optimizer that it steps.
+INNER_NAMES = ("optimizer", "optim", "base_optimizer", "_optimizer")
+# These derive from the class of the optimizer that they wrap, or pass for it.
 WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer"}
 
 
 class UnknownOptimizerError(TypeError):
-    pass
+    def __init__(self, name: str) -> None:
+        self.fact = f"the optimizer {name} is none that optbench knows"
+        super().__init__(
+            f"{self.fact}. If it wraps another, record that one. If it is meant to be one of "
+            f"{', '.join(RULES)}, first say which, and where it keeps its state: optbench.describe("
+            f'{name}, optimizer="adam", state={{"exp_avg": "m", "exp_avg_sq": "v"}})'
+        )
 
 
 def package_of(kind: type) -> str:
@@ -30,23 +41,34 @@ def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
         if name in rule.code.CLASSES:
             adapter: Adapter = rule.code.CLASSES[name](optimizer, rule)
             return adapter
-    if name == ("megatron", "MegatronOptimizer"):
-        return MegatronAdapter(optimizer, adapter_for)
+    for framework in FRAMEWORKS:
+        if name in framework.CLASSES:
+            outer: Adapter = framework.adapter(optimizer, adapter_for)
+            return outer
     return None
 
 
-def adapter_for(optimizer: Any) -> Adapter:
+def _inner_of(wrapper: Any) -> Any:
+    inners = (getattr(wrapper, name, None) for name in INNER_NAMES)
+    return next((x for x in inners if hasattr(x, "param_groups") and x is not wrapper), None)
+
+
+def adapter_for(optimizer: Any, unwraps: bool = True) -> Adapter:
+    """With `unwraps`, an unknown wrapper stands for the optimizer inside it."""
     for kind in type(optimizer).__mro__:
         if kind.__name__ in WRAPPERS:
-            return adapter_for(optimizer.optimizer)
+            break
         if adapter := _known_adapter(optimizer, kind):
             return adapter
-    name = type(optimizer).__name__
-    raise UnknownOptimizerError(
-        f"optbench does not know the optimizer {name}. If it wraps another, record that one. If it "
-        f"is meant to be one of {', '.join(RULES)}, first say which, and where it keeps its state: "
-        f'optbench.describe({name}, optimizer="adam", state={{"exp_avg": "m", "exp_avg_sq": "v"}})'
-    )
+    if unwraps and (inner := _inner_of(optimizer)) is not None:
+        return adapter_for(inner)
+    raise UnknownOptimizerError(type(optimizer).__name__)
+
+
+def trainer_around(optimizer: Any) -> Any:
+    """A framework's object whose own step makes the gradient and steps `optimizer`, or None."""
+    outers = (framework.around(optimizer) for framework in FRAMEWORKS)
+    return next((outer for outer in outers if outer is not None), None)
 
 
 def producer_of(optimizer: Any) -> str:

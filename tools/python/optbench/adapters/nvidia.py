@@ -1,14 +1,13 @@
-"""Apex's and Transformer Engine's FusedAdam, which need a GPU, and Megatron's wrappers."""
+"""Apex's and Transformer Engine's FusedAdam, which need a GPU."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter, ApexStyleAdapter, Declaration, Outcome
+from optbench.adapters.adapter import ApexStyleAdapter, Declaration
 from optbench.placement import local
-from optbench.specs import RULES, Group, Rule
+from optbench.specs import Rule
 
 ENGINE_SLOTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "master_param": "master"}
 ENGINE_FORMATS: dict[Any, Declaration] = {
@@ -101,69 +100,3 @@ class TransformerEngineAdapter(ApexStyleAdapter):
             elif dtype in ENGINE_FORMATS:
                 formats[ENGINE_SLOTS[name]] = dict(ENGINE_FORMATS[dtype])
         return formats
-
-
-class MegatronAdapter(Adapter):
-    """It is seen from the optimizers that it wraps, so after it has unscaled and clipped."""
-
-    def __init__(self, optimizer: Any, adapter_for: Callable[[Any], Adapter]) -> None:
-        members = getattr(optimizer, "chained_optimizers", [optimizer])
-        self.members = [
-            adapter_for(member.optimizer)
-            for member in members
-            if not getattr(member, "is_stub_optimizer", False)
-        ]
-        super().__init__(optimizer, self.members[0].rule if self.members else RULES["adam"])
-        self.owners = {
-            id(param): member for member in self.members for _, param in member.parameters()
-        }
-        self.model_params: dict[int, Tensor] = {}
-
-    def inner_optimizers(self) -> list[Any]:
-        return [member.optimizer for member in self.members]
-
-    def groups(self) -> list[Group]:
-        return [group for member in self.members for group in member.groups()]
-
-    def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
-        for key, param in params.items():
-            main = getattr(param, "main_param", None)
-            if main is None:
-                continue
-            names[id(main)] = names[key]
-            if main.shape == param.shape and not getattr(param, "main_param_sharded", False):
-                self.model_params[id(main)] = param
-
-    def is_private(self) -> bool:
-        return True
-
-    def settings(self, group: Group, param: Tensor) -> Group:
-        return self.owners[id(param)].settings(group, param)
-
-    def gradient(self, param: Tensor) -> Tensor | None:
-        return self.owners[id(param)].gradient(param)
-
-    def own_state(self, param: Tensor) -> dict[str, Any]:
-        return self.owners[id(param)].own_state(param)
-
-    def state(self, param: Tensor) -> dict[str, Tensor]:
-        slots = self.owners[id(param)].state(param)
-        if id(param) not in self.model_params:
-            return slots
-        return slots | {"master": slots["param"], "param": local(self.model_params[id(param)])}
-
-    def storage(self, param: Tensor) -> dict[str, Declaration]:
-        return self.owners[id(param)].storage(param)
-
-    def math(self, group: Group, param: Tensor) -> str:
-        return self.owners[id(param)].math(group, param)
-
-    def count(self, group: Group, param: Tensor) -> int:
-        return self.owners[id(param)].count(group, param)
-
-    def outcome(self, result: Any) -> Outcome:
-        return Outcome(
-            skipped=not result[0],
-            warning="the norm, clipping and replicas not checked: Megatron's step is recorded "
-            "after them, rank by rank",
-        )

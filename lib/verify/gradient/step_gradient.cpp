@@ -1,0 +1,273 @@
+#include "lib/verify/gradient/step_gradient.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "lib/verify/gradient/gradient_causes.h"
+
+namespace optbench::verify {
+namespace {
+
+constexpr const char* kNotTheSum = "the gradient is not the sum of the backward passes";
+constexpr const char* kNotOneMultiple = "the gradients are different multiples of their passes";
+
+bool has_values(const subject::Probes& values) {
+  return std::ranges::any_of(values, [](float value) { return std::fabs(value) > 0; });
+}
+
+class GradientJudge {
+ public:
+  GradientJudge(int64_t step, StepLedger& ledger, const StepLedger* last, JobFaults& allowances)
+      : step_(step), ledger_(ledger), last_(last), allowances_(allowances) {
+    result_.passes = ledger.passes();
+    for (const GivenGradient& gradient : ledger.match()) admit(gradient);
+  }
+
+  StepGradient judge() {
+    if (gradients_.empty()) return std::move(result_);
+    if (!find_making()) blame_sums();
+    find_multiple();
+    for (const GivenGradient& gradient : gradients_) {
+      result_.compared += std::ssize(equations_of(gradient, making_));
+      result_.ranks = std::max(result_.ranks, gradient.sum->ranks);
+      result_.judged.push_back(gradient.name);
+      const auto terms = static_cast<double>(gradient.sum->terms.size());
+      result_.may_hide_a_pass |= relative_bound(gradient, making_) * terms > 2;
+    }
+    return std::move(result_);
+  }
+
+ private:
+  // A gradient that no pass made was set by hand, unless it is still the last step's.
+  bool is_left_over(const GivenGradient& gradient) const {
+    const subject::LedgerEntry* before =
+        last_ == nullptr ? nullptr : last_->find(gradient.rank, gradient.name);
+    if (before == nullptr || before->rows.empty()) return false;
+    const auto count = std::min(std::ssize(before->grad), std::ssize(gradient.entry->grad));
+    return count > 0 && std::equal(before->grad.begin(), before->grad.begin() + count,
+                                   gradient.entry->grad.begin());
+  }
+
+  void admit(GivenGradient gradient) {
+    if (gradient.wider != nullptr && multiples_of(gradient).is_empty()) {
+      GivenGradient wide = gradient;
+      wide.sum = gradient.wider;
+      if (!multiples_of(wide).is_empty()) gradient = wide;
+    }
+    const bool has_no_pass = gradient.sum->terms.empty();
+    if (!gradient.sum->unseen.empty()) {
+      result_.unseen[gradient.name] = gradient.sum->unseen;
+    } else if (has_no_pass && has_values(gradient.entry->grad) && !is_left_over(gradient)) {
+      result_.unseen[gradient.name] = "no backward pass made them";
+    } else if (!has_no_pass || has_values(gradient.entry->grad)) {
+      gradients_.push_back(gradient);
+    }
+  }
+
+  bool is_excused(const GivenGradient& gradient) const {
+    return allowances_.covers(Allowable::gradient_edits, gradient.name);
+  }
+
+  bool all_fit(const Making& making) const {
+    return std::ranges::all_of(gradients_, [&](const GivenGradient& gradient) {
+      return is_excused(gradient) || !multiples_of(gradient, making).is_empty();
+    });
+  }
+
+  // Whether the gradients fit with one multiple, or with the one that repeated terms would give.
+  bool all_agree(const Making& making) const {
+    std::array<Multiples, 2> common;
+    for (const GivenGradient& gradient : gradients_) {
+      const Multiples own = is_excused(gradient) ? Multiples{} : multiples_of(gradient, making);
+      common = {common[0].within(own),
+                common[1].within(own.times(static_cast<double>(gradient.sum->repeats)))};
+      if (common[0].is_empty() && common[1].is_empty()) return false;
+    }
+    return true;
+  }
+
+  double largest_element() const {
+    double largest = 0;
+    for (const GivenGradient& gradient : gradients_) {
+      for (const double value : gradient.entry->grad)
+        largest = std::fmax(largest, std::fabs(value));
+    }
+    return largest;
+  }
+
+  bool has_non_finite_pass_before(int64_t end) const {
+    const auto is_finite = [](float value) { return std::isfinite(value); };
+    return std::ranges::any_of(gradients_, [&](const GivenGradient& gradient) {
+      return std::ranges::any_of(gradient.sum->terms, [&](const PassTerm& term) {
+        return term.pass < end && !std::ranges::all_of(*term.values, is_finite);
+      });
+    });
+  }
+
+  // Tries what an honest job may do to the sum: clear its first passes, clamp it, or reduce it in
+  // 16 bits. A looser making comes later, so that it cannot stand in for a stricter one.
+  bool find_making() {
+    const subject::LedgerFile& first = ledger_.files().begin()->second;
+    std::vector<Making> makings{{}, {.clamp = largest_element()}};
+    if (!(makings.back().clamp > 0)) makings.pop_back();
+    if (!first.factor) {
+      makings.push_back({.dtype = DType::fp16});
+      makings.push_back({.dtype = DType::bf16});
+    }
+    for (Making& making : makings) {
+      for (int64_t cleared = 0; cleared < result_.passes; ++cleared) {
+        making.weight = [cleared](const PassTerm& term) { return term.pass >= cleared ? 1 : 0; };
+        if (!all_agree(making)) continue;
+        adopt(making, cleared, first);
+        return true;
+      }
+      // Each is a multiple of its own sum, so what is wrong lies between the multiples.
+      if (&making == &makings.front() && all_fit({}) && !has_clamped_elements()) return true;
+    }
+    // A GAN's cleared passes are no part of whatever else is wrong.
+    const int64_t cleared = first.handovers.empty() ? 0 : first.handovers.back();
+    const Making handed{[cleared](const PassTerm& term) { return term.pass >= cleared ? 1 : 0; }};
+    if (cleared > 0 && all_fit(handed)) adopt(handed, cleared, first);
+    return all_fit(making_);
+  }
+
+  // Whether several elements have the largest magnitude.
+  bool has_clamped_elements() const {
+    const double largest = largest_element();
+    int64_t count = 0;
+    for (const GivenGradient& gradient : gradients_) {
+      if (gradient.rank == gradients_.front().rank)
+        count += std::ranges::count_if(gradient.entry->grad,
+                                       [&](double value) { return std::fabs(value) == largest; });
+    }
+    return count > 1;
+  }
+
+  void adopt(const Making& making, int64_t cleared, const subject::LedgerFile& first) {
+    making_ = making;
+    if (std::isfinite(making.clamp)) result_.clamp = making.clamp;
+    result_.rounded_to = making.dtype;
+    result_.passes -= cleared;
+    if (std::ranges::count(first.handovers, cleared) == 0 && !has_non_finite_pass_before(cleared))
+      result_.discarded = cleared;
+  }
+
+  // The probe that is furthest beyond its bound, for the multiple that fits the gradient best.
+  Failure worst_of(const GivenGradient& gradient, std::optional<double> multiple) const {
+    const std::vector<ProbeEquation> equations = equations_of(gradient, making_);
+    double products = 0;
+    double squares = 0;
+    for (const ProbeEquation& at : equations) {
+      products += at.given * at.sum;
+      squares += at.sum * at.sum;
+    }
+    const double c = multiple.value_or(squares > 0 ? std::fabs(products) / squares : 1);
+    const double clip = gradient.entry->clipped_by;
+    Failure worst{step_, gradient.rank, gradient.name, kWholeTensor, "an element of the gradient"};
+    double largest = -1;
+    for (const ProbeEquation& at : equations) {
+      const double bound = c * at.error + at.absolute;
+      const double excess = std::fabs(at.given - c * at.sum) / bound;
+      if (!(excess > largest)) continue;
+      largest = excess;
+      worst.expected = clip * c * at.sum;
+      worst.actual = clip * at.given;
+      worst.bound = clip * bound;
+    }
+    return worst;
+  }
+
+  void blame_sums() {
+    std::vector<GivenGradient> wrong;
+    for (const GivenGradient& gradient : gradients_) {
+      if (!is_excused(gradient) && multiples_of(gradient, making_).is_empty() &&
+          (wrong.empty() || wrong.front().rank == gradient.rank))
+        wrong.push_back(gradient);
+    }
+    const GradientCause cause = cause_of_gradients(wrong, ledger_.passes(), last_);
+    for (const GivenGradient& gradient : wrong)
+      result_.faults.push_back(
+          {"gradient", cause.kind, kNotTheSum, cause.words, worst_of(gradient, std::nullopt)});
+  }
+
+  // The range that most of the ranges share; of two such, the lower, as a mean is below a sum.
+  static Multiples most_common(const std::vector<Multiples>& ranges) {
+    std::vector<std::pair<double, int>> ends;
+    for (const Multiples& range : ranges) {
+      if (!range.is_known()) continue;
+      ends.emplace_back(range.least, -1);
+      ends.emplace_back(range.most, 1);
+    }
+    std::sort(ends.begin(), ends.end());
+    Multiples best;
+    for (int open = 0, most = 0, index = 0; const auto& [value, closes] : ends) {
+      open -= closes;
+      ++index;
+      if (open > most)
+        std::tie(most, best) =
+            std::pair(open, Multiples{value, ends[static_cast<size_t>(index)].first});
+    }
+    return best;
+  }
+
+  void find_multiple() {
+    std::array<std::vector<Multiples>, 2> ranges;  // with repeated terms counted each, and once
+    for (const GivenGradient& gradient : gradients_) {
+      const Multiples& own = ranges[0].emplace_back(multiples_of(gradient, making_));
+      ranges[1].push_back(own.times(static_cast<double>(gradient.sum->repeats)));
+      if (own.is_empty()) allowances_.excuses(Allowable::gradient_edits, gradient.name);
+    }
+    std::array<std::vector<size_t>, 2> outliers;
+    std::array<Multiples, 2> common{most_common(ranges[0]), most_common(ranges[1])};
+    for (size_t way = 0; way < 2; ++way) {
+      for (size_t index = 0; index < gradients_.size(); ++index) {
+        const Multiples& own = ranges.at(way)[index];
+        if (!own.is_empty() && own.within(common.at(way)).is_empty())
+          outliers.at(way).push_back(index);
+      }
+    }
+    const size_t way = outliers[1].size() < outliers[0].size() ? 1 : 0;
+    result_.multiples = common.at(way);
+    if (!result_.faults.empty()) return;
+    for (const size_t index : outliers.at(way))
+      blame_multiple(gradients_[index], ranges.at(way)[index]);
+  }
+
+  void blame_multiple(const GivenGradient& gradient, const Multiples& own) {
+    const Multiples& common = result_.multiples;
+    const Multiples ratios{own.least / common.most, own.most / common.least};
+    const auto ranks = static_cast<double>(gradient.sum->ranks);
+    std::string what =
+        fmt::format("gets {:.3g} times the multiple that the rest get{}", ratios.middle(),
+                    ranks > 1 ? fmt::format(", on rank {}", gradient.rank) : "");
+    if (!has_values(gradient.entry->grad)) {
+      what = "gets backward passes, and its gradient does not reach the optimizer";
+    } else if (ranks > 1 && ratios.contains(ranks)) {
+      what = "is summed over ranks and the rest averaged";
+    } else if (ranks > 1 && ratios.contains(1 / ranks)) {
+      what = "is averaged over ranks and the rest summed";
+    }
+    result_.faults.push_back({"gradient", Allowable::gradient_edits, kNotOneMultiple,
+                              fmt::format("{} {}", gradient.name, what),
+                              worst_of(gradient, common.middle())});
+  }
+
+  int64_t step_;
+  StepLedger& ledger_;
+  const StepLedger* last_;
+  JobFaults& allowances_;
+  std::vector<GivenGradient> gradients_;
+  Making making_;
+  StepGradient result_;
+};
+
+}  // namespace
+
+StepGradient judge_step_gradient(int64_t step, StepLedger& ledger, const StepLedger* last,
+                                 JobFaults& allowances) {
+  return GradientJudge(step, ledger, last, allowances).judge();
+}
+
+}  // namespace optbench::verify

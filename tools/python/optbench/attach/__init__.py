@@ -1,0 +1,1 @@
+"""Finds a job's optimizers and models, where the job does not name them."""

@@ -1,0 +1,87 @@
+"""Finds the model whose parameters an optimizer trains, for their names."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from optbench.gradients.sources import cast_key
+from optbench.live_objects import live_instances
+from optbench.naming import named_parameters
+from optbench.placement import local
+
+
+class Models:
+    """The outermost modules that are alive now."""
+
+    def __init__(self) -> None:
+        modules = [m for m in live_instances("torch.nn.Module") if "_modules" in vars(m)]
+        inner = {id(child) for module in modules for child in module._modules.values()}
+        roots = [module for module in modules if id(module) not in inner]
+        self.roots = [(root, list(_parameters_of(root).values())) for root in roots]
+        stages = live_instances("torch.distributed.pipelining.stage._PipelineStageBase")
+        self.stages = {id(stage.submod): stage.stage_index for stage in stages}
+
+    def of(self, params: list[Tensor]) -> Any:
+        """A module; or, if it takes several or none, a dict of tensors."""
+        roots = self._holding(params) or self._holding(self._with_masters(params))
+        if len(roots) == 1 and id(roots[0]) not in self.stages:
+            return roots[0]
+        named: dict[str, Tensor] = {}
+        seen: Counter[str] = Counter()
+        for root in roots:
+            # The stages of a pipeline may well use the same names for different tensors.
+            kind = (
+                f"stage{self.stages[id(root)]}" if id(root) in self.stages else type(root).__name__
+            )
+            seen[kind] += 1
+            prefix = kind if seen[kind] == 1 else f"{kind}{seen[kind]}"
+            named |= {f"{prefix}.{name}": param for name, param in named_parameters(root)}
+        return named
+
+    def _holding(self, params: list[Tensor]) -> list[Any]:
+        """Few roots that hold the parameters, in the order of those. Every rank, and every launch,
+        must choose alike, so the order in which the roots were found plays no part."""
+        order = {id(param): number for number, param in enumerate(params)}
+        left, chosen = set(order), []
+        while left and self.roots:
+            root, held = max(
+                self.roots,
+                key=lambda entry: (
+                    len(left.intersection(map(id, entry[1]))),
+                    -len(entry[1]),
+                    type(entry[0]).__name__,
+                ),
+            )
+            if not (found := left.intersection(map(id, held))):
+                break
+            left -= found
+            chosen.append((min(map(order.__getitem__, found)), root))
+        return [root for _, root in sorted(chosen, key=lambda entry: entry[0])]
+
+    def _with_masters(self, masters: list[Tensor]) -> list[Tensor]:
+        """The modules' parameters that are the cast of one of `masters`, in the masters' order. A
+        constant one says nothing, since every model's biases begin alike."""
+        shapes = {master.shape for master in masters}
+        alike = [
+            param
+            for _, params in self.roots
+            for param in params
+            if param.requires_grad and param.shape in shapes and not param.is_meta
+            if param.numel() and (local(param) != local(param).reshape(-1)[0]).any()
+        ]
+        keys = [(cast_key(param, param.dtype), param) for param in alike]
+        dtypes = {param.dtype for param in alike}
+        order = {cast_key(m, dtype): n for n, m in enumerate(masters) for dtype in dtypes}
+        found = [(order[key], param) for key, param in keys if key in order]
+        return [param for _, param in sorted(found, key=lambda entry: entry[0])]
+
+
+def _parameters_of(root: Any) -> dict[int, Tensor]:
+    """Read directly, since a module that is unrelated to the job may override its accessors."""
+    modules, seen = [root], {id(root)}
+    for module in modules:
+        children = [m for m in module._modules.values() if m is not None and id(m) not in seen]
+        seen.update(map(id, children))
+        modules += children
+    return {id(p): p for module in modules for p in module._parameters.values() if p is not None}

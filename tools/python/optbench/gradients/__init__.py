@@ -1,0 +1,1 @@
+"""Follows a step's gradient from each backward pass to the optimizer."""

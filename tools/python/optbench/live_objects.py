@@ -1,0 +1,26 @@
+"""Finds a job's objects by their class. An optimizer knows nothing of its model or its trainer."""
+
+import gc
+import sys
+from itertools import chain, compress, tee
+from typing import Any
+
+
+def _subclasses_of(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses_of, type.__subclasses__(kind)))
+
+
+def live_instances(*names: str) -> list[Any]:
+    """The objects of these classes or their subclasses, in no fixed order. Each name is that of a
+    module and a class in it. A module that the job has not imported has no objects, and is not
+    imported. A search takes tens of milliseconds."""
+    kinds: set[type] = set()
+    for module, _, name in (name.rpartition(".") for name in names):
+        if kind := getattr(sys.modules.get(module), "__dict__", {}).get(name):
+            kinds |= _subclasses_of(kind)
+    if not kinds:
+        return []
+    # The list of all objects must come and go within one call into C. If another thread ran while
+    # that list held a tuple which the thread was still building, it would raise SystemError.
+    objects, copies = tee(chain.from_iterable(map(gc.get_objects, [None])))
+    return list(compress(objects, map(kinds.__contains__, map(type, copies))))

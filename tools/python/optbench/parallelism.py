@@ -1,0 +1,83 @@
+"""What PyTorch's wrappers for data parallelism do with a parameter and its gradient."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optbench.gradients.source import Source
+from optbench.live_objects import live_instances
+from optbench.placement import Place, is_dtensor, place_of, rank_and_world, ranks_of
+
+# The dtype in which each of DDP's communication hooks sums. Any other hook may lose what it likes.
+_HOOK_DTYPES = {
+    "allreduce_hook": None,
+    "bf16_compress_hook": torch.bfloat16,
+    "fp16_compress_hook": torch.float16,
+}
+_DISTRIBUTED = "torch.distributed"
+
+
+class Parallelism:
+    """`replicated` says whether all ranks hold the plain tensors that no wrapper accounts for.
+    With None, `check` tells that from their values. Wrappers are looked for at the first use."""
+
+    def __init__(self, optimizer: Any, replicated: bool | None) -> None:
+        self.optimizer, self.replicated = optimizer, replicated
+
+    @functools.cached_property
+    def _ddp(self) -> dict[int, Any]:
+        wrappers = live_instances("torch.nn.parallel.DistributedDataParallel")
+        return {id(p): ddp for ddp in wrappers for p in getattr(ddp, "_module_parameters", ())}
+
+    @functools.cached_property
+    def _fsdp2(self) -> dict[int, Any]:
+        params = live_instances(f"{_DISTRIBUTED}.fsdp._fully_shard._fsdp_param.FSDPParam")
+        return {id(param.sharded_param): param for param in params}
+
+    @functools.cached_property
+    def _fsdp1(self) -> set[int]:
+        wrappers = live_instances(f"{_DISTRIBUTED}.fsdp.FullyShardedDataParallel")
+        return {id(param) for wrapper in wrappers for param in wrapper.parameters()}
+
+    @functools.cached_property
+    def deals_out_tensors(self) -> bool:
+        """Whether each tensor is updated by one rank, which then sends it to the others."""
+        wrappers = live_instances(f"{_DISTRIBUTED}.optim.ZeroRedundancyOptimizer")
+        return any(getattr(wrapper, "optim", None) is self.optimizer for wrapper in wrappers)
+
+    def shows_whole_gradient(self, params: list[Tensor]) -> bool:
+        """Of tensors that the ranks split by hand, PyTorch's clipping sees only one part."""
+        is_split = self.replicated is False or any(id(param) in self._fsdp1 for param in params)
+        return not is_split or rank_and_world()[1] == 1 or all(map(is_dtensor, params))
+
+    def _holders(self, param: Tensor) -> tuple[int, ...] | None:
+        rank, world = rank_and_world()
+        if world == 1 or self.replicated is False or id(param) in self._fsdp1:
+            return (rank,)
+        if id(param) in self._ddp:
+            return ranks_of(self._ddp[id(param)].process_group)
+        return tuple(range(world)) if self.replicated else None
+
+    def place(self, param: Tensor) -> Place:
+        is_own = self.deals_out_tensors
+        return place_of(param, (rank_and_world()[0],) if is_own else self._holders(param))
+
+    def source(self, name: str, param: Tensor, holder: Tensor | None) -> Source:
+        source = Source(name, param, holder, ranks=self._holders(param))
+        if is_dtensor(param):
+            source.ranks = tuple(sorted(param.device_mesh.mesh.flatten().tolist()))
+            if sharded := self._fsdp2.get(id(param)):
+                # The backward pass reaches the gathered copy, which the first forward pass makes.
+                whole = getattr(sharded, "_unsharded_param", param)
+                return dataclasses.replace(source, param=whole, dtype=sharded.reduce_dtype)
+        if id(param) in self._fsdp1:
+            source.unseen = "FSDP1 hands them to flat parameters"
+        for hook, _ in getattr(self._ddp.get(id(param)), "_comm_hooks", ()):
+            hook_name = getattr(hook, "__name__", "")
+            source.dtype = _HOOK_DTYPES.get(hook_name)
+            if hook_name not in _HOOK_DTYPES:
+                source.unseen = f"DDP's communication hook {hook_name} may change them"
+        return source

@@ -1,0 +1,81 @@
+"""All that is kept of one recorded step: its update, its clipping and its backward passes."""
+
+import dataclasses
+import math
+from typing import Any
+
+from torch import Tensor
+
+from optbench import clipping
+from optbench.adapters.adapter import Adapter, Outcome
+from optbench.configuration import Configuration
+from optbench.follower import Follower
+from optbench.gradients.passes import Passes
+from optbench.sampling import Sampler
+from optbench.snapshot import StepSnapshot, Tracked
+from optbench.specs import DTYPE_NAMES
+
+
+class StepRecord:
+    """It is made once the first gradients are final, and finished after the update."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        tracked: list[Tracked],
+        sampler: Sampler,
+        follower: Follower,
+        passes: Passes,
+    ) -> None:
+        self.ledger = passes.finish()
+        loss_scale, self.carried = float(follower.loss_scale()), follower.carried_scale()
+        # A scale that has collapsed may be too small to divide by.
+        grad_scale = 1 / self.carried if self.carried else math.inf
+        self.snapshot = StepSnapshot(adapter, tracked, sampler, grad_scale, self.ledger)
+        self.metadata: dict[str, Any] = {}
+        if loss_scale != 1:
+            self.metadata = {"loss_scale": repr(loss_scale), "grad_scale": repr(grad_scale)}
+        # The arrays and the metadata of the passes' file.
+        self.passes: tuple[dict[str, Tensor], dict[str, Any]] | None = None
+        self.scaling: dict[str, Any] = {}
+        if self.ledger is not None:
+            self.scaling["loss_scale"] = (
+                loss_scale if loss_scale != 1 else passes.scale_in(self.ledger)
+            )
+            if (factor := adapter.factor()) is not None:
+                self.scaling["factor"] = factor
+            if self.ledger.compute is not None:
+                self.metadata["compute"] = DTYPE_NAMES[self.ledger.compute]
+
+    def finish(
+        self,
+        outcome: Outcome,
+        calls: list[clipping.Clipping],
+        asked: Configuration,
+        variants: list[str],
+    ) -> None:
+        snapshot = self.snapshot
+        snapshot.copy_results(outcome.skipped, variants)
+        seen = clipping.described(calls, snapshot.sums, self.carried) if self.carried else {}
+        snapshot.add_unclipped_sums(seen.pop("unclipped", {}))
+        settings, limits = list(asked.settings), clipping.limits_of(calls)
+        if (limit := asked.max_norm or asked.max_value) and limits:
+            settings.append(dataclasses.replace(limit, found=limits))
+        elif asked.max_value:
+            self.scaling["max_value"] = dataclasses.asdict(asked.max_value)
+        elif asked.max_norm and not outcome.skipped:
+            # No call shows the clipping, so `check` looks for it in the gradient.
+            seen = {"max_norm": repr(asked.max_norm.value), "asked_by": asked.max_norm.name} | seen
+        if outcome.grad_norm is not None:
+            seen["grad_norm"] = repr(float(outcome.grad_norm))
+        optional = {
+            "skipped": outcome.skipped,
+            "variants": variants,
+            "asked": list(map(dataclasses.asdict, settings)),
+            "warnings": seen.pop("warnings", []) + [outcome.warning] * bool(outcome.warning),
+        }
+        self.metadata |= seen | {key: value for key, value in optional.items() if value}
+        if self.ledger is not None and not outcome.skipped:
+            names = {id(item.param): item.name for item in snapshot.tracked}
+            arrays, metadata = self.ledger.contents(names, clipping.factors_of(calls))
+            self.passes = arrays, metadata | {"scaling": self.scaling}
