@@ -43,7 +43,7 @@ struct LedgerFile {
   explicit LedgerFile(const std::filesystem::path& path);
 
   std::map<std::string, LedgerEntry> tensors;
-  // For each pass, the constant that its loss was multiplied by, where the graph shows that.
+  // For each pass, the largest constant that its loss was multiplied by, where the graph shows that.
   std::vector<std::optional<double>> loss_factors;
   std::vector<int64_t> handovers;  // each number of passes after which another optimizer stepped
   std::string unseen;              // why the file lacks some of the step's passes, if it does

@@ -34,25 +34,27 @@ bool is_open(const TraceFile& file, size_t tensor) {
 
 }  // namespace
 
-void SharedTensors::add(const TraceFile& file) {
+void SharedTensors::add(const TraceFile& file, const LedgerFile* ledger) {
+  const bool has_loss =
+      ledger != nullptr && !ledger->loss_factors.empty() && ledger->loss_factors.back();
   for (size_t index = 0; index < file.tensors.size(); ++index) {
     const Key key{file.launch, file.tensors[index].name};
-    has_declared_ = has_declared_ || !is_open(file, index);
+    may_be_split_ = may_be_split_ || !is_open(file, index) || key.second.starts_with("unnamed.");
     if (!is_open(file, index) || groups_.contains(key)) continue;
     const std::vector<float> weights = first_values(file, index, SavedArray::before(Slot::param));
     const std::vector<float> gradient = first_values(file, index, {});
     const bool is_constant = weights.empty() || all_equal(weights, weights.front());
     const Marks& marks = open_[key].emplace_back(
         Marks{file.header.rank, file.extent(index).shape(), is_constant ? 0 : hash_of(weights),
-              all_equal(gradient, 0) ? 0 : hash_of(gradient)});
+              all_equal(gradient, 0) ? 0 : hash_of(gradient), has_loss});
     models_[marks.rank] += marks.weights * (std::hash<std::string>{}(key.second) | 1U);
   }
 }
 
 std::vector<int> SharedTensors::groups_of(const std::vector<Marks>& marks) const {
   const auto are_alike = [&](const Marks& a, const Marks& b) {
-    const bool have_equal_weights =
-        a.weights == b.weights && (a.weights != 0 || models_.at(a.rank) == models_.at(b.rank));
+    const bool have_equal_weights = a.weights == b.weights && a.has_loss == b.has_loss &&
+                                    (a.weights != 0 || models_.at(a.rank) == models_.at(b.rank));
     return a.shape == b.shape &&
            (have_equal_weights || (a.gradient != 0 && a.gradient == b.gradient));
   };
@@ -67,19 +69,20 @@ std::vector<int> SharedTensors::groups_of(const std::vector<Marks>& marks) const
 }
 
 bool SharedTensors::settle() {
-  bool are_apart = !has_declared_ && models_.size() > 1;
+  bool are_apart = !may_be_split_ && models_.size() > 1;
   for (const auto& [key, marks] : open_) {
     const std::vector<int> groups = groups_of(marks);
     are_apart = are_apart && marks.size() == models_.size();
     for (size_t index = 0; index < marks.size(); ++index) {
       groups_[key][marks[index].rank] = groups[index];
-      are_apart =
-          are_apart && groups[index] == marks[index].rank && marks[index].shape == marks[0].shape;
+      are_apart = are_apart && groups[index] == marks[index].rank &&
+                  marks[index].shape == marks[0].shape &&
+                  marks[index].has_loss == marks[0].has_loss;
     }
   }
   open_.clear();
   models_.clear();
-  has_declared_ = false;
+  may_be_split_ = false;
   return are_apart;
 }
 

@@ -34,9 +34,10 @@ void Trace::read_headers(int64_t iteration, const std::map<int, std::filesystem:
                                    quote(first->path().string()), quote(file->path().string()),
                                    file->run_id != first->run_id ? "run_id" : "world_size"));
     std::error_code ignored;
+    std::optional<LedgerFile> ledger;
     if (std::filesystem::exists(ledger_path(file->path()), ignored))
-      const LedgerFile is_sound(ledger_path(file->path()));
-    shared_.add(*file);
+      ledger.emplace(ledger_path(file->path()));
+    shared_.add(*file, ledger ? &*ledger : nullptr);
     note_problems(*file, holders);
   }
   if (shared_.settle() && !apart_at) apart_at = iteration;

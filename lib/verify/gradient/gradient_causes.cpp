@@ -170,7 +170,7 @@ Cause cause_in_ranks(const Gradients& gradients) {
 Cause cause_in_both(const Gradients& gradients, int64_t passes) {
   const std::optional<Weights> weights = weights_of(gradients, true, true);
   if (!weights) return std::nullopt;
-  const std::vector<Part> missing = missing_in(*weights);
+  const std::vector<Part> missing = parts_with(*weights, 0);
   if (missing.empty())
     return {{"the ranks' passes count " + weights_in_words(*weights) +
                  " times, as when the gradient is clipped before the last pass",

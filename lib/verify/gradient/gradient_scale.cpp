@@ -15,6 +15,7 @@ namespace {
 constexpr double kLeastTellingScale = 256;
 // A norm that is clipped in bf16 is this near to its limit: eight roundings of 2^-8.
 constexpr double kSameNorm = 0x1p-5;
+constexpr const char* kSummed = "summed over ranks, not averaged";
 
 // With the loss scale divided out, so that 1 / ranks is a mean.
 Multiples unscaled(const StepScale& step) {
@@ -32,8 +33,8 @@ std::string sum_in_words(const StepScale& step) {
 std::optional<std::string> usual_meaning(const StepScale& step, const Multiples& multiples) {
   for (int64_t ranks = step.ranks; ranks >= 1; --ranks) {
     if (step.ranks % ranks != 0) continue;
-    const std::string over = ranks > 1 ? fmt::format("averaged over {} ranks", ranks)
-                                       : (step.ranks > 1 ? "summed over ranks, not averaged" : "");
+    const std::string over =
+        ranks > 1 ? fmt::format("averaged over {} ranks", ranks) : (step.ranks > 1 ? kSummed : "");
     const Multiples rest = multiples.times(static_cast<double>(ranks));
     const auto also = [&](const std::string& what) {
       return over.empty() ? what : fmt::format("{} and {}", over, what);
@@ -87,7 +88,6 @@ void look_for_unscaled_loss(const StepScale& step, JobFaults& faults) {
   const auto lacks_scale = [&](double factor) {
     return factor > 0 && factor * factor < step.loss_scale;
   };
-  // A loss may be divided by a count of tokens after it is scaled, but then by another each time.
   if (step.loss_scale >= kLeastTellingScale && !step.promised &&
       std::ranges::any_of(step.loss_factors, lacks_scale))
     blame_scale(step, step.loss_scale,
@@ -105,7 +105,7 @@ void look_for_early_scale(const StepScale& before, const StepScale& now, const S
     return;
   const double growth = after.loss_factors.back() / now.loss_factors.back();
   const auto agree = [](const Multiples& a, const Multiples& b) { return !a.within(b).is_empty(); };
-  if (!agree(before.multiples, now.multiples) && agree(now.multiples, after.multiples) &&
+  if ((growth >= 2 || growth <= 0.5) && !agree(before.multiples, now.multiples) && agree(now.multiples, after.multiples) &&
       agree(before.multiples, after.multiples.times(growth)))
     blame_scale(now, unscaled(before).middle(),
                 fmt::format("it is divided by the next step's loss scale, {:g}, and not by its "
@@ -180,12 +180,13 @@ void judge_scales(const std::vector<StepScale>& steps, const std::map<int64_t, d
     } else if (!meaning && !step.promised && step.max_norm == 0) {
       unexplained.push_back(&step);
     } else if (note.empty() && (meaning || step.promised)) {
-      note = fmt::format("the gradient is {:.3g} times the sum of {}{}{}", multiples.middle(),
-                         sum_in_words(step), meaning.value_or("").empty() ? "" : ": ",
-                         meaning.value_or(""));
+      note = fmt::format("{:.3g} times the sum of {}{}{}", multiples.middle(), sum_in_words(step),
+                         meaning.value_or("").empty() ? "" : ": ", meaning.value_or(""));
+      if (meaning.value_or("").starts_with(kSummed) && !step.promised)
+        findings.notes.push_back(fmt::format("the gradient is {}", kSummed));
     }
   }
-  if (!note.empty()) findings.notes.push_back(note);
+  if (!note.empty()) findings.checked.push_back(fmt::format("the gradient's scale ({})", note));
   if (!unexplained.empty()) describe_unexplained(unexplained, norms, faults, findings);
 }
 

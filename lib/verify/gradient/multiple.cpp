@@ -1,11 +1,17 @@
 #include "lib/verify/gradient/multiple.h"
 
 #include <cmath>
+#include <utility>
 
 #include "lib/verify/bounds/step_bound.h"
 
 namespace optbench::verify {
 namespace {
+
+constexpr int64_t kRoundingsOfTerms = 4;
+// A division by the ranks, a cast, unscaling and clipping; and the clipping's factor is measured on
+// rounded values.
+constexpr double kRoundingsOfSum = 5;
 
 // Half the spacing of a format's subnormal values. A device may flush those of fp32 and bf16.
 double underflow_of(DType dtype) {
@@ -27,41 +33,46 @@ void require_at_most(double slope, double limit, Multiples& multiples) {
 
 }  // namespace
 
-double relative_bound(const GivenGradient& gradient, const Making& making) {
-  double unit = 0;
-  for (const DType dtype : dtypes_of(gradient, making)) unit = std::max(unit, unit_roundoff(dtype));
-  return making.slack * std::expm1(static_cast<double>(gradient.sum->roundings) * unit);
-}
-
 std::vector<ProbeEquation> equations_of(const GivenGradient& gradient, const Making& making) {
   const subject::LedgerEntry& entry = *gradient.entry;
   const size_t probes = std::min({gradient.sum->probes, entry.kept.size(),
                                   (entry.grad.empty() ? entry.kept : entry.grad).size()});
-  const double gamma = relative_bound(gradient, making);
+  const PassSum& sum = *gradient.sum;
+  const auto of_terms = static_cast<double>(sum.ranks + sum.listings + kRoundingsOfTerms);
+  const double roundings = of_terms + kRoundingsOfSum +
+                           static_cast<double>(std::ssize(sum.terms)) /
+                               static_cast<double>(std::max<int64_t>(sum.ranks, 1));
+  double unit = 0;
   double underflow = 0;
-  for (const DType dtype : dtypes_of(gradient, making))
-    underflow = std::max(underflow, underflow_of(dtype));
-  underflow *= static_cast<double>(gradient.sum->roundings);
+  for (const DType dtype : dtypes_of(gradient, making)) {
+    unit = std::max(unit, unit_roundoff(dtype));
+    underflow = std::max(underflow, roundings * underflow_of(dtype));
+  }
+  // The results that are rounded carry the earlier roundings' errors.
+  unit *= making.slack * std::exp(roundings * unit);
 
   std::vector<ProbeEquation> equations(probes);
-  for (const PassTerm& term : gradient.sum->terms) {
+  std::vector<double> running;
+  for (int rank = -1; const PassTerm& term : sum.terms) {
+    if (std::exchange(rank, term.rank) != term.rank) running.assign(probes, 0);
     const double weight = term.share * (making.weight ? making.weight(term) : 1);
     for (size_t probe = 0; probe < probes && weight != 0; ++probe) {
       const double value = weight * (*term.values)[probe];
+      running[probe] += value;
       equations[probe].sum += value;
-      equations[probe].error += gamma * std::fabs(value);
+      equations[probe].error += std::fabs(running[probe]) + of_terms * std::fabs(value);
     }
   }
   for (size_t probe = 0; probe < probes; ++probe) {
-    ProbeEquation& equation = equations[probe];
+    ProbeEquation& at = equations[probe];
     const double added = making.added ? making.added(gradient, probe) : 0;
     // A tensor with no gradient is not updated, which is as if its gradient were zero.
     const double given = entry.grad.empty() ? 0 * entry.kept[probe] : entry.grad[probe];
+    const double sizes =
+        at.error + kRoundingsOfSum * std::fabs(at.sum) + roundings * std::fabs(added);
     // A term that is divided by the ranks before it is summed underflows that much sooner.
-    equation = {probe, given / entry.clipped_by, equation.sum + added,
-                equation.error + gamma * std::fabs(added) +
-                    underflow * static_cast<double>(gradient.sum->ranks),
-                underflow / entry.clipped_by};
+    at = {probe, given / entry.clipped_by, at.sum + added,
+          unit * sizes + underflow * static_cast<double>(sum.ranks), underflow / entry.clipped_by};
   }
   std::erase_if(equations, [&](const ProbeEquation& equation) {
     return !std::isfinite(equation.given + equation.sum + equation.error + equation.absolute) ||

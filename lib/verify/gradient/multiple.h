@@ -1,8 +1,11 @@
 // The identity that a gradient g is c times the sum S of its terms, for one c of zero or more.
 //
-// With M the sum of the terms' magnitudes, n roundings of unit u leave |g - c S| <= gamma c M, for
-// gamma = exp(n u) - 1. Each probe so confines c to a range, and the identity holds if the
-// ranges meet. Nothing is fitted, so no fit's error enters the bound.
+// Each rounding is at most u times its result. Adding up a rank's passes gives its running sums,
+// whose magnitudes total T. A reduction over R ranks, before or after that, has R results of at
+// most M, the sum of all terms' magnitudes; four more are a division and a cast before it, and
+// autograd's own sums. Five scale the whole sum. So |g - c S| <= c u (T + (R + 4) M + 5 |S|), to
+// first order. Each probe confines c to a range, and the identity holds if the ranges meet. Nothing
+// is fitted, so no fit's error enters the bound.
 #pragma once
 
 #include <functional>
@@ -46,12 +49,9 @@ struct ProbeEquation {
   size_t probe = 0;
   double given = 0;
   double sum = 0;
-  double error = 0;     // gamma M
+  double error = 0;     // the bound, for c = 1
   double absolute = 0;  // what underflow may take from `given`, whatever c is
 };
-
-// gamma, for the gradient's roundings.
-double relative_bound(const GivenGradient& gradient, const Making& making = {});
 
 // Leaves out the probes that the rank does not hold, and those with a value that is not finite.
 std::vector<ProbeEquation> equations_of(const GivenGradient& gradient, const Making& making = {});

@@ -4,7 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <utility>
 
+#include "lib/core/text.h"
 #include "lib/verify/gradient/gradient_causes.h"
 
 namespace optbench::verify {
@@ -12,9 +15,14 @@ namespace {
 
 constexpr const char* kNotTheSum = "the gradient is not the sum of the backward passes";
 constexpr const char* kNotOneMultiple = "the gradients are different multiples of their passes";
+constexpr double kNoMultiple = 0x1p-40;
 
 bool has_values(const subject::Probes& values) {
   return std::ranges::any_of(values, [](float value) { return std::fabs(value) > 0; });
+}
+
+decltype(Making::weight) from_pass(int64_t first) {
+  return [first](const PassTerm& term) { return term.pass >= first ? 1 : 0; };
 }
 
 class GradientJudge {
@@ -28,13 +36,15 @@ class GradientJudge {
   StepGradient judge() {
     if (gradients_.empty()) return std::move(result_);
     if (!find_making()) blame_sums();
+    result_.may_hide_a_pass = std::ranges::none_of(
+        gradients_, [&](const GivenGradient& gradient) { return shows_last_term(gradient); });
     find_multiple();
+    if (result_.faults.empty() && is_all_cleared())
+      result_.discarded = std::exchange(result_.passes, 0) + result_.discarded;
     for (const GivenGradient& gradient : gradients_) {
       result_.compared += std::ssize(equations_of(gradient, making_));
       result_.ranks = std::max(result_.ranks, gradient.sum->ranks);
       result_.judged.push_back(gradient.name);
-      const auto terms = static_cast<double>(gradient.sum->terms.size());
-      result_.may_hide_a_pass |= relative_bound(gradient, making_) * terms > 2;
     }
     return std::move(result_);
   }
@@ -88,69 +98,95 @@ class GradientJudge {
     return true;
   }
 
-  double largest_element() const {
-    double largest = 0;
-    for (const GivenGradient& gradient : gradients_) {
-      for (const double value : gradient.entry->grad)
-        largest = std::fmax(largest, std::fabs(value));
-    }
-    return largest;
-  }
-
-  bool has_non_finite_pass_before(int64_t end) const {
+  bool has_non_finite_pass(int64_t begin, int64_t end) const {
     const auto is_finite = [](float value) { return std::isfinite(value); };
     return std::ranges::any_of(gradients_, [&](const GivenGradient& gradient) {
       return std::ranges::any_of(gradient.sum->terms, [&](const PassTerm& term) {
-        return term.pass < end && !std::ranges::all_of(*term.values, is_finite);
+        return term.pass >= begin && term.pass < end &&
+               !std::ranges::all_of(*term.values, is_finite);
       });
     });
   }
 
-  // Tries what an honest job may do to the sum: clear its first passes, clamp it, or reduce it in
-  // 16 bits. A looser making comes later, so that it cannot stand in for a stricter one.
+  // Adopts the making if it fits all the passes, or those after some that were cleared. A pass that
+  // is not finite leaves no equation, so the passes after it are tried first.
+  bool adopts(Making making) {
+    const int64_t passes = ledger_.passes();
+    int64_t start = 0;
+    for (int64_t cleared = 1; cleared < passes; ++cleared) {
+      if (has_non_finite_pass(cleared - 1, cleared)) start = cleared;
+    }
+    for (int64_t turn = 0; turn < passes; ++turn) {
+      const int64_t cleared = (start + turn) % passes;
+      making.weight = from_pass(cleared);
+      if (!all_agree(making)) continue;
+      adopt(making, cleared);
+      return true;
+    }
+    return false;
+  }
+
+  // Gives true if each gradient is some multiple of its own sum.
   bool find_making() {
-    const subject::LedgerFile& first = ledger_.files().begin()->second;
-    std::vector<Making> makings{{}, {.clamp = largest_element()}};
-    if (!(makings.back().clamp > 0)) makings.pop_back();
-    if (!first.factor) {
-      makings.push_back({.dtype = DType::fp16});
-      makings.push_back({.dtype = DType::bf16});
-    }
-    for (Making& making : makings) {
-      for (int64_t cleared = 0; cleared < result_.passes; ++cleared) {
-        making.weight = [cleared](const PassTerm& term) { return term.pass >= cleared ? 1 : 0; };
-        if (!all_agree(making)) continue;
-        adopt(making, cleared, first);
-        return true;
-      }
-      // Each is a multiple of its own sum, so what is wrong lies between the multiples.
-      if (&making == &makings.front() && all_fit({}) && !has_clamped_elements()) return true;
-    }
+    if (adopts({})) return true;
+    if (const std::optional<double> limit = clamp(); limit && adopts({.clamp = *limit}))
+      return true;
+    if (all_fit({})) return true;
     // A GAN's cleared passes are no part of whatever else is wrong.
-    const int64_t cleared = first.handovers.empty() ? 0 : first.handovers.back();
-    const Making handed{[cleared](const PassTerm& term) { return term.pass >= cleared ? 1 : 0; }};
-    if (cleared > 0 && all_fit(handed)) adopt(handed, cleared, first);
-    return all_fit(making_);
+    const std::vector<int64_t>& handovers = first_file().handovers;
+    if (handovers.empty() || !all_fit({from_pass(handovers.back())})) return false;
+    adopt({from_pass(handovers.back())}, handovers.back());
+    return true;
   }
 
-  // Whether several elements have the largest magnitude.
-  bool has_clamped_elements() const {
-    const double largest = largest_element();
-    int64_t count = 0;
+  // Whether the loss of its last term would take the gradient beyond its bound.
+  bool shows_last_term(const GivenGradient& gradient) const {
+    if (gradient.sum->terms.empty()) return false;
+    const PassTerm& last = gradient.sum->terms.back();
+    return std::ranges::any_of(equations_of(gradient, making_), [&](const ProbeEquation& at) {
+      return std::fabs((*last.values)[at.probe]) * last.share > 2 * at.error;
+    });
+  }
+
+  bool is_all_cleared() const {
+    const auto has_gradient = [](const GivenGradient& gradient) {
+      return has_values(gradient.entry->grad);
+    };
+    // A sum that is not zero leaves c below any that a job could mean.
+    const auto needs_one = [&](const GivenGradient& gradient) {
+      return multiples_of(gradient, making_).most < kNoMultiple;
+    };
+    return std::ranges::none_of(gradients_, has_gradient) &&
+           std::ranges::any_of(gradients_, needs_one) && !has_non_finite_pass(0, ledger_.passes());
+  }
+
+  // The largest magnitude, if it looks like a limit: several elements have it, or it has two
+  // digits.
+  std::optional<double> clamp() const {
+    float largest = 0;
+    std::set<std::pair<std::string, size_t>> places;
     for (const GivenGradient& gradient : gradients_) {
-      if (gradient.rank == gradients_.front().rank)
-        count += std::ranges::count_if(gradient.entry->grad,
-                                       [&](double value) { return std::fabs(value) == largest; });
+      for (size_t probe = 0; probe < gradient.entry->grad.size(); ++probe) {
+        const float size = std::fabs(gradient.entry->grad[probe]);
+        if (size > largest) places.clear();
+        largest = std::fmax(largest, size);
+        if (size == largest) places.emplace(gradient.name, probe);
+      }
     }
-    return count > 1;
+    const bool is_round =
+        static_cast<float>(parse_real(fmt::format("{:.2g}", largest)).value_or(0)) == largest;
+    return largest > 0 && (places.size() > 1 || is_round) ? std::optional(largest) : std::nullopt;
   }
 
-  void adopt(const Making& making, int64_t cleared, const subject::LedgerFile& first) {
+  const subject::LedgerFile& first_file() const { return ledger_.files().begin()->second; }
+
+  void adopt(const Making& making, int64_t cleared) {
     making_ = making;
     if (std::isfinite(making.clamp)) result_.clamp = making.clamp;
-    result_.rounded_to = making.dtype;
+    result_.is_rounded = making.dtype.has_value();
     result_.passes -= cleared;
-    if (std::ranges::count(first.handovers, cleared) == 0 && !has_non_finite_pass_before(cleared))
+    if (std::ranges::count(first_file().handovers, cleared) == 0 &&
+        !has_non_finite_pass(0, cleared))
       result_.discarded = cleared;
   }
 
@@ -187,6 +223,10 @@ class GradientJudge {
         wrong.push_back(gradient);
     }
     const GradientCause cause = cause_of_gradients(wrong, ledger_.passes(), last_);
+    // A job may reduce in 16 bits by hand. That bound is far wider, so any known cause comes first.
+    if (cause.words == kNoKnownCause && !first_file().factor &&
+        (adopts({.dtype = DType::bf16}) || adopts({.dtype = DType::fp16})))
+      return;
     for (const GivenGradient& gradient : wrong)
       result_.faults.push_back(
           {"gradient", cause.kind, kNotTheSum, cause.words, worst_of(gradient, std::nullopt)});

@@ -16,7 +16,7 @@ struct StepGradient {
   // to show why. Now and then that is a dry run or a batch that was dropped.
   int64_t discarded = 0;
   std::optional<double> clamp;      // the magnitude that elements were clamped to
-  std::optional<DType> rounded_to;  // a 16-bit dtype that nothing declared, and the sum needs
+  bool is_rounded = false;  // the sum went through 16 bits, which nothing declared
   bool may_hide_a_pass = false;     // the bound is wider than one pass's share
   std::map<std::string, std::string> unseen;  // by name: why a tensor's gradient is not judged
   std::vector<std::string> judged;            // the names of the others

@@ -8,10 +8,6 @@ namespace {
 
 using subject::LedgerEntry;
 
-// Besides its additions, a term may be divided before and after the reduction, cast twice, unscaled
-// and clipped; and the clipping's factor is measured on rounded values, which counts as two more.
-constexpr int64_t kScalingRoundings = 8;
-
 // 1, unless the ranks fall into sets of one size whose terms are equal.
 int64_t repeats_in(const PassSum& sum) {
   std::map<int, std::vector<double>> totals;
@@ -74,7 +70,6 @@ const PassSum& StepLedger::sum_over(const std::vector<int>& ranks, const std::st
   if (!is_new) return sum;
   sum.probes = std::numeric_limits<size_t>::max();
   bool are_copies_known = false;
-  int64_t additions = 0;
   for (const auto& [rank, file] : files_) {
     if (!ranks.empty() && !std::ranges::binary_search(ranks, rank)) continue;
     const LedgerEntry* entry = find(rank, name);
@@ -86,13 +81,12 @@ const PassSum& StepLedger::sum_over(const std::vector<int>& ranks, const std::st
     sum.probes = std::min(sum.probes, entry->rows.front().size());
     if (traits(entry->dtype).mantissa_bits < traits(sum.dtype).mantissa_bits)
       sum.dtype = entry->dtype;
-    additions = std::max(additions, std::ssize(entry->rows) + entry->listings);
+    sum.listings = std::max(sum.listings, entry->listings);
     are_copies_known = are_copies_known || entry->copies;
     const double share = 1 / static_cast<double>(entry->copies.value_or(1));
     for (size_t row = 0; row < entry->rows.size(); ++row)
       sum.terms.push_back({rank, entry->passes[row], share, &entry->rows[row]});
   }
-  sum.roundings = additions + sum.ranks + kScalingRoundings;
   if (!are_copies_known && sum.ranks > 1) sum.repeats = repeats_in(sum);
   return sum;
 }

@@ -29,8 +29,8 @@ struct PassSum {
   // the files do not say which, this many ranks have each distinct value.
   int64_t repeats = 1;
   DType dtype = DType::fp32;
-  int64_t roundings = 0;  // the most that a term meets on its way into the optimizer's gradient
-  std::string unseen;     // why the terms are not all of the gradient, if so
+  int64_t listings = 0;  // the most additions within one rank's sparse terms
+  std::string unseen;    // why the terms are not all of the gradient, if so
 };
 
 // One rank's part of one tensor's gradient, as its optimizer got it.

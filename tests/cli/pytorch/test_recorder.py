@@ -79,7 +79,8 @@ class Modes(RecorderTest):
         optimizer.add_param_group({"params": model[2].parameters(), "lr": 0.03})
 
         def triple(*_):
-            model[0].bias.grad *= 3
+            for param in model.parameters():
+                param.grad *= 3
 
         optimizer.register_step_pre_hook(triple)
         train(model, optimizer, 2)
@@ -292,9 +293,7 @@ class Refusals(RecorderTest):
         recorder = self.record(optimizer, model)
         train(model, optimizer, 1)
         shutil.rmtree(recorder.folder)
-        with self.assertWarnsRegex(RuntimeWarning, "cannot save"):
-            train(model, optimizer, 1)
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()) as errors:
             warnings.simplefilter("error")
-            train(model, optimizer, 1)
-        self.assertIn("cannot save", errors.getvalue())
+            train(model, optimizer, 3)
+        self.assertEqual(errors.getvalue().count("cannot save"), 1)

@@ -140,5 +140,7 @@ class Clipping(RecorderTest):
             (lambda model: [clip_grad_norm_(model[n].parameters(), 0.01) for n in (0, 1, 2)], None),
             (lambda model: clip_grad_norm_(model.parameters(), 0.01, norm_type=math.inf), None),
         ]:
-            case = self.checked(self.with_hooks(before, after))
+            case = self.checked(
+                self.with_hooks(before, after), "--allow", "gradient-edits:0.weight"
+            )
             self.assertIn("clipping (", " ".join(case["not_checked"]))

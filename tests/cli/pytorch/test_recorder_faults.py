@@ -291,7 +291,7 @@ class OutsideTheSample(RecorderTest):
 
 class LateFaults(RecorderTest):
     def test_the_default_steps_are_a_tenth_apart_for_the_whole_job(self):
-        choice = StepChoice(None, is_alone=True)
+        choice = StepChoice(None)
         steps = [step for step in range(1, 600_000) if choice.includes(step)]
         self.assertLess(len(steps), 250)
         for last, step in itertools.pairwise([*steps, 600_000]):

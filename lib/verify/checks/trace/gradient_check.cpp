@@ -16,7 +16,7 @@ namespace optbench::verify {
 namespace {
 
 // A job may drop a batch now and then. One that does so at this many recorded steps in a row at its
-// end, or at most of them, drops some at every step.
+// end, or at half of them, drops some at every step.
 constexpr size_t kStepsThatShowAHabit = 3;
 
 class GradientCheck final : public JobCheck {
@@ -59,9 +59,8 @@ class GradientCheck final : public JobCheck {
       return;
     }
     findings.checks.push_back(judge("gradient", 0, 1, compared_));
-    if (may_hide_a_pass_)
-      findings.add({"the loss of a single backward pass",
-                    "so many are summed in 16 bits that one is within the bound"});
+    if (!shows_a_pass_)
+      findings.add({"the loss of a single backward pass", "one is within the bound on their sum"});
     findings.notes.insert(findings.notes.end(), notes_.begin(), notes_.end());
     judge_discards(findings);
     if (found_.empty()) judge_scales(scales_, job_.used_norms, faults_, findings);
@@ -85,15 +84,12 @@ class GradientCheck final : public JobCheck {
     judged_.insert(step.judged.begin(), step.judged.end());
     found_.insert(found_.end(), step.faults.begin(), step.faults.end());
     if (step.compared == 0) return;
-    may_hide_a_pass_ = may_hide_a_pass_ || step.may_hide_a_pass;
+    shows_a_pass_ = shows_a_pass_ || !step.may_hide_a_pass;
     discards_.push_back({header.iteration, step.discarded, ledger.passes(), file.is_loaded});
     if (step.clamp && !std::exchange(has_clamp_, true))
       notes_.push_back(fmt::format("the gradient's elements are clamped to {:g}", *step.clamp));
-    if (step.rounded_to && !std::exchange(is_rounded_, true))
-      notes_.push_back(
-          fmt::format("the gradient has only the precision of {}, as when it is "
-                      "reduced in that dtype",
-                      traits(*step.rounded_to).name));
+    if (step.is_rounded && !std::exchange(is_rounded_, true))
+      notes_.emplace_back("the gradient is only as precise as a sum in 16 bits");
     const subject::LedgerFile& own = ledger.files().rbegin()->second;
     if (own.max_value) judge_clamp(header, own, *own.max_value);
     if (!step.multiples.is_known()) return;
@@ -139,18 +135,30 @@ class GradientCheck final : public JobCheck {
     std::vector<int64_t> numbers(static_cast<size_t>(first->discarded));
     std::iota(numbers.begin(), numbers.end(), 0);
     const std::string words = passes_in_words(numbers, first->passes) + " missing";
-    if (2 * count <= discards_.size() && at_end < kStepsThatShowAHabit) {
-      findings.notes.push_back(
-          fmt::format("at step {}, {}, as when a batch is dropped; {} of {} "
-                      "lack a pass",
-                      first->step, words, count, counted(std::ssize(discards_), "recorded step")));
+    // A batch that is dropped adds passes to a step. One that is lost leaves the step fewer.
+    const bool is_short = std::ranges::any_of(discards_,
+                                              [&](const Discard& step) {
+                                                return !drops(step) &&
+                                                       step.passes == first->passes &&
+                                                       first->discarded < first->passes;
+                                              }) &&
+                          std::ranges::none_of(discards_, [&](const Discard& step) {
+                            return !drops(step) && step.passes == first->passes - first->discarded;
+                          });
+    if (!is_short && (count < 2 || 2 * count < discards_.size()) && at_end < kStepsThatShowAHabit) {
+      findings.notes.push_back(fmt::format(
+          "at step {}, {}, as when a batch is dropped; likewise at {} of {}", first->step, words,
+          count - 1, counted(std::ssize(discards_) - 1, "other recorded step")));
       return;
     }
+    const bool is_all = first->discarded == first->passes;
     faults_.add(
         {"gradient",
-         Allowable::discarded_passes,
+         is_all ? Allowable::zero_gradients : Allowable::discarded_passes,
          "the gradient is not the sum of the backward passes",
-         words + ", as when zero_grad comes between two passes",
+         words + (is_all ? ", as when zero_grad comes just before the step, or the optimizer "
+                           "holds other tensors than the model"
+                         : ", as when zero_grad comes between two passes"),
          {first->step, 0, "", 0, "the passes in the gradient", static_cast<double>(first->passes),
           static_cast<double>(first->passes - first->discarded)}});
   }
@@ -169,7 +177,7 @@ class GradientCheck final : public JobCheck {
   std::vector<std::string> notes_;
   bool has_clamp_ = false;
   bool is_rounded_ = false;
-  bool may_hide_a_pass_ = false;
+  bool shows_a_pass_ = false;
 };
 
 }  // namespace

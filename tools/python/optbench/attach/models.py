@@ -4,11 +4,13 @@ from collections import Counter
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from optbench.gradients.sources import cast_key
+from optbench.gradients.masters import candidates
 from optbench.live_objects import live_instances
 from optbench.naming import named_parameters
 from optbench.placement import local
+from optbench.specs import DTYPE_NAMES
 
 
 class Models:
@@ -60,21 +62,19 @@ class Models:
         return [root for _, root in sorted(chosen, key=lambda entry: entry[0])]
 
     def _with_masters(self, masters: list[Tensor]) -> list[Tensor]:
-        """The modules' parameters that are the cast of one of `masters`, in the masters' order. A
-        constant one says nothing, since every model's biases begin alike."""
-        shapes = {master.shape for master in masters}
-        alike = [
-            param
-            for _, params in self.roots
-            for param in params
-            if param.requires_grad and param.shape in shapes and not param.is_meta
-            if param.numel() and (local(param) != local(param).reshape(-1)[0]).any()
-        ]
-        keys = [(cast_key(param, param.dtype), param) for param in alike]
-        dtypes = {param.dtype for param in alike}
-        order = {cast_key(m, dtype): n for n, m in enumerate(masters) for dtype in dtypes}
-        found = [(order[key], param) for key, param in keys if key in order]
-        return [param for _, param in sorted(found, key=lambda entry: entry[0])]
+        """The modules' parameters that `masters` stand for, in the masters' order. A constant one
+        says nothing, since every model's biases begin alike."""
+        params = {
+            id(param): param
+            for _, held in self.roots
+            for param in held
+            if param.requires_grad and param.dtype in DTYPE_NAMES and not param.is_meta
+            if not is_lazy(param) and (local(param) != local(param).reshape(-1)[:1]).any()
+        }
+        order = {id(master): number for number, master in enumerate(masters)}
+        matches = [match for found in candidates(masters, [*params.values()]) for match in found]
+        matches.sort(key=lambda match: (order[id(match.master)], match.start))
+        return [match.param for match in matches]
 
 
 def _parameters_of(root: Any) -> dict[int, Tensor]:

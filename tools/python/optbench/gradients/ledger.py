@@ -35,6 +35,9 @@ class Account:
     listings: int = 0  # the most times that a sparse gradient lists one element
     weight: Tensor | None = None  # as the first pass read it
     weight_dtype: torch.dtype = torch.float32
+    # Just before the update: the optimizer's gradient, and the weight that it keeps.
+    grad: Tensor | None = None
+    kept: Tensor | None = None
 
     def entry(self) -> dict[str, Any]:
         source, dtypes = self.source, [self.source.dtype or self.dtype]
@@ -103,8 +106,7 @@ class Ledger:
         self.handovers: list[int] = []
         self.steps_seen = other_optimizers.steps_so_far()
         self.unseen: str | None = None  # why the passes that it has are not all of the step's
-        # By a holder's id, at the probes: the optimizer's gradient, and the weight that it keeps.
-        self.given: dict[int, tuple[Tensor | None, Tensor]] = {}
+        self.by_holder: dict[int, list[Account]] = {}
 
     @property
     def probes(self) -> int:
@@ -170,11 +172,24 @@ class Ledger:
             account.passes.append(len(self.factors) - 1)
             account.shape, account.dtype = place.shape, values.dtype
 
+    def index_holders(self) -> None:
+        """Call it once the sources' holders are known, and before `see_given`."""
+        self.by_holder = {}
+        for account in self.accounts.values():
+            self.by_holder.setdefault(id(account.source.holder), []).append(account)
+
     def see_given(self, holder: Tensor, place: Place, grad: Tensor | None, weight: Tensor) -> None:
         """Takes this rank's part of what the optimizer has, just before the update."""
-        values = probe(weight, place, math.nan, self.probes)
-        given = None if grad is None else probe(grad, place, math.nan, self.probes)
-        self.given[id(holder)] = (given, values)
+        accounts = self.by_holder.get(id(holder), [])
+        # A master that the job keeps by hand is a source too, which no pass reaches.
+        for account in [account for account in accounts if account.rows] or accounts:
+            part: Any = ...
+            own = place
+            if account.source.part is not None:
+                start, span = account.source.part
+                part, own = slice(start, start + span[1] - span[0]), Place(account.shape, span=span)
+            account.kept = probe(weight[part], own, math.nan, self.probes)
+            account.grad = None if grad is None else probe(grad[part], own, math.nan, self.probes)
 
     def reached(self) -> list[Source]:
         return [account.source for account in self.accounts.values() if account.rows]
@@ -190,27 +205,21 @@ class Ledger:
         """The arrays and the metadata of its file. Both arguments are by a holder's id."""
         arrays: dict[str, Tensor] = {}
         entries: dict[str, dict[str, Any]] = {}
-        # A master that the job keeps by hand is a source too, which no pass reaches.
-        masters = {id(s.holder) for s in self.reached() if s.holder is not s.param}
         probes = self.probes
         for name, account in self.accounts.items():
-            holder = id(account.source.holder)
-            if not account.rows and (
-                holder not in self.given or id(account.source.param) in masters
-            ):
+            if not account.rows and account.kept is None:
                 continue
-            entries[name] = account.entry()
-            grad, kept = self.given.get(holder, (None, None))
-            if kept is not None:
+            entries[name], holder = account.entry(), id(account.source.holder)
+            if account.kept is not None:
                 entries[name] |= {"holder": names[holder], "clipped_by": clipped_by.get(holder, 1)}
             rows = [row[:probes] for row in account.rows]
-            parts = {"grad": grad, "kept": kept, "read": account.weight}
+            parts = {"grad": account.grad, "kept": account.kept, "read": account.weight}
             for kind, values in (parts | {"passes": torch.stack(rows) if rows else None}).items():
                 if values is not None:
                     arrays[f"{kind}/{name}"] = values[..., :probes].cpu().contiguous()
         metadata = {
             "optbench_passes": "1",
-            "loss_factors": [factors.product for factors in self.factors],
+            "loss_factors": [factors.largest for factors in self.factors],
             "handovers": self.handovers,
             "tensors": entries,
         }

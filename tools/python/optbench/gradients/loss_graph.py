@@ -1,6 +1,5 @@
 """Reads from the autograd graph what a loss was multiplied by, and what it was computed in."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 
 MOST_NODES = 256
-# Operations that hand a gradient on at its own size.
-_TRANSPARENT = ("AddBackward", "SubBackward", "ToCopyBackward", "CloneBackward", "ViewBackward")
+# A loss scale comes last, but for a few sums, means and divisions.
+DEEPEST_FACTOR = 6
 
 
 @dataclass
@@ -18,49 +17,43 @@ class LossFactors:
     """The constants that a scalar loss was multiplied by at its end, such as a loss scale."""
 
     each: list[float] = field(default_factory=list)
-    # The largest product of them over the loss's terms. None if a factor may be hidden.
-    product: float | None = None
+    may_hide_one: bool = True
+
+    @property
+    def largest(self) -> float | None:
+        largest = max(self.each, default=1)
+        return None if self.may_hide_one and largest <= 1 else largest
 
 
-def _factor_of(node: Any) -> float | None:
-    name = type(node).__name__
-    if name.startswith(_TRANSPARENT):
-        return 1.0
-    inputs = [after for after, _ in node.next_functions if after is not None]
-    if not name.startswith(("MulBackward", "DivBackward")) or len(inputs) != 1:
-        return None
-    is_first = node.next_functions[0][0] is not None
-    saved = "other" if is_first else "self"
+def _add_factor(node: Any, found: LossFactors) -> None:
+    found.may_hide_one |= isinstance(node, torch.autograd.function.BackwardCFunction)
+    is_constant = [after is None for after, _ in node.next_functions] + [True]
+    if not type(node).__name__.startswith("MulBackward") or not any(is_constant[:2]):
+        return
+    saved = "self" if is_constant[0] else "other"
     # A tensor that a hook has packed away, as for offloading, may be unpacked only once.
-    is_packed = getattr(getattr(node, f"_raw_saved_{saved}", None), "unpack_hook", None)
-    if is_packed or (name.startswith("Div") and not is_first):
-        return None
+    raw = getattr(node, f"_raw_saved_{saved}", None)
+    if raw is not None and getattr(raw, "unpack_hook", True):
+        found.may_hide_one = True
+        return
     value = getattr(node, f"_saved_{saved}")
-    if isinstance(value, Tensor) and (type(value) is not Tensor or value.numel() != 1):
-        return None
-    size = float(abs(value))
-    return size if name.startswith("Mul") else 1 / size if size else math.inf
+    if not isinstance(value, Tensor) or (type(value) is Tensor and value.numel() == 1):
+        found.each.append(float(abs(value)))
 
 
 def loss_factors(roots: Sequence[Any], seeds: Sequence[Any]) -> LossFactors:
     is_plain = len(roots) == len(seeds) == 1 and type(roots[0]) is type(seeds[0]) is Tensor
     if not is_plain or seeds[0].numel() != 1 or roots[0].grad_fn is None:
         return LossFactors()
-    found = LossFactors([float(seeds[0].detach().abs())])
-    paths, products = [(roots[0].grad_fn, found.each[0])], []
-    for number, (node, product) in enumerate(paths):
-        if number == MOST_NODES or isinstance(node, torch.autograd.function.BackwardCFunction):
-            return found
-        try:
-            factor = _factor_of(node)
-        except RuntimeError:  # The graph has been freed, which the pass itself will now report.
-            return found
-        if factor is None:
-            products.append(product)
-            continue
-        found.each.append(factor)
-        paths += [(after, product * factor) for after, _ in node.next_functions if after]
-    found.product = max(products, default=None)
+    found, nodes = LossFactors([float(seeds[0].detach().abs())], False), [roots[0].grad_fn]
+    try:
+        for _ in range(DEEPEST_FACTOR):
+            for node in nodes:
+                _add_factor(node, found)
+            nodes = [after for node in nodes for after, _ in node.next_functions if after]
+            nodes = nodes[:MOST_NODES]
+    except RuntimeError:  # The graph has been freed, which the pass itself will now report.
+        return LossFactors()
     return found
 
 

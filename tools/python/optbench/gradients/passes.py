@@ -7,7 +7,7 @@ from torch import Tensor
 
 from optbench.gradients import backward_calls
 from optbench.gradients.ledger import Ledger
-from optbench.gradients.sources import PlainSources
+from optbench.gradients.plain_sources import PlainSources
 from optbench.live_objects import live_instances
 from optbench.placement import local
 from optbench.trainee import Trainee
@@ -61,6 +61,7 @@ class Passes:
         """The ledger of the step that is about to update, with its masters found."""
         if self.ledger is not None:
             self.plain.match_masters(self.ledger.reached())
+            self.ledger.index_holders()
         return self.ledger
 
     def scale_in(self, ledger: Ledger) -> float:

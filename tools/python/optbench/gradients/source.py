@@ -21,4 +21,6 @@ class Source:
     copies: int | None = None
     # The coarsest in which the passes are scaled and summed. None for that of the passes.
     dtype: torch.dtype | None = None
+    # If `holder` is flat and holds other tensors too: where in it which span of this one starts.
+    part: tuple[int, tuple[int, int]] | None = None
     unseen: str | None = None  # why autograd's gradients do not make up the optimizer's

@@ -1,0 +1,76 @@
+"""Runs jobs as `optbench watch` does, in forks of one process that has imported PyTorch."""
+
+import functools
+import json
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import time
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from optbench import observer, watching
+from trace_harness import TraceTest
+
+PATIENCE = 300
+OPEN = re.compile("gradients|the gradients of|the gradient's scale|the loss of a single")
+
+
+def _run_rank(job, asked, store, rank, world):
+    if asked:
+        os.environ["OPTBENCH_WATCH"] = json.dumps(asked)
+        watching.begin()
+    if world > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
+    torch.manual_seed(rank)
+    job()
+    # A fork leaves through os._exit, which runs no exit handlers.
+    observer._end_all()
+    if world > 1:
+        dist.barrier()
+    sys.stderr.flush()
+
+
+def run_forked(job, folder=None, ranks=1, steps=None):
+    """With a folder, the job is watched."""
+    asked = folder and {"folder": str(folder), "steps": steps, "variants": []}
+    asked = asked and asked | {"id": time.time_ns() // 1000}
+    with tempfile.TemporaryDirectory() as meeting:
+        fork = multiprocessing.get_context("fork")
+        processes = [
+            fork.Process(target=_run_rank, args=(job, asked, f"{meeting}/store", rank, ranks))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(PATIENCE)
+            process.kill()
+    if codes := [process.exitcode for process in processes if process.exitcode != 0]:
+        raise RuntimeError(f"a rank ended with {codes[0]}")
+
+
+class WatchTest(TraceTest):
+    def watched(self, job, *arguments, ranks=1, folder=None, steps=None, **options):
+        folder = folder or self.folder / f"trace-{len(list(self.folder.iterdir()))}"
+        run_forked(functools.partial(job, *arguments, **options), folder, ranks, steps)
+        return folder
+
+    def cases(self, folder, *flags, status=0):
+        done = self.optbench("check", folder, *flags, "--json", "-", status=status)
+        return json.loads(done.stdout)["cases"]
+
+    def passes(self, folder, *checked):
+        """Each of its optimizers passes, and has its gradients and `checked` judged."""
+        cases = self.cases(folder)
+        for case in cases:
+            self.assertLessEqual({"gradients", *checked}, set(case["checked"]))
+            self.assertEqual([text for text in case["not_checked"] if OPEN.match(text)], [])
+        return cases
+
+    def fails(self, folder, check, words):
+        self.assertIn(words, self.failure(folder, check)["cause"])
