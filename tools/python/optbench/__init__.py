@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from optbench.adapters.described import describe
     from optbench.adapters.lookup import UnknownOptimizerError
+    from optbench.checking import check
     from optbench.recorder import Recorder, record
 
-__all__ = ["Recorder", "UnknownOptimizerError", "describe", "record"]
+__all__ = ["Recorder", "UnknownOptimizerError", "check", "describe", "record"]
 
 _HOMES = {
     "Recorder": "recorder",
     "UnknownOptimizerError": "adapters.lookup",
+    "check": "checking",
     "describe": "adapters.described",
     "record": "recorder",
 }
