@@ -165,7 +165,7 @@ void judge(verify::RecordedJob& job, CaseResult& result) {
         "step not checked: " +
         (trace.files().empty() ? "the job ended before a step was recorded" : step->reason);
   status_from_checks(result);
-  const std::string missing = trace.missing_ranks();
+  const std::string missing = trace.ranks_lost();
   if (missing.empty()) return;
   if (result.status == Status::fail) return findings.warnings.push_back(missing);
   result.status = Status::error;

@@ -10,7 +10,7 @@ namespace optbench::run {
 Case case_of(const subject::Trace& trace) {
   Case test;
   test.suite = "check";
-  test.id = trace.place().string();
+  test.id = trace.name;
   test.steps = std::ssize(trace.files());
   return test;
 }
@@ -22,9 +22,10 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace,
   CaseResult result;
   result.test = &test;
   result.recorded = &trace;
+  const std::string place = trace.place().string();
   result.repro =
       fmt::format("optbench check {}{}",
-                  suite::shell_word(test.id.starts_with('-') ? "./" + test.id : test.id), flags);
+                  suite::shell_word(place.starts_with('-') ? "./" + place : place), flags);
   result.tested = {trace.producer.empty() ? "an unnamed optimizer" : trace.producer, "trace",
                    "unknown", "unknown", trace.world_size > 1 ? "recorded" : "none"};
   try {

@@ -67,8 +67,9 @@ void describe_scope(const subject::Trace& trace, Findings& findings) {
   } else {
     findings.checked.emplace_back("the log of the steps between those recorded");
   }
-  if (const int64_t others = trace.history().other_runs; others > 0)
-    findings.add({counted(others, "earlier run") + " in the folder", "only the last is judged"});
+  if (const std::string missing = trace.ranks_cut_off(); !missing.empty())
+    findings.add({"a last step as a whole", missing + ", as when the job is killed"});
+  for (const auto& [what, why] : trace.left_out) findings.add({what, why});
 }
 
 }  // namespace

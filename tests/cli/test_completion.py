@@ -24,6 +24,8 @@ class Completion(CommandTest):
             "optbench plan --moment-dtype fp32,b": ["fp32,bf16"],
             "optbench run quick sh": ["shapes", "sheet.json"],
             "optbench run --from sh": [],
+            "optbench watch --st": ["--steps", "--strict"],
+            "optbench watch -- python --st": [],
         }.items():
             self.assertEqual(self.offers(line), words, line)
 

@@ -19,6 +19,10 @@ class Install(CommandTest):
         self.shell(f"mkdir empty && cd empty && env -i {program} {GATE}")
         report = json.loads((self.folder / "empty/results/latest.json").read_text())
         self.assertEqual(report["summary"]["pass"], 8)
+        # Only a process that ran watch's sitecustomize can import the package here.
+        job = f"{sys.executable} -c 'import optbench; print(optbench.check.__name__)'"
+        watched = self.shell(f"cd empty && env -i {program} watch -- {job}", 3)
+        self.assertTrue(watched.stdout.startswith("check\n"), watched.stderr)
         shutil.rmtree(self.folder / "empty")
 
     def pip_install(self, what):

@@ -53,6 +53,13 @@ struct CheckArguments {
   bool reference = false;
 };
 
+struct WatchArguments {
+  std::vector<std::string> command;
+  std::optional<std::string> trace;
+  std::optional<std::string> steps;
+  CheckArguments check;  // with no traces
+};
+
 struct DiffArguments {
   std::string first;
   std::string second;
@@ -96,6 +103,7 @@ using FlagsByCommand = std::map<std::string, std::vector<std::string>>;
 
 run::ExitStatus run(const RunArguments& arguments);
 run::ExitStatus check(const CheckArguments& arguments);
+run::ExitStatus watch(const WatchArguments& arguments);
 run::ExitStatus diff(const DiffArguments& arguments);
 run::ExitStatus compare(const CompareArguments& arguments);
 run::ExitStatus merge(const ReportArguments& arguments);

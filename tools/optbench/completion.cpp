@@ -59,6 +59,8 @@ std::vector<std::string> candidates(const std::vector<std::string>& words,
   if (words.size() == 1) return names_in(flags);
   if (!flags.contains(words[0])) return {};
   if (words[0] == "completion") return names_in(completion_scripts());
+  // After "--" comes a job's own command line.
+  if (std::find(words.begin(), words.end() - 1, "--") != words.end() - 1) return {};
   const size_t equals = last.starts_with("--") ? last.find('=') : std::string::npos;
   if (last.starts_with('-') && equals == std::string::npos) return flags.at(words[0]);
   const std::string flag =

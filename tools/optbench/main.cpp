@@ -12,6 +12,7 @@
 #include "lib/verify/allowances.h"
 #include "tools/optbench/commands.h"
 #include "tools/optbench/standard_output.h"
+#include "tools/optbench/watch/job_signals.h"
 
 namespace optbench::cli {
 namespace {
@@ -108,15 +109,30 @@ void add_variants(CLI::App& command, Words& variants) {
                         fmt::join(subject::variant_names(), ", ")));
 }
 
-void add_check_options(CLI::App& command, CheckArguments& arguments) {
-  add_required(command, "traces", "TRACE", arguments.traces,
-               "folders of step files, or of such folders");
+// The options that check and watch share.
+void add_verdict_options(CLI::App& command, CheckArguments& arguments) {
   add_variants(command, arguments.variants);
   add_value(command, "--allow", "KIND[:TENSORS]", arguments.allowed,
             fmt::format("declares that the job means to do this: {}",
                         fmt::join(verify::allowable_names(), ", ")));
   command.add_flag("--reference", arguments.reference, "also asks for the reference's bits");
   add_output_options(command, arguments.output);
+}
+
+void add_check_options(CLI::App& command, CheckArguments& arguments) {
+  add_required(command, "traces", "TRACE", arguments.traces,
+               "folders of step files, or of such folders");
+  add_verdict_options(command, arguments);
+}
+
+void add_watch_options(CLI::App& command, WatchArguments& arguments) {
+  command.add_option("command", arguments.command, "the job, as it is usually started")
+      ->type_name("-- COMMAND");
+  add_value(command, "--trace", "DIR", arguments.trace,
+            "where to record; the same for a job's nodes and restarts [a fresh folder]")
+      ->check(not_empty);
+  add_value(command, "--steps", "LIST", arguments.steps, "records only these, such as 1-3,300");
+  add_verdict_options(command, arguments.check);
 }
 
 void add_diff_options(CLI::App& command, DiffArguments& arguments) {
@@ -199,6 +215,26 @@ Words with_switch_values(Words words) {
   return {words.rbegin(), words.rend()};
 }
 
+// Takes what follows `watch ... --` off the words. It is the job's, so no parser may look at it.
+Words take_job_command(Words& words) {
+  const auto dashes = std::ranges::find(words, "--");
+  if (dashes == words.end() || words.front() != "watch") return {};
+  Words command(dashes + 1, words.end());
+  words.erase(dashes, words.end());
+  return command;
+}
+
+ExitStatus watch_job(WatchArguments arguments, const Words& command) {
+  if (command.empty() || !arguments.command.empty())
+    throw InputError(
+        fmt::format("watch takes its command after --, as in: optbench watch -- python train.py{}",
+                    arguments.command.empty()
+                        ? ""
+                        : fmt::format("; {} is before it", quote(arguments.command.front()))));
+  arguments.command = command;
+  return watch(arguments);
+}
+
 FlagsByCommand flags_by_command(const CLI::App& app) {
   FlagsByCommand flags;
   for (const CLI::App* command : app.get_subcommands(nullptr)) {
@@ -248,6 +284,11 @@ ExitStatus dispatch(int argc, char** argv) {
   };
   add("run", &add_run_options, &run,
       "runs suites, or the product of the axis flags; quick by default");
+  Words given(argv + 1, argv + argc);
+  const Words job = take_job_command(given);
+  const auto watching = [&](const WatchArguments& arguments) { return watch_job(arguments, job); };
+  add("watch", &add_watch_options, watching,
+      "runs a training job unchanged, records its steps and judges them");
   add("check", &add_check_options, &check, "judges steps that were recorded from any optimizer");
   add("diff", &add_diff_options, &diff, "shows where two recorded runs first part, and why");
   add("bench", &add_bench_options, &run,
@@ -266,7 +307,7 @@ ExitStatus dispatch(int argc, char** argv) {
       "prints the completion script for bash, zsh or fish");
 
   try {
-    app.parse(with_switch_values({argv + 1, argv + argc}));
+    app.parse(with_switch_values(given));
   } catch (const CLI::Success& request) {
     app.exit(request);
     return ExitStatus::passed;
@@ -285,9 +326,9 @@ ExitStatus dispatch(int argc, char** argv) {
 int main(int argc, char** argv) {
   using optbench::run::ExitStatus;
   // A reader that stops early, such as head, must not cost the run its report.
-  std::signal(SIGPIPE, SIG_IGN);
+  optbench::cli::set_own_disposition(SIGPIPE, SIG_IGN);
   // A file that is too large is then an error like a full disk.
-  std::signal(SIGXFSZ, SIG_IGN);
+  optbench::cli::set_own_disposition(SIGXFSZ, SIG_IGN);
   optbench::cli::watch_standard_output();
   const auto complain = [](const std::exception& error, ExitStatus status) {
     std::cerr << "optbench: " << optbench::printable(error.what()) << '\n';

@@ -1,7 +1,7 @@
 #include "lib/step/trace/job_history.h"
 
 #include <deque>
-#include <set>
+#include <iterator>
 
 #include "lib/step/trace/fingerprint.h"
 
@@ -132,49 +132,74 @@ void thin_out(std::vector<JobEvent>& steps) {
 
 }  // namespace
 
-JobHistory::JobHistory(const std::filesystem::path& folder, const TraceFiles& steps)
-    : states(states_in(folder)), launches_(launches_in(folder)) {
-  is_included_.assign(launches_.size() + 1, true);
-  const bool has_unlogged_steps = !steps.empty() && number_at(steps.begin()->first) == 0;
-  const int64_t beginnings = std::ranges::count_if(states, &JobEvent::resumes);
-  if (beginnings < (has_unlogged_steps ? 1 : 2)) return;
-  std::vector<std::vector<JobEvent>> moments(is_included_.size());
+std::vector<size_t> JobHistory::assign_runs(const TraceFiles& steps) {
+  std::vector<std::vector<JobEvent>> moments(launches_->size() + 1);
   for (const auto& [step, files] : steps)
     moments[number_at(step)].push_back({step, JobEventKind::step, files});
+  const bool has_unlogged_steps = !moments.front().empty();
   std::for_each(moments.begin(), moments.end(), &thin_out);
   for (const JobEvent& state : states) moments[number_at(state.step_in_launch())].push_back(state);
 
-  RunFinder finder;
-  std::vector<size_t> runs;
-  std::set<size_t> distinct;
-  for (std::vector<JobEvent>& own : moments) {
-    std::ranges::sort(own, {},
-                      [](const JobEvent& event) { return std::pair(event.step, event.kind); });
-    runs.push_back(finder.add_launch(own));
-    if (!own.empty()) distinct.insert(runs.back());
+  std::vector<size_t> runs(moments.size(), 0);
+  if (std::ranges::count_if(states, &JobEvent::resumes) >= (has_unlogged_steps ? 1 : 2)) {
+    RunFinder finder;
+    for (size_t number = 0; number < moments.size(); ++number) {
+      std::ranges::sort(moments[number], {},
+                        [](const JobEvent& event) { return std::pair(event.step, event.kind); });
+      runs[number] = finder.add_launch(moments[number]);
+    }
+    restarts = std::move(finder.restarts);
   }
-  for (size_t number = 0; number < runs.size(); ++number)
-    is_included_[number] = runs[number] == runs.back();
-  other_runs = std::ssize(distinct) - 1;
-  restarts = std::move(finder.restarts);
-  std::erase_if(restarts, [&](const Restart& r) { return !includes(r.now.step_in_launch()); });
-  std::erase_if(states, [&](const JobEvent& state) { return !includes(state.step_in_launch()); });
+  // A watched launch that left only a log shows no tie to an earlier run, whose verdict must not
+  // pass for its own. RunFinder's numbers are all below the count of launches.
+  for (size_t number = 1; number < moments.size(); ++number) {
+    if (moments[number].empty() && (*launches_)[number - 1].watch != 0)
+      runs[number] = moments.size() + number;
+  }
+  // With nothing before the first log, number 0 must not count as a run.
+  if (moments.front().empty() && runs.size() > 1) runs[0] = runs[1];
+  return runs;
+}
+
+std::vector<JobHistory> JobHistory::runs_in(const std::filesystem::path& folder,
+                                            const TraceFiles& steps) {
+  // In a job that is still running, each file is then sure to be of a launch whose log was read.
+  JobHistory all;
+  all.states = states_in(folder);
+  all.launches_ = std::make_shared<std::vector<Launch>>(launches_in(folder));
+  const std::vector<size_t> runs = all.assign_runs(steps);
+
+  std::vector<JobHistory> histories;
+  for (auto last = runs.begin(); last != runs.end(); ++last) {
+    if (std::find(last + 1, runs.end(), *last) != runs.end()) continue;
+    JobHistory& own = histories.emplace_back();
+    own.launches_ = all.launches_;
+    own.is_included_.clear();
+    for (const size_t run : runs) own.is_included_.push_back(run == *last);
+    std::ranges::copy_if(all.restarts, std::back_inserter(own.restarts),
+                         [&](const Restart& r) { return own.includes(r.now.step_in_launch()); });
+    std::ranges::copy_if(all.states, std::back_inserter(own.states), [&](const JobEvent& state) {
+      return own.includes(state.step_in_launch());
+    });
+  }
+  for (JobHistory& history : histories) history.other_runs = std::ssize(histories) - 1;
+  return histories;
 }
 
 size_t JobHistory::number_at(int64_t step) const {
-  const auto next = std::ranges::upper_bound(launches_, step, {}, &Launch::first_step);
-  return static_cast<size_t>(next - launches_.begin());
+  const auto next = std::ranges::upper_bound(*launches_, step, {}, &Launch::first_step);
+  return static_cast<size_t>(next - launches_->begin());
 }
 
 bool JobHistory::includes(int64_t step) const { return is_included_[number_at(step)]; }
 
 const Launch* JobHistory::launch_at(int64_t step) const {
-  return number_at(step) == 0 ? nullptr : &launches_[number_at(step) - 1];
+  return number_at(step) == 0 ? nullptr : &(*launches_)[number_at(step) - 1];
 }
 
 std::vector<const Launch*> JobHistory::launches() const {
   std::vector<const Launch*> included;
-  for (const Launch& launch : launches_) {
+  for (const Launch& launch : *launches_) {
     if (includes(launch.first_step)) included.push_back(&launch);
   }
   return included;

@@ -13,6 +13,7 @@ namespace optbench::subject {
 namespace {
 
 constexpr size_t kMostLogBytes = size_t{2} << 30;
+constexpr int64_t kLatestWatch = int64_t{1} << 53;
 
 void read_log_head(const Json& line, Launch& launch) {
   if (line.value("format", Json()) != "optbench-log" || line.value("version", Json()) != 1)
@@ -20,6 +21,8 @@ void read_log_head(const Json& line, Launch& launch) {
   launch.first_step = count_at(line, "first_step", std::nullopt);
   launch.world_size = static_cast<int>(count_at(line, "world_size", 1, comm::kMaxRanks));
   launch.start = count_at(line, "start");
+  // The logs are read in the order of their ranks, so the lowest rank's id counts.
+  if (launch.watch == 0) launch.watch = count_at(line, "watch", 0, kLatestWatch);
 }
 
 // A line has only the values that differ from the line before.
@@ -74,9 +77,9 @@ int rank_in(const std::string& digits) {
   return static_cast<int>(parse_unsigned(digits).value_or(0));
 }
 
-}  // namespace
-
-std::vector<Launch> launches_in(const std::filesystem::path& folder) {
+// By launch number and rank.
+std::map<std::pair<int64_t, int>, std::filesystem::path> logs_in(
+    const std::filesystem::path& folder) {
   static const RE2 pattern(R"(log-(\d{1,9})(?:\.rank-(\d{1,6}))?\.jsonl)");
   std::map<std::pair<int64_t, int>, std::filesystem::path> logs;
   std::error_code missing;
@@ -86,8 +89,17 @@ std::vector<Launch> launches_in(const std::filesystem::path& folder) {
     if (RE2::FullMatch(entry.path().filename().string(), pattern, &number, &rank))
       logs[{parse_unsigned(number).value(), rank_in(rank)}] = entry.path();
   }
+  return logs;
+}
+
+}  // namespace
+
+bool has_logs(const std::filesystem::path& folder) { return !logs_in(folder).empty(); }
+
+std::vector<Launch> launches_in(const std::filesystem::path& folder) {
   std::map<int64_t, Launch> by_number;
-  for (const auto& [key, path] : logs) read_log(path, key.second == 0, by_number[key.first]);
+  for (const auto& [key, path] : logs_in(folder))
+    read_log(path, key.second == 0, by_number[key.first]);
   std::vector<Launch> launches;
   for (auto& [number, launch] : by_number) {
     if (launch.first_step == 0) continue;

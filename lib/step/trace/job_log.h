@@ -30,6 +30,7 @@ struct Launch {
   int64_t first_step = 0;
   int world_size = 1;
   int64_t start = 0;  // the updates that the user says the job made before this launch
+  int64_t watch = 0;  // the id of the `optbench watch` that ran it, if one did; later is higher
   std::vector<LoggedStep> steps;
   std::optional<Successor> successor;
   std::vector<std::string> errors;  // the recorder's own errors, on any rank
@@ -52,5 +53,8 @@ struct JobEvent {
 // Both return their results in order, and throw InputError, naming the file, if one is malformed.
 std::vector<Launch> launches_in(const std::filesystem::path& folder);
 std::vector<JobEvent> states_in(const std::filesystem::path& folder);
+
+// Whether the folder has a log, even an empty one. It reads none.
+bool has_logs(const std::filesystem::path& folder);
 
 }  // namespace optbench::subject

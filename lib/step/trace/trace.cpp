@@ -6,13 +6,37 @@
 #include "lib/core/text.h"
 
 namespace optbench::subject {
+namespace {
+
+// `missing` has the first rank that each iteration lacks.
+std::string missing_in_words(const std::map<int64_t, int>& missing) {
+  if (missing.empty()) return "";
+  return fmt::format(
+      "step {} has no file of rank {}{}", missing.begin()->first, missing.begin()->second,
+      missing.size() > 1
+          ? fmt::format(", and {} lack a rank in all", counted(std::ssize(missing), "step"))
+          : "");
+}
+
+}  // namespace
 
 Trace::Trace(std::filesystem::path place, const Variants& variants)
     : place_(std::move(place)), variants_(variants), files_(trace_files(place_)) {
   std::error_code ignored;
   if (!std::filesystem::exists(place_, ignored))
     throw InputError(fmt::format("{} does not exist", quote(place_.string())));
-  history_ = std::make_shared<JobHistory>(place_, files_);
+  read_run(std::move(JobHistory::runs_in(place_, files_).back()));
+}
+
+Trace::Trace(std::filesystem::path place, const Variants& variants, TraceFiles files,
+             JobHistory history)
+    : place_(std::move(place)), variants_(variants), files_(std::move(files)) {
+  read_run(std::move(history));
+}
+
+void Trace::read_run(JobHistory history) {
+  name = place_.string();
+  history_ = std::make_shared<JobHistory>(std::move(history));
   if (files_.empty() && history_->launches().empty())
     throw InputError(fmt::format("{} has no step-*.safetensors files", quote(place_.string())));
   std::erase_if(files_, [&](const auto& entry) { return !history_->includes(entry.first); });
@@ -98,30 +122,33 @@ Trace Trace::only(int64_t iteration) const {
   return part;
 }
 
-std::string Trace::missing_ranks() const {
-  if (missing_.empty()) return "";
-  return fmt::format(
-      "step {} has no file of rank {}{}", missing_.begin()->first, missing_.begin()->second,
-      missing_.size() > 1
-          ? fmt::format(", and {} lack a rank in all", counted(std::ssize(missing_), "step"))
-          : "");
+// Ranks wait for one another in each step, so if one is killed before it has written a step,
+// rank 0 logs at most one more.
+bool Trace::is_cut_off(int64_t iteration, int rank) const {
+  const Launch* launch = history_->launch_at(iteration);
+  if (launch == nullptr || missing_.size() == files_.size()) return false;
+  const auto next = files_.upper_bound(iteration);
+  const bool is_last = next == files_.end() || history_->launch_at(next->first) != launch;
+  const bool has_ended = std::ranges::any_of(history_->states, [&](const JobEvent& state) {
+    return state.step >= iteration && history_->launch_at(state.step_in_launch()) == launch &&
+           state.files.contains(rank);
+  });
+  return is_last && !has_ended &&
+         (launch->steps.empty() || launch->steps.back().step <= iteration + 1);
 }
 
-std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants) {
-  const auto holds_trace = [](const std::filesystem::path& folder) {
-    return !trace_files(folder).empty() || !states_in(folder).empty();
-  };
-  std::vector<Trace> traces;
-  for (const std::string& place : places) {
-    std::set<std::filesystem::path> inner;
-    std::error_code ignored;
-    for (const auto& entry : std::filesystem::directory_iterator(place, ignored)) {
-      if (entry.is_directory(ignored) && holds_trace(entry.path())) inner.insert(entry.path());
-    }
-    if (inner.empty() || holds_trace(place)) traces.emplace_back(place, variants);
-    for (const std::filesystem::path& folder : inner) traces.emplace_back(folder, variants);
-  }
-  return traces;
+std::string Trace::missing_ranks() const { return missing_in_words(missing_); }
+
+std::string Trace::ranks_cut_off() const {
+  std::map<int64_t, int> missing = missing_;
+  std::erase_if(missing, [&](const auto& step) { return !is_cut_off(step.first, step.second); });
+  return missing_in_words(missing);
+}
+
+std::string Trace::ranks_lost() const {
+  std::map<int64_t, int> missing = missing_;
+  std::erase_if(missing, [&](const auto& step) { return is_cut_off(step.first, step.second); });
+  return missing_in_words(missing);
 }
 
 }  // namespace optbench::subject

@@ -9,11 +9,14 @@
 
 namespace optbench::subject {
 
-// The files of one recorded run: the last run, if a folder holds several. No file stays open.
+// The files of one recorded run. No file stays open.
 class Trace {
  public:
-  // Reads every header, so that bad input is an InputError before anything is judged.
+  // Both read every header, so that bad input is an InputError before anything is judged. The
+  // first takes the last run, if the folder holds several; the second, the run in `history`.
   explicit Trace(std::filesystem::path place, const Variants& variants = {});
+  Trace(std::filesystem::path place, const Variants& variants, TraceFiles files,
+        JobHistory history);
 
   const std::filesystem::path& place() const { return place_; }
   // Empty if the job ended before the first step that was to be recorded.
@@ -33,6 +36,16 @@ class Trace {
   bool is_whole_at(int64_t iteration) const { return !missing_.contains(iteration); }
   // Text such as "step 3 has no file of rank 1"; empty if every step has all its ranks.
   std::string missing_ranks() const;
+  // The same, in two parts: the last steps of launches that were killed before every rank had
+  // written its file, and all other steps.
+  std::string ranks_cut_off() const;
+  std::string ranks_lost() const;
+
+  std::string name;  // its place, and which run if several of that place are judged
+  // What else its folder holds and is not judged, and why.
+  std::vector<std::pair<std::string, std::string>> left_out;
+  // The job is still running, so a rule about how it ends does not apply yet.
+  bool is_growing = false;
 
   int world_size = 1;  // the largest of any step
   std::string producer;
@@ -50,6 +63,8 @@ class Trace {
   // By name and offset: the first rank of an iteration that holds the shard.
   using Holders = std::map<std::pair<std::string, Shape>, int>;
 
+  void read_run(JobHistory history);
+  bool is_cut_off(int64_t iteration, int rank) const;
   void read_headers(int64_t iteration, const std::map<int, std::filesystem::path>& ranks);
   void note_problems(const TraceFile& file, Holders& holders);
 
@@ -59,8 +74,5 @@ class Trace {
   std::shared_ptr<const JobHistory> history_;
   std::map<int64_t, int> missing_;  // the first rank that an iteration lacks
 };
-
-// Each place is a trace, or a folder of traces. Throws InputError for a place with no trace.
-std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants);
 
 }  // namespace optbench::subject

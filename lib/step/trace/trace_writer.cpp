@@ -10,15 +10,14 @@
 
 namespace optbench::subject {
 
-IterationSet::IterationSet(const std::string& text) {
+IterationSet::IterationSet(const std::string& text, std::string_view flag) {
   for (const std::string& item : split(text, ',')) {
     const std::vector<std::string> ends = split(item, '-');
     const uint64_t first = parse_unsigned(ends.front()).value_or(0);
     const uint64_t last = parse_unsigned(ends.back()).value_or(0);
     if (ends.size() > 2 || first == 0 || last < first || last > uint64_t{INT64_MAX}) {
-      throw InputError(
-          fmt::format("--trace-steps: {} is not a step or a range of steps; write them as 1-3,300",
-                      quote(item)));
+      throw InputError(fmt::format(
+          "{}: {} is not a step or a range of steps; write them as 1-3,300", flag, quote(item)));
     }
     ranges_.emplace_back(first, last);
   }

@@ -15,8 +15,8 @@ namespace optbench::subject {
 class IterationSet {
  public:
   IterationSet() = default;
-  // Parses text such as "1-3,300". Throws InputError.
-  explicit IterationSet(const std::string& text);
+  // Parses text such as "1-3,300". Throws InputError, which names `flag`.
+  explicit IterationSet(const std::string& text, std::string_view flag = "--trace-steps");
 
   bool contains(int64_t iteration) const;
   int64_t count_up_to(int64_t last) const;

@@ -30,7 +30,8 @@ void blame_skips(const std::string& cause, int64_t step, JobFaults& faults) {
               {step, 0, "", 0, "skipped", 0, 1}});
 }
 
-void judge_skips(const std::vector<LoggedStep>& steps, JobFaults& faults) {
+// A launch that has not ended may yet recover from its skips, but not undo a collapsed scale.
+void judge_skips(const std::vector<LoggedStep>& steps, bool has_ended, JobFaults& faults) {
   const auto is_applied = [](const LoggedStep& step) { return !step.skipped; };
   const auto collapsed = std::find_if(steps.begin(), steps.end(), [](const LoggedStep& step) {
     return step.loss_scale < kCollapsedScale;
@@ -38,7 +39,7 @@ void judge_skips(const std::vector<LoggedStep>& steps, JobFaults& faults) {
   const int64_t at_end = std::find_if(steps.rbegin(), steps.rend(), is_applied) - steps.rbegin();
   const int64_t skips = std::ssize(steps) - std::count_if(steps.begin(), steps.end(), is_applied);
   const int64_t most = at_end == std::ssize(steps) ? kSkipsToFindScale : kSkipsOnceSettled;
-  if (at_end >= most || (at_end >= 2 && steps.back().loss_scale < 1)) {
+  if (has_ended && (at_end >= most || (at_end >= 2 && steps.back().loss_scale < 1))) {
     const LoggedStep& first = *(steps.end() - at_end);
     const double scale = steps.back().loss_scale;
     blame_skips(
@@ -53,7 +54,7 @@ void judge_skips(const std::vector<LoggedStep>& steps, JobFaults& faults) {
     blame_skips(fmt::format("the loss scale has collapsed to {:g} at step {}",
                             collapsed->loss_scale, collapsed->step),
                 collapsed->step, faults);
-  } else if (skips > kSkipsToFindScale && 2 * skips > std::ssize(steps)) {
+  } else if (has_ended && skips > kSkipsToFindScale && 2 * skips > std::ssize(steps)) {
     blame_skips(
         fmt::format("{} of {} are skipped", with_commas(skips), counted(std::ssize(steps), "step")),
         steps.back().step, faults);
@@ -122,9 +123,9 @@ void judge_log(const subject::Trace& trace, JobFaults& faults, Findings& finding
   for (const Launch* launch : trace.history().launches()) {
     if (!launch->errors.empty())
       findings.no_verdict = "the recorder failed: " + launch->errors.front();
-    if (launch->successor) judge_successor(*launch, faults, findings);
+    if (launch->successor && !trace.is_growing) judge_successor(*launch, faults, findings);
     if (launch->steps.empty()) continue;
-    judge_skips(launch->steps, faults);
+    judge_skips(launch->steps, !trace.is_growing, faults);
     judge_lr(launch->steps, faults);
     for (size_t group = 0; group < launch->steps.back().lr.size(); ++group)
       note_lr(launch->steps, group, notes);

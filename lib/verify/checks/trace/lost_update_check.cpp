@@ -62,6 +62,8 @@ class LostUpdateCheck final : public JobCheck {
   }
 
   void end_run() override {
+    // Updates that are lost in a warm-up may be a small share of the whole job's.
+    if (source_.trace().is_growing) return;
     // Each tensor counts by its size, so that a small head with a large lr cannot hide the rest.
     double lost = 0;
     double elements = 0;

@@ -30,6 +30,7 @@ class ScheduleRestore {
       : restart_(restart),
         now_(now),
         faults_(faults),
+        is_growing_(trace.is_growing),
         old_(trace.history().launch_at(restart.sources.front().step_in_launch())),
         new_(trace.history().launch_at(restart.now.step_in_launch())),
         earliest_(restart.sources.front().step),
@@ -59,7 +60,7 @@ class ScheduleRestore {
       is_unbroken = is_unbroken || goes_on_unbroken(*lr);
       changes = std::max(changes, changes_until_checkpoint(group));
     }
-    if (!is_unbroken) judge_position(changes);
+    if (!is_unbroken && !is_growing_) judge_position(changes);
   }
 
  private:
@@ -124,9 +125,11 @@ class ScheduleRestore {
 
   // False if it has failed.
   bool judge_lr(size_t group, const LrAroundRestart& lr) {
+    const bool awaits_change =
+        is_growing_ && std::ranges::count(lr.after, lr.after[0]) == std::ssize(lr.after);
     // A scheduler that has stepped since the save may have set any lr.
-    const bool may_be_new =
-        positions_ahead() > 0 || (!now_.schedule_position && begins_a_new_phase(lr));
+    const bool may_be_new = positions_ahead() > 0 ||
+                            (!now_.schedule_position && (awaits_change || begins_a_new_phase(lr)));
     if (!may_be_new && !starts_where_it_was(lr)) {
       blame_lr(group, lr.before.back(), lr.after[0], "is");
       return false;
@@ -170,6 +173,7 @@ class ScheduleRestore {
   const Restart& restart_;
   const TraceFile& now_;
   JobFaults& faults_;
+  bool is_growing_;  // changes of the lr that are still to come may clear the restart
   const subject::Launch* old_;
   const subject::Launch* new_;
   // The steps between which the checkpoint was made.

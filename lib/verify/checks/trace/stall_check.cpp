@@ -94,6 +94,7 @@ class StallCheck final : public JobCheck {
   }
 
   void end_run() override {
+    if (source_.trace().is_growing) return;
     for (const subject::JobEvent& state : source_.trace().history().states) {
       for (const auto& entry : state.files)
         see_unmoved(*source_.trace().open(state, entry.first), state.step);

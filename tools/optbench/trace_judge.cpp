@@ -1,0 +1,54 @@
+#include "tools/optbench/trace_judge.h"
+
+#include "lib/core/host/host.h"
+#include "lib/report/json_report.h"
+#include "lib/report/terminal/text_layout.h"
+#include "lib/report/terminal/trace_text.h"
+#include "lib/run/trace_case.h"
+#include "tools/optbench/output.h"
+
+namespace optbench::cli {
+
+TraceJudge::TraceJudge(const CheckArguments& arguments)
+    : output_(arguments.output),
+      variants_(subject::variants_named(arguments.variants)),
+      options_{arguments.reference, verify::Allowances(arguments.allowed)},
+      flags_(arguments.reference ? " --reference" : "") {
+  for (const std::string& name : variants_.declared()) flags_ += " --variant " + name;
+  for (const std::string& text : arguments.allowed) flags_ += " --allow " + suite::shell_word(text);
+}
+
+run::CaseResult TraceJudge::result_of(const suite::Case& test, const subject::Trace& trace,
+                                      ThreadPool& pool) const {
+  return run::check_trace(test, trace, options_, flags_, pool);
+}
+
+TraceJudge::Verdict TraceJudge::deliver(const std::vector<subject::Trace>& traces,
+                                        const std::string& gap) const {
+  suite::Selection selection;
+  for (const subject::Trace& trace : traces) {
+    selection.cases.push_back(run::case_of(trace));
+    for (std::filesystem::path& path : trace.paths()) selection.inputs.push_back(std::move(path));
+  }
+  Outputs outputs(output_, selection.inputs);
+  report::Document document = report::report_head(selection);
+
+  ThreadPool pool(usable_cores());
+  std::vector<run::CaseResult> results;
+  for (size_t index = 0; index < traces.size(); ++index) {
+    results.push_back(result_of(selection.cases[index], traces[index], pool));
+    document["cases"].push_back(report::case_json(results.back()));
+    outputs.text() << report::trace_text(index + 1, results.back(),
+                                         style_for(outputs.text()).colour)
+                   << std::flush;
+  }
+  if (!gap.empty()) document["incomplete"] = gap;
+  report::sum_up(document, output_.strict);
+  outputs.text() << report::closing_text(
+      selection, results, static_cast<run::ExitStatus>(document["exit_status"].get<int>()));
+  if (!gap.empty()) outputs.text() << report::paragraph("Incomplete: ", gap);
+  const run::ExitStatus status = outputs.deliver(document);
+  return {status, std::move(document)};
+}
+
+}  // namespace optbench::cli

@@ -1,0 +1,36 @@
+// What check and watch share: from traces to the text, the report and the exit status.
+#pragma once
+
+#include "lib/report/document.h"
+#include "lib/step/trace/trace.h"
+#include "lib/verify/recorded_job.h"
+#include "tools/optbench/commands.h"
+
+namespace optbench::cli {
+
+class TraceJudge {
+ public:
+  struct Verdict {
+    run::ExitStatus status;
+    report::Document report;
+  };
+
+  // Throws InputError for a bad --variant or --allow.
+  explicit TraceJudge(const CheckArguments& arguments);
+
+  const subject::Variants& variants() const { return variants_; }
+  // The case and the trace must outlive the result.
+  run::CaseResult result_of(const suite::Case& test, const subject::Trace& trace,
+                            ThreadPool& pool) const;
+  // Judges each trace as a case, prints the outcome and writes the report's files. A `gap` says why
+  // the traces do not tell the whole story, and turns a pass into no verdict.
+  Verdict deliver(const std::vector<subject::Trace>& traces, const std::string& gap = "") const;
+
+ private:
+  OutputArguments output_;
+  subject::Variants variants_;
+  verify::TraceOptions options_;
+  std::string flags_;  // for the command that reproduces a case
+};
+
+}  // namespace optbench::cli
