@@ -23,6 +23,7 @@ void read_log_head(const Json& line, Launch& launch) {
   launch.start = count_at(line, "start");
   // The logs are read in the order of their ranks, so the lowest rank's id counts.
   if (launch.watch == 0) launch.watch = count_at(line, "watch", 0, kLatestWatch);
+  if (line.contains("error")) launch.errors.push_back(line["error"]);
 }
 
 // A line has only the values that differ from the line before.
