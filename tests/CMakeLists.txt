@@ -77,7 +77,7 @@ target_compile_definitions(optbench_fuzz PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CUR
 if(OPTBENCH_HAS_FUZZER)
   set_target_properties(optbench_fuzz PROPERTIES EXCLUDE_FROM_ALL OFF)
   target_link_options(optbench_fuzz PRIVATE -fsanitize=fuzzer)
-  foreach(reader safetensors config trace log checkpoint manifest suite script recipe report)
+  foreach(reader safetensors config trace log passes checkpoint manifest suite script recipe report)
     add_test(NAME fuzz.${reader} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/fuzz.py
              $<TARGET_FILE:optbench_fuzz> ${reader} -seed=1 -runs=2000)
   endforeach()
@@ -120,14 +120,15 @@ add_python_test(real_model LABELS full RUN_SERIAL ON)
 
 if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
-               recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion)
+               recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
+               gradient gradient_ranks attaching trainers)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   # The longest start first, so that no core is left idle at the end.
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainers)
+  foreach(name low_bit new_rule fine_tune trainer_options)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

@@ -64,6 +64,10 @@ class Verdicts(TraceTest):
         case = self.checked(SAMPLES / "recorder-restart", "--strict")
         self.assertLessEqual({"1 restart", "clipping"}, set(case["checked"]))
 
+    def test_version_1_of_the_backward_passes_still_opens(self):
+        checked = set(self.checked(SAMPLES / "recorder-passes")["checked"])
+        self.assertLessEqual({"gradients", "the model's weights"}, checked)
+
     def test_the_gate_fails_a_restart_or_a_log_that_is_no_longer_checked(self):
         folder = shutil.copytree(SAMPLES / "recorder-restart", self.folder / "job")
         self.optbench("check", folder, "--json", "old.json")

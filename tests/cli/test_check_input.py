@@ -75,6 +75,12 @@ class BadInput(TraceTest):
             log.write_text(f"{whole}{line}\n")
             self.assertRegex(self.refusal(folder), f"log-002.jsonl: line 4: .*{words}")
 
+    def test_backward_passes_that_are_cut_short_are_refused(self):
+        folder = shutil.copytree(SAMPLES / "recorder-passes", self.folder / "job")
+        passes = folder / "passes-000002.rank-1.safetensors"
+        passes.write_bytes(passes.read_bytes()[:-4])
+        self.assertRegex(self.refusal(folder), f"{passes.name}.*cut short")
+
     def test_a_name_cannot_drive_the_terminal(self):
         steps = train(
             [1], shapes={"a\x1b[2J": [40]}, rule=lambda h, t, g, p, s: (p, s), producer="\x1b[2J"

@@ -16,6 +16,7 @@ SAMPLES = {
     "safetensors": ["tests/data/*.safetensors"],
     "trace": ["tests/data/traces/*/step-000002*"],
     "log": ["tests/data/traces/recorder-restart/log-*"],
+    "passes": ["tests/data/traces/recorder-passes/passes-*"],
     "checkpoint": ["tests/data/checkpoint-v1.safetensors"],
     "manifest": ["tests/data/sharded-checkpoint-v1/checkpoint.json"],
     "config": ["tests/data/configs/*"],

@@ -82,6 +82,17 @@ void read_log(const std::string& input) {
   run::check_trace(run::case_of(trace), trace, {}, "", pool);
 }
 
+// As one rank's passes of a step of the sample job.
+void read_passes(const std::string& input) {
+  static ThreadPool pool(1);
+  std::filesystem::copy(
+      OPTBENCH_TEST_DATA "/traces/recorder-passes", scratch(),
+      std::filesystem::copy_options::recursive | std::filesystem::copy_options::skip_existing);
+  saved_as("passes-000002.rank-1.safetensors", as_container(input));
+  const subject::Trace trace(scratch(), {});
+  run::check_trace(run::case_of(trace), trace, {}, "", pool);
+}
+
 // The optimizer that saved the sample of a sharded checkpoint, on one rank.
 void with_optimizer(const std::function<void(RankModel&)>& load) {
   comm::run_on_threads(1, [&](const comm::Group& world) {
@@ -184,7 +195,7 @@ void read(const std::string& input) {
       {"safetensors", &read_safetensors},
       {"config", &read_config},
       {"trace", &read_trace},
-      {"log", &read_log},
+      {"log", &read_log}, {"passes", &read_passes},
       {"checkpoint", &read_checkpoint},
       {"manifest", &read_manifest},
       {"suite", &read_suite},

@@ -271,11 +271,16 @@ class GradientJudge {
     const size_t way = outliers[1].size() < outliers[0].size() ? 1 : 0;
     result_.multiples = common.at(way);
     if (!result_.faults.empty()) return;
+    std::map<int, size_t> agreeing;  // by rank
+    for (size_t index = 0; index < gradients_.size(); ++index) {
+      const Multiples& own = ranges.at(way)[index];
+      agreeing[gradients_[index].rank] += own.is_known() && !own.within(common.at(way)).is_empty() ? 1U : 0U;
+    }
     for (const size_t index : outliers.at(way))
-      blame_multiple(gradients_[index], ranges.at(way)[index]);
+      blame_multiple(gradients_[index], ranges.at(way)[index], agreeing[gradients_[index].rank] == 0);
   }
 
-  void blame_multiple(const GivenGradient& gradient, const Multiples& own) {
+  void blame_multiple(const GivenGradient& gradient, const Multiples& own, bool is_whole_rank) {
     const Multiples& common = result_.multiples;
     const Multiples ratios{own.least / common.most, own.most / common.least};
     const auto ranks = static_cast<double>(gradient.sum->ranks);
@@ -288,6 +293,8 @@ class GradientJudge {
       what = "is summed over ranks and the rest averaged";
     } else if (ranks > 1 && ratios.contains(1 / ranks)) {
       what = "is averaged over ranks and the rest summed";
+    } else if (is_whole_rank) {
+      what += ": the ranks scale their parts differently, as when each clips by a norm of its own";
     }
     result_.faults.push_back({"gradient", Allowable::gradient_edits, kNotOneMultiple,
                               fmt::format("{} {}", gradient.name, what),

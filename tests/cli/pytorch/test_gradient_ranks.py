@@ -140,7 +140,10 @@ class ByHand(WatchTest):
             grad.copy_(values)
 
         self.passes(self.watched(by_hand, average, ranks=2), MEAN.format("1 backward pass"))
-        for reduce, words in ((lambda _, g: dist.all_reduce(g), "not averaged"), (narrow, "16 bits")):
+        for reduce, words in (
+            (lambda _, g: dist.all_reduce(g), "not averaged"),
+            (narrow, "16 bits"),
+        ):
             (case,) = self.passes(self.watched(by_hand, reduce, ranks=2), "replicas")
             self.assertIn(words, case["notes"][0])
 
@@ -174,5 +177,5 @@ class ByHand(WatchTest):
                 vector_to_parameters(torch.cat(parts), model.parameters())
 
         self.assertIn("the model's weights", self.checked(self.watched(job, ranks=2))["checked"])
-        self.fails(self.watched(job, sums_norm=False, ranks=2), "gradient", "times the multiple")
+        self.fails(self.watched(job, sums_norm=False, ranks=2), "gradient", "a norm of its own")
         self.fails(self.watched(job, gathers=False, ranks=2), "model", "never gathers it")

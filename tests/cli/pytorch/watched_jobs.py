@@ -24,7 +24,9 @@ def _run_rank(job, asked, store, rank, world):
         os.environ["OPTBENCH_WATCH"] = json.dumps(asked)
         watching.begin()
     if world > 1:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        ranks = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world))
+        os.environ.update(ranks | sizes, GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
     torch.manual_seed(rank)
     job()
@@ -69,7 +71,7 @@ class WatchTest(TraceTest):
         cases = self.cases(folder)
         for case in cases:
             self.assertLessEqual({"gradients", *checked}, set(case["checked"]))
-            self.assertEqual([text for text in case["not_checked"] if OPEN.match(text)], [])
+            self.assertEqual([text for text in case.get("not_checked", ()) if OPEN.match(text)], [])
         return cases
 
     def fails(self, folder, check, words):

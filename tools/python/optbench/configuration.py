@@ -44,6 +44,13 @@ def trainer_of(groups: list[Group]) -> Any:
     return None
 
 
+def steps_behind(trainer: Any) -> int:
+    """The steps of the checkpoint that a Trainer resumes from, or 0. Ask at its first step."""
+    if hasattr(trainer, "args"):
+        return int(trainer.state.global_step)
+    return int(trainer.global_step) if getattr(trainer, "ckpt_path", None) else 0
+
+
 def _of_hugging_face(arguments: Any, groups: list[Group]) -> Configuration:
     def asked(name: str, *keys: str) -> Asked:
         value = float(getattr(arguments, name) or 0)

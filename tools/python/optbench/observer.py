@@ -16,7 +16,7 @@ from torch import Tensor
 from optbench import clipping, guard, other_optimizers
 from optbench.adapters.adapter import Outcome
 from optbench.adapters.lookup import producer_of
-from optbench.configuration import Configuration, configuration_of, trainer_of
+from optbench.configuration import Configuration, configuration_of, steps_behind, trainer_of
 from optbench.counts import Counts
 from optbench.follower import Follower
 from optbench.gradients.passes import FULL_BUDGET, SMALL_BUDGET, Passes
@@ -200,7 +200,8 @@ class Observer:
         folder = self.folder = TraceFolder(path, self.options.watch)
         self.has_ended = False
         self.choice.adds_steps &= folder.world == 1
-        log = folder.begin(self.adapter, tracked, self.start, self.follower.ended)
+        start = self.start or steps_behind(self._trainer) or None
+        log = folder.begin(self.adapter, tracked, start, self.follower.ended)
         params = [item.param for item in tracked]
         self.succession = other_optimizers.Succession(params, type(self.adapter.optimizer), log)
         self._save_state(folder, "start", self.attempt.is_edited)
