@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 import torch.distributed as dist
+from optbench.trace_file import SavedStep
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
@@ -42,7 +43,8 @@ def ddp(synced=(3,), hook=None, make_optimizer=AdamW):
 def fsdp(spoil=None):
     model, mesh = seeded(network()), init_device_mesh("cpu", (2,))
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    for module in (model[0], model[2], model):
+    # The root keeps its own weights gathered until the backward pass.
+    for module in (model[2], model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     if spoil:
         spoil(model)
@@ -82,7 +84,11 @@ class Wrappers(WatchTest):
         self.fails(self.watched(ddp, (2,), ranks=2), "gradient", "3 of 3 is missing from rank 1")
 
     def test_fsdp2_in_mixed_precision_must_average_every_layer(self):
-        self.passes(self.watched(fsdp, ranks=2), "clipping", "the model's weights")
+        honest = self.watched(fsdp, ranks=2)
+        self.passes(honest, "clipping", "the model's weights")
+        for kind in ("step", "passes"):
+            saved = SavedStep(honest / f"{kind}-000001.rank-0.safetensors")
+            self.assertIn("0.weight", saved.value("tensors", {}))
         spoilt = self.watched(fsdp, summed, ranks=2)
         self.fails(spoilt, "gradient", "2.bias is summed over ranks and the rest averaged")
 

@@ -19,7 +19,7 @@ class HuggingFace(WatchTest):
 
     def test_lora_autocast_and_checkpointing(self):
         for settings in (
-            {"make_model": lora, "ddp_find_unused_parameters": False},
+            {"make_model": lora, "max_grad_norm": 1e-3},
             {"bf16": True, "optim": "adamw_torch"},
             {"gradient_checkpointing": True, "optim": "sgd", "weight_decay": 0},
         ):

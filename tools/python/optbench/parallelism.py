@@ -20,6 +20,19 @@ _HOOK_DTYPES = {
 _DISTRIBUTED = "torch.distributed"
 
 
+class Fsdp2Params:
+    """From a forward pass to its backward pass, FSDP2 may leave a module holding the gathered copy
+    of a parameter, in place of the shard that the optimizer has."""
+
+    def __init__(self) -> None:
+        self.every = live_instances(f"{_DISTRIBUTED}.fsdp._fully_shard._fsdp_param.FSDPParam")
+
+    def shards(self) -> dict[int, Tensor]:
+        """By the id of a gathered copy."""
+        gathered = (param for param in self.every if hasattr(param, "_unsharded_param"))
+        return {id(param._unsharded_param): param.sharded_param for param in gathered}
+
+
 class Parallelism:
     """`replicated` says whether all ranks hold the plain tensors that no wrapper accounts for.
     With None, `check` tells that from their values. Wrappers are looked for at the first use."""
@@ -33,9 +46,12 @@ class Parallelism:
         return {id(p): ddp for ddp in wrappers for p in getattr(ddp, "_module_parameters", ())}
 
     @functools.cached_property
+    def fsdp2_params(self) -> Fsdp2Params:
+        return Fsdp2Params()
+
+    @functools.cached_property
     def _fsdp2(self) -> dict[int, Any]:
-        params = live_instances(f"{_DISTRIBUTED}.fsdp._fully_shard._fsdp_param.FSDPParam")
-        return {id(param.sharded_param): param for param in params}
+        return {id(param.sharded_param): param for param in self.fsdp2_params.every}
 
     @functools.cached_property
     def _fsdp1(self) -> set[int]:

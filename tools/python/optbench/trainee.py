@@ -21,7 +21,8 @@ class Trainee:
 
     def named(self) -> list[tuple[str, Tensor]]:
         """The model's parameters."""
-        return self.adapter.named(self.model)
+        shards = self.parallelism.fsdp2_params.shards()
+        return [(name, shards.get(id(p), p)) for name, p in self.adapter.named(self.model)]
 
     def parameters(self, named: list[tuple[str, Tensor]]) -> list[tuple[str, Group, Tensor]]:
         """The optimizer's tensors, each as often as its groups list it."""

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from optbench.gradients.masters import candidates
 from optbench.live_objects import live_instances
 from optbench.naming import named_parameters
+from optbench.parallelism import Fsdp2Params
 from optbench.placement import local
 from optbench.specs import DTYPE_NAMES
 
@@ -20,7 +21,11 @@ class Models:
         modules = [m for m in live_instances("torch.nn.Module") if "_modules" in vars(m)]
         inner = {id(child) for module in modules for child in module._modules.values()}
         roots = [module for module in modules if id(module) not in inner]
-        self.roots = [(root, list(_parameters_of(root).values())) for root in roots]
+        shards = Fsdp2Params().shards()
+        self.roots = [
+            (root, [shards.get(key, param) for key, param in _parameters_of(root).items()])
+            for root in roots
+        ]
         stages = live_instances("torch.distributed.pipelining.stage._PipelineStageBase")
         self.stages = {id(stage.submod): stage.stage_index for stage in stages}
 
