@@ -58,6 +58,10 @@ void describe_scope(const subject::Trace& trace, Findings& findings) {
   if (findings.find("replicas") == nullptr)
     findings.add(
         {"replicas", trace.world_size == 1 ? "one rank" : "no two ranks hold the same values"});
+  if (const std::set<std::string>& own = trace.private_tensors;
+      !own.empty() && findings.find("replicas") != nullptr)
+    findings.add({"replicas of " + tensors_in_words({own.begin(), own.end()}),
+                  "the ranks hold different tensors under one name"});
   if (trace.history().launches().empty()) {
     findings.add({"the steps between those recorded", "the trace has no log"});
   } else {

@@ -39,6 +39,7 @@ WholeTensor whole_tensor_in(const Json& entry) {
                                   number_at(sums, "expected"), number_at(sums, "actual"),
                                   number_at(sums, "held"), number_at(sums, "change")});
   whole.is_trainable = flag_at(entry, "trainable", true);
+  whole.is_stepped_elsewhere = flag_at(entry, "stepped_elsewhere", false);
   whole.is_listed_twice = count_at(entry, "listings") > 1;
   return whole;
 }
@@ -65,7 +66,7 @@ std::map<std::string, UnmovedTensor> unmoved_tensors_in(const Json& entries) {
 std::optional<IdleClipping> idle_clipping_in(const Json& entry) {
   if (entry.empty()) return std::nullopt;
   return IdleClipping{count_at(entry, "tensors"), count_at(entry, "gradients"),
-                      flag_at(entry, "before_backward", false)};
+                      flag_at(entry, "before_backward", false), flag_at(entry, "scaled", false)};
 }
 
 AskedSetting asked_setting_in(const Json& entry) {

@@ -41,7 +41,8 @@ struct WholeTensor {
   std::vector<BlockSums> worst_blocks;
   PerSlot<std::optional<SlotTotals>> totals = {};
   bool is_trainable = true;
-  bool is_listed_twice = false;  // the optimizer's groups list the tensor more than once
+  bool is_stepped_elsewhere = false;  // another optimizer has stepped it since this one did
+  bool is_listed_twice = false;       // the optimizer's groups list the tensor more than once
 };
 
 // A tensor of the model that has had a gradient, and has not changed since the launch began.
@@ -52,11 +53,12 @@ struct UnmovedTensor {
   Holder holder = Holder::none;
 };
 
-// A clipping call that cannot have clipped the gradient that the step used.
+// A clipping call that cannot have clipped the step's gradient to its limit.
 struct IdleClipping {
   int64_t tensors = 0;    // how many tensors the call was given
   int64_t gradients = 0;  // how many of those had a gradient
   bool is_before_backward = false;
+  bool is_scaled = false;  // the gradient still had its loss scale
 };
 
 // A value of a trainer's configuration, and the values that the step has in its place.

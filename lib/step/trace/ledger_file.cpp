@@ -31,6 +31,7 @@ class LedgerParser {
     passes_ = std::ssize(file.loss_factors);
     if (passes_ > kMostPasses) throw InputError("it has too many passes");
     file.handovers = counts_in(structure("handovers", Json::array()), passes_);
+    file.shared = counts_in(structure("shared", Json::array()), passes_);
     const Json scaling = structure("scaling", Json::object());
     file.loss_scale = number_at(scaling, "loss_scale", 1);
     if (scaling.contains("factor")) file.factor = number_at(scaling, "factor");
@@ -109,6 +110,8 @@ class LedgerParser {
     tensor.unseen = entry.value("unseen", "");
     tensor.holder = entry.value("holder", "");
     tensor.clipped_by = number_at(entry, "clipped_by", 1);
+    tensor.clamp = number_at(entry, "clamp", tensor.clamp);
+    tensor.is_stale = flag_at(entry, "stale", false);
     tensor.grad = vector("grad/" + name);
     tensor.kept = vector("kept/" + name);
     tensor.read = vector("read/" + name);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -31,6 +32,8 @@ struct LedgerEntry {
   // The name, in the step's file, of what the optimizer updates for it. Empty if nothing.
   std::string holder;
   double clipped_by = 1;  // the factor of the clipping calls that were seen
+  double clamp = std::numeric_limits<double>::infinity();  // the limit of a clamp that was seen
+  bool is_stale = false;  // a pass read it through a cast that was made before an earlier step
   // The next three are empty if the rank has none, and NaN at a probe that lies on another rank.
   Probes grad;  // as the optimizer got it
   Probes kept;  // the weight that the optimizer had before the step
@@ -43,9 +46,11 @@ struct LedgerFile {
   explicit LedgerFile(const std::filesystem::path& path);
 
   std::map<std::string, LedgerEntry> tensors;
-  // For each pass, the largest constant that its loss was multiplied by, where the graph shows that.
+  // For each pass, the largest constant that its loss was multiplied by, where the graph shows
+  // that.
   std::vector<std::optional<double>> loss_factors;
   std::vector<int64_t> handovers;  // each number of passes after which another optimizer stepped
+  std::vector<int64_t> shared;     // the passes that also reached another optimizer's tensors
   std::string unseen;              // why the file lacks some of the step's passes, if it does
   double loss_scale = 1;           // that the passes carry
   std::optional<double> factor;    // that the trainer undertakes to multiply their sum by

@@ -39,7 +39,7 @@ void SharedTensors::add(const TraceFile& file, const LedgerFile* ledger) {
       ledger != nullptr && !ledger->loss_factors.empty() && ledger->loss_factors.back();
   for (size_t index = 0; index < file.tensors.size(); ++index) {
     const Key key{file.launch, file.tensors[index].name};
-    may_be_split_ = may_be_split_ || !is_open(file, index) || key.second.starts_with("unnamed.");
+    may_be_split_ = may_be_split_ || !is_open(file, index);
     if (!is_open(file, index) || groups_.contains(key)) continue;
     const std::vector<float> weights = first_values(file, index, SavedArray::before(Slot::param));
     const std::vector<float> gradient = first_values(file, index, {});
@@ -70,7 +70,10 @@ std::vector<int> SharedTensors::groups_of(const std::vector<Marks>& marks) const
 
 bool SharedTensors::settle() {
   bool are_apart = !may_be_split_ && models_.size() > 1;
+  bool has_model = false;
   for (const auto& [key, marks] : open_) {
+    // A tensor that no module holds may be a rank's share of flat masters.
+    has_model = has_model || !key.second.starts_with("unnamed.");
     const std::vector<int> groups = groups_of(marks);
     are_apart = are_apart && marks.size() == models_.size();
     for (size_t index = 0; index < marks.size(); ++index) {
@@ -83,7 +86,7 @@ bool SharedTensors::settle() {
   open_.clear();
   models_.clear();
   may_be_split_ = false;
-  return are_apart;
+  return are_apart && has_model;
 }
 
 void SharedTensors::complete(TraceFile& file) const {

@@ -39,7 +39,7 @@ class SharedTensors {
 
   std::map<Key, std::vector<Marks>> open_;
   std::map<int, size_t> models_;  // by rank: a hash of all its weights that are not constant
-  bool may_be_split_ = false;     // a tensor of this step says who holds it, or may be a shard
+  bool may_be_split_ = false;     // a tensor of this step says who holds it
   std::map<Key, std::map<int, int>> groups_;  // by rank, the lowest rank that has a replica
 };
 

@@ -28,7 +28,7 @@ constexpr std::string_view kGroupKeys =
     "max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
     "shape offset span ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
-    "scaling sparse non_finite digests blocks totals trainable listings";
+    "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;

@@ -144,7 +144,8 @@ Cause cause_in_passes(const Gradients& gradients, int64_t passes) {
              Allowable::discarded_passes}};
   const auto by_weight = [](const auto& a, const auto& b) { return a.second < b.second - 0.01; };
   const std::string each = "the passes count " + weights_in_words(*weights) + " times";
-  if (weights->begin()->second > 0 && std::is_sorted(weights->begin(), weights->end(), by_weight))
+  if (weights->begin()->second > -0.01 &&
+      std::is_sorted(weights->begin(), weights->end(), by_weight))
     return {{"the gradient is clipped before the last pass, or otherwise scaled down: " + each,
              Allowable::clipping}};
   if (gradients.front().sum->ranks > 1 &&
@@ -158,9 +159,11 @@ Cause cause_in_ranks(const Gradients& gradients) {
   if (!weights) return std::nullopt;
   const std::vector<Part> missing = missing_in(*weights);
   if (missing.empty())
-    return {{fmt::format("the ranks count {} times, as when each is clipped before the reduction",
-                         weights_in_words(*weights)),
-             Allowable::gradient_edits}};
+    return {
+        {fmt::format(
+             "the ranks count {} times, as when each is weighted or clipped before the reduction",
+             weights_in_words(*weights)),
+         Allowable::gradient_edits}};
   return {{fmt::format("{} {} not reduced into rank {}'s gradient",
                        ranks_in_words(numbers_of(missing, true)),
                        missing.size() > 1 ? "were" : "was", gradients.front().rank),

@@ -83,9 +83,11 @@ std::vector<ProbeEquation> equations_of(const GivenGradient& gradient, const Mak
 
 Multiples multiples_of(const GivenGradient& gradient, const Making& making) {
   Multiples multiples;
+  const double clamp =
+      std::min(making.clamp, gradient.entry->clamp * (1 - 2 * unit_roundoff(gradient.dtype)));
   for (const ProbeEquation& at : equations_of(gradient, making)) {
     const bool is_clamped =
-        !gradient.entry->grad.empty() && std::fabs(gradient.entry->grad[at.probe]) >= making.clamp;
+        !gradient.entry->grad.empty() && std::fabs(gradient.entry->grad[at.probe]) >= clamp;
     if (!is_clamped || at.given < 0)
       require_at_most(at.sum - at.error, at.given + at.absolute, multiples);
     if (!is_clamped || at.given > 0)

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "lib/core/text.h"
+#include "lib/verify/checks/norm_verdict.h"
 #include "lib/verify/gradient/gradient_causes.h"
 
 namespace optbench::verify {
@@ -39,6 +40,7 @@ class GradientJudge {
     result_.may_hide_a_pass = std::ranges::none_of(
         gradients_, [&](const GivenGradient& gradient) { return shows_last_term(gradient); });
     find_multiple();
+    if (result_.faults.empty()) compare_clip_factors();
     if (result_.faults.empty() && is_all_cleared())
       result_.discarded = std::exchange(result_.passes, 0) + result_.discarded;
     for (const GivenGradient& gradient : gradients_) {
@@ -185,9 +187,18 @@ class GradientJudge {
     if (std::isfinite(making.clamp)) result_.clamp = making.clamp;
     result_.is_rounded = making.dtype.has_value();
     result_.passes -= cleared;
-    if (std::ranges::count(first_file().handovers, cleared) == 0 &&
-        !has_non_finite_pass(0, cleared))
+    const subject::LedgerFile& file = first_file();
+    // The passes that reached another optimizer's tensors, if they come first and others follow.
+    const auto foreign = std::ssize(file.shared);
+    const bool are_first =
+        foreign > 0 && file.shared.back() == foreign - 1 && foreign < ledger_.passes();
+    if (std::ranges::count(file.handovers, cleared) > 0 || (are_first && cleared == foreign)) {
+      result_.handed_over = cleared;
+    } else if (!has_non_finite_pass(0, cleared)) {
       result_.discarded = cleared;
+    }
+    if (cleared == 0 && are_first && std::ranges::count(file.handovers, foreign) > 0)
+      result_.leaked = foreign;
   }
 
   // The probe that is furthest beyond its bound, for the multiple that fits the gradient best.
@@ -274,10 +285,34 @@ class GradientJudge {
     std::map<int, size_t> agreeing;  // by rank
     for (size_t index = 0; index < gradients_.size(); ++index) {
       const Multiples& own = ranges.at(way)[index];
-      agreeing[gradients_[index].rank] += own.is_known() && !own.within(common.at(way)).is_empty() ? 1U : 0U;
+      agreeing[gradients_[index].rank] +=
+          own.is_known() && !own.within(common.at(way)).is_empty() ? 1U : 0U;
     }
     for (const size_t index : outliers.at(way))
-      blame_multiple(gradients_[index], ranges.at(way)[index], agreeing[gradients_[index].rank] == 0);
+      blame_multiple(gradients_[index], ranges.at(way)[index],
+                     agreeing[gradients_[index].rank] == 0);
+  }
+
+  // The clipping that was seen is divided out of each rank's part, so it must be the same on all.
+  void compare_clip_factors() {
+    std::map<const PassSum*, const GivenGradient*> firsts;
+    for (const GivenGradient& gradient : gradients_) {
+      if (!has_values(gradient.entry->grad)) continue;
+      const GivenGradient& first = *firsts.try_emplace(gradient.sum, &gradient).first->second;
+      const double expected = first.entry->clipped_by;
+      const double actual = gradient.entry->clipped_by;
+      const double limit = NormVerdict::tolerance(expected, gradient.dtype, 2 * kNormRoundings);
+      if (!(std::fabs(actual - expected) > limit)) continue;
+      result_.faults.push_back(
+          {"gradient",
+           Allowable::clipping,
+           kNotOneMultiple,
+           fmt::format(
+               "ranks {} and {} clip {} by different factors, as when each takes a norm of its own",
+               first.rank, gradient.rank, gradient.name),
+           {step_, gradient.rank, gradient.name, kWholeTensor, "the clipping's factor", expected,
+            actual, limit}});
+    }
   }
 
   void blame_multiple(const GivenGradient& gradient, const Multiples& own, bool is_whole_rank) {
@@ -287,8 +322,12 @@ class GradientJudge {
     std::string what =
         fmt::format("gets {:.3g} times the multiple that the rest get{}", ratios.middle(),
                     ranks > 1 ? fmt::format(", on rank {}", gradient.rank) : "");
+    Allowable kind = Allowable::gradient_edits;
     if (!has_values(gradient.entry->grad)) {
       what = "gets backward passes, and its gradient does not reach the optimizer";
+    } else if (gradient.wider != nullptr && gradient.sum->ranks == 1) {
+      what = "is not reduced over ranks, while the rest are";
+      kind = Allowable::unshared;
     } else if (ranks > 1 && ratios.contains(ranks)) {
       what = "is summed over ranks and the rest averaged";
     } else if (ranks > 1 && ratios.contains(1 / ranks)) {
@@ -296,7 +335,7 @@ class GradientJudge {
     } else if (is_whole_rank) {
       what += ": the ranks scale their parts differently, as when each clips by a norm of its own";
     }
-    result_.faults.push_back({"gradient", Allowable::gradient_edits, kNotOneMultiple,
+    result_.faults.push_back({"gradient", kind, kNotOneMultiple,
                               fmt::format("{} {}", gradient.name, what),
                               worst_of(gradient, common.middle())});
   }

@@ -15,9 +15,11 @@ struct StepGradient {
   // The first passes of the step that the job cleared, with no other optimizer's step or overflow
   // to show why. Now and then that is a dry run or a batch that was dropped.
   int64_t discarded = 0;
-  std::optional<double> clamp;      // the magnitude that elements were clamped to
-  bool is_rounded = false;  // the sum went through 16 bits, which nothing declared
-  bool may_hide_a_pass = false;     // the bound is wider than one pass's share
+  int64_t handed_over = 0;  // the first passes, if they were another optimizer's and were cleared
+  int64_t leaked = 0;       // the same, if they are still in the gradient
+  std::optional<double> clamp;   // the magnitude that elements were clamped to
+  bool is_rounded = false;       // the sum went through 16 bits, which nothing declared
+  bool may_hide_a_pass = false;  // the bound is wider than one pass's share
   std::map<std::string, std::string> unseen;  // by name: why a tensor's gradient is not judged
   std::vector<std::string> judged;            // the names of the others
 };

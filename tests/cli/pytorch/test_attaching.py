@@ -1,11 +1,13 @@
 """How `watch` finds a job's optimizers, and that it leaves the job as it was."""
 
+import gc
 import io
 import json
 import multiprocessing
 import resource
 import sys
 import warnings
+import weakref
 
 import torch
 from optbench.trace_file import SavedStep
@@ -84,6 +86,15 @@ class Finding(WatchTest):
         with warnings.catch_warnings(action="ignore"):
             trace = self.watched(lambda: (plain(), plain(3, torch.optim.Rprop)))
         self.assertIn("Rprop is none that optbench knows", self.cases(trace, status=3)[1]["reason"])
+
+    def test_a_job_that_freezes_the_garbage_collector_is_still_found(self):
+        def job():
+            model = network()
+            optimizer = AdamW(model[2].parameters())
+            gc.freeze()
+            train(model, optimizer)
+
+        self.fails(self.watched(job), "movement", "0.bias gets gradients")
 
     def test_the_command_itself_on_a_script(self):
         script = """if True:
@@ -169,6 +180,17 @@ class Harmlessness(WatchTest):
 
         alone, watched, _ = self.results(job, steps="1-2")
         self.assertEqual(alone, watched)
+
+    def test_tensors_can_be_swapped_and_a_dropped_model_is_freed(self):
+        def job():
+            model, scaler = network(), torch.amp.GradScaler("cpu")
+            scaled_run(model, AdamW(model.parameters()), scaler)
+            torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.zeros(80)))
+            reference, model = weakref.ref(model), network()
+            AdamW(model.parameters())
+            return reference() is None
+
+        self.assertEqual(self.results(job)[:2], (True, True))
 
     def test_a_disk_that_fills_up_leaves_no_verdict_and_the_job_goes_on(self):
         def job():

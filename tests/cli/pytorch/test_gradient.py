@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parameters_to_vector
 from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
-from training import loss_of, network
+from training import loss_of, network, train
 from watched_jobs import WatchTest
 
 
@@ -102,6 +102,7 @@ class Clipping(WatchTest):
     def test_clamps_and_clipping_by_module_pass(self):
         for clip in (
             lambda model, _: clip_grad_value_(model.parameters(), 0.003),
+            lambda model, _: clip_grad_value_(model[0].parameters(), 0.001),
             each_gradient(lambda param: param.grad.clamp_(-0.003, 0.003)),
             lambda model, _: [clip_grad_norm_(model[n].parameters(), 0.01) for n in (0, 2)],
         ):
@@ -131,6 +132,12 @@ class Clipping(WatchTest):
         self.fails(self.watched(job, uses_scaler=False), "gradient", "65536 is never divided out")
         early = self.watched(job, unscales=False, clip=own_clip)
         self.fails_until_allowed(early, "gradient", "clipped while still scaled")
+        for clip in (
+            lambda model: [clip_grad_norm_(model[n].parameters(), 1e-5) for n in (0, 2)],
+            lambda model: clip_grad_value_(model.parameters(), 1e-6),
+        ):
+            self.passes(self.watched(job, clip=clip))
+            self.fails(self.watched(job, unscales=False, clip=clip), "grad_norm", "still scaled")
 
     def test_a_jobs_own_loss_scale_must_be_divided_out_before_it_grows(self):
         def job(lag):
@@ -187,21 +194,36 @@ class HonestJobs(WatchTest):
 
         self.passes(self.watched(job))
 
-    def test_a_gan_clears_what_its_critic_gets_from_the_other_step(self):
-        def job():
+    def test_a_gan_must_clear_what_its_critic_gets_from_the_other_step(self):
+        def job(clears_first=False, steps_at_once=False):
             maker, critic = nn.Linear(4, 64), network()
             makers, critics = AdamW(maker.parameters()), AdamW(critic.parameters())
-            for step in range(8):
-                critics.zero_grad()
-                critic(maker(torch.randn(8, 4))).mean().backward()
-                loss_of(critic).backward()
-                critics.step()
-                if step % 2:
-                    makers.zero_grad()
-                    (-critic(maker(torch.randn(8, 4))).mean()).backward()
+            for _ in range(5):
+                makers.zero_grad()
+                if clears_first:
+                    critics.zero_grad()
+                (-critic(maker(torch.randn(8, 4))).mean()).backward()
+                if not steps_at_once:
                     makers.step()
+                if not clears_first:
+                    critics.zero_grad()
+                critic(maker(torch.randn(8, 4)).detach()).mean().backward()
+                loss_of(critic).backward()
+                for optimizer in (makers, critics) if steps_at_once else (critics,):
+                    optimizer.step()
 
-        self.assertEqual(["notes" in case for case in self.passes(self.watched(job))], [False] * 2)
+        for steps_at_once in (False, True):
+            self.assertEqual(len(self.passes(self.watched(job, False, steps_at_once))), 2)
+        critic = self.cases(self.watched(job, True), status=1)[1]
+        self.assertIn("pass 1 of 3 is from before another optimizer's step", critic["reason"])
+
+    def test_two_optimizers_may_share_a_layer(self):
+        def job():
+            model = network()
+            for optimizer in 4 * [AdamW(model.parameters()), SGD(model[0].parameters(), lr=0.1)]:
+                train(model, optimizer, 1)
+
+        self.passes(self.watched(job))
 
     def test_a_closure_and_a_batch_that_overflows(self):
         def job():
@@ -261,3 +283,14 @@ class Masters(WatchTest):
             self.passes(self.watched(with_masters, is_flat, lambda _: True), "the model's weights")
             late = self.watched(with_masters, is_flat, lambda step: step != 2)
             self.fails(late, "model", "is updated, and never copied to the model")
+
+    def test_one_autocast_block_around_the_whole_loop_keeps_the_first_weights(self):
+        def job(steps_in_a_block):
+            model = network()
+            optimizer = AdamW(model.parameters())
+            for _ in range(4 // steps_in_a_block):
+                with torch.autocast("cpu"):
+                    train(model, optimizer, steps_in_a_block)
+
+        self.passes(self.watched(job, 1))
+        self.fails(self.watched(job, 4), "model", "one autocast block holds the whole loop")

@@ -159,7 +159,7 @@ class ByHand(WatchTest):
 
         folder = self.watched(by_hand, but_norms, ranks=2)
         self.fails(folder, "gradient", "rank 1 was not reduced")
-        self.checked(folder, "--allow", "unshared:1", "--allow", "gradient-edits:1")
+        self.checked(folder, "--allow", "unshared:1")
 
     def test_ranks_that_start_apart_fail_whether_or_not_they_reduce(self):
         self.fails(self.watched(by_hand, average, 1, ranks=2), "replicas", "had parted")

@@ -222,6 +222,22 @@ class Sampling(RecorderTest):
         self.assertEqual(self.checked(recorder.folder)["metrics"]["coverage"], recorder.coverage)
         self.assertLessEqual(recorder.coverage, 4096 / 165000)
 
+    def test_a_model_of_many_tensors_is_rationed_and_still_covered_by_sums(self):
+        for spoils in (False, True):
+            params = {str(number): torch.randn(1024) for number in range(300)}
+            optimizer = AdamW(params.values())
+            recorder = self.record(optimizer, params, None)
+            for step in range(1, 6):
+                for param in params.values():
+                    param.grad = torch.randn(1024)
+                if spoils and step == 5:
+                    optimizer.register_step_post_hook(lambda *_, p=params["1"]: p[600:601].zero_())
+                optimizer.step()
+            self.assertEqual(SavedStep(recorder.files[4]).value("tensors", {})["1"]["ranges"], [])
+            self.checked(recorder.folder, status=int(spoils))
+        replay = self.report("--grads", recorder.folder, "--moment-dtype", "fp32")
+        self.assertEqual(replay["summary"]["pass"], 1)
+
 
 class HomeMade(torch.optim.Optimizer):
     def __init__(self, params, lr=0.1, beta=0.9):

@@ -1,7 +1,6 @@
 """Sees the calls that clip an optimizer's gradients, and what each was given."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +9,15 @@ import torch
 from torch import Tensor
 
 from optbench import torch_clipping
+from optbench.other_optimizers import is_held_by_any
 from optbench.placement import is_dtensor, local_gradient
 from optbench.trainee import Trainee
 from optbench.whole_tensor import sum_of_squares
 
 # Jobs pass a limit as large as this, or infinity, only to learn the norm.
 NO_LIMIT = 1e6
+# A limit below this share of the loss scale has not been multiplied by that scale.
+LEAST_SCALED_LIMIT = 1e-3
 MOST_CALLS_KEPT = 256
 
 
@@ -59,14 +61,13 @@ class Clipping:
         ]
 
     def _backward_hook(self, clipped: Tensor | None) -> Any:
-        # A weak reference, so that zero_grad still frees the gradient.
-        grad, version = (
-            (weakref.ref(clipped), clipped._version) if clipped is not None else (None, 0)
-        )
+        # Only its id, so that zero_grad still frees the gradient. A new one that gets the same id
+        # has a lower version.
+        grad, version = (id(clipped), clipped._version) if clipped is not None else (None, 0)
 
         def see(param: Tensor) -> None:
             # Zeroing in place would be a second write, beside the backward pass's own.
-            if grad and param.grad is grad() and not self.precedes_backward:
+            if id(param.grad) == grad and not self.precedes_backward:
                 self.is_added_to = getattr(param.grad, "_version", None) == version + 1
             self.precedes_backward = True
 
@@ -104,6 +105,10 @@ def described(
         return {}
     call = final[-1]
     if obstacle := _obstacle(call, sums, carried_scale):
+        for scaled in (c for c in final if c.max_norm < LEAST_SCALED_LIMIT * c.carried_scale):
+            if scaled.carried_scale > 1 and not scaled.sums.keys().isdisjoint(sums):
+                facts = {"tensors": len(scaled.params), "gradients": len(scaled.sums)}
+                return {"clipping": facts | {"scaled": True}}
         return {"warnings": [f"the norm and clipping not checked: {obstacle}"]}
     unit = call.carried_scale / carried_scale
     metadata = {
@@ -113,8 +118,10 @@ def described(
     return metadata | ({} if call.norm is None else {"grad_norm": repr(call.norm)})
 
 
-def limits_of(calls: list[Clipping]) -> list[float]:
-    return sorted({call.max_norm for call in calls if call.max_norm < NO_LIMIT and call.is_final()})
+def clamps_of(calls: list[Clipping]) -> dict[int, float]:
+    """By parameter id: the limit that its gradient's elements were clamped to."""
+    clamps = [call for call in calls if call.clamps and call.is_final()]
+    return {key: call.max_norm for call in clamps for key in call.sums}
 
 
 def factors_of(calls: list[Clipping]) -> dict[int, float]:
@@ -130,7 +137,7 @@ def factors_of(calls: list[Clipping]) -> dict[int, float]:
 
 def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> str | None:
     if not call.is_l2:
-        return "there is no L2 norm"
+        return "the call does not show that it clips by their L2 norm"
     if call.sums.keys() != sums.keys():
         return "they cover other gradients than the step's"
     if call.is_wrapped:
@@ -239,9 +246,11 @@ class ClipWatch:
             return None
         own = self._own()
         is_whole = self.trainee.parallelism.shows_whole_gradient(own)
-        # A call on no tensors, or on copies with no gradients, could be meant for any optimizer.
-        is_for_others = any(param.requires_grad or param.grad is not None for param in params)
-        if not is_whole or (is_for_others and set(map(id, own)).isdisjoint(map(id, params))):
+        # A call on tensors that have no gradient and no optimizer could be meant for any optimizer.
+        if not is_whole or (
+            set(map(id, own)).isdisjoint(map(id, params))
+            and (any(param.grad is not None for param in params) or is_held_by_any(params))
+        ):
             return None
         call.params = list(params)
         call.take_sums(params)

@@ -14,6 +14,17 @@ from optbench.patches import Patches
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A scaler may outlive many models, and must keep none of them alive."""
+    reference = weakref.WeakMethod(method)
+
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        alive = reference()
+        return alive(original, *args, **kwargs) if alive else original(*args, **kwargs)
+
+    return around
+
+
 class Follower:
     """For each attempted step, calls `on_inputs` at least once, with the tensors whose gradients
     are final, or None for all. Then it calls `on_end` with a function that gives the outcome, or
@@ -58,8 +69,8 @@ class Follower:
 
     def follow_scaler(self, scaler: Any) -> None:
         self.scaler = scaler
-        self.patches.wrap(scaler, "step", self.scaler_step)
-        self.patches.wrap(scaler, "unscale_", self.unscale_)
+        self.patches.wrap(scaler, "step", _weakly(self.scaler_step))
+        self.patches.wrap(scaler, "unscale_", _weakly(self.unscale_))
 
     def loss_scale(self) -> float | Tensor:
         """The loss scale, left as a tensor if it is one, so that the caller decides when to wait

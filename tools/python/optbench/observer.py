@@ -247,6 +247,9 @@ class Observer:
         self.sampler.is_small = self.choice.has_small_sample(self.follower.ended + 1)
         record = StepRecord(self.adapter, tracked, self.sampler, self.follower, self.passes)
         record.metadata |= self._facts_of(tracked)
+        shared = other_optimizers.stepped_since(self.adapter)
+        for item in (item for item in tracked if id(item.param) in shared):
+            record.snapshot.entries[item.name]["stepped_elsewhere"] = True
         return record
 
     def _facts_of(self, tracked: list[Tracked]) -> dict[str, Any]:
@@ -260,7 +263,7 @@ class Observer:
         attempt, self.attempt = self.attempt, Attempt()
         calls = self.clips.take()
         self.passes.end_step()
-        other_optimizers.note_step()
+        other_optimizers.note_step(self.adapter)
         if outcome_of is None or self.folder is None:
             self.attempt.is_edited = attempt.is_edited
             return

@@ -92,7 +92,9 @@ class Sampler:
         if budget < LEAST_BUDGET:
             # A last, partial block has no sums, so it is always kept.
             partial = {every[-1]} if length % BLOCK else set()
-            return _ranges_of(spread(every, budget // BLOCK) | suspects | partial, length)
+            inner = [block for block in self.first_live.get(name, [])[1:-1] if block in every]
+            blocks = {0, every[-1], *spread(inner, budget // BLOCK - 2)} if budget else set()
+            return _ranges_of(blocks | suspects | partial, length)
         small = min(budget, max(LEAST_BUDGET, self.budget // SMALL_SHARE))
         quarter, small_quarter = budget // BLOCK // 4, small // BLOCK // 4
         # The small sample's blocks are in the large one too. The two spreads share their ends.

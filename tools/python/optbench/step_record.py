@@ -58,14 +58,15 @@ class StepRecord:
         snapshot.copy_results(outcome.skipped, variants)
         seen = clipping.described(calls, snapshot.sums, self.carried) if self.carried else {}
         snapshot.add_unclipped_sums(seen.pop("unclipped", {}))
-        settings, limits = list(asked.settings), clipping.limits_of(calls)
-        if (limit := asked.max_norm or asked.max_value) and limits:
-            settings.append(dataclasses.replace(limit, found=limits))
-        elif asked.max_value:
+        settings = list(asked.settings)
+        if asked.max_value:
             self.scaling["max_value"] = dataclasses.asdict(asked.max_value)
+        if asked.max_norm and float(seen.get("max_norm", math.inf)) < clipping.NO_LIMIT:
+            settings.append(dataclasses.replace(asked.max_norm, found=[float(seen["max_norm"])]))
         elif asked.max_norm and not outcome.skipped:
-            # No call shows the clipping, so `check` looks for it in the gradient.
-            seen = {"max_norm": repr(asked.max_norm.value), "asked_by": asked.max_norm.name} | seen
+            # No one call shows the clipping, so `check` looks for it in the gradient.
+            seen = {key: seen[key] for key in seen.keys() & {"clipping"}}
+            seen |= {"max_norm": repr(asked.max_norm.value), "asked_by": asked.max_norm.name}
         if outcome.grad_norm is not None:
             seen["grad_norm"] = repr(float(outcome.grad_norm))
         optional = {
@@ -77,5 +78,7 @@ class StepRecord:
         self.metadata |= seen | {key: value for key, value in optional.items() if value}
         if self.ledger is not None and not outcome.skipped:
             names = {id(item.param): item.name for item in snapshot.tracked}
-            arrays, metadata = self.ledger.contents(names, clipping.factors_of(calls))
+            arrays, metadata = self.ledger.contents(
+                names, clipping.factors_of(calls), clipping.clamps_of(calls)
+            )
             self.passes = arrays, metadata | {"scaling": self.scaling}

@@ -180,6 +180,7 @@ class ContinuityCheck final : public JobCheck {
       }
       for (const Slot slot : kCausalOrder) {
         if (!last.tensors[old].storage.has(slot) && !file.tensors[*now].storage.has(slot)) continue;
+        if (slot == Slot::param && file.saved[*now].whole.is_stepped_elsewhere) continue;
         const SavedValues start{file, *now, SavedArray::before(slot)};
         SavedDifference difference =
             compare_saved({last, old, SavedArray::after(slot)}, start,

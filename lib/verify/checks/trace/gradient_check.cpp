@@ -19,6 +19,12 @@ namespace {
 // end, or at half of them, drops some at every step.
 constexpr size_t kStepsThatShowAHabit = 3;
 
+std::string first_passes(int64_t count, int64_t passes) {
+  std::vector<int64_t> numbers(static_cast<size_t>(count));
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return passes_in_words(numbers, passes);
+}
+
 class GradientCheck final : public JobCheck {
  public:
   explicit GradientCheck(RecordedJob& job) : JobCheck(job), job_(job) {}
@@ -86,6 +92,18 @@ class GradientCheck final : public JobCheck {
     if (step.compared == 0) return;
     shows_a_pass_ = shows_a_pass_ || !step.may_hide_a_pass;
     discards_.push_back({header.iteration, step.discarded, ledger.passes(), file.is_loaded});
+    if (step.handed_over > 0 && !std::exchange(has_handover_, true))
+      notes_.push_back(first_passes(step.handed_over, ledger.passes()) +
+                       " cleared, beside another optimizer's step");
+    if (step.leaked > 0)
+      found_.push_back({"gradient", Allowable::gradient_edits,
+                        "the gradient holds another optimizer's backward pass",
+                        first_passes(step.leaked, ledger.passes()) +
+                            " from before another optimizer's step, and never cleared, as when a "
+                            "GAN's critic lacks a zero_grad",
+                        failure_of_step(header, "the passes in the gradient",
+                                        static_cast<double>(step.passes - step.leaked),
+                                        static_cast<double>(step.passes))});
     if (step.clamp && !std::exchange(has_clamp_, true))
       notes_.push_back(fmt::format("the gradient's elements are clamped to {:g}", *step.clamp));
     if (step.is_rounded && !std::exchange(is_rounded_, true))
@@ -132,9 +150,7 @@ class GradientCheck final : public JobCheck {
     const auto count = static_cast<size_t>(std::ranges::count_if(discards_, drops));
     const auto at_end = static_cast<size_t>(
         std::find_if_not(discards_.rbegin(), discards_.rend(), drops) - discards_.rbegin());
-    std::vector<int64_t> numbers(static_cast<size_t>(first->discarded));
-    std::iota(numbers.begin(), numbers.end(), 0);
-    const std::string words = passes_in_words(numbers, first->passes) + " missing";
+    const std::string words = first_passes(first->discarded, first->passes) + " missing";
     // A batch that is dropped adds passes to a step. One that is lost leaves the step fewer.
     const bool is_short = std::ranges::any_of(discards_,
                                               [&](const Discard& step) {
@@ -175,6 +191,7 @@ class GradientCheck final : public JobCheck {
   std::map<std::string, std::string> unseen_;
   std::set<std::string> judged_;
   std::vector<std::string> notes_;
+  bool has_handover_ = false;
   bool has_clamp_ = false;
   bool is_rounded_ = false;
   bool shows_a_pass_ = false;

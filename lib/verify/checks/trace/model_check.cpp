@@ -12,6 +12,8 @@ namespace {
 
 using subject::LedgerEntry;
 
+constexpr const char* kNotUpdated = "the model does not get the update";
+
 // A tie may go either way, as it does where the master is kept as a remainder.
 bool is_cast_of(float master, float weight, DType dtype) {
   float nearest = master;
@@ -30,6 +32,14 @@ class ModelCheck final : public JobCheck {
     if (!source_.ends_iteration()) return;
     for (const auto& [rank, file] : ledger_->files()) {
       for (const auto& [name, entry] : file.tensors) {
+        if (entry.is_stale)
+          faults_.add({"model",
+                       Allowable::edits,
+                       kNotUpdated,
+                       fmt::format("the model computes with an old cast of {}, as when one "
+                                   "autocast block holds the whole loop",
+                                   name),
+                       {header.iteration, rank, name, kWholeTensor, "fresh casts", 1, 0}});
         if (!entry.read.empty()) compare_with_keepers(header.iteration, rank, name, entry);
       }
     }
@@ -62,7 +72,7 @@ class ModelCheck final : public JobCheck {
         return faults_.add(
             {"model",
              Allowable::edits,
-             "the model does not get the update",
+             kNotUpdated,
              cause_of(rank, keeper, name, probe, weight),
              {step, rank, name, kWholeTensor, "a weight of the forward pass", master, weight}});
       }

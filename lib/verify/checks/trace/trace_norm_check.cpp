@@ -145,7 +145,10 @@ class TraceNormCheck final : public JobCheck {
           not_checked("clipping", fmt::format("the gradient norm never passed {}", max_norm_)));
     } else if (has_judged_clipping_) {
       findings.checked.emplace_back("clipping");
-    } else if (!unchecked_.contains("clipping") && !unchecked_.contains("the norm and clipping")) {
+    } else if (!unchecked_.contains("clipping") && !unchecked_.contains("the norm and clipping") &&
+               std::ranges::none_of(source_.trace().warnings, [](const std::string& text) {
+                 return text.starts_with("the norm and clipping");
+               })) {
       findings.add({"clipping", "none was seen"});
     }
   }
@@ -153,7 +156,9 @@ class TraceNormCheck final : public JobCheck {
  private:
   void blame_idle_clipping(const StepHeader& header, const subject::IdleClipping& call) {
     std::string what = "came before the backward pass, or before the last of several";
-    if (call.tensors == 0) {
+    if (call.is_scaled) {
+      what = "comes before unscaling, so the gradient is clipped while still scaled";
+    } else if (call.tensors == 0) {
       what = "was given no tensors, as by a generator that is used up";
     } else if (!call.is_before_backward) {
       what = fmt::format("was given {} with no gradient", counted(call.tensors, "tensor"));

@@ -5,6 +5,7 @@ By then the job has wrapped it and its model, and has set up its ranks.
 """
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from optbench.attach.models import Models
 from optbench.attach.slots import Slots, Tenant
 from optbench.gradients import backward_calls
 from optbench.guard import text_of, warn
+from optbench.live_objects import look_past_freezing
 from optbench.observer import Observer, Options
 from optbench.trace_folder import TraceFolder
 from optbench.trainee import Trainee
@@ -43,15 +45,21 @@ class Finder:
             weakref.WeakKeyDictionary()
         )
         self.observers: list[weakref.ref[Observer]] = []
-        self.recorded_steps = 0
+        self.recorded_steps = self.collected_at = 0
         self.refusals: set[str] = set()
         self.is_listening = False
         interception.listen(self)
+        look_past_freezing()
 
     def see_optimizer(self, optimizer: Any) -> None:
         try:
             if optimizer in self.known or optimizer in self.waiting:
                 return
+            # A recorded optimizer is in a reference cycle, so one that the job has dropped still
+            # holds its moments. They must go before the next one's are made.
+            if self.recorded_steps != self.collected_at and len(self.observers) < MOST_OPTIMIZERS:
+                self.collected_at = self.recorded_steps
+                gc.collect()
             self.waiting[optimizer] = Tenant(born=next(self.clock))
             interception.intercept_steps(type(optimizer))
             if not self.is_listening:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optbench import other_optimizers
 from optbench.gradients import backward_calls
-from optbench.gradients.loss_graph import LossFactors, compute_dtype, loss_factors
+from optbench.gradients.loss_graph import LossFactors, compute_dtype, loss_factors, reaches_any
 from optbench.gradients.probes import MOST_PROBES, length_of, probe
 from optbench.gradients.source import Source
 from optbench.placement import Place, is_capturing, is_dtensor, local, place_of
@@ -104,6 +104,10 @@ class Ledger:
         self.compute: torch.dtype | None = None
         # Each is a number of passes after which another optimizer stepped. A GAN clears those.
         self.handovers: list[int] = []
+        # The passes that also reached another optimizer's tensors, and whether the coming one does.
+        self.shared: list[int] = []
+        self.is_coming_shared = False
+        self.stale: set[int] = set()  # the ids of the weights that a pass read through an old cast
         self.steps_seen = other_optimizers.steps_so_far()
         self.unseen: str | None = None  # why the passes that it has are not all of the step's
         self.by_holder: dict[int, list[Account]] = {}
@@ -127,6 +131,8 @@ class Ledger:
         if (steps := other_optimizers.steps_so_far()) != self.steps_seen and self.factors:
             self.handovers.append(len(self.factors))
         self.steps_seen, self.coming = steps, loss_factors(roots, seeds)
+        own = {id(tensor) for source in sources for tensor in (source.param, source.holder)}
+        self.is_coming_shared = reaches_any(roots, other_optimizers.stepped_elsewhere(own))
         if not self.factors:
             self.compute = compute_dtype(roots)
         # The job's own hooks may change a gradient, so these are made anew, to come after them.
@@ -152,6 +158,7 @@ class Ledger:
         if grad is None or source.unseen:
             return
         if self.coming is not None:
+            self.shared += [len(self.factors)] * self.is_coming_shared
             self.factors.append(self.coming)
             self.coming = None
         place = source.place or place_of(grad)
@@ -200,9 +207,9 @@ class Ledger:
         self.hooks = {}
 
     def contents(
-        self, names: dict[int, str], clipped_by: dict[int, float]
+        self, names: dict[int, str], clipped_by: dict[int, float], clamps: dict[int, float]
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The arrays and the metadata of its file. Both arguments are by a holder's id."""
+        """The arrays and the metadata of its file. The arguments are by a holder's id."""
         arrays: dict[str, Tensor] = {}
         entries: dict[str, dict[str, Any]] = {}
         probes = self.probes
@@ -212,6 +219,10 @@ class Ledger:
             entries[name], holder = account.entry(), id(account.source.holder)
             if account.kept is not None:
                 entries[name] |= {"holder": names[holder], "clipped_by": clipped_by.get(holder, 1)}
+            if holder in clamps:
+                entries[name]["clamp"] = clamps[holder]
+            if id(account.source.param) in self.stale:
+                entries[name]["stale"] = True
             rows = [row[:probes] for row in account.rows]
             parts = {"grad": account.grad, "kept": account.kept, "read": account.weight}
             for kind, values in (parts | {"passes": torch.stack(rows) if rows else None}).items():
@@ -221,6 +232,7 @@ class Ledger:
             "optbench_passes": "1",
             "loss_factors": [factors.largest for factors in self.factors],
             "handovers": self.handovers,
+            "shared": self.shared,
             "tensors": entries,
         }
         return arrays, metadata | ({"unseen": self.unseen} if self.unseen else {})

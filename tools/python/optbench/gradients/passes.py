@@ -7,6 +7,7 @@ from torch import Tensor
 
 from optbench.gradients import backward_calls
 from optbench.gradients.ledger import Ledger
+from optbench.gradients.loss_graph import stale_casts
 from optbench.gradients.plain_sources import PlainSources
 from optbench.live_objects import live_instances
 from optbench.placement import local
@@ -30,7 +31,7 @@ class Passes:
         self.plain = PlainSources(trainee.parallelism)
         self.ledger: Ledger | None = None
         self.has_missed = False  # a pass came before the step was chosen
-        self.has_stepped = False
+        self.steps = 0
         self.scalers: list[Any] | None = None
         self.see_backward = guarded(self._see_backward)
         backward_calls.listen(self)
@@ -42,7 +43,7 @@ class Passes:
             return
         if self.ledger is None:
             self.ledger = Ledger(budget, self.guarded)
-            if not self.has_stepped and self._has_gradient():
+            if not self.steps and self._has_gradient():
                 self.ledger.give_up("a backward pass came before the recorder")
         if self.ledger.unseen:
             return
@@ -52,6 +53,7 @@ class Passes:
             own = {name: param for name, _, param in self.trainee.parameters(named)}
             sources = self.plain.find(own, named)
         self.ledger.begin_pass(sources, roots, seeds)
+        self.ledger.stale |= stale_casts(roots, id(self), self.steps)
 
     def _has_gradient(self) -> bool:
         grads = (param.grad for _, param in self.trainee.adapter.parameters() if param.is_leaf)
@@ -75,4 +77,4 @@ class Passes:
     def end_step(self) -> None:
         if self.ledger is not None:
             self.ledger.release()
-        self.ledger, self.has_missed, self.has_stepped = None, False, True
+        self.ledger, self.has_missed, self.steps = None, False, self.steps + 1
