@@ -13,6 +13,8 @@ namespace fs = std::filesystem;
 
 // A start may be followed by a dummy step and a load, and its lr is judged on three steps.
 constexpr int64_t kStepsThatSettleRestart = 4;
+// Some faults show only against the steps before them.
+constexpr ptrdiff_t kStepsSeenAgain = 4;
 
 // One optimizer's folder.
 struct RecordedFolder {
@@ -171,8 +173,12 @@ std::vector<Trace> GrowingTraces::news() {
     for (JobHistory& run : folder.runs) {
       if (!has_launch_of(run, watch_)) continue;
       Progress& done = progress[{folder.path, run.launches().front()->first_step}];
-      TraceFiles steps = whole_steps(folder.files, run, done.last_step);
-      if (!steps.empty()) done.last_step = std::max(done.last_step, steps.rbegin()->first);
+      TraceFiles steps = whole_steps(folder.files, run, done.first_step);
+      if (!steps.empty()) {
+        done.first_step =
+            std::prev(steps.end(), std::min(std::ssize(steps), kStepsSeenAgain))->first;
+        done.last_step = steps.rbegin()->first;
+      }
       size_t records = static_cast<size_t>(done.last_step) + run.states.size();
       for (const Launch* launch : run.launches())
         records += launch->steps.size() + launch->errors.size();

@@ -25,15 +25,16 @@ class GrowingTraces {
   GrowingTraces(std::filesystem::path folder, int64_t watch, const Variants& variants)
       : folder_(std::move(folder)), watch_(watch), variants_(variants) {}
 
-  // The runs that have grown since the last call, each with only its new steps and the one before
+  // The runs that have grown since the last call, each with only its new steps and a few before
   // them. A step that some rank has yet to write is held back, and so is a restart that is only a
   // few steps old.
   std::vector<Trace> news();
 
  private:
   struct Progress {
-    int64_t last_step = 0;  // the last that was handed out
-    size_t records = 0;     // a count that rises whenever the run gains a step, a state or an error
+    int64_t first_step = 0;  // where the next call begins
+    int64_t last_step = 0;   // the last that was handed out
+    size_t records = 0;  // a count that rises whenever the run gains a step, a state or an error
   };
 
   std::filesystem::path folder_;

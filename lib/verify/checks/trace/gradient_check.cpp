@@ -134,6 +134,9 @@ class GradientCheck final : public JobCheck {
         discards_, [&](const Discard& step) { return drops(step) && !step.is_loaded; });
     if (first == discards_.end()) return;
     const auto count = static_cast<size_t>(std::ranges::count_if(discards_, drops));
+    // Of a running job only the latest steps are seen, which show a habit only if all of them do.
+    if (source_.trace().is_growing && count < std::max(discards_.size(), kStepsThatShowAHabit))
+      return;
     const auto at_end = static_cast<size_t>(
         std::find_if_not(discards_.rbegin(), discards_.rend(), drops) - discards_.rbegin());
     std::vector<int64_t> numbers(static_cast<size_t>(first->discarded));

@@ -41,9 +41,9 @@ def _begin() -> None:
         reason = "it needs Python 3.10 or later, and " + sys.executable + " is " + version
     else:
         try:
-            from optbench import watching
+            from optbench.watching import begin
 
-            watching.begin()
+            begin()
             return
         except Exception as error:
             reason = "it could not start: " + type(error).__name__ + ": " + str(error)
