@@ -102,7 +102,7 @@ foreach(name commands reports check check_ranks check_input causes diff replay f
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
-foreach(name bench compare drift sweeps exports limits)
+foreach(name bench compare drift sweeps exports limits timeline)
   add_python_test(${name} LABELS suite)
 endforeach()
 add_python_test(page LABELS full)
@@ -120,7 +120,8 @@ add_python_test(real_model LABELS full RUN_SERIAL ON)
 
 if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
-               recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion)
+               recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
+               watch_command diff_jobs)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   # The longest start first, so that no core is left idle at the end.

@@ -7,6 +7,7 @@
 #include "lib/report/terminal/failure_text.h"
 #include "lib/report/terminal/format_ranking.h"
 #include "lib/report/terminal/recipe_report.h"
+#include "lib/report/timeline.h"
 #include "lib/report/timing_json.h"
 #include "lib/run/scope.h"
 #include "lib/subject/faults/fault.h"
@@ -210,6 +211,10 @@ Document case_json(const run::CaseResult& result) {
   for (const verify::CheckResult& check : result.findings.checks)
     entry["checks"].push_back(check_json(check));
   entry["metrics"] = metrics_json(result);
+  if (result.recorded != nullptr) {
+    if (Document timeline = timeline_json(*result.recorded, result.findings); !timeline.is_null())
+      entry["timeline"] = std::move(timeline);
+  }
   for (const verify::DriftRun& run : result.findings.drift_runs)
     entry["drift_runs"].push_back(drift_run_json(run));
   if (result.timing) add_timing(*result.timing, entry);
@@ -276,16 +281,26 @@ std::string as_in_json(const std::string& text) {
 
 std::string diff_json(const subject::Trace& first, const subject::Trace& second,
                       const verify::TraceDifference& difference) {
-  const Document report{{"format", "optbench-diff"},
-                        {"version", 1},
-                        {"traces", {trace_json(first), trace_json(second)}},
-                        {"changed", name_of(difference.kind)},
-                        {"first", difference.first ? failure_json(*difference.first) : Document()},
-                        {"explanation", text_or_null(difference.explanation)},
-                        {"steps", difference.steps},
-                        {"compared", difference.compared},
-                        {"complete", difference.is_complete},
-                        {"warnings", difference.warnings}};
+  Document report{{"format", "optbench-diff"},
+                  {"version", 1},
+                  {"traces", {trace_json(first), trace_json(second)}},
+                  {"changed", name_of(difference.kind)},
+                  {"first", difference.first ? failure_json(*difference.first) : Document()},
+                  {"explanation", text_or_null(difference.explanation)},
+                  {"steps", difference.steps},
+                  {"compared", difference.compared},
+                  {"complete", difference.is_complete},
+                  {"warnings", difference.warnings},
+                  {"verdict", name_of(difference.verdict())}};
+  if (const std::optional<verify::Equivalence>& found = difference.equivalence) {
+    report["finding"] = found->finding;
+    report["factor"] = found->factor ? number(*found->factor) : Document();
+    report["tensors"] = found->tensors;
+    report["gradients"] = Document::array();
+    for (const verify::Equivalence::Step& step : found->steps)
+      report["gradients"].push_back(
+          {{"step", step.step}, {"distance", number(step.distance)}, {"limit", step.limit}});
+  }
   return report_text(report);
 }
 

@@ -7,7 +7,7 @@
 #include "lib/report/document.h"
 #include "lib/run/case_result.h"
 #include "lib/suite/selection.h"
-#include "lib/verify/trace_diff.h"
+#include "lib/verify/diff/trace_diff.h"
 
 namespace optbench::report {
 

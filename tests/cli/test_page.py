@@ -5,8 +5,9 @@ import json
 import re
 import shutil
 
-from harness import CommandTest
 from test_exports import hostile_run
+from test_timeline import long_job
+from trace_harness import TraceTest
 
 # It runs after the page's own script, and leaves what it saw in the title.
 PROBE = """<script>
@@ -20,6 +21,8 @@ const seen = {
   dots: all("#cost circle").length, bars: all(".track div").length,
   listed: all("#cases article").length, page: getComputedStyle(document.body).backgroundColor,
   broken: /NaN|undefined/.test(document.querySelector("main").innerHTML),
+  panels: texts("#timeline figcaption b"), skips: texts("#timeline rect"),
+  marks: [...new Set(texts("#timeline line.restart, #timeline line.failure"))],
   fetched: performance.getEntriesByType("resource").length,
 };
 document.querySelector("#matrix td button").click();
@@ -27,7 +30,7 @@ document.title = JSON.stringify({ ...seen, chosen: texts("#cases h2") });
 </script>"""
 
 
-class Page(CommandTest):
+class Page(TraceTest):
     def seen(self, width=1280, *flags):
         (self.folder / "probed.html").write_text((self.folder / "r.html").read_text() + PROBE)
         browser = [shutil.which("chromium"), "--headless", "--no-sandbox", "--disable-gpu"]
@@ -78,6 +81,18 @@ class Page(CommandTest):
         )
         self.assertEqual([light[key] for key in ("curves", "dots", "bars", "listed")], [3, 3, 2, 5])
         self.assertNotEqual(light["page"], dark["page"])
+
+    def test_a_recorded_job_is_plotted_with_its_restart_and_its_failure(self):
+        folder, steps = long_job(self)
+        steps[2].values("after/param/fc.bias")[0] = 1
+        steps[2].save(folder)
+        self.optbench("check", folder, "--json", "r.json", status=1)
+        self.optbench("report", "r.json", "--html", "r.html", status=1)
+        seen = self.seen(500)
+        panels = ["Learning rate", "Gradient norm", "Loss scale", "Skipped steps"]
+        self.assertEqual(seen["panels"], panels)
+        self.assertEqual(seen["marks"], ["a restart before step 50000", "step fails at step 3"])
+        self.assertIn("12 of steps 70010 to 70021", seen["skips"])
 
     def test_two_thousand_cases_are_paged_and_a_cell_filters_them(self):
         seeds = ",".join(map(str, range(100)))

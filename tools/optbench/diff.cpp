@@ -23,8 +23,10 @@ run::ExitStatus diff(const DiffArguments& arguments) {
   const verify::TraceDifference difference = verify::diff_traces(first, second, pool);
   (destination ? text_stream(*destination) : std::cout)
       << report::diff_text(difference) << std::flush;
-  auto status = difference.is_complete ? run::ExitStatus::passed : run::ExitStatus::no_verdict;
-  if (difference.first) status = run::ExitStatus::failed;
+  using Verdict = verify::TraceDifference::Verdict;
+  auto status = run::ExitStatus::passed;
+  if (difference.verdict() == Verdict::different) status = run::ExitStatus::failed;
+  if (difference.verdict() == Verdict::undecided) status = run::ExitStatus::no_verdict;
   if (!destination) return status;
   return save_result(*destination, report::diff_json(first, second, difference), status);
 }

@@ -51,6 +51,17 @@ std::vector<std::string> varying_axes(const SavedReport& report) {
   return names;
 }
 
+// The timeline has only numbers, so it goes to the page as it is.
+void add_timeline(const Document& entry, const run::CaseResult& result, Document& test) {
+  if (!member(entry, "timeline").is_object()) return;
+  test["timeline"] = entry.at("timeline");
+  test["failed_steps"] = Document::array();
+  for (const verify::CheckResult& check : result.findings.checks) {
+    if (check.status == verify::Status::fail && check.failure)
+      test["failed_steps"].push_back(Document::array({printable(check.name), check.failure->step}));
+  }
+}
+
 Document page_case(const Document& entry, const run::CaseResult& result,
                    const std::vector<std::string>& axes) {
   Document test{{"id", printable(result.test->id)},   {"suite", printable(result.test->suite)},
@@ -84,6 +95,7 @@ Document page_case(const Document& entry, const run::CaseResult& result,
   for (const Document& point : member(metrics, "loss_curve"))
     test["loss"].push_back(Document::array(
         {member(point, "step"), member(point, "loss"), member(point, "unquantised")}));
+  add_timeline(entry, result, test);
   for (const verify::CheckResult& check : result.findings.checks) {
     if (check.name != "drift") continue;
     test["drift_limit"] = number(check.limit);

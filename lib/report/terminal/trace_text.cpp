@@ -43,19 +43,31 @@ std::string trace_text(size_t number, const run::CaseResult& result, bool colour
 }
 
 std::string diff_text(const verify::TraceDifference& difference) {
+  using Verdict = verify::TraceDifference::Verdict;
+  const Verdict verdict = difference.verdict();
+  const std::optional<verify::Equivalence>& found = difference.equivalence;
   std::string text;
   if (const std::optional<verify::Failure>& first = difference.first) {
-    text += paragraph("First difference: ", location_of(*first));
+    text += paragraph(verdict == Verdict::different ? "First difference: " : "The bits part at: ",
+                      location_of(*first));
     if (!std::isnan(first->expected) || !std::isnan(first->actual))
       text += paragraph("  ", fmt::format("{} in the first, {} in the second",
                                           value_text(first->expected), value_text(first->actual)));
     text += paragraph("  ", difference.explanation);
   }
   for (const std::string& warning : difference.warnings) text += paragraph("Warning: ", warning);
-  if (difference.first)
-    return text + fmt::format("DIFFERENT: the {} changed\n", name_of(difference.kind));
+  if (verdict == Verdict::different)
+    return text + paragraph("DIFFERENT: ", fmt::format("the {} changed{}", name_of(difference.kind),
+                                                       found ? ": " + found->finding : ""));
+  if (verdict == Verdict::equivalent && found)
+    return text + paragraph("EQUIVALENT: ", found->finding);
+  if (found)
+    return text +
+           paragraph("NO VERDICT: ", found->verdict == verify::Equivalence::Verdict::undecided
+                                         ? found->finding
+                                         : "what could be compared differs only within rounding");
   return text + fmt::format("{}: {} of {} are equal, bit for bit\n",
-                            difference.is_complete ? "SAME" : "NO VERDICT",
+                            verdict == Verdict::same ? "SAME" : "NO VERDICT",
                             counted(difference.compared, "value"),
                             counted(difference.steps, "step"));
 }

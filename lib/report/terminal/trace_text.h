@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lib/run/case_result.h"
-#include "lib/verify/trace_diff.h"
+#include "lib/verify/diff/trace_diff.h"
 
 namespace optbench::report {
 

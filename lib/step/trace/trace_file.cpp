@@ -176,6 +176,7 @@ class TraceParser {
     }
     file_.declared_variants = own.declared();
     for (const Json& text : structure("warnings", Json::array())) file_.warnings.push_back(text);
+    file_.compute = dtype_named(word("compute", "fp32"));
     file_.producer = word("producer", "");
     file_.run_id = word("run_id", "");
     if (has("world_size"))

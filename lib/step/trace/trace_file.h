@@ -55,6 +55,7 @@ class TraceFile {
   std::vector<SavedTensor> saved;     // one for each of `tensors`
   std::vector<int64_t> counts;        // each tensor's step number t, as the file gives it
   int world_size = 1;
+  DType compute = DType::fp32;  // the coarsest dtype that the producer saw the model compute in
   std::string producer;
   std::string run_id;
   bool guards_overflow = false;       // the trainer scales the loss or takes a norm

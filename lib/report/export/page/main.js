@@ -11,7 +11,7 @@ function change(part) {
   const verdicts = found.length ? matrixCard(found, view, change) : card("matrix", "No case matches");
   const halves = [driftCard(cases), costCard(cases), lossCard(cases), tensorsCard(cases)].filter(Boolean);
   if (halves.length % 2 === 1) wide(halves.at(-1));
-  const sections = [failures ? verdicts : wide(verdicts), failures, ...halves, wide(speedCard(cases)), wide(casesCard(cases))];
+  const sections = [failures ? verdicts : wide(verdicts), failures, wide(timelineCard(cases)), ...halves, wide(speedCard(cases)), wide(casesCard(cases))];
   cards.replaceChildren(...sections.filter(Boolean));
 }
 

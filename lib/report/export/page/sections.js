@@ -28,6 +28,8 @@ const usualBySuite = new Map(suites.map((suite) =>
 
 // Names a case by where it departs from what is usual in its suite.
 function label(test) {
+  // A trace's axes are facts about it, and its folder is what its user knows it by.
+  if (test.suite === "check") return test.id;
   const words = usualBySuite.get(test.suite).filter(([axis, value]) => test.axes[axis] !== value)
     .map(([axis]) => `${report.axes[axis]}=${test.axes[axis]}`).join(" ")
     .replace(/exp_avg_dtype=(\w+) exp_avg_sq_dtype=\1\b/, "moment_dtype=$1");
@@ -92,8 +94,7 @@ function driftCard(cases) {
 function lossCard(cases) {
   const [series, remark] = worstCurves(cases, "loss");
   const plain = series.map((one) => ({ ...one, dashes: true, points: one.test.loss.map((point) => [point[0], point[2]]) }));
-  const losses = series.flatMap((one) => one.points.map((point) => point[1])).filter(Number.isFinite);
-  const isLog = Math.min(...losses) > 0 && Math.max(...losses) > 100 * Math.min(...losses);
+  const isLog = spansDecades(series);
   return series.length > 0 && card("loss", "Loss over steps", soft(`Dotted lines are the unquantised runs.${remark}`),
     chart({ series: [...plain, ...series], xTitle: "step", yTitle: "loss", isLog }), legend(series));
 }
