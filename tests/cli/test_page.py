@@ -25,7 +25,7 @@ const seen = {
   marks: [...new Set(texts("#timeline line.restart, #timeline line.failure"))],
   fetched: performance.getEntriesByType("resource").length,
 };
-document.querySelector("#matrix td button").click();
+document.querySelector("#matrix td button")?.click();
 document.title = JSON.stringify({ ...seen, chosen: texts("#cases h2") });
 </script>"""
 

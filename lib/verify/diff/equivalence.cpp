@@ -144,8 +144,17 @@ class DistanceJudge {
     // Drift can make a gradient a multiple of the other's too, but not suddenly a far one.
     const bool is_far =
         !(std::fabs(factor - 1) <= 2 * std::max(limit, kGrowthByGradients * largest_));
-    if (fits(now, 1, explained) && !(is_multiple && is_far))
-      return leave_undecided(now, "gradients", result_.steps.back().distance, limit);
+    const std::vector<std::string> names = misfits(now, 1, limit);
+    // Nor does drift leave the whole within its limit, and scale one tensor.
+    const bool has_scaled_tensor =
+        result_.steps.back().distance <= limit && std::ranges::any_of(names, [&](const auto& name) {
+          return is_plain_multiple(now.gradients.at(name), limit);
+        });
+    if (fits(now, 1, explained) && !(is_multiple && is_far) && !has_scaled_tensor) {
+      if (names.empty()) return leave_undecided(now, "gradients", now.gradient.relative(), limit);
+      return leave_undecided(now, "gradients of " + names.front(),
+                             now.gradients.at(names.front()).relative(), kTensorAllowance * limit);
+    }
     if (is_multiple) {
       result_.factor = factor;
       return reject(fmt::format("at step {}, the second's gradient is {} times the first's",
@@ -157,6 +166,10 @@ class DistanceJudge {
           "elements agree",
           now.step, factor_text(now.norm_ratio.value_or(1), limit)));
     return reject(fmt::format("at step {}, {}", now.step, describe_tensors(now, limit)));
+  }
+
+  static bool is_plain_multiple(const PairSums& sums, double limit) {
+    return sums.count > 1 && sums.distance_at(sums.factor()) <= limit * std::sqrt(sums.second);
   }
 
   // With no more digits than rounding leaves meaningful, and enough to tell it from 1.
@@ -173,8 +186,7 @@ class DistanceJudge {
     for (const std::string& name : result_.tensors) {
       if (parts.size() == kMostTensorsDescribed) break;
       const PairSums& sums = now.gradients.at(name);
-      const bool is_multiple =
-          sums.count > 1 && sums.distance_at(sums.factor()) <= limit * std::sqrt(sums.second);
+      const bool is_multiple = is_plain_multiple(sums, limit);
       parts.push_back(is_multiple ? fmt::format("{} is {} times the first's", name,
                                                 factor_text(sums.factor(), limit))
                                   : fmt::format("{} by {:.2g} of its norm", name, sums.relative()));
@@ -202,7 +214,7 @@ class DistanceJudge {
                        double limit) {
     return reject(
         fmt::format("the runs agree before step {}. There the {} are {:.2g} of their norm apart, "
-                    "against a limit of {:.2g} for the whole; rounding that has grown through the "
+                    "against a limit of {:.2g}; rounding that has grown through the "
                     "weights cannot be told from a fault. Compare fewer steps, or in fp32",
                     now.step, what, distance, limit),
         Verdict::undecided);

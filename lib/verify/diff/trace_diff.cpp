@@ -149,7 +149,11 @@ void judge_difference(const StepComparison& step, const TracePair& pair, ThreadP
   if (step.stage == Stage::settings || result.kind == Kind::mathematics ||
       (result.kind == Kind::rounding && !step.has_other_layout))
     return;
-  result.equivalence = judge_equivalence(pair, checks, pool);
+  Equivalence found = judge_equivalence(pair, checks, pool);
+  // The same holds under another layout, if that never changes a gradient.
+  const auto is_exact = [](const Equivalence::Step& own) { return own.distance == 0; };
+  if (result.kind != Kind::rounding || !std::ranges::all_of(found.steps, is_exact))
+    result.equivalence = std::move(found);
 }
 
 }  // namespace

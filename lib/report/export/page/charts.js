@@ -1,4 +1,4 @@
-const CHART = { height: 250, left: 52, right: 14, top: 8, bottom: 38 };
+const CHART = { height: 250, left: 52, right: 26, top: 8, bottom: 38 };
 
 // The distance between ticks, of 1, 2 or 5 times a power of ten, that gives at most six of them.
 function strideFor(range) {

@@ -11,7 +11,10 @@ function change(part) {
   const verdicts = found.length ? matrixCard(found, view, change) : card("matrix", "No case matches");
   const halves = [driftCard(cases), costCard(cases), lossCard(cases), tensorsCard(cases)].filter(Boolean);
   if (halves.length % 2 === 1) wide(halves.at(-1));
-  const sections = [failures ? verdicts : wide(verdicts), failures, wide(timelineCard(cases)), ...halves, wide(speedCard(cases)), wide(casesCard(cases))];
+  // The heading says all that a matrix could of a lone recorded job.
+  const isLoneJob = report.cases.length === 1 && found[0]?.timeline;
+  const first = isLoneJob ? [wide(failures)] : [failures ? verdicts : wide(verdicts), failures];
+  const sections = [...first, wide(timelineCard(cases)), ...halves, wide(speedCard(cases)), wide(casesCard(cases))];
   cards.replaceChildren(...sections.filter(Boolean));
 }
 

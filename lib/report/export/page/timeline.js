@@ -20,11 +20,11 @@ function timelinePanels({ timeline, failed_steps: failures }) {
   const bars = skips.map(({ first_step: from, last_step: to, count }) =>
     [from, count, from === to ? `step ${from}` : `${count} of steps ${from} to ${to}`]);
   const absent = [!scale && "The loss is not scaled.", !norm && "No recorded step has a norm.", !skipped && "No step was skipped."];
-  const marked = failures.map(([check, step]) => `${check} at step ${step}`).join(", ");
+  const marked = failures.map(([check, step]) => `\u201c${check}\u201d first fails at step ${step}`).join(", ");
   return [
     html("ul", { class: "legend marks" },
       restarts.length > 0 && html("li", {}, html("span", { class: "mark restart" }), "restart"),
-      marked && html("li", {}, html("span", { class: "mark failure" }), `first failure: ${marked}`)),
+      marked && html("li", {}, html("span", { class: "mark failure" }), marked)),
     html("div", { class: "panels" },
       lrs.length > 0 && panel("Learning rate", "", lrs, {}),
       norms && panel("Gradient norm", "before clipping, at the recorded steps", norms, { isLog: spansDecades(norms) }),
