@@ -13,7 +13,7 @@ namespace {
 using Verdict = Equivalence::Verdict;
 
 // The rounding of a backward pass depends on the model, so no bound can be derived. These limits
-// were fixed on the first set of seeds of benchmarks/diff_trials.py, which measures their errors.
+// were fixed on small models, and benchmarks/diff_trials.py measures their errors on other seeds.
 // With equal weights, two gradients may be this share of their norm apart.
 double rounding_limit(DType coarsest) {
   if (coarsest == DType::fp32) return 0x1p-11;
@@ -146,10 +146,10 @@ class DistanceJudge {
         !(std::fabs(factor - 1) <= 2 * std::max(limit, kGrowthByGradients * largest_));
     const std::vector<std::string> names = misfits(now, 1, limit);
     // Nor does drift leave the whole within its limit, and scale one tensor.
-    const bool has_scaled_tensor =
-        result_.steps.back().distance <= limit && std::ranges::any_of(names, [&](const auto& name) {
-          return is_plain_multiple(now.gradients.at(name), limit);
-        });
+    const bool has_scaled_tensor = now.gradient.distance_at(1) <= limit * size(now) &&
+                                   std::ranges::any_of(names, [&](const std::string& name) {
+                                     return is_plain_multiple(now.gradients.at(name), limit);
+                                   });
     if (fits(now, 1, explained) && !(is_multiple && is_far) && !has_scaled_tensor) {
       if (names.empty()) return leave_undecided(now, "gradients", now.gradient.relative(), limit);
       return leave_undecided(now, "gradients of " + names.front(),

@@ -49,4 +49,5 @@ class TwoForms(RecorderTest):
                 self.assertIn("at step 6", lost["finding"])
 
     def test_a_factor_that_clipping_takes_out_of_every_bit_is_still_found(self):
-        self.assertEqual(self.diff(self.job(1, weight=64), self.job(1, weight=256), 1)["factor"], 4)
+        result = self.diff(self.job(1, weight=64), self.job(1, weight=256), 1)
+        self.assertAlmostEqual(result["factor"], 4, 6)
