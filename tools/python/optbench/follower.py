@@ -1,5 +1,6 @@
 """Hooks a step at three points: its beginning, when its gradients are final, and its end."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
@@ -153,6 +154,9 @@ class Follower:
             self.has_inputs = True
             self.on_inputs(ready)
 
+    def _skip(self, result: Any) -> Outcome:
+        return dataclasses.replace(self.adapter.outcome(result), skipped=True)
+
     def _end(self, result: Any, is_whole: bool) -> None:
         try:
             outcome = None
@@ -160,7 +164,7 @@ class Follower:
                 outcome = functools.partial(self.adapter.outcome, result)
             elif is_whole:
                 self.on_inputs(None)
-                outcome = functools.partial(Outcome, skipped=True)
+                outcome = functools.partial(self._skip, result)
             self.on_end(outcome)
         finally:
             self.ended += 1

@@ -280,7 +280,7 @@ class Observer:
         self.choice.note_gradient(number, is_zero=not any(record.snapshot.sums.values()))
         record.finish(outcome, calls, self._configuration(), self.options.variants)
         optional = {
-            "overflowed": attempt.has_overflowed,
+            "overflowed": attempt.has_overflowed or outcome.exceeds_limit,
             "edited": attempt.is_edited,
             "interruptions": self.interruptions,
             "loaded": attempt.follows_load,

@@ -68,6 +68,9 @@ class StepRecord:
             seen = {"max_norm": repr(asked.max_norm.value), "asked_by": asked.max_norm.name} | seen
         if outcome.grad_norm is not None:
             seen["grad_norm"] = repr(float(outcome.grad_norm))
+            if not calls and not limit:
+                # Nothing clips, so the reported norm is that of the optimizer's gradient.
+                snapshot.add_unclipped_sums(snapshot.sums)
         optional = {
             "skipped": outcome.skipped,
             "variants": variants,

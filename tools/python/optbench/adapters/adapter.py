@@ -21,6 +21,7 @@ class Outcome:
     """What an optimizer that skips and clips by itself says of a step."""
 
     skipped: bool = False
+    exceeds_limit: bool = False  # the norm is one at which the configuration asks for a skip
     grad_norm: float | Tensor | None = None  # before clipping. It is read only on a recorded step.
     warning: str | None = None
 
@@ -118,6 +119,10 @@ class Adapter:
             return int(self.rule.moments[0] in self.state(param))
         # Some keep one count for a whole group.
         return int((group | own).get("step", 0)) if own else 0
+
+    def counts_step(self, param: Tensor) -> bool:
+        """Whether the coming step should raise the tensor's count."""
+        return self.gradient(param) is not None
 
     def outcome(self, result: Any) -> Outcome:
         return Outcome()

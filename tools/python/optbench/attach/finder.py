@@ -111,6 +111,9 @@ class Finder:
         outer = trainer_around(optimizer)
         if outer is None and self.model_if_any and not self._is_of_model(optimizer):
             return
+        # A trainer may make new inner optimizers, as Megatron's CPU offload does at each load.
+        if outer is not None and any(o.adapter.optimizer is outer for o in self.live_observers()):
+            return
         adapter = adapter_for(optimizer if outer is None else outer, unwraps=outer is not None)
         model = adapter.model()
         if model is None and self.model_if_any:
