@@ -1,11 +1,11 @@
-"""The adapters for Apex, Transformer Engine and Megatron, on stand-ins with their accessors.
+"""The adapters for Apex and Transformer Engine, on stand-ins with their accessors.
 
 The real packages need a GPU, so this says nothing of them.
 """
 
 import optbench
 import torch
-from training import RecorderTest, loss_of, network
+from training import RecorderTest, network, train
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -104,6 +104,8 @@ def apex_adam(params, copies_back):
             (group,), (masters,) = self.param_groups, self.param_groups_master
             group["step"] = group.get("step", 0) + 1
             for param, master in zip(group["params"], masters["params"], strict=True):
+                if param.grad is None:
+                    continue
                 adamw_update(group, master, param.grad, self.state[param])
                 param.copy_(master if copies_back else param)
 
@@ -115,25 +117,18 @@ def apex_adam(params, copies_back):
     return optimizer
 
 
-class MegatronOptimizer:
-    __module__ = "megatron.core.optimizer.optimizer"
+class FusedSGD(torch.optim.Optimizer):
+    __module__ = "apex.optimizers.fused_sgd"
+    wd_after_momentum = False
 
-    def __init__(self, model, copies_back):
-        self.params, self.copies_back = list(model.parameters()), copies_back
-        for param in self.params:
-            param.main_param = param.detach().float()
-        self.optimizer = torch.optim.AdamW([param.main_param for param in self.params])
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1, "momentum": 0.9, "dampening": 0, "weight_decay": 0.1})
 
+    @torch.no_grad()
     def step(self):
-        for param in self.params:
-            param.main_param.grad, param.grad = param.grad.float(), None
-        norm = torch.nn.utils.clip_grad_norm_([param.main_param for param in self.params], 0.05)
-        if not norm.isfinite():
-            return False, None, None
-        self.optimizer.step()
-        for param in self.params if self.copies_back else ():
-            param.data.copy_(param.main_param)
-        return True, norm, 0
+        for param in self.param_groups[0]["params"]:
+            buffer = self.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
+            param -= 0.1 * buffer.mul_(0.9).add_(param.grad + 0.1 * param)
 
 
 class StandIns(RecorderTest):
@@ -155,14 +150,22 @@ class StandIns(RecorderTest):
         stale = self.recorded(lambda params: apex_adam(params, False), torch.float16)
         self.assertIn("never copied to the parameter", self.failure(stale)["cause"])
 
-    def test_a_wrapper_with_masters_and_skips(self):
-        for copies_back in (True, False):
-            model = network(torch.bfloat16)
-            optimizer = MegatronOptimizer(model, copies_back)
-            recorder = self.record(optimizer, [model])
-            for factor in (1, torch.inf, 1):
-                (loss_of(model) * factor).backward()
-                optimizer.step()
-            case = self.checked(recorder.folder, status=int(not copies_back))
-            self.assertEqual(case["metrics"]["skipped_steps"], 1)
-        self.assertIn("never copied to the parameter", case["reason"])
+    def test_a_tensor_that_misses_steps_takes_its_groups_count(self):
+        model = network()
+        optimizer = apex_adam(model.parameters(), True)
+        optimizer.param_groups[0]["lr"] = 0.01
+        recorder = self.record(optimizer, model)
+
+        def idle(step):
+            if step in (1, 3, 4):
+                model[0].weight.grad = None
+
+        train(model, optimizer, 6, before=idle)
+        self.checked(recorder.folder)
+
+    def test_fused_sgd(self):
+        self.checked(self.recorded(FusedSGD))
+        optimizer = FusedSGD(network().parameters())
+        optimizer.wd_after_momentum = True
+        with self.assertRaisesRegex(RuntimeError, "wd_after_momentum"):
+            self.record(optimizer, {})

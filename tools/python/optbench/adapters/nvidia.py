@@ -1,13 +1,14 @@
-"""Apex's and Transformer Engine's FusedAdam, which need a GPU."""
+"""Apex's and Transformer Engine's FusedAdam and FusedSGD, which need a GPU."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import ApexStyleAdapter, Declaration
+from optbench.adapters.adapter import Adapter, ApexStyleAdapter, Declaration
+from optbench.guard import NotRecordableError
 from optbench.placement import local
-from optbench.specs import Rule
+from optbench.specs import Group, Rule
 
 ENGINE_SLOTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "master_param": "master"}
 ENGINE_FORMATS: dict[Any, Declaration] = {
@@ -29,7 +30,24 @@ def as_scaled_fp16(values: Tensor) -> Tensor:
     return (wide * torch.where(scale > 0, scale.reciprocal(), 0)).half().float() * scale
 
 
-class ApexAdapter(ApexStyleAdapter):
+class GroupCountAdapter(ApexStyleAdapter):
+    """One count serves a whole group, and rises even for a tensor that has no gradient."""
+
+    def count(self, group: Group, param: Tensor) -> int:
+        return int(group.get("step", 0))
+
+    def counts_step(self, param: Tensor) -> bool:
+        return True
+
+
+class FusedSgdAdapter(Adapter):
+    def settings(self, group: Group, param: Tensor) -> Group:
+        if getattr(self.optimizer, "wd_after_momentum", False):
+            raise NotRecordableError("FusedSGD's wd_after_momentum is a rule that optbench lacks")
+        return super().settings(group, param)
+
+
+class ApexAdapter(GroupCountAdapter):
     """With `master_weights`, the masters are in `param_groups_master`, in the parameters' order."""
 
     def __init__(self, optimizer: Any, rule: Rule) -> None:
@@ -60,7 +78,7 @@ class ApexAdapter(ApexStyleAdapter):
         return slots if is_left_behind else slots | {"master": local(master)}
 
 
-class TransformerEngineAdapter(ApexStyleAdapter):
+class TransformerEngineAdapter(GroupCountAdapter):
     def gradient(self, param: Tensor) -> Tensor | None:
         if self.optimizer.use_decoupled_grad:
             return getattr(param, "decoupled_grad", None)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from optbench.adapters.adapter import TorchAdapter
 from optbench.adapters.low_bit import BitsandbytesAdapter
+from optbench.adapters.nvidia import FusedSgdAdapter
 from optbench.block_sums import BlockSums, Identities, sums_of, weight_slot
 from optbench.peer.case import TORCH_MODES, Case, Groups, UnsupportedError
 from optbench.specs import Group
@@ -19,7 +20,12 @@ class BitsandbytesSgdAdapter(BitsandbytesAdapter):
         return group | {"momentum": group["betas"][0], "dampening": group["betas"][1]}
 
 
-CLASSES = {("torch", "SGD"): TorchAdapter, ("bitsandbytes", "momentum"): BitsandbytesSgdAdapter}
+CLASSES = {
+    ("torch", "SGD"): TorchAdapter,
+    ("bitsandbytes", "momentum"): BitsandbytesSgdAdapter,
+    ("apex", "FusedSGD"): FusedSgdAdapter,
+    ("transformer_engine", "FusedSGD"): FusedSgdAdapter,
+}
 
 
 class Blocks(BlockSums):
