@@ -183,28 +183,59 @@ Cause cause_in_both(const Gradients& gradients, int64_t passes) {
 
 using Added = decltype(Making::added);
 
-// How many times `added` is in the gradients, if that accounts for them.
-std::optional<double> share_of(const Gradients& gradients, const Added& added) {
+// How many times the first of `addends` is in the gradients, if all together account for them.
+std::optional<double> share_of(const Gradients& gradients, const std::vector<Added>& addends) {
   const auto nothing = [](const PassTerm& /*term*/) { return 0.0; };
-  const std::optional<Eigen::VectorXd> fit = fitted(gradients, {{}, {nothing, added}});
+  std::vector<Making> makings(1);
+  for (const Added& added : addends) makings.push_back({nothing, added});
+  const std::optional<Eigen::VectorXd> fit = fitted(gradients, makings);
   if (!fit) return std::nullopt;
-  const double of_sum = (*fit)(0);
-  const double share = (*fit)(1);
-  const Making making{.weight = [=](const PassTerm& /*term*/) { return of_sum; },
-                      .added = [&](const GivenGradient& gradient,
-                                   size_t probe) { return share * added(gradient, probe); },
+  const Eigen::VectorXd& shares = *fit;
+  const auto all_added = [&](const GivenGradient& gradient, size_t probe) {
+    double sum = 0;
+    for (Eigen::Index index = 1; const Added& added : addends)
+      sum += shares(index++) * added(gradient, probe);
+    return sum;
+  };
+  const Making making{.weight = [&](const PassTerm& /*term*/) { return shares(0); },
+                      .added = all_added,
                       .slack = kSlackOfFit};
-  return all_fit(gradients, making) ? std::optional(share) : std::nullopt;
+  return all_fit(gradients, making) ? std::optional(shares(1)) : std::nullopt;
+}
+
+// A reduce-scatter leaves their own passes in the buffers of the ranks that do not keep an element.
+double left_by_scatter(const StepLedger& last, const GivenGradient& gradient, size_t probe) {
+  double sum = 0;
+  for (const int rank : last.group_of(gradient.rank, gradient.name)) {
+    const subject::LedgerEntry* entry = last.find(rank, gradient.name);
+    if (entry == nullptr || (probe < entry->kept.size() && !std::isnan(entry->kept[probe])))
+      continue;
+    for (const subject::Probes& row : entry->rows)
+      sum += (probe < row.size() ? row[probe] : std::nan("")) /
+             static_cast<double>(entry->copies.value_or(1));
+  }
+  return sum;
 }
 
 Cause cause_in_last_step(const Gradients& gradients, const StepLedger* last) {
-  if (last == nullptr) return std::nullopt;
+  if (last == nullptr || gradients.empty()) return std::nullopt;
   const auto before = [last](const GivenGradient& gradient, size_t probe) -> double {
     const subject::LedgerEntry* entry = last->find(gradient.rank, gradient.name);
     if (entry == nullptr || entry->grad.empty()) return 0;
     return probe < entry->grad.size() ? entry->grad[probe] : std::nan("");
   };
-  if (share_of(gradients, before).value_or(0) <= 0) return std::nullopt;
+  const auto scattered = [last](const GivenGradient& gradient, size_t probe) {
+    return left_by_scatter(*last, gradient, probe);
+  };
+  // A further sum, as over the stages that share an embedding, multiplies what was left. So only
+  // the gradients that are summed over the fewest ranks are fitted.
+  const auto ranks_of = [](const GivenGradient& gradient) { return gradient.sum->ranks; };
+  const int64_t fewest = ranks_of(*std::ranges::min_element(gradients, {}, ranks_of));
+  Gradients plain = gradients;
+  std::erase_if(plain, [&](const GivenGradient& gradient) { return ranks_of(gradient) > fewest; });
+  if (share_of(plain, {before}).value_or(0) <= 0 &&
+      share_of(plain, {before, scattered}).value_or(0) <= 0)
+    return std::nullopt;
   return {{"the last step's gradient was never cleared, as when zero_grad is missing",
            Allowable::gradient_edits}};
 }
@@ -216,7 +247,7 @@ Cause cause_in_edits(const Gradients& gradients) {
     return {{"some of its elements are set to zero", Allowable::gradient_edits}};
   const std::optional<double> decay = share_of(
       gradients,
-      [](const GivenGradient& gradient, size_t probe) { return gradient.entry->kept[probe]; });
+      {[](const GivenGradient& gradient, size_t probe) { return gradient.entry->kept[probe]; }});
   if (!decay) return std::nullopt;
   return {
       {fmt::format("{:.3g} times the weight is added to it", *decay), Allowable::gradient_edits}};
