@@ -10,14 +10,18 @@ def _subclasses_of(kind: type) -> set[type]:
     return {kind}.union(*map(_subclasses_of, type.__subclasses__(kind)))
 
 
+def loaded_classes(*names: str) -> list[type]:
+    """Each name is that of a module and a class in it. No module is imported for this."""
+    parts = (name.rpartition(".") for name in names)
+    kinds = (getattr(sys.modules.get(module), "__dict__", {}).get(n) for module, _, n in parts)
+    return [kind for kind in kinds if kind]
+
+
 def live_instances(*names: str) -> list[Any]:
     """The objects of these classes or their subclasses, in no fixed order. Each name is that of a
     module and a class in it. A module that the job has not imported has no objects, and is not
     imported. A search takes tens of milliseconds."""
-    kinds: set[type] = set()
-    for module, _, name in (name.rpartition(".") for name in names):
-        if kind := getattr(sys.modules.get(module), "__dict__", {}).get(name):
-            kinds |= _subclasses_of(kind)
+    kinds = {kind for base in loaded_classes(*names) for kind in _subclasses_of(base)}
     if not kinds:
         return []
     # The list of all objects must come and go within one call into C. If another thread ran while

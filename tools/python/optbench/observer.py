@@ -110,6 +110,8 @@ class Observer:
         self.clips = clipping.ClipWatch(trainee, self._scale_if_chosen, self._see_skip, guarded)
         self.passes = Passes(trainee, self._budget_if_chosen, guarded)
         self._after("state_dict", self._see_save)
+        # Megatron's distributed checkpoints are made by this one.
+        self._after("sharded_state_dict", self._see_save)
         self._after("load_state_dict", self._see_load)
         other_optimizers.note_recorded(self.adapter)
 

@@ -6,6 +6,7 @@ from typing import Any
 from optbench.adapters import megatron
 from optbench.adapters.adapter import Adapter
 from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
+from optbench.live_objects import loaded_classes
 from optbench.specs import RULES
 
 # Frameworks that make the gradient themselves, and step an optimizer within a step of their own.
@@ -69,6 +70,11 @@ def trainer_around(optimizer: Any) -> Any:
     """A framework's object whose own step makes the gradient and steps `optimizer`, or None."""
     outers = (framework.around(optimizer) for framework in FRAMEWORKS)
     return next((outer for outer in outers if outer is not None), None)
+
+
+def entry_classes() -> list[type]:
+    """The frameworks' classes whose own step may be the first sign that the job is training."""
+    return loaded_classes(*(name for each in FRAMEWORKS for name in getattr(each, "ENTRIES", ())))
 
 
 def producer_of(optimizer: Any) -> str:

@@ -13,7 +13,12 @@ from typing import Any
 
 from torch import Tensor
 
-from optbench.adapters.lookup import UnknownOptimizerError, adapter_for, trainer_around
+from optbench.adapters.lookup import (
+    UnknownOptimizerError,
+    adapter_for,
+    entry_classes,
+    trainer_around,
+)
 from optbench.attach import interception
 from optbench.attach.models import Models
 from optbench.attach.slots import Slots, Tenant
@@ -53,7 +58,8 @@ class Finder:
             if optimizer in self.known or optimizer in self.waiting:
                 return
             self.waiting[optimizer] = Tenant(born=next(self.clock))
-            interception.intercept_steps(type(optimizer))
+            for kind in (type(optimizer), *entry_classes()):
+                interception.intercept_steps(kind)
             if not self.is_listening:
                 self.is_listening = True
                 backward_calls.listen(self)
@@ -65,7 +71,7 @@ class Finder:
             self._attach_all()
 
     def around_step(self, optimizer: Any) -> interception.Around | None:
-        if optimizer in self.waiting:
+        if optimizer in self.waiting or (self.waiting and type(optimizer) in entry_classes()):
             self._attach_all()
         known = self.known.get(optimizer)
         if isinstance(known, str):
@@ -130,8 +136,8 @@ class Finder:
         )
         self.observers.append(weakref.ref(observer))
         self.known.update(dict.fromkeys(adapter.inner_optimizers()))
-        if outer is None:
-            self.known[optimizer] = self.observers[-1]
+        if outer is None or type(outer) in entry_classes():
+            self.known[optimizer if outer is None else outer] = self.observers[-1]
 
     def _is_of_model(self, optimizer: Any) -> bool:
         model = self.model_if_any() if self.model_if_any else None

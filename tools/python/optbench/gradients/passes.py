@@ -59,6 +59,9 @@ class Passes:
 
     def finish(self) -> Ledger | None:
         """The ledger of the step that is about to update, with its masters found."""
+        if self.ledger is None and next(self.trainee.adapter.parameters(), None) is None:
+            # A frozen pipeline stage makes no pass. Without its ledger, the others' are not judged.
+            self.ledger = Ledger(SMALL_BUDGET, self.guarded)
         if self.ledger is not None:
             self.plain.match_masters(self.ledger.reached())
             self.ledger.index_holders()
