@@ -85,7 +85,8 @@ def count_after_a_load():
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
-    return f"after 2 updates, the count is {optimizer.state_dict()['optimizer']['param_groups'][0]['step']:g}"
+    group = optimizer.state_dict()["optimizer"]["param_groups"][0]
+    return f"after 2 updates, the count is {group['step']:g}"
 
 
 def show(rank, folder):

@@ -115,3 +115,8 @@ def ignores_beta2(trainer):
 
 def resumes_without_state(trainer):
     trainer.load_optimizer = lambda *args: trainer.optimizer.reload_model_params()
+
+
+def shares_one_count(trainer):
+    """Not planted: this only takes the job's workaround away."""
+    trainer.part_counts = _nothing

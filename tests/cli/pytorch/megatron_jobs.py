@@ -7,6 +7,7 @@ import copy
 import gc
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -20,7 +21,7 @@ import megatron_without_gpu  # noqa: F401
 import megatron_bugs
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -53,6 +54,9 @@ class Job:
     tied: bool = False
     steps: int = 4
     resumes_at: int | None = None  # the step before which it saves, builds all anew, and loads
+    # With this, it saves a distributed checkpoint there at its end, or resumes from one that is.
+    checkpoint: str | None = None
+    frozen: str | None = None  # a pattern for the names that the first pipeline stage freezes
     bug: str | None = None  # a function of megatron_bugs
     # Further fields of TransformerConfig, DistributedDataParallelConfig and OptimizerConfig.
     model: dict = field(default_factory=dict)
@@ -114,6 +118,8 @@ class Trainer:
             share_embeddings_and_output_weights=job.tied,
             vp_stage=stage,
         )
+        for name, param in model.named_parameters() if job.frozen and model.pre_process else ():
+            param.requires_grad = not re.search(job.frozen, name)
         settings = {
             "use_distributed_optimizer": job.instances > 0,
             "num_distributed_optimizer_instances": max(job.instances, 1),
@@ -173,8 +179,31 @@ class Trainer:
 
     def load_optimizer(self, state, folder):
         self.optimizer.load_state_dict(state)
-        if self.job.instances:
+        if self.job.instances and folder:
             self.optimizer.load_parameter_state(self._shards_file(folder))
+        self.part_counts()
+
+    def part_counts(self):
+        """Works around a defect: a load leaves all tensors of a distributed AdamW one count."""
+        for member in self.optimizer.chained_optimizers:
+            for state in member.optimizer.state.values():
+                if "step" in state:
+                    state["step"] = state["step"].clone()
+
+    def sharded_state(self, is_loading=False):
+        (chunk,) = self.chunks
+        metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
+        model = chunk.sharded_state_dict()
+        optimizer = self.optimizer.sharded_state_dict(
+            model, is_loading=is_loading, metadata=metadata
+        )
+        return {"model": model, "optimizer": optimizer, "scheduler": self.scheduler.state_dict()}
+
+    def load_checkpoint(self):
+        state = dist_checkpointing.load(self.sharded_state(is_loading=True), self.job.checkpoint)
+        self.chunks[0].load_state_dict(state["model"])
+        self.load_optimizer(state["optimizer"], None)
+        self.scheduler.load_state_dict(state["scheduler"])
 
     def _shards_file(self, folder):
         return f"{folder}/shards-{parallel_state.get_model_parallel_group().rank()}.pt"
@@ -195,6 +224,9 @@ def _train(job, rank, folder, record):
     )
     trainer = Trainer(job)
     recorder = record(trainer)
+    is_restart = job.checkpoint and any(Path(job.checkpoint).iterdir())
+    if is_restart:
+        trainer.load_checkpoint()
     for number in range(1, job.steps + 1):
         if number == job.resumes_at:
             saved = trainer.save(folder)
@@ -204,6 +236,8 @@ def _train(job, rank, folder, record):
             recorder = record(trainer)
             trainer.load(saved, folder)
         trainer.step(number)
+    if job.checkpoint and not is_restart:
+        dist_checkpointing.save(trainer.sharded_state(), job.checkpoint)
     weights = [param.detach().clone() for chunk in trainer.chunks for param in chunk.parameters()]
     torch.save(weights, f"{folder}/weights-{rank}.pt")
     dist.barrier()

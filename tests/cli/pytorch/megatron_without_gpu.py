@@ -46,10 +46,10 @@ def _type_as_on_gpu(tensor, *args, plain=torch.Tensor.type, **kwargs):
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
-def _all_to_all(output, values, plain=torch.distributed.all_to_all_single, **kwargs):
+def _all_to_all(*args, plain=torch.distributed.all_to_all_single, **kwargs):
     """The experts' dispatcher makes lists of its sizes only when it copies them from a GPU."""
-    lists = {key: v.tolist() for key, v in kwargs.items() if isinstance(v, torch.Tensor)}
-    return plain(output, values, **kwargs | lists)
+    lists = {key: v.tolist() for key, v in kwargs.items() if "sizes" in key and torch.is_tensor(v)}
+    return plain(*args, **kwargs | lists)
 
 
 def _accumulate_weight_gradient(inputs, output_grad, main_grad):
@@ -65,7 +65,7 @@ def _layer_norm(config, hidden_size, eps=1e-5, **_):
 
 
 def _with_unpinned_on_gpu(split):
-    """CPU offload copies only tensors that are on a GPU. It pins each copy, which tells them apart."""
+    """CPU offload copies only tensors on a GPU. It pins each copy, which tells them apart."""
 
     def call(*args):
         pinned = {}
@@ -109,3 +109,5 @@ megatron.core.tensor_parallel.get_cuda_rng_tracker = mock.MagicMock()
 HybridDeviceOptimizer._get_sub_optimizer_param_groups = _with_unpinned_on_gpu(
     HybridDeviceOptimizer._get_sub_optimizer_param_groups
 )
+for _name in ("get_cuda_rng_tracker", "_get_cuda_rng_state", "_set_cuda_rng_state"):
+    setattr(megatron.core.tensor_parallel.random, _name, mock.MagicMock())

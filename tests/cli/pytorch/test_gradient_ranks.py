@@ -140,7 +140,10 @@ class ByHand(WatchTest):
             grad.copy_(values)
 
         self.passes(self.watched(by_hand, average, ranks=2), MEAN.format("1 backward pass"))
-        for reduce, words in ((lambda _, g: dist.all_reduce(g), "not averaged"), (narrow, "16 bits")):
+        for reduce, words in (
+            (lambda _, g: dist.all_reduce(g), "not averaged"),
+            (narrow, "16 bits"),
+        ):
             (case,) = self.passes(self.watched(by_hand, reduce, ranks=2), "replicas")
             self.assertIn(words, case["notes"][0])
 

@@ -128,7 +128,7 @@ class FusedSGD(torch.optim.Optimizer):
     def step(self):
         for param in self.param_groups[0]["params"]:
             buffer = self.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
-            param -= 0.1 * buffer.mul_(0.9).add_(param.grad + 0.1 * param)
+            param.sub_(0.1 * buffer.mul_(0.9).add_(param.grad + 0.1 * param))
 
 
 class StandIns(RecorderTest):

@@ -20,6 +20,9 @@ from optbench.specs import RULES, Group
 # By package and class name: what `adapter` takes.
 CLASSES = {("megatron", "MegatronOptimizer"), ("megatron", "HybridDeviceOptimizer")}
 
+# The class whose step a job calls. A rank with no backward pass must be attached to before it.
+ENTRIES = ("megatron.core.optimizer.optimizer.ChainedOptimizer",)
+
 _OUTERS = (
     "megatron.core.optimizer.optimizer.MegatronOptimizer",
     "megatron.core.optimizer.cpu_offloading.hybrid_optimizer.HybridDeviceOptimizer",
@@ -54,11 +57,13 @@ def _chunks_of(members: list[Any]) -> list[Any]:
     if known:
         return list(known.values())
     held = {id(param) for member in members for param in member.get_parameters()}
-    chunks = [
-        chunk
-        for chunk in live_instances(_WRAPPER)
-        if any(id(getattr(param, "main_param", param)) in held for param in chunk.parameters())
-    ]
+
+    def is_theirs(chunk: Any) -> bool:
+        trained = {id(getattr(param, "main_param", param)) for param in chunk.params_with_grad}
+        # A pipeline stage may be frozen altogether.
+        return bool(held & trained) if held else not trained
+
+    chunks = filter(is_theirs, live_instances(_WRAPPER))
     # All ranks must list them alike, and the search has no fixed order.
     return sorted(chunks, key=lambda c: max(getattr(m, "vp_stage", 0) or 0 for m in c.modules()))
 
@@ -76,8 +81,9 @@ def _has_known_layout(outer: Any, chunk: Any) -> bool:
 def adapter(outer: Any, adapter_for: Callable[[Any], Adapter]) -> Adapter:
     if hasattr(outer, "sub_optimizers"):
         return OffloadAdapter(outer, adapter_for)
-    chunks = _chunks_of(_members_of(outer))
-    if chunks and all(_has_known_layout(outer, chunk) for chunk in chunks):
+    members = _members_of(outer)
+    chunks = _chunks_of(members)
+    if members and chunks and all(_has_known_layout(outer, chunk) for chunk in chunks):
         return MegatronAdapter(outer, adapter_for, chunks)
     return RankByRankAdapter(outer, adapter_for, chunks)
 
@@ -183,7 +189,7 @@ class BufferScale:
 
 
 def _holding(members: list[Any], param: Tensor) -> tuple[Tensor | None, tuple[int, int] | None]:
-    """What may be a parameter's holder on this rank, and its span if the optimizer is distributed."""
+    """What may be a parameter's holder on this rank, and its span if that is only a piece."""
     for member in members:
         if param in getattr(member, "model_param_group_index_map", ()):
             group, order = member.model_param_group_index_map[param]
@@ -197,7 +203,7 @@ class MegatronAdapter(ChainAdapter):
 
     def __init__(self, outer: Any, adapter_for: Callable[[Any], Adapter], chunks: list[Any]):
         super().__init__(outer, adapter_for, chunks)
-        self.config = self.members[0].config
+        self.config = outer.config
         self.buffer_scale = BufferScale(chunks[0])
         self.held: dict[int, tuple[Tensor, Place]] = {}  # by holder's id: the model's parameter
         self.names: list[tuple[str, Tensor]] = []
@@ -254,10 +260,11 @@ class MegatronAdapter(ChainAdapter):
         return self.trained
 
     def factor(self) -> float | None:
-        if self._why_no_norm():
+        chunk = self.chunks[0]
+        # A frozen stage has no backward pass, and so is found after the first division by tokens.
+        if self._why_no_norm() or (chunk.config.calculate_per_token_loss and not self.trained):
             return None
         # Experts too are divided by all data- and context-parallel ranks, whose tokens they get.
-        chunk = self.chunks[0]
         factor = 1.0 if chunk.config.calculate_per_token_loss else 1 / chunk.dp_cp_group.size()
         for scale in self.buffer_scale.factors:
             factor *= float(scale)
