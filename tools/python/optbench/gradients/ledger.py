@@ -149,6 +149,8 @@ class Ledger:
         source = account.source
         if getattr(param, "grad_added_to_main_grad", False):
             source.unseen = "a fused kernel accumulates them, and autograd gets a dummy"
+        if source.unseen and source.place is not None:
+            self._read_weight(account, param, source.place)
         if grad is None or source.unseen:
             return
         if self.coming is not None:
@@ -159,11 +161,8 @@ class Ledger:
             source.copies = _copies_of(grad)
         if grad.is_sparse:
             account.listings += int(sparse_terms([grad])["terms"])
-        if not account.rows and param is not source.holder:
-            own = source.place or place_of(param)
-            if own.shape == place.shape and _is_readable(param, own):
-                account.weight = probe(local(param), own, math.nan, self.probes)
-                account.weight_dtype = local(param).dtype
+        if not account.rows:
+            self._read_weight(account, param, place)
         for values in map(local, _signed_parts(grad)):
             if values.dtype not in DTYPE_NAMES or values.numel() != length_of(place):
                 source.unseen = "autograd's gradient has another form than the parameter"
@@ -171,6 +170,15 @@ class Ledger:
             account.rows.append(probe(values, place, 0, self.probes))
             account.passes.append(len(self.factors) - 1)
             account.shape, account.dtype = place.shape, values.dtype
+
+    def _read_weight(self, account: Account, param: Tensor, place: Place) -> None:
+        """`place` is that of the parameter's gradient."""
+        if account.weight is not None or param is account.source.holder:
+            return
+        own = account.source.place or place_of(param)
+        if own.shape == place.shape and _is_readable(param, own):
+            account.weight = probe(local(param), own, math.nan, self.probes)
+            account.weight_dtype, account.shape = local(param).dtype, place.shape
 
     def index_holders(self) -> None:
         """Call it once the sources' holders are known, and before `see_given`."""
@@ -207,7 +215,7 @@ class Ledger:
         entries: dict[str, dict[str, Any]] = {}
         probes = self.probes
         for name, account in self.accounts.items():
-            if not account.rows and account.kept is None:
+            if not account.rows and account.kept is None and account.weight is None:
                 continue
             entries[name], holder = account.entry(), id(account.source.holder)
             if account.kept is not None:
