@@ -5,6 +5,7 @@ PYTHONPATH=tests/cli/pytorch python examples/defects/megatron_core.py
 
 import os
 import tempfile
+from typing import Any
 
 import megatron_without_gpu  # noqa: F401
 
@@ -22,7 +23,7 @@ from megatron.core.tensor_parallel import RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 
 
-def wrapped(model, **options):
+def wrapped(model: Any, **options: bool) -> Any:
     model.config = TransformerConfig(
         num_layers=1,
         hidden_size=2,
@@ -37,7 +38,7 @@ def wrapped(model, **options):
     return DistributedDataParallel(model.config, DistributedDataParallelConfig(**options), model)
 
 
-def scales_of_a_chain():
+def scales_of_a_chain() -> str:
     """The dense and the expert optimizer each have a loss scaler, and the loss uses the first."""
     model = torch.nn.ParameterList(torch.zeros(1).half() for _ in range(2))
     dense, expert = model
@@ -54,7 +55,7 @@ def scales_of_a_chain():
     return f"after a dense overflow, two gradients of 1 are unscaled to {grads}"
 
 
-def bias_of_an_expert():
+def bias_of_an_expert() -> str:
     """The ranks of a tensor-parallel group hold different experts, whose biases' gradients are
     summed as if they were one tensor under sequence parallelism."""
     config = wrapped(torch.nn.Linear(1, 1)).config
@@ -74,7 +75,7 @@ def bias_of_an_expert():
     return f"an expert's bias has a gradient of 0, and is given {layer.bias.main_grad.tolist()}"
 
 
-def count_after_a_load():
+def count_after_a_load() -> str:
     """With PyTorch's AdamW, a load gives all tensors one `step` tensor, and each adds 1 to it."""
     chunk = wrapped(
         torch.nn.ParameterList(torch.zeros(1) for _ in range(5)), use_distributed_optimizer=True
@@ -89,7 +90,7 @@ def count_after_a_load():
     return f"after 2 updates, the count is {group['step']:g}"
 
 
-def show(rank, folder):
+def show(rank: int, folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     parallel_state.initialize_model_parallel(

@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -200,7 +201,13 @@ class Trainer:
         return {"model": model, "optimizer": optimizer, "scheduler": self.scheduler.state_dict()}
 
     def load_checkpoint(self):
+        # Megatron describes the state to load from the one that exists, and AdamW has none yet.
+        inner = self.optimizer.optimizer
+        for param in self.optimizer.get_parameters():
+            moments = {slot: torch.zeros_like(param) for slot in ("exp_avg", "exp_avg_sq")}
+            inner.state[param] = moments | {"step": torch.tensor(0.0)}
         state = dist_checkpointing.load(self.sharded_state(is_loading=True), self.job.checkpoint)
+        self.part_counts()
         self.chunks[0].load_state_dict(state["model"])
         self.load_optimizer(state["optimizer"], None)
         self.scheduler.load_state_dict(state["scheduler"])
@@ -212,6 +219,8 @@ class Trainer:
 def _train(job, rank, folder, record):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # unittest shows every warning again, and Megatron has several for each model.
+    warnings.filterwarnings("ignore", module="megatron|torch.distributed")
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=job.ranks)
     parallel_state.initialize_model_parallel(
         job.tp,

@@ -11,6 +11,7 @@ import torch
 from harness import ROOT
 from megatron_harness import MegatronTest
 from megatron_jobs import Job
+from optbench.trace_file import SavedStep
 
 EXPERTS = {"num_moe_experts": 4, "add_bias_linear": False}
 GATED = {"gated_linear_unit": True}
@@ -57,13 +58,28 @@ BUGS = {
 }
 
 
-def names_in(trace):
-    names = set()
+def first_step_of(trace, kind):
+    """By name, an fp32 array of the first step, put together from where the ranks say it lies."""
+    wholes = {}
     for path in trace.glob("step-000001*"):
-        data = path.read_bytes()
-        header = json.loads(data[8 : 8 + struct.unpack("<Q", data[:8])[0]])
-        names |= {key for key in header if key.startswith("grad/")}
-    return names
+        step = SavedStep(path)
+        for name, entry in step.value("tensors", {}).items():
+            values = torch.frombuffer(bytearray(step.data(f"{kind}/{name}")), dtype=torch.float32)
+            whole = wholes.setdefault(name, torch.full(entry["shape"], torch.nan))
+            shard = entry.get("shard_shape") or shape_in(path, f"{kind}/{name}")
+            box = (
+                tuple(slice(at, at + n) for at, n in zip(entry["offset"], shard, strict=True))
+                if "offset" in entry
+                else ...
+            )
+            indices = torch.arange(whole.numel()).view_as(whole)[box].flatten()
+            whole.view(-1)[indices[slice(*entry.get("span", [None]))]] = values
+    return wholes
+
+
+def shape_in(path, key):
+    data = path.read_bytes()
+    return json.loads(data[8 : 8 + struct.unpack("<Q", data[:8])[0]])[key]["shape"]
 
 
 class PlantedBugs(MegatronTest):
@@ -144,6 +160,13 @@ class HonestJobs(MegatronTest):
             with self.subTest(job=job):
                 self.assertIn(words, str(self.checked(self.watched(job))["not_checked"]))
 
+    def test_weights_are_checked_although_their_gradients_are_not(self):
+        job = replace(
+            SHARDED, model={"gradient_accumulation_fusion": True}, frozen="embedding|norm|bias"
+        )
+        self.assertIn("the model's weights", self.checked(self.watched(job))["checked"])
+        self.catches(job, "never_gathers", "model", "never gathers it")
+
     def test_a_restart_from_a_distributed_checkpoint(self):
         for bug in (None, "resumes_without_state"):
             checkpoint = self.folder / f"checkpoint-{bug}"
@@ -151,7 +174,7 @@ class HonestJobs(MegatronTest):
             job = replace(SHARDED, checkpoint=str(checkpoint))
             trace = self.watched(replace(job, bug=bug), self.watched(job))
             if bug:
-                self.assertIn("is fresh", self.failure(trace, "resume")["cause"])
+                self.assertIn("state is not loaded", self.failure(trace, "resume")["cause"])
             else:
                 self.passes(trace, "1 restart")
 
@@ -171,19 +194,21 @@ class HonestJobs(MegatronTest):
 class LogicalTensors(MegatronTest):
     def test_each_layout_has_the_names_of_one_rank(self):
         model = EXPERTS | {"num_layers": 4}
-        whole = names_in(self.watched(Job(tied=True, model=model)))
-        self.assertIn("grad/decoder.layers.3.mlp.experts.local_experts.3.linear_fc1.weight", whole)
+        whole = first_step_of(self.watched(Job(tied=True, model=model)), "grad").keys()
+        self.assertIn("decoder.layers.3.mlp.experts.local_experts.3.linear_fc1.weight", whole)
         split = Job(ranks=4, pp=2, virtual=2, ep=2, tied=True, model=model)
-        self.assertEqual(names_in(self.watched(split)), whole)
+        self.assertEqual(first_step_of(self.watched(split), "grad").keys(), whole)
 
-    def test_diff_lines_shards_up_with_one_rank(self):
+    def test_shards_line_up_with_one_rank(self):
         """Megatron initialises a weight whole and splits it, so only the right shards agree."""
         model = GATED | {"num_query_groups": 2}
         whole = self.watched(Job(model=model))
         for job in (Job(ranks=2, tp=2), Job(ranks=4, tp=2, instances=1)):
             with self.subTest(job=job):
                 split = self.watched(replace(job, model=model))
-                self.assertIn("equivalent", self.optbench("diff", whole, split).stdout)
+                for kind in ("before/param", "grad"):
+                    found, expected = first_step_of(split, kind), first_step_of(whole, kind)
+                    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
 
 
 class Defects(MegatronTest):

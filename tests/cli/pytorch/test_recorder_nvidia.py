@@ -156,11 +156,9 @@ class StandIns(RecorderTest):
         optimizer.param_groups[0]["lr"] = 0.01
         recorder = self.record(optimizer, model)
 
-        def idle(step):
-            if step in (1, 3, 4):
-                model[0].weight.grad = None
-
-        train(model, optimizer, 6, before=idle)
+        for is_trained in (False, True, False, False, True, True):
+            model[0].weight.requires_grad = is_trained
+            train(model, optimizer, 1)
         self.checked(recorder.folder)
 
     def test_fused_sgd(self):
