@@ -194,7 +194,7 @@ class Trainer:
     def sharded_state(self, is_loading=False):
         (chunk,) = self.chunks
         metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
-        model = chunk.sharded_state_dict()
+        model = chunk.module.sharded_state_dict()
         optimizer = self.optimizer.sharded_state_dict(
             model, is_loading=is_loading, metadata=metadata
         )

@@ -174,7 +174,7 @@ class HonestJobs(MegatronTest):
             job = replace(SHARDED, checkpoint=str(checkpoint))
             trace = self.watched(replace(job, bug=bug), self.watched(job))
             if bug:
-                self.assertIn("state is not loaded", self.failure(trace, "resume")["cause"])
+                self.assertRegex(self.failure(trace, "resume")["cause"], "exp_avg of .* is zero")
             else:
                 self.passes(trace, "1 restart")
 
