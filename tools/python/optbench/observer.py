@@ -110,6 +110,8 @@ class Observer:
         self.clips = clipping.ClipWatch(trainee, self._scale_if_chosen, self._see_skip, guarded)
         self.passes = Passes(trainee, self._budget_if_chosen, guarded)
         self._after("state_dict", self._see_save)
+        # Megatron's distributed checkpoints are made by this one.
+        self._after("sharded_state_dict", self._see_save)
         self._after("load_state_dict", self._see_load)
         other_optimizers.note_recorded(self.adapter)
 
@@ -284,7 +286,7 @@ class Observer:
         self.choice.note_gradient(number, is_zero=not any(record.snapshot.sums.values()))
         record.finish(outcome, calls, self._configuration(), self.options.variants)
         optional = {
-            "overflowed": attempt.has_overflowed,
+            "overflowed": attempt.has_overflowed or outcome.exceeds_limit,
             "edited": attempt.is_edited,
             "interruptions": self.interruptions,
             "loaded": attempt.follows_load,

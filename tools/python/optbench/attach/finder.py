@@ -14,7 +14,12 @@ from typing import Any
 
 from torch import Tensor
 
-from optbench.adapters.lookup import UnknownOptimizerError, adapter_for, trainer_around
+from optbench.adapters.lookup import (
+    UnknownOptimizerError,
+    adapter_for,
+    entry_classes,
+    trainer_around,
+)
 from optbench.attach import interception
 from optbench.attach.models import Models
 from optbench.attach.slots import Slots, Tenant
@@ -61,7 +66,8 @@ class Finder:
                 self.collected_at = self.recorded_steps
                 gc.collect()
             self.waiting[optimizer] = Tenant(born=next(self.clock))
-            interception.intercept_steps(type(optimizer))
+            for kind in (type(optimizer), *entry_classes()):
+                interception.intercept_steps(kind)
             if not self.is_listening:
                 self.is_listening = True
                 backward_calls.listen(self)
@@ -73,7 +79,7 @@ class Finder:
             self._attach_all()
 
     def around_step(self, optimizer: Any) -> interception.Around | None:
-        if optimizer in self.waiting:
+        if optimizer in self.waiting or (self.waiting and type(optimizer) in entry_classes()):
             self._attach_all()
         known = self.known.get(optimizer)
         if isinstance(known, str):
@@ -119,6 +125,9 @@ class Finder:
         outer = trainer_around(optimizer)
         if outer is None and self.model_if_any and not self._is_of_model(optimizer):
             return
+        # A trainer may make new inner optimizers, as Megatron's CPU offload does at each load.
+        if outer is not None and any(o.adapter.optimizer is outer for o in self.live_observers()):
+            return
         adapter = adapter_for(optimizer if outer is None else outer, unwraps=outer is not None)
         model = adapter.model()
         if model is None and self.model_if_any:
@@ -135,8 +144,8 @@ class Finder:
         )
         self.observers.append(weakref.ref(observer))
         self.known.update(dict.fromkeys(adapter.inner_optimizers()))
-        if outer is None:
-            self.known[optimizer] = self.observers[-1]
+        if outer is None or type(outer) in entry_classes():
+            self.known[optimizer if outer is None else outer] = self.observers[-1]
 
     def _is_of_model(self, optimizer: Any) -> bool:
         model = self.model_if_any() if self.model_if_any else None
