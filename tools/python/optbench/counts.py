@@ -25,7 +25,7 @@ class Counts:
             if id(param) not in self.applied
         }
         params = [param for _, param in adapter.parameters()] if ready is None else ready
-        updated = {id(param): None for param in params if adapter.gradient(param) is not None}
+        updated = {id(param): None for param in params if adapter.has_gradient(param)}
         most = max(new.values(), default=0)
         for key, count in new.items():
             has_kept_up = count == most and (count > 0 or key in updated or ready is not None)

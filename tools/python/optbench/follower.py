@@ -44,6 +44,7 @@ class Follower:
         self.end = torch.compiler.disable(self._end)
         self.uncompiled_step = torch.compiler.disable(self._step, recursive=False)
         self.ready = guarded(adapter.ready)
+        self.begin_step = guarded(adapter.begin_step)
         self.trainers_scale = guarded(self._trainers_scale)
         self.patches = Patches()
         self.patches.wrap(adapter.optimizer, "step", self._step)
@@ -126,6 +127,7 @@ class Follower:
         return result
 
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self.begin_step()
         self.is_stepping, self.own_scale = True, self.trainers_scale()
         optimizer = self.adapter.optimizer
         if callable(kwargs.get("closure")):

@@ -109,8 +109,9 @@ class Observer:
         )
         self.clips = clipping.ClipWatch(trainee, self._scale_if_chosen, self._see_skip, guarded)
         self.passes = Passes(trainee, self._budget_if_chosen, guarded)
-        self._after("state_dict", self._see_save)
-        self._after("load_state_dict", self._see_load)
+        self._after(self.adapter.optimizer, "state_dict", self._see_save)
+        for owner, method in self.adapter.loaders():
+            self._after(owner, method, self._see_load)
         other_optimizers.note_recorded(self.adapter)
 
     def _fail(self, text: str) -> None:
@@ -128,7 +129,7 @@ class Observer:
             if not any(is_dtensor(param) for _, param in self.adapter.parameters()):
                 self._detach()
 
-    def _after(self, method: str, see: Callable[[], None]) -> None:
+    def _after(self, owner: Any, method: str, see: Callable[[], None]) -> None:
         see = self.guarded(see)
 
         def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -136,8 +137,8 @@ class Observer:
             see()
             return result
 
-        if hasattr(self.adapter.optimizer, method):
-            self.follower.patches.wrap(self.adapter.optimizer, method, around)
+        if hasattr(owner, method):
+            self.follower.patches.wrap(owner, method, around)
 
     def tracked(self) -> list[Tracked]:
         tracked: dict[int, Tracked] = {}
@@ -313,7 +314,8 @@ class Observer:
             self.folder.settle()
             # Weights that were written since the last step are no longer that step's result.
             if last := self.last_version:
-                self._save_state(self.folder, "end", last[0]._version != last[1])
+                is_edited = self.attempt.follows_load or last[0]._version != last[1]
+                self._save_state(self.folder, "end", is_edited)
 
     def _detach(self) -> None:
         self.clips.take()

@@ -60,7 +60,7 @@ class Unmoved:
         own = {id(item.param) for item in tracked}
         self.in_model |= {id(param) for _, param in named}
         elsewhere = stepped_elsewhere(own)
-        held = own | elsewhere
+        held = own | elsewhere | set(map(id, self.adapter.trained()))
         outside = {name: p for name, p in named if p.requires_grad and id(p) not in held}
         taken = self.in_model | {id(watched.master) for watched in self.watched.values()}
         masters = {id(item.param): item.param for item in tracked if id(item.param) not in taken}

@@ -34,6 +34,13 @@ class Adapter:
         """Those that `optimizer.step` calls once the gradients are final, if it is a wrapper."""
         return []
 
+    def begin_step(self) -> None:
+        """Is called as each step begins, before a wrapper has touched its groups."""
+
+    def loaders(self) -> list[tuple[Any, str]]:
+        """The methods that load a checkpoint, each as its owner and its name."""
+        return [(self.optimizer, "load_state_dict")]
+
     def ready(self, inner: Any) -> list[Tensor] | None:
         """The tensors that the coming step of an inner optimizer updates, for a wrapper that makes
         its gradients a group at a time. None if all are final by the first such step."""
@@ -54,6 +61,10 @@ class Adapter:
     def named(self, model: Any) -> list[tuple[str, Tensor]]:
         """The model's parameters, under the names that they have on every rank."""
         return named_parameters(model)
+
+    def trained(self) -> list[Tensor]:
+        """The model's parameters that it updates through other tensors, on any rank."""
+        return []
 
     def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
         """Adds names, by id, for what it updates in place of the model's parameters."""
@@ -90,6 +101,10 @@ class Adapter:
 
     def gradient(self, param: Tensor) -> Tensor | None:
         return param.grad
+
+    def has_gradient(self, param: Tensor) -> bool:
+        """Is asked at every step, so it must be cheap where `gradient` is not."""
+        return self.gradient(param) is not None
 
     def own_state(self, param: Tensor) -> dict[str, Any]:
         # Indexing would add an entry, which some optimizers take for a sign of an earlier step.
