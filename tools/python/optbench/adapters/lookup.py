@@ -3,14 +3,14 @@
 import sys
 from typing import Any
 
-from optbench.adapters import megatron
+from optbench.adapters import deepspeed, megatron
 from optbench.adapters.adapter import Adapter
 from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
 from optbench.specs import RULES
 
 # Frameworks that make the gradient themselves, and step an optimizer within a step of their own.
 # Each module has CLASSES, `around` and `adapter`.
-FRAMEWORKS = (megatron,)
+FRAMEWORKS = (deepspeed, megatron)
 # Where a plain wrapper, such as Lightning's or Accelerate's, keeps the optimizer that it steps.
 INNER_NAMES = ("optimizer", "optim", "base_optimizer", "_optimizer")
 # These derive from the class of the optimizer that they wrap, or pass for it.
