@@ -16,6 +16,10 @@ class NotRecordableError(RuntimeError):
     """The job does something that the recorder cannot follow. The text says what."""
 
 
+class StillWrappingError(RuntimeError):
+    """A framework steps an optimizer while it wraps it, only to make its state."""
+
+
 def text_of(error: Exception) -> str:
     is_worded = isinstance(error, OSError | NotRecordableError)
     return str(error) if is_worded else f"{type(error).__name__}: {error}"

@@ -18,7 +18,7 @@ from optbench.attach import interception
 from optbench.attach.models import Models
 from optbench.attach.slots import Slots, Tenant
 from optbench.gradients import backward_calls
-from optbench.guard import text_of, warn
+from optbench.guard import StillWrappingError, text_of, warn
 from optbench.observer import Observer, Options
 from optbench.trace_folder import TraceFolder
 from optbench.trainee import Trainee
@@ -98,6 +98,9 @@ class Finder:
             try:
                 if optimizer not in self.known:
                     self._attach(optimizer, tenant, models)
+            except StillWrappingError:
+                del self.known[optimizer]
+                self.waiting[optimizer] = tenant
             except UnknownOptimizerError as error:
                 self.known[optimizer] = error.fact
             except Exception as error:
