@@ -1,11 +1,13 @@
 """Jobs on a real DeepSpeed engine over CPU ranks, and bugs that are planted in it from outside."""
 
 import dataclasses
+import gc
 import logging
 import math
 import os
 import sys
 from collections.abc import Callable
+from unittest import mock
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
@@ -23,6 +25,8 @@ sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 sys.modules["deepspeed.comm.comm"].init_deepspeed_backend = lambda *_: None
 # It refuses fp16 on a CPU that has no instructions for it, where PyTorch is only slower.
 get_accelerator().is_fp16_supported = lambda: True
+# It collects garbage whenever it reports its memory, which takes seconds over all that is imported.
+gc.freeze()
 
 PRECISIONS = {
     "fp32": {},
@@ -135,3 +139,80 @@ def wrap(owner, name, around):
 
 def disable(owner, name):
     setattr(owner, name, lambda *_args, **_kwargs: None)
+
+
+def at_step(number, action):
+    """For a job's `after`."""
+    return lambda engine: engine.global_steps == number and action(engine)
+
+
+# Each of the following is for a job's `before`, and plants one bug.
+
+
+def lose_a_pass(engine):
+    """The first pass of each step is dropped on its way into the accumulated gradient."""
+
+    def drop(param):
+        if not engine.is_gradient_accumulation_boundary():
+            param.grad.zero_()
+
+    for param in engine.parameters():
+        if param.requires_grad:
+            param.register_post_accumulate_grad_hook(drop)
+
+
+def _during(engine, method, name, replacement):
+    """Replaces one of DeepSpeed's collectives while a method of the engine runs."""
+
+    def around(original, *args, **kwargs):
+        with mock.patch.object(deepspeed.comm, name, replacement):
+            return original(*args, **kwargs)
+
+    wrap(engine, method, around)
+
+
+def skip_the_reduction(engine):
+    _during(engine, "backward", "all_reduce", lambda *_args, **_kwargs: None)
+
+
+def sum_over_ranks(engine):
+    def undivided(tensor, group=None, **_kwargs):
+        dist.all_reduce(tensor.mul_(dist.get_world_size()), group=group)
+
+    _during(engine, "backward", "all_reduce", undivided)
+
+
+def skip_the_clipping(engine):
+    engine.optimizer.clip_grad = 0.0
+    engine.clip_fp32_gradients = lambda: torch.nn.utils.get_total_norm(
+        [param.grad for param in engine.parameters() if param.requires_grad]
+    )
+
+
+def keep_the_norm_local(engine):
+    _during(engine, "step", "all_reduce", lambda *_args, **_kwargs: None)
+
+
+def skip_the_gather(engine):
+    disable(sys.modules[type(engine.optimizer).__module__], "all_gather_dp_groups")
+
+
+def skip_a_group(engine):
+    """Under ZeRO-3, a sub-group."""
+    wrap(engine.optimizer, "_optimizer_step", lambda step, number: number == 1 or step(number))
+
+
+def leave_a_partition_stale(engine):
+    """ZeRO-3 does not copy one sub-group's master back."""
+    name = "_reassign_or_swap_out_partitioned_parameters"
+    wrap(engine.optimizer, name, lambda copy, number: number == 1 or copy(number))
+
+
+def unscale_by_another_scale(engine):
+    wrap(engine, "backward", lambda backward, loss: _with_a_quarter_scale(engine, backward, loss))
+
+
+def _with_a_quarter_scale(engine, backward, loss):
+    engine.optimizer.loss_scale *= 4
+    backward(loss)
+    engine.optimizer.loss_scale /= 4

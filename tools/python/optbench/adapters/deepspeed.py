@@ -11,7 +11,7 @@ from optbench.adapters.adapter import Adapter, Declaration, Outcome
 from optbench.adapters.deepspeed_partitions import LAYOUTS, wrapper_class
 from optbench.configuration import Configuration
 from optbench.gradients.source import Source
-from optbench.guard import NotRecordableError
+from optbench.guard import NotRecordableError, StillWrappingError
 from optbench.live_objects import live_instances
 from optbench.naming import named_parameters
 from optbench.placement import Place, place_of, ranks_of
@@ -37,10 +37,11 @@ def _is_engine(outer: Any) -> bool:
 
 
 def _stepped_by(outer: Any) -> list[Any]:
-    """The innermost optimizer, and the second one that ZeRO-3 has under partial offload."""
+    """The innermost optimizer; the one that an engine has yet to wrap; and the second one that
+    ZeRO-3 has under partial offload."""
     layers = _layers(outer)
-    backups = [vars(layer).get("backup_optimizer") for layer in layers]
-    return [layers[-1], *(backup for backup in backups if backup is not None)]
+    others = [vars(x).get(name) for x in layers for name in ("basic_optimizer", "backup_optimizer")]
+    return [layers[-1], *(other for other in others if other is not None)]
 
 
 def around(optimizer: Any) -> Any:
@@ -57,6 +58,8 @@ def around(optimizer: Any) -> Any:
 def adapter(outer: Any, adapter_for: Callable[[Any], Adapter]) -> Adapter:
     if not _is_engine(outer):
         return Unfollowed(outer, f"{wrapper_class(outer)} without its engine")
+    if outer.optimizer is None and outer.basic_optimizer is not None:
+        raise StillWrappingError
     if not hasattr(outer.optimizer, "step"):
         raise TypeError("this DeepSpeed engine has no optimizer")
     if option := deepspeed_config.unfollowed_option(outer):
