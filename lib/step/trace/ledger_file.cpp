@@ -33,6 +33,7 @@ class LedgerParser {
     file.handovers = counts_in(structure("handovers", Json::array()), passes_);
     const Json scaling = structure("scaling", Json::object());
     file.loss_scale = number_at(scaling, "loss_scale", 1);
+    file.next_loss_scale = number_at(scaling, "next_loss_scale", file.loss_scale);
     if (scaling.contains("factor")) file.factor = number_at(scaling, "factor");
     if (scaling.contains("max_value")) file.max_value = asked_setting_in(scaling["max_value"]);
     const Json entries = structure("tensors", Json::object());

@@ -48,6 +48,7 @@ struct LedgerFile {
   std::vector<int64_t> handovers;  // each number of passes after which another optimizer stepped
   std::string unseen;              // why the file lacks some of the step's passes, if it does
   double loss_scale = 1;           // that the passes carry
+  double next_loss_scale = 1;      // that a trainer changes it to within the step
   std::optional<double> factor;    // that the trainer undertakes to multiply their sum by
   std::optional<AskedSetting> max_value;  // a limit on each element that no call was seen to apply
 };

@@ -55,6 +55,11 @@ void blame_scale(const StepScale& step, double expected, const std::string& caus
               {step.step, 0, "", 0, "the multiple", expected, unscaled(step).middle()}});
 }
 
+std::string early_scale_cause(double next, double own) {
+  return fmt::format("it is divided by the next step's loss scale, {:g}, and not by its own, {:g}",
+                     next, own);
+}
+
 // The words for a multiple that is `ratios` times the right one because of the loss scale.
 std::optional<std::string> loss_scale_cause(const StepScale& step,
                                             const std::function<bool(double)>& is_off_by) {
@@ -80,6 +85,8 @@ void judge_promise(const StepScale& step, double promised, JobFaults& faults) {
                                   unscaled(step).middle() / (promised * clip), sum_in_words(step));
   if (promised < 1 && is_off_by(1 / promised)) cause = "it is summed over ranks, not averaged";
   if (promised < 1 && is_off_by(promised)) cause = "it is divided by the number of ranks twice";
+  if (is_off_by(step.loss_scale / step.next_loss_scale))
+    cause = early_scale_cause(step.next_loss_scale, step.loss_scale);
   blame_scale(step, promised * clip, loss_scale_cause(step, is_off_by).value_or(cause), faults);
 }
 
@@ -105,13 +112,11 @@ void look_for_early_scale(const StepScale& before, const StepScale& now, const S
     return;
   const double growth = after.loss_factors.back() / now.loss_factors.back();
   const auto agree = [](const Multiples& a, const Multiples& b) { return !a.within(b).is_empty(); };
-  if (!agree(before.multiples, now.multiples) && agree(now.multiples, after.multiples) &&
+  if (growth != 1 && !agree(before.multiples, now.multiples) &&
+      agree(now.multiples, after.multiples) &&
       agree(before.multiples, after.multiples.times(growth)))
     blame_scale(now, unscaled(before).middle(),
-                fmt::format("it is divided by the next step's loss scale, {:g}, and not by its "
-                            "own, {:g}",
-                            after.loss_factors.back(), now.loss_factors.back()),
-                faults);
+                early_scale_cause(after.loss_factors.back(), now.loss_factors.back()), faults);
 }
 
 // The norm that these steps' gradients all have, if there are several: a clipping gave them that.
@@ -165,7 +170,8 @@ void judge_scales(const std::vector<StepScale>& steps, const std::map<int64_t, d
   std::string note;
   for (size_t index = 0; index < steps.size(); ++index) {
     const StepScale& step = steps[index];
-    if (index >= 2) look_for_early_scale(steps[index - 2], steps[index - 1], step, faults);
+    if (index >= 2 && !step.promised)
+      look_for_early_scale(steps[index - 2], steps[index - 1], step, faults);
     look_for_unscaled_loss(step, faults);
     if (step.promised) judge_promise(step, *step.promised, faults);
     const Multiples multiples =

@@ -23,6 +23,7 @@ struct StepScale {
   std::optional<double> promised = std::nullopt;  // the trainer's own factor
   double max_norm = 0;                            // of a clipping that no call shows
   std::optional<double> reported_norm = std::nullopt;
+  double next_loss_scale = 1;  // that a trainer changes the loss scale to within the step
 };
 
 // `norms` has, by step, the norm of the whole gradient that the optimizer used.

@@ -66,6 +66,8 @@ class StepRecord:
         elif asked.max_norm and not outcome.skipped:
             # No call shows the clipping, so `check` looks for it in the gradient.
             seen = {"max_norm": repr(asked.max_norm.value), "asked_by": asked.max_norm.name} | seen
+        if outcome.next_loss_scale is not None:
+            self.scaling["next_loss_scale"] = outcome.next_loss_scale
         if outcome.grad_norm is not None:
             seen["grad_norm"] = repr(float(outcome.grad_norm))
         optional = {

@@ -107,6 +107,7 @@ class GradientCheck final : public JobCheck {
         scale.loss_factors.push_back(*factor);
     }
     scale.promised = own.factor;
+    scale.next_loss_scale = own.next_loss_scale;
     scale.max_norm = file.asked_by.empty() ? 0 : header.max_norm;
     scale.reported_norm = header.report.grad_norm;
   }

@@ -23,6 +23,7 @@ class Outcome:
     skipped: bool = False
     grad_norm: float | Tensor | None = None  # before clipping. It is read only on a recorded step.
     warning: str | None = None
+    next_loss_scale: float | None = None  # if the optimizer changes its scale within the step
 
 
 class Adapter:
