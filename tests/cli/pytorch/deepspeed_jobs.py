@@ -10,6 +10,8 @@ from collections.abc import Callable
 from unittest import mock
 
 os.environ["DS_ACCELERATOR"] = "cpu"
+# DeepSpeed marks some functions for compiling, which would import the compiler in every job.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 import deepspeed
 import deepspeed.comm.torch
@@ -34,7 +36,7 @@ PRECISIONS = {
     "bf16, fp32 sums": {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}},
     "fp16": {"fp16": {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}},
 }
-ADAMW = {"lr": 0.01, "betas": [0.8, 0.95], "eps": 1e-6, "weight_decay": 0.1}
+ADAMW = {"lr": 0.01, "betas": [0.8, 0.95], "eps": 1e-6, "weight_decay": 0.01}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 
@@ -161,25 +163,31 @@ def lose_a_pass(engine):
             param.register_post_accumulate_grad_hook(drop)
 
 
-def _during(engine, method, name, replacement):
-    """Replaces one of DeepSpeed's collectives while a method of the engine runs."""
+def _during(engine, method, **collectives):
+    """Replaces some of DeepSpeed's collectives while a method of the engine runs."""
 
     def around(original, *args, **kwargs):
-        with mock.patch.object(deepspeed.comm, name, replacement):
+        with mock.patch.multiple(deepspeed.comm, **collectives):
             return original(*args, **kwargs)
 
     wrap(engine, method, around)
 
 
+def _reduce_with(engine, all_reduce):
+    def reduce_scatter(part, whole, **_options):
+        all_reduce(whole := whole.clone())
+        part.copy_(whole.chunk(dist.get_world_size())[dist.get_rank()])
+
+    _during(engine, "backward", all_reduce=all_reduce, reduce_scatter_fn=reduce_scatter)
+
+
 def skip_the_reduction(engine):
-    _during(engine, "backward", "all_reduce", lambda *_args, **_kwargs: None)
+    _reduce_with(engine, lambda *_args, **_options: None)
 
 
 def sum_over_ranks(engine):
-    def undivided(tensor, group=None, **_kwargs):
-        dist.all_reduce(tensor.mul_(dist.get_world_size()), group=group)
-
-    _during(engine, "backward", "all_reduce", undivided)
+    """DeepSpeed divides each rank's gradient before it adds them up, and this undoes that."""
+    _reduce_with(engine, lambda values, **_: dist.all_reduce(values.mul_(dist.get_world_size())))
 
 
 def skip_the_clipping(engine):
@@ -190,7 +198,7 @@ def skip_the_clipping(engine):
 
 
 def keep_the_norm_local(engine):
-    _during(engine, "step", "all_reduce", lambda *_args, **_kwargs: None)
+    _during(engine, "step", all_reduce=lambda *_args, **_options: None)
 
 
 def skip_the_gather(engine):
@@ -208,11 +216,5 @@ def leave_a_partition_stale(engine):
     wrap(engine.optimizer, name, lambda copy, number: number == 1 or copy(number))
 
 
-def unscale_by_another_scale(engine):
-    wrap(engine, "backward", lambda backward, loss: _with_a_quarter_scale(engine, backward, loss))
-
-
-def _with_a_quarter_scale(engine, backward, loss):
-    engine.optimizer.loss_scale *= 4
-    backward(loss)
-    engine.optimizer.loss_scale /= 4
+def never_unscale(engine):
+    disable(engine.optimizer, "unscale_and_clip_grads")

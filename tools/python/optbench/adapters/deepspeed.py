@@ -284,4 +284,5 @@ class WrapperAdapter(EngineAdapter):
         # This wrapper alone reports the norm with the loss scale still in it.
         if self.kind == "FP16_UnfusedOptimizer":
             norm = norm / self.scale
-        return Outcome(grad_norm=norm)
+        scale = getattr(self.optimizer, "loss_scale", 1)
+        return Outcome(grad_norm=norm, next_loss_scale=None if scale == self.scale else scale)
