@@ -162,8 +162,9 @@ class Ledger:
         if not account.rows and param is not source.holder:
             own = source.place or place_of(param)
             if own.shape == place.shape and _is_readable(param, own):
-                account.weight = probe(local(param), own, math.nan, self.probes)
-                account.weight_dtype = local(param).dtype
+                account.weight_dtype = source.gathered_in or local(param).dtype
+                read = probe(local(param), own, math.nan, self.probes)
+                account.weight = read.to(account.weight_dtype).float()
         for values in map(local, _signed_parts(grad)):
             if values.dtype not in DTYPE_NAMES or values.numel() != length_of(place):
                 source.unseen = "autograd's gradient has another form than the parameter"

@@ -23,4 +23,6 @@ class Source:
     dtype: torch.dtype | None = None
     # If `holder` is flat and holds other tensors too: where in it which span of this one starts.
     part: tuple[int, tuple[int, int]] | None = None
+    # The dtype in which a trainer gathers the weight, if that is coarser than the weight's own.
+    gathered_in: torch.dtype | None = None
     unseen: str | None = None  # why autograd's gradients do not make up the optimizer's
