@@ -37,11 +37,12 @@ def _is_engine(outer: Any) -> bool:
 
 
 def _stepped_by(outer: Any) -> list[Any]:
-    """The innermost optimizer; the one that an engine has yet to wrap; and the second one that
-    ZeRO-3 has under partial offload."""
+    """Every optimizer that one of its layers keeps: also one that an engine has yet to wrap, the
+    second one of a partial offload, and the Adam within Muon."""
     layers = _layers(outer)
-    others = [vars(x).get(name) for x in layers for name in ("basic_optimizer", "backup_optimizer")]
-    return [layers[-1], *(other for other in others if other is not None)]
+    kept = [value for layer in layers for value in getattr(layer, "__dict__", {}).values()]
+    optimizers = [value for value in kept if issubclass(type(value), torch.optim.Optimizer)]
+    return list({id(optimizer): optimizer for optimizer in [layers[-1], *optimizers]}.values())
 
 
 def around(optimizer: Any) -> Any:
@@ -132,6 +133,8 @@ class EngineAdapter(Adapter):
             source = Source(name, param, holder, place, self.ranks, copies=1)
             source.dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
             source.unseen = deepspeed_config.why_unseen(self.engine, dtypes)
+            if hasattr(param, "ds_tensor") and param.dtype == torch.float32:
+                source.gathered_in = getattr(param, "comm_dtype", None)
             if self.has_missed_passes:
                 source.unseen = "a backward pass came before the recorder"
             sources.append(source)
