@@ -70,6 +70,9 @@ class StepRecord:
             self.scaling["next_loss_scale"] = outcome.next_loss_scale
         if outcome.grad_norm is not None:
             seen["grad_norm"] = repr(float(outcome.grad_norm))
+            if not calls and not limit:
+                # Nothing clips, so the reported norm is that of the optimizer's gradient.
+                snapshot.add_unclipped_sums(snapshot.sums)
         optional = {
             "skipped": outcome.skipped,
             "variants": variants,

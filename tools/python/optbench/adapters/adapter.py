@@ -21,6 +21,7 @@ class Outcome:
     """What an optimizer that skips and clips by itself says of a step."""
 
     skipped: bool = False
+    exceeds_limit: bool = False  # the norm is one at which the configuration asks for a skip
     grad_norm: float | Tensor | None = None  # before clipping. It is read only on a recorded step.
     warning: str | None = None
     next_loss_scale: float | None = None  # if the optimizer changes its scale within the step
@@ -103,10 +104,6 @@ class Adapter:
     def gradient(self, param: Tensor) -> Tensor | None:
         return param.grad
 
-    def has_gradient(self, param: Tensor) -> bool:
-        """Is asked at every step, so it must be cheap where `gradient` is not."""
-        return self.gradient(param) is not None
-
     def own_state(self, param: Tensor) -> dict[str, Any]:
         # Indexing would add an entry, which some optimizers take for a sign of an earlier step.
         return dict(self.optimizer.state.get(param, {}))
@@ -134,6 +131,10 @@ class Adapter:
             return int(self.rule.moments[0] in self.state(param))
         # Some keep one count for a whole group.
         return int((group | own).get("step", 0)) if own else 0
+
+    def counts_step(self, param: Tensor) -> bool:
+        """Whether the coming step should raise the tensor's count."""
+        return self.gradient(param) is not None
 
     def outcome(self, result: Any) -> Outcome:
         return Outcome()

@@ -172,6 +172,9 @@ class EngineAdapter(Adapter):
     def count(self, group: Group, param: Tensor) -> int:
         return self.inner.count(group, self._updated(param))
 
+    def counts_step(self, param: Tensor) -> bool:
+        return self.inner.counts_step(param)
+
     def outcome(self, result: Any) -> Outcome:
         is_measured = self.engine.gradient_clipping() > 0
         return Outcome(grad_norm=self.engine.get_global_grad_norm() if is_measured else None)
@@ -255,9 +258,9 @@ class WrapperAdapter(EngineAdapter):
     def _updated(self, param: Tensor) -> Tensor:
         return self.pieces[id(param)].master
 
-    def has_gradient(self, param: Tensor) -> bool:
+    def counts_step(self, param: Tensor) -> bool:
         master = self._updated(param)
-        return id(master) in self.stepping and self.inner.has_gradient(master)
+        return id(master) in self.stepping and self.inner.counts_step(master)
 
     def gradient(self, param: Tensor) -> Tensor | None:
         piece = self.pieces[id(param)]
@@ -282,6 +285,8 @@ class WrapperAdapter(EngineAdapter):
         return {}
 
     def outcome(self, result: Any) -> Outcome:
+        if not self.stepping:
+            return Outcome(skipped=True)
         self.stepping = {}
         norm = self.optimizer._global_grad_norm
         # This wrapper alone reports the norm with the loss scale still in it.
