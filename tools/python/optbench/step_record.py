@@ -56,6 +56,11 @@ class StepRecord:
     ) -> None:
         snapshot = self.snapshot
         snapshot.copy_results(outcome.skipped, variants)
+        factors = clipping.factors_of(calls)
+        # A trainer that clips by itself has the last word. The job's own calls came before it, and
+        # only explain the gradient that it was given.
+        if asked.max_norm and outcome.grad_norm is not None:
+            calls = []
         seen = clipping.described(calls, snapshot.sums, self.carried) if self.carried else {}
         snapshot.add_unclipped_sums(seen.pop("unclipped", {}))
         settings, limits = list(asked.settings), clipping.limits_of(calls)
@@ -82,5 +87,5 @@ class StepRecord:
         self.metadata |= seen | {key: value for key, value in optional.items() if value}
         if self.ledger is not None and not outcome.skipped:
             names = {id(item.param): item.name for item in snapshot.tracked}
-            arrays, metadata = self.ledger.contents(names, clipping.factors_of(calls))
+            arrays, metadata = self.ledger.contents(names, factors)
             self.passes = arrays, metadata | {"scaling": self.scaling}

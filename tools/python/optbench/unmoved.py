@@ -24,7 +24,9 @@ class Watched:
 
 def _is_cast(master: Tensor, param: Tensor) -> bool:
     exact, values = local(master), local(param)
-    return bool(exact.shape == values.shape and torch.equal(exact.to(values), values))
+    # An empty tensor, as ZeRO-3 leaves in the model, would be the cast of any other.
+    is_alike = exact.shape == values.shape and values.numel() > 0
+    return bool(is_alike and torch.equal(exact.to(values), values))
 
 
 def _has_gradient(*gradients: Any) -> bool:
