@@ -123,6 +123,8 @@ if(OPTBENCH_TORCH_PYTHON)
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
+  add_test_in(${OPTBENCH_TORCH_PYTHON} deepspeed LABELS suite)
+  add_test_in(${OPTBENCH_TORCH_PYTHON} deepspeed_options LABELS full RUN_SERIAL ON)
   # The longest start first, so that no core is left idle at the end.
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)

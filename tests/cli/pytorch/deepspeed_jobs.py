@@ -221,3 +221,11 @@ def leave_a_partition_stale(engine):
 
 def never_unscale(engine):
     disable(engine.optimizer, "unscale_and_clip_grads")
+
+
+if __name__ == "__main__":
+    # One rank of an unchanged job, from the stage, the rank and the ranks' meeting place.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=int(sys.argv[2]), world_size=2)
+    Job(int(sys.argv[1]), "bf16")()
+    dist.barrier()

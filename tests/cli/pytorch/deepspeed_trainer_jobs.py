@@ -15,7 +15,6 @@ def hugging_face_trainer(stage, output, clipping="auto"):
     config = {
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
-        "bf16": {"enabled": True},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 5000},
     }
     arguments = TrainingArguments(

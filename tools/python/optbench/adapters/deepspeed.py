@@ -46,7 +46,7 @@ def _stepped_by(outer: Any) -> list[Any]:
 
 
 def around(optimizer: Any) -> Any:
-    """The engine that steps `optimizer`; or a wrapper of DeepSpeed's that has no engine; or None."""
+    """The engine that steps `optimizer`, or else a wrapper that has no engine, or None."""
     given = _layers(optimizer)
     outers = [
         outer
@@ -102,7 +102,9 @@ class EngineAdapter(Adapter):
         super().__init__(engine.optimizer, inner.rule)
         self.engine, self.inner = engine, inner
         self.ranks = ranks_of(engine.data_parallel_group)
-        self.asked = deepspeed_config.AskedOfEngine(engine, getattr(inner.optimizer, "defaults", {}))
+        self.asked = deepspeed_config.AskedOfEngine(
+            engine, getattr(inner.optimizer, "defaults", {})
+        )
         self.has_missed_passes = engine.micro_steps % engine.gradient_accumulation_steps() != 0
 
     def loaders(self) -> list[tuple[Any, str]]:
@@ -275,7 +277,9 @@ class WrapperAdapter(EngineAdapter):
         slots = {slot: piece.cut(values) for slot, values in self.inner.state(piece.master).items()}
         master = slots.pop("param")
         # A 16-bit master is only a second copy of the weight.
-        return {"param": piece.weight()} | slots | ({"master": master} if master.itemsize > 2 else {})
+        return (
+            {"param": piece.weight()} | slots | ({"master": master} if master.itemsize > 2 else {})
+        )
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         if self.inner.storage(self._updated(param)):

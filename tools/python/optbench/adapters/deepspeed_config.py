@@ -50,7 +50,9 @@ class AskedOfEngine:
 
     def configuration(self, groups: list[Group]) -> Configuration:
         params = self.engine.optimizer_params() or {}
-        settings = [s for key in _SETTINGS for s in self._settings(key, _values(params, key), groups)]
+        settings = [
+            s for key in _SETTINGS for s in self._settings(key, _values(params, key), groups)
+        ]
         limit = float(self.engine.gradient_clipping())
         # A Trainer leaves the clipping to the engine, which may have been given another limit.
         if trainers := configuration_of(self._trainer, groups).max_norm:
