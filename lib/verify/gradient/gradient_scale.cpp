@@ -95,13 +95,16 @@ void look_for_unscaled_loss(const StepScale& step, JobFaults& faults) {
   const auto lacks_scale = [&](double factor) {
     return factor > 0 && factor * factor < step.loss_scale;
   };
-  if (step.loss_scale >= kLeastTellingScale && !step.promised &&
-      std::ranges::any_of(step.loss_factors, lacks_scale))
-    blame_scale(step, step.loss_scale,
-                fmt::format("a loss is not multiplied by the loss scale of {:g}, which is still "
-                            "divided out, as when scaler.scale is missing",
-                            step.loss_scale),
-                faults);
+  // A trainer multiplies the loss by its own scale last, so even a small one must show.
+  const bool must_show =
+      step.promised ? step.loss_scale > 1 : step.loss_scale >= kLeastTellingScale;
+  if (must_show && std::ranges::any_of(step.loss_factors, lacks_scale))
+    blame_scale(
+        step, step.loss_scale,
+        fmt::format("a loss is not multiplied by the loss scale of {:g}, which is still "
+                    "divided out{}",
+                    step.loss_scale, step.promised ? "" : ", as when scaler.scale is missing"),
+        faults);
 }
 
 // A job that keeps its own loss scale divides by it. Here the division changes a step too soon.
