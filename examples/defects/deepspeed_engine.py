@@ -45,6 +45,11 @@ def show(defect: str, expected: float, actual: float) -> None:
     print(f"{defect}: expected {expected:.4g}, got {actual:.4g}")
 
 
+def never_scales_the_loss() -> None:
+    engine = engine_with(0, fp16=ENABLED | {"loss_scale": 64})
+    show("ZeRO-0, an update in fp16", 1 / 16, 1 - weight_after_step(engine))
+
+
 def unscales_by_the_next_scale(stage: int) -> None:
     engine = engine_with(stage, fp16=ENABLED | {"initial_scale_power": 8, "loss_scale_window": 2})
     weights = [1.0]
@@ -76,12 +81,6 @@ def drops_loaded_weights() -> None:
     show(defect, weight_after_step(trained), weight_after_step(resumed))
 
 
-def reports_a_scaled_norm() -> None:
-    engine = engine_with(0, fp16=ENABLED | {"loss_scale": 256})
-    weight_after_step(engine)
-    show("ZeRO-0, the reported norm in fp16", 0.5, engine.get_global_grad_norm())
-
-
 def main() -> None:
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # These three let it run on any CPU, with no compiler.
@@ -90,13 +89,12 @@ def main() -> None:
     get_accelerator().is_fp16_supported = lambda: True
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    for stage in (0, 1, 2, 3):
-        unscales_by_the_next_scale(stage)
+    never_scales_the_loss()
     for stage in (1, 2, 3):
+        unscales_by_the_next_scale(stage)
         clips_while_still_scaled(stage)
     steps_before_training()
     drops_loaded_weights()
-    reports_a_scaled_norm()
 
 
 if __name__ == "__main__":

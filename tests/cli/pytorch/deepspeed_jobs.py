@@ -151,6 +151,14 @@ def at_step(number, action):
     return lambda engine: engine.global_steps == number and action(engine)
 
 
+def mend_stage_0(engine):
+    """For a job's `before`. In fp16 at stage 0, the engine fails to scale the loss."""
+    if engine.zero_optimization_stage() == 0:
+        wrap(
+            engine, "backward", lambda backward, loss: backward(loss * engine.optimizer.loss_scale)
+        )
+
+
 # Each of the following is for a job's `before`, and plants one bug.
 
 

@@ -44,7 +44,7 @@ class Honest(EngineTest):
 
     def test_an_overflow_on_one_rank_is_a_skip_on_both(self):
         for stage in range(4):
-            folder = self.watch(Job(stage, "fp16", overflows=(2,)))
+            folder = self.watch(Job(stage, "fp16", overflows=(2,), before=jobs.mend_stage_0))
             self.passes(folder, *CHECKED)
             log = (folder / "log-001.rank-0.jsonl").read_text()
             self.assertIn('{"step": 2, "skipped": true}\n{"step": 3, "loss_scale": 128', log)
@@ -214,6 +214,11 @@ class Checkpoints(EngineTest):
                     lost = self.resumed(job, run, load_optimizer_states=False)
                     self.fails(lost, "resume", "goes on from step 4, but exp_avg of")
 
+    def test_the_masters_that_stage_0_leaves_behind_without_the_optimizers_state(self):
+        self.passes(self.resumed(Job(0, "bf16"), self.watch), "1 restart")
+        lost = self.resumed(Job(0, "bf16"), self.watch, load_optimizer_states=False)
+        self.fails(lost, "resume", "not the cast of its master")
+
     def test_a_restart_needs_its_schedule(self):
         job = Job(2, config={"scheduler": WARM_UP})
         self.passes(self.resumed(job, self.watch), "1 restart")
@@ -296,7 +301,7 @@ class NotFollowed(EngineTest):
         self.assertIn(words, case["reason"])
 
     def test_experts_and_a_pipeline_have_no_verdict(self):
-        job = Job(0, model=Experts)
+        job = Job(0, model=Experts, groups=nn.Module.parameters)
         for folder in (self.watch(job), self.record(job)):
             self.has_no_verdict(folder, "cannot follow DeepSpeed's mixture of experts")
         self.has_no_verdict(self.watch(pipeline), "cannot follow DeepSpeed's pipeline engine")
@@ -315,10 +320,16 @@ class NotFollowed(EngineTest):
 class Defects(EngineTest):
     """DeepSpeed's own. Each twin differs by the one option that brings the defect out."""
 
+    def test_the_loss_that_stage_0_never_scales(self):
+        for torch_adam in (True, False):
+            job = Job(0, "fp16", torch_adam=torch_adam)
+            self.passes(self.watch(job.but(before=jobs.mend_stage_0)))
+            self.fails(self.watch(job), "gradient", "not multiplied by the loss scale of 256")
+
     def test_the_step_at_which_the_loss_scale_grows(self):
         def job(stage, window):
             fp16 = {"enabled": True, "initial_scale_power": 8, "loss_scale_window": window}
-            return Job(stage, clipping=0, steps=5, config={"fp16": fp16})
+            return Job(stage, clipping=0, steps=5, config={"fp16": fp16}, before=jobs.mend_stage_0)
 
         for stage in range(4):
             self.passes(self.watch(job(stage, 100)))
@@ -339,6 +350,6 @@ class Defects(EngineTest):
     def test_the_reproducers_show_each_without_optbench(self):
         done = self.finish([sys.executable, ROOT / "examples/defects/deepspeed_engine.py"], 0)
         pairs = re.findall(r"expected (\S+), got (\S+)", done.stdout)
-        self.assertEqual(len(pairs), 10)
+        self.assertEqual(len(pairs), 9)
         for expected, actual in pairs:
             self.assertGreater(abs(float(actual) / float(expected) - 1), 0.1)
