@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 import torch.distributed as dist
+from optbench.trace_file import SavedStep
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
@@ -42,7 +43,8 @@ def ddp(synced=(3,), hook=None, make_optimizer=AdamW):
 def fsdp(spoil=None):
     model, mesh = seeded(network()), init_device_mesh("cpu", (2,))
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    for module in (model[0], model[2], model):
+    # The root keeps its own weights gathered until the backward pass.
+    for module in (model[2], model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     if spoil:
         spoil(model)
@@ -82,7 +84,11 @@ class Wrappers(WatchTest):
         self.fails(self.watched(ddp, (2,), ranks=2), "gradient", "3 of 3 is missing from rank 1")
 
     def test_fsdp2_in_mixed_precision_must_average_every_layer(self):
-        self.passes(self.watched(fsdp, ranks=2), "clipping", "the model's weights")
+        honest = self.watched(fsdp, ranks=2)
+        self.passes(honest, "clipping", "the model's weights")
+        for kind in ("step", "passes"):
+            saved = SavedStep(honest / f"{kind}-000001.rank-0.safetensors")
+            self.assertIn("0.weight", saved.value("tensors", {}))
         spoilt = self.watched(fsdp, summed, ranks=2)
         self.fails(spoilt, "gradient", "2.bias is summed over ranks and the rest averaged")
 
@@ -140,7 +146,10 @@ class ByHand(WatchTest):
             grad.copy_(values)
 
         self.passes(self.watched(by_hand, average, ranks=2), MEAN.format("1 backward pass"))
-        for reduce, words in ((lambda _, g: dist.all_reduce(g), "not averaged"), (narrow, "16 bits")):
+        for reduce, words in (
+            (lambda _, g: dist.all_reduce(g), "not averaged"),
+            (narrow, "16 bits"),
+        ):
             (case,) = self.passes(self.watched(by_hand, reduce, ranks=2), "replicas")
             self.assertIn(words, case["notes"][0])
 
@@ -174,5 +183,5 @@ class ByHand(WatchTest):
                 vector_to_parameters(torch.cat(parts), model.parameters())
 
         self.assertIn("the model's weights", self.checked(self.watched(job, ranks=2))["checked"])
-        self.fails(self.watched(job, sums_norm=False, ranks=2), "gradient", "times the multiple")
+        self.fails(self.watched(job, sums_norm=False, ranks=2), "gradient", "a norm of its own")
         self.fails(self.watched(job, gathers=False, ranks=2), "model", "never gathers it")
