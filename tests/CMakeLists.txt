@@ -121,16 +121,22 @@ add_python_test(real_model LABELS full RUN_SERIAL ON)
 if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
-               gradient gradient_ranks attaching trainers watch_command diff_jobs)
+               gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
-  add_test_in(${OPTBENCH_TORCH_PYTHON} megatron LABELS suite)
-  add_test_in(${OPTBENCH_TORCH_PYTHON} megatron_layouts LABELS full RUN_SERIAL ON)
+  execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"
+                  RESULT_VARIABLE is_too_old_for_megatron)
+  if(is_too_old_for_megatron)
+    message(STATUS "Megatron Core is not tested: it needs Python 3.12")
+  else()
+    add_test_in(${OPTBENCH_TORCH_PYTHON} megatron LABELS suite)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} megatron_layouts LABELS full RUN_SERIAL ON)
+  endif()
   # The longest start first, so that no core is left idle at the end.
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainer_options)
+  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

@@ -56,6 +56,11 @@ void blame_scale(const StepScale& step, double expected, const std::string& caus
               {step.step, 0, "", 0, "the multiple", expected, unscaled(step).middle()}});
 }
 
+std::string early_scale_cause(double next, double own) {
+  return fmt::format("it is divided by the next step's loss scale, {:g}, and not by its own, {:g}",
+                     next, own);
+}
+
 // The words for a multiple that is `ratios` times the right one because of the loss scale.
 std::optional<std::string> loss_scale_cause(const StepScale& step,
                                             const std::function<bool(double)>& is_off_by) {
@@ -81,6 +86,8 @@ void judge_promise(const StepScale& step, double promised, JobFaults& faults) {
                                   unscaled(step).middle() / (promised * clip), sum_in_words(step));
   if (promised < 1 && is_off_by(1 / promised)) cause = "it is summed over ranks, not averaged";
   if (promised < 1 && is_off_by(promised)) cause = "it is divided by the number of ranks twice";
+  if (is_off_by(step.loss_scale / step.next_loss_scale))
+    cause = early_scale_cause(step.next_loss_scale, step.loss_scale);
   blame_scale(step, promised * clip, loss_scale_cause(step, is_off_by).value_or(cause), faults);
 }
 
@@ -88,13 +95,16 @@ void look_for_unscaled_loss(const StepScale& step, JobFaults& faults) {
   const auto lacks_scale = [&](double factor) {
     return factor > 0 && factor * factor < step.loss_scale;
   };
-  if (step.loss_scale >= kLeastTellingScale && !step.promised &&
-      std::ranges::any_of(step.loss_factors, lacks_scale))
-    blame_scale(step, step.loss_scale,
-                fmt::format("a loss is not multiplied by the loss scale of {:g}, which is still "
-                            "divided out, as when scaler.scale is missing",
-                            step.loss_scale),
-                faults);
+  // A trainer multiplies the loss by its own scale last, so even a small one must show.
+  const bool must_show =
+      step.promised ? step.loss_scale > 1 : step.loss_scale >= kLeastTellingScale;
+  if (must_show && std::ranges::any_of(step.loss_factors, lacks_scale))
+    blame_scale(
+        step, step.loss_scale,
+        fmt::format("a loss is not multiplied by the loss scale of {:g}, which is still "
+                    "divided out{}",
+                    step.loss_scale, step.promised ? "" : ", as when scaler.scale is missing"),
+        faults);
 }
 
 // A job that keeps its own loss scale divides by it. Here the division changes a step too soon.
@@ -105,13 +115,11 @@ void look_for_early_scale(const StepScale& before, const StepScale& now, const S
     return;
   const double growth = after.loss_factors.back() / now.loss_factors.back();
   const auto agree = [](const Multiples& a, const Multiples& b) { return !a.within(b).is_empty(); };
-  if ((growth >= 2 || growth <= 0.5) && !agree(before.multiples, now.multiples) && agree(now.multiples, after.multiples) &&
+  if ((growth >= 2 || growth <= 0.5) && !agree(before.multiples, now.multiples) &&
+      agree(now.multiples, after.multiples) &&
       agree(before.multiples, after.multiples.times(growth)))
     blame_scale(now, unscaled(before).middle(),
-                fmt::format("it is divided by the next step's loss scale, {:g}, and not by its "
-                            "own, {:g}",
-                            after.loss_factors.back(), now.loss_factors.back()),
-                faults);
+                early_scale_cause(after.loss_factors.back(), now.loss_factors.back()), faults);
 }
 
 // The norm that these steps' gradients all have, if there are several: a clipping gave them that.
@@ -165,7 +173,8 @@ void judge_scales(const std::vector<StepScale>& steps, const std::map<int64_t, d
   std::string note;
   for (size_t index = 0; index < steps.size(); ++index) {
     const StepScale& step = steps[index];
-    if (index >= 2) look_for_early_scale(steps[index - 2], steps[index - 1], step, faults);
+    if (index >= 2 && !step.promised)
+      look_for_early_scale(steps[index - 2], steps[index - 1], step, faults);
     look_for_unscaled_loss(step, faults);
     if (step.promised) judge_promise(step, *step.promised, faults);
     const Multiples multiples =

@@ -56,6 +56,11 @@ class StepRecord:
     ) -> None:
         snapshot = self.snapshot
         snapshot.copy_results(outcome.skipped, variants)
+        factors, clamps = clipping.factors_of(calls), clipping.clamps_of(calls)
+        # A trainer that clips by itself has the last word. The job's own calls came before it, and
+        # only explain the gradient that it was given.
+        if asked.max_norm and outcome.grad_norm is not None:
+            calls = []
         seen = clipping.described(calls, snapshot.sums, self.carried) if self.carried else {}
         snapshot.add_unclipped_sums(seen.pop("unclipped", {}))
         settings = list(asked.settings)
@@ -67,9 +72,11 @@ class StepRecord:
             # No one call shows the clipping, so `check` looks for it in the gradient.
             seen = {key: seen[key] for key in seen.keys() & {"clipping"}}
             seen |= {"max_norm": repr(asked.max_norm.value), "asked_by": asked.max_norm.name}
+        if outcome.next_loss_scale is not None:
+            self.scaling["next_loss_scale"] = outcome.next_loss_scale
         if outcome.grad_norm is not None:
             seen["grad_norm"] = repr(float(outcome.grad_norm))
-            if not calls and not limit:
+            if not calls and not asked.max_norm:
                 # Nothing clips, so the reported norm is that of the optimizer's gradient.
                 snapshot.add_unclipped_sums(snapshot.sums)
         optional = {
@@ -81,7 +88,5 @@ class StepRecord:
         self.metadata |= seen | {key: value for key, value in optional.items() if value}
         if self.ledger is not None and not outcome.skipped:
             names = {id(item.param): item.name for item in snapshot.tracked}
-            arrays, metadata = self.ledger.contents(
-                names, clipping.factors_of(calls), clipping.clamps_of(calls)
-            )
+            arrays, metadata = self.ledger.contents(names, factors, clamps)
             self.passes = arrays, metadata | {"scaling": self.scaling}

@@ -24,7 +24,9 @@ class Watched:
 
 def _is_cast(master: Tensor, param: Tensor) -> bool:
     exact, values = local(master), local(param)
-    return bool(exact.shape == values.shape and torch.equal(exact.to(values), values))
+    # An empty tensor, as ZeRO-3 leaves in the model, would be the cast of any other.
+    is_alike = exact.shape == values.shape and values.numel() > 0
+    return bool(is_alike and torch.equal(exact.to(values), values))
 
 
 def _has_gradient(*gradients: Any) -> bool:
@@ -60,7 +62,7 @@ class Unmoved:
         own = {id(item.param) for item in tracked}
         self.in_model |= {id(param) for _, param in named}
         elsewhere = stepped_elsewhere(own)
-        held = own | elsewhere
+        held = own | elsewhere | set(map(id, self.adapter.trained()))
         outside = {name: p for name, p in named if p.requires_grad and id(p) not in held}
         taken = self.in_model | {id(watched.master) for watched in self.watched.values()}
         masters = {id(item.param): item.param for item in tracked if id(item.param) not in taken}

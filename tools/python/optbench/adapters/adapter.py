@@ -24,6 +24,7 @@ class Outcome:
     exceeds_limit: bool = False  # the norm is one at which the configuration asks for a skip
     grad_norm: float | Tensor | None = None  # before clipping. It is read only on a recorded step.
     warning: str | None = None
+    next_loss_scale: float | None = None  # if the optimizer changes its scale within the step
 
 
 class Adapter:
@@ -34,6 +35,13 @@ class Adapter:
     def inner_optimizers(self) -> list[Any]:
         """Those that `optimizer.step` calls once the gradients are final, if it is a wrapper."""
         return []
+
+    def begin_step(self) -> None:
+        """Is called as each step begins, before a wrapper has touched its groups."""
+
+    def loaders(self) -> list[tuple[Any, str]]:
+        """The methods that load a checkpoint, each as its owner and its name."""
+        return [(self.optimizer, "load_state_dict")]
 
     def ready(self, inner: Any) -> list[Tensor] | None:
         """The tensors that the coming step of an inner optimizer updates, for a wrapper that makes
@@ -55,6 +63,10 @@ class Adapter:
     def named(self, model: Any) -> list[tuple[str, Tensor]]:
         """The model's parameters, under the names that they have on every rank."""
         return named_parameters(model)
+
+    def trained(self) -> list[Tensor]:
+        """The model's parameters that it updates through other tensors, on any rank."""
+        return []
 
     def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
         """Adds names, by id, for what it updates in place of the model's parameters."""

@@ -184,8 +184,9 @@ class Ledger:
             return
         own = account.source.place or place_of(param)
         if own.shape == place.shape and _is_readable(param, own):
-            account.weight = probe(local(param), own, math.nan, self.probes)
-            account.weight_dtype, account.shape = local(param).dtype, place.shape
+            dtype = account.source.gathered_in or local(param).dtype
+            account.weight = probe(local(param), own, math.nan, self.probes).to(dtype).float()
+            account.weight_dtype, account.shape = dtype, place.shape
 
     def index_holders(self) -> None:
         """Call it once the sources' holders are known, and before `see_given`."""
