@@ -77,9 +77,11 @@ Document page_case(const Document& entry, const run::CaseResult& result,
   if (result.status == verify::Status::fail)
     test["details"] = failure_details(result, false, &unwrapped);
   if (result.tested)
-    test["tested"] =
-        printable(fmt::format("{} on {} ({}, {})", result.tested->subject, result.tested->backend,
-                              result.tested->device, result.tested->isa));
+    test["tested"] = printable(result.tested->backend == "trace"
+                                   ? "a trace of " + result.tested->subject
+                                   : fmt::format("{} on {} ({}, {})", result.tested->subject,
+                                                 result.tested->backend, result.tested->device,
+                                                 result.tested->isa));
   const Document& metrics = entry.at("metrics");
   for (const char* key : {"state_bytes_per_param", "seconds_per_step", "params_per_second",
                           "roofline_fraction", "relative_speed"}) {

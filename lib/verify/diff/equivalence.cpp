@@ -36,6 +36,10 @@ constexpr double kMomentAllowance = 2;
 constexpr double kShareOfPeak = 0.25;
 constexpr double kShareOfAverage = 0.125;
 constexpr double kLeastLength = 256;
+// A tensor is plainly scaled if its own factor is this far off, and leaves this share of its
+// distance.
+constexpr double kFarFactor = 0.4;
+constexpr double kShareOfScatter = 0.5;
 constexpr size_t kMostTensorsDescribed = 3;
 
 constexpr std::array kSides{"the first", "the second"};
@@ -111,13 +115,19 @@ class DistanceJudge {
             kShareOfAverage * average);
   }
 
+  // However wide the tolerance has grown: noise scatters a gradient, and does not scale it.
+  static bool is_plainly_scaled(const PairSums& sums, double factor) {
+    return sums.count >= kLeastLength && std::fabs(sums.factor() / factor - 1) >= kFarFactor &&
+           sums.distance_at(sums.factor()) < kShareOfScatter * sums.distance_at(factor);
+  }
+
   // The tensors whose gradient in the second run is not `factor` times that in the first.
   std::vector<std::string> misfits(const StepDistance& now, double factor, double limit) const {
     std::multimap<double, std::string, std::greater<>> by_excess;
     for (const auto& [name, sums] : now.gradients) {
       const double allowed = std::fabs(factor) * tolerance(now, name, limit);
       const double excess = sums.distance_at(factor) / allowed;
-      if (!(sums.distance_at(factor) <= allowed))
+      if (!(sums.distance_at(factor) <= allowed) || is_plainly_scaled(sums, factor))
         by_excess.emplace(std::isnan(excess) ? HUGE_VAL : excess, name);
     }
     std::vector<std::string> names;

@@ -209,6 +209,7 @@ class LogicalTensors(MegatronTest):
                 for kind in ("before/param", "grad"):
                     found, expected = first_step_of(split, kind), first_step_of(whole, kind)
                     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+                self.assertIn("EQUIVALENT", self.optbench("diff", whole, split).stdout)
 
 
 class Defects(MegatronTest):

@@ -207,7 +207,7 @@ class MegatronAdapter(ChainAdapter):
         self.buffer_scale = BufferScale(chunks[0])
         self.held: dict[int, tuple[Tensor, Place]] = {}  # by holder's id: the model's parameter
         self.names: list[tuple[str, Tensor]] = []
-        self.trained: list[Source] = []
+        self.followed: list[Source] = []
         for part in parts_of(chunks, self.members[0]):
             self._add(part)
 
@@ -230,7 +230,7 @@ class MegatronAdapter(ChainAdapter):
             # No rank trains it, so the recorder looks out for a gradient that it gets in vain.
             self.names.append((source.name, param))
             return
-        self.trained.append(source)
+        self.followed.append(source)
 
     def _rescales_embedding(self) -> bool:
         return getattr(self.config, "embedding_min_norm", None) is not None
@@ -257,12 +257,12 @@ class MegatronAdapter(ChainAdapter):
         return place_of(param, (rank_and_world()[0],))
 
     def sources(self, named: list[tuple[str, Tensor]]) -> list[Source]:
-        return self.trained
+        return self.followed
 
     def factor(self) -> float | None:
         chunk = self.chunks[0]
         # A frozen stage has no backward pass, and so is found after the first division by tokens.
-        if self._why_no_norm() or (chunk.config.calculate_per_token_loss and not self.trained):
+        if self._why_no_norm() or (chunk.config.calculate_per_token_loss and not self.followed):
             return None
         # Experts too are divided by all data- and context-parallel ranks, whose tokens they get.
         factor = 1.0 if chunk.config.calculate_per_token_loss else 1 / chunk.dp_cp_group.size()
