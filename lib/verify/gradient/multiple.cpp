@@ -51,20 +51,25 @@ std::vector<ProbeEquation> equations_of(const GivenGradient& gradient, const Mak
   // The results that are rounded carry the earlier roundings' errors.
   unit *= making.slack * std::exp(roundings * unit);
 
-  std::vector<ProbeEquation> equations(probes);
+  std::vector<ProbeEquation> equations;
+  for (size_t probe = 0; probe < probes; ++probe) {
+    if (!std::isnan(entry.kept[probe])) equations.push_back({probe});
+  }
   std::vector<double> running;
   for (int rank = -1; const PassTerm& term : sum.terms) {
-    if (std::exchange(rank, term.rank) != term.rank) running.assign(probes, 0);
+    if (equations.empty()) break;
+    if (std::exchange(rank, term.rank) != term.rank) running.assign(equations.size(), 0);
     const double weight = term.share * (making.weight ? making.weight(term) : 1);
-    for (size_t probe = 0; probe < probes && weight != 0; ++probe) {
-      const double value = weight * (*term.values)[probe];
-      running[probe] += value;
-      equations[probe].sum += value;
-      equations[probe].error += std::fabs(running[probe]) + of_terms * std::fabs(value);
+    for (size_t index = 0; index < equations.size() && weight != 0; ++index) {
+      ProbeEquation& at = equations[index];
+      const double value = weight * (*term.values)[at.probe];
+      running[index] += value;
+      at.sum += value;
+      at.error += std::fabs(running[index]) + of_terms * std::fabs(value);
     }
   }
-  for (size_t probe = 0; probe < probes; ++probe) {
-    ProbeEquation& at = equations[probe];
+  for (ProbeEquation& at : equations) {
+    const size_t probe = at.probe;
     const double added = making.added ? making.added(gradient, probe) : 0;
     // A tensor with no gradient is not updated, which is as if its gradient were zero.
     const double given = entry.grad.empty() ? 0 * entry.kept[probe] : entry.grad[probe];

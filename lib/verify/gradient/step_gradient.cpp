@@ -31,7 +31,14 @@ class GradientJudge {
   GradientJudge(int64_t step, StepLedger& ledger, const StepLedger* last, JobFaults& allowances)
       : step_(step), ledger_(ledger), last_(last), allowances_(allowances) {
     result_.passes = ledger.passes();
-    for (const GivenGradient& gradient : ledger.match()) admit(gradient);
+    // Replicas that got the same gradient are judged once.
+    std::map<const PassSum*, const subject::LedgerEntry*> firsts;
+    for (const GivenGradient& gradient : ledger.match()) {
+      const auto [first, is_new] = firsts.try_emplace(gradient.sum, gradient.entry);
+      if (is_new || first->second->grad != gradient.entry->grad ||
+          first->second->clipped_by != gradient.entry->clipped_by)
+        admit(gradient);
+    }
   }
 
   StepGradient judge() {

@@ -85,7 +85,7 @@ class Finding(WatchTest):
         self.passes(self.watched(plain, 3, Wrapper))
         with warnings.catch_warnings(action="ignore"):
             trace = self.watched(lambda: (plain(), plain(3, torch.optim.Rprop)))
-        self.assertIn("Rprop is none that optbench knows", self.cases(trace, status=3)[1]["reason"])
+        self.assertIn("does not know the optimizer Rprop", self.cases(trace, status=3)[1]["reason"])
 
     def test_a_job_that_freezes_the_garbage_collector_is_still_found(self):
         def job():

@@ -6,7 +6,7 @@ import math
 
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parameters_to_vector
+from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 from training import loss_of, network, train
@@ -101,8 +101,8 @@ class Clipping(WatchTest):
 
     def test_clamps_and_clipping_by_module_pass(self):
         for clip in (
-            lambda model, _: clip_grad_value_(model.parameters(), 0.003),
-            lambda model, _: clip_grad_value_(model[0].parameters(), 0.001),
+            lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 0.003),
+            lambda model, _: nn.utils.clip_grad_value_(model[0].parameters(), 0.001),
             each_gradient(lambda param: param.grad.clamp_(-0.003, 0.003)),
             lambda model, _: [clip_grad_norm_(model[n].parameters(), 0.01) for n in (0, 2)],
         ):
@@ -134,7 +134,7 @@ class Clipping(WatchTest):
         self.fails_until_allowed(early, "gradient", "clipped while still scaled")
         for clip in (
             lambda model: [clip_grad_norm_(model[n].parameters(), 1e-5) for n in (0, 2)],
-            lambda model: clip_grad_value_(model.parameters(), 1e-6),
+            lambda model: nn.utils.clip_grad_value_(model.parameters(), 1e-6),
         ):
             self.passes(self.watched(job, clip=clip))
             self.fails(self.watched(job, unscales=False, clip=clip), "grad_norm", "still scaled")

@@ -50,7 +50,8 @@ class Recorded(RecorderTest):
         model = network()
         optimizer = Written(model.parameters(), mistake)
         recorder = self.record(optimizer, model, **options)
-        train(model, optimizer, before=lambda _: model[0].weight.grad[0].zero_())
+        model[0].weight.register_hook(lambda grad: grad.index_fill(0, torch.tensor(0), 0))
+        train(model, optimizer)
         return recorder.folder
 
     def test_the_package_passes_whole_and_sampled(self):

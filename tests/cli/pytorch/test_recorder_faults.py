@@ -113,7 +113,11 @@ class ZeroGradients(RecorderTest):
         model = network()
         optimizer = AdamW(model.parameters())
         recorder = self.record(optimizer, model, steps)
-        train(model, optimizer, count, lambda step: is_zero(step) and model.zero_grad(set_to_none))
+        for step in range(1, count + 1):
+            model.zero_grad()
+            if not (is_zero(step) and set_to_none):
+                (loss_of(model) * (not is_zero(step))).backward()
+            optimizer.step()
         return recorder.folder
 
     def test_they_fail_once_they_last(self):

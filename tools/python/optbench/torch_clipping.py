@@ -86,4 +86,4 @@ def patch() -> None:
     module._get_total_norm = utils.get_total_norm = measured
     module._clip_grads_with_norm_ = _scaling(module._clip_grads_with_norm_, lambda _: last["type"])
     utils.clip_grads_with_norm_ = _scaling(utils.clip_grads_with_norm_, type_if_measured)
-    utils.clip_grad_value_ = clamped
+    module.clip_grad_value_ = utils.clip_grad_value_ = clamped

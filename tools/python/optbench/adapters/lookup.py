@@ -20,7 +20,7 @@ WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer"}
 
 class UnknownOptimizerError(TypeError):
     def __init__(self, name: str) -> None:
-        self.fact = f"the optimizer {name} is none that optbench knows"
+        self.fact = f"optbench does not know the optimizer {name}"
         super().__init__(
             f"{self.fact}. If it wraps another, record that one. If it is meant to be one of "
             f"{', '.join(RULES)}, first say which, and where it keeps its state: optbench.describe("

@@ -10,12 +10,14 @@ from optbench.gradients.ledger import Ledger
 from optbench.gradients.loss_graph import stale_casts
 from optbench.gradients.plain_sources import PlainSources
 from optbench.live_objects import live_instances
-from optbench.placement import local
+from optbench.placement import local, rank_and_world
 from optbench.trainee import Trainee
 
 # The values that a ledger keeps, on a step with the full sample and on one with the small sample.
 FULL_BUDGET = 1 << 20
 SMALL_BUDGET = 1 << 16
+# `check` holds all ranks' ledgers of a step at once, so more ranks than this share the budget.
+RANKS_AT_FULL_BUDGET = 8
 
 
 class Passes:
@@ -42,7 +44,9 @@ class Passes:
             self.has_missed = True
             return
         if self.ledger is None:
-            self.ledger = Ledger(budget, self.guarded)
+            self.ledger = Ledger(
+                budget // max(1, rank_and_world()[1] // RANKS_AT_FULL_BUDGET), self.guarded
+            )
             if not self.steps and self._has_gradient():
                 self.ledger.give_up("a backward pass came before the recorder")
         if self.ledger.unseen:
