@@ -66,7 +66,8 @@ std::map<std::string, UnmovedTensor> unmoved_tensors_in(const Json& entries) {
 std::optional<IdleClipping> idle_clipping_in(const Json& entry) {
   if (entry.empty()) return std::nullopt;
   return IdleClipping{count_at(entry, "tensors"), count_at(entry, "gradients"),
-                      flag_at(entry, "before_backward", false), flag_at(entry, "scaled", false)};
+                      flag_at(entry, "before_backward", false), flag_at(entry, "after_copy", false),
+                      flag_at(entry, "scaled", false)};
 }
 
 AskedSetting asked_setting_in(const Json& entry) {

@@ -58,7 +58,8 @@ struct IdleClipping {
   int64_t tensors = 0;    // how many tensors the call was given
   int64_t gradients = 0;  // how many of those had a gradient
   bool is_before_backward = false;
-  bool is_scaled = false;  // the gradient still had its loss scale
+  bool is_after_copy = false;  // it clipped the model's gradients, which the masters had taken
+  bool is_scaled = false;      // the gradient still had its loss scale
 };
 
 // A value of a trainer's configuration, and the values that the step has in its place.

@@ -192,6 +192,21 @@ class Harmlessness(WatchTest):
 
         self.assertEqual(self.results(job)[:2], (True, True))
 
+    def test_it_keeps_nothing_of_a_step_for_the_garbage_collector_to_free(self):
+        def job():
+            gc.disable()
+            model = network()
+            optimizer = AdamW(model.parameters())
+            loss = loss_of(model)
+            loss.backward()
+            optimizer.step()
+            references = [weakref.ref(loss), weakref.ref(model[0].weight.grad)]
+            del loss
+            optimizer.zero_grad()
+            return [reference() is None for reference in references]
+
+        self.assertEqual(self.results(job)[:2], ([True, True], [True, True]))
+
     def test_a_disk_that_fills_up_leaves_no_verdict_and_the_job_goes_on(self):
         def job():
             def fill(step):

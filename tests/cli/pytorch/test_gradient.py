@@ -253,7 +253,7 @@ class HonestJobs(WatchTest):
         self.assertIn("gradients (", " ".join(self.checked(self.watched(job))["not_checked"]))
 
 
-def with_masters(is_flat, copies_from):
+def with_masters(is_flat, copies_from, clips=None):
     model = network(torch.bfloat16)
     average, params = copy.deepcopy(model), list(model.parameters())
     parts = [params] if is_flat else [[param] for param in reversed(params)]
@@ -266,8 +266,10 @@ def with_masters(is_flat, copies_from):
     for step in range(5):
         model.zero_grad()
         loss_of(model).backward()
+        clip_grad_norm_(params, 0.01 if clips == "before the copy" else math.inf)
         for master, part in zip(masters, parts, strict=True):
             master.grad = parameters_to_vector(p.grad for p in part).float().view_as(master)
+        clip_grad_norm_(params, 0.01 if clips == "after the copy" else math.inf)
         optimizer.step()
         for master, part in zip(masters, parts, strict=True) if copies_from(step) else ():
             for param, values in zip(
@@ -283,6 +285,11 @@ class Masters(WatchTest):
             self.passes(self.watched(with_masters, is_flat, lambda _: True), "the model's weights")
             late = self.watched(with_masters, is_flat, lambda step: step != 2)
             self.fails(late, "model", "is updated, and never copied to the model")
+
+    def test_the_models_gradients_must_be_clipped_before_the_masters_take_them(self):
+        self.checked(self.watched(with_masters, False, lambda _: True, "before the copy"))
+        late = self.watched(with_masters, False, lambda _: True, "after the copy")
+        self.fails(late, "grad_norm", "after they were copied to the masters")
 
     def test_one_autocast_block_around_the_whole_loop_keeps_the_first_weights(self):
         def job(steps_in_a_block):

@@ -1,7 +1,7 @@
 """Sees the calls that clip an optimizer's gradients, and what each was given."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,8 @@ class Clipping:
     results: dict[int, float] = field(default_factory=dict)  # after it
     unscaled_by: float = 1  # the loss scale that the call removed
     clamps: bool = False  # it limits each element, and not a norm
+    # If the call is on the model, while the optimizer has masters: their gradients' sums before it.
+    of_masters: dict[int, float] = field(default_factory=dict)
     norm: float | None = None
     precedes_backward: bool = False
     is_added_to: bool = False  # a later backward pass accumulated into the clipped gradient
@@ -92,6 +94,11 @@ def described(
     "unclipped" has the sums from before the clipping, under the same loss scale."""
     # A step with no gradients leaves nothing to clip.
     calls = [call for call in calls if sums and not call.is_of_skipped_step()]
+    for call in calls:
+        if call.of_masters == sums and call.results != call.sums:
+            facts = {"tensors": len(call.params), "gradients": len(call.sums)}
+            return {"clipping": facts | {"after_copy": True}}
+    calls = [call for call in calls if not call.of_masters]
     # An unwrapped call on a whole model may have been made for another optimizer's step.
     calls = [c for c in calls if c.is_wrapped or c.is_final() or c.sums.keys() <= sums.keys()]
     limiting = [call for call in calls if call.max_norm < NO_LIMIT]
@@ -157,6 +164,7 @@ def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> s
 class ClipWatch:
     """Collects the clipping calls on one optimizer's gradients since its last step.
 
+    with_masters:    has, as keys, the ids of the weights for which the job keeps its own masters.
     scale_if_chosen: the loss scale that the gradients carry; None on a step that is not recorded.
     on_skip:         is called for a step that the job left out, since its norm was not finite.
     guarded:         wraps a function so that its failure cannot reach the job.
@@ -165,12 +173,14 @@ class ClipWatch:
     def __init__(
         self,
         trainee: Trainee,
+        with_masters: Mapping[int, object],
         scale_if_chosen: Callable[[], float | None],
         on_skip: Callable[[], None],
         guarded: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
         self.calls: list[Clipping] = []
         self.trainee, self.scale_if_chosen = trainee, scale_if_chosen
+        self.with_masters = with_masters
         self.is_in_wrapper = False
         self.begin_wrapped = guarded(self._begin_wrapped)
         self.begin_unwrapped = guarded(self._begin_unwrapped)
@@ -246,9 +256,12 @@ class ClipWatch:
             return None
         own = self._own()
         is_whole = self.trainee.parallelism.shows_whole_gradient(own)
+        if is_whole and not self.with_masters.keys().isdisjoint(map(id, params)):
+            call.of_masters = _gradient_sums(own)
         # A call on tensors that have no gradient and no optimizer could be meant for any optimizer.
         if not is_whole or (
-            set(map(id, own)).isdisjoint(map(id, params))
+            not call.of_masters
+            and set(map(id, own)).isdisjoint(map(id, params))
             and (any(param.grad is not None for param in params) or is_held_by_any(params))
         ):
             return None

@@ -4,7 +4,6 @@ import functools
 import gc
 import sys
 import weakref
-from itertools import chain, compress, tee
 from typing import Any
 
 import torch
@@ -26,12 +25,14 @@ def loaded_classes(*names: str) -> list[type]:
 def live_instances(*names: str) -> list[Any]:
     """The objects of these classes or their subclasses, in no fixed order. Each name is that of a
     module and a class in it. A module that the job has not imported has no objects, and is not
-    imported. A search takes tens of milliseconds."""
+    imported. A search reads every object, so keep what it finds."""
     kinds = {kind for base in loaded_classes(*names) for kind in _subclasses_of(base)}
     if not kinds:
         return []
-    hidden = [found for reference in list(_frozen.values()) if type(found := reference()) in kinds]
-    return list({id(found): found for found in _instances_of(kinds) + hidden}.values())
+    # An object refers to its class. A list of all objects would hold the tuples that other threads
+    # are still building, and those threads would raise SystemError.
+    near = [*gc.get_referrers(*kinds), *(reference() for reference in list(_frozen.values()))]
+    return list({id(found): found for found in near if type(found) in kinds}.values())
 
 
 @functools.cache
@@ -43,14 +44,7 @@ def look_past_freezing() -> None:
     def noting() -> None:
         kinds = {k for k in _subclasses_of(object) if k.__weakrefoffset__ and k.__dictoffset__}
         kinds -= _subclasses_of(torch.Tensor) | _subclasses_of(type) | {type(noting)}
-        _frozen.update({id(found): weakref.ref(found) for found in _instances_of(kinds)})
+        _frozen.update({id(x): weakref.ref(x) for x in gc.get_objects() if type(x) in kinds})
         freeze()
 
     gc.freeze = noting
-
-
-def _instances_of(kinds: set[type]) -> list[Any]:
-    # The list of all objects must come and go within one call into C. If another thread ran while
-    # that list held a tuple which the thread was still building, it would raise SystemError.
-    objects, copies = tee(chain.from_iterable(map(gc.get_objects, [None])))
-    return list(compress(objects, map(kinds.__contains__, map(type, copies))))

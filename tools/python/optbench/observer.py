@@ -107,8 +107,10 @@ class Observer:
             guarded(self._see_end),
             guarded,
         )
-        self.clips = clipping.ClipWatch(trainee, self._scale_if_chosen, self._see_skip, guarded)
         self.passes = Passes(trainee, self._budget_if_chosen, guarded)
+        self.clips = clipping.ClipWatch(
+            trainee, self.passes.plain.matches, self._scale_if_chosen, self._see_skip, guarded
+        )
         self._after(self.adapter.optimizer, "state_dict", self._see_save)
         # Megatron's distributed checkpoints are made by this one.
         self._after(self.adapter.optimizer, "sharded_state_dict", self._see_save)

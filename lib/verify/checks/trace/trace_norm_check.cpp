@@ -158,6 +158,8 @@ class TraceNormCheck final : public JobCheck {
     std::string what = "came before the backward pass, or before the last of several";
     if (call.is_scaled) {
       what = "comes before unscaling, so the gradient is clipped while still scaled";
+    } else if (call.is_after_copy) {
+      what = "is of the model's gradients, after they were copied to the masters";
     } else if (call.tensors == 0) {
       what = "was given no tensors, as by a generator that is used up";
     } else if (!call.is_before_backward) {
