@@ -210,6 +210,7 @@ class DistanceJudge {
   // The weights and moments are all that shows of the steps that were not recorded.
   bool state_fits(const StepDistance& now, double limit) {
     std::vector<std::pair<std::string, double>> states;
+    states.reserve(kMoments.size() + 1);
     for (const Slot slot : kMoments)
       states.emplace_back(fmt::format("values of {}", name_of(slot)), now.moments[slot].relative());
     states.emplace_back("weights", now.weights.relative());

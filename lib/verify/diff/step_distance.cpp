@@ -54,6 +54,18 @@ struct TensorSums {
   PerSlot<PairSums> moments = {};
 };
 
+// Adds the weights and the moments that the step begins with.
+void add_state(const ShardPair& shards, ThreadPool& pool, TensorSums& sums) {
+  using subject::SavedArray;
+  const subject::TensorRecord& tensor = shards.second_tensor();
+  sums.length = static_cast<double>(element_count(tensor.extent->shape()));
+  sums.weight += sum_pair(shards, SavedArray::before(Slot::master), pool);
+  for (const Slot slot : kMoments) {
+    if (tensor.storage.has(slot))
+      sums.moments[slot] += sum_pair(shards, SavedArray::before(slot), pool);
+  }
+}
+
 }  // namespace
 
 // A codebook has no mantissa, and so is the coarsest.
@@ -64,7 +76,6 @@ DType coarser_of(DType a, DType b) {
 StepDistance::StepDistance(const TracePair& traces, int64_t iteration,
                            const std::array<std::optional<double>, 2>& norms, ThreadPool& pool)
     : step(iteration) {
-  using subject::SavedArray;
   const auto& [first_norm, second_norm] = norms;
   std::map<std::string, TensorSums> tensors;
   unpaired = traces.visit(step, [&](const ShardPair& shards) {
@@ -78,12 +89,7 @@ StepDistance::StepDistance(const TracePair& traces, int64_t iteration,
                 coarser_of(coarsest[1], coarsest_in(shards.second, tensor))};
 
     TensorSums& sums = tensors[tensor.name];
-    sums.length = static_cast<double>(element_count(tensor.extent->shape()));
-    sums.weight += sum_pair(shards, SavedArray::before(Slot::master), pool);
-    for (const Slot slot : kMoments) {
-      if (tensor.storage.has(slot))
-        sums.moments[slot] += sum_pair(shards, SavedArray::before(slot), pool);
-    }
+    add_state(shards, pool, sums);
     if (!a.updates(shards.in_first) || !b.updates(shards.in_second)) return;
     std::array<double, 2> scales{a.grad_scale, b.grad_scale};
     if (is_norm_after_clipping(a, norms[0]) || is_norm_after_clipping(b, norms[1])) {

@@ -242,7 +242,7 @@ class GradientJudge {
     }
     const GradientCause cause = cause_of_gradients(wrong, ledger_.passes(), last_);
     // A job may reduce in 16 bits by hand. That bound is far wider, so any known cause comes first.
-    if (cause.words == kNoKnownCause && !first_file().factor &&
+    if (cause.words == kNoKnownCause && !first_file().factor && ledger_.files().size() > 1 &&
         (adopts({.dtype = DType::bf16}) || adopts({.dtype = DType::fp16})))
       return;
     for (const GivenGradient& gradient : wrong)

@@ -67,7 +67,7 @@ class GradientCheck final : public JobCheck {
     findings.checks.push_back(judge("gradient", 0, 1, compared_));
     if (!shows_a_pass_)
       findings.add({"the loss of a single backward pass", "one is within the bound on their sum"});
-    findings.notes.insert(findings.notes.end(), notes_.begin(), notes_.end());
+    if (found_.empty()) findings.notes.insert(findings.notes.end(), notes_.begin(), notes_.end());
     judge_discards(findings);
     if (found_.empty()) judge_scales(scales_, job_.used_norms, faults_, findings);
   }
