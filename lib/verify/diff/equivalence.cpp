@@ -40,6 +40,8 @@ constexpr double kLeastLength = 256;
 // distance.
 constexpr double kFarFactor = 0.4;
 constexpr double kShareOfScatter = 0.5;
+// Noise in this many elements lies that near to a given direction about once in 100,000 times.
+constexpr double kLeastToBeScaled = 16;
 constexpr size_t kMostTensorsDescribed = 3;
 
 constexpr std::array kSides{"the first", "the second"};
@@ -117,7 +119,7 @@ class DistanceJudge {
 
   // However wide the tolerance has grown: noise scatters a gradient, and does not scale it.
   static bool is_plainly_scaled(const PairSums& sums, double factor) {
-    return sums.count >= kLeastLength && std::fabs(sums.factor() / factor - 1) >= kFarFactor &&
+    return sums.count >= kLeastToBeScaled && std::fabs(sums.factor() / factor - 1) >= kFarFactor &&
            sums.distance_at(sums.factor()) < kShareOfScatter * sums.distance_at(factor);
   }
 
