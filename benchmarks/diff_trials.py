@@ -1,7 +1,7 @@
 """Measures `optbench diff`: how often it cries wolf, cannot tell, or calls a fault equivalent.
 
 Each trial compares one batch on one rank with the same job in another form. The limits were fixed
-on seeds below 100, and docs/traces.md has the rates on the default ones. It needs transformers, and
+on seeds below 108, and docs/traces.md has the rates on the default ones. It needs transformers, and
 tools/python on PYTHONPATH.
 """
 
@@ -129,7 +129,7 @@ def verdict_of(program: str, first: Path, second: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="build/bin/optbench")
-    parser.add_argument("--seeds", type=int, nargs="+", default=(100, 101))
+    parser.add_argument("--seeds", type=int, nargs="+", default=(108, 109))
     parser.add_argument("--keep", type=Path, help="a folder for the traces, which are then reused")
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -24,8 +24,8 @@ double rounding_limit(DType coarsest) {
 // itself.
 constexpr double kGrowthByWeights = 32;   // times the weights' relative distance
 constexpr double kGrowthByGradients = 4;  // times the largest earlier distance of the gradients
-// Beyond this, rounding could hide a lost microbatch, so nothing is called equivalent.
-constexpr double kWidestLimit = 0.25;
+// Beyond this, a tensor's allowance could hide that it is halved, so nothing is called equivalent.
+constexpr double kWidestLimit = 0.125;
 // One tensor's gradient scatters more than the whole, and a second moment holds squares.
 constexpr double kTensorAllowance = 3;
 constexpr double kMomentAllowance = 2;
