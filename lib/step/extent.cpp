@@ -110,4 +110,15 @@ std::vector<Overlap> overlaps(const Extent& first, const Extent& second) {
   return shared;
 }
 
+std::vector<Overlap> overlaps_in_parts(const Extent& first, const Extent& second) {
+  constexpr int64_t kLongestPart = 1 << 15;
+  std::vector<Overlap> parts;
+  for (const Overlap& shared : overlaps(first, second)) {
+    for (int64_t done = 0; done < shared.length; done += kLongestPart)
+      parts.push_back({shared.first + done, shared.second + done,
+                       std::min(kLongestPart, shared.length - done)});
+  }
+  return parts;
+}
+
 }  // namespace optbench::subject

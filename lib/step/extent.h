@@ -63,5 +63,7 @@ struct Overlap {
 };
 
 std::vector<Overlap> overlaps(const Extent& first, const Extent& second);
+// The same elements, in parts that are short enough to read at once and to share among threads.
+std::vector<Overlap> overlaps_in_parts(const Extent& first, const Extent& second);
 
 }  // namespace optbench::subject

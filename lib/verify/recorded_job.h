@@ -4,6 +4,7 @@
 #include "lib/step/trace/trace_source.h"
 #include "lib/verify/check.h"
 #include "lib/verify/check_table.h"
+#include "lib/verify/gradient/step_ledger.h"
 #include "lib/verify/job_faults.h"
 
 namespace optbench::verify {
@@ -25,6 +26,7 @@ struct RecordedJob {
   subject::TraceSource source;
   CheckSelection selection;
   JobFaults faults;
+  RecentLedgers ledgers;
   // By step: the norm of the whole gradient as the optimizer used it, where the trace gives that.
   std::map<int64_t, double> used_norms;
 };

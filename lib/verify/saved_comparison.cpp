@@ -5,8 +5,6 @@
 namespace optbench::verify {
 namespace {
 
-constexpr int64_t kComparedAtOnce = 1 << 15;
-
 SavedDifference compare_part(const SavedValues& expected, const SavedValues& actual,
                              const subject::Overlap& part, bool looks_closely) {
   std::vector<float> a(static_cast<size_t>(part.length));
@@ -38,13 +36,8 @@ SavedDifference compare_part(const SavedValues& expected, const SavedValues& act
 
 SavedDifference compare_saved(const SavedValues& expected, const SavedValues& actual,
                               const std::string& state, ThreadPool& pool) {
-  std::vector<subject::Overlap> parts;
-  for (const subject::Overlap& shared :
-       overlaps(expected.file.extent(expected.tensor), actual.file.extent(actual.tensor))) {
-    for (int64_t done = 0; done < shared.length; done += kComparedAtOnce)
-      parts.push_back({shared.first + done, shared.second + done,
-                       std::min(kComparedAtOnce, shared.length - done)});
-  }
+  const std::vector<subject::Overlap> parts =
+      overlaps_in_parts(expected.file.extent(expected.tensor), actual.file.extent(actual.tensor));
   SavedDifference all;
   // Equal arrays are the rule, and need none of the sums.
   for (const bool looks_closely : {false, true}) {

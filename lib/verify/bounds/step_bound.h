@@ -26,6 +26,11 @@ inline constexpr double kFlushedToZero = 0x1p-126;
 // A whole number of blocks of any size.
 inline constexpr size_t kTileLength = 256;
 
+// A codebook has no mantissa, and so is the coarsest.
+inline DType coarser_of(DType a, DType b) {
+  return traits(b).mantissa_bits < traits(a).mantissa_bits ? b : a;
+}
+
 inline double unit_roundoff(DType dtype) {
   return std::ldexp(1.0, -traits(dtype).mantissa_bits - 1);
 }

@@ -1,6 +1,7 @@
 // `grad_norm` at every step, for a subject whose norm `reference` does not hold to the bit.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <utility>
@@ -18,6 +19,11 @@ inline constexpr double kAbsoluteTolerance = 1e-5;
 inline constexpr int kNormRoundings = 4;
 inline constexpr const char* kNormOverflowWarning =
     "the norm is infinite where its squares overflow fp32, so such a step is lost, not clipped";
+
+// What clipping multiplies a gradient of this norm by. A max_norm of 0 means no clipping.
+inline double clip_factor(double max_norm, double norm) {
+  return max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1;
+}
 
 // The values that known mistakes would give, each with the words for its mistake.
 using NormCauses = std::vector<std::pair<double, std::string>>;

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "lib/core/text.h"
+#include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/diff/step_distance.h"
 #include "lib/verify/job_faults.h"
 

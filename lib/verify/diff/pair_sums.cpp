@@ -27,14 +27,8 @@ double PairSums::distance_at(double k) const {
 
 PairSums sum_pair(const ShardPair& shards, subject::SavedArray array, ThreadPool& pool,
                   const std::array<double, 2>& scales) {
-  constexpr int64_t kSummedAtOnce = 1 << 15;
-  std::vector<subject::Overlap> parts;
-  for (const subject::Overlap& shared :
-       overlaps(shards.first.extent(shards.in_first), shards.second.extent(shards.in_second))) {
-    for (int64_t done = 0; done < shared.length; done += kSummedAtOnce)
-      parts.push_back({shared.first + done, shared.second + done,
-                       std::min(kSummedAtOnce, shared.length - done)});
-  }
+  const std::vector<subject::Overlap> parts = overlaps_in_parts(
+      shards.first.extent(shards.in_first), shards.second.extent(shards.in_second));
   std::vector<PairSums> sums(parts.size());
   pool.for_each(parts.size(), [&](size_t index, size_t /*thread*/) {
     std::vector<float> a(static_cast<size_t>(parts[index].length));

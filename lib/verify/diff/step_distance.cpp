@@ -1,5 +1,8 @@
 #include "lib/verify/diff/step_distance.h"
 
+#include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/checks/norm_verdict.h"
+
 namespace optbench::verify {
 namespace {
 
@@ -9,10 +12,6 @@ constexpr double kNearMaxNorm = 0.01;
 bool is_norm_after_clipping(const subject::StepHeader& header, std::optional<double> norm) {
   return header.max_norm > 0 && !header.report.grad_norm &&
          (!norm || std::fabs(*norm / header.max_norm - 1) < kNearMaxNorm);
-}
-
-double clip_factor_of(const subject::StepHeader& header, double norm) {
-  return header.max_norm > 0 ? std::min(1.0, header.max_norm / (norm + 1e-6)) : 1;
 }
 
 DType coarsest_in(const subject::TraceFile& file, const subject::TensorRecord& tensor) {
@@ -68,11 +67,6 @@ void add_state(const ShardPair& shards, ThreadPool& pool, TensorSums& sums) {
 
 }  // namespace
 
-// A codebook has no mantissa, and so is the coarsest.
-DType coarser_of(DType a, DType b) {
-  return traits(b).mantissa_bits < traits(a).mantissa_bits ? b : a;
-}
-
 StepDistance::StepDistance(const TracePair& traces, int64_t iteration,
                            const std::array<std::optional<double>, 2>& norms, ThreadPool& pool)
     : step(iteration) {
@@ -95,8 +89,8 @@ StepDistance::StepDistance(const TracePair& traces, int64_t iteration,
     if (is_norm_after_clipping(a, norms[0]) || is_norm_after_clipping(b, norms[1])) {
       hides_factor = true;
     } else {
-      scales[0] /= clip_factor_of(a, norms[0].value_or(0));
-      scales[1] /= clip_factor_of(b, norms[1].value_or(0));
+      scales[0] /= clip_factor(a.max_norm, norms[0].value_or(0));
+      scales[1] /= clip_factor(b.max_norm, norms[1].value_or(0));
     }
     sums.gradient += sum_pair(shards, {}, pool, scales);
   });

@@ -28,6 +28,4 @@ struct StepDistance {
   std::array<DType, 2> coarsest{DType::fp32, DType::fp32};
 };
 
-DType coarser_of(DType a, DType b);
-
 }  // namespace optbench::verify

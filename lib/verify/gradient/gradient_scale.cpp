@@ -74,7 +74,7 @@ std::optional<std::string> loss_scale_cause(const StepScale& step,
 // grad_norm judges the clipping, so the promise holds with the clipping's factor or without it.
 void judge_promise(const StepScale& step, double promised, JobFaults& faults) {
   const double norm = step.reported_norm.value_or(0);
-  const double clip = step.max_norm > 0 ? std::min(1.0, step.max_norm / (norm + 1e-6)) : 1;
+  const double clip = clip_factor(step.max_norm, norm);
   const auto is_off_by = [&](double ratio) {
     const Multiples multiples = unscaled(step).times(1 / (ratio * promised));
     const bool may_be_clipped = step.max_norm > 0 && !step.reported_norm && ratio == 1;

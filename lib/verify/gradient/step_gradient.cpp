@@ -14,7 +14,6 @@
 namespace optbench::verify {
 namespace {
 
-constexpr const char* kNotTheSum = "the gradient is not the sum of the backward passes";
 constexpr const char* kNotOneMultiple = "the gradients are different multiples of their passes";
 constexpr double kNoMultiple = 0x1p-40;
 
@@ -49,7 +48,7 @@ class GradientJudge {
     find_multiple();
     if (result_.faults.empty()) compare_clip_factors();
     if (result_.faults.empty() && is_all_cleared())
-      result_.discarded = std::exchange(result_.passes, 0) + result_.discarded;
+      result_.discarded += std::exchange(result_.passes, 0);
     for (const GivenGradient& gradient : gradients_) {
       result_.compared += std::ssize(equations_of(gradient, making_));
       result_.ranks = std::max(result_.ranks, gradient.sum->ranks);

@@ -6,6 +6,8 @@
 
 namespace optbench::verify {
 
+inline constexpr const char* kNotTheSum = "the gradient is not the sum of the backward passes";
+
 struct StepGradient {
   std::vector<JobFault> faults;
   int64_t compared = 0;  // probes

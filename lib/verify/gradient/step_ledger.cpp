@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
+
+#include "lib/verify/bounds/step_bound.h"
 
 namespace optbench::verify {
 namespace {
@@ -32,8 +35,8 @@ int64_t repeats_in(const PassSum& sum) {
 void StepLedger::add(const subject::TraceFile& file) {
   const std::filesystem::path path = subject::ledger_path(file.path());
   std::error_code ignored;
-  if (!std::filesystem::exists(path, ignored)) return;
   const int rank = file.header.rank;
+  if (files_.contains(rank) || !std::filesystem::exists(path, ignored)) return;
   for (auto& [name, entry] : files_.try_emplace(rank, path).first->second.tensors) {
     const std::optional<size_t> index = file.find(entry.holder);
     if (!index) continue;
@@ -79,8 +82,7 @@ const PassSum& StepLedger::sum_over(const std::vector<int>& ranks, const std::st
       continue;
     ++sum.ranks;
     sum.probes = std::min(sum.probes, entry->rows.front().size());
-    if (traits(entry->dtype).mantissa_bits < traits(sum.dtype).mantissa_bits)
-      sum.dtype = entry->dtype;
+    sum.dtype = coarser_of(sum.dtype, entry->dtype);
     sum.listings = std::max(sum.listings, entry->listings);
     are_copies_known = are_copies_known || entry->copies;
     const double share = 1 / static_cast<double>(entry->copies.value_or(1));
@@ -102,6 +104,14 @@ std::vector<GivenGradient> StepLedger::match() {
                    holder.dtype});
   }
   return all;
+}
+
+void RecentLedgers::add(const subject::TraceFile& file) {
+  if (file.header.iteration != step) {
+    last = std::exchange(now, {});
+    last_step = std::exchange(step, file.header.iteration);
+  }
+  now.add(file);
 }
 
 }  // namespace optbench::verify

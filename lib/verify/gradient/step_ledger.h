@@ -2,7 +2,6 @@
 // optimizer got.
 #pragma once
 
-#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -47,7 +46,7 @@ struct GivenGradient {
 
 class StepLedger {
  public:
-  // Reads the ledger beside a rank's step file, if it has one.
+  // Reads the ledger beside a rank's step file, if it has one that has not been read yet.
   void add(const subject::TraceFile& file);
   // Call it once all ranks are added. The result lives as long as this ledger.
   std::vector<GivenGradient> match();
@@ -71,6 +70,18 @@ class StepLedger {
   std::map<int, subject::LedgerFile> files_;
   std::map<std::pair<int, std::string>, Holder> holders_;
   std::map<std::tuple<std::string, Shape, std::vector<int>>, PassSum> sums_;
+};
+
+// The ledgers of the step that is being judged, and of the recorded step before it. The checks that
+// need them share one of these, so that each file is held once.
+struct RecentLedgers {
+  // Takes a trace's step files in order. A file may be given again.
+  void add(const subject::TraceFile& file);
+
+  StepLedger now;
+  StepLedger last;
+  int64_t step = -1;
+  int64_t last_step = -1;
 };
 
 }  // namespace optbench::verify

@@ -1,13 +1,11 @@
 """Runs a job of megatron_jobs under either way of recording it."""
 
 import dataclasses
-import json
-import os
 
 import megatron_jobs
 import optbench
-import optbench.watching
 from trace_harness import TraceTest
+from watched_jobs import watch_starter
 
 
 class MegatronTest(TraceTest):
@@ -18,18 +16,7 @@ class MegatronTest(TraceTest):
         """Each rank begins as `optbench watch` makes it begin, which spares an import a job."""
         folder = self._new_folder()
         trace = trace or folder / "trace"
-
-        def begin():
-            asked = {
-                "folder": str(trace),
-                "steps": None,
-                "variants": [],
-                "id": hash(folder) % 2**31,
-            }
-            os.environ["OPTBENCH_WATCH"] = json.dumps(asked)
-            optbench.watching.begin()
-
-        self.weights = megatron_jobs.run(job, folder, begin=begin)
+        self.weights = megatron_jobs.run(job, folder, begin=watch_starter(trace))
         return trace
 
     def recorded(self, job):

@@ -19,10 +19,21 @@ PATIENCE = 300
 OPEN = re.compile("gradients|the gradients of|the gradient's scale|the loss of a single")
 
 
-def _run_rank(job, asked, store, rank, world):
-    if asked:
+def watch_starter(folder, steps=None):
+    """Gives a function that begins a process as `optbench watch` does. All who call that one
+    function belong to one watch."""
+    asked = {"folder": str(folder), "steps": steps, "variants": [], "id": time.time_ns() // 1000}
+
+    def begin():
         os.environ["OPTBENCH_WATCH"] = json.dumps(asked)
         watching.begin()
+
+    return begin
+
+
+def _run_rank(job, begin, store, rank, world):
+    if begin:
+        begin()
     if world > 1:
         ranks = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
         sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world))
@@ -39,12 +50,11 @@ def _run_rank(job, asked, store, rank, world):
 
 def run_forked(job, folder=None, ranks=1, steps=None):
     """With a folder, the job is watched."""
-    asked = folder and {"folder": str(folder), "steps": steps, "variants": []}
-    asked = asked and asked | {"id": time.time_ns() // 1000}
+    begin = folder and watch_starter(folder, steps)
     with tempfile.TemporaryDirectory() as meeting:
         fork = multiprocessing.get_context("fork")
         processes = [
-            fork.Process(target=_run_rank, args=(job, asked, f"{meeting}/store", rank, ranks))
+            fork.Process(target=_run_rank, args=(job, begin, f"{meeting}/store", rank, ranks))
             for rank in range(ranks)
         ]
         for process in processes:

@@ -31,20 +31,17 @@ class GradientCheck final : public JobCheck {
 
   void end_step(const StepHeader& header) override {
     const subject::TraceFile& file = *source_.file();
-    if (!ledger_) ledger_ = std::make_unique<StepLedger>();
-    ledger_->add(file);
+    job_.ledgers.add(file);
     ++ranks_;
     if (!source_.ends_iteration()) return;
-    std::unique_ptr<StepLedger> ledger = std::move(ledger_);
-    const bool is_whole = std::exchange(ranks_, 0) == ledger->files().size() &&
+    const bool is_whole = std::exchange(ranks_, 0) == job_.ledgers.now.files().size() &&
                           source_.trace().is_whole_at(header.iteration);
-    if (is_whole && !header.skipped) judge_step(file, *ledger);
-    last_ = std::move(ledger);
-    last_step_ = header.iteration;
+    if (is_whole && !header.skipped) judge_step(file, job_.ledgers.now);
   }
 
   void end_run() override {
-    // The step after one that was not recorded cannot show a gradient that was never cleared.
+    // A cause may need the step before, which is not always recorded. So faults with no known
+    // cause are left out where another step gives one.
     const bool has_cause = std::ranges::any_of(
         found_, [](const JobFault& fault) { return fault.cause != kNoKnownCause; });
     for (const JobFault& fault : found_) {
@@ -82,9 +79,9 @@ class GradientCheck final : public JobCheck {
 
   void judge_step(const subject::TraceFile& file, StepLedger& ledger) {
     const StepHeader& header = file.header;
-    const bool follows_last = last_step_ + 1 == header.iteration && !file.is_loaded;
+    const bool follows_last = job_.ledgers.last_step + 1 == header.iteration && !file.is_loaded;
     StepGradient step = judge_step_gradient(header.iteration, ledger,
-                                            follows_last ? last_.get() : nullptr, faults_);
+                                            follows_last ? &job_.ledgers.last : nullptr, faults_);
     compared_ += step.compared;
     unseen_.merge(step.unseen);
     judged_.insert(step.judged.begin(), step.judged.end());
@@ -156,38 +153,33 @@ class GradientCheck final : public JobCheck {
         std::find_if_not(discards_.rbegin(), discards_.rend(), drops) - discards_.rbegin());
     const std::string words = first_passes(first->discarded, first->passes) + " missing";
     // A batch that is dropped adds passes to a step. One that is lost leaves the step fewer.
-    const bool is_short = std::ranges::any_of(discards_,
-                                              [&](const Discard& step) {
-                                                return !drops(step) &&
-                                                       step.passes == first->passes &&
-                                                       first->discarded < first->passes;
-                                              }) &&
-                          std::ranges::none_of(discards_, [&](const Discard& step) {
-                            return !drops(step) && step.passes == first->passes - first->discarded;
-                          });
+    const auto some_whole_step_has = [&](int64_t passes) {
+      return std::ranges::any_of(
+          discards_, [&](const Discard& step) { return !drops(step) && step.passes == passes; });
+    };
+    const int64_t kept = first->passes - first->discarded;
+    const bool is_short =
+        kept > 0 && some_whole_step_has(first->passes) && !some_whole_step_has(kept);
     if (!is_short && (count < 2 || 2 * count < discards_.size()) && at_end < kStepsThatShowAHabit) {
       findings.notes.push_back(fmt::format(
           "at step {}, {}, as when a batch is dropped; likewise at {} of {}", first->step, words,
           count - 1, counted(std::ssize(discards_) - 1, "other recorded step")));
       return;
     }
-    const bool is_all = first->discarded == first->passes;
+    const bool is_all = kept == 0;
     faults_.add(
         {"gradient",
          is_all ? Allowable::zero_gradients : Allowable::discarded_passes,
-         "the gradient is not the sum of the backward passes",
+         kNotTheSum,
          words + (is_all ? ", as when zero_grad comes just before the step, or the optimizer "
                            "holds other tensors than the model"
                          : ", as when zero_grad comes between two passes"),
          {first->step, 0, "", 0, "the passes in the gradient", static_cast<double>(first->passes),
-          static_cast<double>(first->passes - first->discarded)}});
+          static_cast<double>(kept)}});
   }
 
-  const RecordedJob& job_;
-  std::unique_ptr<StepLedger> ledger_;  // of the current iteration
-  size_t ranks_ = 0;                    // that it has had so far
-  std::unique_ptr<StepLedger> last_;
-  int64_t last_step_ = -1;
+  RecordedJob& job_;
+  size_t ranks_ = 0;  // whose files of the current step have been seen
   int64_t compared_ = 0;
   std::vector<JobFault> found_;
   std::vector<Discard> discards_;  // of each step that was judged

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <set>
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/gradient/step_ledger.h"
@@ -24,13 +25,14 @@ bool is_cast_of(float master, float weight, DType dtype) {
 
 class ModelCheck final : public JobCheck {
  public:
-  using JobCheck::JobCheck;
+  explicit ModelCheck(RecordedJob& job) : JobCheck(job), ledgers_(job.ledgers) {}
 
   void end_step(const StepHeader& header) override {
-    if (!ledger_) ledger_ = std::make_unique<StepLedger>();
-    if (!header.edited) ledger_->add(*source_.file());
+    ledgers_.add(*source_.file());
+    if (header.edited) edited_.insert(header.rank);
     if (!source_.ends_iteration()) return;
-    for (const auto& [rank, file] : ledger_->files()) {
+    for (const auto& [rank, file] : ledgers_.now.files()) {
+      if (edited_.contains(rank)) continue;
       for (const auto& [name, entry] : file.tensors) {
         if (entry.is_stale)
           faults_.add({"model",
@@ -43,7 +45,7 @@ class ModelCheck final : public JobCheck {
         if (!entry.read.empty()) compare_with_keepers(header.iteration, rank, name, entry);
       }
     }
-    last_ = std::move(ledger_);
+    edited_.clear();
   }
 
   void conclude(Findings& findings) const override {
@@ -54,15 +56,17 @@ class ModelCheck final : public JobCheck {
   // Each probe is held to the rank's own master, or else to the first rank's that has one.
   void compare_with_keepers(int64_t step, int rank, const std::string& name,
                             const LedgerEntry& reader) {
-    std::vector<int> keepers = ledger_->group_of(rank, name);
+    std::vector<int> keepers = ledgers_.now.group_of(rank, name);
     if (keepers.empty()) {
-      for (const auto& entry : ledger_->files()) keepers.push_back(entry.first);
+      for (const auto& entry : ledgers_.now.files()) keepers.push_back(entry.first);
     }
     keepers.insert(keepers.begin(), rank);
     subject::Probes open = reader.read;
     for (const int keeper : keepers) {
-      const LedgerEntry* entry = ledger_->find(keeper, name);
-      if (entry == nullptr || (!entry->shape.empty() && entry->shape != reader.shape)) continue;
+      const LedgerEntry* entry = ledgers_.now.find(keeper, name);
+      if (entry == nullptr || edited_.contains(keeper) ||
+          (!entry->shape.empty() && entry->shape != reader.shape))
+        continue;
       for (size_t probe = 0; probe < std::min(open.size(), entry->kept.size()); ++probe) {
         const float master = entry->kept[probe];
         if (!std::isfinite(master) || std::isnan(open[probe])) continue;
@@ -81,7 +85,7 @@ class ModelCheck final : public JobCheck {
 
   std::string cause_of(int rank, int keeper, const std::string& name, size_t probe,
                        float weight) const {
-    const LedgerEntry* before = last_ ? last_->find(rank, name) : nullptr;
+    const LedgerEntry* before = ledgers_.last.find(rank, name);
     const bool is_stale =
         before != nullptr && probe < before->read.size() && before->read[probe] == weight;
     if (!is_stale)
@@ -92,8 +96,8 @@ class ModelCheck final : public JobCheck {
                        rank);
   }
 
-  std::unique_ptr<StepLedger> ledger_;  // of the current iteration
-  std::unique_ptr<StepLedger> last_;
+  RecentLedgers& ledgers_;
+  std::set<int> edited_;  // the ranks that declare an edit at the current step
   int64_t compared_ = 0;
 };
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "lib/core/text.h"
+#include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/checks/norm_verdict.h"
 
 namespace optbench::verify {
@@ -38,8 +39,7 @@ class LogicalNorm {
       own += saved.grad_sumsq.value_or(saved.clipped_sumsq.value_or(saved_sums[index]));
       partial_.has_unshared = partial_.has_unshared || saved.is_unshared;
       partial_.is_declared = partial_.is_declared || saved.grad_sumsq;
-      if (traits(tensor.storage.grad).mantissa_bits < traits(partial_.dtype).mantissa_bits)
-        partial_.dtype = tensor.storage.grad;
+      partial_.dtype = coarser_of(partial_.dtype, tensor.storage.grad);
       std::vector<Shard>& known = tensors_[tensor.name][{tensor.extent->origin(), saved.replicas}];
       const auto is_replica = [&](const Shard& shard) {
         // An empty shard may have any offset.
@@ -188,7 +188,7 @@ class TraceNormCheck final : public JobCheck {
     const double used = std::sqrt(squares) * header.grad_scale;
     const double norm = header.report.grad_norm.value_or(used);
     if (subject::overflows_in_fp32(squares, header.report.grad_norm)) return;
-    const double expected = norm * std::min(1.0, header.max_norm / (norm + 1e-6));
+    const double expected = norm * clip_factor(header.max_norm, norm);
     const double limit = NormVerdict::tolerance(expected, all.dtype, 2 * kNormRoundings);
     has_judged_clipping_ = true;
     if (!header.report.grad_norm && used >= header.max_norm - limit) ++clipped_;
@@ -296,7 +296,7 @@ class TraceNormCheck final : public JobCheck {
 
   void judge_clipping(const StepHeader& header, const LogicalNorm::Sums& all, double norm,
                       double unit) {
-    const double expected = norm * std::min(1.0, header.max_norm / (norm + 1e-6));
+    const double expected = norm * clip_factor(header.max_norm, norm);
     const double limit = NormVerdict::tolerance(expected, all.dtype, 2 * kNormRoundings);
     double used = std::sqrt(all.clipped.value_or(all.saved)) * header.grad_scale;
     if (!all.clipped && (norm <= header.max_norm || header.grad_scale * unit < 1)) {

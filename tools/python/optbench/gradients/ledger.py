@@ -98,7 +98,7 @@ class Ledger:
     def __init__(self, budget: int, guarded: Callable[..., Any]) -> None:
         self.budget, self.guarded = budget, guarded
         self.accounts: dict[str, Account] = {}
-        self.hooks: dict[int, tuple[Tensor, Any]] = {}  # by id: a leaf, and its hook's handle
+        self.hooks: dict[int, Any] = {}  # by a leaf's id: its hook's handle
         self.factors: list[LossFactors] = []  # of each pass that reached a source
         self.coming: LossFactors | None = None  # of a pass that has reached none yet
         self.compute: torch.dtype | None = None
@@ -142,7 +142,9 @@ class Ledger:
             param = source.param
             if param.requires_grad and param.is_leaf and id(param) not in self.hooks:
                 hook = self.guarded(functools.partial(self._see, account, param))
-                self.hooks[id(param)] = (param, param.register_hook(_unserialized(hook)))
+                # PyTorch warns when a job saves a tensor whose hook lacks this mark.
+                hook = torch.utils.hooks.unserializable_hook(hook)
+                self.hooks[id(param)] = param.register_hook(hook)
         probes = self.probes
         for account in self.accounts.values():
             if account.rows and len(account.rows[0]) > probes:
@@ -211,7 +213,7 @@ class Ledger:
         return [account.source for account in self.accounts.values() if account.rows]
 
     def release(self) -> None:
-        for _, handle in self.hooks.values():
+        for handle in self.hooks.values():
             handle.remove()
         self.hooks = {}
 
@@ -245,9 +247,3 @@ class Ledger:
             "tensors": entries,
         }
         return arrays, metadata | ({"unseen": self.unseen} if self.unseen else {})
-
-
-def _unserialized(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch warns when a job saves a tensor that has a hook, unless the hook is marked."""
-    marked: Callable[..., Any] = torch.utils.hooks.unserializable_hook(hook)
-    return marked
