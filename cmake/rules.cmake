@@ -3,7 +3,8 @@
 set(optbench_rules
     adam
     sgd
-    lion)
+    lion
+    muon)
 
 # The specs lie in the Python package, which reads them where this program is not installed.
 set(specs ${PROJECT_SOURCE_DIR}/tools/python/optbench)

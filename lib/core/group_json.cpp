@@ -10,9 +10,10 @@ namespace optbench {
 namespace {
 
 double field_in(const Json& group, const RuleSpec& rule, const FieldSpec& field) {
-  if (!field.is_required && !field.index && group.value(field.key, Json()).is_null())
-    return field.fallback;
+  if (!field.is_required && group.value(field.key, Json()).is_null()) return field.fallback;
   if (field.range == FieldSpec::Range::flag) return flag_at(group, field.key) ? 1 : 0;
+  if (field.range == FieldSpec::Range::choice)
+    return field.position_of(scalar_text(group.value(field.key, Json())));
   if (!field.index) return number_at(group, field.key);
   const Json list = group.value(field.key, Json());
   const auto length = std::ranges::count(rule.fields, field.key, &FieldSpec::key);
@@ -31,8 +32,10 @@ Json to_json(const Hyperparameters& values) {
              {"maximize", values.maximize}};
   for (const FieldSpec& field : rule_of(values).fields) {
     const double value = field.of(values);
-    (field.index ? group[field.key][*field.index] : group[field.key]) =
-        field.range == FieldSpec::Range::flag ? Json(value != 0) : Json(value);
+    Json& entry = field.index ? group[field.key][*field.index] : group[field.key];
+    entry = value;
+    if (field.range == FieldSpec::Range::flag) entry = value != 0;
+    if (field.range == FieldSpec::Range::choice) entry = field.text_of(value);
   }
   return group;
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "generated/rule_names.h"
@@ -27,10 +28,14 @@ struct Hyperparameters {
   double momentum = 0.9;
   double dampening = 0;
   bool nesterov = false;
-  std::array<double, 6> others = {};  // the rule's fields that have no member above, in order
+  std::array<double, 12> others = {};  // the rule's fields that have no member above, in order
 
   // The value of one of the rule's fields, by the name in its spec.
   double operator[](std::string_view field) const;
+  void set(std::string_view field, double value);
+  // The same for a field whose value is one of several words. `choose` throws InputError.
+  const std::string& choice(std::string_view field) const;
+  void choose(std::string_view field, const std::string& word);
   bool operator==(const Hyperparameters&) const = default;
 };
 

@@ -29,17 +29,16 @@ decltype(FieldSpec::place) place_of(const std::string& name, size_t& others) {
 FieldSpec field_from(const Json& entry, size_t& others) {
   using Range = FieldSpec::Range;
   static const std::map<std::string, Range> ranges{
-      {"flag", Range::flag}, {"fraction", Range::fraction}, {"non_negative", Range::non_negative}};
+      {"flag", Range::flag}, {"fraction", Range::fraction}, {"non_negative", Range::non_negative},
+      {"real", Range::real}, {"count", Range::count},       {"choice", Range::choice}};
   const std::string name = entry.at("name");
   const Range range = ranges.at(entry.value("range", "flag"));
-  const Json& fallback = entry.at("default");
-  return {
+  FieldSpec field{
       .name = name,
       .key = entry.value("key", name),
       .index = entry.contains("index") ? std::optional(entry["index"].get<size_t>()) : std::nullopt,
       .range = range,
-      .fallback =
-          range == Range::flag ? static_cast<double>(fallback.get<bool>()) : fallback.get<double>(),
+      .choices = entry.value("choices", std::vector<std::string>()),
       .defaults_in = entry.value("defaults_in", std::map<std::string, double>()),
       .is_required = entry.value("required", false),
       .needs = entry.value("needs", ""),
@@ -50,6 +49,13 @@ FieldSpec field_from(const Json& entry, size_t& others) {
       .label = entry.value("label", name),
       .help = entry.at("help"),
       .place = place_of(name, others)};
+  const Json& fallback = entry.at("default");
+  if (range == Range::choice) {
+    field.fallback = field.position_of(fallback);
+  } else {
+    field.fallback = fallback.is_boolean() ? (fallback == true ? 1 : 0) : fallback.get<double>();
+  }
+  return field;
 }
 
 SlotSpec slot_from(const Json& entry) {
@@ -58,6 +64,28 @@ SlotSpec slot_from(const Json& entry) {
       {"weight", Span::weight}, {"rows", Span::rows}, {"columns", Span::columns}};
   return {slot_named(entry.at("name")), entry.at("order"), entry.value("beta", ""),
           entry.value("kept_if", ""), spans.at(entry.value("span", "weight"))};
+}
+
+RuleSpec rule_from(std::string name) {
+  static const std::map<std::string, Reach> reaches{
+      {"element", Reach::element}, {"tensor", Reach::tensor}, {"matrix", Reach::matrix}};
+  const Json& spec = built_in_specs().at(name);
+  RuleSpec rule;
+  rule.name = std::move(name);
+  rule.title = spec.at("title");
+  rule.spellings = spec.value("spellings", rule.spellings);
+  if (const Json& decay = spec.at("decoupled_decay"); decay.is_string()) {
+    rule.decoupled_decay = decay.get<std::string>();
+  } else {
+    rule.decoupled_decay = decay.get<bool>();
+  }
+  rule.reach = reaches.at(spec.value("reach", "element"));
+  rule.uses_count = spec.value("uses_count", false);
+  rule.steps_by_lr = spec.value("steps_by_lr", false);
+  size_t others = 0;
+  for (const Json& entry : spec.at("fields")) rule.fields.push_back(field_from(entry, others));
+  for (const Json& entry : spec.at("slots")) rule.slots.push_back(slot_from(entry));
+  return rule;
 }
 
 }  // namespace
@@ -74,7 +102,15 @@ void FieldSpec::set(Hyperparameters& values, double value) const {
   if (place.index() == 2) values.others.at(std::get<2>(place)) = value;
 }
 
+double FieldSpec::position_of(const std::string& word) const {
+  const auto found = std::ranges::find(choices, word);
+  if (found == choices.end())
+    throw InputError(fmt::format("unknown {} {}; {}", name, quote(word), suggest(word, choices)));
+  return static_cast<double>(found - choices.begin());
+}
+
 std::string FieldSpec::text_of(double value) const {
+  if (range == Range::choice) return choices.at(static_cast<size_t>(value));
   return range == Range::flag ? fmt::format("{}", value != 0) : fmt::format("{}", value);
 }
 
@@ -122,27 +158,8 @@ size_t RuleSpec::position_of(Slot moment) const {
   return position;
 }
 
-RuleSpec parse_rule(std::string name, std::string_view text) {
-  const Json spec = Json::parse(text);
-  RuleSpec rule;
-  rule.name = std::move(name);
-  rule.title = spec.at("title");
-  rule.spellings = spec.value("spellings", rule.spellings);
-  if (const Json& decay = spec.at("decoupled_decay"); decay.is_string()) {
-    rule.decoupled_decay = decay.get<std::string>();
-  } else {
-    rule.decoupled_decay = decay.get<bool>();
-  }
-  rule.uses_count = spec.value("uses_count", false);
-  rule.steps_by_lr = spec.value("steps_by_lr", false);
-  size_t others = 0;
-  for (const Json& entry : spec.at("fields")) rule.fields.push_back(field_from(entry, others));
-  for (const Json& entry : spec.at("slots")) rule.slots.push_back(slot_from(entry));
-  return rule;
-}
-
 const RuleSpec& rule_of(Algorithm algorithm) {
-#define OPTBENCH_SPEC(name) parse_rule(#name, built_in_specs().at(#name).dump()),
+#define OPTBENCH_SPEC(name) rule_from(#name),
   static const std::array rules{OPTBENCH_RULES(OPTBENCH_SPEC)};
 #undef OPTBENCH_SPEC
   return rules.at(static_cast<size_t>(algorithm));

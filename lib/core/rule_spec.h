@@ -16,12 +16,14 @@ namespace optbench {
 
 // A setting of one rule. Every rule also has lr, weight_decay and maximize, which are not fields.
 struct FieldSpec {
-  enum class Range : uint8_t { flag, fraction, non_negative };
+  enum class Range : uint8_t { flag, fraction, non_negative, real, count, choice };
+  static constexpr int kMostCount = 1 << 24;
 
   std::string name;
   std::string key;              // in a PyTorch parameter group
   std::optional<size_t> index;  // where that key holds a list, as "betas" does
   Range range = Range::flag;
+  std::vector<std::string> choices;  // the words of a choice, whose value is a position here
   double fallback = 0;
   std::map<std::string, double> defaults_in;  // by framework, where its default is another
   bool is_required = false;                   // in a trace or a checkpoint
@@ -43,6 +45,12 @@ struct FieldSpec {
   // A flag's value is 0 or 1.
   double of(const Hyperparameters& values) const;
   void set(Hyperparameters& values, double value) const;
+  // Whether it can take any value between two others, so that a diagnosis may fit it.
+  bool is_continuous() const {
+    return range == Range::fraction || range == Range::non_negative || range == Range::real;
+  }
+  // Of one of the choices. Throws InputError.
+  double position_of(const std::string& word) const;
   // As an axis spells the value.
   std::string text_of(double value) const;
 };
@@ -66,10 +74,15 @@ struct SlotSpec {
   int64_t index_for(const Shape& weight, int64_t element) const;
 };
 
+// What the update of one weight depends on: that element alone, sums over its tensor, or the whole
+// of its matrix.
+enum class Reach : uint8_t { element, tensor, matrix };
+
 struct RuleSpec {
   std::string name;
   std::string title;                   // as a sentence names it
   std::vector<std::string> spellings;  // other names that --optimizer takes
+  Reach reach = Reach::element;
   // Whether the decay shrinks the weight and does not join the gradient; or the field that says.
   std::variant<bool, std::string> decoupled_decay;
   bool uses_count = false;   // the update depends on the step count, so that is part of the state
@@ -93,9 +106,6 @@ struct RuleSpec {
 #define OPTBENCH_ALGORITHM(name) Algorithm::name,
 inline constexpr std::array kAlgorithms{OPTBENCH_RULES(OPTBENCH_ALGORITHM)};
 #undef OPTBENCH_ALGORITHM
-
-// `text` is that of a spec file.
-RuleSpec parse_rule(std::string name, std::string_view text);
 
 const RuleSpec& rule_of(Algorithm algorithm);
 inline const RuleSpec& rule_of(const Hyperparameters& values) { return rule_of(values.algorithm); }

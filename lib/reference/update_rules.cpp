@@ -8,10 +8,10 @@ namespace {
 
 // The loop is vectorised only if it knows how many moments there are, so this tries each count.
 template <size_t kCount = 0, class AnyRule>
-void apply_rule(const AnyRule rule, std::span<const float> grad, float* __restrict p,
-                const PerMoment<float*> moments) {
+void apply_to_each(const AnyRule rule, std::span<const float> grad, float* __restrict p,
+                   const PerMoment<float*> moments) {
   if constexpr (kCount < OPTBENCH_MOST_MOMENTS) {
-    if (moments[kCount] != nullptr) return apply_rule<kCount + 1>(rule, grad, p, moments);
+    if (moments[kCount] != nullptr) return apply_to_each<kCount + 1>(rule, grad, p, moments);
   }
   for (size_t i = 0; i < grad.size(); ++i) {
     PerMoment<float> old{};
@@ -22,11 +22,21 @@ void apply_rule(const AnyRule rule, std::span<const float> grad, float* __restri
   }
 }
 
+template <class AnyRule>
+void apply_rule(const Update& update, std::span<const float> grad, float* p,
+                const PerMoment<float*>& moments) {
+  if constexpr (requires { AnyRule::apply(update, grad, p, moments); }) {
+    AnyRule::apply(update, grad, p, moments);
+  } else {
+    apply_to_each(AnyRule(update), grad, p, moments);
+  }
+}
+
 OPTBENCH_VECTORISED void apply_any_rule(const Update& update, std::span<const float> grad, float* p,
                                         const PerMoment<float*>& moments) {
 #define OPTBENCH_CASE(name) \
   case Algorithm::name:     \
-    return apply_rule(Rule<Algorithm::name, float>(update), grad, p, moments);
+    return apply_rule<Rule<Algorithm::name, float>>(update, grad, p, moments);
   switch (update.values.algorithm) { OPTBENCH_RULES(OPTBENCH_CASE) }
 #undef OPTBENCH_CASE
 }

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "lib/core/matrix_layout.h"
 #include "lib/core/rule_spec.h"
 
 namespace optbench::reference {
@@ -20,6 +21,9 @@ struct Update {
   int64_t t = 1;
   float gradient_scale = 1;
   bool eps_is_corrected = false;  // so it shares the error of the second moment's correction
+  // Set only for a rule that reaches beyond the element: the logical tensor, and its matrices.
+  Shape shape = {};
+  MatrixLayout matrices = {};
 };
 
 // Scales the gradient, and adds any coupled decay. Conditions in a rule are Reals, 0 or 1, because
@@ -44,7 +48,7 @@ struct GradientRule {
 
 // A rule is made from an Update. Its operator() takes one element's gradient, weight and moments,
 // and gives a struct with the new weight `p`, the new `moments`, and the terms that its bound
-// needs.
+// needs. A rule that reaches beyond the element also has a static `apply`, like the one below.
 template <Algorithm kAlgorithm, class Real>
 struct Rule;
 

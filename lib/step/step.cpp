@@ -20,10 +20,19 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
     slice_length = elements < (1 << 22) ? 2048 : (elements < (1 << 28) ? kLongSlice : 65536);
   for (size_t index = 0; index < tensors.size(); ++index) {
     const int64_t length = tensors[index].length;
-    for (int64_t begin = 0; begin < length; begin += slice_length) {
-      slices.push_back({index, begin, static_cast<size_t>(std::min(slice_length, length - begin))});
-    }
+    const bool is_cut = tensors[index].storage.rule().reach == Reach::element;
+    const int64_t most = is_cut ? slice_length : length;
+    for (int64_t begin = 0; begin < length; begin += most)
+      slices.push_back({index, begin, static_cast<size_t>(std::min(most, length - begin))});
   }
+}
+
+reference::Update StepHeader::update_at(const TensorRecord& record, int64_t t, float scale) const {
+  reference::Update made = variants.applied_to({groups[record.group], t, scale});
+  if (rule_of(made.values).reach == Reach::element) return made;
+  made.shape = record.logical_shape();
+  made.matrices = record.matrices.value_or(matrix_layout_of(made.shape));
+  return made;
 }
 
 void replay(StepSource& source, const std::vector<StepObserver*>& observers) {

@@ -40,7 +40,10 @@ struct TensorRecord {
   // In a trace: the part of the logical tensor that was saved. `shape` is that part's shape.
   std::shared_ptr<const Extent> extent = nullptr;
   Shape strides = {};  // of the parameter in the subject's memory, if they are known
+  // Of the logical tensor, where its shape alone does not give its matrices.
+  std::optional<MatrixLayout> matrices = std::nullopt;
 
+  const Shape& logical_shape() const { return extent ? extent->shape() : shape; }
   ElementMap elements() const { return piece ? piece->elements : ElementMap{}; }
   int64_t logical(int64_t index) const {
     return extent ? extent->logical(index) : elements().logical(index);
@@ -49,7 +52,8 @@ struct TensorRecord {
 
 inline constexpr int64_t kLongSlice = 16384;
 
-// A stretch of one tensor. `begin` is a multiple of every block size, so no block is cut.
+// A stretch of one tensor. `begin` is a multiple of every block size, so no block is cut. A rule
+// that reaches beyond the element needs all of a tensor at once, so there a slice is never a part.
 struct SliceRange {
   size_t tensor = 0;
   int64_t begin = 0;
@@ -158,8 +162,10 @@ struct StepHeader {
   bool updates(size_t tensor) const { return !skipped && steps[tensor] > 0; }
 
   reference::Update update(const TensorRecord& record, size_t tensor) const {
-    return variants.applied_to({groups[record.group], steps[tensor], grad_scale});
+    return update_at(record, steps[tensor], grad_scale);
   }
+  // The same for a run beside the subject's, which has its own count and clip factor.
+  reference::Update update_at(const TensorRecord& record, int64_t t, float scale) const;
 };
 
 // A gradient that the subject summed over ranks, and what it should be.

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <limits>
 
 #include "lib/core/group_json.h"
@@ -15,7 +16,8 @@ TEST(RuleSpecs, EachGroupSurvivesItsJson) {
   for (const Algorithm algorithm : kAlgorithms) {
     for (const FieldSpec& field : rule_of(algorithm).fields) {
       Hyperparameters values = defaults_of(algorithm);
-      field.set(values, field.range == FieldSpec::Range::flag ? 1 - field.fallback : 0.375);
+      const double other = field.fallback + (field.fallback == 0 ? 1 : -1);
+      field.set(values, field.is_continuous() ? 0.375 : other);
       EXPECT_NE(values, defaults_of(algorithm)) << field.axis;
       EXPECT_EQ(hyperparameters_from(to_json(values), kAlgorithms.back()), values) << field.axis;
     }
@@ -28,6 +30,7 @@ TEST(RuleSpecs, EachNumberIsHeldToItsRange) {
       if (field.range == FieldSpec::Range::flag) continue;
       Hyperparameters values = defaults_of(algorithm);
       field.set(values, field.range == FieldSpec::Range::fraction ? 1 : -1);
+      if (field.range == FieldSpec::Range::real) field.set(values, NAN);
       EXPECT_THAT(refusal([&] { validate(values); }), testing::StartsWith(field.name));
     }
   }

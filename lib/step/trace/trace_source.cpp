@@ -36,7 +36,9 @@ void TraceSource::sweep(const SliceVisitor& visit, bool /*last*/) {
   pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
     StepSlice slice = slice_at(layout_, index, thread);
     std::vector<float>& buffer = buffers_[thread];
-    buffer.resize(std::max(buffer.size(), (1 + 2 * kSlots.size()) * slice.range.length));
+    const auto slots = static_cast<size_t>(
+        std::ranges::count_if(kSlots, [&](Slot slot) { return slice.tensor->storage.has(slot); }));
+    buffer.resize(std::max(buffer.size(), (1 + 2 * slots) * slice.range.length));
     size_t used = 0;
     const auto read = [&](SavedArray array) {
       const std::span<float> values =

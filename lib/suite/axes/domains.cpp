@@ -22,10 +22,12 @@ size_t position_of(const std::vector<std::string>& words, const std::string& wor
   return static_cast<size_t>(found - words.begin());
 }
 
-Domain real_domain(const std::string& description, double limit, Setter<double> set) {
+// From `least` to below `limit`.
+Domain interval_domain(const std::string& description, double least, double limit,
+                       Setter<double> set) {
   const auto canonical = [=](const std::string& text) {
-    const double value = parse_number(text).value_or(-1);
-    if (value >= 0 && value < limit) return fmt::format("{}", std::fabs(value));
+    const double value = parse_number(text).value_or(limit);
+    if (value >= least && value < limit) return fmt::format("{}", value == 0 ? 0 : value);
     throw InputError(fmt::format("{} is not {}", quote(text), description));
   };
   return {ValueType::number, description, canonical,
@@ -67,13 +69,18 @@ Domain boolean_domain(Setter<bool> set) {
   return domain;
 }
 
+Domain real_domain(Setter<double> set) {
+  const double most = std::numeric_limits<float>::max();
+  return interval_domain("a number from -3.4e38 to 3.4e38", -most, most, std::move(set));
+}
+
 Domain non_negative_domain(Setter<double> set) {
-  return real_domain("a number from 0 to 3.4e38", std::numeric_limits<float>::max(),
-                     std::move(set));
+  return interval_domain("a number from 0 to 3.4e38", 0, std::numeric_limits<float>::max(),
+                         std::move(set));
 }
 
 Domain fraction_domain(Setter<double> set) {
-  return real_domain("a number from 0 to below 1", 1, std::move(set));
+  return interval_domain("a number from 0 to below 1", 0, 1, std::move(set));
 }
 
 Domain count_domain(uint64_t least, uint64_t most, Setter<uint64_t> set,

@@ -44,7 +44,8 @@ Domain dtype_domain(const std::vector<DType>& dtypes, Setter<DType> set);
 
 Domain boolean_domain(Setter<bool> set);
 
-// Finite, from 0 on; and from 0 to below 1.
+// Finite; finite and from 0 on; and from 0 to below 1.
+Domain real_domain(Setter<double> set);
 Domain non_negative_domain(Setter<double> set);
 Domain fraction_domain(Setter<double> set);
 

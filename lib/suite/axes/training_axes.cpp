@@ -34,6 +34,18 @@ Axis optimizer_axis() {
           choice_domain<Algorithm>(choices, STORE_IN(hyperparameters.algorithm), spellings)};
 }
 
+Domain field_domain(const FieldSpec& field, const Setter<double>& set) {
+  using Range = FieldSpec::Range;
+  if (field.range == Range::flag) return boolean_domain(set);
+  if (field.range == Range::fraction) return fraction_domain(set);
+  if (field.range == Range::real) return real_domain(set);
+  if (field.range == Range::count) return count_domain(1, FieldSpec::kMostCount, set);
+  if (field.range != Range::choice) return non_negative_domain(set);
+  return word_domain(field.choices, [&field, set](CaseConfig& c, const std::string& word) {
+    set(c, field.position_of(word));
+  });
+}
+
 Axis field_axis(Algorithm algorithm, const FieldSpec& field) {
   // Rules share places such as beta1, and there the value of the case's own rule must win.
   const auto set = [algorithm, &field](CaseConfig& c, double v) {
@@ -42,11 +54,12 @@ Axis field_axis(Algorithm algorithm, const FieldSpec& field) {
         std::ranges::count(own, field.place, &FieldSpec::place) == 0)
       field.set(c.hyperparameters, v);
   };
-  Domain domain =
-      field.range == FieldSpec::Range::fraction ? fraction_domain(set) : non_negative_domain(set);
-  if (field.range == FieldSpec::Range::flag) domain = boolean_domain(set);
-  return {field.axis,   field.label, field.text_of(field.fallback),
-          field.help,   domain,      [algorithm](const CaseConfig& c) { return c.uses(algorithm); },
+  return {field.axis,
+          field.label,
+          field.text_of(field.fallback),
+          field.help,
+          field_domain(field, set),
+          [algorithm](const CaseConfig& c) { return c.uses(algorithm); },
           field.aliases};
 }
 

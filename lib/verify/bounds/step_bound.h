@@ -91,6 +91,12 @@ struct Roundoff {
     double new_value;
   };
   Average of_average(double beta) const;
+  // The error of `result`, which is such an average of `old` and `term` with the new weight `w`.
+  double of_averaged(Average average, double w, double old, double term, double term_error,
+                     double result) const {
+    return average.old_value * std::fabs(old) + average.new_value * std::fabs(term) +
+           rounding * std::fabs(result) + w * term_error + 4 * underflow;
+  }
   // What |p| adds to the error of a decoupled decay by the share `k`.
   double of_decay(double k) const;
 

@@ -52,6 +52,7 @@ class FormulaMatch final : public Check {
   void observe(const StepHeader& header, const StepSlice& slice) override {
     if (steps_ > kStepsMatched || slice.index >= kSlicesMatched || !is_updated(header, slice))
       return;
+    if (implementations_of(slice.tensor->storage.algorithm).formulas == nullptr) return;
     // The weights alone agree under almost any formula.
     const auto& formats = slice.tensor->storage.slots.items;
     const auto is_scaled = [](const auto& format) { return format && format->scaled; };

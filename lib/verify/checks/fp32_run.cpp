@@ -38,9 +38,9 @@ void Fp32Run::observe(const StepHeader& header, const StepSlice& slice) {
   for (const Slot slot : kMoments) {
     if (slice.tensor->storage.has(slot)) moments[slot] = state(slice, slot);
   }
-  reference::apply(header.variants.applied_to({header.groups[slice.tensor->group],
-                                               steps_[slice.range.tensor], grad_scale_}),
-                   slice.unnarrowed_grad, weights, moments);
+  const reference::Update update =
+      header.update_at(*slice.tensor, steps_[slice.range.tensor], grad_scale_);
+  reference::apply(update, slice.unnarrowed_grad, weights, moments);
 }
 
 std::span<float> Fp32Run::state(const StepSlice& slice, Slot slot) const {

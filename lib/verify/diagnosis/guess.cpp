@@ -91,7 +91,7 @@ std::vector<FieldSpec> numeric_settings(Algorithm algorithm) {
   settings[1].name = "weight decay";
   settings[1].place = &Hyperparameters::weight_decay;
   for (const FieldSpec& field : rule_of(algorithm).fields) {
-    if (field.range != FieldSpec::Range::flag) settings.push_back(field);
+    if (field.is_continuous()) settings.push_back(field);
   }
   return settings;
 }

@@ -28,7 +28,8 @@ struct Implementations {
   // The mistakes that are particular to the rule, in the order to try them.
   std::vector<KnownCause> (*mistakes)(const Hyperparameters& declared);
   // Other programs' formulas: always the same programs in the same order, whatever the arguments.
-  std::vector<Formula> (*formulas)(const reference::Update& update, DType math);
+  // Null if none is known.
+  std::vector<Formula> (*formulas)(const reference::Update& update, DType math) = nullptr;
 };
 
 #define OPTBENCH_DECLARE(name) Implementations name##_implementations();

@@ -45,7 +45,10 @@ class Rule:
     @property
     def options(self) -> Group:
         """The other keys, with the values that an optimizer has if it lacks them."""
-        usual = {field.get("key", field["name"]): field["default"] for field in self.spec["fields"]}
+        usual: Group = {}
+        for field in self.spec["fields"]:
+            key, value = field.get("key", field["name"]), field["default"]
+            usual[key] = [*usual.get(key, ()), value] if "index" in field else value
         return {key: usual[key] for key in usual if key not in self.numbers} | {"maximize": False}
 
     def settings(self, group: Group) -> Group:
@@ -61,6 +64,8 @@ class Rule:
             key = field.get("key", field["name"])
             if "index" in field:
                 values[key] = [float(item) for item in given[key]]
+            elif field.get("range") in ("choice", "count"):
+                values[key] = type(field["default"])(given[key])
             elif "range" in field:
                 values[key] = float(given[key])
             else:

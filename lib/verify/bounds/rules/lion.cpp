@@ -21,13 +21,6 @@ struct LionTerms {
         moment(errors.of_average(update.values.beta2)),
         decay(errors.of_decay(lion.k)) {}
 
-  // Of `result`, which is the average of `old` and `g` that has these terms and the new weight `w`.
-  double average_error(Roundoff::Average terms, double w, double old, double g, double g_error,
-                       double result) const {
-    return terms.old_value * std::fabs(old) + terms.new_value * std::fabs(g) +
-           roundoff.rounding * std::fabs(result) + w * g_error + 4 * roundoff.underflow;
-  }
-
   double weight_error(double p, double sign) const {
     return roundoff.rounding * (kRoundingsOfLr * lion.lr + std::fabs(lion.moved(p, sign))) +
            decay * std::fabs(p) + 4 * roundoff.underflow;
@@ -55,7 +48,7 @@ OPTBENCH_VECTORISED void estimate_lion(const LionTerms t, const TileInputs in,
     out->weight.peak[i] = 0;
     out->moments[0].value[i] = next.moments[0];
     out->moments[0].bound[i] =
-        t.average_error(t.moment, t.lion.w2, old, next.g, g_error, next.moments[0]);
+        t.roundoff.of_averaged(t.moment, t.lion.w2, old, next.g, g_error, next.moments[0]);
     out->moments[0].peak[i] = std::fabs(next.g) + g_error + std::fabs(old);
   }
 }
@@ -102,7 +95,7 @@ class LionBound final : public StepBound {
     const auto next = t_.lion(grad, 0, tile.inputs.moments_at(i));
     const double g_error = t_.roundoff.of_gradient(t_.lion.gradient, grad, 0, 0);
     return std::fabs(next.blend) <=
-           t_.average_error(t_.blend, t_.lion.w1, old, next.g, g_error, next.blend);
+           t_.roundoff.of_averaged(t_.blend, t_.lion.w1, old, next.g, g_error, next.blend);
   }
 
   LionTerms t_;
