@@ -94,12 +94,22 @@ class Adapter:
     def configuration(self) -> Configuration | None:
         return None
 
+    def rule_for(self, param: Tensor) -> Rule:
+        """An optimizer may give some of its tensors to a second rule, as Muon's give to Adam."""
+        return self.rule
+
+    def matrices(self, param: Tensor) -> Declaration | None:
+        """How a rule such as Muon cuts the logical tensor into matrices, as a trace declares it.
+        None if the shape implies that."""
+        return None
+
     def is_decoupled(self, group: Group) -> bool:
         return bool(group.get("decoupled_weight_decay", True))
 
     def settings(self, group: Group, param: Tensor) -> Group:
         """The values in force, under PyTorch's names."""
-        return self.rule.settings(group | {"decoupled_weight_decay": self.is_decoupled(group)})
+        decay = {"decoupled_weight_decay": self.is_decoupled(group)}
+        return self.rule_for(param).settings(group | decay)
 
     def gradient(self, param: Tensor) -> Tensor | None:
         return param.grad
@@ -110,10 +120,10 @@ class Adapter:
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
         """This rank's part of each slot that exists, decoded."""
-        own, weight = self.own_state(param), local(param)
+        own, weight, rule = self.own_state(param), local(param), self.rule_for(param)
         return {"param": weight} | {
-            slot: self.rule.for_each_weight(slot, local(own[slot]), weight)
-            for slot in self.rule.moments
+            slot: rule.for_each_weight(slot, local(own[slot]), weight)
+            for slot in rule.moments
             if own.get(slot) is not None
         }
 
@@ -126,9 +136,9 @@ class Adapter:
 
     def count(self, group: Group, param: Tensor) -> int:
         """The updates that it believes it has applied."""
-        own = self.own_state(param)
-        if not self.rule.spec.get("uses_count"):
-            return int(self.rule.moments[0] in self.state(param))
+        own, rule = self.own_state(param), self.rule_for(param)
+        if not rule.spec.get("uses_count"):
+            return int(rule.moments[0] in self.state(param))
         # Some keep one count for a whole group.
         return int((group | own).get("step", 0)) if own else 0
 

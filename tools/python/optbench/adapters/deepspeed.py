@@ -15,7 +15,7 @@ from optbench.guard import NotRecordableError, StillWrappingError
 from optbench.live_objects import live_instances
 from optbench.naming import named_parameters
 from optbench.placement import Place, place_of, ranks_of
-from optbench.specs import RULES, Group
+from optbench.specs import RULES, Group, Rule
 
 # By package and class name: what `adapter` takes.
 CLASSES = {("deepspeed", "DeepSpeedEngine"), ("deepspeed", "DeepSpeedOptimizer")}
@@ -152,6 +152,12 @@ class EngineAdapter(Adapter):
     def _updated(self, param: Tensor) -> Tensor:
         """The tensor under which the inner optimizer keeps the state of `param`."""
         return param
+
+    def rule_for(self, param: Tensor) -> Rule:
+        return self.inner.rule_for(self._updated(param))
+
+    def matrices(self, param: Tensor) -> Declaration | None:
+        return self.inner.matrices(self._updated(param))
 
     def settings(self, group: Group, param: Tensor) -> Group:
         return self.inner.settings(group, self._updated(param))

@@ -15,7 +15,7 @@ from optbench.gradients.source import Source
 from optbench.live_objects import live_instances
 from optbench.patches import Patches
 from optbench.placement import Place, local, place_of, rank_and_world
-from optbench.specs import RULES, Group
+from optbench.specs import RULES, Group, Rule
 
 # By package and class name: what `adapter` takes.
 CLASSES = {("megatron", "MegatronOptimizer"), ("megatron", "HybridDeviceOptimizer")}
@@ -114,6 +114,9 @@ class ChainAdapter(Adapter):
         links = (self.optimizer, *_within(self.optimizer))
         has_scaler = any(getattr(link, "grad_scaler", None) for link in links)
         return self.optimizer.get_loss_scale().reshape(()) if has_scaler else None
+
+    def rule_for(self, param: Tensor) -> Rule:
+        return self.owners[id(param)].rule_for(param)
 
     def settings(self, group: Group, param: Tensor) -> Group:
         return self.owners[id(param)].settings(group, param)
