@@ -4,7 +4,9 @@ set(optbench_rules
     adam
     sgd
     lion
-    muon)
+    muon
+    adafactor
+    lamb)
 
 # The specs lie in the Python package, which reads them where this program is not installed.
 set(specs ${PROJECT_SOURCE_DIR}/tools/python/optbench)

@@ -76,6 +76,14 @@ bool Storage::has_tensor_scale() const {
                      [&](Slot slot) { return has(slot) && format(slot).scaled_per_tensor(); });
 }
 
+Storage Storage::for_shape(const Shape& shape) const {
+  Storage kept = *this;
+  for (const SlotSpec& moment : rule().slots) {
+    if (!moment.in_vectors && shape.size() < 2) kept.slots[moment.slot].reset();
+  }
+  return kept;
+}
+
 Storage storage_of(const Precision& precision, const Hyperparameters& values) {
   require_possible(precision);
   const StateFormats& state = precision.state;

@@ -62,8 +62,12 @@ SlotSpec slot_from(const Json& entry) {
   using Span = SlotSpec::Span;
   static const std::map<std::string, Span> spans{
       {"weight", Span::weight}, {"rows", Span::rows}, {"columns", Span::columns}};
-  return {slot_named(entry.at("name")), entry.at("order"), entry.value("beta", ""),
-          entry.value("kept_if", ""), spans.at(entry.value("span", "weight"))};
+  return {slot_named(entry.at("name")),
+          entry.at("order"),
+          entry.value("beta", ""),
+          entry.value("kept_if", ""),
+          spans.at(entry.value("span", "weight")),
+          entry.value("in_vectors", true)};
 }
 
 RuleSpec rule_from(std::string name) {

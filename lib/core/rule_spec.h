@@ -67,6 +67,7 @@ struct SlotSpec {
   std::string beta;     // the field that is its decay rate; empty unless it is a moving average
   std::string kept_if;  // a field without which it is not kept; empty if it always is
   Span span = Span::weight;
+  bool in_vectors = true;  // whether a tensor of fewer than two dimensions keeps it too
 
   // As PyTorch keeps it: the weight's shape, with 1 for the dimension that is averaged over.
   Shape shape_for(Shape weight) const;

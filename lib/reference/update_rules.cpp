@@ -41,6 +41,16 @@ OPTBENCH_VECTORISED void apply_any_rule(const Update& update, std::span<const fl
 #undef OPTBENCH_CASE
 }
 
+template <class AnyRule>
+TensorMeans measure_by_rule(const Update& update, std::span<const float> grad, const float* p,
+                            const PerMoment<const float*>& moments) {
+  if constexpr (requires { AnyRule::measure(update, grad, p, moments); }) {
+    return AnyRule::measure(update, grad, p, moments);
+  } else {
+    return {};
+  }
+}
+
 }  // namespace
 
 double integer_power(double base, int64_t exponent) {
@@ -50,6 +60,35 @@ double integer_power(double base, int64_t exponent) {
     base *= base;
   }
   return product;
+}
+
+double real_power(double base, double exponent) {
+  // No double above 1 stays finite at a higher power.
+  const double size = std::min(std::fabs(exponent), 0x1p62);
+  double product = integer_power(base, static_cast<int64_t>(size));
+  double fraction = size - std::floor(size);
+  while (fraction > 0 && base != 1) {
+    base = std::sqrt(base);
+    fraction *= 2;
+    if (fraction < 1) continue;
+    product *= base;
+    fraction -= 1;
+  }
+  return exponent < 0 ? 1 / product : product;
+}
+
+TensorMeans measure(const Update& update, std::span<const float> grad,
+                    std::span<const float> weights,
+                    const PerSlot<std::span<const float>>& moments) {
+  PerMoment<const float*> arrays{};
+  const float** next = arrays.data();
+  for (const SlotSpec& moment : rule_of(update.values).slots)
+    *next++ = moments[moment.slot].empty() ? nullptr : moments[moment.slot].data();
+#define OPTBENCH_MEASURE(name) &measure_by_rule<Rule<Algorithm::name, double>>,
+  static constexpr std::array kMeasures{OPTBENCH_RULES(OPTBENCH_MEASURE)};
+#undef OPTBENCH_MEASURE
+  return kMeasures.at(static_cast<size_t>(update.values.algorithm))(update, grad, weights.data(),
+                                                                    arrays);
 }
 
 void apply(const Update& update, std::span<const float> grad, std::span<float> weights,

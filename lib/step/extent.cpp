@@ -67,9 +67,26 @@ int64_t Extent::logical_of_shard(int64_t index) const {
 }
 
 int64_t Extent::logical(int64_t saved_index) const {
+  return logical_of_shard(in_shard(saved_index));
+}
+
+int64_t Extent::in_shard(int64_t saved_index) const {
   const auto range = static_cast<size_t>(
       std::upper_bound(starts_.begin(), starts_.end(), saved_index) - starts_.begin() - 1);
-  return logical_of_shard(ranges_.at(range).first + saved_index - starts_[range]);
+  return ranges_.at(range).first + saved_index - starts_[range];
+}
+
+std::vector<int64_t> Extent::line_starts(bool of_rows) const {
+  std::vector<int64_t> starts;
+  const int64_t length = element_count(shard());
+  if (shard().size() < 2 || length == 0) return starts;
+  const int64_t columns = shard().back();
+  const int64_t matrix = columns * shard()[shard().size() - 2];
+  for (int64_t first = 0; first < length; first += of_rows ? columns : matrix) {
+    for (int64_t column = 0; column < (of_rows ? 1 : columns); ++column)
+      starts.push_back(logical_of_shard(first + column));
+  }
+  return starts;
 }
 
 std::vector<Extent::Run> Extent::runs() const {

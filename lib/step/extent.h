@@ -31,6 +31,8 @@ class Extent {
 
   const Shape& shape() const { return shape_; }
   const Shape& offset() const { return offset_; }
+  // The shard's shape; the tensor's if that is not known.
+  const Shape& shard() const { return shard_ ? *shard_ : shape_; }
   // The offset and then the span's start. It tells the parts of one tensor apart.
   Shape origin() const;
   int64_t saved() const { return starts_.back(); }  // the number of saved values
@@ -39,6 +41,10 @@ class Extent {
 
   // The index, in the flattened logical tensor, of a saved value.
   int64_t logical(int64_t saved_index) const;
+  // The same in the flattened shard.
+  int64_t in_shard(int64_t saved_index) const;
+  // The logical index of the first element of each of the shard's rows, or else of its columns.
+  std::vector<int64_t> line_starts(bool of_rows) const;
   // The saved elements as runs, in ascending order.
   std::vector<Run> runs() const;
 

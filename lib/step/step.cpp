@@ -10,7 +10,11 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
     : tensors(std::move(records)),
       iterations(iteration_count),
       threads(static_cast<size_t>(thread_count)) {
+  int64_t longest = 0;
+  for (const TensorRecord& tensor : tensors)
+    longest = std::max(longest, element_count(tensor.logical_shape()));
   for (TensorRecord& tensor : tensors) {
+    tensor.longest_tensor = longest;
     tensor.length = tensor.piece ? tensor.piece->length : element_count(tensor.shape);
     tensor.offset = elements;
     elements += tensor.length;
@@ -27,11 +31,21 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
   }
 }
 
+reference::Update StepHeader::update(const TensorRecord& record, size_t tensor) const {
+  reference::Update made = update_at(record, steps[tensor], grad_scale);
+  if (norms) made.gradient_norm = norms->stored * loss_scale * grad_scale;
+  return made;
+}
+
 reference::Update StepHeader::update_at(const TensorRecord& record, int64_t t, float scale) const {
   reference::Update made = variants.applied_to({groups[record.group], t, scale});
   if (rule_of(made.values).reach == Reach::element) return made;
   made.shape = record.logical_shape();
   made.matrices = record.matrices.value_or(matrix_layout_of(made.shape));
+  made.means = record.means;
+  made.longest_tensor = record.longest_tensor;
+  if (norms) made.gradient_norm = double{norms->unnarrowed} * scale;
+  if (record.gradient_norm) made.gradient_norm = *record.gradient_norm * scale;
   return made;
 }
 

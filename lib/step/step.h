@@ -42,6 +42,11 @@ struct TensorRecord {
   Shape strides = {};  // of the parameter in the subject's memory, if they are known
   // Of the logical tensor, where its shape alone does not give its matrices.
   std::optional<MatrixLayout> matrices = std::nullopt;
+  // In a trace, for a rule that reaches over the tensor: its means, if the file has only a part of
+  // it; and the norm of all the optimizer's gradients, before the step's grad_scale.
+  std::shared_ptr<const reference::TensorMeans> means = nullptr;
+  std::optional<double> gradient_norm = std::nullopt;
+  int64_t longest_tensor = 0;  // RunLayout sets it, from the logical shapes of all its tensors
 
   const Shape& logical_shape() const { return extent ? extent->shape() : shape; }
   ElementMap elements() const { return piece ? piece->elements : ElementMap{}; }
@@ -161,9 +166,7 @@ struct StepHeader {
 
   bool updates(size_t tensor) const { return !skipped && steps[tensor] > 0; }
 
-  reference::Update update(const TensorRecord& record, size_t tensor) const {
-    return update_at(record, steps[tensor], grad_scale);
-  }
+  reference::Update update(const TensorRecord& record, size_t tensor) const;
   // The same for a run beside the subject's, which has its own count and clip factor.
   reference::Update update_at(const TensorRecord& record, int64_t t, float scale) const;
 };

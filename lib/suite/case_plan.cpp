@@ -222,7 +222,7 @@ class Planner {
       // As in Transformer Engine, only the linear layers' weights.
       if (config_.fp8_param_gather && role.shape.size() == 2 && !role.is_embedding_or_output)
         precision.param = DType::fp8;
-      record.storage = storage_of(precision, group.values);
+      record.storage = storage_of(precision, group.values).for_shape(record.shape);
       record.group =
           index_of(group, config_.rules.split_by_dtype_and_mesh ? precision.param : DType::fp32);
     }

@@ -20,6 +20,18 @@ inline reference::Update update_of(const StepHeader& header, const StepSlice& sl
   return header.update(*slice.tensor, slice.range.tensor);
 }
 
+// The same for a step bound. A rule that reaches over the tensor then needs its means, which are
+// measured here if the slice is all of it.
+inline reference::Update measured_update_of(const StepHeader& header, const StepSlice& slice) {
+  reference::Update update = update_of(header, slice);
+  const Storage& storage = slice.tensor->storage;
+  if (storage.rule().reach == Reach::tensor &&
+      element_count(update.shape) == std::ssize(slice.grad))
+    update.means = std::make_shared<reference::TensorMeans>(
+        reference::measure(update, slice.grad, slice.before[storage.weight()], slice.before));
+  return update;
+}
+
 // A wrong value of the whole step, such as its norm.
 inline Failure failure_of_step(const StepHeader& header, std::string what, double expected,
                                double actual) {

@@ -34,10 +34,20 @@ WholeTensor whole_tensor_in(const Json& entry) {
     }
     whole.digests[slot] = digests.value(std::string(name_of(slot)), "");
   }
-  for (const Json& sums : entry.value("blocks", Json::array()))
+  for (const Json& sums : entry.value("blocks", Json::array())) {
     whole.worst_blocks.push_back({slot_named(sums.at("slot")), count_at(sums, "block"),
                                   number_at(sums, "expected"), number_at(sums, "actual"),
                                   number_at(sums, "held"), number_at(sums, "change")});
+    if (!sums.contains("direction")) continue;
+    BlockSums& block = whole.worst_blocks.back();
+    block.expected = number_at(sums, "old");
+    block.direction = number_at(sums, "direction");
+    block.change = number_at(sums, "direction_size");
+  }
+  if (const Json sums = entry.value("sums", Json()); !sums.is_null())
+    whole.sums = {number_at(sums, "weights"), number_at(sums, "directions"),
+                  number_at(sums, "products", 0), number_at(sums, "magnitudes", 0),
+                  number_at(sums, "clip", 1)};
   whole.is_trainable = flag_at(entry, "trainable", true);
   whole.is_stepped_elsewhere = flag_at(entry, "stepped_elsewhere", false);
   whole.is_listed_twice = count_at(entry, "listings") > 1;

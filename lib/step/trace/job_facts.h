@@ -24,6 +24,18 @@ struct BlockSums {
   // Sums of magnitudes: `held` of the values before the step, `change` of the terms added to them.
   double held = 0;
   double change = 0;
+  // Where the step's size depends on other ranks' shards, the recorder cannot know `expected`. That
+  // is then the sum before the step, and this and `change` are of the direction, which has no size.
+  std::optional<double> direction = std::nullopt;
+};
+
+// Sums over a shard. Each is named as its mean is in reference::TensorMeans.
+struct ShardSums {
+  double weights = 0;
+  double directions = 0;
+  double products = 0;
+  double magnitudes = 0;
+  double clip = 1;
 };
 
 // A slot's sums over all its blocks. `size` is the sum of its magnitudes before the step.
@@ -40,6 +52,7 @@ struct WholeTensor {
   PerSlot<std::string> digests = {};
   std::vector<BlockSums> worst_blocks;
   PerSlot<std::optional<SlotTotals>> totals = {};
+  std::optional<ShardSums> sums;
   bool is_trainable = true;
   bool is_stepped_elsewhere = false;  // another optimizer has stepped it since this one did
   bool is_listed_twice = false;       // the optimizer's groups list the tensor more than once

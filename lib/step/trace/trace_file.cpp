@@ -28,7 +28,8 @@ constexpr std::string_view kGroupKeys =
     "max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
     "shape offset span ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
-    "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere";
+    "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere "
+    "sums";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;
@@ -57,6 +58,10 @@ std::optional<List> list_at(const Json& entry, const char* key) {
     throw InputError(fmt::format("its {} must be a list of {}whole numbers", key,
                                  std::is_same_v<List, Ranges> ? "pairs of " : ""));
   return found->get<List>();
+}
+
+bool is_kept_by_lines(const SlotSpec& moment, const Extent& extent) {
+  return moment.span != SlotSpec::Span::weight && extent.shard().size() >= 2;
 }
 
 }  // namespace
@@ -292,8 +297,10 @@ class TraceParser {
     if (entry.contains("scaling")) tensor.arithmetic.scaling = math_named(entry["scaling"]);
     tensor.arithmetic.sparse = sparse_terms_in(entry);
     saved.whole = whole_tensor_in(entry);
-    parse_slots(rule, entry.value("storage", storage_), tensor, saved);
     parse_placement(entry, tensor, saved);
+    parse_slots(rule, entry.value("storage", storage_), tensor, saved);
+    saved.row_norms = array("row_norms/" + name, {}, false);
+    saved.column_norms = array("column_norms/" + name, {}, false);
 
     const bool updates = saved.grad != nullptr && !header_.skipped;
     const int64_t count =
@@ -311,13 +318,14 @@ class TraceParser {
 
   void parse_slots(const Hyperparameters& rule, const Json& declared, TensorRecord& tensor,
                    SavedTensor& saved) {
-    const Storage needed = storage_of({}, rule);
+    const Storage needed = storage_of({}, rule).for_shape(tensor.extent->shape());
     const bool updates = saved.grad != nullptr && !header_.skipped;
     tensor.storage.algorithm = rule.algorithm;
     for (const Slot slot : kSlots) {
       std::vector<Shape> shapes{tensor.shape};
       for (const SlotSpec& moment : rule_of(rule).slots) {
-        if (moment.slot == slot) shapes.push_back(moment.shape_for(tensor.shape));
+        if (moment.slot == slot && is_kept_by_lines(moment, *tensor.extent))
+          shapes.push_back(moment.shape_for(tensor.extent->shard()));
       }
       saved.before[slot] = array(state_key("before", slot, tensor.name), shapes, false);
       // An optimizer may make its moments and masters only at their first update.
@@ -421,12 +429,36 @@ void TraceFile::read(size_t tensor, SavedArray array, int64_t begin,
   const TensorRecord& record = tensors[tensor];
   if (stored->shape == record.shape) return reader_.read_floats(*stored, begin, values);
   // A moment that is kept by rows or columns is shown as a value for each weight, like any other.
-  std::vector<float> kept(static_cast<size_t>(element_count(stored->shape)));
-  reader_.read_floats(*stored, 0, kept);
+  if (values.empty()) return;
   const RuleSpec& rule = record.storage.rule();
   const SlotSpec& moment = rule.slots[rule.position_of(array.slot)];
-  for (float& value : values)
-    value = kept[static_cast<size_t>(moment.index_for(record.shape, begin++))];
+  std::vector<int64_t> lines(values.size());
+  for (int64_t& line : lines)
+    line = moment.index_for(record.extent->shard(), record.extent->in_shard(begin++));
+  const auto [first, last] = std::ranges::minmax(lines);
+  std::vector<float> kept(static_cast<size_t>(last + 1 - first));
+  reader_.read_floats(*stored, first, kept);
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = kept[static_cast<size_t>(lines[i] - first)];
+}
+
+std::vector<float> TraceFile::read_lines(size_t tensor, SavedArray array) const {
+  const RuleSpec& rule = tensors[tensor].storage.rule();
+  const SlotSpec& moment = rule.slots[rule.position_of(array.slot)];
+  const StoredTensor* last = saved[tensor].after[array.slot];
+  if (!is_kept_by_lines(moment, extent(tensor)) || last == nullptr ||
+      last->shape != moment.shape_for(extent(tensor).shard()))
+    return {};
+  const StoredTensor* stored =
+      array.when == SavedArray::When::before ? saved[tensor].before[array.slot] : last;
+  if (stored == nullptr) return std::vector<float>(static_cast<size_t>(element_count(last->shape)));
+  return stored->shape == last->shape ? read_all(*stored) : std::vector<float>();
+}
+
+std::vector<float> TraceFile::read_all(const StoredTensor& stored) const {
+  std::vector<float> values(static_cast<size_t>(element_count(stored.shape)));
+  reader_.read_floats(stored, 0, values);
+  return values;
 }
 
 }  // namespace optbench::subject

@@ -33,6 +33,9 @@ struct SavedTensor {
   std::optional<double> grad_sumsq;
   std::optional<double> clipped_sumsq;
   const StoredTensor* grad = nullptr;
+  // The norm of each of the rows and columns of the shard's gradient, for a rule that needs them.
+  const StoredTensor* row_norms = nullptr;
+  const StoredTensor* column_norms = nullptr;
   PerSlot<const StoredTensor*> before = {};
   PerSlot<const StoredTensor*> after = {};
   WholeTensor whole = {};  // only in a file that has a `launch`
@@ -48,6 +51,10 @@ class TraceFile {
   const Extent& extent(size_t tensor) const { return *tensors[tensor].extent; }
   // Thread-safe. A missing moment reads as zeros, and a missing master as the parameter.
   void read(size_t tensor, SavedArray array, int64_t begin, std::span<float> values) const;
+  // A moment that is kept by rows or columns, with a value for each of the shard's. It is zeros if
+  // it is missing, and empty if the file has it in another shape.
+  std::vector<float> read_lines(size_t tensor, SavedArray array) const;
+  std::vector<float> read_all(const StoredTensor& stored) const;
   const std::filesystem::path& path() const { return reader_.path(); }
 
   StepHeader header;

@@ -20,11 +20,25 @@ void TraceSource::lay_out(std::vector<TensorRecord> tensors) {
   layout_.is_recorded = true;
 }
 
+std::vector<TensorRecord> TraceSource::tensors_with_means() {
+  if (std::ranges::none_of(file_->tensors, [](const TensorRecord& tensor) {
+        return tensor.storage.rule().reach == Reach::tensor;
+      }))
+    return file_->tensors;
+  const int64_t iteration = file_->header.iteration;
+  if (!means_ || means_->first != iteration) {
+    means_.emplace(iteration, RecordedMeans());
+    for (const auto& [rank, path] : trace_.files().at(iteration))
+      means_->second.add(rank == file_->header.rank ? *file_ : *trace_.open(iteration, rank));
+  }
+  return means_->second.completed(*file_);
+}
+
 const StepHeader* TraceSource::next() {
   if (handed_out_ == order_.size()) return nullptr;
   const auto [iteration, rank] = order_[handed_out_++];
   file_ = trace_.open(iteration, rank);
-  lay_out(file_->tensors);
+  lay_out(tensors_with_means());
   return &file_->header;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/core/host/thread_pool.h"
+#include "lib/step/trace/recorded_means.h"
 #include "lib/step/trace/trace.h"
 
 namespace optbench::subject {
@@ -25,6 +26,7 @@ class TraceSource final : public StepSource {
 
  private:
   void lay_out(std::vector<TensorRecord> tensors);
+  std::vector<TensorRecord> tensors_with_means();
 
   const Trace& trace_;
   ThreadPool& pool_;
@@ -32,7 +34,8 @@ class TraceSource final : public StepSource {
   size_t handed_out_ = 0;
   RunLayout layout_;
   std::shared_ptr<const TraceFile> file_;
-  std::vector<std::vector<float>> buffers_;  // one per thread
+  std::optional<std::pair<int64_t, RecordedMeans>> means_;  // of the ranks of one iteration
+  std::vector<std::vector<float>> buffers_;                 // one per thread
 };
 
 }  // namespace optbench::subject

@@ -255,7 +255,8 @@ class Interpreter::Peer final : public Subject {
 const std::vector<std::string>& python_subject_names() {
   static const std::vector<std::string> names{
       "torch",        "torch-foreach",     "torch-fused",   "torch-mixed",
-      "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu", "te"};
+      "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu", "te",
+      "transformers"};
   return names;
 }
 

@@ -233,7 +233,10 @@ void judge_slice(const StepHeader& header, const StepSlice& slice,
                  Mismatches& mismatches) {
   tally.wrong.clear();
   const subject::Arithmetic& arithmetic = slice.tensor->arithmetic;
-  const auto bound = make_step_bound(update_of(header, slice), arithmetic.math, arithmetic.scaling);
+  const auto bound =
+      make_step_bound(measured_update_of(header, slice), arithmetic.math, arithmetic.scaling);
+  if (const std::string_view why = bound->why_unbounded(); !why.empty())
+    tally.unjudged[why].insert(slice.tensor->name);
   TileJudge tile(header, slice, tensor_amax, may_use_stored, *bound, tally, mismatches);
   int64_t compared = 0;
   for (size_t begin = 0; begin < slice.range.length; begin += kTileLength)

@@ -1,6 +1,9 @@
 // Holds each value of one updated slice to its step bound.
 #pragma once
 
+#include <map>
+#include <set>
+
 #include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/mismatches.h"
 
@@ -34,6 +37,8 @@ struct ThreadTally : Tally {
   Estimates param{};
   bool eps_seen = true;        // while false, each tile is searched for an effect of eps
   std::vector<uint8_t> wrong;  // marks the slice's wrong elements; empty while none is wrong
+  // The names of tensors whose weights had no bound in some step, by the reason.
+  std::map<std::string_view, std::set<std::string>> unjudged;
 };
 
 // `tensor_amax` has the largest stored magnitudes of the slots with one scale for the tensor.

@@ -23,7 +23,8 @@ TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
   static constexpr std::array<float, kTileLength> kZeros{};
   TileInputs inputs{grad.subspan(begin, std::min(kTileLength, grad.size() - begin)),
                     before[storage.weight()].data() + begin,
-                    {}};
+                    {},
+                    begin};
   inputs.moments.fill(kZeros.data());
   const std::vector<SlotSpec>& moments = storage.rule().slots;
   for (size_t k = 0; k < moments.size(); ++k) {
@@ -57,6 +58,17 @@ double Roundoff::of_summed_average(Average average, double w, double term_error,
                                    double change) const {
   return (average.old_value + rounding) * held +
          (average.new_value / w + rounding + term_error) * change;
+}
+
+double correction_error(double beta, const reference::Update& update) {
+  if (!update.values.bias_correction) return 0;
+  const double power = reference::integer_power(beta, update.t);
+  const double from_rounded = reference::integer_power(static_cast<float>(beta), update.t);
+  const double roundings = std::max(static_cast<double>(update.t), 8.0) * kFp32Roundoff;
+  const double error =
+      std::fabs(power - from_rounded) + from_rounded * std::expm1(std::min(roundings, 1.0));
+  const double relative = error / (1 - power);
+  return relative < 1 ? relative / (1 - relative) : kInfinity;
 }
 
 std::unique_ptr<StepBound> make_step_bound(const reference::Update& update, DType math,

@@ -8,6 +8,7 @@
 #include <limits>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "lib/core/precision.h"
@@ -22,6 +23,9 @@ inline constexpr double kNoBound = std::numeric_limits<double>::quiet_NaN();
 
 inline constexpr double kFp32Roundoff = 0x1p-24;
 inline constexpr double kFlushedToZero = 0x1p-126;
+// What fast math may add to a correctly rounded result: division is good to 2 ulps, and a square
+// root, as a reciprocal root and a multiplication, to as much.
+inline constexpr double kFastMath = 3 * kFp32Roundoff;
 
 // A whole number of blocks of any size.
 inline constexpr size_t kTileLength = 256;
@@ -47,6 +51,7 @@ struct TileInputs {
   std::span<const float> grad;
   const float* weight;
   PerMoment<const float*> moments;
+  size_t begin = 0;  // the tile's place in its slice
 
   template <class Real = double>
   PerMoment<Real> moments_at(size_t i) const {
@@ -60,6 +65,17 @@ struct TileEstimates {
   TileInputs inputs;
   Estimates weight;
   PerMoment<Estimates> moments;
+
+  // Says of element i that nothing is known of its new values.
+  void leave_unbounded(size_t i) {
+    const auto clear = [i](Estimates& estimates) {
+      estimates.value[i] = estimates.peak[i] = 0;
+      estimates.bound[i] = kNoBound;
+    };
+    clear(weight);
+    for (Estimates& moment : moments) clear(moment);
+    if (std::isfinite(inputs.weight[i])) weight.value[i] = inputs.weight[i];
+  }
 
   // For any slot of the rule but a parameter that has a master.
   Estimates& of(const Storage& storage, Slot slot) {
@@ -114,6 +130,10 @@ struct Roundoff {
   double grad_underflow;  // of grad * s, absolute
 };
 
+// The relative error of 1 - beta^t when beta is first rounded to fp32 and the power is taken in
+// fp32: by a running product (t roundings) or by powf (4 ulps).
+double correction_error(double beta, const reference::Update& update);
+
 // How much a value changes if it is rounded to fp32.
 inline double fp32_shift(double value) { return std::fabs(value - static_cast<float>(value)); }
 
@@ -146,6 +166,16 @@ class StepBound {
   virtual bool must_stay_finite(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
   // Whether leaving out the rule's eps would move weight i by more than its bound.
   virtual bool shows_eps(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
+
+  // Why no weight of the tensor has a bound, as a clause on the tensor; empty if they have.
+  virtual std::string_view why_unbounded() const { return ""; }
+
+  // For block sums that leave out the step's size: the slot becomes kept * old + moved * direction.
+  struct Factors {
+    double kept;
+    double moved;
+  };
+  virtual Factors factors_of(Slot /*slot*/) const { return {kNoBound, kNoBound}; }
 
   // What the decay adds to the weight and to the first moment, as a share of the weight.
   struct Decay {

@@ -99,7 +99,7 @@ class RoundingCheck final : public Check {
   void observe(const StepHeader& header, const StepSlice& slice) override {
     if (!looks_ || !is_updated(header, slice)) return;
     const subject::TensorRecord& tensor = *slice.tensor;
-    const auto bound = make_step_bound(update_of(header, slice), tensor.arithmetic.math,
+    const auto bound = make_step_bound(measured_update_of(header, slice), tensor.arithmetic.math,
                                        tensor.arithmetic.scaling);
     TileEstimates tile{};
     for (size_t begin = 0; begin < slice.range.length; begin += kTileLength) {

@@ -8,6 +8,7 @@
 #include "lib/verify/bounds/slice_judge.h"
 #include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/diagnosis/evidence.h"
+#include "lib/verify/diagnosis/implementations.h"
 #include "lib/verify/tensor_maxima.h"
 #include "lib/verify/verifier.h"
 
@@ -102,8 +103,11 @@ class StepCheck final : public Check {
     if (!layout_.is_recorded && !layout_.promises.reference_bits)
       exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
-    for (const Hyperparameters& group : header.groups)
+    for (const Hyperparameters& group : header.groups) {
       decay_asked_ = decay_asked_ || group.weight_decay > 0;
+      if (const auto variant = implementations_of(group.algorithm).variant)
+        add_once(variant(group), variants_);
+    }
   }
 
   void survey(const StepHeader& /*header*/, const StepSlice& slice) override {
@@ -163,12 +167,32 @@ class StepCheck final : public Check {
       result.status = Status::skip;
       result.reason = "no weight's update is larger than its bound";
     }
+    if (const bool has_unjudged = list_unjudged(findings);
+        has_unjudged && stands_alone && result.status == Status::pass && all.updates.asked == 0) {
+      result.status = Status::skip;
+      result.reason = "no weight's update has a bound";
+    }
+    for (const std::string& variant : variants_) {
+      if (result.status == Status::pass) findings.checked.push_back(variant);
+    }
     findings.checks.push_back(result);
     if (bounded.compared > 0) warn(all, findings);
     terms_.add_to(findings);
   }
 
  private:
+  // Gives whether the weights of any tensor were left with no bound.
+  bool list_unjudged(Findings& findings) const {
+    std::map<std::string_view, std::set<std::string>> all;
+    for (const ThreadTally& tally : tallies_) {
+      for (const auto& [why, names] : tally.unjudged) all[why].insert(names.begin(), names.end());
+    }
+    for (const auto& [why, names] : all)
+      findings.add(not_checked("some updates of " + tensors_in_words({names.begin(), names.end()}),
+                               std::string(why)));
+    return !all.empty();
+  }
+
   // Collective.
   std::string cause_of(const Failure& failure) const {
     if (failure.state.starts_with("initial "))
@@ -212,6 +236,7 @@ class StepCheck final : public Check {
   ParamCast& cast_;
   TensorMaxima maxima_;
   std::vector<ThreadTally> tallies_;
+  std::vector<std::string> variants_;  // of the rules that have several, in words
   bool decay_asked_ = false;
   bool is_stochastic_ = false;  // some weight is rounded stochastically
   bool may_underflow_ = false;  // fp16 math, which widens the bound far beyond a spacing

@@ -22,7 +22,7 @@ void Evidence::add(const StepHeader& header, const StepSlice& slice, const PerSl
   specimen.is_whole = std::cmp_equal(slice.range.length, element_count(specimen.tensor.shape));
   specimen.is_updated = is_updated(header, slice);
   specimen.skipped = header.skipped;
-  if (specimen.is_updated) specimen.update = update_of(header, slice);
+  if (specimen.is_updated) specimen.update = measured_update_of(header, slice);
   specimen.loss_scale = header.loss_scale;
   specimen.first_wrong =
       static_cast<size_t>(std::find(wrong.begin(), wrong.end(), 1) - wrong.begin());

@@ -10,8 +10,10 @@
 namespace optbench::verify {
 namespace {
 
-// The values of element i after the guessed step.
-PerSlot<double> predict(const Guess& guess, const Specimen& specimen, size_t i) {
+// Beyond this length, a guess keeps the declared formula's means.
+constexpr size_t kLongestRemeasured = 1 << 14;
+
+GuessedElement guessed_element(const Guess& guess, const Specimen& specimen, size_t i) {
   const Storage& storage = specimen.tensor.storage;
   const float grad =
       reference::nearest(guess.grad_rounding.value_or(DType::fp32), specimen.grad[i]);
@@ -23,6 +25,31 @@ PerSlot<double> predict(const Guess& guess, const Specimen& specimen, size_t i) 
     element.old.at(k) = specimen.before[moments[k].slot][i];
     element.stored.at(k) = specimen.after[moments[k].slot][i];
   }
+  element.index = i;
+  return element;
+}
+
+// Another formula has other directions, and so other means of them.
+void remeasure(Guess& guess, const Specimen& specimen) {
+  if (!guess.update.means || !specimen.is_whole || specimen.grad.size() > kLongestRemeasured)
+    return;
+  const auto means = std::make_shared<reference::TensorMeans>(*guess.update.means);
+  const auto count = static_cast<double>(specimen.grad.size());
+  means->directions = means->products = 0;
+  for (size_t i = 0; i < specimen.grad.size(); ++i) {
+    GuessedElement element = guessed_element(guess, specimen, i);
+    implementations_of(guess.storage.algorithm).predict(element);
+    means->directions += element.direction * element.direction / count;
+    means->products += element.direction * element.p / count;
+  }
+  guess.update.means = means;
+}
+
+// The values of element i after the guessed step.
+PerSlot<double> predict(const Guess& guess, const Specimen& specimen, size_t i) {
+  const Storage& storage = specimen.tensor.storage;
+  const std::vector<SlotSpec>& moments = storage.rule().slots;
+  GuessedElement element = guessed_element(guess, specimen, i);
   PerSlot<double> next;
   next[storage.weight()] = implementations_of(storage.algorithm).predict(element);
   for (size_t k = 0; k < moments.size(); ++k) next[moments[k].slot] = element.next.at(k);
@@ -101,6 +128,7 @@ double worst_ratio(const Specimens& specimens, const Change& change, double enou
   for (const Specimen* specimen : specimens) {
     Guess guess(*specimen);
     change(guess);
+    remeasure(guess, *specimen);
     size_t bounded = 0;
     size_t all = 0;
     const auto weigh = [&](Slot slot, size_t i, double predicted, double bound) {
@@ -119,7 +147,8 @@ double worst_ratio(const Specimens& specimens, const Change& change, double enou
   return worst;
 }
 
-Residuals::Residuals(const Specimens& specimens, size_t elements_each) {
+Residuals::Residuals(const Specimens& specimens, size_t elements_each)
+    : is_thorough_(elements_each >= kTileLength) {
   for (const Specimen* specimen : specimens) {
     const size_t tile = specimen->first_wrong / kTileLength * kTileLength;
     const size_t begin = elements_each < kTileLength ? specimen->first_wrong : tile;
@@ -145,6 +174,7 @@ std::vector<double> Residuals::of(const Change& change) const {
   for (const Window& window : windows_) {
     Guess guess = window.declared;
     change(guess);
+    if (is_thorough_) remeasure(guess, *window.specimen);
     for (size_t i = window.begin; i < window.end; ++i) {
       const PerSlot<double> next = predict(guess, *window.specimen, i);
       for (const Slot slot : kSlots) {

@@ -52,6 +52,10 @@ struct GuessedElement {
   PerMoment<double> old = {};
   PerMoment<std::optional<double>> stored = {};  // after the step
   PerMoment<double> next = {};
+  // For a rule that reaches over the tensor: the element's place in the specimen, and the direction
+  // that the formula gives it.
+  size_t index = 0;
+  double direction = 0;
 };
 
 using Change = std::function<void(Guess&)>;
@@ -80,6 +84,7 @@ class Residuals {
     size_t end;
   };
 
+  bool is_thorough_;  // each guess has its own means; a search over thousands of counts cannot
   std::vector<Window> windows_;
   std::vector<double> weights_;  // 1 / bound for each value; 0 where it has no bound
 };

@@ -30,6 +30,8 @@ struct Implementations {
   // Other programs' formulas: always the same programs in the same order, whatever the arguments.
   // Null if none is known.
   std::vector<Formula> (*formulas)(const reference::Update& update, DType math) = nullptr;
+  // Which of the rule's variants the settings make, as a pass names it. Null if it has only one.
+  std::string (*variant)(const Hyperparameters& declared) = nullptr;
 };
 
 #define OPTBENCH_DECLARE(name) Implementations name##_implementations();

@@ -40,6 +40,11 @@ class Sums:
         return Sums(self.signed + other.signed, self.size + other.size, self.leeway + other.leeway)
 
 
+class Direction(Sums):
+    """A change without its factor. That comes of sums over all ranks' shards, as may the decay, so
+    `check` supplies both."""
+
+
 # For each slot, what stays of the old value and what the step adds.
 Identities = dict[str, tuple[Sums, Sums]]
 
@@ -71,6 +76,13 @@ def weight_slot(state: dict[str, Tensor]) -> str:
     return "master" if "master" in state else "param"
 
 
+def line_moments(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those that have a value for each row or column, and not for each weight. A file has all of
+    each, so they need no sums over blocks."""
+    length = state["param"].numel()
+    return {slot: values for slot, values in state.items() if values.numel() != length}
+
+
 def _nearest_casts(master: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
     """The parameter as it should be, and as it is. A tie may go either way."""
 
@@ -82,8 +94,21 @@ def _nearest_casts(master: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
     return expected, actual
 
 
+def _fitted(old: Sums, direction: Sums, actual: Tensor) -> tuple[Sums, Sums]:
+    """Both, times the factors with which they come nearest to `actual`."""
+    terms = torch.stack([old.signed, direction.signed, actual], dim=1).nan_to_num(0, 0, 0).cpu()
+    kept, moved = torch.linalg.lstsq(terms[:, :2], terms[:, 2:], driver="gelsd").solution
+    return Sums(float(kept) * old.signed, old.size), direction.times(float(moved))
+
+
 def _worst(slot: str, held: Sums, change: Sums, actual: Tensor) -> list[dict[str, Any]]:
     """`held` is what stays of the old value, and `change` what the step adds."""
+    parts, count = {}, 1
+    if isinstance(change, Direction):
+        parts = {"old": held.signed, "direction": change.signed, "direction_size": change.size}
+        # The fitted factors only choose the blocks. A wrong block pulls them its way, and may then
+        # not be the very worst.
+        (held, change), count = _fitted(held, change, actual), min(3, len(actual))
     expected = held.signed + change.signed
     if isinstance(change.leeway, Tensor):
         expected = actual.clamp(expected - change.leeway, expected + change.leeway)
@@ -94,9 +119,11 @@ def _worst(slot: str, held: Sums, change: Sums, actual: Tensor) -> list[dict[str
         for weight in _CHANGE_WEIGHTS
     ]
     columns = {"expected": expected, "actual": actual, "held": held.size, "change": change.size}
+    columns |= parts
+    worst = [ratio.topk(count).indices if count > 1 else ratio.argmax()[None] for ratio in ratios]
     return [
         {"slot": slot, "block": block} | {key: float(sums[block]) for key, sums in columns.items()}
-        for block in sorted({int(ratio.argmax()) for ratio in ratios})
+        for block in sorted(set(torch.cat(worst).tolist()))
     ]
 
 
@@ -115,10 +142,12 @@ class BlockStep:
     t: int  # of the update
     scale: float  # what the gradient is to be multiplied by
     math: torch.dtype  # what each operation rounds to
+    shape: tuple[int, ...] = ()  # of the logical tensor
+    clip: float = 1.0  # a further factor on the gradient, by which the optimizer itself clips
 
     @property
     def signed_scale(self) -> float:
-        return -self.scale if self.settings["maximize"] else self.scale
+        return (-self.scale if self.settings["maximize"] else self.scale) * self.clip
 
 
 class BlockSums(ABC):
@@ -129,7 +158,12 @@ class BlockSums(ABC):
         # By "before/SLOT", "after/SLOT" and "size/SLOT": over all blocks, to join adjacent steps.
         self.totals: dict[str, float] = {}
         weight = weight_slot(state)
-        self.before = {slot: sums_of(state[slot]) for slot in state.keys() - {"param", "master"}}
+        lines = line_moments(state)
+        moments = state.keys() - {"param", "master", *lines}
+        self.before = {slot: sums_of(state[slot]) for slot in moments}
+        for slot, values in lines.items():
+            self.totals[f"before/{slot}"] = float(values.sum(dtype=torch.float64))
+            self.totals[f"size/{slot}"] = float(values.abs().sum(dtype=torch.float64))
         self.weight = sums_of(state[weight])
         self.zero = Sums(
             *[torch.zeros((), device=self.weight.size.device).expand_as(self.weight.size)] * 2
@@ -161,6 +195,9 @@ class BlockSums(ABC):
             identities = {slot: (sums, self.zero) for slot, sums in kept.items()}
         else:
             identities = self.identities(state, variants)
+        for slot, values in line_moments(state).items():
+            self.totals = {f"before/{slot}": 0.0, f"size/{slot}": 0.0} | self.totals
+            self.totals[f"after/{slot}"] = float(values.sum(dtype=torch.float64))
         found = []
         for slot, (held, change) in identities.items():
             if slot in state:

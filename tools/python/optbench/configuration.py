@@ -30,7 +30,14 @@ class Configuration:
 
 
 def values_in(groups: list[Group], *keys: str) -> list[float]:
-    return sorted({float(group[key]) for group in groups for key in keys if key in group})
+    return sorted(
+        {float(group[key]) for group in groups for key in keys if group.get(key) is not None}
+    )
+
+
+def lr_of(group: Group) -> Any:
+    """0 for an optimizer that has none, such as an Adafactor with a relative step."""
+    return 0 if group.get("lr") is None else group["lr"]
 
 
 def trainer_of(groups: list[Group]) -> Any:

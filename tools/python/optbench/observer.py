@@ -16,7 +16,7 @@ from torch import Tensor
 from optbench import clipping, guard, other_optimizers
 from optbench.adapters.adapter import Outcome
 from optbench.adapters.lookup import producer_of
-from optbench.configuration import Configuration, configuration_of, steps_behind, trainer_of
+from optbench.configuration import Configuration, configuration_of, lr_of, steps_behind, trainer_of
 from optbench.counts import Counts
 from optbench.follower import Follower
 from optbench.gradients.passes import FULL_BUDGET, SMALL_BUDGET, Passes
@@ -222,7 +222,7 @@ class Observer:
         found = self.counts.with_gradients(self.adapter, self.start, ready)
         # A closure may be called several times in a step, and only the last call counts.
         attempt.updated = found if ready is None else (attempt.updated or {}) | found
-        self.lrs = [group.get("lr", 0) for group in self.adapter.groups()[:MOST_LOGGED_GROUPS]]
+        self.lrs = [lr_of(group) for group in self.adapter.groups()[:MOST_LOGGED_GROUPS]]
         overflow = getattr(self.adapter.optimizer, "found_inf", None)
         attempt.overflow = overflow if isinstance(overflow, Tensor) else None
         self.start = None
@@ -305,7 +305,7 @@ class Observer:
         for item in tracked:
             item.step = self.adapter.count(item.group, item.param) + 1
         metadata = self._facts_of(tracked) | {"edited": is_edited}
-        lrs = [float(group.get("lr", 0)) for group in self.adapter.groups()]
+        lrs = [float(lr_of(group)) for group in self.adapter.groups()]
         metadata["schedule"] = {"lr": lrs, "position": self.schedulers.position()}
         folder.save_state(self.follower.ended, kind, StateSnapshot(self.adapter, tracked), metadata)
 

@@ -1,6 +1,8 @@
 """What goes into a file: one step with its inputs and results, or the state between two steps."""
 
+import functools
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter
-from optbench.block_sums import BlockStep, BlockSums, suspect_in
+from optbench.block_sums import BlockStep, BlockSums, line_moments, suspect_in
 from optbench.gradients.ledger import Ledger
 from optbench.gradients.probes import length_of
 from optbench.placement import Place, local, local_gradient
 from optbench.sampling import Ranges, Sampler, both_ends, sample
+from optbench.shard_sums import ShardSums
 from optbench.specs import DTYPES, RULES, Group
 from optbench.whole_tensor import count_non_finite, digest, sparse_terms, sum_of_squares
 
@@ -25,6 +28,10 @@ class Tracked:
     place: Place
     step: int = 1  # the t of its next update
     listings: int = 0  # how many times the optimizer's groups list it
+
+
+def _is_shard(place: Place) -> bool:
+    return length_of(place) != math.prod(place.shape)
 
 
 class Snapshot:
@@ -63,9 +70,10 @@ class Snapshot:
             self.entries[name].setdefault("shard_shape", list(shard.shape))
 
     def _copy(self, when: str, name: str, state: dict[str, Tensor]) -> None:
-        entry = self.entries[name]
+        entry, lines = self.entries[name], line_moments(state)
         for slot, values in state.items():
-            self.tensors[f"{when}/{slot}/{name}"] = sample(values, entry.get("ranges"))
+            ranges = None if slot in lines else entry.get("ranges")
+            self.tensors[f"{when}/{slot}/{name}"] = sample(values, ranges)
             if count := count_non_finite(values):
                 entry.setdefault("non_finite", {})[f"{when}/{slot}"] = count
 
@@ -99,6 +107,7 @@ class StepSnapshot(Snapshot):
         self.sampler, self.grad_scale, self.ledger = sampler, grad_scale, ledger
         self.sums: dict[int, float] = {}  # each gradient's sum of squares, by parameter id
         self.blocks: dict[str, BlockSums] = {}
+        self.shard_sums: dict[str, ShardSums] = {}
         self.elements = self.saved = 0
         self.waiting = {id(item.param): item for item in tracked}
         sampler.allot({item.name: length_of(item.place) for item in tracked})
@@ -123,11 +132,8 @@ class StepSnapshot(Snapshot):
         self._copy("before", item.name, state)
         self.elements += state["param"].numel()
         self.saved += self.tensors[f"before/param/{item.name}"].numel()
-        if ranges is not None:
-            settings = self.rules[item.name]
-            self.blocks[item.name] = RULES[settings["optimizer"]].code.Blocks(
-                state, grad, BlockStep(settings, item.step, self.grad_scale, DTYPES[entry["math"]])
-            )
+        if ranges is not None or _is_shard(item.place):
+            self._begin_sums(item, state, grad)
         if grad is None:
             entry["trainable"] = item.param.requires_grad
             return
@@ -136,6 +142,36 @@ class StepSnapshot(Snapshot):
         arrays = (given, *self.adapter.own_state(item.param).values())
         if sparse := [array for array in arrays if getattr(array, "is_sparse", False)]:
             entry["sparse"] = sparse_terms(sparse)
+
+    def _begin_sums(self, item: Tracked, state: dict[str, Tensor], grad: Tensor | None) -> None:
+        """Of the elements that the file does not hold."""
+        settings, entry = self.rules[item.name], self.entries[item.name]
+        rule, limit = RULES[settings["optimizer"]], settings.get("max_grad_norm")
+        clip = 1 / max(self._own_norm / limit, 1) if limit else 1.0
+        math_dtype = DTYPES[entry["math"]]
+        step = BlockStep(settings, item.step, self.grad_scale, math_dtype, item.place.shape, clip)
+        if "ranges" in entry:
+            self.blocks[item.name] = rule.code.Blocks(state, grad, step)
+        if rule.spec.get("reach") == "tensor" and grad is not None and grad.numel():
+            self.shard_sums[item.name] = rule.code.ShardSums(state, grad, step)
+
+    @functools.cached_property
+    def _own_norm(self) -> float:
+        """The norm that an optimizer such as LAMB clips by. A rank with shards cannot know it, and
+        takes it to be 0. `check` uses that rank's sums only if nothing was in fact clipped."""
+        if any(_is_shard(item.place) for item in self.tracked):
+            return 0
+        grads = (self.adapter.gradient(item.param) for item in self.tracked)
+        squares = sum(sum_of_squares(local(grad)) for grad in grads if grad is not None)
+        return math.sqrt(squares) * self.grad_scale
+
+    def _finish_sums(self, name: str, state: dict[str, Tensor], variants: list[str]) -> None:
+        if (sums := self.shard_sums.pop(name, None)) is None:
+            return
+        self.tensors |= {f"{key}/{name}": values for key, values in sums.arrays.items()}
+        # The directions are those of the usual formula.
+        if set(variants) <= {"ties-away"} and (values := sums.finish(state)) is not None:
+            self.entries[name]["sums"] = values
 
     def copy_results(self, is_skipped: bool, variants: list[str]) -> None:
         self.copy_inputs(None)
@@ -150,6 +186,7 @@ class StepSnapshot(Snapshot):
                     storage[slot]["amax"] = float(values.abs().nan_to_num(0, 0, 0).max())
             if storage:
                 entry["storage"] = storage
+            self._finish_sums(item.name, state, variants)
             if blocks := self.blocks.pop(item.name, None):
                 is_updated = id(item.param) in self.sums and not is_skipped
                 entry["blocks"] = blocks.worst(state, is_updated, variants)

@@ -80,10 +80,15 @@ class Rule:
         flag = self.spec["decoupled_decay"]
         return bool(settings[flag] if isinstance(flag, str) else flag)
 
-    def for_each_weight(self, slot: str, values: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
-        """A moment that is kept by rows or columns, repeated so that a sample can pick from it."""
+    def shaped(self, slot: str, values: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
+        """Gives a moment that is kept by rows or columns the weight's shape, with 1 for the
+        dimension that is averaged over."""
         spans = {entry["name"]: entry.get("span", "weight") for entry in self.spec["slots"]}
-        return values if spans.get(slot, "weight") == "weight" else values.expand(param.shape)
+        if spans.get(slot, "weight") == "weight" or param.dim() < 2:
+            return values
+        shape = list(param.shape)
+        shape[-1 if spans[slot] == "rows" else -2] = 1
+        return values.reshape(shape)
 
 
 RULES = {

@@ -6,10 +6,14 @@ from torch import Tensor
 _ROW = 256
 
 
+def piece_length(values: Tensor) -> int:
+    """On a CPU a piece fits in the cache; on a GPU it is large enough to hide a launch's cost."""
+    return 1 << 16 if values.is_cpu else 1 << 21
+
+
 def pieces_of(values: Tensor) -> tuple[Tensor, ...]:
-    """Cuts a tensor into pieces, all but the last a whole number of blocks. On a CPU a piece fits
-    in the cache; on a GPU it is large enough to hide the cost of a launch."""
-    return tuple(values.reshape(-1).split(1 << 16 if values.is_cpu else 1 << 21))
+    """Cuts a tensor into pieces, all but the last a whole number of blocks."""
+    return tuple(values.reshape(-1).split(piece_length(values)))
 
 
 def sum_of_squares(values: Tensor) -> float:

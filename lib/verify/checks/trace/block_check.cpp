@@ -6,6 +6,7 @@
 #include <set>
 
 #include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/checks/trace/line_moments.h"
 #include "lib/verify/param_cast.h"
 
 namespace optbench::verify {
@@ -26,9 +27,21 @@ std::optional<double> relative_storage_error(const Storage& storage, Slot slot) 
   return unit_roundoff(format.dtype) * (format.rounding == Rounding::stochastic ? 2 : 1);
 }
 
-// Empty where the formats leave none.
-std::optional<double> bound_on(const BlockSums& sums, const TraceFile& file, size_t index) {
-  const subject::TensorRecord& tensor = file.tensors[index];
+// Gives sums that leave out the step's size the one that the means over all ranks make.
+BlockSums with_step_size(BlockSums sums, const TraceFile& file, size_t index,
+                         const subject::TensorRecord& tensor) {
+  if (!sums.direction || !file.header.updates(index)) return sums;
+  const auto [kept, moved] =
+      make_step_bound(file.header.update(tensor, index), tensor.arithmetic.math)
+          ->factors_of(sums.slot);
+  sums.expected = kept * sums.expected + moved * *sums.direction;
+  sums.change *= std::fabs(moved);
+  return sums;
+}
+
+// Empty where the formats leave none. `tensor` is the file's at `index`, with its means.
+std::optional<double> bound_on(const BlockSums& sums, const TraceFile& file, size_t index,
+                               const subject::TensorRecord& tensor) {
   const Storage& storage = tensor.storage;
   const double size = sums.held + sums.change;
   if (!file.header.updates(index)) return kSummationError * size;
@@ -75,11 +88,13 @@ class BlockCheck final : public JobCheck {
   void begin_step(const StepHeader& header) override {
     const TraceFile& file = *source_.file();
     for (size_t index = 0; index < file.tensors.size(); ++index) {
-      const subject::TensorRecord& tensor = file.tensors[index];
+      const subject::TensorRecord& tensor = source_.layout().tensors[index];
       if (tensor.extent->holds_whole_shard()) continue;
+      if (const std::optional<Failure> line = wrong_line_moment(file, index, tensor)) blame(*line);
       bool covers_weight = false;
-      for (const BlockSums& sums : file.saved[index].whole.worst_blocks) {
-        const std::optional<double> bound = bound_on(sums, file, index);
+      for (const BlockSums& saved : file.saved[index].whole.worst_blocks) {
+        const BlockSums sums = with_step_size(saved, file, index, tensor);
+        const std::optional<double> bound = bound_on(sums, file, index, tensor);
         if (!bound || !std::isfinite(*bound)) continue;
         covers_weight = covers_weight || sums.slot == tensor.storage.weight();
         if (std::fabs(sums.actual - sums.expected) > *bound) blame(sums, *bound, index);
@@ -104,6 +119,15 @@ class BlockCheck final : public JobCheck {
   }
 
  private:
+  void blame(const Failure& line) {
+    if (!blamed_.insert(line.tensor).second) return;
+    found_.push_back(
+        {"step", std::nullopt, "a row's or a column's moment is beyond the rounding bound",
+         fmt::format("{} does not follow the gradient in the line that begins at element {} of {}",
+                     line.state, line.index, line.tensor),
+         line});
+  }
+
   void blame(const BlockSums& sums, double bound, size_t index) {
     const TraceFile& file = *source_.file();
     const std::string& name = file.tensors[index].name;

@@ -35,7 +35,7 @@ class LostUpdateCheck final : public JobCheck {
     const Storage& storage = slice.tensor->storage;
     const std::span<const float> before = slice.before[storage.weight()];
     const std::span<const float> after = slice.after[storage.weight()];
-    const auto exact = make_step_bound(update_of(header, slice), DType::fp32);
+    const auto exact = make_step_bound(measured_update_of(header, slice), DType::fp32);
     TileEstimates& tile = tiles_[slice.thread];
     UpdateSizes& sizes = slices_[slice.index];
     for (size_t i = 0; i < before.size(); ++i) {

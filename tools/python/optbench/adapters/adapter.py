@@ -122,7 +122,7 @@ class Adapter:
         """This rank's part of each slot that exists, decoded."""
         own, weight, rule = self.own_state(param), local(param), self.rule_for(param)
         return {"param": weight} | {
-            slot: rule.for_each_weight(slot, local(own[slot]), weight)
+            slot: rule.shaped(slot, local(own[slot]), weight)
             for slot in rule.moments
             if own.get(slot) is not None
         }

@@ -202,6 +202,11 @@ class WrapperAdapter(EngineAdapter):
 
     def __init__(self, engine: Any, inner: Adapter) -> None:
         super().__init__(engine, inner)
+        if any("span" in slot for slot in self.rule.spec["slots"]):
+            raise NotRecordableError(
+                f"{self.rule.spec['title']} on DeepSpeed's flat masters has no rows or columns, "
+                "and so follows a rule that optbench lacks"
+            )
         self.kind = wrapper_class(self.optimizer)
         self.all_pieces = [
             (piece, _holder_for(piece.param) if piece.length else None)

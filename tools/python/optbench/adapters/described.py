@@ -81,7 +81,7 @@ class DescribedAdapter(Adapter):
         for slot, source in self.description.state.items() if own else ():
             values = source(self.optimizer, param) if callable(source) else own.get(source)
             if values is not None:
-                slots[slot] = self.rule.for_each_weight(slot, local(values), local(param))
+                slots[slot] = self.rule.shaped(slot, local(values), local(param))
         return slots
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:

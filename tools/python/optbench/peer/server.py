@@ -70,7 +70,8 @@ def _answer_timed(instance: Instance, gauge: MemoryGauge, request: Message) -> M
     state = trainer.state(trainer.weights[index])
     state.setdefault("master", state["param"])
     shown = instance.arrays[index][slot].view(-1)[part]
-    shown.copy_(state[slot].reshape(-1)[part] if slot in state else 0)
+    shape = trainer.case.tensors[index].shape
+    shown.copy_(state[slot].expand(shape).reshape(-1)[part] if slot in state else 0)
     return {}
 
 
