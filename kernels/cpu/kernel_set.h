@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/coefficients.h"
+#include "kernels/cpu/matrix_product.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/tensor_work.h"
 
@@ -48,6 +49,7 @@ struct KernelSet {
   // Measure or cast up to kPatchSide consecutive elements that share a scale.
   uint32_t (*measure_run)(const CastWork& work, int64_t first, int64_t length);
   void (*cast_run)(const CastWork& work, int64_t first, int64_t length, float multiplier);
+  MultiplyTile multiply_tile;
 };
 
 // The kernel sets that this processor can run, best first. Never empty.

@@ -10,6 +10,8 @@
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
+#include "kernels/matrix_cast.h"
+#include "kernels/matrix_product.h"
 #include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
 
@@ -72,6 +74,10 @@ cudaError_t launch_casts(const CastArguments& arguments, cudaStream_t stream);
 
 cudaError_t launch_accumulation(const Accumulation& work, cudaStream_t stream);
 cudaError_t launch_shard_cast(const ShardCast& work, ShardPass pass, cudaStream_t stream);
+
+// The ordered product, whatever work.gemm says.
+cudaError_t launch_product(const MatrixProduct& work, cudaStream_t stream);
+cudaError_t launch_matrix_cast(const MatrixCast& work, MatrixPass pass, cudaStream_t stream);
 
 // Fails if this build holds no code for the current device.
 cudaError_t probe_kernels();

@@ -15,6 +15,8 @@
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
+#include "kernels/matrix_cast.h"
+#include "kernels/matrix_product.h"
 #include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
 #include "lib/core/host/host_memory.h"
@@ -72,6 +74,12 @@ class Backend {
   virtual void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) = 0;
   // Casts one FP8 parameter from its master, outside a step.
   virtual void cast(const kernels::CastWork& work) = 0;
+  // Gets ready for products of matrices of up to `elements` each, so that those allocate nothing.
+  // Throws ResourceError if they are native, and their library cannot be loaded.
+  virtual void prepare_products(kernels::Gemm gemm, int64_t elements) = 0;
+  // Both are queued like a launch.
+  virtual void multiply(const kernels::MatrixProduct& work) = 0;
+  virtual void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) = 0;
   // Throws InputError while the device's stream is being captured into a graph. The host computes
   // each step's lr, bias correction and random key, so a replay would reuse those of one step.
   virtual void refuse_graph_capture() const {}

@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/kernel_set.h"
 #include "lib/backend/cpu_casts.h"
+#include "lib/backend/cpu_matrices.h"
 #include "lib/backend/cpu_plan.h"
 #include "lib/backend/range_log.h"
 #include "lib/core/errors.h"
@@ -116,6 +117,14 @@ class CpuBackend final : public Backend {
 
   void cast(const kernels::CastWork& work) override { CpuCasts(kernels_, pool_, {work}).run({}); }
 
+  void prepare_products(kernels::Gemm gemm, int64_t elements) override {
+    matrices_.prepare(gemm, elements);
+  }
+  void multiply(const kernels::MatrixProduct& work) override { matrices_.multiply(work); }
+  void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
+    matrices_.cast(work, pass);
+  }
+
   void begin_range(const char* name) override { ranges_.begin(name); }
   void end_range() override { ranges_.end(); }
   void start_timing() override { ranges_.start(); }
@@ -129,6 +138,7 @@ class CpuBackend final : public Backend {
  private:
   const kernels::cpu::KernelSet& kernels_;
   ThreadPool pool_;
+  CpuMatrices matrices_{kernels_, pool_};
   RangeLog<HostClock> ranges_;
 };
 

@@ -5,8 +5,10 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "kernels/cuda/launch.h"
+#include "lib/backend/cuda_blas.h"
 #include "lib/backend/cuda_calls.h"
 #include "lib/backend/cuda_casts.h"
 #include "lib/backend/cuda_plan.h"
@@ -138,6 +140,23 @@ class CudaBackend final : public Backend {
     check_cuda(cudaStreamSynchronize(stream_), "finish a cast");
   }
 
+  void prepare_products(kernels::Gemm gemm, int64_t /*elements*/) override {
+    if (gemm == kernels::Gemm::ordered) return;
+    const DeviceScope scope(device_);
+    blas();
+  }
+
+  void multiply(const kernels::MatrixProduct& work) override {
+    const DeviceScope scope(device_);
+    if (work.gemm == kernels::Gemm::native) return blas().multiply(work);
+    check_cuda(kernels::cuda::launch_product(work, stream_), "launch a matrix product");
+  }
+
+  void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
+    const DeviceScope scope(device_);
+    check_cuda(kernels::cuda::launch_matrix_cast(work, pass, stream_), "launch a matrix's cast");
+  }
+
   void refuse_graph_capture() const override {
     const DeviceScope scope(device_);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
@@ -173,6 +192,12 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  const CudaBlas& blas() {
+    const std::lock_guard lock(blas_mutex_);
+    if (blas_ == nullptr) blas_ = std::make_unique<CudaBlas>(stream_);
+    return *blas_;
+  }
+
   void transfer(const void* from, size_t bytes, void* to, cudaMemcpyKind direction) const {
     if (bytes == 0) return;
     if (claims_threads_) choose_cuda_device(device_);
@@ -185,6 +210,8 @@ class CudaBackend final : public Backend {
   cudaStream_t stream_;
   bool claims_threads_;
   RangeLog<EventClock> ranges_;
+  std::mutex blas_mutex_;
+  std::unique_ptr<CudaBlas> blas_;
 };
 
 }  // namespace

@@ -25,6 +25,13 @@ class ForwardingBackend : public backend::Backend {
     working().cast_shard(work, pass);
   }
   void cast(const kernels::CastWork& work) override { working().cast(work); }
+  void prepare_products(kernels::Gemm gemm, int64_t elements) override {
+    inner_->prepare_products(gemm, elements);
+  }
+  void multiply(const kernels::MatrixProduct& work) override { working().multiply(work); }
+  void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
+    working().cast_matrix(work, pass);
+  }
   void refuse_graph_capture() const override { inner_->refuse_graph_capture(); }
   void begin_range(const char* name) override { inner_->begin_range(name); }
   void end_range() override { inner_->end_range(); }
@@ -36,7 +43,7 @@ class ForwardingBackend : public backend::Backend {
   }
 
  protected:
-  // Called before clear, copy, accumulate and the casts, which work on the device's own memory.
+  // Called before each call, other than a plan's, that works on the device's own memory.
   virtual void before_work() {}
 
  private:

@@ -7,7 +7,7 @@ build_packages=(g++ cmake ninja-build pkgconf "${library_packages[@]}")
 # A site's own MPI wins.
 command -v mpicxx >/dev/null || build_packages+=(libopenmpi-dev openmpi-bin)
 test_library_packages=(libgtest-dev libgmock-dev librapidcheck-dev)
-test_packages=("${test_library_packages[@]}" python3)
+test_packages=("${test_library_packages[@]}" python3 libopenblas0-pthread)
 lint_packages=(git clang-format clang-tidy shellcheck)
 venv=$root/build/venv
 torch_python=${OPTBENCH_TORCH_PYTHON:-$root/build/torch/bin/python}
