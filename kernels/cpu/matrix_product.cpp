@@ -81,7 +81,7 @@ HWY_INLINE void pack_panels(const OperandBlock block, float* panels) {
   for (int64_t k = 0; k < block.rows; ++k) {
     const uint16_t* row = block.first + k * block.stride;
     float* to = panels + k * kWidth;
-    for (int64_t column = 0; column < block.columns; column += kStep, to += kProductDepth * kWidth)
+    for (int64_t column = 0; column < block.columns; column += kStep, to += kPanelDepth * kWidth)
       widen_codes<kWidth>(row + column, row + block.columns, to);
   }
 }
@@ -130,7 +130,8 @@ struct ProductTile {
 template <bool kTransposed>
 HWY_NOINLINE void sum_tile(const MatrixProduct& work, const ProductTile tile,
                            ProductScratch& scratch) {
-  constexpr int64_t kLeftPanel = (kTransposed ? kPaddedRows : kPatchRows) * kProductDepth;
+  constexpr int64_t kLeftPanel =
+      kTransposed ? kPaddedRows * kPanelDepth : kPatchRows * kProductDepth;
   for (int64_t k = 0; k < work.depth; k += kProductDepth) {
     const int64_t depth = std::min(kProductDepth, work.depth - k);
     if constexpr (kTransposed) {
@@ -147,7 +148,7 @@ HWY_NOINLINE void sum_tile(const MatrixProduct& work, const ProductTile tile,
       for (int64_t panel = tile.is_triangle ? column / kPatchRows : 0;
            panel * kPatchRows < tile.rows; ++panel) {
         add_to_patch<kTransposed>(scratch.left + panel * kLeftPanel,
-                                  scratch.right + column * kProductDepth, depth, k == 0,
+                                  scratch.right + column * kPanelDepth, depth, k == 0,
                                   scratch.sums + panel * kPatchRows * kProductSide + column);
       }
     }

@@ -13,37 +13,37 @@ constexpr int kTileSide = 64;
 constexpr int kPatchSums = 4;
 constexpr int kPatchesAcross = kTileSide / kPatchSums;
 static_assert(kPatchesAcross * kPatchesAcross == kThreads);
-// The terms that are in shared memory at once. Each thread brings a run of four of each operand.
+// The terms that are in shared memory at once. Each thread brings a quad of each operand.
 constexpr int kStageDepth = 16;
 static_assert(kStageDepth * kTileSide == kPatchSums * kThreads);
 
-struct alignas(16) Run {
+struct alignas(16) Quad {
   float of[kPatchSums];
 };
 
-// The extra run spreads the stores of a left operand that is not transposed over the banks.
-using Stage = Run[kStageDepth][kPatchesAcross + 1];
+// The extra quad spreads the stores of a left operand that is not transposed over the banks.
+using TermStage = Quad[kStageDepth][kPatchesAcross + 1];
 
 // Four adjacent elements of a row-major matrix. What lies outside it is `padding`.
-__device__ __forceinline__ Run run_at(const uint16_t* matrix, int64_t rows, int64_t columns,
-                                      int64_t row, int64_t column, uint32_t padding) {
-  Run run;
+__device__ __forceinline__ Quad quad_at(const uint16_t* matrix, int64_t rows, int64_t columns,
+                                        int64_t row, int64_t column, uint32_t padding) {
+  Quad quad;
   const int64_t present = row < rows ? columns - column : 0;
   OPTBENCH_UNROLL
   for (int i = 0; i < kPatchSums; ++i)
-    run.of[i] = decode(Codec::bf16, i < present ? matrix[row * columns + column + i] : padding);
-  return run;
+    quad.of[i] = decode(Codec::bf16, i < present ? matrix[row * columns + column + i] : padding);
+  return quad;
 }
 
 // The terms past the last are -0 * +0. Adding +0 instead would change a sum that is -0.
 constexpr uint32_t kLeftPadding = 0x8000;
 
-__device__ __forceinline__ void add_stage(const Stage& lefts, const Stage& rights, int down,
-                                          int across, Run (&sums)[kPatchSums]) {
+__device__ __forceinline__ void add_stage(const TermStage& lefts, const TermStage& rights, int down,
+                                          int across, Quad (&sums)[kPatchSums]) {
   OPTBENCH_UNROLL
   for (int k = 0; k < kStageDepth; ++k) {
-    const Run left = lefts[k][down];
-    const Run right = rights[k][across];
+    const Quad left = lefts[k][down];
+    const Quad right = rights[k][across];
     OPTBENCH_UNROLL
     for (int i = 0; i < kPatchSums * kPatchSums; ++i) {
       float& sum = sums[i / kPatchSums].of[i % kPatchSums];
@@ -53,7 +53,7 @@ __device__ __forceinline__ void add_stage(const Stage& lefts, const Stage& right
 }
 
 __device__ __forceinline__ void store_patch(const MatrixProduct& work, TilePlace patch,
-                                            const Run (&sums)[kPatchSums]) {
+                                            const Quad (&sums)[kPatchSums]) {
   OPTBENCH_UNROLL
   for (int i = 0; i < kPatchSums * kPatchSums; ++i) {
     const int64_t row = patch.row + i / kPatchSums;
@@ -68,29 +68,29 @@ __device__ __forceinline__ void store_patch(const MatrixProduct& work, TilePlace
 
 template <bool kTransposed>
 __global__ void __launch_bounds__(kThreads) product_kernel(const MatrixProduct work) {
-  __shared__ Stage lefts;
-  __shared__ Stage rights;
+  __shared__ TermStage lefts;
+  __shared__ TermStage rights;
   const TilePlace tile = tile_place(work, kTileSide, blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   const int down = thread / kPatchesAcross;
   const int across = thread % kPatchesAcross;
   const TilePlace patch{tile.row + down * kPatchSums, tile.column + across * kPatchSums};
-  // Where the left operand is not transposed, a thread's run is four terms of one row.
+  // Where the left operand is not transposed, a thread's quad is four terms of one row.
   const int left_row = thread / (kStageDepth / kPatchSums);
   const int left_term = thread % (kStageDepth / kPatchSums) * kPatchSums;
   const auto left_at = [&](int64_t k) {
-    return kTransposed ? run_at(work.left, work.depth, work.rows, k + down,
-                                tile.row + across * kPatchSums, kLeftPadding)
-                       : run_at(work.left, work.rows, work.depth, tile.row + left_row,
-                                k + left_term, kLeftPadding);
+    return kTransposed ? quad_at(work.left, work.depth, work.rows, k + down,
+                                 tile.row + across * kPatchSums, kLeftPadding)
+                       : quad_at(work.left, work.rows, work.depth, tile.row + left_row,
+                                 k + left_term, kLeftPadding);
   };
   const auto right_at = [&](int64_t k) {
-    return run_at(work.right, work.depth, work.columns, k + down, patch.column, 0);
+    return quad_at(work.right, work.depth, work.columns, k + down, patch.column, 0);
   };
 
-  Run sums[kPatchSums] = {};
-  Run left = left_at(0);
-  Run right = right_at(0);
+  Quad sums[kPatchSums] = {};
+  Quad left = left_at(0);
+  Quad right = right_at(0);
   for (int64_t k = 0; k < work.depth; k += kStageDepth) {
     rights[down][across] = right;
     if constexpr (kTransposed) {

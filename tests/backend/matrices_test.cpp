@@ -119,7 +119,7 @@ class Matrices : public testing::TestWithParam<Target> {
 // sum, and with them the order of its terms.
 TEST_P(Matrices, AProductsSumsEqualTheReferencesAcrossEveryEdgeOfATile) {
   for (const auto& [rows, columns, depth] : std::vector<std::array<int64_t, 3>>{
-           {1, 1, 1}, {7, 17, 261}, {67, 5, 128}, {3, 197, 19}, {770, 2, 3}, {2, 1540, 2}}) {
+           {1, 1, 1}, {7, 17, 389}, {67, 5, 192}, {3, 197, 19}, {770, 2, 3}, {2, 1540, 2}}) {
     const Matrix left = random_bf16(rows, depth, -12);
     const Matrix right = random_bf16(depth, columns, -12);
     Matrix sums = reference::ordered_product(left, right);
@@ -139,7 +139,7 @@ TEST_P(Matrices, AProductsSumsEqualTheReferencesAcrossEveryEdgeOfATile) {
 }
 
 TEST_P(Matrices, ASymmetricProductEqualsTheWholeOne) {
-  for (const auto& [side, depth] : {std::pair{1, 3}, {13, 131}, {133, 3}}) {
+  for (const auto& [side, depth] : {std::pair{1, 3}, {13, 195}, {133, 3}}) {
     const Matrix x = random_bf16(side, depth);
     const Codes whole = codes_of(reference::ordered_product(x, x.transposed()).values);
     for (const bool transposed : {false, true}) {
