@@ -29,9 +29,10 @@ set_target_properties(optbench_stand_in_nvml PROPERTIES OUTPUT_NAME nvidia-ml SO
                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
 add_dependencies(optbench_tests optbench_stand_in_nvml)
 if(OPTBENCH_HAS_CUDA)
-  target_sources(optbench_tests PRIVATE kernels/cuda_conversions_test.cpp)
+  target_sources(optbench_tests PRIVATE backend/cublas_declarations_test.cpp kernels/cuda_conversions_test.cpp)
   target_link_libraries(optbench_tests PRIVATE CUDA::toolkit)
   set_property(SOURCE kernels/cuda_conversions_test.cpp PROPERTY COMPILE_OPTIONS -O2)
+  set_property(SOURCE backend/cublas_declarations_test.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 # The CUDA back end, its kernels and the NCCL communicator, compiled for the host. It needs no toolkit.

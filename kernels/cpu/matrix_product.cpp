@@ -23,9 +23,10 @@ using SumTag = hn::ScalableTag<float>;
 using Sums = hn::Vec<SumTag>;
 constexpr int64_t kSumLanes = hn::MaxLanes(SumTag());
 
-// A patch takes 12 of 16 vector registers, or 24 of 32.
+// A patch takes 12 of 16 vector registers, 24 of AVX-512's 32, and 18 of NEON's, where GCC
+// spills 24.
 constexpr int64_t kPatchRows = 6;
-constexpr int64_t kPatchVectors = HWY_ARCH_ARM_A64 || kSumLanes == 16 ? 4 : 2;
+constexpr int64_t kPatchVectors = kSumLanes == 16 ? 4 : 2 + HWY_ARCH_ARM_A64;
 constexpr int64_t kPatchColumns = kPatchVectors * kSumLanes;
 // A transposed left operand's panel has this many values for each term, to be whole vectors.
 constexpr int64_t kPaddedRows = 8;

@@ -43,6 +43,9 @@ class MachineCode(unittest.TestCase):
         slow = re.sub(r" (FMUL|FADD|FFMA) ", " MUFU.RCP ", dumps()[0])
         self.assertIn("would take longer", self.problems(slow))
 
+    def test_a_product_that_does_not_fuse_is_found(self):
+        self.assertIn("fused multiply-adds", self.problems(dumps()[0].replace(" FFMA ", " FMUL ")))
+
     def test_a_missing_kernel_is_found(self):
         self.assertIn(
             "not those of", self.problems(dumps()[0].replace("update_kernelILi3", "other"))

@@ -25,7 +25,7 @@ test_aarch64() {
   cmake --build "$folder" -j "$jobs" --target optbench optbench_tests
   local qemu=(qemu-aarch64 -cpu neoverse-n1 -L "$folder/root")
   "${qemu[@]}" "$folder/bin/optbench" info
-  "${qemu[@]}" "$folder/bin/optbench_tests" --gtest_brief=1 --gtest_filter='*Conformance*:*Conversion*:Draws.*:ExactSum.*:FormatTable.*:Remainder.*:Scale.*'
+  "${qemu[@]}" "$folder/bin/optbench_tests" --gtest_brief=1 --gtest_filter='*Conformance*:*Matrices*:*Conversion*:Draws.*:ExactSum.*:FormatTable.*:Remainder.*:Scale.*'
   # The baselines were made on x86-64, so a digest that differs is a regression.
   for suite in quick edge-values groups fp8; do
     "${qemu[@]}" "$folder/bin/optbench" run "$suite" --backend cpu --json "$folder/$suite.json" \

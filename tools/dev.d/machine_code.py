@@ -17,6 +17,9 @@ SLOW_PER_BYTE = 16 * CYCLES_PER_BYTE
 SLOW = ("MUFU", "F2F.", "F2I", "I2F", "FRND")
 # The only inner loop is a block's maximum over up to 16 lanes.
 INNER_TRIPS = 4
+# The ordered product is bound by issue, so its share of the fp32 peak is at most that of the fused
+# multiply-adds among its main loop's instructions.
+LEAST_FUSED_SHARE = 2 / 3
 
 # The table of kernels/variants.h. A hot variant has its parameter, gradient, master and moments, a
 # thread's elements, and the bytes that each moves. A general one is None.
@@ -127,6 +130,24 @@ def count_variant(
     return count
 
 
+def fused_share(code: list[Instruction]) -> float:
+    """Of the instructions in a kernel's longest loop."""
+    loops = [code[i.target : last + 1] for last, i in enumerate(code) if i.target is not None]
+    body = max(loops, key=len, default=[])
+    return sum(instruction.name == "FFMA" for instruction in body) / max(len(body), 1)
+
+
+def product_problems(kernels: dict[str, list[Instruction]]) -> list[str]:
+    shares = {name: fused_share(code) for name, code in kernels.items() if "product_kernel" in name}
+    if not shares:
+        return ["there is no product kernel"]
+    return [
+        f"{name}: only {share:.0%} of its main loop is fused multiply-adds"
+        for name, share in shares.items()
+        if share < LEAST_FUSED_SHARE
+    ]
+
+
 def judge(listing: str, usage: str) -> tuple[list[Count], list[str]]:
     """`listing` is sm_90's code, and `usage` has the resources of every architecture's."""
     kernels = parse(listing)
@@ -135,6 +156,7 @@ def judge(listing: str, usage: str) -> tuple[list[Count], list[str]]:
     problems += [
         f"{name} has no resources listed" for name in kernels.keys() - {r[0] for r in resources}
     ]
+    problems += product_problems(kernels)
     updates = {}
     for name, code in kernels.items():
         if any(instruction.name.startswith(("LDL", "STL")) for instruction in code):
