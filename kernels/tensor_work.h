@@ -31,6 +31,8 @@ struct TensorWork {
   int block = 0;          // elements per scale, under Scaling::block
   uint32_t id = 0;        // keys the tensor's random streams
   IndexMap logical = {};  // and this gives their counters
+  // Its rule updates it in passes of another plan. This plan counts it in the norm, and casts it.
+  bool is_staged = false;
 };
 
 // What may change from step to step.

@@ -36,6 +36,16 @@ struct TimedRange {
   double seconds;
 };
 
+// `count` rows of `bytes` each, in a back end's memory. A pitch is the distance between two rows.
+struct RowCopy {
+  const void* from;
+  size_t from_pitch;
+  void* to;
+  size_t to_pitch;
+  size_t count;
+  size_t bytes;
+};
+
 // A fixed list of tensors, cut into work once so that a step allocates nothing.
 class StepPlan {
  public:
@@ -46,6 +56,10 @@ class StepPlan {
   virtual void launch(std::span<const kernels::TensorInput> inputs,
                       std::span<const kernels::Coefficients> rules,
                       const kernels::NormRequest& norm) = 0;
+  // Queues the update of one tensor alone, with no norm and no cast. It may be called for a tensor
+  // again only once the host has waited for later work, such as another plan's launch.
+  virtual void update_one(size_t tensor, const void* grad, const kernels::Coefficients& rule,
+                          float grad_scale) = 0;
   // Waits for the last launch to end, and returns its outcome.
   virtual kernels::StepOutcome wait() = 0;
 
@@ -67,9 +81,10 @@ class Backend {
   virtual Memory allocate(size_t bytes) = 0;
   virtual void upload(const void* host, size_t bytes, void* device) = 0;
   virtual void download(const void* device, size_t bytes, void* host) = 0;
-  // clear, copy, accumulate and cast_shard are queued like a launch, and may return early.
+  // clear, the copies, accumulate and cast_shard are queued like a launch, and may return early.
   virtual void clear(void* device, size_t bytes) = 0;
   virtual void copy(const void* from, size_t bytes, void* to) = 0;
+  virtual void copy_rows(const RowCopy& rows) = 0;
   virtual void accumulate(const kernels::Accumulation& work) = 0;
   virtual void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) = 0;
   // Casts one FP8 parameter from its master, outside a step.

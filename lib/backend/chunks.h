@@ -21,6 +21,16 @@ void append_chunks(const std::vector<kernels::TensorWork>& tensors, int64_t chun
   }
 }
 
+// The position of each tensor's first chunk. A tensor's chunks must be adjacent.
+inline std::vector<uint32_t> first_chunks(const std::vector<kernels::Chunk>& chunks,
+                                          size_t tensors) {
+  std::vector<uint32_t> firsts(tensors);
+  for (uint32_t chunk = 0; chunk < chunks.size(); ++chunk) {
+    if (chunks[chunk].index == 0) firsts[chunks[chunk].tensor] = chunk;
+  }
+  return firsts;
+}
+
 inline std::vector<kernels::Chunk> patches_of(const std::vector<kernels::CastWork>& casts) {
   std::vector<kernels::Chunk> patches;
   for (uint32_t cast = 0; cast < casts.size(); ++cast) {

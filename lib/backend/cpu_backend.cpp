@@ -70,6 +70,12 @@ class CpuBackend final : public Backend {
 
   void copy(const void* from, size_t bytes, void* to) override { upload(from, bytes, to); }
 
+  void copy_rows(const RowCopy& rows) override {
+    for (size_t row = 0; row < rows.count; ++row)
+      copy(static_cast<const std::byte*>(rows.from) + row * rows.from_pitch, rows.bytes,
+           static_cast<std::byte*>(rows.to) + row * rows.to_pitch);
+  }
+
   void accumulate(const kernels::Accumulation& work) override {
     constexpr int64_t kTile = 2048;
     constexpr int64_t kTask = 16 * kTile;

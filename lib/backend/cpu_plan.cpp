@@ -9,6 +9,7 @@
 #include "kernels/variants.h"
 #include "lib/backend/chunks.h"
 #include "lib/backend/cpu_casts.h"
+#include "lib/core/shape.h"
 
 namespace optbench::backend {
 namespace {
@@ -45,10 +46,12 @@ class CpuPlan final : public StepPlan {
         pool_(pool),
         tensors_(std::move(tensors)),
         casts_(kernels, pool, std::move(casts)),
+        lone_inputs_(tensors_.size()),
         maxima_(tensors_.size()),
         exact_sums_(static_cast<size_t>(pool.threads())) {
     append_chunks(
         tensors_, kChunkLength, [](const TensorWork&) { return true; }, chunks_);
+    first_chunks_ = first_chunks(chunks_, tensors_.size());
     chunk_sums_.resize(chunks_.size());
     int64_t elements = 0;
     for (const TensorWork& tensor : tensors_) elements += tensor.length;
@@ -63,9 +66,11 @@ class CpuPlan final : public StepPlan {
       elements -= length_of(chunks_[chunk]);
     }
     task_starts_.push_back(chunks_.size());
+    variants_.resize(tensors_.size());
     for (size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
+      if (tensors_[tensor].is_staged) continue;
       if (tensors_[tensor].formats.scaling == Scaling::tensor) tensor_scaled_.push_back(tensor);
-      variants_.push_back(static_cast<uint8_t>(kernels::variant_of(tensors_[tensor].formats)));
+      variants_[tensor] = static_cast<uint8_t>(kernels::variant_of(tensors_[tensor].formats));
     }
   }
 
@@ -76,10 +81,29 @@ class CpuPlan final : public StepPlan {
     rules_ = rules;
     outcome_ = norm.measure ? measure_norm(norm) : kernels::decide_step(norm.sum_of_squares, norm);
     if (outcome_.skipped) return;
-    update();
+    update(tensor_scaled_, [&](const auto& visit) {
+      for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
+        if (!tensors_[chunk.tensor].is_staged) visit(chunk);
+      });
+    });
     if (casts_.empty()) return;
     const ProfilerRange range(owner_, "optbench cast");
     casts_.run(inputs);
+  }
+
+  void update_one(size_t tensor, const void* grad, const kernels::Coefficients& rule,
+                  float grad_scale) override {
+    lone_inputs_[tensor] = {grad};
+    inputs_ = lone_inputs_;
+    rules_ = {&rule, 1};
+    outcome_ = {.grad_scale = grad_scale};
+    const TensorWork& work = tensors_[tensor];
+    const auto count = static_cast<size_t>(ceil_div(work.length, kChunkLength));
+    update({&tensor, work.formats.scaling == Scaling::tensor ? 1U : 0U}, [&](const auto& visit) {
+      pool_.for_each(count, [&](size_t index, size_t /*thread*/) {
+        visit(chunks_[first_chunks_[tensor] + index]);
+      });
+    });
   }
 
   kernels::StepOutcome wait() override { return outcome_; }
@@ -161,12 +185,13 @@ class CpuPlan final : public StepPlan {
     });
   }
 
-  void update() {
+  // walk(visit) calls visit(chunk) for the chunks to update. `scaled` lists those of their tensors
+  // that are under Scaling::tensor.
+  template <class Walk>
+  void update(std::span<const size_t> scaled, const Walk& walk) {
     const ProfilerRange range(owner_, "optbench update");
-    if (!tensor_scaled_.empty()) renew_tensor_scales();
-    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
-      kernels_.update(range_of(chunk), maxima_[chunk.tensor]);
-    });
+    if (!scaled.empty()) renew_tensor_scales(scaled, walk);
+    walk([&](const Chunk& chunk) { kernels_.update(range_of(chunk), maxima_[chunk.tensor]); });
   }
 
   kernels::StepOutcome measure_norm(const kernels::NormRequest& norm) {
@@ -185,8 +210,8 @@ class CpuPlan final : public StepPlan {
 
   // Calls visit(codec, scale, maxima, state) for each state that has one scale for its tensor.
   template <class Visit>
-  void for_each_tensor_scale(const Visit& visit) {
-    for (const size_t tensor : tensor_scaled_) {
+  void for_each_tensor_scale(std::span<const size_t> scaled, const Visit& visit) {
+    for (const size_t tensor : scaled) {
       if (inputs_[tensor].grad == nullptr) continue;
       for (int state = 0; state < kStateCount; ++state) {
         const kernels::Codec codec = state_codec(tensors_[tensor].formats, state);
@@ -196,13 +221,14 @@ class CpuPlan final : public StepPlan {
     }
   }
 
-  void renew_tensor_scales() {
+  template <class Walk>
+  void renew_tensor_scales(std::span<const size_t> scaled, const Walk& walk) {
     for_each_tensor_scale(
-        [](kernels::Codec, float scale, kernels::TensorMaxima& maxima, int state) {
+        scaled, [](kernels::Codec, float scale, kernels::TensorMaxima& maxima, int state) {
           maxima.old_scale[state] = scale;
           maxima.amax_bits[state] = 0;
         });
-    for_each_chunk([&](const Chunk& chunk, size_t /*index*/, size_t /*thread*/) {
+    walk([&](const Chunk& chunk) {
       if (tensors_[chunk.tensor].formats.scaling != Scaling::tensor) return;
       kernels::TensorMaxima& whole = maxima_[chunk.tensor];
       kernels::TensorMaxima part{};
@@ -212,10 +238,10 @@ class CpuPlan final : public StepPlan {
         raise_to(whole.amax_bits[state], part.amax_bits[state]);
       }
     });
-    for_each_tensor_scale(
-        [](kernels::Codec codec, float& scale, const kernels::TensorMaxima& maxima, int state) {
-          scale = kernels::scale_for(codec, maxima.amax_bits[state]).decode;
-        });
+    for_each_tensor_scale(scaled, [](kernels::Codec codec, float& scale,
+                                     const kernels::TensorMaxima& maxima, int state) {
+      scale = kernels::scale_for(codec, maxima.amax_bits[state]).decode;
+    });
   }
 
   Backend& owner_;
@@ -225,7 +251,9 @@ class CpuPlan final : public StepPlan {
   CpuCasts casts_;
   std::span<const kernels::TensorInput> inputs_;  // this and rules_ are valid only during a call
   std::span<const kernels::Coefficients> rules_;
+  std::vector<kernels::TensorInput> lone_inputs_;  // what inputs_ views during update_one
   std::vector<Chunk> chunks_;
+  std::vector<uint32_t> first_chunks_;
   std::vector<size_t> task_starts_;  // indices into chunks_, ending with its size
   std::vector<size_t> tensor_scaled_;
   std::vector<uint8_t> variants_;

@@ -123,6 +123,16 @@ class CudaBackend final : public Backend {
     check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_), "copy memory");
   }
 
+  void copy_rows(const RowCopy& rows) override {
+    // A pitch must be below 2^31, which that of a single long row need not be.
+    if (rows.count <= 1 || rows.bytes == 0)
+      return copy(rows.from, rows.count * rows.bytes, rows.to);
+    const DeviceScope scope(device_);
+    check_cuda(cudaMemcpy2DAsync(rows.to, rows.to_pitch, rows.from, rows.from_pitch, rows.bytes,
+                                 rows.count, cudaMemcpyDeviceToDevice, stream_),
+               "copy rows");
+  }
+
   void accumulate(const kernels::Accumulation& work) override {
     const DeviceScope scope(device_);
     check_cuda(kernels::cuda::launch_accumulation(work, stream_), "launch a sum");

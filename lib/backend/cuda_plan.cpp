@@ -9,6 +9,7 @@
 #include "lib/backend/chunks.h"
 #include "lib/backend/cuda_calls.h"
 #include "lib/backend/cuda_casts.h"
+#include "lib/core/shape.h"
 
 namespace optbench::backend {
 namespace {
@@ -29,9 +30,11 @@ Pinned<T> allocate_pinned(size_t count) {
 }
 
 // Chunks are sorted into two runs for each variant: tensors that take one pass, then two passes.
-constexpr size_t kRunCount = size_t{2} * kernels::kVariantCount;
+// A last run has the staged tensors, which only the norm reads.
+constexpr size_t kRunCount = size_t{2} * kernels::kVariantCount + 1;
 
 size_t run_of(const TensorWork& tensor) {
+  if (tensor.is_staged) return kRunCount - 1;
   const bool two_passes = tensor.formats.scaling == kernels::Scaling::tensor;
   return 2 * static_cast<size_t>(kernels::variant_of(tensor.formats)) + (two_passes ? 1 : 0);
 }
@@ -43,7 +46,7 @@ class CudaPlan final : public StepPlan {
       : owner_(owner),
         device_(device),
         stream_(stream),
-        tensor_count_(tensors.size()),
+        host_tensors_(tensors),
         host_inputs_(allocate_pinned<kernels::TensorInput>(tensors.size())),
         host_rules_(allocate_pinned<kernels::Coefficients>(tensors.size())),
         host_outcome_(allocate_pinned<kernels::StepOutcome>(1)),
@@ -63,6 +66,7 @@ class CudaPlan final : public StepPlan {
       run_starts_.at(run + 1) = static_cast<uint32_t>(chunks.size());
     }
     chunks_ = arrays_.copy(chunks);
+    first_chunks_ = first_chunks(chunks, tensors.size());
   }
 
   CudaPlan(const CudaPlan&) = delete;
@@ -84,6 +88,33 @@ class CudaPlan final : public StepPlan {
                "copy the step's outcome");
     check_cuda(cudaEventRecord(finished_.get(), stream_), "record an event");
     in_flight_ = true;
+  }
+
+  // The kernels read a gradient's scale from an outcome, which here is the caller's. Each tensor
+  // has pinned arguments of its own, since earlier tensors' copies may not have run yet.
+  void update_one(size_t tensor, const void* grad, const kernels::Coefficients& rule,
+                  float grad_scale) override {
+    const DeviceScope scope(device_);
+    const ProfilerRange range(owner_, "optbench update");
+    if (!lone_outcomes_)
+      lone_outcomes_ = allocate_pinned<kernels::StepOutcome>(host_tensors_.size());
+    const kernels::TensorInput input{grad};
+    const kernels::StepOutcome outcome{.grad_scale = grad_scale};
+    queue_copy({&input, 1}, host_inputs_.get() + tensor, inputs_ + tensor);
+    queue_copy({&rule, 1}, host_rules_.get() + tensor, rules_);
+    queue_copy({&outcome, 1}, lone_outcomes_.get() + tensor, outcome_);
+
+    const TensorWork& work = host_tensors_[tensor];
+    const int variant = kernels::variant_of(work.formats);
+    const auto count = static_cast<uint32_t>(ceil_div(work.length, cuda::kChunkLength));
+    const cuda::UpdateArguments arguments{
+        {tensors_, inputs_, chunks_ + first_chunks_[tensor], count}, rules_, outcome_, maxima_};
+    if (work.formats.scaling == kernels::Scaling::tensor) {
+      owner_.clear(maxima_ + tensor, sizeof *maxima_);
+      check_cuda(cuda::launch_measure(variant, arguments, stream_), "launch the measuring pass");
+    }
+    check_cuda(cuda::launch_update(variant, arguments, stream_), "launch the update");
+    check_cuda(cudaEventRecord(finished_.get(), stream_), "record an event");
   }
 
   kernels::StepOutcome wait() override {
@@ -147,7 +178,8 @@ class CudaPlan final : public StepPlan {
       const size_t run = 2 * static_cast<size_t>(variant);
       const cuda::UpdateArguments two_pass = arguments_for(run + 1, run + 2);
       if (two_pass.work.count > 0) {
-        if (!std::exchange(cleared, true)) owner_.clear(maxima_, tensor_count_ * sizeof *maxima_);
+        if (!std::exchange(cleared, true))
+          owner_.clear(maxima_, host_tensors_.size() * sizeof *maxima_);
         check_cuda(cuda::launch_measure(variant, two_pass, stream_), "launch the measuring pass");
       }
       check_cuda(cuda::launch_update(variant, arguments_for(run, run + 2), stream_),
@@ -164,10 +196,12 @@ class CudaPlan final : public StepPlan {
   Backend& owner_;
   int device_;
   cudaStream_t stream_;
-  size_t tensor_count_;
+  std::vector<TensorWork> host_tensors_;
+  std::vector<uint32_t> first_chunks_;
   Pinned<kernels::TensorInput> host_inputs_;
   Pinned<kernels::Coefficients> host_rules_;
   Pinned<kernels::StepOutcome> host_outcome_;
+  Pinned<kernels::StepOutcome> lone_outcomes_{nullptr, &cudaFreeHost};  // made by update_one
   Event finished_;
   bool in_flight_ = false;
   std::array<uint32_t, kRunCount + 1> run_starts_{};

@@ -72,8 +72,15 @@ std::shared_ptr<Member> make_member(std::shared_ptr<backend::Backend> backend,
   const IeeeMode ieee;
   auto member = std::make_shared<Member>();
   member->state = lay_out_state(*backend, parameters, groups, options.formats, options.fp8, pieces);
-  for (const ManagedTensor& tensor : member->state.tensors)
+  std::vector<TensorShare> shares;
+  for (const ManagedTensor& tensor : member->state.tensors) {
     StateAccess(*backend, tensor).adopt_param();
+    if (tensor.share) shares.push_back(*tensor.share);
+  }
+  for (const TensorShare& share : shares) {
+    std::unique_ptr<StagedRule>& rule = member->staged_rules[share.values.algorithm];
+    if (!rule) rule = make_staged_rule(share.values.algorithm, *backend, shares, options);
+  }
   member->backend = std::move(backend);
   member->groups_as_built = groups;
   member->groups = std::move(groups);
@@ -108,7 +115,27 @@ Engine::Engine(std::vector<std::shared_ptr<Member>> all_members, StepOptions ste
   group_steps_.resize(groups.size());
   inputs_.resize(tensors.size());
   rules_.reserve(tensors.size());
+  plan_stages(work);
   plan_ = backend().plan(std::move(work), std::move(casts));
+}
+
+void Engine::plan_stages(const std::vector<kernels::TensorWork>& work) {
+  std::vector<kernels::TensorWork> passes;
+  size_t first = 0;
+  for (const std::shared_ptr<Member>& member : members) {
+    const size_t end = first + member->state.tensors.size();
+    for (const auto& [algorithm, rule] : member->staged_rules) {
+      Stage& stage = stages_.emplace_back(Stage{rule.get(), {}});
+      for (size_t index = first; index < end; ++index) {
+        const std::optional<TensorShare>& share = tensors[index]->share;
+        if (!share || share->values.algorithm != algorithm) continue;
+        stage.tensors.push_back(index);
+        append_passes(work[index], rule->directions_of(*share), passes);
+      }
+    }
+    first = end;
+  }
+  if (!passes.empty()) passes_ = backend().plan(std::move(passes), {});
 }
 
 Engine::~Engine() {
@@ -193,10 +220,43 @@ void Engine::launch(std::optional<double> loss) {
   }
 }
 
+void Engine::measure_alone(kernels::NormRequest& norm) const {
+  const backend::ProfilerRange range(backend(), "optbench norm");
+  const kernels::PartialNorm sum = plan_->sum_squares(inputs_);
+  norm.sum_of_squares = sum.sum_of_squares;
+  norm.zeros = sum.zeros;
+  if (!kernels::needs_exact_sum(sum.sum_of_squares, sum.depth, norm.loss_scale)) return;
+  kernels::ExactSum digits = plan_->sum_squares_exactly(inputs_);
+  norm.sum_of_squares = kernels::round_to_double(digits);
+}
+
+void Engine::run_stages(float grad_scale) const {
+  size_t next_pass = 0;
+  for (const Stage& stage : stages_) {
+    StagedStep step(*passes_, tp_peers, grad_scale);
+    for (const size_t index : stage.tensors) {
+      const size_t first_pass = std::exchange(next_pass, next_pass + 2);
+      if (inputs_[index].grad == nullptr) continue;
+      const TensorShare& share = tensors[index]->share.value();
+      step.tensors.push_back({tensors[index], &share, &group_steps_[group_of[index]].in_force,
+                              rules_[inputs_[index].rule], first_pass,
+                              stage.rule->directions_of(share)});
+    }
+    stage.rule->run(step);
+  }
+}
+
+// Staged rules need the norm on the host, since a skipped step must not reach their collectives or
+// their state. They run before the plan, whose launch ends by casting every FP8 parameter.
 void Engine::launch_plan() {
   kernels::NormRequest norm{options.max_grad_norm, scaler.scale, measures_norm()};
   if (measure_over_ranks && std::exchange(norm.measure, false))
     measure_over_ranks(*plan_, inputs_, norm);
+  if (!stages_.empty()) {
+    if (std::exchange(norm.measure, false)) measure_alone(norm);
+    const kernels::StepOutcome outcome = kernels::decide_step(norm.sum_of_squares, norm);
+    if (!outcome.skipped) run_stages(outcome.grad_scale);
+  }
   plan_->launch(inputs_, rules_, norm);
   const Schedule& schedule = options.schedule;
   const bool has_progress = options.loss_scaling.dynamic || options.lr_function ||

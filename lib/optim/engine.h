@@ -2,11 +2,13 @@
 // engine that steps a list of them as one.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
 #include "lib/optim/loss_scaler.h"
 #include "lib/optim/options.h"
+#include "lib/optim/staged_rule.h"
 #include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
@@ -18,6 +20,7 @@ struct Member {
   std::vector<ParamGroup> groups;
   std::vector<ParamGroup> groups_as_built;  // the groups at construction, which fixed the slots
   StateLayout state;
+  std::map<Algorithm, std::unique_ptr<StagedRule>> staged_rules;  // each owns its scratch memory
   uint64_t seed = 0;
   Engine* stepping = nullptr;  // the engine whose step on this member is not yet settled, if any
   // Identifies the engine that last stepped this member, if that engine has a schedule or a dynamic
@@ -61,6 +64,7 @@ class Engine {
   std::function<void(backend::StepPlan&, std::span<const kernels::TensorInput>,
                      kernels::NormRequest&)>
       measure_over_ranks;
+  TpPeers tp_peers;  // also set by DistributedOptimizer
 
  private:
   struct GroupStep {
@@ -71,6 +75,15 @@ class Engine {
     uint32_t rule = 0;
   };
 
+  // A staged rule of one member, and its tensors by their indices into `tensors`.
+  struct Stage {
+    StagedRule* rule;
+    std::vector<size_t> tensors;
+  };
+
+  void plan_stages(const std::vector<kernels::TensorWork>& work);
+  void measure_alone(kernels::NormRequest& norm) const;
+  void run_stages(float grad_scale) const;
   bool measures_norm() const;
   void prepare_groups();
   // Returns whether any tensor has pending weights.
@@ -81,6 +94,8 @@ class Engine {
 
   std::shared_ptr<const int> identity_ = std::make_shared<int>();
   std::unique_ptr<backend::StepPlan> plan_;
+  std::vector<Stage> stages_;
+  std::unique_ptr<backend::StepPlan> passes_;  // two for each tensor of the stages, in their order
   std::vector<GroupStep> group_steps_;
   std::vector<kernels::TensorInput> inputs_;
   std::vector<kernels::Coefficients> rules_;

@@ -1,5 +1,5 @@
-// A fused, multi-tensor optimizer: Adam and SGD, with groups, schedules, loss scaling and
-// global-norm clipping. docs/formats.md gives the arithmetic.
+// A fused, multi-tensor optimizer: each rule that has a kernel, with groups, schedules, loss
+// scaling and global-norm clipping. docs/formats.md gives the arithmetic.
 #pragma once
 
 #include <cstdint>
@@ -36,7 +36,8 @@ class Optimizer {
   // Runs the closure, if there is one, and updates each parameter that has a gradient.
   StepResult step(const Closure& closure = nullptr);
   // Like step, but on a GPU it only queues the work, and last_step() gives the result. It first
-  // waits for the previous step, whose outcome decides the step counts. step and queue_step throw
+  // waits for the previous step, whose outcome decides the step counts; a staged rule such as Muon
+  // also waits for this step's norm. step and queue_step throw
   // InputError, and change nothing, while the stream is being captured into a CUDA graph.
   void queue_step(const Closure& closure = nullptr);
   StepResult last_step() const;

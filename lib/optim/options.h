@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "kernels/matrix_product.h"
 #include "lib/core/loss_scaling.h"
 #include "lib/core/precision.h"
 #include "lib/core/schedule.h"
@@ -22,11 +23,21 @@ struct StepOptions {
   std::function<double(int64_t position, const ParamGroup& group)> lr_function = nullptr;
 };
 
+// What Muon does with a matrix that tensor parallelism splits. The names are Megatron's.
+enum class TpMode : uint8_t {
+  duplicated,   // every rank gathers and orthogonalises all of it, which gives one rank's bits
+  distributed,  // the ranks keep their blocks, and sum the squared norm and each X X'
+  blockwise,    // each rank's block is a matrix of its own, with the scale of its own shape
+};
+
 struct Options {
   StateFormats formats = {};
   StepOptions step = {};
   Fp8Recipe fp8 = {};  // applies to FP8 parameters only
   uint64_t seed = 0;   // for stochastic rounding
+  // Both apply to Muon only.
+  kernels::Gemm gemm = kernels::Gemm::ordered;
+  TpMode muon_tp_mode = TpMode::duplicated;
 };
 
 // Computes the gradients of the loss times `loss_scale`, and returns the unscaled loss.

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "lib/core/dtype.h"
+#include "lib/core/matrix_layout.h"
 #include "lib/core/shape.h"
 #include "lib/core/tensor_shard.h"
 
@@ -44,6 +45,10 @@ struct Parameter {
   std::string mesh = {};  // any label for the devices that hold the parameter
 
   Placement placement = {};  // only DistributedOptimizer reads this
+
+  // The matrices that Muon orthogonalises, such as a fused weight's Q, K and V. By default, those
+  // that the shape implies.
+  std::optional<MatrixLayout> matrices = std::nullopt;
 };
 
 }  // namespace optbench::optim

@@ -9,6 +9,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/optim/coefficients.h"
+#include "lib/optim/staged_rule.h"
 
 namespace optbench::optim {
 namespace {
@@ -162,6 +163,10 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
     tensor.work.param = parameter.data;
     tensor.work.formats = formats_of(tensor.storage);
     tensor.work.block = formats.block;
+    tensor.work.is_staged = is_staged(tensor.storage.rule());
+    if (tensor.work.is_staged)
+      tensor.share =
+          tensor.piece ? tensor.piece->share : share_of(parameter, groups[parameter.group].values);
     layout.bytes += state_bytes(tensor.storage, tensor.work.length);
     layout.tensors.push_back(std::move(tensor));
   }

@@ -31,12 +31,32 @@ inline kernels::IndexMap index_map_of(const ElementMap& map) {
   return {map.stride, map.base, map.run, map.first};
 }
 
+// A logical tensor whose rule reaches beyond the element, and the shard of it that one rank
+// updates.
+struct TensorShare {
+  std::string name;
+  Hyperparameters values;  // of its group, when the optimizer was made
+  Shape shape;
+  MatrixLayout matrices;
+  TensorShard shard;
+  int tp_rank = 0;
+  int tp_ranks = 1;
+
+  // Of any tp rank's shard, if the tensor is split. An empty shard has a run of 0.
+  ElementMap elements_of(int rank) const {
+    const int64_t stride = shard.elements.stride;
+    const int64_t base = std::min(stride, rank * shard.pitch);
+    return {stride, base, std::min(shard.pitch, stride - base)};
+  }
+};
+
 // Of a parameter that is a flat piece of a larger tensor. An FP8 one shares its scales with other
 // ranks, so its casts are left to whoever made it.
 struct PieceOfTensor {
   ElementMap logical;
   Shape grid;  // the matrix that FP8 scales cover
   ElementMap in_grid;
+  std::optional<TensorShare> share = std::nullopt;
 };
 
 // One parameter and all that the optimizer knows of it.
@@ -50,6 +70,8 @@ struct ManagedTensor {
   kernels::TensorWork work;
   std::optional<kernels::CastWork> cast;
   std::optional<PieceOfTensor> piece;
+  // Set if the rule is staged, unless the tensor was dealt to another rank.
+  std::optional<TensorShare> share;
 
   const Shape& cast_shape() const { return piece ? piece->grid : parameter.shape; }
 };

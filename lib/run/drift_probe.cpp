@@ -21,6 +21,9 @@ using workload::TensorSpec;
 // A whole number of any format's blocks.
 constexpr int64_t kProbeBlock = 256;
 constexpr int64_t kUsualProbeTensor = 16384;
+// An iteration's cost grows with the cube of a matrix's side. A square is the shape whose smallest
+// singular values are the nearest to a format's noise.
+constexpr int64_t kProbeMatrixSide = 64;
 constexpr int64_t kMostReplayedElements = int64_t{1} << 19;
 // Elements times steps. A probe shrinks to keep to the first, some seconds of one core, and is not
 // run if it cannot keep to the second.
@@ -68,9 +71,11 @@ int64_t longest_probe_tensor(const suite::CaseConfig& config, int64_t steps) {
 
 // A tensor of `length` elements with the name and the kind of shape of `source`, so that it falls
 // into the same group. Stored weights are taken in blocks, evenly spread.
-TensorSpec probe_tensor(const TensorSpec& source, int64_t length) {
+TensorSpec probe_tensor(const TensorSpec& source, int64_t length, bool is_orthogonalised) {
   TensorSpec tensor = source;
   tensor.shape = source.shape.size() > 1 ? Shape{length / kProbeBlock, kProbeBlock} : Shape{length};
+  if (is_orthogonalised && source.shape.size() > 1)
+    tensor.shape = {length / kProbeMatrixSide, kProbeMatrixSide};
   if (!source.file) return tensor;
   const int64_t size = element_count(source.shape);
   std::vector<float> weights(static_cast<size_t>(length));
@@ -120,14 +125,22 @@ Model probe_model(const Model& model, const suite::CasePlan& plan, int64_t longe
       std::tie(group.heaviest, group.weight) = std::pair(&model.tensors[index], weight);
     most = std::max(most, group.elements += size);
   }
+  const auto is_orthogonalised = [&](size_t group) {
+    return rule_of(plan.recipe.groups[group].values).reach == Reach::matrix;
+  };
+  for (const auto& entry : groups) {
+    if (is_orthogonalised(std::get<0>(entry.first)))
+      longest = std::min(longest, kProbeMatrixSide * kProbeMatrixSide);
+  }
   Model probe;
   for (const auto& [key, group] : groups) {
+    const bool is_matrix = is_orthogonalised(std::get<0>(key));
     const double share = static_cast<double>(group.elements) / static_cast<double>(most);
     const int64_t blocks = std::llround(share * static_cast<double>(longest) / kProbeBlock);
     probe.tensors.push_back(
-        probe_tensor(*group.largest, std::max<int64_t>(blocks, 1) * kProbeBlock));
+        probe_tensor(*group.largest, std::max<int64_t>(blocks, 1) * kProbeBlock, is_matrix));
     if (group.heaviest != nullptr && group.heaviest != group.largest)
-      probe.tensors.push_back(probe_tensor(*group.heaviest, kProbeBlock));
+      probe.tensors.push_back(probe_tensor(*group.heaviest, kProbeBlock, is_matrix));
   }
   return probe;
 }
@@ -145,9 +158,10 @@ void match_gradient_range(const suite::Case& test, suite::Case& probe) {
 }  // namespace
 
 bool has_tensor_scaled_moment(const suite::CaseConfig& config) {
-  const Storage storage = config.usual_storage();
-  return std::ranges::any_of(kMoments, [&](Slot slot) {
-    return storage.has(slot) && storage.format(slot).scaled_per_tensor();
+  return std::ranges::any_of(config.storages(), [](const Storage& storage) {
+    return std::ranges::any_of(kMoments, [&](Slot slot) {
+      return storage.has(slot) && storage.format(slot).scaled_per_tensor();
+    });
   });
 }
 

@@ -41,6 +41,11 @@ std::string limit_to_trace(const CaseConfig& config, DriftRun& run) {
     return "one scale for a whole tensor cannot be judged on a sample, which has a narrower range; "
            "give --state-block, or record with max_elements=None";
   }
+  if (config.uses(Algorithm::muon) && replay.has_cut_matrix()) {
+    run.safe_up_to.reset();
+    return "Muon cannot be judged on a part of a matrix; record with max_elements=None, on one "
+           "rank";
+  }
   // Only lossy state carries an error from one step into the next.
   if (!run.drift.has_lossy_state || run.steps <= replay.unbroken_steps()) return "";
   if (replay.steps() < kFewestStepsToResample) {
@@ -90,9 +95,11 @@ class DriftJudge {
     if (findings_.drift) {
       runs_.push_back(drift_run_of(test_, findings_));
     } else {
-      const int64_t horizon = config.usual_storage().lossless_state()
-                                  ? 0
-                                  : verify::drift_horizon(config.hyperparameters);
+      int64_t horizon = 0;
+      for (const Storage& storage : config.storages()) {
+        if (!storage.lossless_state())
+          horizon = std::max(horizon, verify::drift_horizon(config.settings_of(storage.algorithm)));
+      }
       if (config.steps > 0 && config.steps < horizon)
         return unjudged_drift(test_, verify::short_run_reason(test_.steps, test_.steps, horizon));
       probe(test_.values.at("grads"), std::max(test_.steps, horizon));
@@ -135,10 +142,12 @@ class DriftJudge {
   }
 
   void distrust_fp8_first_moment(DriftRun& run) const {
-    const Storage storage = test_.config.usual_storage();
+    const auto is_doubtful = [](const Storage& storage) {
+      return storage.rule().steps_by_lr &&
+             storage.format(storage.first_moment()).dtype == DType::fp8;
+    };
     const double safe = test_.config.checks.max_drift / kResamplingMargin;
-    if (test_.chose_grads || !storage.rule().steps_by_lr ||
-        storage.format(storage.first_moment()).dtype != DType::fp8 ||
+    if (test_.chose_grads || std::ranges::none_of(test_.config.storages(), is_doubtful) ||
         run.check.status != Status::pass || run.check.value <= safe)
       return;
     run.safe_up_to = safe;

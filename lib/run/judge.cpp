@@ -102,7 +102,14 @@ void declare_exceptions(const Rig& rig, const verify::LiveRanks& ranks,
                                                 : "tp cuts the state's blocks");
     }
   }
-  findings.differs_from_one_rank = !covers.empty();
+  const CaseConfig& config = rig.test.config;
+  const bool has_blocks = config.uses(Algorithm::muon) && config.mesh.tp > 1 &&
+                          config.muon_tp_mode == optim::TpMode::blockwise;
+  if (has_blocks)
+    findings.exceptions.emplace_back(
+        "--muon-tp-mode blockwise orthogonalises each rank's block alone: the state is bitwise the "
+        "reference's on those blocks, but not one rank's");
+  findings.differs_from_one_rank = !covers.empty() || has_blocks;
   if (!covers.empty() && !rig.test.config.runs("drift"))
     findings.add(
         verify::not_checked("drift", "only it can say what the layout's other scales cost"));
@@ -149,6 +156,10 @@ void judge(Rig& rig, const ProgressListener& progress, CaseResult& result) {
   findings.unchecked.insert(findings.unchecked.end(), rig.plan.unchecked.begin(),
                             rig.plan.unchecked.end());
   if (rig.ranks() != nullptr) declare_exceptions(rig, *rig.ranks(), findings);
+  if (const std::string_view reason = rig.test.config.inexact_products(); !reason.empty())
+    findings.exceptions.push_back(fmt::format(
+        "{}: the update is held to its bounds and not to the reference's bits, and has no digest",
+        reason));
   result.digest = digest_of(rig, layout);
 }
 

@@ -24,18 +24,20 @@ LayoutCost cost_of_layout(const suite::CasePlan& plan, const subject::Topology& 
     const optim::Grouping grouping =
         subject::parameters_of_rank(plan.tensors, plan.library, topology.partition, first);
     const std::vector<optim::Parameter>& parameters = grouping.parameters;
-    const optim::BufferLayout layout(parameters, mesh, options.formats, topology.options);
-    cost.buckets = std::max(cost.buckets, layout.buckets.size());
     std::vector<Storage> storages;
     storages.reserve(parameters.size());
     for (const optim::Parameter& parameter : parameters)
       storages.push_back(
           optim::storage_for(parameter, grouping.groups, options.formats, options.fp8));
+    const optim::BufferLayout layout(parameters, mesh, options.formats, topology.options, storages);
+    cost.buckets = std::max(cost.buckets, layout.buckets.size());
     // The ranks that differ only in their data-parallel index have the same parameters and buffers.
     for (const int rank : mesh.members(comm::GroupKind::expt_dp, first)) {
       const optim::Position position = optim::position_of(mesh, rank);
-      cost.ranks[static_cast<size_t>(rank)] =
+      optim::RankCost& own = cost.ranks[static_cast<size_t>(rank)] =
           optim::cost_of(parameters, storages, layout, mesh, position, topology.options);
+      const auto shares = optim::shares_of(parameters, grouping.groups, layout, position);
+      optim::add_stages(optim::staged_cost(shares, options), mesh.tp, topology.options, own);
       for (size_t index = 0; index < parameters.size(); ++index) {
         const Piece piece = layout.piece(index, layout.buffer_of(index).member_at(position));
         if (piece.length > 0 && layout.is_counted(index, parameters[index].placement, position))
@@ -59,6 +61,7 @@ LayoutCost cost_of_case(const suite::CasePlan& plan) {
   if (plan.topology) return cost_of_layout(plan, *plan.topology);
   LayoutCost cost;
   optim::RankCost& rank = cost.ranks.emplace_back();
+  rank.stages = subject::library_scratch_bytes(plan.tensors, plan.library);
   for (const subject::TensorRecord& tensor : plan.tensors) {
     subject::add_library_bytes(tensor.storage, tensor.shape, plan.library.view_offset, rank);
     if (tensor.frozen || element_count(tensor.shape) == 0) continue;

@@ -7,6 +7,7 @@
 
 #include "lib/bench/roofline.h"
 #include "lib/core/errors.h"
+#include "lib/core/host/host.h"
 #include "lib/core/text.h"
 #include "lib/run/layout_cost.h"
 #include "lib/subject/mirrored_backend.h"
@@ -43,6 +44,27 @@ void add_resume(const suite::CasePlan& plan, const suite::CaseConfig& config, Me
   need.subject += copy;
 }
 
+// The checks take all of a tensor at once where its rule reaches beyond the element. Each thread
+// then has buffers for the longest, and over tp a rank has joined copies of those that it judges.
+double whole_tensor_bytes(const suite::CasePlan& plan, const suite::CaseConfig& config) {
+  constexpr double kBuffersOfAThread = 24;
+  constexpr double kArraysOfACopy = 4;
+  double longest = 0;
+  double all = 0;
+  int count = 0;
+  for (const subject::TensorRecord& tensor : plan.tensors) {
+    if (tensor.storage.rule().reach == Reach::element) continue;
+    const auto length = static_cast<double>(element_count(tensor.shape));
+    longest = std::max(longest, length);
+    all += length;
+    ++count;
+  }
+  const int threads =
+      config.threads > 0 ? config.threads : std::max(1, usable_cores() / config.ranks());
+  const double copies = config.mesh.tp > 1 ? kArraysOfACopy * all / config.mesh.world() : 0;
+  return sizeof(float) * (kBuffersOfAThread * longest * std::min(threads, count) + copies);
+}
+
 MemoryNeed memory_need(const workload::Model& model, const suite::CaseConfig& config,
                        int64_t steps) {
   const suite::CasePlan plan = suite::plan_case(config, model, steps);
@@ -65,6 +87,7 @@ MemoryNeed memory_need(const workload::Model& model, const suite::CaseConfig& co
                      ? 2 * sizeof(float)
                      : 0;
   need.harness += per_element * static_cast<double>(model.elements()) / config.mesh.world();
+  need.harness += whole_tensor_bytes(plan, config);
   if (plan.recipe.resumes) add_resume(plan, config, need);
   return need;
 }
@@ -116,7 +139,7 @@ std::string remedies(const suite::Case& test, const FreeMemory& free) {
   lean.low_memory = true;
   lean.checks.names.clear();
   std::string flags = "--low-memory true";
-  if (lean.usual_storage().has_tensor_scale()) {
+  if (std::ranges::any_of(lean.storages(), &Storage::has_tensor_scale)) {
     lean.precision.state.block = 256;
     flags += " --state-block 256";
   }

@@ -160,7 +160,6 @@ class DistributedRig final : public Rig {
  public:
   DistributedRig(const Case& assembled, const RunOptions& how, comm::Group ranks, Purpose purpose)
       : Rig(assembled, how, std::move(ranks), purpose) {
-    if (hooks_.change_setup) hooks_.change_setup(plan.library, test.config.mesh);
     plan.topology.value().options.finalize_gradients = hooks_.finalize_gradients;
     if (plan.resharded) plan.resharded->options.finalize_gradients = hooks_.finalize_gradients;
   }
@@ -183,10 +182,11 @@ class DistributedRig final : public Rig {
     layout_ = std::make_unique<subject::RunLayout>(lay_out(std::move(records)));
     driver_ = std::make_unique<Driver>(*this, *layout_);
     subject_->start(plan.recipe.reload);
+    judged_ = std::make_unique<subject::JudgedState>(*layout_, *holdings_, *subject_);
     if (!test.config.grads) make_own_network();
     steps_ =
         std::make_unique<subject::RankRun>(*layout_, plan.recipe, driver_->workload(), *subject_,
-                                           *holdings_, own_network_.get(), driver_->pool);
+                                           *holdings_, *judged_, own_network_.get(), driver_->pool);
     ranks_.emplace(verify::LiveRanks{*steps_, *holdings_, *subject_,
                                      [this] { return resumed_copy(); }, sums_alike()});
     return *steps_;
@@ -202,6 +202,7 @@ class DistributedRig final : public Rig {
                        const std::function<void(const Step&)>& warm_up) override {
     ranks_.reset();
     steps_.reset();
+    judged_.reset();
     own_network_.reset();
     driver_->baselines.reset();
     // A network's activations would count in the peak, and its gradients take no other time.
@@ -275,6 +276,7 @@ class DistributedRig final : public Rig {
   std::unique_ptr<subject::Holdings> holdings_;
   std::unique_ptr<subject::RunLayout> layout_;
   std::unique_ptr<Driver> driver_;
+  std::unique_ptr<subject::JudgedState> judged_;
   comm::Group network_tp_;
   std::unique_ptr<workload::GradientSource> own_network_;
   std::unique_ptr<subject::RankRun> steps_;
@@ -294,6 +296,7 @@ Rig::Rig(const Case& assembled, const RunOptions& how, comm::Group ranks, Purpos
       purpose_(purpose),
       hooks_(hooks_for(test, world ? world->rank() : 0)),
       weights_(*test.model, test.config.weights, test.config.seed) {
+  if (hooks_.change_setup) hooks_.change_setup(plan.library, test.config.mesh);
   if (setup.backend)
     backend_ = std::make_shared<subject::MeteredBackend>(
         hooks_.wrap_backend ? hooks_.wrap_backend(setup.backend) : setup.backend);

@@ -27,12 +27,15 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
   }
 }
 
+reference::Update TensorRecord::with_shape(reference::Update update) const {
+  if (rule_of(update.values).reach == Reach::element) return update;
+  update.shape = logical_shape();
+  update.matrices = matrices.value_or(matrix_layout_of(update.shape));
+  return update;
+}
+
 reference::Update StepHeader::update_at(const TensorRecord& record, int64_t t, float scale) const {
-  reference::Update made = variants.applied_to({groups[record.group], t, scale});
-  if (rule_of(made.values).reach == Reach::element) return made;
-  made.shape = record.logical_shape();
-  made.matrices = record.matrices.value_or(matrix_layout_of(made.shape));
-  return made;
+  return record.with_shape(variants.applied_to({groups[record.group], t, scale}));
 }
 
 void replay(StepSource& source, const std::vector<StepObserver*>& observers) {

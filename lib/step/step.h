@@ -43,6 +43,8 @@ struct TensorRecord {
   // Of the logical tensor, where its shape alone does not give its matrices.
   std::optional<MatrixLayout> matrices = std::nullopt;
 
+  // Tells an update whose rule reaches beyond the element the tensor's shape and matrices.
+  reference::Update with_shape(reference::Update update) const;
   const Shape& logical_shape() const { return extent ? extent->shape() : shape; }
   ElementMap elements() const { return piece ? piece->elements : ElementMap{}; }
   int64_t logical(int64_t index) const {

@@ -20,6 +20,7 @@ class ForwardingBackend : public backend::Backend {
   }
   void clear(void* device, size_t bytes) override { working().clear(device, bytes); }
   void copy(const void* from, size_t bytes, void* to) override { working().copy(from, bytes, to); }
+  void copy_rows(const backend::RowCopy& rows) override { working().copy_rows(rows); }
   void accumulate(const kernels::Accumulation& work) override { working().accumulate(work); }
   void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) override {
     working().cast_shard(work, pass);

@@ -82,6 +82,10 @@ Holdings::Holdings(comm::Communicator& peers, const std::vector<TensorRecord>& t
   for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
     tensors_[tensor].pieces = pieces[tensor].list(tensor);
     tensors_[tensor].shards = shards[tensor].list(tensor);
+    tensors_[tensor].length = element_count(tensors[tensor].shape);
+    if (const std::vector<Copies>& all = tensors_[tensor].pieces;
+        all.size() > 1 && tensors[tensor].storage.rule().reach != Reach::element)
+      tensors_[tensor].judge_of_whole = all[tensor % all.size()].judge;
     std::vector<Piece> distinct = pieces_in(tensors_[tensor].pieces);
     const std::string fault = coverage_error(distinct, element_count(tensors[tensor].shape));
     if (!fault.empty())
@@ -91,6 +95,8 @@ Holdings::Holdings(comm::Communicator& peers, const std::vector<TensorRecord>& t
 }
 
 Piece Holdings::judged_by(size_t tensor, int rank) const {
+  if (const std::optional<int> judge = judge_of_whole(tensor))
+    return {{}, judge == rank ? tensors_[tensor].length : 0};
   for (const Copies& copies : pieces(tensor)) {
     if (copies.judge == rank) return copies.piece;
   }
@@ -117,25 +123,33 @@ std::vector<Piece> Holdings::scale_ranges(size_t tensor, const SlotFormat& forma
 
 void GatheredState::read_state(size_t tensor, Slot slot, int64_t begin,
                                std::span<float> values) const {
+  gather_logical(
+      peers_, holdings_.pieces(tensor), 0, {begin, std::ssize(values)}, values,
+      [&](int64_t first, std::span<float> own) { pieces_.read_state(tensor, slot, first, own); });
+}
+
+void gather_logical(comm::Communicator& peers, const std::vector<Holdings::Copies>& pieces,
+                    int root, const optim::Range& range, std::span<float> values,
+                    const std::function<void(int64_t begin, std::span<float>)>& read_own) {
+  const int64_t begin = range.begin;
   std::vector<float> own;
   std::vector<comm::Message> sends;
   std::deque<std::pair<ElementMap, std::vector<float>>> parts;
   std::vector<comm::Message> receives;
-  for (const Holdings::Copies& copies : holdings_.pieces(tensor)) {
+  for (const Holdings::Copies& copies : pieces) {
     const auto& [map, length] = copies.piece;
     const int64_t first = map.count_before(begin, length);
-    const auto count =
-        static_cast<size_t>(map.count_before(begin + std::ssize(values), length) - first);
-    if (count > 0 && copies.judge == peers_.rank()) {
+    const auto count = static_cast<size_t>(map.count_before(begin + range.length, length) - first);
+    if (count > 0 && copies.judge == peers.rank()) {
       own.resize(count);
-      pieces_.read_state(tensor, slot, first, own);
-      sends.push_back({0, own.data(), count * sizeof(float)});
+      read_own(first, own);
+      sends.push_back({root, own.data(), count * sizeof(float)});
     }
-    if (count > 0 && peers_.rank() == 0)
+    if (count > 0 && peers.rank() == root)
       receives.push_back({copies.judge, parts.emplace_back(map.from(first), count).second.data(),
                           count * sizeof(float)});
   }
-  peers_.exchange("the gather of logical state", sends, receives);
+  peers.exchange("the gather of logical state", sends, receives);
   for (const auto& [map, part] : parts) {
     map.for_each_run(std::span(part), [&](int64_t first, std::span<const float> run) {
       std::copy(run.begin(), run.end(), values.begin() + (first - begin));

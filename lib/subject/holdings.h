@@ -20,6 +20,9 @@ class Holdings {
 
   const std::vector<Copies>& pieces(size_t tensor) const { return tensors_[tensor].pieces; }
   const std::vector<Copies>& shards(size_t tensor) const { return tensors_[tensor].shards; }
+  // Set for a tensor that several pieces make up, and whose rule reaches beyond the element: the
+  // rank that judges all of it.
+  std::optional<int> judge_of_whole(size_t tensor) const { return tensors_[tensor].judge_of_whole; }
   Piece judged_by(size_t tensor, int rank) const;
   int judge_of(size_t tensor, int64_t element) const;
 
@@ -31,10 +34,19 @@ class Holdings {
     std::vector<Copies> pieces;
     std::vector<Copies> shards;
     bool keeps_blocks = true;
+    int64_t length = 0;
+    std::optional<int> judge_of_whole;
   };
 
   std::vector<Tensor> tensors_;
 };
+
+// Collective. Joins a range of a logical tensor into `values` on rank `root`; the other ranks'
+// values are not used. The judge of each piece supplies it, by `read_own` from the piece's element
+// `begin` on.
+void gather_logical(comm::Communicator& peers, const std::vector<Holdings::Copies>& pieces,
+                    int root, const optim::Range& range, std::span<float> values,
+                    const std::function<void(int64_t begin, std::span<float>)>& read_own);
 
 // Reads the logical tensors. Every rank must make each call, and rank 0 gets the values.
 class GatheredState final : public StateReader {

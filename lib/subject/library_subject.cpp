@@ -201,7 +201,8 @@ class LibrarySubject final : public Subject {
                             .grad = grads_.data(index),
                             .fp8_scales = scales_.data(index),
                             .frozen = layout_.tensors[index].frozen || role.member != member,
-                            .is_embedding_or_output = role.is_embedding_or_output});
+                            .is_embedding_or_output = role.is_embedding_or_output,
+                            .matrices = role.matrices});
     }
     return parameters;
   }
@@ -234,6 +235,18 @@ void add_library_bytes(const Storage& storage, const Shape& shape, int view_offs
   cost.fp8_scales += scale_footprint(storage, shape).bytes(0);
   cost.gradients += grad_footprint(storage, shape).bytes(view_offset);
   cost.state += optim::state_bytes(storage, element_count(shape));
+}
+
+size_t library_scratch_bytes(const std::vector<TensorRecord>& tensors, const LibrarySetup& setup) {
+  std::vector<optim::TensorShare> shares;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const TensorRole& role = setup.roles[index];
+    const Hyperparameters& values = setup.members[role.member].values;
+    if (tensors[index].frozen || !optim::is_staged(rule_of(values))) continue;
+    shares.push_back(optim::share_of(
+        {.name = tensors[index].name, .shape = role.shape, .matrices = role.matrices}, values));
+  }
+  return optim::staged_cost(shares, setup.options).scratch_bytes;
 }
 
 }  // namespace optbench::subject

@@ -16,6 +16,7 @@ struct TensorRole {
   Shape shape;  // the shape that the grouping rules see
   bool is_embedding_or_output = false;
   size_t member = 0;
+  std::optional<MatrixLayout> matrices = std::nullopt;  // before any blockwise cut
 };
 
 // The library gets rules and not finished groups, so that its own grouping is checked too.
@@ -36,5 +37,7 @@ std::unique_ptr<Subject> make_library_subject(std::shared_ptr<backend::Backend> 
 // Adds to `cost` the bytes that the library subject allocates on its back end for one tensor.
 void add_library_bytes(const Storage& storage, const Shape& shape, int view_offset,
                        optim::RankCost& cost);
+// The scratch memory of its staged rules.
+size_t library_scratch_bytes(const std::vector<TensorRecord>& tensors, const LibrarySetup& setup);
 
 }  // namespace optbench::subject

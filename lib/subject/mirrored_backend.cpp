@@ -68,6 +68,12 @@ class MirroredBackend final : public ForwardingBackend,
       plan_->launch(inputs, rules, norm);
     }
 
+    void update_one(size_t tensor, const void* grad, const kernels::Coefficients& rule,
+                    float grad_scale) override {
+      owner_.before_work();
+      plan_->update_one(tensor, grad, rule, grad_scale);
+    }
+
     kernels::StepOutcome wait() override { return plan_->wait(); }
 
     kernels::PartialNorm sum_squares(std::span<const kernels::TensorInput> inputs) override {

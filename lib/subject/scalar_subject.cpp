@@ -49,10 +49,11 @@ class ScalarSubject final : public HostSubject {
     for (size_t index = 0; index < tensors_.size(); ++index) {
       Tensor& tensor = tensors_[index];
       if (!tensor.has_grad) continue;
-      plan.work.push_back({&tensor,
-                           {settings.groups[tensor.record->group], tensor.updates + 1},
-                           tensor.grad.size(),
-                           {seed_, index, tensor.updates + 1}});
+      plan.work.push_back(
+          {&tensor,
+           tensor.record->with_shape({settings.groups[tensor.record->group], tensor.updates + 1}),
+           tensor.grad.size(),
+           {seed_, index, tensor.updates + 1}});
     }
     const float norm = norm_of(plan.work, settings.loss_scale);
     plan.report = {!std::isfinite(norm), norm};
@@ -69,18 +70,23 @@ class ScalarSubject final : public HostSubject {
   }
 
   void apply(const ScalarWork& work) const {
+    // A rule that reaches beyond the element reads all of a tensor, even if a fault stores less.
+    const size_t length = work.record().storage.rule().reach == Reach::element
+                              ? work.length
+                              : work.tensor->grad.size();
     StateView view;
     for (const Slot slot : kSlots) {
-      if (!work.state(slot).empty()) view[slot] = std::span(work.state(slot)).first(work.length);
+      if (!work.state(slot).empty()) view[slot] = std::span(work.state(slot)).first(length);
     }
     reference::StoredState next;
     next.assign(work.record().storage, view);
-    next.advance(work.update, std::span(work.tensor->grad).first(work.length));
+    next.advance(work.update, std::span(work.tensor->grad).first(length));
     PerSlot<float> amax;
     for (const Slot slot : kSlots) amax[slot] = reference::largest_finite_magnitude(next[slot]);
     next.store(work.position, amax);
     for (const Slot slot : kSlots)
-      std::copy(next[slot].begin(), next[slot].end(), work.state(slot).begin());
+      std::copy_n(next[slot].begin(), std::min(work.length, next[slot].size()),
+                  work.state(slot).begin());
     ++work.tensor->updates;
     if (changes_.finish != nullptr) changes_.finish(work);
   }

@@ -11,9 +11,11 @@
 namespace optbench::subject {
 
 // The phase "gradients" is all work on gradients except their sum over data-parallel ranks. "cast"
-// covers only conversions that take a pass of their own.
-inline constexpr std::array<std::string_view, 7> kPhases{
-    "reduce_scatter", "all_reduce", "gradients", "norm", "update", "cast", "all_gather"};
+// covers only conversions that take a pass of their own. "transform" is what a staged rule does
+// between its two elementwise passes, with its collectives.
+inline constexpr std::array<std::string_view, 8> kPhases{
+    "reduce_scatter", "all_reduce", "gradients", "norm",
+    "transform",      "update",     "cast",      "all_gather"};
 
 struct StepTimes {
   double seconds = 0;

@@ -21,7 +21,8 @@ optim::Grouping parameters_of_rank(const std::vector<TensorRecord>& tensors,
                             .id = index,
                             .frozen = tensors[index].frozen,
                             .is_embedding_or_output = role.is_embedding_or_output,
-                            .placement = std::move(*placement)});
+                            .placement = std::move(*placement),
+                            .matrices = role.matrices});
     }
     optim::Grouping own =
         optim::group_parameters(std::move(parameters), setup.members[member], setup.rules);

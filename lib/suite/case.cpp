@@ -52,6 +52,11 @@ void require_possible_ranks(const CaseConfig& config) {
   if (!config.reshard_to) return;
   validate(*config.reshard_to);
   optim::require_reshardable(config.sharding_type, config.mesh, *config.reshard_to);
+  if (config.uses(Algorithm::muon) && config.muon_tp_mode != optim::TpMode::duplicated &&
+      config.reshard_to->tp != config.mesh.tp)
+    throw InputError(
+        "--reshard-to can change tp only under --muon-tp-mode duplicated: the other modes' updates "
+        "depend on it");
   const bool has_file =
       config.checkpoint == CheckpointKind::automatic || config.checkpoint == CheckpointKind::file;
   if (!has_file || !config.checks.names.contains("resume") || config.steps == 1)
@@ -132,7 +137,7 @@ CaseConfig config_of(const AxisValues& values) {
   for (const Axis& axis : axes()) {
     if (axis.sets.empty()) axis.domain.apply(config, values.at(axis.name));
   }
-  const Storage storage = config.usual_storage();
+  const std::vector<Storage> storages = config.storages();
   require_possible_workload(config);
   require_possible_reload(config);
   require_possible_ranks(config);
@@ -146,7 +151,9 @@ CaseConfig config_of(const AxisValues& values) {
       throw InputError(
           "--low-memory cannot replay FP8 parameters, backprop or a reload from a state dict");
     }
-    if (storage.has_tensor_scale())
+    if (const std::string_view reason = config.inexact_products(); !reason.empty())
+      throw InputError(fmt::format("--low-memory cannot replay Muon, since {}", reason));
+    if (std::ranges::any_of(storages, &Storage::has_tensor_scale))
       throw InputError("--low-memory needs scales per block, not per tensor");
     if (config.checks.names.contains("fp32") && values.at("checks") != "all")
       throw InputError("--low-memory cannot run the fp32 check");

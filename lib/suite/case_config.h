@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "lib/core/precision.h"
 #include "lib/optim/distributed/options.h"
 #include "lib/optim/distributed/sharded_state.h"
+#include "lib/optim/options.h"
 #include "lib/subject/foreign_subject.h"
 #include "lib/verify/check_table.h"
 #include "lib/workload/gradients.h"
@@ -40,13 +42,28 @@ struct ScheduleRequest {
 
 enum class CheckpointKind : uint8_t { automatic, none, file, state_dict };
 
+// Gives the tensors of some names another rule than --optimizer's.
+struct RuleChoice {
+  NamePattern pattern;
+  Algorithm algorithm;
+  const char* flag = "--optimizer-for";  // that asked for it
+};
+
 // One value of every axis, typed. The axis table fills it in, and holds the defaults.
 struct CaseConfig {
-  Hyperparameters hyperparameters;
+  Hyperparameters hyperparameters;  // of --optimizer's rule
+  // The fields of each rule. Rules share places such as beta1, so one Hyperparameters cannot hold
+  // all.
+  std::map<Algorithm, Hyperparameters> rule_fields;
   double min_lr = 0;
   double clip_grad = 0;
-  bool skips_non_finite = true;  // no axis; only bench turns it off
-  Patterns sgd_params;
+  bool skips_non_finite = true;          // no axis; only bench turns it off
+  std::vector<RuleChoice> rule_choices;  // the first match wins
+  Algorithm
+      scalar_optimizer{};  // for what is no hidden matrix, where --optimizer's rule takes matrices
+  bool splits_qkv = true;
+  kernels::Gemm gemm{};
+  optim::TpMode muon_tp_mode{};
   GroupingRules rules;  // the plan fills in its two conditions, from the next two lists
   Patterns no_weight_decay_cond;
   Patterns scale_lr_cond;
@@ -100,13 +117,20 @@ struct CaseConfig {
   }
 
   bool scales_loss() const { return loss_scaling.dynamic || loss_scaling.scale != 1; }
-  subject::Promises promises() const { return subject::promises_of(subject); }
+  subject::Promises promises() const;
+  // Why the library's Muon cannot have the reference's bits in this case; empty if it has them.
+  std::string_view inexact_products() const;
   // Only the library can be given ranks, FP8 parameters and a back end of optbench's.
   bool tests_library() const { return subject == subject::kLibrarySubject; }
-  // Whether that is the rule of the main optimizer, or of the one that --sgd-params chains to it.
-  bool uses(Algorithm rule) const {
-    return rule == hyperparameters.algorithm || (rule == Algorithm::sgd && !sgd_params.empty());
-  }
+  bool has_scalar_optimizer() const { return rule_of(hyperparameters).reach == Reach::matrix; }
+  // The rules that the case may give a tensor, each once, and --optimizer's first.
+  std::vector<Algorithm> algorithms() const;
+  bool uses(Algorithm rule) const;
+  Algorithm algorithm_for(const workload::TensorSpec& tensor) const;
+  // The rule's own fields, with the lr, weight decay and sign that all rules share.
+  Hyperparameters settings_of(Algorithm rule) const;
+  // For each of algorithms(), the storage of a tensor that is not cast to FP8.
+  std::vector<Storage> storages() const;
   // The storage of a tensor that takes the main optimizer and is not cast to FP8.
   Storage usual_storage() const { return storage_of(precision, hyperparameters); }
 };

@@ -8,7 +8,9 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/optim/muon.h"
 #include "lib/reference/grouping.h"
+#include "lib/subject/python/python_subject.h"
 
 namespace optbench::suite {
 namespace {
@@ -79,9 +81,8 @@ TensorCondition condition_of(const Patterns& patterns) {
 
 subject::LibrarySetup library_setup(const CaseConfig& config, const subject::RunSettings& recipe) {
   subject::LibrarySetup setup;
-  setup.members = {{config.hyperparameters, config.min_lr}};
-  if (!config.sgd_params.empty())
-    setup.members.emplace_back(setup.members.front()).values.algorithm = Algorithm::sgd;
+  for (const Algorithm rule : config.algorithms())
+    setup.members.push_back({config.settings_of(rule), config.min_lr});
   setup.rules = config.rules;
   setup.rules.no_weight_decay_cond = condition_of(config.no_weight_decay_cond);
   setup.rules.scale_lr_cond = condition_of(config.scale_lr_cond);
@@ -91,7 +92,9 @@ subject::LibrarySetup library_setup(const CaseConfig& config, const subject::Run
                             .loss_scaling = recipe.loss_scaling,
                             .schedule = recipe.schedule},
                    .fp8 = config.precision.fp8,
-                   .seed = config.seed};
+                   .seed = config.seed,
+                   .gemm = config.gemm,
+                   .muon_tp_mode = config.muon_tp_mode};
   setup.view_offset = config.view_offset;
   setup.set_to_none = config.set_to_none;
   setup.resumes_from_file = config.checkpoint != CheckpointKind::state_dict;
@@ -169,6 +172,24 @@ subject::Topology plan_topology(const CaseConfig& config, const workload::Model&
   return topology;
 }
 
+// The matrices of a logical tensor where each tp rank's block is one. Throws InputError.
+MatrixLayout blockwise_matrices(const optim::TensorShare& share) {
+  MatrixLayout layout = share.matrices;
+  const int64_t stride = share.shard.elements.stride;
+  if (share.shard.cuts_columns && layout.columns == layout.column_blocks * stride) {
+    layout.column_blocks *= share.tp_ranks;
+  } else if (!share.shard.cuts_columns && stride == element_count(share.shape)) {
+    layout.count = share.tp_ranks;
+    layout.rows /= share.tp_ranks;
+  } else {
+    throw InputError(
+        fmt::format("--muon-tp-mode blockwise can be checked only with Q, K and V split, since a "
+                    "rank's part of {} is not one block",
+                    quote(share.name)));
+  }
+  return layout;
+}
+
 class Planner {
  public:
   Planner(const CaseConfig& config, const Model& model, int64_t steps)
@@ -197,6 +218,8 @@ class Planner {
     const workload::Partition& partition =
         plan_.topology.emplace(plan_topology(config_, model_, config_.mesh)).partition;
     if (config_.reshard_to) plan_.resharded = plan_topology(config_, model_, *config_.reshard_to);
+    for (size_t index = 0; index < plan_.tensors.size(); ++index)
+      plan_split_tensor(index, partition.first_shard(index));
     if (config_.mesh.tp > 1 && !partition.splits_any())
       plan_.warnings.emplace_back(
           "tp splits no tensor: none has the name of a known layer, so every rank holds all");
@@ -206,9 +229,31 @@ class Planner {
           "biases");
   }
 
+  // A tensor whose rule reaches beyond the element is judged whole, though tp splits it.
+  void plan_split_tensor(size_t index, const TensorShard& shard) {
+    subject::TensorRecord& record = plan_.tensors[index];
+    const RuleSpec& rule = record.storage.rule();
+    if (!shard.is_split() || rule.reach == Reach::element) return;
+    if (record.storage.has_tensor_scale() || !optim::keeps_state_blocks(shard, record.storage))
+      throw InputError(fmt::format(
+          "{} is checked a whole tensor at a time, so its scaled state needs a --state-block that "
+          "tp {} does not cut, or fp32 or bf16",
+          rule.title, config_.mesh.tp));
+    if (rule.reach != Reach::matrix || config_.muon_tp_mode == optim::TpMode::duplicated) return;
+    const subject::TensorRole& role = plan_.library.roles[index];
+    const optim::TensorShare share = optim::share_of(
+        {.name = record.name, .shape = role.shape, .placement = {shard}, .matrices = role.matrices},
+        plan_.library.members[role.member].values, 0, config_.mesh.tp);
+    optim::matrices_of_shard(share);  // refuses blocks that are not equal
+    if (config_.muon_tp_mode == optim::TpMode::blockwise)
+      record.matrices = blockwise_matrices(share);
+  }
+
   void add(const TensorSpec& tensor) {
-    subject::TensorRole role{tensor.grouping_shape(), tensor.is_embedding_or_output(),
-                             matches_any(config_.sgd_params, tensor.name) ? 1U : 0U};
+    const Algorithm algorithm = config_.algorithm_for(tensor);
+    subject::TensorRole role{
+        tensor.grouping_shape(), tensor.is_embedding_or_output(),
+        static_cast<size_t>(std::ranges::find(algorithms_, algorithm) - algorithms_.begin())};
     subject::TensorRecord record{tensor.name, tensor.shape, {}};
     record.frozen = matches_any(config_.frozen_params, tensor.name);
     if (record.frozen) {
@@ -223,6 +268,10 @@ class Planner {
       if (config_.fp8_param_gather && role.shape.size() == 2 && !role.is_embedding_or_output)
         precision.param = DType::fp8;
       record.storage = storage_of(precision, group.values);
+      // A PyTorch optimizer is given each weight as it is, and knows nothing of its parts.
+      if (record.storage.rule().reach == Reach::matrix && config_.splits_qkv &&
+          !subject::is_python_subject(config_.subject))
+        record.matrices = role.matrices = model_.qkv_matrices(tensor);
       record.group =
           index_of(group, config_.rules.split_by_dtype_and_mesh ? precision.param : DType::fp32);
     }
@@ -250,19 +299,26 @@ class Planner {
   }
 
   void warn_of_idle_rules() {
-    for (const auto& [flag, patterns] : {std::pair{"--sgd-params", &config_.sgd_params},
-                                         {"--no-weight-decay-cond", &config_.no_weight_decay_cond},
-                                         {"--scale-lr-cond", &config_.scale_lr_cond},
-                                         {"--missing-grads", &config_.missing_grads},
-                                         {"--frozen-params", &config_.frozen_params}}) {
+    for (const auto& [flag, patterns] :
+         {std::pair{"--no-weight-decay-cond", &config_.no_weight_decay_cond},
+          {"--scale-lr-cond", &config_.scale_lr_cond},
+          {"--missing-grads", &config_.missing_grads},
+          {"--frozen-params", &config_.frozen_params}}) {
       for (const NamePattern& pattern : *patterns) {
         warn_unless_any(fmt::format("{} {} matches no tensor", flag, quote(pattern.text())),
                         patterns == &config_.frozen_params,
                         [&](size_t index) { return pattern.matches(plan_.tensors[index].name); });
       }
     }
-    if (!config_.sgd_params.empty()) {
-      warn_unless_any("--sgd-params leaves no tensor to the first optimizer", false,
+    for (const RuleChoice& choice : config_.rule_choices) {
+      warn_unless_any(
+          fmt::format("{} {} matches no tensor", choice.flag, quote(choice.pattern.text())), false,
+          [&](size_t index) { return choice.pattern.matches(plan_.tensors[index].name); });
+    }
+    if (algorithms_.size() > 1) {
+      const char* flag = config_.rule_choices.empty() ? "--muon-scalar-optimizer"
+                                                      : config_.rule_choices.back().flag;
+      warn_unless_any(fmt::format("{} leaves no tensor to the first optimizer", flag), false,
                       [&](size_t index) { return plan_.library.roles[index].member == 0; });
     }
     Patterns earlier;
@@ -292,6 +348,7 @@ class Planner {
   const CaseConfig& config_;
   const Model& model_;
   int64_t steps_;
+  std::vector<Algorithm> algorithms_ = config_.algorithms();  // one for each member of the chain
   CasePlan plan_;
   std::vector<DType> dtypes_;  // of each group
 };

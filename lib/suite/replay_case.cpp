@@ -23,16 +23,25 @@ AxisValues recorded_values(const Hyperparameters& h) {
 }  // namespace
 
 AxisValues with_recorded_defaults(AxisValues given, const subject::Replay& replay) {
-  given.merge(recorded_values(replay.settings()));
+  const std::vector<Hyperparameters>& rules = replay.settings();
+  given.merge(recorded_values(rules.front()));
+  for (const Hyperparameters& other : rules) {
+    const bool is_scalar_rule =
+        other.algorithm == Algorithm::adam || other.algorithm == Algorithm::lion;
+    if (rule_of(rules.front()).reach != Reach::matrix || !is_scalar_rule) continue;
+    given.merge(recorded_values(other));
+    given.emplace("muon_scalar_optimizer", name_of(other.algorithm));
+  }
   if (given.at("model") != "trace")
     throw InputError("a trace brings its own tensors, so it takes no --model");
   return given;
 }
 
 bool is_recorded_axis(const std::string& name) {
-  return std::ranges::any_of(kAlgorithms, [&](Algorithm algorithm) {
-    return recorded_values({.algorithm = algorithm}).contains(name);
-  });
+  return name == "muon_scalar_optimizer" ||
+         std::ranges::any_of(kAlgorithms, [&](Algorithm algorithm) {
+           return recorded_values({.algorithm = algorithm}).contains(name);
+         });
 }
 
 bool replays_every_format(const AxisLists& flags) {

@@ -115,13 +115,41 @@ std::set<uint64_t> layers_of(const Model& model) {
   return layers;
 }
 
+// The part of a name before ".weight"; empty for any other name.
+std::string module_of_weight(const std::string& name) {
+  const std::vector<std::string> parts = split(name, '.');
+  return parts.size() >= 2 && parts.back() == "weight" ? parts[parts.size() - 2] : "";
+}
+
 }  // namespace
 
 bool TensorSpec::is_embedding_or_output() const {
   static const std::set<std::string> modules{"wte",       "embed_tokens", "word_embeddings",
                                              "embedding", "lm_head",      "output_layer"};
-  const std::vector<std::string> parts = split(name, '.');
-  return parts.size() >= 2 && parts.back() == "weight" && modules.contains(parts[parts.size() - 2]);
+  return modules.contains(module_of_weight(name));
+}
+
+bool TensorSpec::is_hidden_matrix() const {
+  static const std::set<std::string> embeddings{"wpe", "position_embeddings", "embed_positions",
+                                                "token_type_embeddings"};
+  return grouping_shape().size() == 2 && !is_embedding_or_output() &&
+         !embeddings.contains(module_of_weight(name));
+}
+
+std::optional<MatrixLayout> Model::qkv_matrices(const TensorSpec& tensor) const {
+  if (tensor.shape.size() != 2 || element_count(tensor.shape) == 0) return std::nullopt;
+  const std::string module = module_of_weight(tensor.name);
+  const int64_t rows = tensor.shape[0];
+  const int64_t columns = tensor.shape[1];
+  // GPT-2 stores [in, out], with Q, K and V side by side.
+  if (module == "c_attn" && columns == 3 * rows) return MatrixLayout{1, rows, columns, 3};
+  const int64_t heads = query_heads + 2 * key_heads;
+  if (query_heads == 0 || key_heads == 0 || rows % heads != 0 || query_heads % key_heads != 0)
+    return std::nullopt;
+  // Megatron has a group of rows for each key head, and Phi-3 has one group.
+  if (module != "linear_qkv" && module != "qkv_proj") return std::nullopt;
+  const int64_t keys = rows / heads * (module == "qkv_proj" ? key_heads : 1);
+  return MatrixLayout{1, rows, columns, 1, {query_heads / key_heads * keys, keys, keys}};
 }
 
 int64_t Model::elements() const {

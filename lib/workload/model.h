@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lib/core/io/safetensors.h"
+#include "lib/core/matrix_layout.h"
 #include "lib/core/shape.h"
 
 namespace optbench::workload {
@@ -33,6 +34,9 @@ struct TensorSpec {
   std::function<void(int64_t first, std::span<float> values)> read = nullptr;
 
   bool is_embedding_or_output() const;
+  // A weight of two dimensions that is no embedding, of tokens or of positions, and no output
+  // layer.
+  bool is_hidden_matrix() const;
   // The shape that decides parameter groups and parallel splits. A flattened matrix is 1 x n.
   Shape grouping_shape() const { return flattened ? Shape{1, shape[0]} : shape; }
 };
@@ -45,6 +49,9 @@ struct Model {
   int64_t key_heads = 0;
 
   int64_t elements() const;
+  // The Q, K and V of a fused attention weight; empty if the tensor is none, or its heads are
+  // unknown.
+  std::optional<MatrixLayout> qkv_matrices(const TensorSpec& tensor) const;
   // Adds NAME.weight, and NAME.bias if `bias_width` is not 0.
   void add_module(const std::string& name, Shape weight, int64_t bias_width = 0);
   void add_linear(const std::string& name, int64_t out, int64_t in, bool bias) {

@@ -100,6 +100,11 @@ bool Partition::sums_any_over_tp() const {
   return std::ranges::any_of(tensors_, &Tensor::is_partial);
 }
 
+TensorShard Partition::first_shard(size_t tensor) const {
+  const Tensor& known = tensors_[tensor];
+  return known.cut ? shard_of(known.shape, *known.cut, 0) : whole_tensor(known.shape);
+}
+
 std::optional<optim::Placement> Partition::placement(size_t tensor, int rank) const {
   const Tensor& known = tensors_[tensor];
   const int stage = mesh_.index(GroupKind::pp, rank);

@@ -17,6 +17,8 @@ class Partition {
   bool splits_any() const;
   bool sums_any_over_tp() const;
 
+  // The shard of the first tp rank, on whichever stage holds the tensor.
+  TensorShard first_shard(size_t tensor) const;
   // Returns none if the rank holds no part of the tensor.
   std::optional<optim::Placement> placement(size_t tensor, int rank) const;
   // The range [first, end) of the `count` microbatches that the rank computes.

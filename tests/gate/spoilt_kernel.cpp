@@ -32,6 +32,11 @@ class SpoiltPlan final : public StepPlan {
     }
   }
 
+  void update_one(size_t tensor, const void* grad, const kernels::Coefficients& rule,
+                  float grad_scale) override {
+    inner_->update_one(tensor, grad, rule, grad_scale);
+  }
+
   kernels::StepOutcome wait() override { return inner_->wait(); }
 
   kernels::PartialNorm sum_squares(std::span<const kernels::TensorInput> inputs) override {

@@ -40,6 +40,10 @@ VARIANTS = [
     ("Lion, bf16, bf16, fp32, fp32", 8, 20),
     ("Lion, bf16, bf16, fp32, bf16", 8, 16),
     None,
+    ("Muon's first pass, all fp32", 4, 20),
+    ("Muon's second pass, bf16, fp32, fp32", 8, 14),
+    None,
+    None,
 ]
 
 

@@ -1,9 +1,13 @@
 #include "lib/optim/distributed/buffer_layout.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <optional>
+#include <queue>
 #include <utility>
+
+#include "lib/optim/muon.h"
 
 namespace optbench::optim {
 namespace {
@@ -19,6 +23,13 @@ int64_t state_block_of(const StateFormats& formats) {
   return any_scaled && formats.block != kPerTensor ? formats.block : 1;
 }
 
+// It depends on the logical tensor alone, so all ranks of a tp group deal alike.
+double dealing_cost(const Parameter& parameter, const Storage& storage) {
+  const int64_t length = element_count(parameter.shape);
+  if (storage.rule().reach != Reach::matrix) return static_cast<double>(length);
+  return iteration_work(share_of(parameter, {}).matrices);
+}
+
 }  // namespace
 
 Position position_of(const comm::Mesh& mesh, int rank) {
@@ -27,8 +38,9 @@ Position position_of(const comm::Mesh& mesh, int rank) {
 }
 
 BufferLayout::BufferLayout(const std::vector<Parameter>& parameters, const comm::Mesh& mesh,
-                           const StateFormats& formats, const DistributedOptions& options)
-    : sharded(options.sharded), places(parameters.size()) {
+                           const StateFormats& formats, const DistributedOptions& options,
+                           const std::vector<Storage>& storages)
+    : sharded(options.sharded), tp(mesh.tp), places(parameters.size()) {
   const int64_t block = sharded ? state_block_of(formats) : 1;
   const int64_t bucket_size = options.bucket_size > 0
                                   ? options.bucket_size
@@ -56,30 +68,100 @@ BufferLayout::BufferLayout(const std::vector<Parameter>& parameters, const comm:
     return buffers.size() - 1;
   };
 
+  const int64_t alignment = std::max<int64_t>(64, block);
+  // The tensors to deal, by buffer and then by bucket.
+  std::map<std::pair<size_t, size_t>, std::vector<size_t>> dealt;
   for (size_t index = parameters.size(); index-- > 0;) {
     const Parameter& parameter = parameters[index];
     const size_t own = buffer_for(parameter);
     Buffer& buffer = buffers[own];
     // A tied weight gets a bucket of its own, so that both of its stages slice it alike.
     const bool stands_alone = parameter.placement.tie != Tie::none;
+    Place& place = places[index];
+    place.shard = parameter.placement.shard.value_or(whole_tensor(parameter.shape));
+    if (sharded && !storages.empty() && is_staged(storages[index].rule())) {
+      dealt[{own, stands_alone ? 1 + index : 0}].push_back(index);
+      continue;
+    }
     if (stands_alone) close(own);
     if (!open_buckets[own]) {
       open_buckets[own] = buckets.size();
       buckets.push_back({own, {buffer.length, 0}});
     }
-    Place& place = places[index];
     place.bucket = open_buckets[own].value();
-    place.shard = parameter.placement.shard.value_or(whole_tensor(parameter.shape));
-    place.range = {round_up(buffer.length, std::max<int64_t>(64, block)), place.shard.length()};
+    place.range = {round_up(buffer.length, alignment), place.shard.length()};
     buffer.length = place.range.begin + place.shard.room;
     if (stands_alone || buffer.length - buckets[place.bucket].range.begin >= bucket_size)
       close(own);
   }
   for (size_t index = 0; index < buffers.size(); ++index) close(index);
+
+  // The dense buffers share their members' loads, and so do the experts'.
+  for (const bool is_expert : {false, true}) {
+    std::vector<size_t> together;
+    for (const auto& [key, tensors] : dealt) {
+      if (buffers[key.first].is_expert == is_expert)
+        together.insert(together.end(), tensors.begin(), tensors.end());
+    }
+    deal(parameters, storages, together,
+         mesh.size(is_expert ? GroupKind::expt_dp : GroupKind::dp_cp));
+  }
+  for (const auto& [key, tensors] : dealt) add_dealt_bucket(key.first, tensors, alignment);
+}
+
+void BufferLayout::deal(const std::vector<Parameter>& parameters,
+                        const std::vector<Storage>& storages, const std::vector<size_t>& dealt,
+                        int members) {
+  if (dealt.empty()) return;
+  // Both stages of a tied weight must choose the same owner, so that is always the first member.
+  double tied_load = 0;
+  std::vector<std::pair<double, size_t>> dearest_first;
+  for (const size_t index : dealt) {
+    const double cost = dealing_cost(parameters[index], storages[index]);
+    places[index].owner = 0;
+    if (parameters[index].placement.tie == Tie::none) {
+      dearest_first.emplace_back(-cost, index);
+    } else {
+      tied_load += cost;
+    }
+  }
+  std::ranges::sort(dearest_first);
+  using Load = std::pair<double, int>;
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
+  for (int member = 0; member < members; ++member)
+    loads.emplace(member == 0 ? tied_load : 0, member);
+  for (const auto& [negated_cost, index] : dearest_first) {
+    const auto [load, member] = loads.top();
+    loads.pop();
+    loads.emplace(load - negated_cost, member);
+    places[index].owner = member;
+  }
+}
+
+// The slices differ in length. Padding them to the longest would multiply the buffer where there
+// are more ranks than matrices.
+void BufferLayout::add_dealt_bucket(size_t buffer, std::vector<size_t> dealt, int64_t alignment) {
+  std::ranges::stable_sort(dealt, {}, [&](size_t index) { return places[index].owner; });
+  int64_t& end = buffers[buffer].length;
+  Bucket bucket{buffer, {end, 0}};
+  auto next = dealt.begin();
+  for (int member = 0; member < buffers[buffer].members; ++member) {
+    const int64_t begin = end;
+    for (; next != dealt.end() && places[*next].owner == member; ++next) {
+      Place& place = places[*next];
+      place.bucket = buckets.size();
+      place.range = {end, place.shard.length()};
+      end += round_up(place.shard.room, alignment);
+    }
+    bucket.slices.push_back({begin, end - begin});
+  }
+  bucket.range.length = end - bucket.range.begin;
+  buckets.push_back(std::move(bucket));
 }
 
 Range BufferLayout::slice_of(const Bucket& bucket, int member) const {
   if (!sharded) return bucket.range;
+  if (!bucket.slices.empty()) return bucket.slices[static_cast<size_t>(member)];
   const int64_t length = bucket.range.length / buffers[bucket.buffer].members;
   return {bucket.range.begin + member * length, length};
 }
@@ -102,6 +184,15 @@ bool BufferLayout::is_counted(size_t parameter, const Placement& placement,
                               const Position& position) const {
   return placement.tie != Tie::copy && (places[parameter].shard.is_split() || position.tp == 0) &&
          (sharded || buffer_of(parameter).member_at(position) == 0);
+}
+
+std::optional<TensorShare> BufferLayout::share(size_t index, const Parameter& parameter,
+                                               const Hyperparameters& values,
+                                               const Position& position) const {
+  const int member = buffer_of(index).member_at(position);
+  if (!is_staged(rule_of(values)) || places[index].owner.value_or(member) != member)
+    return std::nullopt;
+  return share_of(parameter, values, position.tp, tp);
 }
 
 bool keeps_state_blocks(const TensorShard& shard, const Storage& storage) {

@@ -8,6 +8,7 @@
 #include "lib/core/precision.h"
 #include "lib/optim/distributed/options.h"
 #include "lib/optim/parameter.h"
+#include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
 
@@ -48,21 +49,29 @@ struct BufferLayout {
       return is_expert ? position.expt_dp : position.dp_cp;
     }
   };
-  // The part of a buffer that one collective moves. Its length is a multiple of `members`.
+  // The part of a buffer that one collective moves.
   struct Bucket {
     size_t buffer;
     Range range;
+    // Of a bucket of dealt tensors: each member's slice. Any other bucket is sliced evenly.
+    std::vector<Range> slices = {};
   };
   struct Place {
     size_t bucket = 0;
     Range range;  // in the buffer
     TensorShard shard;
+    std::optional<int> owner = std::nullopt;  // the member that it was dealt to, whole
   };
 
   // Follows Megatron: last parameter first, each at a multiple of 64 elements, and buckets padded
   // to split evenly. Starts and slices are also multiples of the state's block, so none is split.
+  //
+  // Where the state is sharded, a tensor whose rule is staged is not sliced. Such tensors are dealt
+  // to the members, the dearest first and each to the least loaded. `storages` names the rules, and
+  // may be empty if none is staged.
   BufferLayout(const std::vector<Parameter>& parameters, const comm::Mesh& mesh,
-               const StateFormats& formats, const DistributedOptions& options);
+               const StateFormats& formats, const DistributedOptions& options,
+               const std::vector<Storage>& storages = {});
 
   const Buffer& buffer_of(size_t parameter) const {
     return buffers[buckets[places[parameter].bucket].buffer];
@@ -75,11 +84,20 @@ struct BufferLayout {
   // Whether this rank's piece is the copy that enters the norm and checkpoints. Of all the ranks
   // that hold an element, exactly one is counted.
   bool is_counted(size_t parameter, const Placement& placement, const Position& position) const;
+  // Empty unless the parameter's rule is staged and this rank updates it. Throws InputError.
+  std::optional<TensorShare> share(size_t index, const Parameter& parameter,
+                                   const Hyperparameters& values, const Position& position) const;
 
   bool sharded;
+  int tp;
   std::vector<Buffer> buffers;
-  std::vector<Bucket> buckets;  // from the model's end to its start
+  std::vector<Bucket> buckets;  // from the model's end to its start, then those of dealt tensors
   std::vector<Place> places;    // one for each parameter
+
+ private:
+  void deal(const std::vector<Parameter>& parameters, const std::vector<Storage>& storages,
+            const std::vector<size_t>& dealt, int members);
+  void add_dealt_bucket(size_t buffer, std::vector<size_t> dealt, int64_t alignment);
 };
 
 // Whether the blocks of the shard's state are, on every rank, blocks of the logical tensor.

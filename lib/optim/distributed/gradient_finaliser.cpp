@@ -33,7 +33,10 @@ void GradientFinaliser::sum_over_data_parallel() {
     if (buffer.members == 1) continue;
     const backend::ProfilerRange range(
         *rank_.backend, rank_.layout.sharded ? "optbench reduce_scatter" : "optbench all_reduce");
-    if (rank_.layout.sharded) {
+    if (!bucket.slices.empty()) {
+      sums_.reduce_slices(rank_.group_of(buffer), kGradientReduceScatter,
+                          rank_.gradients_at(bucket.buffer, 0), buffer.grad_dtype, bucket.slices);
+    } else if (rank_.layout.sharded) {
       sums_.reduce_scatter(rank_.group_of(buffer), kGradientReduceScatter, values);
     } else {
       sums_.all_reduce(rank_.group_of(buffer), kGradientAllReduce, values);

@@ -12,6 +12,26 @@ comm::Reduction sum_of(DType dtype) {
   return dtype == DType::bf16 ? comm::Reduction::sum_bf16 : comm::Reduction::sum_fp16;
 }
 
+// Calls visit(parts) for each round of a transfer. parts[i] is the stretch of member i's slice that
+// the round moves, and is empty once a short slice has ended.
+template <class Visit>
+void for_each_round(std::span<const Range> slices, std::byte* buffer, DType dtype,
+                    const DistributedOptions& options, Visit visit) {
+  const size_t longest = longest_slice_bytes(slices, dtype);
+  const size_t round = round_bytes(longest, static_cast<int>(slices.size()), options);
+  for (size_t at = 0; at < longest; at += round) {
+    std::vector<comm::Message> parts;
+    for (const Range& slice : slices) {
+      const size_t bytes = byte_size(dtype, slice.length);
+      const size_t done = std::min(at, bytes);
+      parts.push_back({static_cast<int>(parts.size()),
+                       buffer + byte_size(dtype, slice.begin) + done,
+                       std::min(round, bytes - done)});
+    }
+    visit(parts);
+  }
+}
+
 }  // namespace
 
 GroupSum::GroupSum(const RankBuffers& rank)
@@ -27,23 +47,46 @@ void GroupSum::reduce_scatter(comm::Communicator& group, const char* what, const
   if (options_.reduce == ReduceOrder::native)
     return group.reduce_scatter(what, values.data, static_cast<size_t>(part_length),
                                 sum_of(values.dtype));
+  std::vector<Range> parts;
+  for (int64_t begin = 0; begin < values.length; begin += part_length)
+    parts.push_back({begin, part_length});
+  reduce_slices(group, what, values.data, values.dtype, parts);
+}
 
-  // Each rank collects every rank's copy of its own part, so that it can add them in a fixed order.
-  const size_t part_bytes = byte_size(values.dtype, part_length);
-  const size_t round = round_bytes(part_bytes, ranks, options_);
-  for (size_t at = 0; at < part_bytes; at += round) {
-    const size_t bytes = std::min(round, part_bytes - at);
+// Each rank collects every rank's copy of its own slice, so that it can add them in a fixed order.
+void GroupSum::reduce_slices(comm::Communicator& group, const char* what, std::byte* buffer,
+                             DType dtype, std::span<const Range> slices) {
+  for_each_round(slices, buffer, dtype, options_, [&](std::span<const comm::Message> parts) {
+    const comm::Message& own = parts[static_cast<size_t>(group.rank())];
     std::vector<comm::Message> sends;
     std::vector<comm::Message> receives;
-    for (int peer = 0; peer < ranks; ++peer) {
-      sends.push_back({peer, values.data + static_cast<size_t>(peer) * part_bytes + at, bytes});
-      receives.push_back({peer, inbox_.get() + static_cast<size_t>(peer) * bytes, bytes});
+    for (const comm::Message& part : parts) {
+      if (part.bytes > 0) sends.push_back(part);
+      if (own.bytes > 0)
+        receives.push_back(
+            {part.peer, inbox_.get() + static_cast<size_t>(part.peer) * own.bytes, own.bytes});
     }
     group.exchange(what, sends, receives);
-    add_up({inbox_.get(), values.dtype, static_cast<int64_t>(bytes / byte_size(values.dtype, 1))},
-           0, ranks);
-    backend_.copy(inbox_.get(), bytes, sends[static_cast<size_t>(group.rank())].data);
-  }
+    if (own.bytes == 0) return;
+    add_up({inbox_.get(), dtype, static_cast<int64_t>(own.bytes / byte_size(dtype, 1))}, 0,
+           group.size());
+    backend_.copy(inbox_.get(), own.bytes, own.data);
+  });
+}
+
+void gather_slices(comm::Communicator& group, const char* what, std::byte* buffer, DType dtype,
+                   std::span<const Range> slices, const DistributedOptions& options) {
+  for_each_round(slices, buffer, dtype, options, [&](std::span<const comm::Message> parts) {
+    const comm::Message& own = parts[static_cast<size_t>(group.rank())];
+    std::vector<comm::Message> sends;
+    std::vector<comm::Message> receives;
+    for (const comm::Message& part : parts) {
+      if (part.peer == own.peer) continue;
+      if (own.bytes > 0) sends.push_back({part.peer, own.data, own.bytes});
+      if (part.bytes > 0) receives.push_back(part);
+    }
+    group.exchange(what, sends, receives);
+  });
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the logarithm of the ranks

@@ -29,8 +29,8 @@ std::unique_ptr<Engine> engine_for(const RankBuffers& rank, const std::vector<Pa
     const TensorShard& shard = rank.layout.places[index].shard;
     const Range owned = rank.owned(index);
     const CastGrid grid = cast_grid(piece.shape, shard, options.fp8);
-    pieces.push_back(
-        {shard.elements.from(owned.begin), grid.shape, grid.elements.from(owned.begin)});
+    pieces.push_back({shard.elements.from(owned.begin), grid.shape, grid.elements.from(owned.begin),
+                      rank.layout.share(index, piece, groups[piece.group].values, rank.position)});
     piece.shape = {owned.length};
     piece.data = static_cast<std::byte*>(piece.data) + byte_size(piece.dtype, owned.begin);
     piece.grad = rank.owned_gradient(index);
@@ -96,6 +96,11 @@ struct DistributedOptimizer::Parts {
         left_out(rank.parameters.size()),
         defers_gather(rank.options.overlap_param_gather) {
     engine.measure_over_ranks = std::bind_front(&measure_global_norm, std::cref(rank));
+    engine.tp_peers = {rank.groups.tp.get(),
+                       [this](const char* what, void* data, DType dtype, int64_t length) {
+                         const GroupSum::Values values{comm::bytes_at(data), dtype, length};
+                         finaliser.sums_.all_reduce_packed(*rank.groups.tp, what, {&values, 1});
+                       }};
     for (size_t index = 0; index < rank.parameters.size(); ++index) {
       shards.push_back(whole_shard(*engine.tensors[index], rank.parameters[index],
                                    rank.owned(index), rank.layout.places[index].range.length));
@@ -264,6 +269,11 @@ void DistributedOptimizer::gather_from(size_t bucket) {
     const BufferLayout::Buffer& buffer = rank.layout.buffers[next.buffer];
     if (buffer.members == 1 || next.range.length == 0) continue;
     const backend::ProfilerRange range(*rank.backend, "optbench all_gather");
+    if (!next.slices.empty()) {
+      gather_slices(rank.group_of(buffer), kParameterGather, rank.parameters_at(next.buffer, 0),
+                    buffer.dtype, next.slices, rank.options);
+      continue;
+    }
     rank.group_of(buffer).all_gather(kParameterGather,
                                      rank.parameters_at(next.buffer, next.range.begin),
                                      byte_size(buffer.dtype, next.range.length / buffer.members));

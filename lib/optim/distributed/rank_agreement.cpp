@@ -38,7 +38,8 @@ std::string text_of(const Options& options, const DistributedOptions& distribute
       "{} {} {} {} {}", text_of(step.schedule), step.lr_function != nullptr,
       std::tuple(static_cast<int>(formats.master), traits(formats.exp_avg).name,
                  traits(formats.exp_avg_sq).name, formats.block, static_cast<int>(formats.rounding),
-                 options.fp8.describe(), options.seed),
+                 options.fp8.describe(), options.seed, static_cast<int>(options.gemm),
+                 static_cast<int>(options.muon_tp_mode)),
       std::tuple(step.max_grad_norm, step.skip_non_finite, step.loss_scaling.dynamic,
                  step.loss_scaling.scale, step.loss_scaling.min_scale, step.loss_scaling.window,
                  step.loss_scaling.hysteresis),
@@ -56,8 +57,10 @@ bool is_alike_over(comm::Communicator& group, const RankBuffers& rank, Picks pic
     const Parameter& parameter = rank.parameters[index];
     const BufferLayout::Place& place = rank.layout.places[index];
     const Range& bucket = rank.layout.buckets[place.bucket].range;
+    const MatrixLayout matrices = parameter.matrices.value_or(matrix_layout_of(parameter.shape));
     const std::string text = fmt::format(
-        "{} {} {} {}", parameter.name,
+        "{} {} {} {} {} {}", parameter.name,
+        std::tuple(matrices.count, matrices.rows, matrices.column_blocks), matrices.row_kinds,
         std::tuple(to_text(parameter.shape), parameter.id.value_or(index), parameter.group,
                    traits(parameter.dtype).name, traits(parameter.grad_dtype).name,
                    parameter.placement.is_partial_over_tp),

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "lib/optim/distributed/buffer_layout.h"
+#include "lib/optim/staged_rule.h"
 
 namespace optbench::optim {
 
@@ -31,21 +32,32 @@ struct RankCost {
   size_t fp8_scales = 0;
   size_t gradients = 0;
   size_t state = 0;
-  // Scratch memory for ordered sums, packed sums and FP8 maxima, used only during a step.
+  // Scratch memory for ordered sums, packed sums, FP8 maxima and staged rules, used only during a
+  // step.
   size_t inbox = 0;
   size_t packed = 0;
   size_t maxima = 0;
+  size_t stages = 0;
   std::vector<Traffic> traffic = {};
 
   size_t resting() const { return parameters + fp8_scales + gradients + state; }
-  size_t peak() const { return resting() + inbox + packed + maxima; }
+  size_t peak() const { return resting() + inbox + packed + maxima + stages; }
 };
 
 // `storages` has one entry for each parameter.
 RankCost cost_of(const std::vector<Parameter>& parameters, const std::vector<Storage>& storages,
                  const BufferLayout& layout, const comm::Mesh& mesh, const Position& position,
                  const DistributedOptions& options);
+// Adds the scratch memory and the collectives of the staged rules.
+void add_stages(const StagedCost& stages, int tp, const DistributedOptions& options,
+                RankCost& cost);
+// Of the parameters whose rule is staged, and that the rank updates.
+std::vector<TensorShare> shares_of(const std::vector<Parameter>& parameters,
+                                   const std::vector<ParamGroup>& groups,
+                                   const BufferLayout& layout, const Position& position);
 
+// The bytes of the longest of a dealt bucket's slices.
+size_t longest_slice_bytes(std::span<const Range> slices, DType dtype);
 // The bytes that an ordered sum receives from each rank in one round, out of `part_bytes`.
 size_t round_bytes(size_t part_bytes, int ranks, const DistributedOptions& options);
 // How many of `length` elements a packed sum takes in one round; a multiple of `ranks`.

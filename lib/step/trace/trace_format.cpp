@@ -62,6 +62,12 @@ Json piece_json(const TensorRecord& tensor) {
 void add_tensor_metadata(const RunLayout& layout, Json& storage, Json& tensors) {
   for (const TensorRecord& tensor : layout.tensors) {
     if (tensor.piece) tensors[tensor.name] = piece_json(tensor);
+    if (const std::optional<MatrixLayout>& matrices = tensor.matrices)
+      tensors[tensor.name]["matrices"] = {{"count", matrices->count},
+                                          {"rows", matrices->rows},
+                                          {"columns", matrices->columns},
+                                          {"column_blocks", matrices->column_blocks},
+                                          {"row_kinds", matrices->row_kinds}};
     if (layout.promises.asked_formats) {
       storage.update(storage_json(tensor));
       continue;

@@ -6,11 +6,12 @@
 namespace optbench::subject {
 
 RankRun::RankRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
-                 RankSubject& subject, const Holdings& holdings,
+                 RankSubject& subject, const Holdings& holdings, JudgedState& judged,
                  workload::GradientSource* own_network, ThreadPool& pool)
-    : LiveRun(layout, std::move(recipe), workload, subject, pool,
-              std::bind_front(&RankSubject::read_gradient, &subject)),
+    : LiveRun(layout, std::move(recipe), workload, judged, pool,
+              std::bind_front(&JudgedState::read_gradient, &judged)),
       subject_(subject),
+      judged_(judged),
       gathered_(*layout.peers, holdings, subject),
       own_network_(own_network) {}
 
@@ -57,6 +58,7 @@ void RankRun::take_step(StepHeader& header) {
     if (is_trained) header.report.loss = header.report.loss.value_or(0) + account.loss;
   }
   if (!subject_.takes_part()) header.own_report.reset();
+  judged_.refresh();
   for_each_gradient([&](const StepSlice& slice) { gradients_.count(slice); });
   header.norms = gradients_.collect_norms(header);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "lib/subject/drive/live_run.h"
-#include "lib/subject/holdings.h"
+#include "lib/subject/judged_state.h"
 
 namespace optbench::subject {
 
@@ -11,8 +11,8 @@ class RankRun final : public LiveRun {
  public:
   // `own_network` computes this rank's share of a trained workload, and is otherwise null.
   RankRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
-          RankSubject& subject, const Holdings& holdings, workload::GradientSource* own_network,
-          ThreadPool& pool);
+          RankSubject& subject, const Holdings& holdings, JudgedState& judged,
+          workload::GradientSource* own_network, ThreadPool& pool);
 
   // Has another subject take the current step too, on the one-rank run's leaves.
   StepReport step_beside(const StepHeader& header, RankSubject& other) {
@@ -25,6 +25,7 @@ class RankRun final : public LiveRun {
   double prepare_networks(int64_t iteration);
 
   RankSubject& subject_;
+  JudgedState& judged_;
   GatheredState gathered_;
   workload::GradientSource* own_network_;
 };

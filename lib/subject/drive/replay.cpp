@@ -132,14 +132,26 @@ Replay::Replay(const std::filesystem::path& folder) : trace_(folder) {
 
 // A format drifts most under the longest memory, and with the least eps to hide an underflow.
 void Replay::take_hardest_settings(const Hyperparameters& group) {
-  settings_.lr = std::max(settings_.lr, group.lr);
-  settings_.weight_decay = std::max(settings_.weight_decay, group.weight_decay);
-  if (group.algorithm != settings_.algorithm) return;
+  auto known = std::ranges::find(settings_, group.algorithm, &Hyperparameters::algorithm);
+  if (known == settings_.end())
+    known =
+        settings_.insert(rule_of(group).reach == Reach::matrix ? settings_.begin() : known, group);
   for (const FieldSpec& field : rule_of(group).fields) {
-    const bool is_larger = field.of(group) > field.of(settings_);
-    if (field.hardest == (is_larger ? "largest" : "smallest"))
-      field.set(settings_, field.of(group));
+    const bool is_larger = field.of(group) > field.of(*known);
+    if (field.hardest == (is_larger ? "largest" : "smallest")) field.set(*known, field.of(group));
   }
+  // All rules share the first one's lr and decay.
+  Hyperparameters& first = settings_.front();
+  for (const Hyperparameters& other : settings_) {
+    first.lr = std::max({first.lr, other.lr, group.lr});
+    first.weight_decay = std::max({first.weight_decay, other.weight_decay, group.weight_decay});
+  }
+}
+
+bool Replay::has_cut_matrix() const {
+  return std::ranges::any_of(model_->tensors, [](const workload::TensorSpec& tensor) {
+    return tensor.flattened && tensor.is_hidden_matrix();
+  });
 }
 
 void Replay::find_steps() {
@@ -155,7 +167,6 @@ void Replay::find_steps() {
     if (header.skipped || header.groups.empty() || trace_.impossible.contains(entry.first))
       continue;
     if (iterations_.empty()) {
-      settings_ = header.groups.front();
       first_elements = saved_elements(*file);
       if (header.step > 1)
         warnings_.push_back(fmt::format(

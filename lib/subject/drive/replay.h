@@ -18,8 +18,9 @@ class Replay {
 
   // The recorded tensors, with the weights that the first step began from.
   const std::shared_ptr<const workload::Model>& model() const { return model_; }
-  // The first group's rule, with the values of any group that are hardest on a format.
-  const Hyperparameters& settings() const { return settings_; }
+  // Each recorded rule, with the values of any group that are hardest on a format. The first is a
+  // rule that takes matrices, if there is one, and otherwise the first group's.
+  const std::vector<Hyperparameters>& settings() const { return settings_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
   // The recorded steps that it takes, and how many of them come before the first gap.
@@ -27,6 +28,8 @@ class Replay {
   int64_t unbroken_steps() const { return unbroken_steps_; }
   // Whether the recorder left out elements of some tensor.
   bool is_sampled() const { return is_sampled_; }
+  // Whether a hidden matrix is only a sample or a shard, and so is replayed as one row.
+  bool has_cut_matrix() const;
 
   // The gradients as the optimizer took them, unscaled and clipped: each recorded step in turn, and
   // then steps that are drawn at random from those. The source must not outlive this replay.
@@ -63,7 +66,7 @@ class Replay {
   std::vector<Tensor> tensors_;
   std::map<std::string, int64_t> lengths_;  // of each logical tensor that any step has
   std::shared_ptr<const workload::Model> model_;
-  Hyperparameters settings_;
+  std::vector<Hyperparameters> settings_;
   std::vector<std::string> warnings_;
 };
 

@@ -15,12 +15,12 @@ namespace optbench::subject {
 struct FaultHooks {
   std::function<std::shared_ptr<backend::Backend>(std::shared_ptr<backend::Backend>)> wrap_backend =
       {};
+  std::function<void(LibrarySetup&, const comm::Mesh&)> change_setup = {};
   // Only in a case with no ranks.
   std::function<std::unique_ptr<Subject>(std::unique_ptr<Subject>)> wrap_subject = {};
   // The rest are only for a case with ranks.
   std::function<comm::Group(comm::Group)> wrap_world = {};
   std::function<void(optim::GradientFinaliser&)> finalize_gradients = {};
-  std::function<void(LibrarySetup&, const comm::Mesh&)> change_setup = {};
   std::function<void(optim::ShardedStateDict&)> change_checkpoint = {};
 };
 

@@ -9,6 +9,7 @@
 namespace optbench::subject {
 namespace {
 
+using optim::BufferLayout;
 using optim::GradientFinaliser;
 using optim::RankBuffers;
 using Proceed = std::function<void()>;
@@ -154,6 +155,48 @@ void slice_with_padded_offsets(optim::ShardedStateDict& state) {
   }
 }
 
+void orthogonalise_shards_apart(LibrarySetup& setup, const comm::Mesh& /*mesh*/) {
+  setup.options.muon_tp_mode = optim::TpMode::blockwise;
+}
+
+// The polynomial x leaves the normalised momentum as it is.
+void run_no_iteration(LibrarySetup& setup, const comm::Mesh& /*mesh*/) {
+  for (ParamGroup& member : setup.members) {
+    if (member.values.algorithm != Algorithm::muon) continue;
+    member.values.choose("coefficient_type", "simple");
+    for (const auto& [field, value] : {std::pair{"a", 1.0}, {"b", 0.0}, {"c", 0.0}})
+      member.values.set(field, value);
+  }
+}
+
+// Each kind is taken to be a third of the rows, whichever way the weight really holds them.
+void split_qkv_by_rows(LibrarySetup& setup, const comm::Mesh& /*mesh*/) {
+  for (TensorRole& role : setup.roles) {
+    if (role.matrices && role.shape[0] % 3 == 0)
+      role.matrices = MatrixLayout{3, role.shape[0] / 3, role.shape[1]};
+  }
+}
+
+void floor_the_norm_high(LibrarySetup& setup, const comm::Mesh& /*mesh*/) {
+  for (ParamGroup& member : setup.members) {
+    if (member.values.algorithm == Algorithm::muon) member.values.eps = 1e-7;
+  }
+}
+
+// The owner of a matrix has the other ranks' gradients for its first half only.
+void reduce_half_of_each_matrix(GradientFinaliser& gradients, FaultMemory& /*memory*/) {
+  const RankBuffers& rank = gradients.rank();
+  for (size_t index = 0; index < rank.parameters.size(); ++index) {
+    const BufferLayout::Place& place = rank.layout.places[index];
+    if (!place.owner || place.owner == rank.member_for(index)) continue;
+    const optim::Parameter& parameter = rank.parameters[index];
+    const int64_t half = place.range.length / 2;
+    rank.backend->clear(comm::bytes_at(parameter.grad) + byte_size(parameter.grad_dtype, half),
+                        byte_size(parameter.grad_dtype, place.range.length - half));
+  }
+  gradients.run_all();
+}
+
 }  // namespace
 
 std::vector<Fault> library_faults() {
@@ -163,7 +206,8 @@ std::vector<Fault> library_faults() {
        "deepspeedai/DeepSpeed#7640",
        "step",
        {},
-       {.launch = &hold_length_in_32_bits}},
+       {.launch = &hold_length_in_32_bits},
+       Fault::Host::library},
       {"B21-unseeded-noise",
        "replicas draw their own rounding noise",
        "Koratahiu/Advanced_Optimizers#7",
@@ -236,9 +280,43 @@ std::vector<Fault> library_faults() {
        "resume",
        {},
        {.load = &slice_with_padded_offsets}},
+      {"M01-shards-apart",
+       "tp shards of a matrix are orthogonalised apart",
+       "deepspeedai/DeepSpeed#8437",
+       "reference",
+       {},
+       {.set_up = &orthogonalise_shards_apart}},
+      {"M02-half-reduced-matrix",
+       "a matrix is orthogonalised with half of its gradient reduced",
+       "deepspeedai/DeepSpeed#7807",
+       "topology",
+       {},
+       {.finalise = &reduce_half_of_each_matrix}},
+      {"M03-no-iteration",
+       "the momentum is never orthogonalised",
+       "deepspeedai/DeepSpeed#8442",
+       "reference",
+       {},
+       {.set_up = &run_no_iteration},
+       Fault::Host::library},
+      {"M04-qkv-split-wrongly",
+       "a fused QKV weight is split in the wrong places",
+       "NVIDIA/Megatron-LM#4728",
+       "reference",
+       {},
+       {.set_up = &split_qkv_by_rows},
+       Fault::Host::library},
+      {"M05-norm-under-eps",
+       "a small momentum is divided by eps and not by its norm",
+       "NVIDIA-NeMo/Emerging-Optimizers#229",
+       "reference",
+       {},
+       {.set_up = &floor_the_norm_high},
+       Fault::Host::library},
   };
-  for (Fault& fault : all)
-    fault.host = &fault == all.data() ? Fault::Host::library : Fault::Host::ranks;
+  for (Fault& fault : all) {
+    if (fault.host != Fault::Host::library) fault.host = Fault::Host::ranks;
+  }
   return all;
 }
 

@@ -65,6 +65,8 @@ Domain subset_domain(const std::vector<std::string>& words, Setter<std::vector<s
 Domain patterns_domain(Setter<Patterns> set);
 // Of "[TYPE:]PATTERN=LR".
 Domain overrides_domain(Setter<std::vector<LrOverride>> set);
+// Of "[TYPE:]PATTERN=RULE".
+Domain rule_choices_domain(Setter<std::vector<RuleChoice>> set);
 Domain names_domain(Setter<std::vector<std::string>> set);
 // Never empty.
 Domain numbers_domain(bool whole, Setter<std::vector<double>> set);

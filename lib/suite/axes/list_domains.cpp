@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "lib/core/errors.h"
@@ -73,6 +74,17 @@ LrOverride parse_override(const std::string& text) {
   return {NamePattern::parse(text.substr(0, equals)), parse_amount(text.substr(equals + 1))};
 }
 
+RuleChoice parse_rule_choice(const std::string& text) {
+  const size_t equals = text.rfind('=');
+  if (equals == std::string::npos)
+    throw InputError(fmt::format("{} is not [TYPE:]PATTERN=RULE", quote(text)));
+  std::string rule = lowercase(text.substr(equals + 1));
+  for (const Algorithm algorithm : kAlgorithms) {
+    if (std::ranges::count(rule_of(algorithm).spellings, rule) > 0) rule = name_of(algorithm);
+  }
+  return {NamePattern::parse(text.substr(0, equals)), algorithm_named(rule)};
+}
+
 std::string parse_name(const std::string& text) {
   if (text.empty()) throw InputError("a name must not be empty");
   return text;
@@ -91,6 +103,15 @@ Domain overrides_domain(Setter<std::vector<LrOverride>> set) {
   return list_domain<LrOverride>(
       "none, or one list of [TYPE:]PATTERN=LR", &parse_override,
       [](const LrOverride& rule) { return fmt::format("{}={}", rule.pattern.text(), rule.lr); },
+      std::move(set));
+}
+
+Domain rule_choices_domain(Setter<std::vector<RuleChoice>> set) {
+  return list_domain<RuleChoice>(
+      "none, or one list of [TYPE:]PATTERN=RULE", &parse_rule_choice,
+      [](const RuleChoice& choice) {
+        return fmt::format("{}={}", choice.pattern.text(), name_of(choice.algorithm));
+      },
       std::move(set));
 }
 

@@ -47,7 +47,7 @@ const subject::Fault* fault_named(const std::string& text) {
 }
 
 Domain fault_domain() {
-  return or_word("none", {ValueType::text, "B01 to B45",
+  return or_word("none", {ValueType::text, "B01 to B45, M01 to M05",
                           [](const std::string& text) { return fault_named(text)->name; },
                           [](CaseConfig& c, const std::string& v) { c.fault = fault_named(v); }});
 }

@@ -16,6 +16,7 @@ namespace {
 
 using optim::ReduceOrder;
 using optim::ShardingType;
+using optim::TpMode;
 
 constexpr std::array<std::pair<const char*, int comm::Mesh::*>, 5> kFactors{
     {{"tp", &comm::Mesh::tp},
@@ -105,6 +106,12 @@ std::vector<Axis> topology_axes() {
       {"overlap_param_gather", "deferred", "false",
        "leave the gather of parameters to the next forward pass",
        boolean_domain(STORE_IN(distributed.overlap_param_gather))},
+      {"muon_tp_mode", "tp_mode", "duplicated", "how Muon orthogonalises a matrix that tp splits",
+       choice_domain<TpMode>({{"duplicated", TpMode::duplicated},
+                              {"distributed", TpMode::distributed},
+                              {"blockwise", TpMode::blockwise}},
+                             STORE_IN(muon_tp_mode)),
+       [](const CaseConfig& c) { return c.uses(Algorithm::muon) && c.mesh.tp > 1; }},
       {"sharding_type", "sharding", "fully_sharded_model_space",
        "of the checkpoint that resume goes through",
        choice_domain<ShardingType>(

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "lib/subject/python/python_subject.h"
 #include "lib/suite/axes/axis_sections.h"
 #include "lib/suite/axes/domains.h"
 
@@ -47,12 +48,9 @@ Domain field_domain(const FieldSpec& field, const Setter<double>& set) {
 }
 
 Axis field_axis(Algorithm algorithm, const FieldSpec& field) {
-  // Rules share places such as beta1, and there the value of the case's own rule must win.
   const auto set = [algorithm, &field](CaseConfig& c, double v) {
-    const std::vector<FieldSpec>& own = rule_of(c.hyperparameters).fields;
-    if (c.hyperparameters.algorithm == algorithm ||
-        std::ranges::count(own, field.place, &FieldSpec::place) == 0)
-      field.set(c.hyperparameters, v);
+    field.set(
+        c.hyperparameters.algorithm == algorithm ? c.hyperparameters : c.rule_fields[algorithm], v);
   };
   return {field.axis,
           field.label,
@@ -61,6 +59,36 @@ Axis field_axis(Algorithm algorithm, const FieldSpec& field) {
           field_domain(field, set),
           [algorithm](const CaseConfig& c) { return c.uses(algorithm); },
           field.aliases};
+}
+
+// Which tensors take which rule, and how Muon treats those that it takes.
+std::vector<Axis> assignment_axes() {
+  using kernels::Gemm;
+  const auto splits_matrices = [](const CaseConfig& c) {
+    return c.uses(Algorithm::muon) && !subject::is_python_subject(c.subject);
+  };
+  return {
+      {"muon_scalar_optimizer", "scalar_rule", "adam",
+       "the rule for embeddings, the output layer and tensors that are not 2-D",
+       choice_domain<Algorithm>({{"adam", Algorithm::adam}, {"lion", Algorithm::lion}},
+                                STORE_IN(scalar_optimizer)),
+       &CaseConfig::has_scalar_optimizer},
+      {"muon_split_qkv", "split_qkv", "true", "orthogonalise a fused weight's Q, K and V apart",
+       boolean_domain(STORE_IN(splits_qkv)), splits_matrices},
+      {"muon_no_split_qkv", "whole_qkv", "false", "Megatron's way to turn that off",
+       boolean_domain([](CaseConfig& c, bool v) { c.splits_qkv = c.splits_qkv && !v; }),
+       splits_matrices},
+      {"gemm", "gemm", "ordered", "Muon's products: in a fixed order, or by OpenBLAS or cuBLAS",
+       choice_domain<Gemm>({{"ordered", Gemm::ordered}, {"native", Gemm::native}}, STORE_IN(gemm)),
+       [](const CaseConfig& c) { return c.uses(Algorithm::muon) && c.tests_library(); }},
+      {"optimizer_for", "rules", "none", "another rule by name; the first match wins",
+       rule_choices_domain(STORE_IN(rule_choices))},
+      {"sgd_params", "sgd", "none", "short for --optimizer-for PATTERN=sgd",
+       patterns_domain([](CaseConfig& c, const Patterns& patterns) {
+         for (const NamePattern& pattern : patterns)
+           c.rule_choices.push_back({pattern, Algorithm::sgd, "--sgd-params"});
+       })},
+  };
 }
 
 Domain loss_scale_domain() {
@@ -92,9 +120,7 @@ std::vector<Axis> optimizer_axes() {
     for (const FieldSpec& field : rule_of(algorithm).fields)
       all.push_back(field_axis(algorithm, field));
   }
-  all.push_back({"sgd_params", "sgd", "none",
-                 "tensors for a second optimizer, SGD, chained to the first",
-                 patterns_domain(STORE_IN(sgd_params))});
+  std::ranges::move(assignment_axes(), std::back_inserter(all));
   return all;
 }
 

@@ -90,7 +90,12 @@ class DriftCheck final : public Check {
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
-    const Slot weight = slice.tensor->storage.weight();
+    const Storage& storage = slice.tensor->storage;
+    // Two honest bf16 iterations can differ by more than the limit, and here no format loses a bit.
+    if (storage.rule().reach == Reach::matrix && !layout_.promises.reference_bits &&
+        should_equal_fp32(storage))
+      return;
+    const Slot weight = storage.weight();
     if (header.iteration == 1) {
       std::ranges::copy(slice.before[weight], part(start_, slice).begin());
       std::ranges::copy(slice.initial_weights, part(fp32_start_, slice).begin());

@@ -104,7 +104,9 @@ class TopologyCheck final : public Check {
 }  // namespace
 
 void add_topology_check(CheckSet& set) {
-  if (!set.runs("reference")) check_named("reference").make(set);
+  // A subject that does not promise the reference's bits has only its gradients compared.
+  if (!set.runs("reference") && set.layout.promises.reference_bits)
+    check_named("reference").make(set);
   set.add<TopologyCheck>(set.layout, set.from_reference);
 }
 

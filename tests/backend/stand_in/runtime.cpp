@@ -196,6 +196,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return Device::instance().queue([=] { std::memcpy(to, from, bytes); });
 }
 
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
+                              size_t bytes, size_t rows, cudaMemcpyKind kind, cudaStream_t stream) {
+  cudaError_t status = bytes > to_pitch || bytes > from_pitch ? cudaErrorInvalidValue : cudaSuccess;
+  for (size_t row = 0; row < rows && status == cudaSuccess; ++row)
+    status =
+        cudaMemcpyAsync(static_cast<char*>(to) + row * to_pitch,
+                        static_cast<const char*>(from) + row * from_pitch, bytes, kind, stream);
+  return status;
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return Device::instance().drain(); }
 
 cudaError_t cudaStreamQuery(cudaStream_t /*stream*/) {
