@@ -20,13 +20,15 @@ class EveryRule : public testing::TestWithParam<Algorithm> {
   }
 
   // The defaults, and then each field changed alone: a flag turned round, a fraction at 0 and at
-  // 0.5.
+  // 0.5, and a choice at its last word.
   static std::vector<std::string> settings() {
     std::vector<std::string> all{"", "maximize=true"};
     for (const FieldSpec& field : rule().fields) {
       if (field.range == FieldSpec::Range::flag)
         all.push_back(field.axis + "=" + field.text_of(1 - field.fallback));
       if (field.range == FieldSpec::Range::fraction) all.push_back(field.axis + "=0,0.5");
+      if (field.range == FieldSpec::Range::choice)
+        all.push_back(field.axis + "=" + field.choices.back());
     }
     return all;
   }
@@ -52,6 +54,13 @@ TEST_P(EveryRule, EqualsTheReferenceInEachFormat) {
       "params_dtype=fp16 main_params_dtype=fp16 main_grads_dtype=fp16 "
       "moment_dtype=fp16,fp8 state_block=tensor,32 rounding=nearest,stochastic");
   expect_to_pass_everywhere(run + "model=33x40 fp8_param_gather=true fp8_recipe=blockwise");
+}
+
+// Tall, wide and empty matrices, one that is longer than a GPU's chunk, and a fused QKV weight.
+TEST_P(EveryRule, EqualsTheReferenceOnMatrices) {
+  const std::string run = "checks=reference steps=2 missing_grads=weight0 ";
+  expect_to_pass_everywhere(run + "model=21x9+0x3+9x21+3x2800 view_offset=1 moment_dtype=fp32,fp8");
+  expect_to_pass_everywhere(run + "model=gpt2:layers=1+hidden=6+ffn=5+heads=2+vocab=7+positions=2");
 }
 
 TEST_P(EveryRule, EqualsTheReferenceAtEachSetting) {
@@ -94,7 +103,7 @@ TEST_P(EveryRule, TrainsANetworkAsFp32Does) {
   const test::Run run(
       words("grads=backprop checks=reference,convergence max_loss_gap=0.02 steps=150 clip_grad=1 "
             "weight_decay=0 lr_decay_style=cosine") +
-      (rule().steps_by_lr ? " lr=0.001" : " lr=0.3"));
+      (rule().steps_by_lr || rule().reach == Reach::matrix ? " lr=0.001" : " lr=0.3"));
   EXPECT_EQ(run.problems(), "");
   EXPECT_EQ(run.check("convergence").status, verify::Status::pass);
 }

@@ -49,7 +49,7 @@ TEST(CudaBackend, TimesAStepAndItsPhasesWithEventsOnTheStream) {
     // Each piece of work takes the stand-in 1 ms: the norm has 4, the update 1, and the copies 3.
     const subject::StepTimes times = subject::time_on(*gpu, [&] { optimizer.queue_step(); });
     EXPECT_DOUBLE_EQ(times.seconds, 8e-3);
-    EXPECT_THAT(times.phases, ElementsAre(0, 0, 0, 4e-3, 1e-3, 0, 0));
+    EXPECT_THAT(times.phases, ElementsAre(0, 0, 0, 4e-3, 0, 1e-3, 0, 0));
   }
 }
 

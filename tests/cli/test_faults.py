@@ -7,10 +7,9 @@ class Faults(CommandTest):
     def test_all_are_caught_and_the_page_lists_what_was_seen(self):
         report = self.report("faults", "--strict")
         faults = [case["fault"] for case in report["cases"] if "fault" in case]
-        self.assertEqual(
-            sorted(fault["name"][:3] for fault in faults), [f"B{n:02}" for n in range(2, 46)]
-        )
-        self.assertEqual((report["summary"]["xfail"], report["summary"]["pass"]), (44, 4))
+        names = [f"B{n:02}" for n in range(2, 46)] + [f"M{n:02}" for n in range(1, 6)]
+        self.assertEqual(sorted(fault["name"][:3] for fault in faults), names)
+        self.assertEqual((report["summary"]["xfail"], report["summary"]["pass"]), (len(names), 4))
         page = (ROOT / "docs/faults.md").read_text()
         for fault in faults:
             link = "https://github.com/" + fault["recreated_from"].replace("#", "/issues/")

@@ -24,7 +24,8 @@ LAYOUT_AXES = {
 
 
 def assert_one_digest_for_each_format(test, report):
-    """Blocks that tp cuts are the declared exception; they must still agree for each tp."""
+    """Blocks that tp cuts, of FP8 state or of Muon's matrices, are the declared exceptions; they
+    must still agree for each tp."""
     found, layouts = defaultdict(set), defaultdict(set)
     for case in report["cases"]:
         config, exceptions = case["config"], " ".join(case.get("exceptions", []))
@@ -35,11 +36,13 @@ def assert_one_digest_for_each_format(test, report):
             {key: config[key] for key in config.keys() - LAYOUT_AXES}, sort_keys=True
         )
         if exceptions:
-            test.assertEqual((config["exp_avg_dtype"], config["tp"] > 1), ("fp8", True))
+            has_blocks = config["exp_avg_dtype"] == "fp8" or config["muon_tp_mode"] == "blockwise"
+            test.assertTrue(has_blocks and config["tp"] > 1, case["id"])
         found[formats, config["tp"] if exceptions else 1].add(case["digest"])
         layouts[formats].add((config["tp"], config["cp"], config["dp"]))
     test.assertEqual([key for key, seen in found.items() if len(seen) > 1], [])
-    test.assertEqual(sum(seen >= NINE for seen in layouts.values()), 3)
+    on_all = [json.loads(formats)["optimizer"] for formats, seen in layouts.items() if seen >= NINE]
+    test.assertCountEqual(on_all, ["adam", "adam", "adam", "muon"])
 
 
 class Threads(CommandTest):
