@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/kernel_set.h"
 #include "lib/backend/cpu_casts.h"
+#include "lib/backend/cpu_matrices.h"
 #include "lib/backend/cpu_plan.h"
 #include "lib/backend/range_log.h"
 #include "lib/core/errors.h"
@@ -69,6 +70,12 @@ class CpuBackend final : public Backend {
 
   void copy(const void* from, size_t bytes, void* to) override { upload(from, bytes, to); }
 
+  void copy_rows(const RowCopy& rows) override {
+    for (size_t row = 0; row < rows.count; ++row)
+      copy(static_cast<const std::byte*>(rows.from) + row * rows.from_pitch, rows.bytes,
+           static_cast<std::byte*>(rows.to) + row * rows.to_pitch);
+  }
+
   void accumulate(const kernels::Accumulation& work) override {
     constexpr int64_t kTile = 2048;
     constexpr int64_t kTask = 16 * kTile;
@@ -116,6 +123,14 @@ class CpuBackend final : public Backend {
 
   void cast(const kernels::CastWork& work) override { CpuCasts(kernels_, pool_, {work}).run({}); }
 
+  void prepare_products(kernels::Gemm gemm, int64_t elements) override {
+    matrices_.prepare(gemm, elements);
+  }
+  void multiply(const kernels::MatrixProduct& work) override { matrices_.multiply(work); }
+  void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
+    matrices_.cast(work, pass);
+  }
+
   void begin_range(const char* name) override { ranges_.begin(name); }
   void end_range() override { ranges_.end(); }
   void start_timing() override { ranges_.start(); }
@@ -129,6 +144,7 @@ class CpuBackend final : public Backend {
  private:
   const kernels::cpu::KernelSet& kernels_;
   ThreadPool pool_;
+  CpuMatrices matrices_{kernels_, pool_};
   RangeLog<HostClock> ranges_;
 };
 

@@ -31,6 +31,15 @@ RunLayout::RunLayout(std::vector<TensorRecord> records, int64_t iteration_count,
   }
 }
 
+reference::Update TensorRecord::with_shape(reference::Update update) const {
+  if (rule_of(update.values).reach == Reach::element) return update;
+  update.shape = logical_shape();
+  update.matrices = matrices.value_or(matrix_layout_of(update.shape));
+  update.means = means;
+  update.longest_tensor = longest_tensor;
+  return update;
+}
+
 reference::Update StepHeader::update(const TensorRecord& record, size_t tensor) const {
   reference::Update made = update_at(record, steps[tensor], grad_scale);
   if (norms) made.gradient_norm = norms->stored * loss_scale * grad_scale;
@@ -38,12 +47,7 @@ reference::Update StepHeader::update(const TensorRecord& record, size_t tensor) 
 }
 
 reference::Update StepHeader::update_at(const TensorRecord& record, int64_t t, float scale) const {
-  reference::Update made = variants.applied_to({groups[record.group], t, scale});
-  if (rule_of(made.values).reach == Reach::element) return made;
-  made.shape = record.logical_shape();
-  made.matrices = record.matrices.value_or(matrix_layout_of(made.shape));
-  made.means = record.means;
-  made.longest_tensor = record.longest_tensor;
+  reference::Update made = record.with_shape(variants.applied_to({groups[record.group], t, scale}));
   if (norms) made.gradient_norm = double{norms->unnarrowed} * scale;
   if (record.gradient_norm) made.gradient_norm = *record.gradient_norm * scale;
   return made;

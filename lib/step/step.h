@@ -48,6 +48,8 @@ struct TensorRecord {
   std::optional<double> gradient_norm = std::nullopt;
   int64_t longest_tensor = 0;  // RunLayout sets it, from the logical shapes of all its tensors
 
+  // Tells an update whose rule reaches beyond the element the tensor's shape and matrices.
+  reference::Update with_shape(reference::Update update) const;
   const Shape& logical_shape() const { return extent ? extent->shape() : shape; }
   ElementMap elements() const { return piece ? piece->elements : ElementMap{}; }
   int64_t logical(int64_t index) const {
