@@ -1,4 +1,5 @@
-add_library(optbench_cpu_kernels OBJECT cpu/kernel_set.cpp cpu/matrix_product.cpp cpu/window.cpp)
+add_library(optbench_cpu_kernels OBJECT cpu/kernel_set.cpp cpu/line_kernels.cpp
+            cpu/matrix_product.cpp cpu/window.cpp)
 target_link_libraries(optbench_cpu_kernels PUBLIC hwy::hwy)
 # The x86 targets that are left out would cost build time and run the same instructions. SVE vectors
 # cannot be members of a struct; Arm hosts use NEON.
@@ -18,8 +19,8 @@ target_compile_definitions(optbench_cpu_kernels PRIVATE HWY_COMPILE_ALL_ATTAINAB
                            "HWY_DISABLED_TARGETS=(${left_out})")
 
 if(OPTBENCH_HAS_CUDA)
-  add_library(optbench_cuda_kernels OBJECT cuda/cast.cu cuda/matrices.cu cuda/norm.cu cuda/shards.cu
-              cuda/update.cu)
+  add_library(optbench_cuda_kernels OBJECT cuda/cast.cu cuda/lines.cu cuda/matrices.cu cuda/norm.cu
+              cuda/shards.cu cuda/update.cu)
   # ptxas reports any spill or local memory.
   target_compile_options(optbench_cuda_kernels PRIVATE
                          -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -lineinfo

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 namespace optbench::kernels {
@@ -29,6 +30,19 @@ inline double power(double base, uint64_t exponent) {
     base *= base;
   }
   return result;
+}
+
+// The same for any exponent: each bit of its fraction stands for one more square root of the base.
+inline double real_power(double base, double exponent) {
+  const double size = std::fmin(std::fabs(exponent), 0x1p62);
+  double result = power(base, static_cast<uint64_t>(size));
+  double bits = size - std::floor(size);
+  while (bits > 0 && base != 1) {
+    base = std::sqrt(base);
+    if (bits >= 0.5) result *= base;
+    bits = 2 * bits - std::floor(2 * bits);
+  }
+  return exponent < 0 ? 1 / result : result;
 }
 
 }  // namespace optbench::kernels

@@ -7,7 +7,7 @@ include(GoogleTest)
 add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
-            backend/every_rule_test.cpp backend/matrices_test.cpp)
+            backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 
 add_executable(optbench_tests

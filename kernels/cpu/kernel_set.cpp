@@ -51,7 +51,8 @@ KernelSet kernels_for(int64_t target) {
           HWY_DISPATCH_TABLE(cast_patch)[index],
           HWY_DISPATCH_TABLE(measure_run)[index],
           HWY_DISPATCH_TABLE(cast_run)[index],
-          multiply_tile_at(index)};
+          multiply_tile_at(index),
+          line_kernels_at(index)};
 }
 
 }  // namespace

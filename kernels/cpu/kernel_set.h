@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/coefficients.h"
+#include "kernels/cpu/line_kernels.h"
 #include "kernels/cpu/matrix_product.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/tensor_work.h"
@@ -50,6 +51,7 @@ struct KernelSet {
   uint32_t (*measure_run)(const CastWork& work, int64_t first, int64_t length);
   void (*cast_run)(const CastWork& work, int64_t first, int64_t length, float multiplier);
   MultiplyTile multiply_tile;
+  LineKernels lines;
 };
 
 // The kernel sets that this processor can run, best first. Never empty.

@@ -10,6 +10,7 @@
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
+#include "kernels/line_sums.h"
 #include "kernels/matrix_cast.h"
 #include "kernels/matrix_product.h"
 #include "kernels/shard_cast.h"
@@ -78,6 +79,9 @@ cudaError_t launch_shard_cast(const ShardCast& work, ShardPass pass, cudaStream_
 // The ordered product, whatever work.gemm says.
 cudaError_t launch_product(const MatrixProduct& work, cudaStream_t stream);
 cudaError_t launch_matrix_cast(const MatrixCast& work, MatrixPass pass, cudaStream_t stream);
+
+// Adds to the sums, which must be zeros.
+cudaError_t launch_line_sums(const LineSums& work, cudaStream_t stream);
 
 // Fails if this build holds no code for the current device.
 cudaError_t probe_kernels();

@@ -15,6 +15,7 @@
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
+#include "kernels/line_sums.h"
 #include "kernels/matrix_cast.h"
 #include "kernels/matrix_product.h"
 #include "kernels/shard_cast.h"
@@ -95,6 +96,8 @@ class Backend {
   // Both are queued like a launch.
   virtual void multiply(const kernels::MatrixProduct& work) = 0;
   virtual void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) = 0;
+  // Queued too. The work's length must not be 0.
+  virtual void sum_lines(const kernels::LineSums& work) = 0;
   // Throws InputError while the device's stream is being captured into a graph. The host computes
   // each step's lr, bias correction and random key, so a replay would reuse those of one step.
   virtual void refuse_graph_capture() const {}

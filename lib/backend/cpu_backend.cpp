@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/kernel_set.h"
 #include "lib/backend/cpu_casts.h"
+#include "lib/backend/cpu_lines.h"
 #include "lib/backend/cpu_matrices.h"
 #include "lib/backend/cpu_plan.h"
 #include "lib/backend/range_log.h"
@@ -130,6 +131,7 @@ class CpuBackend final : public Backend {
   void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
     matrices_.cast(work, pass);
   }
+  void sum_lines(const kernels::LineSums& work) override { lines_.sum(work); }
 
   void begin_range(const char* name) override { ranges_.begin(name); }
   void end_range() override { ranges_.end(); }
@@ -145,6 +147,7 @@ class CpuBackend final : public Backend {
   const kernels::cpu::KernelSet& kernels_;
   ThreadPool pool_;
   CpuMatrices matrices_{kernels_, pool_};
+  CpuLines lines_{kernels_, pool_};
   RangeLog<HostClock> ranges_;
 };
 

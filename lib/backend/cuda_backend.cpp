@@ -167,6 +167,14 @@ class CudaBackend final : public Backend {
     check_cuda(kernels::cuda::launch_matrix_cast(work, pass, stream_), "launch a matrix's cast");
   }
 
+  void sum_lines(const kernels::LineSums& work) override {
+    const DeviceScope scope(device_);
+    clear(work.row_sums, static_cast<size_t>(work.all_rows()) * sizeof(double));
+    if (work.column_sums != nullptr)
+      clear(work.column_sums, static_cast<size_t>(work.matrices() * work.columns) * sizeof(double));
+    check_cuda(kernels::cuda::launch_line_sums(work, stream_), "launch the sums of lines");
+  }
+
   void refuse_graph_capture() const override {
     const DeviceScope scope(device_);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;

@@ -14,7 +14,9 @@ void Traffic::add_tensor(const Storage& storage, int64_t length, bool has_norm) 
   Pass update{gradient};
   Pass measure{gradient};
   for (const Slot slot : kSlots) {
-    if (!storage.has(slot) || (slot == Slot::param && storage.has_fp8_param())) continue;
+    if (!storage.has(slot) || storage.is_factored(slot) ||
+        (slot == Slot::param && storage.has_fp8_param()))
+      continue;
     update.push_back(
         {bytes_of(slot), slot == Slot::param && has_whole_master ? Access::write : Access::update});
     // A new scale needs the new maximum first, and a new weight needs every moment.

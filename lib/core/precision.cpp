@@ -76,6 +76,18 @@ bool Storage::has_tensor_scale() const {
                      [&](Slot slot) { return has(slot) && format(slot).scaled_per_tensor(); });
 }
 
+bool Storage::is_factored(Slot slot) const {
+  if (is_weight(slot) || !has(slot) || rule().reach != Reach::tensor) return false;
+  const auto is_by_lines = [](const SlotSpec& moment) {
+    return moment.span != SlotSpec::Span::weight;
+  };
+  // A vector lacks the columns.
+  return is_by_lines(rule().slots[rule().position_of(slot)]) &&
+         std::ranges::all_of(rule().slots, [&](const SlotSpec& moment) {
+           return !is_by_lines(moment) || has(moment.slot);
+         });
+}
+
 Storage Storage::for_shape(const Shape& shape) const {
   Storage kept = *this;
   for (const SlotSpec& moment : rule().slots) {
@@ -103,6 +115,11 @@ Storage storage_of(const Precision& precision, const Hyperparameters& values) {
   if (precision.param == DType::fp8) storage.fp8 = precision.fp8;
   storage.algorithm = values.algorithm;
   for (const SlotSpec& moment : storage.rule().slots) {
+    if (const DType dtype = moment.order == 1 ? state.exp_avg : state.exp_avg_sq;
+        moment.only_fp32 && dtype != DType::fp32)
+      throw InputError(
+          fmt::format("{}'s {} is kept only in fp32, not in {}: it is too short to gain",
+                      storage.rule().title, name_of(moment.slot), traits(dtype).name));
     if (storage.rule().keeps(moment, values))
       storage.slots[moment.slot] =
           state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);

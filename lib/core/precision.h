@@ -90,6 +90,8 @@ struct Storage {
   DType model_dtype() const { return has_fp8_param() ? DType::bf16 : format(Slot::param).dtype; }
   bool lossless_state() const;
   bool has_tensor_scale() const;
+  // Whether the library keeps one value of the slot for each row or column, and not each weight.
+  bool is_factored(Slot slot) const;
   // Without the moments that a logical tensor of that shape does not keep.
   Storage for_shape(const Shape& shape) const;
   bool operator==(const Storage&) const = default;

@@ -67,7 +67,8 @@ SlotSpec slot_from(const Json& entry) {
           entry.value("beta", ""),
           entry.value("kept_if", ""),
           spans.at(entry.value("span", "weight")),
-          entry.value("in_vectors", true)};
+          entry.value("in_vectors", true),
+          entry.value("only_fp32", false)};
 }
 
 RuleSpec rule_from(std::string name) {

@@ -68,6 +68,7 @@ struct SlotSpec {
   std::string kept_if;  // a field without which it is not kept; empty if it always is
   Span span = Span::weight;
   bool in_vectors = true;  // whether a tensor of fewer than two dimensions keeps it too
+  bool only_fp32 = false;  // it is too short for a narrow format to pay, and has no random stream
 
   // As PyTorch keeps it: the weight's shape, with 1 for the dimension that is averaged over.
   Shape shape_for(Shape weight) const;
@@ -89,7 +90,8 @@ struct RuleSpec {
   bool uses_count = false;   // the update depends on the step count, so that is part of the state
   bool steps_by_lr = false;  // an update is about lr in size, whatever the size of the gradient
   std::vector<FieldSpec> fields;
-  // A moment's position here also numbers its random stream, so the order is part of each digest.
+  // A moment's position among those that have a random stream numbers it, so the order is part of
+  // each digest.
   std::vector<SlotSpec> slots;
 
   // Null if the rule has none of that name.

@@ -130,7 +130,7 @@ void Engine::plan_stages(const std::vector<kernels::TensorWork>& work) {
         const std::optional<TensorShare>& share = tensors[index]->share;
         if (!share || share->values.algorithm != algorithm) continue;
         stage.tensors.push_back(index);
-        append_passes(work[index], rule->directions_of(*share), passes);
+        append_passes(*tensors[index], work[index], *rule, passes);
       }
     }
     first = end;

@@ -44,12 +44,16 @@ std::string describe(const Storage& storage) {
 // A parameter is saved only if it has a master: it is then cast from the master, or half of it.
 void add_regions(const ManagedTensor& tensor, std::map<std::string, Region>& regions) {
   const Parameter& parameter = tensor.parameter;
-  for (const ArraySpec& array : arrays_of(tensor.storage, tensor.work.length)) {
+  for (const ArraySpec& array :
+       arrays_of(tensor.storage, tensor.logical_shape(), tensor.work.length)) {
     const bool is_codes = array.content == ArraySpec::Content::codes;
     const bool saves_param = is_codes ? tensor.storage.has(Slot::master) : tensor.cast.has_value();
     if (array.slot == Slot::param && !saves_param) continue;
-    regions[array.key + "/" + parameter.name] = {
-        array.dtype, is_codes ? parameter.shape : Shape{array.length}, address_of(tensor, array)};
+    Shape shape = is_codes ? parameter.shape : Shape{array.length};
+    if (const RuleSpec& rule = tensor.storage.rule();
+        array.length > 0 && tensor.storage.is_factored(array.slot))
+      shape = rule.slots[rule.position_of(array.slot)].shape_for(tensor.logical_shape());
+    regions[array.key + "/" + parameter.name] = {array.dtype, shape, address_of(tensor, array)};
   }
   if (!tensor.cast) return;
   // Loading does not cast again, so the FP8 scales are saved under every recipe, as a matrix.

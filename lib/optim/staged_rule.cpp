@@ -8,6 +8,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/optim/adafactor.h"
 #include "lib/optim/muon.h"
 
 namespace optbench::optim {
@@ -21,7 +22,9 @@ struct StagedRuleEntry {
                                       const Options&);
 };
 
-constexpr std::array kStagedRules{StagedRuleEntry{Algorithm::muon, &add_muon_cost, &make_muon}};
+constexpr std::array kStagedRules{
+    StagedRuleEntry{Algorithm::muon, &add_muon_cost, &make_muon},
+    StagedRuleEntry{Algorithm::adafactor, &add_adafactor_cost, &make_adafactor}};
 
 std::vector<TensorShare> shares_under(Algorithm algorithm, std::span<const TensorShare> shares) {
   std::vector<TensorShare> own;
@@ -84,11 +87,11 @@ std::unique_ptr<StagedRule> make_staged_rule(Algorithm algorithm, backend::Backe
   throw std::logic_error("the rule has a kernel, but no stages");
 }
 
-void append_passes(const kernels::TensorWork& tensor, float* directions,
-                   std::vector<kernels::TensorWork>& passes) {
+void append_passes(const ManagedTensor& managed, const kernels::TensorWork& tensor,
+                   const StagedRule& rule, std::vector<kernels::TensorWork>& passes) {
   using kernels::Codec;
   kernels::TensorWork advance = tensor;
-  advance.param = directions;
+  advance.param = rule.directions_of(managed.share.value());
   advance.state[kernels::kWeight] = {};
   advance.formats.param = Codec::fp32;
   advance.formats.master = Codec::none;
@@ -97,6 +100,7 @@ void append_passes(const kernels::TensorWork& tensor, float* directions,
   descend.formats.grad = Codec::fp32;
   std::ranges::fill(descend.formats.moment, Codec::none);
   std::ranges::fill(std::span(descend.state).subspan(kernels::kFirstMoment), kernels::StateArray{});
+  rule.share_moments(managed, advance, descend);
 
   for (kernels::TensorWork* pass : {&advance, &descend}) {
     pass->is_staged = false;

@@ -67,6 +67,10 @@ class StagedRule {
 
   // Where the directions of a tensor's piece lie. Tensors may share the memory.
   virtual float* directions_of(const TensorShare& share) const = 0;
+  // The first pass starts with all the tensor's moments, and the second with none. A rule may move
+  // them.
+  virtual void share_moments(const ManagedTensor& /*tensor*/, kernels::TensorWork& /*advance*/,
+                             kernels::TensorWork& /*descend*/) const {}
   virtual void run(const StagedStep& step) = 0;
 };
 
@@ -103,7 +107,7 @@ std::unique_ptr<StagedRule> make_staged_rule(Algorithm algorithm, backend::Backe
                                              const Options& options);
 
 // The two passes of a tensor, as a plan takes them.
-void append_passes(const kernels::TensorWork& tensor, float* directions,
-                   std::vector<kernels::TensorWork>& passes);
+void append_passes(const ManagedTensor& managed, const kernels::TensorWork& tensor,
+                   const StagedRule& rule, std::vector<kernels::TensorWork>& passes);
 
 }  // namespace optbench::optim

@@ -1,10 +1,13 @@
 #include "lib/optim/state_access.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <vector>
 
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/scales.h"
+#include "lib/core/errors.h"
 
 namespace optbench::optim {
 namespace {
@@ -123,6 +126,8 @@ void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const 
                        static_cast<size_t>(std::min(kPieceLength, std::ssize(values) - done)));
     if (array.codec == Codec::remainder) {
       read_split(begin + done, piece);
+    } else if (managed_.storage.is_factored(slot)) {
+      read_factored(slot, begin + done, piece);
     } else if (slot == Slot::param && managed_.cast) {
       const int64_t first = begin + done;
       const ElementMap in_grid = managed_.piece ? managed_.piece->in_grid : ElementMap{};
@@ -133,6 +138,20 @@ void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const 
       array.read(begin + done, piece);
     }
   }
+}
+
+void StateAccess::read_factored(Slot slot, int64_t begin, std::span<float> values) const {
+  const RuleSpec& rule = managed_.storage.rule();
+  const SlotSpec& moment = rule.slots[rule.position_of(slot)];
+  const ElementMap elements = managed_.piece ? managed_.piece->logical : ElementMap{};
+  std::vector<int64_t> lines(values.size());
+  for (int64_t& line : lines)
+    line = moment.index_for(managed_.logical_shape(), elements.logical(begin++));
+  const auto [first, last] = std::ranges::minmax(lines);
+  std::vector<float> kept(static_cast<size_t>(last + 1 - first));
+  backend_.download(array_of(slot).code_at(first), kept.size() * sizeof(float), kept.data());
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = kept[static_cast<size_t>(lines[i] - first)];
 }
 
 void StateAccess::read_split(int64_t begin, std::span<float> values) const {
@@ -181,6 +200,9 @@ void StateAccess::read_fp8_param(int64_t element, int64_t begin, std::span<float
 
 void StateAccess::write(Slot slot, const ValueSource& source) const {
   if (tensor_.length == 0) return;
+  if (managed_.storage.is_factored(slot))
+    throw InputError(
+        fmt::format("{} has no value for each weight; load it from a state dict", name_of(slot)));
   if (managed_.cast && is_weight(slot)) {
     array_of(Slot::master).write(source);
     if (!managed_.piece) backend_.cast(*managed_.cast);

@@ -38,7 +38,8 @@ class StateAccess {
   StateAccess(backend::Backend& backend, const ManagedTensor& tensor)
       : backend_(backend), managed_(tensor), tensor_(tensor.work) {}
 
-  // The slot must be one that the tensor has.
+  // The slot must be one that the tensor has. A factored moment reads as a value for each weight,
+  // and cannot be written: that throws InputError.
   void read(Slot slot, int64_t begin, std::span<float> values) const;
   // Rounds to nearest. The parameter and its master change together.
   void write(Slot slot, const ValueSource& source) const;
@@ -49,6 +50,7 @@ class StateAccess {
 
  private:
   CodedArray array_of(Slot slot) const;
+  void read_factored(Slot slot, int64_t begin, std::span<float> values) const;
   void read_split(int64_t begin, std::span<float> values) const;
   // `element` indexes this tensor's codes, and `begin` is the same element's index in the matrix.
   void read_fp8_param(int64_t element, int64_t begin, std::span<float> values) const;

@@ -6,15 +6,16 @@ namespace optbench::optim {
 
 size_t ArraySpec::bytes() const { return element_bytes(dtype) * static_cast<size_t>(length); }
 
-std::vector<ArraySpec> arrays_of(const Storage& storage, int64_t length) {
+std::vector<ArraySpec> arrays_of(const Storage& storage, const Shape& shape, int64_t length) {
   using Content = ArraySpec::Content;
   std::vector<ArraySpec> arrays;
   for (const Slot slot : kSlots) {
     if (!storage.has(slot)) continue;
     const SlotFormat& format = storage.format(slot);
     const std::string key(name_of(slot));
-    arrays.push_back(
-        {key, slot, Content::codes, format.split ? "I16" : safetensors_name(format.dtype), length});
+    arrays.push_back({key, slot, Content::codes,
+                      format.split ? "I16" : safetensors_name(format.dtype),
+                      stored_length(storage, slot, shape, length)});
     if (format.scaled)
       arrays.push_back({key + ".scales", slot, Content::scales, "F32", format.scale_count(length)});
   }

@@ -22,8 +22,9 @@ struct ArraySpec {
   size_t bytes() const;
 };
 
+// Of a piece of `length` elements, in a logical tensor of that shape.
 // An FP8 parameter's scales are listed only under delayed scaling; others follow from the master.
-std::vector<ArraySpec> arrays_of(const Storage& storage, int64_t length);
+std::vector<ArraySpec> arrays_of(const Storage& storage, const Shape& shape, int64_t length);
 
 // The array's address on the back end. Null for an empty FP8 parameter's scale and history.
 void* address_of(const ManagedTensor& tensor, const ArraySpec& array);

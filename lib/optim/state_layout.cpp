@@ -85,10 +85,12 @@ void place(backend::Backend& backend, std::vector<ManagedTensor>& tensors, std::
     for (ManagedTensor& tensor : tensors) {
       if (!tensor.storage.has(slot)) continue;
       const SlotFormat& format = tensor.storage.format(slot);
-      std::byte* scales = next + padded(format.code_bytes(tensor.work.length));
+      const int64_t length =
+          stored_length(tensor.storage, slot, tensor.logical_shape(), tensor.work.length);
+      std::byte* scales = next + padded(format.code_bytes(length));
       tensor.work.state[state_index(tensor.storage, slot)] = {next,
                                                               reinterpret_cast<float*>(scales)};
-      next = scales + scale_bytes(format, tensor.work.length);
+      next = scales + scale_bytes(format, length);
     }
   }
   for (ManagedTensor& tensor : tensors) {
@@ -121,12 +123,18 @@ int state_index(const Storage& storage, Slot slot) {
   return kernels::kFirstMoment + static_cast<int>(storage.rule().position_of(slot));
 }
 
-size_t state_bytes(const Storage& storage, int64_t length) {
+int64_t stored_length(const Storage& storage, Slot slot, const Shape& shape, int64_t length) {
+  if (length == 0 || !storage.is_factored(slot)) return length;
+  return element_count(storage.rule().slots[storage.rule().position_of(slot)].shape_for(shape));
+}
+
+size_t state_bytes(const Storage& storage, const Shape& shape, int64_t length) {
   size_t bytes = delayed_state_bytes(storage);
   for (const Slot slot : kStateSlots) {
-    if (storage.has(slot))
-      bytes += padded(storage.format(slot).code_bytes(length)) +
-               scale_bytes(storage.format(slot), length);
+    if (!storage.has(slot)) continue;
+    const int64_t stored = stored_length(storage, slot, shape, length);
+    bytes +=
+        padded(storage.format(slot).code_bytes(stored)) + scale_bytes(storage.format(slot), stored);
   }
   return bytes;
 }
@@ -142,7 +150,7 @@ Storage storage_for(const Parameter& parameter, const std::vector<ParamGroup>& g
           fmt::format("it is in group {}, but there are only {}", parameter.group, groups.size()));
     element_count(parameter.shape);
     require_kernel(groups[parameter.group].values.algorithm);
-    return storage_of(precision, groups[parameter.group].values);
+    return storage_of(precision, groups[parameter.group].values).for_shape(parameter.shape);
   } catch (const InputError& error) {
     throw InputError(fmt::format("parameter {}: {}", quote(parameter.name), error.what()));
   }
@@ -155,7 +163,9 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
   for (const Parameter& parameter : parameters) {
     ManagedTensor tensor;
     tensor.parameter = parameter;
-    tensor.storage = storage_for(parameter, groups, formats, fp8);
+    Parameter logical = parameter;
+    if (!pieces.empty()) logical.shape = pieces[layout.tensors.size()].shape;
+    tensor.storage = storage_for(logical, groups, formats, fp8);
     if (!pieces.empty())
       tensor.work.logical =
           index_map_of(tensor.piece.emplace(pieces[layout.tensors.size()]).logical);
@@ -167,7 +177,7 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
     if (tensor.work.is_staged)
       tensor.share =
           tensor.piece ? tensor.piece->share : share_of(parameter, groups[parameter.group].values);
-    layout.bytes += state_bytes(tensor.storage, tensor.work.length);
+    layout.bytes += state_bytes(tensor.storage, logical.shape, tensor.work.length);
     layout.tensors.push_back(std::move(tensor));
   }
   layout.memory = backend.allocate(layout.bytes);

@@ -14,8 +14,12 @@
 
 namespace optbench::optim {
 
-// What an optimizer allocates for one tensor.
-size_t state_bytes(const Storage& storage, int64_t length);
+// How many values of a slot a piece of `length` elements keeps, in a logical tensor of that shape.
+// A piece that is not empty keeps all of a factored moment.
+int64_t stored_length(const Storage& storage, Slot slot, const Shape& shape, int64_t length);
+
+// What an optimizer allocates for such a piece.
+size_t state_bytes(const Storage& storage, const Shape& shape, int64_t length);
 
 kernels::Codec codec_of(const std::optional<SlotFormat>& format);
 kernels::Codec codec_of(DType dtype);  // with no scale
@@ -53,6 +57,7 @@ struct TensorShare {
 // Of a parameter that is a flat piece of a larger tensor. An FP8 one shares its scales with other
 // ranks, so its casts are left to whoever made it.
 struct PieceOfTensor {
+  Shape shape;  // of the logical tensor
   ElementMap logical;
   Shape grid;  // the matrix that FP8 scales cover
   ElementMap in_grid;
@@ -73,6 +78,7 @@ struct ManagedTensor {
   // Set if the rule is staged, unless the tensor was dealt to another rank.
   std::optional<TensorShare> share;
 
+  const Shape& logical_shape() const { return piece ? piece->shape : parameter.shape; }
   const Shape& cast_shape() const { return piece ? piece->grid : parameter.shape; }
 };
 

@@ -39,7 +39,9 @@ void StoredState::store(const Position& position, const PerSlot<float>& tensor_a
   };
   round(storage_.weight(), Purpose::weight_rounding);
   auto purpose = static_cast<uint8_t>(Purpose::first_moment_rounding);
-  for (const SlotSpec& moment : storage_.rule().slots) round(moment.slot, Purpose{purpose++});
+  for (const SlotSpec& moment : storage_.rule().slots) {
+    if (!moment.only_fp32) round(moment.slot, Purpose{purpose++});
+  }
 }
 
 StateView StoredState::view() const {

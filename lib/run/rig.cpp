@@ -96,7 +96,7 @@ class WholeRig final : public Rig {
   Bytes bytes() const override {
     Bytes bytes{backend_ ? backend_->allocated() : 0};
     for (const subject::TensorRecord& tensor : layout_->tensors)
-      bytes.state += optim::state_bytes(tensor.storage, tensor.length);
+      bytes.state += optim::state_bytes(tensor.storage, tensor.shape, tensor.length);
     return bytes;
   }
 

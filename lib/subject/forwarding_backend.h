@@ -33,6 +33,7 @@ class ForwardingBackend : public backend::Backend {
   void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
     working().cast_matrix(work, pass);
   }
+  void sum_lines(const kernels::LineSums& work) override { working().sum_lines(work); }
   void refuse_graph_capture() const override { inner_->refuse_graph_capture(); }
   void begin_range(const char* name) override { inner_->begin_range(name); }
   void end_range() override { inner_->end_range(); }

@@ -234,7 +234,7 @@ void add_library_bytes(const Storage& storage, const Shape& shape, int view_offs
   cost.parameters += param_footprint(storage, shape).bytes(view_offset);
   cost.fp8_scales += scale_footprint(storage, shape).bytes(0);
   cost.gradients += grad_footprint(storage, shape).bytes(view_offset);
-  cost.state += optim::state_bytes(storage, element_count(shape));
+  cost.state += optim::state_bytes(storage, shape, element_count(shape));
 }
 
 size_t library_scratch_bytes(const std::vector<TensorRecord>& tensors, const LibrarySetup& setup) {

@@ -255,6 +255,9 @@ class Planner {
         tensor.grouping_shape(), tensor.is_embedding_or_output(),
         static_cast<size_t>(std::ranges::find(algorithms_, algorithm) - algorithms_.begin())};
     subject::TensorRecord record{tensor.name, tensor.shape, {}};
+    // Adafactor's result depends on the shape, and the library is given that of the role.
+    if (rule_of(algorithm).reach == Reach::tensor && !subject::is_python_subject(config_.subject))
+      record.shape = role.shape;
     record.frozen = matches_any(config_.frozen_params, tensor.name);
     if (record.frozen) {
       record.storage.slots[Slot::param] = SlotFormat{.dtype = config_.precision.param};

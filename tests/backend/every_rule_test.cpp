@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <regex>
 #include <set>
 
 #include "tests/backend/targets.h"
@@ -15,7 +16,13 @@ class EveryRule : public testing::TestWithParam<Algorithm> {
  protected:
   static const RuleSpec& rule() { return rule_of(GetParam()); }
 
-  static std::string words(const std::string& more) {
+  // A rule whose second moment is only fp32 has the formats tried on a first one, which its first
+  // fraction turns on.
+  static std::string words(std::string more) {
+    if (std::ranges::any_of(rule().slots, &SlotSpec::only_fp32) &&
+        more.find("moment_dtype") != std::string::npos)
+      more = std::ranges::find(rule().fields, FieldSpec::Range::fraction, &FieldSpec::range)->axis +
+             "=0,0.5 " + std::regex_replace(more, std::regex("moment_dtype"), "exp_avg_dtype");
     return fmt::format("optimizer={} lr=0.01 weight_decay=0.5 clip_grad=0.1 {}", rule().name, more);
   }
 
@@ -103,7 +110,7 @@ TEST_P(EveryRule, TrainsANetworkAsFp32Does) {
   const test::Run run(
       words("grads=backprop checks=reference,convergence max_loss_gap=0.02 steps=150 clip_grad=1 "
             "weight_decay=0 lr_decay_style=cosine") +
-      (rule().steps_by_lr || rule().reach == Reach::matrix ? " lr=0.001" : " lr=0.3"));
+      (rule().steps_by_lr || rule().reach != Reach::element ? " lr=0.001" : " lr=0.3"));
   EXPECT_EQ(run.problems(), "");
   EXPECT_EQ(run.check("convergence").status, verify::Status::pass);
 }

@@ -47,6 +47,10 @@ VARIANTS = [
     ("Muon's second pass, bf16, fp32, fp32", 8, 14),
     None,
     None,
+    ("Adafactor's second pass, all fp32", 4, 12),
+    ("Adafactor's second pass, bf16, fp32, fp32", 8, 14),
+    None,
+    None,
 ]
 
 

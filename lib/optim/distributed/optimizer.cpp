@@ -29,7 +29,8 @@ std::unique_ptr<Engine> engine_for(const RankBuffers& rank, const std::vector<Pa
     const TensorShard& shard = rank.layout.places[index].shard;
     const Range owned = rank.owned(index);
     const CastGrid grid = cast_grid(piece.shape, shard, options.fp8);
-    pieces.push_back({shard.elements.from(owned.begin), grid.shape, grid.elements.from(owned.begin),
+    pieces.push_back({piece.shape, shard.elements.from(owned.begin), grid.shape,
+                      grid.elements.from(owned.begin),
                       rank.layout.share(index, piece, groups[piece.group].values, rank.position)});
     piece.shape = {owned.length};
     piece.data = static_cast<std::byte*>(piece.data) + byte_size(piece.dtype, owned.begin);

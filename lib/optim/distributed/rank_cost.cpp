@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "lib/optim/exact_norms.h"
 #include "lib/optim/muon.h"
 #include "lib/optim/state_layout.h"
 
@@ -29,7 +30,7 @@ void add_traffic(const std::string& collective, const char* group, int ranks, si
   Traffic& entry = traffic_of(collective, group, ranks, cost);
   const size_t total = entry.buffer_bytes += bytes;
   const bool is_one_way = collective == kGradientReduceScatter || collective == kParameterGather ||
-                          collective == kMatrixGather;
+                          collective == kMatrixGather || collective == kSumsGather;
   entry.sent_bytes = (total - total / static_cast<size_t>(ranks)) * (is_one_way ? 1 : 2);
 }
 
@@ -101,7 +102,7 @@ RankCost cost_of(const std::vector<Parameter>& parameters, const std::vector<Sto
     const Parameter& parameter = parameters[index];
     const BufferLayout::Buffer& buffer = layout.buffer_of(index);
     const int64_t length = layout.owned(index, buffer.member_at(position)).length;
-    cost.state += state_bytes(storages[index], length);
+    cost.state += state_bytes(storages[index], parameter.shape, length);
     if (parameter.placement.is_partial_over_tp) partial[parameter.grad_dtype] += length;
     if (parameter.placement.tie != Tie::none) tied[parameter.grad_dtype] += length;
     if (!storages[index].has_fp8_param()) continue;

@@ -36,7 +36,7 @@ void require_well_formed(const Storage& storage, const SavedPiece& saved,
     throw InputError(fmt::format("parameter {} was saved with shape {}, and now has {}",
                                  quote(wanted.name), to_text(saved.shape), to_text(wanted.shape)));
   }
-  for (const ArraySpec& array : arrays_of(storage, saved.piece.length)) {
+  for (const ArraySpec& array : arrays_of(storage, saved.shape, saved.piece.length)) {
     const auto found = saved.arrays.find(array.key);
     if (found == saved.arrays.end() || found->second.dtype != array.dtype ||
         found->second.bytes.size() != array.bytes()) {
@@ -143,6 +143,11 @@ void assemble(const Storage& storage, std::span<const SavedPiece* const> saved,
   const std::vector<Run> runs = runs_of(saved, wanted);
   for (const Slot slot : kSlots) {
     if (!storage.has(slot)) continue;
+    // Every piece that is not empty has all of a factored moment.
+    if (const std::string key(name_of(slot)); storage.is_factored(slot)) {
+      if (!runs.empty()) wanted.arrays.at(key).bytes = runs.front().source->arrays.at(key).bytes;
+      continue;
+    }
     const SlotFormat& format = storage.format(slot);
     const bool copies = !format.scaled || keeps_scales(format, runs, wanted);
     (copies ? copy_slot : rescale_slot)(format, std::string(name_of(slot)), runs, wanted);

@@ -25,7 +25,7 @@ SavedPiece blank_piece(const RankBuffers& rank, size_t parameter, int member) {
                    rank.layout.piece(parameter, member),
                    keeps_state_blocks(rank.layout.places[parameter].shard, storage),
                    model_rank_of(rank)};
-  for (const ArraySpec& array : arrays_of(storage, saved.piece.length))
+  for (const ArraySpec& array : arrays_of(storage, saved.shape, saved.piece.length))
     saved.arrays[array.key] = {array.dtype, {array.length}, std::vector<std::byte>(array.bytes())};
   return saved;
 }
@@ -37,7 +37,7 @@ void add_messages(int peer, SavedPiece& saved, std::vector<comm::Message>& messa
 
 SavedPiece own_piece(const RankBuffers& rank, const ManagedTensor& tensor, size_t parameter) {
   SavedPiece saved = blank_piece(rank, parameter, rank.member_for(parameter));
-  for (const ArraySpec& array : arrays_of(tensor.storage, saved.piece.length)) {
+  for (const ArraySpec& array : arrays_of(tensor.storage, saved.shape, saved.piece.length)) {
     std::vector<std::byte>& bytes = saved.arrays.at(array.key).bytes;
     if (const void* data = address_of(tensor, array))
       rank.backend->download(data, bytes.size(), bytes.data());
@@ -157,7 +157,7 @@ void distribute_state(const RankBuffers& rank, Engine& engine, const ShardedStat
     const SavedPiece own = state.type == ShardingType::fully_sharded_model_space
                                ? std::move(assembled[index].front())
                                : scatter(rank, index, std::move(assembled[index]));
-    for (const ArraySpec& array : arrays_of(rank.storages[index], own.piece.length)) {
+    for (const ArraySpec& array : arrays_of(rank.storages[index], own.shape, own.piece.length)) {
       const std::vector<std::byte>& bytes = own.arrays.at(array.key).bytes;
       if (void* data = address_of(*engine.tensors[index], array))
         rank.backend->upload(bytes.data(), bytes.size(), data);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lib/reference/norm.h"
 #include "lib/reference/update_rules.h"
 
 namespace optbench::reference {
@@ -55,9 +56,7 @@ struct Rule<Algorithm::adafactor, Real> {
     const Real r = averaged(old[0], scaled(means.rows[static_cast<size_t>(stack.row_of(element))]));
     const Real c =
         averaged(old[1], scaled(means.columns[static_cast<size_t>(stack.column_of(element))]));
-    const Real mean = std::max(mean_of_rows(means, stack.matrix_of(element)), least);
-    // The product of r and c would underflow where both are transformers' eps1.
-    return {r, c, g / std::max(std::sqrt(r / mean) * std::sqrt(c), least)};
+    return {r, c, factored(g, r, c, mean_of_rows(means, stack.matrix_of(element)))};
   }
 
   // These take the RMS of the weight and of the direction.
@@ -83,23 +82,30 @@ struct Rule<Algorithm::adafactor, Real> {
     return means;
   }
 
+  // Each sum of squares is exact, and its root is rounded once, as the gradient norm's is.
   static void apply(const Update& update, std::span<const float> grad, float* p,
                     const PerMoment<float*>& moments) {
-    const PerMoment<const float*> before = read_only(moments);
-    const TensorMeans means = measure(update, grad, p, before);
     const Rule rule(update);
-    const auto weight = static_cast<Real>(std::sqrt(means.weights));
-    const Real a =
-        rule.alpha(weight) / rule.clipping(static_cast<Real>(std::sqrt(means.directions)));
+    std::vector<float> d(grad.size());
+    const auto area = static_cast<size_t>(rule.stack.rows * rule.stack.columns);
+    for (size_t at = 0; at < grad.size(); at += area) {
+      if (rule.is_factored) {
+        rule.advance_matrix(grad.subspan(at, area), moments[0] + at, moments[1] + at, &d[at]);
+        continue;
+      }
+      const Direction next = rule.direction({}, 0, rule.gradient(grad[at], 0), {moments[0][at]});
+      moments[0][at] = next.row;
+      d[at] = next.d;
+    }
+    const auto rms = [](std::span<const float> values) {
+      return static_cast<Real>(norm(values) / std::sqrt(static_cast<double>(values.size())));
+    };
+    const Real weight = rms({p, grad.size()});
+    const Real a = rule.alpha(weight) / rule.clipping(rms(d));
     const Real shrink = rule.decay(weight);
     for (size_t i = 0; i < grad.size(); ++i) {
-      const PerMoment<Real> old = element_of<Real>(before, i);
-      const Direction next =
-          rule.direction(means, static_cast<int64_t>(i), rule.gradient(grad[i], 0), old);
-      Real step = a * next.d;
-      moments[0][i] = next.row;
-      if (moments[1] != nullptr) moments[1][i] = next.column;
-      if (moments[2] != nullptr) step = moments[2][i] = rule.b1 * old[2] + rule.w1 * step;
+      Real step = a * d[i];
+      if (moments[2] != nullptr) step = moments[2][i] = rule.b1 * moments[2][i] + rule.w1 * step;
       p[i] -= step + shrink * p[i];
     }
   }
@@ -122,6 +128,45 @@ struct Rule<Algorithm::adafactor, Real> {
   Real w1;
 
  private:
+  static double norm(std::span<const float> values) {
+    SumOfSquares sum;
+    sum.add(values);
+    return gradient_norm(sum, 1);
+  }
+
+  Real next_moment(Real old, std::span<const float> line) const {
+    const double scaled_norm = norm(line) * gradient.s;
+    return averaged(
+        old, static_cast<Real>(scaled_norm * scaled_norm / static_cast<double>(line.size())));
+  }
+
+  // The moments have a value for each weight, which is that of its row or its column.
+  void advance_matrix(std::span<const float> grad, float* rows, float* columns, float* d) const {
+    const auto height = static_cast<size_t>(stack.rows);
+    const auto width = static_cast<size_t>(stack.columns);
+    double sum = 0;
+    for (size_t row = 0; row < height; ++row) {
+      const Real r = next_moment(rows[row * width], grad.subspan(row * width, width));
+      std::fill_n(rows + row * width, width, r);
+      sum += r;
+    }
+    std::vector<float> line(height);
+    for (size_t column = 0; column < width; ++column) {
+      for (size_t row = 0; row < height; ++row) line[row] = grad[row * width + column];
+      columns[column] = next_moment(columns[column], line);
+    }
+    const auto mean = static_cast<Real>(sum / static_cast<double>(height));
+    for (size_t i = 0; i < grad.size(); ++i) {
+      if (i >= width) columns[i] = columns[i - width];
+      d[i] = factored(gradient(grad[i], 0), rows[i], columns[i], mean);
+    }
+  }
+
+  // The product of r and c would underflow where both are transformers' eps1.
+  Real factored(Real g, Real r, Real c, Real mean) const {
+    return g / std::max(std::sqrt(r / std::max(mean, least)) * std::sqrt(c), least);
+  }
+
   static double weight_of_step(const Update& update) {
     return real_power(static_cast<double>(update.t), update.values["beta2_decay"]);
   }
