@@ -88,6 +88,7 @@ function(add_test_in interpreter name)
   add_test(NAME cli.${name} COMMAND ${interpreter} -B -m unittest test_${name}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set(modules ${PROJECT_SOURCE_DIR}/tools/python:${CMAKE_CURRENT_SOURCE_DIR}/cli/pytorch)
+  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
     "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${modules};OMP_NUM_THREADS=1")
 endfunction()
@@ -121,7 +122,8 @@ add_python_test(real_model LABELS full RUN_SERIAL ON)
 if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
-               gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed)
+               gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed
+               elementwise unknown_rules)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"
@@ -136,7 +138,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options)
+  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

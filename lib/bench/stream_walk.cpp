@@ -16,8 +16,8 @@ namespace optbench::bench::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// The gradient, and each slot.
-constexpr size_t kMostStreams = 1 + kSlots.size();
+// The gradient, the parameter, its master and one rule's moments.
+constexpr size_t kMostStreams = 3 + OPTBENCH_MOST_MOMENTS;
 
 // It gives a sum of what it read, so that no load can be left out.
 inline uint32_t walk(const Pass& pass, std::span<std::byte* const> arrays, int64_t begin,

@@ -97,7 +97,9 @@ Storage storage_of(const Precision& precision, const Hyperparameters& values) {
   for (const SlotSpec& moment : storage.rule().slots) {
     if (storage.rule().keeps(moment, values))
       storage.slots[moment.slot] =
-          state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);
+          moment.slot == Slot::compensated_weight
+              ? SlotFormat{}
+              : state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);
   }
   return storage;
 }

@@ -75,6 +75,7 @@ struct Storage {
   Algorithm algorithm{};  // whose moments the slots are
 
   const RuleSpec& rule() const { return rule_of(algorithm); }
+  bool has_known_rule() const { return algorithm != Algorithm::unknown; }
   // The moment that the rule lists first. The tensor may lack it, as under SGD with no momentum.
   Slot first_moment() const { return rule().slots.front().slot; }
   // Whether the tensor has been stepped by a rule whose state includes the count.
@@ -85,6 +86,10 @@ struct Storage {
   const SlotFormat& format(Slot slot) const { return slots[slot].value(); }
   // Where the weight that the update reads is kept.
   Slot weight() const { return has(Slot::master) ? Slot::master : Slot::param; }
+  // Where the updates add up: under Kahan summation, in the weight plus its compensation.
+  Slot accumulator() const {
+    return has(Slot::compensated_weight) ? Slot::compensated_weight : weight();
+  }
   bool has_fp8_param() const { return fp8.scaling != Fp8Scaling::none; }
   // What the weights are before any FP8 cast.
   DType model_dtype() const { return has_fp8_param() ? DType::bf16 : format(Slot::param).dtype; }

@@ -62,8 +62,12 @@ SlotSpec slot_from(const Json& entry) {
   using Span = SlotSpec::Span;
   static const std::map<std::string, Span> spans{
       {"weight", Span::weight}, {"rows", Span::rows}, {"columns", Span::columns}};
-  return {slot_named(entry.at("name")), entry.at("order"), entry.value("beta", ""),
-          entry.value("kept_if", ""), spans.at(entry.value("span", "weight"))};
+  return {slot_named(entry.at("name")),
+          entry.at("order"),
+          entry.value("beta", ""),
+          entry.value("kept_if", ""),
+          spans.at(entry.value("span", "weight")),
+          entry.value("debiased", false)};
 }
 
 RuleSpec rule_from(std::string name) {
@@ -163,6 +167,10 @@ const RuleSpec& rule_of(Algorithm algorithm) {
   static const std::array rules{OPTBENCH_RULES(OPTBENCH_SPEC)};
 #undef OPTBENCH_SPEC
   return rules.at(static_cast<size_t>(algorithm));
+}
+
+bool has_kernel(Algorithm algorithm) {
+  return std::ranges::count(kAlgorithmsWithKernels, algorithm) > 0;
 }
 
 Algorithm algorithm_named(const std::string& name) {

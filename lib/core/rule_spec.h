@@ -67,6 +67,7 @@ struct SlotSpec {
   std::string beta;     // the field that is its decay rate; empty unless it is a moving average
   std::string kept_if;  // a field without which it is not kept; empty if it always is
   Span span = Span::weight;
+  bool is_debiased = false;  // it is kept divided by its bias correction, 1 - beta^t
 
   // As PyTorch keeps it: the weight's shape, with 1 for the dimension that is averaged over.
   Shape shape_for(Shape weight) const;
@@ -105,7 +106,11 @@ struct RuleSpec {
 
 #define OPTBENCH_ALGORITHM(name) Algorithm::name,
 inline constexpr std::array kAlgorithms{OPTBENCH_RULES(OPTBENCH_ALGORITHM)};
+// The library runs these. The others are judged in traces and in subjects.
+inline constexpr std::array kAlgorithmsWithKernels{OPTBENCH_RULES_WITH_KERNELS(OPTBENCH_ALGORITHM)};
 #undef OPTBENCH_ALGORITHM
+
+bool has_kernel(Algorithm algorithm);
 
 const RuleSpec& rule_of(Algorithm algorithm);
 inline const RuleSpec& rule_of(const Hyperparameters& values) { return rule_of(values.algorithm); }

@@ -167,6 +167,8 @@ Document config_json(const suite::AxisValues& values, const suite::CaseConfig& t
   for (const suite::Axis& axis : suite::axes()) {
     if (!axis.sets.empty()) continue;
     const std::string& value = values.at(axis.name);
+    if (axis.section == suite::kSubjectRules && value == axis.fallback && !axis.matters(typed))
+      continue;
     const bool literal = axis.domain.type == suite::ValueType::boolean ||
                          (axis.domain.type == suite::ValueType::number && parse_real(value));
     config[axis.name] = literal ? Document::parse(value) : Document(value);

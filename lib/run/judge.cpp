@@ -157,10 +157,11 @@ void judge(verify::RecordedJob& job, CaseResult& result) {
   const subject::Trace& trace = job.source.trace();
   verify::Findings& findings = result.findings =
       verify::verify(job.source, job.selection, {.job = &job});
-  // The recorder's own failure, if it had one, is the better reason.
+  // The recorder's own failure, or a rule that is not known, is the better reason.
   if (const verify::CheckResult* step = findings.find("step");
       step != nullptr && step->status == Status::skip &&
-      !findings.no_verdict.starts_with("the recorder"))
+      !findings.no_verdict.starts_with("the recorder") &&
+      findings.no_verdict.find(" was not checked: ") == std::string::npos)
     findings.no_verdict =
         "step not checked: " +
         (trace.files().empty() ? "the job ended before a step was recorded" : step->reason);

@@ -72,7 +72,16 @@ void require_possible_subject(const CaseConfig& config) {
        config.distributed.per_token_loss || config.low_memory || config.layers > 0))
     throw InputError(
         "a trace is replayed whole, on one rank, as one microbatch and without --low-memory");
+  const Algorithm algorithm = config.hyperparameters.algorithm;
+  if (config.tests_library() && !has_kernel(algorithm))
+    throw InputError(
+        fmt::format("optbench judges {} but has no kernel for it, so it needs a --subject: one "
+                    "that has the rule, or scalar for the reference's arithmetic",
+                    rule_of(algorithm).title));
   if (config.fault == nullptr) return;
+  if (const std::vector<Algorithm>& rules = config.fault->rules;
+      !rules.empty() && std::ranges::count(rules, algorithm) == 0)
+    throw InputError(fmt::format("that fault cannot be planted in {}", rule_of(algorithm).title));
   const Host host = config.fault->host;
   if (config.subject != (host == Host::scalar ? "scalar" : "optbench") ||
       config.backend == "cuda" || (host != Host::scalar && config.backend != "cpu") ||
@@ -190,7 +199,7 @@ std::string command_for(const Case& test, const AxisValues& resolved) {
     // were chosen must be too, or drift would be judged on heavy-tailed ones as well.
     const bool is_overridden = (through_suite ? test.flagged.contains(axis.name)
                                               : test.chose_grads && axis.name == "grads") ||
-                               (test.config.replay && is_recorded_axis(axis.name));
+                               (test.config.replay && is_recorded_axis(axis.name, test.config));
     if (is_default(axis.name, value) && !is_overridden) continue;
     command += fmt::format(" {}{}{}", flag_of(axis.name), value.starts_with('-') ? '=' : ' ',
                            shell_word(as_plain_list(axis, value)));

@@ -26,12 +26,26 @@ AxisValues with_recorded_defaults(AxisValues given, const subject::Replay& repla
   given.merge(recorded_values(replay.settings()));
   if (given.at("model") != "trace")
     throw InputError("a trace brings its own tensors, so it takes no --model");
+  if (given.at("optimizer") == name_of(Algorithm::unknown))
+    throw InputError(
+        "the trace's rule is not known, so its gradients need an --optimizer to be replayed with");
   return given;
 }
 
-bool is_recorded_axis(const std::string& name) {
+AxisValues without_unused_formats(AxisValues given, const CaseConfig& config) {
+  for (const auto& [order, axis] : {std::pair{1, "exp_avg_dtype"}, {2, "exp_avg_sq_dtype"}}) {
+    const auto has_order = [&, wanted = order](Algorithm rule) {
+      return config.uses(rule) &&
+             std::ranges::count(rule_of(rule).slots, wanted, &SlotSpec::order) > 0;
+    };
+    if (std::ranges::none_of(kAlgorithms, has_order)) given.erase(axis);
+  }
+  return given;
+}
+
+bool is_recorded_axis(const std::string& name, const CaseConfig& config) {
   return std::ranges::any_of(kAlgorithms, [&](Algorithm algorithm) {
-    return recorded_values({.algorithm = algorithm}).contains(name);
+    return config.uses(algorithm) && recorded_values({.algorithm = algorithm}).contains(name);
   });
 }
 

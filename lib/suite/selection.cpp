@@ -138,6 +138,8 @@ class Selector {
         try {
           point = with_world_applied(point);
           if (replay) point = with_recorded_defaults(point, *replay);
+          if (replay && replays_every_format(flags_))
+            point = without_unused_formats(point, config_of(with_defaults(point)));
         } catch (const InputError& error) {
           ++selection_.dropped[error.what()];
           continue;

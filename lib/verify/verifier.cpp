@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lib/verify/checks/drift_check.h"
+#include "lib/verify/checks/trace/job_checks.h"
 
 namespace optbench::verify {
 
@@ -20,6 +21,7 @@ CheckSet::CheckSet(subject::StepSource& steps, const CheckSelection& asked,
   adding_ = Question::progress;
   if (!runs("convergence")) check_named("convergence").make(*this);  // for the loss curve
   add_coverage_count(*this);
+  add_unknown_rule_check(*this);
   if (layout.promises.reference_bits) return;
   add_formula_match(*this);
   add_hazard_warnings(*this);

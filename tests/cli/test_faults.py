@@ -4,6 +4,12 @@ from harness import ROOT, CommandTest
 
 
 class Faults(CommandTest):
+    def test_a_fault_of_another_rule_is_dropped_and_not_missed(self):
+        listed = self.optbench("list", "faults", "--optimizer", "lion")
+        self.assertIn("cannot be planted in Lion", listed.stderr)
+        self.assertNotIn("B06", listed.stdout)
+        self.assertIn("B07", listed.stdout)
+
     def test_all_are_caught_and_the_page_lists_what_was_seen(self):
         report = self.report("faults", "--strict")
         faults = [case["fault"] for case in report["cases"] if "fault" in case]

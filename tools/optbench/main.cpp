@@ -59,8 +59,11 @@ void add_selection(CLI::App& command, suite::Request& request, importer::RecipeS
     command.add_option_function<Words>(names, set, axis.help)
         ->type_name(shows_default ? "[" + axis.fallback + "]" : "")
         ->allow_extra_args(false)
-        ->group(axis.section);
+        ->group(axis.section == suite::kSubjectRules ? "" : axis.section);
   }
+  command.footer(
+      "optbench list shows each flag's values, and the flags of the rules that only a --subject "
+      "runs,\nsuch as --radam-beta1.");
 }
 
 std::array<CLI::Option*, 2> add_gate_options(CLI::App& command, GateArguments& arguments) {
@@ -240,7 +243,7 @@ FlagsByCommand flags_by_command(const CLI::App& app) {
   for (const CLI::App* command : app.get_subcommands(nullptr)) {
     Words& own = flags[command->get_name()];
     for (const CLI::Option* option : command->get_options()) {
-      if (option->nonpositional()) own.push_back(option->get_name());
+      if (option->nonpositional()) own.push_back("--" + option->get_lnames().front());
     }
   }
   return flags;

@@ -142,7 +142,11 @@ Fingerprint::Fingerprint(const TraceFile& file, SavedArray::When when)
     Tensor& tensor = tensors[file.tensors[index].name];
     tensor.weight = ends_of(file, index, {when, storage.weight()});
     Ends moment = ends_of(file, index, {when, storage.first_moment()});
-    if (std::ranges::any_of(moment.values, [](float value) { return value != 0; }))
+    // Before its first update, a moment may be any one value, as Adagrad's initial accumulator is.
+    const bool is_first =
+        file.counts[index] <= 1 && !(when == SavedArray::When::after && file.header.updates(index));
+    const float fresh = is_first && storage.has_count() ? moment.values.front() : 0;
+    if (std::ranges::any_of(moment.values, [&](float value) { return value != fresh; }))
       tensor.moment = std::move(moment);
   }
 }

@@ -23,16 +23,30 @@ WholeTensor whole_tensor_in(const Json& entry) {
   const Json counts = entry.value("non_finite", Json::object());
   const Json digests = entry.value("digests", Json::object());
   const Json totals = entry.value("totals", Json::object());
-  for (const Slot slot : kSlots) {
-    const auto key = [&](const char* what) { return fmt::format("{}/{}", what, name_of(slot)); };
-    if (!totals.empty() && totals.contains(key("after")))
-      whole.totals[slot] = {number_at(totals, key("before")), number_at(totals, key("after")),
-                            number_at(totals, key("size"))};
-    if (!counts.empty()) {
-      whole.non_finite_before[slot] = count_at(counts, key("before"));
-      whole.non_finite_after[slot] = count_at(counts, key("after"));
-    }
-    whole.digests[slot] = digests.value(std::string(name_of(slot)), "");
+  // The keys are "WHEN/SLOT".
+  const auto slot_in = [](const std::string& key) {
+    return slot_named(key.substr(key.find('/') + 1));
+  };
+  for (auto item = totals.begin(); item != totals.end(); ++item) {
+    const Slot slot = slot_in(item.key());
+    const auto sum = [&](const char* when) {
+      return number_at(totals, fmt::format("{}/{}", when, name_of(slot)));
+    };
+    if (item.key().starts_with("after/"))
+      whole.totals[slot] = {sum("before"), sum("after"), sum("size")};
+  }
+  for (auto item = counts.begin(); item != counts.end(); ++item)
+    (item.key().starts_with("after/") ? whole.non_finite_after
+                                      : whole.non_finite_before)[slot_in(item.key())] =
+        count_at(counts, item.key());
+  for (auto item = digests.begin(); item != digests.end(); ++item)
+    whole.digests[slot_named(item.key())] = item->get<std::string>();
+  if (const auto state = entry.find("state"); state != entry.end()) {
+    whole.state_before = state->value("before", whole.state_before);
+    whole.state_after = state->value("after", whole.state_after);
+    const Json nans = state->value("nans", Json::object());
+    for (auto item = nans.begin(); item != nans.end(); ++item)
+      whole.state_nans[item.key()] = count_at(nans, item.key());
   }
   for (const Json& sums : entry.value("blocks", Json::array()))
     whole.worst_blocks.push_back({slot_named(sums.at("slot")), count_at(sums, "block"),

@@ -40,8 +40,13 @@ struct WholeTensor {
   PerSlot<std::string> digests = {};
   std::vector<BlockSums> worst_blocks;
   PerSlot<std::optional<SlotTotals>> totals = {};
+  // Under an unknown rule, by their keys: a digest of each entry of the optimizer's state, and how
+  // many NaNs each has at the end.
+  std::map<std::string, std::string> state_before;
+  std::map<std::string, std::string> state_after;
+  std::map<std::string, int64_t> state_nans;
   bool is_trainable = true;
-  bool is_stepped_elsewhere = false;  // another optimizer has stepped it since this one did
+  bool is_stepped_elsewhere = false;  // by another optimizer, or by this one outside its steps
   bool is_listed_twice = false;       // the optimizer's groups list the tensor more than once
 };
 

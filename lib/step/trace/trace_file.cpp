@@ -25,10 +25,10 @@ constexpr std::string_view kMetadataKeys =
     "format";
 constexpr std::string_view kGroupKeys =
     "params optimizer lr weight_decay maximize foreach fused capturable differentiable initial_lr "
-    "max_lr min_lr param_names";
+    "max_lr min_lr param_names why_unknown";
 constexpr std::string_view kTensorKeys =
     "shape offset span ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
-    "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere";
+    "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere state";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;
@@ -246,6 +246,7 @@ class TraceParser {
     for (const Json& group : structure("groups", Json::array())) {
       place_ = "key 'groups'";
       header_.groups.push_back(parse_settings(group));
+      file_.why_unknown.push_back(group.value("why_unknown", "the trace names no rule for it"));
       for (const Json& item : group.at("params")) {
         if (!item.is_string()) throw InputError("'params' must be a list of names");
         const auto& name = item.get_ref<const std::string&>();
@@ -319,10 +320,11 @@ class TraceParser {
       for (const SlotSpec& moment : rule_of(rule).slots) {
         if (moment.slot == slot) shapes.push_back(moment.shape_for(tensor.shape));
       }
+      if (!is_weight(slot) && shapes.size() == 1) continue;  // it is another rule's
       saved.before[slot] = array(state_key("before", slot, tensor.name), shapes, false);
       // An optimizer may make its moments and masters only at their first update.
-      const bool must_end =
-          needed.has(slot) && (saved.before[slot] != nullptr || (updates && slot != Slot::master));
+      const bool must_end = needed.has(slot) && (is_weight(slot) || needed.has_known_rule()) &&
+                            (saved.before[slot] != nullptr || (updates && slot != Slot::master));
       saved.after[slot] = array(state_key(is_state_ ? "before" : "after", slot, tensor.name),
                                 shapes, must_end && file_.launch == 0);
       if (must_end && saved.after[slot] == nullptr)

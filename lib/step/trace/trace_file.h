@@ -51,9 +51,10 @@ class TraceFile {
   const std::filesystem::path& path() const { return reader_.path(); }
 
   StepHeader header;
-  std::vector<TensorRecord> tensors;  // in the order of their groups, and in their saved shapes
-  std::vector<SavedTensor> saved;     // one for each of `tensors`
-  std::vector<int64_t> counts;        // each tensor's step number t, as the file gives it
+  std::vector<TensorRecord> tensors;     // in the order of their groups, and in their saved shapes
+  std::vector<SavedTensor> saved;        // one for each of `tensors`
+  std::vector<int64_t> counts;           // each tensor's step number t, as the file gives it
+  std::vector<std::string> why_unknown;  // for each group; it matters if its rule is `unknown`
   int world_size = 1;
   DType compute = DType::fp32;  // the coarsest dtype that the producer saw the model compute in
   std::string producer;

@@ -39,6 +39,7 @@ struct Fault {
   ScalarChanges scalar = {};
   LibraryChanges library = {};
   Host host = Host::scalar;
+  std::vector<Algorithm> rules = {};  // those that have what it spoils; empty if all have
 };
 
 // All faults, sorted by name.

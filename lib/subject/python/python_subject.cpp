@@ -15,8 +15,6 @@ namespace optbench::subject {
 namespace {
 
 constexpr int kProtocol = 4;
-// In the shared memory, each tensor has an fp32 array for its gradient and one for each slot.
-constexpr int64_t kArrays = 1 + kSlots.size();
 
 // Loads just the package that came with this program, whatever else its folder holds.
 constexpr const char* kLauncher =
@@ -46,6 +44,16 @@ Json asked_formats(const Storage& storage) {
   return slots;
 }
 
+// In the shared memory, each tensor has an fp32 array for its gradient and one for each of these.
+std::vector<Slot> slots_in(const std::vector<TensorRecord>& tensors) {
+  std::vector<Slot> slots;
+  std::ranges::copy_if(kSlots, std::back_inserter(slots), [&](Slot slot) {
+    return std::ranges::any_of(
+        tensors, [&](const TensorRecord& tensor) { return tensor.storage.has(slot); });
+  });
+  return slots;
+}
+
 Json case_of(const std::string& name, const SubjectRequest& request) {
   Json tensors = Json::array();
   for (const TensorRecord& tensor : request.tensors) {
@@ -61,7 +69,7 @@ Json case_of(const std::string& name, const SubjectRequest& request) {
     groups.back().weight_decay *= group.wd_mult;
   }
   Json arrays{"grad"};
-  for (const Slot slot : kSlots) arrays.push_back(name_of(slot));
+  for (const Slot slot : slots_in(request.tensors)) arrays.push_back(name_of(slot));
   const LossScaling& scaling = request.recipe.loss_scaling;
   return {{"call", "open"},
           {"protocol", kProtocol},
@@ -96,6 +104,7 @@ class Interpreter::Peer final : public Subject {
   Peer(Interpreter& interpreter, const SubjectRequest& request)
       : interpreter_(interpreter),
         request_(request),
+        slots_(slots_in(request.tensors)),
         starts_(starts_of(request.tensors)),
         memory_(starts_.back()),
         has_gradient_(request.tensors.size()) {}
@@ -195,16 +204,20 @@ class Interpreter::Peer final : public Subject {
   }
 
  private:
-  static std::vector<int64_t> starts_of(const std::vector<TensorRecord>& tensors) {
+  int64_t arrays_each() const { return 1 + std::ssize(slots_); }
+
+  std::vector<int64_t> starts_of(const std::vector<TensorRecord>& tensors) const {
     std::vector<int64_t> starts{0};
     for (const TensorRecord& tensor : tensors)
-      starts.push_back(starts.back() + kArrays * element_count(tensor.shape));
+      starts.push_back(starts.back() + arrays_each() * element_count(tensor.shape));
     return starts;
   }
 
   float* array(size_t tensor, std::optional<Slot> slot) const {
-    const int64_t length = (starts_[tensor + 1] - starts_[tensor]) / kArrays;
-    return memory_.data() + starts_[tensor] + (slot ? 1 + static_cast<int64_t>(*slot) : 0) * length;
+    const int64_t length = (starts_[tensor + 1] - starts_[tensor]) / arrays_each();
+    const int64_t position = slot ? 1 + (std::ranges::find(slots_, *slot) - slots_.begin()) : 0;
+    if (position == arrays_each()) throw std::logic_error("no tensor of the case has that slot");
+    return memory_.data() + starts_[tensor] + position * length;
   }
 
   void adopt(const Json& opened) {
@@ -241,6 +254,7 @@ class Interpreter::Peer final : public Subject {
 
   Interpreter& interpreter_;
   SubjectRequest request_;
+  std::vector<Slot> slots_;
   std::vector<int64_t> starts_;
   SharedFloats memory_;
   std::vector<uint8_t> has_gradient_;
@@ -255,7 +269,8 @@ class Interpreter::Peer final : public Subject {
 const std::vector<std::string>& python_subject_names() {
   static const std::vector<std::string> names{
       "torch",        "torch-foreach",     "torch-fused",   "torch-mixed",
-      "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu", "te"};
+      "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu", "te",
+      "optimi"};
   return names;
 }
 

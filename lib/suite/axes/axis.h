@@ -43,6 +43,10 @@ struct Axis {
   std::vector<std::string> targets() const { return sets.empty() ? std::vector{name} : sets; }
 };
 
+// The section with the settings of the rules that have no kernel. They are many and seldom used, so
+// --help leaves them out, and a report has only those of its case's rule.
+inline constexpr const char* kSubjectRules = "Rules that only a subject runs";
+
 const std::vector<Axis>& axes();
 
 // By name or alias, in any case, with - or _. Null if there is none.

@@ -16,6 +16,7 @@ std::vector<Axis> fp8_axes();
 std::vector<Axis> topology_axes();
 std::vector<Axis> workload_axes();
 std::vector<Axis> subject_axes();
+std::vector<Axis> subject_rule_axes();
 std::vector<Axis> harness_axes();
 
 }  // namespace optbench::suite

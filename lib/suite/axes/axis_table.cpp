@@ -135,6 +135,7 @@ const std::vector<Axis>& axes() {
                                         {"Topology", topology_axes()},
                                         {"Workload", workload_axes()},
                                         {"Subject", subject_axes()},
+                                        {kSubjectRules, subject_rule_axes()},
                                         {"Checks and devices", harness_axes()}}) {
       for (const Axis& axis : part) all.emplace_back(axis).section = section;
     }

@@ -23,6 +23,7 @@ Axis optimizer_axis() {
   Spellings spellings;
   std::string help = "the update rule";
   for (const Algorithm algorithm : kAlgorithms) {
+    if (algorithm == Algorithm::unknown) continue;
     const RuleSpec& rule = rule_of(algorithm);
     choices.emplace_back(rule.name, algorithm);
     for (const std::string& spelling : rule.spellings) {
@@ -47,11 +48,12 @@ Domain field_domain(const FieldSpec& field, const Setter<double>& set) {
 }
 
 Axis field_axis(Algorithm algorithm, const FieldSpec& field) {
-  // Rules share places such as beta1, and there the value of the case's own rule must win.
+  // Rules share places such as beta1, and there the value of the case's own rule must win. Only
+  // a rule with a kernel can be a case's second one.
   const auto set = [algorithm, &field](CaseConfig& c, double v) {
     const std::vector<FieldSpec>& own = rule_of(c.hyperparameters).fields;
     if (c.hyperparameters.algorithm == algorithm ||
-        std::ranges::count(own, field.place, &FieldSpec::place) == 0)
+        (has_kernel(algorithm) && std::ranges::count(own, field.place, &FieldSpec::place) == 0))
       field.set(c.hyperparameters, v);
   };
   return {field.axis,
@@ -88,13 +90,23 @@ std::vector<Axis> optimizer_axes() {
       {"maximize", "maximize", "false", "negate the gradient",
        boolean_domain(STORE_IN(hyperparameters.maximize))},
   };
-  for (const Algorithm algorithm : kAlgorithms) {
+  for (const Algorithm algorithm : kAlgorithmsWithKernels) {
     for (const FieldSpec& field : rule_of(algorithm).fields)
       all.push_back(field_axis(algorithm, field));
   }
   all.push_back({"sgd_params", "sgd", "none",
                  "tensors for a second optimizer, SGD, chained to the first",
                  patterns_domain(STORE_IN(sgd_params))});
+  return all;
+}
+
+std::vector<Axis> subject_rule_axes() {
+  std::vector<Axis> all;
+  for (const Algorithm algorithm : kAlgorithms) {
+    if (has_kernel(algorithm)) continue;
+    for (const FieldSpec& field : rule_of(algorithm).fields)
+      all.push_back(field_axis(algorithm, field));
+  }
   return all;
 }
 

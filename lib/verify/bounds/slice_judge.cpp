@@ -199,9 +199,16 @@ class TileJudge {
     return ratio;
   }
 
+  UpdateCounts count_accumulated_updates() const {
+    // A compensated weight does not exist before the first update.
+    const Slot slot =
+        header_.steps[slice_.range.tensor] > 1 ? storage_.accumulator() : storage_.weight();
+    return count_updates(part(slice_.before[slot]), tally_.tile.of(storage_, slot));
+  }
+
   void note_what_is_visible() {
     const std::span<const float> weights = part(slice_.before[storage_.weight()]);
-    const UpdateCounts updates = count_updates(weights, tally_.tile.weight);
+    const UpdateCounts updates = count_accumulated_updates();
     tally_.updates.asked += updates.asked;
     tally_.updates.visible += updates.visible;
     const StepBound::Decay decay = bound_.decay();
@@ -209,6 +216,7 @@ class TileJudge {
                         count_visible(decay.in_weight, weights, tally_.tile.weight) > 0 ||
                         (storage_.has(storage_.first_moment()) &&
                          count_visible(decay.in_moment, weights, tally_.tile.moments[0]) > 0);
+    tally_.decay_seen = tally_.decay_seen || bound_.shows_decay(tally_.tile);
     for (size_t i = 0; i < count_ && !tally_.eps_seen; ++i)
       tally_.eps_seen = bound_.shows_eps(tally_.tile, i);
   }

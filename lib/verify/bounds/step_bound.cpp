@@ -59,6 +59,13 @@ double Roundoff::of_summed_average(Average average, double w, double term_error,
          (average.new_value / w + rounding + term_error) * change;
 }
 
+double fp32_power_error(double beta, int64_t t) {
+  const double from_rounded = reference::integer_power(static_cast<float>(beta), t);
+  const double roundings = std::max(static_cast<double>(t), 8.0) * kFp32Roundoff;
+  return std::fabs(reference::integer_power(beta, t) - from_rounded) +
+         from_rounded * std::expm1(std::min(roundings, 1.0));
+}
+
 std::unique_ptr<StepBound> make_step_bound(const reference::Update& update, DType math,
                                            std::optional<DType> scaling) {
 #define OPTBENCH_MAKER(name) &make_##name##_bound,

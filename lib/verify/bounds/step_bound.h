@@ -22,6 +22,9 @@ inline constexpr double kNoBound = std::numeric_limits<double>::quiet_NaN();
 
 inline constexpr double kFp32Roundoff = 0x1p-24;
 inline constexpr double kFlushedToZero = 0x1p-126;
+// What fast math may add to a correctly rounded result: division is good to 2 ulps, and a square
+// root, as a reciprocal root and a multiplication, to as much.
+inline constexpr double kFastMath = 3 * kFp32Roundoff;
 
 // A whole number of blocks of any size.
 inline constexpr size_t kTileLength = 256;
@@ -117,6 +120,10 @@ struct Roundoff {
 // How much a value changes if it is rounded to fp32.
 inline double fp32_shift(double value) { return std::fabs(value - static_cast<float>(value)); }
 
+// The error of beta^t when beta is first rounded to fp32 and the power is taken in fp32: by a
+// running product (t roundings) or by powf (4 ulps).
+double fp32_power_error(double beta, int64_t t);
+
 // The bounds of one rule at one step. They leave out the rounding to a storage format.
 class StepBound {
  public:
@@ -146,6 +153,8 @@ class StepBound {
   virtual bool must_stay_finite(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
   // Whether leaving out the rule's eps would move weight i by more than its bound.
   virtual bool shows_eps(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
+  // Whether leaving out the decay would, in any element, where `decay` does not give its effect.
+  virtual bool shows_decay(const TileEstimates& /*tile*/) const { return false; }
 
   // What the decay adds to the weight and to the first moment, as a share of the weight.
   struct Decay {

@@ -314,9 +314,12 @@ int64_t moment_horizon(double beta) {
 }
 
 int64_t drift_horizon(const Hyperparameters& values) {
-  double longest = 0;
-  for (const SlotSpec& moment : rule_of(values).slots)
-    longest = std::max(longest, rule_of(values).value_of(moment.beta, values));
+  // A sum that never decays, as Adagrad's, never settles. It is followed as long as Adam's moments.
+  const RuleSpec& rule = rule_of(values);
+  double longest =
+      rule.average(1) == nullptr && rule.average(2) == nullptr ? Hyperparameters{}.beta2 : 0;
+  for (const SlotSpec& moment : rule.slots)
+    longest = std::max(longest, rule.value_of(moment.beta, values));
   return moment_horizon(longest);
 }
 

@@ -31,8 +31,9 @@ class HazardWarnings final : public Check {
                           "with no gradient can drift",
                           name_of(slot), book->resolution));
       }
-      const SlotFormat& weight = tensor.storage.format(tensor.storage.weight());
-      if (!weight.lossless() && !weight.scaled && weight.rounding == Rounding::nearest)
+      const SlotFormat& weight = tensor.storage.format(tensor.storage.accumulator());
+      if (tensor.storage.has_known_rule() && !weight.lossless() && !weight.scaled &&
+          weight.rounding == Rounding::nearest)
         warnings_.insert(fmt::format(
             "the weights are {} with no wider master: an update under half their spacing is lost",
             traits(weight.dtype).name));

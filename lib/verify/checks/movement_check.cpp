@@ -51,8 +51,10 @@ class MovementCheck final : public Check {
       if (before[i] != after[i] && std::isfinite(after[i])) moved_ = true;
     }
     const Hyperparameters& group = header.groups[slice.tensor->group];
-    if (group.lr > 0 && ((header.grad_scale != 0 && any_nonzero(slice.grad)) ||
-                         (group.weight_decay > 0 && any_nonzero(before)))) {
+    // An unknown rule may spend its first steps on its state, as SOAP does.
+    if (slice.tensor->storage.has_known_rule() && group.lr > 0 &&
+        ((header.grad_scale != 0 && any_nonzero(slice.grad)) ||
+         (group.weight_decay > 0 && any_nonzero(before)))) {
       should_move_ = true;
     }
   }

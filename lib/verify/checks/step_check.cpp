@@ -117,6 +117,13 @@ class StepCheck final : public Check {
           (slot == Slot::param || storage.format(slot).lossless()))
         exact_.compare(header, slice, slot, slice.initial_weights, slice.before[slot], "initial ");
     }
+    // An unknown rule may even move a tensor that has no gradient.
+    if (!storage.has_known_rule()) {
+      if (is_updated(header, slice) && param_is_cast_of_stored(storage))
+        exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
+                       slice.after[Slot::param]);
+      return;
+    }
     if (!is_updated(header, slice)) {
       bool changed = false;
       for (const Slot slot : kSlots)
@@ -146,7 +153,8 @@ class StepCheck final : public Check {
     const std::optional<Failure>& beyond = bounded.first;
     const std::optional<Failure> inexact = exact_.total(layout_).first;
     if (inexact) all.worst = kInfinity;
-    CheckResult result = judge("step", all.worst, 1, bounded.compared);
+    CheckResult result =
+        judge("step", all.worst, 1, std::max<int64_t>(bounded.compared, inexact ? 1 : 0));
     if (beyond && (!inexact || beyond->step <= inexact->step)) {
       result.failure = beyond;
       result.reason = fmt::format("{} of {} beyond the rounding bound", with_commas(bounded.wrong),

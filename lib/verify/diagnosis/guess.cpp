@@ -24,7 +24,7 @@ PerSlot<double> predict(const Guess& guess, const Specimen& specimen, size_t i) 
     element.stored.at(k) = specimen.after[moments[k].slot][i];
   }
   PerSlot<double> next;
-  next[storage.weight()] = implementations_of(storage.algorithm).predict(element);
+  next[storage.weight()] = implementations_of(guess.update.values.algorithm).predict(element);
   for (size_t k = 0; k < moments.size(); ++k) next[moments[k].slot] = element.next.at(k);
   return next;
 }

@@ -306,6 +306,17 @@ class NotFollowed(EngineTest):
             self.has_no_verdict(folder, "cannot follow DeepSpeed's mixture of experts")
         self.has_no_verdict(self.watch(pipeline), "cannot follow DeepSpeed's pipeline engine")
 
+    def test_another_rule_is_judged_if_it_is_known_and_else_only_its_job_is(self):
+        def watched(rule):
+            optimizer = {"type": rule, "params": {"lr": 0.01}}
+            config = {"optimizer": optimizer, "zero_allow_untested_optimizer": True}
+            return self.watch(Job(2, "bf16", config=config))
+
+        self.passes(watched("RMSprop"), "update")
+        (case,) = self.cases(watched("Rprop"), status=3)
+        self.assertIn("the update was not checked", case["reason"])
+        self.assertIn("gradients", case["checked"])
+
     def test_the_adam_within_muon_is_not_taken_for_the_jobs_optimizer(self):
         muon = {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}
         self.has_no_verdict(self.watch(Job(2, "bf16", config={"optimizer": muon})), "Muon")

@@ -75,8 +75,8 @@ class Recorded(RecorderTest):
         )
 
     def test_a_cautious_lion_is_not_taken_for_lion(self):
-        with self.assertRaisesRegex(optbench.UnknownOptimizerError, "cautious"):
-            self.recorded(lion_pytorch.cautious_lion.Lion)
+        case = self.checked(self.recorded(lion_pytorch.cautious_lion.Lion), status=3)
+        self.assertIn("cautious", case["reason"])
 
     def test_a_lion_with_another_decay_is_not_taken_for_lion(self):
         class Coupled(Written):

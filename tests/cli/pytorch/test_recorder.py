@@ -252,10 +252,8 @@ class HomeMade(torch.optim.Optimizer):
 
 
 class Refusals(RecorderTest):
-    def test_an_unknown_optimizer_is_refused_until_it_is_described(self):
-        for kind in (HomeMade, torch.optim.RAdam):
-            with self.assertRaisesRegex(optbench.UnknownOptimizerError, "optbench.describe"):
-                self.recorded(kind)
+    def test_an_unknown_optimizer_has_no_verdict_until_it_is_described(self):
+        self.assertIn("HomeMade", self.checked(self.recorded(HomeMade), status=3)["reason"])
         optbench.describe(
             HomeMade,
             optimizer="sgd",

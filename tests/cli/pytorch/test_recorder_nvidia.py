@@ -163,7 +163,5 @@ class StandIns(RecorderTest):
 
     def test_fused_sgd(self):
         self.checked(self.recorded(FusedSGD))
-        optimizer = FusedSGD(network().parameters())
-        optimizer.wd_after_momentum = True
-        with self.assertRaisesRegex(RuntimeError, "wd_after_momentum"):
-            self.record(optimizer, {})
+        late = type("Late", (FusedSGD,), {"wd_after_momentum": True})
+        self.assertIn("wd_after_momentum", self.checked(self.recorded(late), status=3)["reason"])

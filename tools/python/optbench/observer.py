@@ -68,6 +68,8 @@ class Attempt:
     updated: dict[int, None] | None = None  # the ids of the parameters with gradients
     overflow: Tensor | None = None  # the flag that a fused step is given
     record: StepRecord | None = None
+    # Set once the record is of the step's first gradient, and no later one may replace it.
+    first_clipping: list[clipping.Clipping] | None = None
 
 
 class Observer:
@@ -217,6 +219,8 @@ class Observer:
         if is_capturing():
             raise guard.NotRecordableError("the optimizer runs under a CUDA graph")
         attempt = self.attempt
+        if attempt.first_clipping is not None:
+            return
         if attempt.updated is None:
             self._begin_attempt(attempt)
         found = self.counts.with_gradients(self.adapter, self.start, ready)
@@ -231,6 +235,12 @@ class Observer:
         if attempt.record is None or ready is None:
             attempt.record = self._new_record()
         attempt.record.snapshot.copy_inputs(ready)
+        # An unknown rule may move the weights and call its closure again, as LBFGS does. Only the
+        # first call is at the weights that the step began with.
+        rules = attempt.record.snapshot.rules.values()
+        if ready is None and any(rule["optimizer"] == "unknown" for rule in rules):
+            attempt.first_clipping = self.clips.take()
+            self.passes.ignore_the_rest()
 
     def _begin_attempt(self, attempt: Attempt) -> None:
         self.on_step()
@@ -267,6 +277,7 @@ class Observer:
     def _see_end(self, outcome_of: Callable[[], Outcome] | None) -> None:
         attempt, self.attempt = self.attempt, Attempt()
         calls = self.clips.take()
+        calls = calls if attempt.first_clipping is None else attempt.first_clipping
         self.passes.end_step()
         other_optimizers.note_step(self.adapter)
         if outcome_of is None or self.folder is None:

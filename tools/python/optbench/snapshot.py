@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter
+from optbench.adapters.unknown import digests_of, nans_in
 from optbench.block_sums import BlockStep, BlockSums, suspect_in
 from optbench.gradients.ledger import Ledger
 from optbench.gradients.probes import length_of
@@ -35,7 +36,10 @@ class Snapshot:
         self.tracked = tracked
         self.tensors: dict[str, Tensor] = {}
         self.entries = {item.name: item.place.entry() for item in tracked}
+        self.params = {item.name: item.param for item in tracked}
         for item in tracked:
+            if adapter.moves_weights_between_steps():
+                self.entries[item.name]["stepped_elsewhere"] = True
             if not (values := local(item.param)).is_contiguous():
                 self.entries[item.name]["strides"] = list(values.stride())
         self.rules = {item.name: adapter.settings(item.group, item.param) for item in tracked}
@@ -64,6 +68,8 @@ class Snapshot:
 
     def _copy(self, when: str, name: str, state: dict[str, Tensor]) -> None:
         entry = self.entries[name]
+        if other := self.adapter.other_state(self.params[name]):
+            entry.setdefault("state", {}).update({when: digests_of(other), "nans": nans_in(other)})
         for slot, values in state.items():
             self.tensors[f"{when}/{slot}/{name}"] = sample(values, entry.get("ranges"))
             if count := count_non_finite(values):

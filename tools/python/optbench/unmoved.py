@@ -95,7 +95,8 @@ class Unmoved:
             return False
         if is_own:
             state = self.adapter.state(param)
-            values, grads = state.get("master", state["param"]), [self.adapter.gradient(param)]
+            weight = state.get("master", state["param"])
+            values, grads = state.get("compensated_weight", weight), [self.adapter.gradient(param)]
         else:
             values, grads = local(param), [param.grad, getattr(param, "main_grad", None)]
         now = digest(values)

@@ -8,20 +8,11 @@
 namespace optbench::verify {
 namespace {
 
-// What fast math may add to a correctly rounded result: division is good to 2 ulps, and a square
-// root, as a reciprocal root and a multiplication, to as much.
-constexpr double kFastMath = 3 * kFp32Roundoff;
-
-// The relative error of 1 - beta^t when beta is first rounded to fp32 and the power is taken in
-// fp32: by a running product (t roundings) or by powf (4 ulps).
+// The relative error of 1 - beta^t when the power is taken in fp32.
 double correction_error(double beta, const reference::Update& update) {
   if (!update.values.bias_correction) return 0;
   const double power = reference::integer_power(beta, update.t);
-  const double from_rounded = reference::integer_power(static_cast<float>(beta), update.t);
-  const double roundings = std::max(static_cast<double>(update.t), 8.0) * kFp32Roundoff;
-  const double error =
-      std::fabs(power - from_rounded) + from_rounded * std::expm1(std::min(roundings, 1.0));
-  const double relative = error / (1 - power);
+  const double relative = fp32_power_error(beta, update.t) / (1 - power);
   return relative < 1 ? relative / (1 - relative) : kInfinity;
 }
 

@@ -76,7 +76,7 @@ class BlockCheck final : public JobCheck {
     const TraceFile& file = *source_.file();
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
-      if (tensor.extent->holds_whole_shard()) continue;
+      if (tensor.extent->holds_whole_shard() || !tensor.storage.has_known_rule()) continue;
       bool covers_weight = false;
       for (const BlockSums& sums : file.saved[index].whole.worst_blocks) {
         const std::optional<double> bound = bound_on(sums, file, index);

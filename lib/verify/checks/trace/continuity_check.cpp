@@ -123,7 +123,10 @@ class ContinuityCheck final : public JobCheck {
       const SavedDifference sums =
           compare_saved({last, *old, SavedArray::after(*slot)},
                         {file, index, SavedArray::before(*slot)}, "", source_.pool());
-      const double least = std::pow(beta2, steps) * std::sqrt(sums.squared_expected) / 2;
+      double least = std::pow(beta2, steps) * std::sqrt(sums.squared_expected) / 2;
+      // A debiased moment is divided by a correction that grows, from at least this to at most 1.
+      if (tensor.storage.rule().average(2)->is_debiased)
+        least *= 1 - reference::integer_power(beta2, last.counts[*old]);
       if (!(std::sqrt(sums.squared_actual) < least) || least < kLeastUnflushed) continue;
       faults_.add(
           {"resume",
@@ -157,7 +160,9 @@ class ContinuityCheck final : public JobCheck {
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
       const Slot slot = tensor.storage.first_moment();
-      if (!tensor.storage.has(slot) || !file.header.updates(index)) continue;
+      if (!tensor.storage.has(slot) || !tensor.storage.has_known_rule() ||
+          !file.header.updates(index))
+        continue;
       const bool is_new = names.insert(tensor.name).second;
       if (file.saved[index].before[slot] != nullptr || file.counts[index] <= 1 ||
           file.header.edited)
@@ -178,6 +183,7 @@ class ContinuityCheck final : public JobCheck {
         has_lost_tensor_ = true;
         continue;
       }
+      compare_other_state(last.saved[old].whole, file, *now);
       for (const Slot slot : kCausalOrder) {
         if (!last.tensors[old].storage.has(slot) && !file.tensors[*now].storage.has(slot)) continue;
         if (slot == Slot::param && file.saved[*now].whole.is_stepped_elsewhere) continue;
@@ -195,6 +201,26 @@ class ContinuityCheck final : public JobCheck {
         verdict_.cause =
             cause_of(difference, fmt::format("{} of {}", name_of(slot), name), is_undone);
       }
+    }
+  }
+
+  void compare_other_state(const subject::WholeTensor& last, const TraceFile& file, size_t index) {
+    const std::string& name = file.tensors[index].name;
+    const std::map<std::string, std::string>& now = file.saved[index].whole.state_before;
+    for (const auto& [key, digest] : last.state_after) {
+      const auto found = now.find(key);
+      if (found != now.end() && found->second == digest) continue;
+      const Failure place{file.header.iteration,
+                          file.header.rank,
+                          name,
+                          kWholeTensor,
+                          "changes to initial " + key,
+                          0,
+                          1};
+      if (is_first_edit(SavedDifference::of_one(place), name))
+        verdict_.cause = fmt::format(
+            "{} of {} was {} between two steps, and the job did not mark the step as edited", key,
+            name, found == now.end() ? "dropped" : "changed");
     }
   }
 

@@ -43,6 +43,7 @@ class DivergenceCheck final : public JobCheck {
       const subject::WholeTensor& counts =
           file.launch > 0 ? file.saved[index].whole : sampled_[index];
       see(file, index, counts.non_finite_before, header.iteration - 1);
+      see_other_state(file, index, header.iteration);
       see_step(file, index, counts);
     }
     if (source_.ends_iteration()) last_seen_ = header.iteration;
@@ -62,6 +63,7 @@ class DivergenceCheck final : public JobCheck {
           // A job may have cast its model for export since its last step.
           if (state.kind == subject::JobEvent::Kind::end && file->header.edited)
             counts[Slot::param] = 0;
+          see_other_state(*file, index, state.step);
           see(*file, index, counts, state.step);
         }
       }
@@ -79,7 +81,7 @@ class DivergenceCheck final : public JobCheck {
         masks_.try_emplace({file.tensors[index].name, file.header.rank}, has_some).first->second;
     for (const Slot slot : kCausalOrder) {
       if (counts[slot] == 0 || (is_weight(slot) && is_mask)) continue;
-      return blame(file, index, slot, counts[slot], ended,
+      return blame(file, index, name_of(slot), counts[slot], ended,
                    last_seen_ && *last_seen_ < ended
                        ? fmt::format("between steps {} and {}", *last_seen_, ended + 1)
                        : fmt::format("before step {}", ended + 1));
@@ -92,22 +94,27 @@ class DivergenceCheck final : public JobCheck {
       const bool is_new_master = slot == Slot::master && file.saved[index].before[slot] == nullptr;
       const int64_t before = counts.non_finite_before[is_new_master ? Slot::param : slot];
       if (counts.non_finite_after[slot] > before)
-        return blame(file, index, slot, counts.non_finite_after[slot] - before,
+        return blame(file, index, name_of(slot), counts.non_finite_after[slot] - before,
                      file.header.iteration, fmt::format("in step {}", file.header.iteration));
     }
   }
 
-  void blame(const subject::TraceFile& file, size_t index, Slot slot, int64_t count, int64_t step,
-             const std::string& when) {
+  void see_other_state(const subject::TraceFile& file, size_t index, int64_t ended) {
+    for (const auto& [key, count] : file.saved[index].whole.state_nans)
+      blame(file, index, key, count, ended, fmt::format("by the end of step {}", ended));
+  }
+
+  void blame(const subject::TraceFile& file, size_t index, std::string_view state, int64_t count,
+             int64_t step, const std::string& when) {
     const std::string& name = file.tensors[index].name;
     faults_.add(
         {"finite",
          std::nullopt,
          "the job diverged",
          fmt::format("{} of {}{} became infinite or NaN {}", counted(count, "value"),
-                     slot == Slot::param ? "" : fmt::format("{} of ", name_of(slot)), name, when),
-         {step, file.header.rank, name, kWholeTensor,
-          fmt::format("non-finite values in {}", name_of(slot)), 0, static_cast<double>(count)}});
+                     state == name_of(Slot::param) ? "" : fmt::format("{} of ", state), name, when),
+         {step, file.header.rank, name, kWholeTensor, fmt::format("non-finite values in {}", state),
+          0, static_cast<double>(count)}});
   }
 
   std::mutex mutex_;

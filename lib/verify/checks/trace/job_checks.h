@@ -42,6 +42,9 @@ MakeCheck add_stall_check;
 // `movement` in a recorded job: 16-bit weights with no master lose at most half of the update.
 MakeCheck add_lost_update_check;
 
+// Leaves a job with no verdict if the rule of some tensor is not known.
+MakeCheck add_unknown_rule_check;
+
 // `resume` over restarts and loads: the weights, moments, counts and settings come back as they
 // were saved, and the lr goes on from where it was.
 void judge_restarts(const subject::Trace& trace, ThreadPool& pool, JobFaults& faults,

@@ -17,7 +17,7 @@ struct UpdateSizes {
 };
 
 bool rounds_updates_away(const subject::TensorRecord& tensor) {
-  const SlotFormat& weight = tensor.storage.format(tensor.storage.weight());
+  const SlotFormat& weight = tensor.storage.format(tensor.storage.accumulator());
   return !weight.lossless() && weight.rounding == Rounding::nearest;
 }
 

@@ -63,7 +63,7 @@ void judge_declared_start(const subject::Trace& trace, const JobEvent& state, Jo
     const Storage needed = storage_of({}, file->header.groups[tensor.group]);
     for (const Slot slot : kMoments) {
       if (tensor.storage.has(slot) || file->header.edited) return;
-      needs_moments = needs_moments || needed.has(slot);
+      needs_moments = needs_moments || (needed.has(slot) && needed.has_known_rule());
     }
   }
   if (!needs_moments) return;

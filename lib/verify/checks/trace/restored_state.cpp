@@ -60,6 +60,7 @@ class TensorRestore {
         faults_(faults) {}
 
   int64_t judge_exactly() {
+    judge_other_state(true);
     for (const Slot slot : kMoments) {
       if (saved_.tensors[there_].storage.has(slot)) judge_moment(slot);
     }
@@ -70,6 +71,7 @@ class TensorRestore {
   }
 
   void judge_roughly() {
+    judge_other_state(false);
     for (const Slot slot : kMoments) {
       if (!saved_.tensors[there_].storage.has(slot) || has_lost_moments_) continue;
       // An embedding's sampled rows may have had no gradient yet, but then it has the moment.
@@ -120,6 +122,30 @@ class TensorRestore {
     return "is not what was saved";
   }
 
+  // An unknown rule's state is known by its keys and their digests. Another rank's keys say
+  // nothing, since a rule may keep some on one rank alone.
+  void judge_other_state(bool is_exact) {
+    if (saved_.header.rank != now_.header.rank || saved_.world_size != now_.world_size) return;
+    const subject::Extent& shard = saved_.extent(there_);
+    if (shard.origin() != now_.extent(here_).origin() ||
+        shard.shard_length() != now_.extent(here_).shard_length())
+      return;
+    const subject::WholeTensor& old = saved_.saved[there_].whole;
+    const std::map<std::string, std::string>& loaded = now_.saved[here_].whole.state_before;
+    for (const auto& [key, digest] : is_of_state() ? old.state_before : old.state_after) {
+      const auto found = loaded.find(key);
+      ++compared_;
+      if (found != loaded.end() && (!is_exact || found->second == digest)) continue;
+      has_lost_moments_ = true;
+      return blame(Allowable::fresh_state, kLostState,
+                   fmt::format("{} of {} {}", key, name_,
+                               found == loaded.end()
+                                   ? "is fresh, as when the optimizer's state is not loaded"
+                                   : "is not what was saved"),
+                   place("changes to loaded " + key, 0, 1));
+    }
+  }
+
   void judge_moment(Slot slot) {
     const SavedDifference difference = compare(slot);
     const bool is_gone = !now_.tensors[here_].storage.has(slot);
@@ -157,6 +183,7 @@ class TensorRestore {
   }
 
   void judge_weight() {
+    if (now_.saved[here_].whole.is_stepped_elsewhere) return;
     const Slot slot = saved_.tensors[there_].storage.weight();
     const SavedDifference difference = compare(slot);
     if (difference.wrong == 0) return;

@@ -22,6 +22,8 @@ constexpr double kDecayedMoments = 1e-6;
 constexpr double kLeastBeta1ThatRemembers = 0.8;
 // A warm-up may start at an lr of 0, and a model may get its masters' values a step late.
 constexpr int64_t kUpdatesThatMove = 2;
+// An unknown rule may spend its first steps on its state: schedule-free RAdam takes four.
+constexpr int64_t kUpdatesThatMoveUnderAnyRule = 16;
 
 struct Squares {
   double grad = 0;
@@ -45,6 +47,7 @@ struct TensorHistory {
   bool has_had_gradient = false;
   bool is_trainable = true;
   bool is_narrow = false;
+  bool has_known_rule = true;
   double largest_lr = 0;
 };
 
@@ -137,7 +140,8 @@ class StallCheck final : public JobCheck {
     history.is_trainable = saved.whole.is_trainable;
     if (tensor.frozen) return;
     history.has_had_gradient = gradient_.exists = true;
-    history.is_narrow = !tensor.storage.format(tensor.storage.weight()).lossless();
+    history.is_narrow = !tensor.storage.format(tensor.storage.accumulator()).lossless();
+    history.has_known_rule = tensor.storage.has_known_rule();
     history.largest_lr = std::max(history.largest_lr, file.header.groups[tensor.group].lr);
     const std::optional<double> whole =
         saved.clipped_sumsq ? saved.clipped_sumsq : saved.grad_sumsq;
@@ -159,8 +163,9 @@ class StallCheck final : public JobCheck {
     } else if (unmoved.holder == UnmovedTensor::Holder::optimizer) {
       const TensorHistory& history = tensors_[name];
       if (!history.has_had_gradient || (history.largest_lr == 0 && lr_rises_after(step))) return;
+      if (!history.has_known_rule && unmoved.updates < kUpdatesThatMoveUnderAnyRule) return;
       // `step` has held this tensor to its bound, so an update that fp32 cannot show is no fault.
-      if (history.largest_lr > 0 && !history.is_narrow) {
+      if (history.largest_lr > 0 && !history.is_narrow && history.has_known_rule) {
         below_spacing_.insert(name);
         return;
       }
@@ -169,6 +174,7 @@ class StallCheck final : public JobCheck {
       why = history.largest_lr == 0
                 ? "its lr is 0"
                 : "it has 16 bits and no master, and each update is below half its spacing";
+      if (history.largest_lr > 0 && !history.is_narrow) why = "its optimizer leaves it as it is";
     }
     faults_.add({"movement",
                  Allowable::untrained,

@@ -127,6 +127,13 @@ class Adapter:
             if own.get(slot) is not None
         }
 
+    def other_state(self, param: Tensor) -> dict[str, Any]:
+        """The state that no rule's slot holds. A trace has only a digest of each entry."""
+        return {}
+
+    def moves_weights_between_steps(self) -> bool:
+        return False
+
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         """The formats that the dtypes of `state` do not show."""
         return {}

@@ -1,13 +1,22 @@
 """Finds an optimizer's adapter by the names of its classes, without importing their packages."""
 
+import functools
+import inspect
+import itertools
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
 
 from optbench.adapters import deepspeed, megatron
-from optbench.adapters.adapter import Adapter
+from optbench.adapters.adapter import Adapter, Declaration
 from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
+from optbench.adapters.unknown import UnknownAdapter
+from optbench.guard import NotRecordableError
 from optbench.live_objects import loaded_classes
-from optbench.specs import RULES
+from optbench.specs import RULES, Group, Rule
 
 # Frameworks that make the gradient themselves, and step an optimizer within a step of their own.
 # Each module has CLASSES, `around` and `adapter`.
@@ -19,34 +28,96 @@ WRAPPERS = {"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer"}
 
 
 class UnknownOptimizerError(TypeError):
-    def __init__(self, name: str) -> None:
-        self.fact = f"optbench does not know the optimizer {name}"
-        super().__init__(
-            f"{self.fact}. If it wraps another, record that one. If it is meant to be one of "
-            f"{', '.join(RULES)}, first say which, and where it keeps its state: optbench.describe("
-            f'{name}, optimizer="adam", state={{"exp_avg": "m", "exp_avg_sq": "v"}})'
-        )
+    """The text says what optbench does not know. An adapter raises it from its constructor, or
+    from `settings` for one group, and those tensors are then recorded with no rule."""
+
+
+class _OrUnknown(Adapter):
+    """Goes before an adapter's own class, and takes each tensor that its `settings` refuses."""
+
+    refused: dict[int, UnknownAdapter]  # by the tensor's id
+
+    def _for(self, param: Tensor) -> Any:
+        return self.refused.get(id(param)) or super()
+
+    def settings(self, group: Group, param: Tensor) -> Group:
+        self.refused.pop(id(param), None)
+        try:
+            return super().settings(group, param)
+        except UnknownOptimizerError as error:
+            self.refused[id(param)] = UnknownAdapter(self.optimizer, str(error))
+            return self.refused[id(param)].settings(group, param)
+
+    def rule_for(self, param: Tensor) -> Rule:
+        return cast("Rule", self._for(param).rule_for(param))
+
+    def matrices(self, param: Tensor) -> Declaration | None:
+        return cast("Declaration | None", self._for(param).matrices(param))
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        return dict(self._for(param).state(param))
+
+    def other_state(self, param: Tensor) -> dict[str, Any]:
+        return dict(self._for(param).other_state(param))
+
+    def storage(self, param: Tensor) -> dict[str, Declaration]:
+        return dict(self._for(param).storage(param))
+
+    def count(self, group: Group, param: Tensor) -> int:
+        return int(self._for(param).count(group, param))
+
+
+@functools.cache
+def _or_unknown(kind: type) -> type[_OrUnknown]:
+    return type(kind.__name__, (_OrUnknown, kind), {})
 
 
 def package_of(kind: type) -> str:
     return kind.__module__.partition(".")[0]
 
 
-def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
-    name = (package_of(kind), kind.__name__)
+def is_installed(kind: type) -> bool:
+    """Whether the class is of an installed package, and not the user's own code."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def _name_of(optimizer: Any, kind: type) -> tuple[str, str]:
+    is_shared = package_of(kind) == "bitsandbytes"
+    return package_of(kind), getattr(
+        optimizer, "optimizer_name", ""
+    ) if is_shared else kind.__name__
+
+
+def _require_inherited_step(optimizer: Any, known: type[Any]) -> None:
+    """A package's subclass with a step of its own is another rule, as GaLore's AdamW is. The user's
+    own subclass is taken at its word, so that a fault in its step is found."""
+    kinds: tuple[type[Any], ...] = type(optimizer).__mro__
+    for kind in filter(is_installed, kinds[: kinds.index(known)]):
+        # PyTorch and the recorder wrap the step of each class, even an inherited one.
+        steps = {inspect.unwrap(getattr(each, "step", known.step)) for each in (kind, known)}
+        # A constructor may also put another method in the step's place.
+        is_swapped = getattr(optimizer.step, "__name__", "step") in vars(kind).keys() - {"step"}
+        if len(steps) > 1 or is_swapped:
+            raise UnknownOptimizerError(
+                f"optbench does not know the optimizer {kind.__name__}, which replaces the "
+                f"step of {known.__name__}"
+            )
+
+
+def _adapter_of_rule(optimizer: Any, kind: type) -> Adapter | None:
+    name = _name_of(optimizer, kind)
+    rule = next((rule for rule in RULES.values() if name in rule.code.CLASSES), None)
+    if kind in DESCRIPTIONS and DESCRIPTIONS[kind].rule.name == "unknown":
+        raise UnknownOptimizerError(f"the rule of {kind.__name__} is described as unknown")
     if kind in DESCRIPTIONS:
+        _require_inherited_step(optimizer, kind)
         return DescribedAdapter(optimizer, DESCRIPTIONS[kind])
-    if name[0] == "bitsandbytes":
-        name = (name[0], getattr(optimizer, "optimizer_name", ""))
-    for rule in RULES.values():
-        if name in rule.code.CLASSES:
-            adapter: Adapter = rule.code.CLASSES[name](optimizer, rule)
-            return adapter
-    for framework in FRAMEWORKS:
-        if name in framework.CLASSES:
-            outer: Adapter = framework.adapter(optimizer, adapter_for)
-            return outer
-    return None
+    if rule is None:
+        return None
+    _require_inherited_step(optimizer, kind)
+    adapter: Adapter = rule.code.CLASSES[name](optimizer, rule)
+    return adapter
 
 
 def _inner_of(wrapper: Any) -> Any:
@@ -54,16 +125,52 @@ def _inner_of(wrapper: Any) -> Any:
     return next((x for x in inners if hasattr(x, "param_groups") and x is not wrapper), None)
 
 
-def adapter_for(optimizer: Any, unwraps: bool = True) -> Adapter:
-    """With `unwraps`, an unknown wrapper stands for the optimizer inside it."""
-    for kind in type(optimizer).__mro__:
-        if kind.__name__ in WRAPPERS:
-            break
-        if adapter := _known_adapter(optimizer, kind):
+def _holds_an_optimizer(outer: Any) -> bool:
+    """Whether an attribute is one, or is a list or a dict that has one."""
+    for value in getattr(outer, "__dict__", {}).values():
+        members = value.values() if isinstance(value, dict) else value
+        for inner in members if isinstance(value, list | tuple | dict) else [value]:
+            if isinstance(inner, torch.optim.Optimizer) and inner is not outer:
+                return True
+    return _inner_of(outer) is not None
+
+
+def known_adapter(optimizer: Any) -> Adapter | None:
+    """None for a class that optbench does not know. Raises UnknownOptimizerError for a variant or
+    a subclass of one that it does."""
+    for kind in itertools.takewhile(
+        lambda kind: kind.__name__ not in WRAPPERS, type(optimizer).__mro__
+    ):
+        if adapter := _adapter_of_rule(optimizer, kind):
+            adapter.__class__ = _or_unknown(type(adapter))
+            cast("_OrUnknown", adapter).refused = {}
             return adapter
+        for framework in FRAMEWORKS:
+            if _name_of(optimizer, kind) in framework.CLASSES:
+                outer: Adapter = framework.adapter(optimizer, adapter_for)
+                return outer
+    return None
+
+
+def adapter_for(optimizer: Any, unwraps: bool = True) -> Adapter:
+    """With `unwraps`, an unknown wrapper stands for the optimizer inside it. Without, a wrapper
+    raises UnknownOptimizerError, as does anything that has no parameter groups."""
+    why = f"optbench does not know the optimizer {type(optimizer).__name__}"
+    # optimi then steps one tensor at a time, within the backward pass.
+    if getattr(optimizer, "defaults", {}).get("gradient_release"):
+        raise NotRecordableError("the recorder cannot follow gradient_release")
+    try:
+        if adapter := known_adapter(optimizer):
+            return adapter
+    except UnknownOptimizerError as error:
+        if not hasattr(optimizer, "param_groups"):
+            raise
+        return UnknownAdapter(optimizer, str(error))
     if unwraps and (inner := _inner_of(optimizer)) is not None:
         return adapter_for(inner)
-    raise UnknownOptimizerError(type(optimizer).__name__)
+    if not hasattr(optimizer, "param_groups") or (not unwraps and _holds_an_optimizer(optimizer)):
+        raise UnknownOptimizerError(why)
+    return UnknownAdapter(optimizer, why)
 
 
 def trainer_around(optimizer: Any) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter, Declaration
+from optbench.adapters.lookup import UnknownOptimizerError
 from optbench.placement import local
 from optbench.specs import Group
 
@@ -54,7 +55,11 @@ class BitsandbytesAdapter(Adapter):
         return any("AdamW" in kind.__name__ for kind in type(self.optimizer).__mro__)
 
     def settings(self, group: Group, param: Tensor) -> Group:
-        return super().settings(self.group_of(group, param), param)
+        group = self.group_of(group, param)
+        for option in ("max_unorm", "skip_zeros"):
+            if group.get(option, getattr(self.optimizer.args, option, None)):
+                raise UnknownOptimizerError(f"optbench does not know bitsandbytes' {option}")
+        return super().settings(group, param)
 
     def group_of(self, group: Group, param: Tensor) -> Group:
         """The group, with whatever has been overridden for the tensor."""

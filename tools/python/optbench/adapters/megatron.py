@@ -130,6 +130,9 @@ class ChainAdapter(Adapter):
     def state(self, param: Tensor) -> dict[str, Tensor]:
         return self.owners[id(param)].state(param)
 
+    def other_state(self, param: Tensor) -> dict[str, Any]:
+        return self.owners[id(param)].other_state(param)
+
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         return self.owners[id(param)].storage(param)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter, ApexStyleAdapter, Declaration
-from optbench.guard import NotRecordableError
+from optbench.adapters.lookup import UnknownOptimizerError
 from optbench.placement import local
 from optbench.specs import Group, Rule
 
@@ -43,7 +43,7 @@ class GroupCountAdapter(ApexStyleAdapter):
 class FusedSgdAdapter(Adapter):
     def settings(self, group: Group, param: Tensor) -> Group:
         if getattr(self.optimizer, "wd_after_momentum", False):
-            raise NotRecordableError("FusedSGD's wd_after_momentum is a rule that optbench lacks")
+            raise UnknownOptimizerError("optbench does not know FusedSGD's wd_after_momentum")
         return super().settings(group, param)
 
 

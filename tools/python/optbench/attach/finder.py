@@ -116,7 +116,7 @@ class Finder:
                 del self.known[optimizer]
                 self.waiting[optimizer] = tenant
             except UnknownOptimizerError as error:
-                self.known[optimizer] = error.fact
+                self.known[optimizer] = str(error)
             except Exception as error:
                 self.known[optimizer] = text_of(error)
 

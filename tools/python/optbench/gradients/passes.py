@@ -81,6 +81,12 @@ class Passes:
         scales = [getattr(scaler, "_scale", None) for scaler in self.scalers]
         return next((float(s) for s in scales if isinstance(s, Tensor) and float(s) in factors), 1)
 
+    def ignore_the_rest(self) -> None:
+        """Keeps the step's further passes out of its ledger."""
+        self.has_missed = True
+        if self.ledger is not None:
+            self.ledger.release()
+
     def end_step(self) -> None:
         if self.ledger is not None:
             self.ledger.release()

@@ -1,5 +1,7 @@
 """What the harness asks for."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,3 +86,16 @@ class Case:
             raise RuntimeError("--backend cuda: this PyTorch cannot use a GPU")
         takes_gpu = self.subject != "deepspeed-cpu" and torch.cuda.is_available()
         return "cuda" if self.backend == "cuda" or (self.backend == "auto" and takes_gpu) else "cpu"
+
+
+def torch_subjects(name: str) -> dict[str, Callable[[Case, Groups], Any]]:
+    """The factories for a class of torch.optim whose arguments are its rule's fields."""
+
+    def make(case: Case, groups: Groups) -> Any:
+        kind, mode = getattr(torch.optim, name), TORCH_MODES[case.subject]
+        takes = set(inspect.signature(kind).parameters)
+        if not mode.keys() <= takes:
+            raise UnsupportedError(f"it has no fused {name}")
+        return kind(groups, **case.arguments(takes), **mode)
+
+    return dict.fromkeys(TORCH_MODES, make)

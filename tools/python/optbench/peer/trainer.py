@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter
-from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
+from optbench.adapters.described import DESCRIPTIONS
+from optbench.adapters.lookup import UnknownOptimizerError, adapter_for, is_installed
+from optbench.adapters.unknown import UnknownAdapter
 from optbench.peer.case import Case, TensorCase, UnsupportedError
 from optbench.peer.factories import is_users_own, keeps_own_masters, make_optimizer, takes_setting
 from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
 from optbench.peer.meters import Stopwatch, bytes_held
 from optbench.peer.settings import Audit, GroupSettings, agree
-from optbench.specs import DTYPE_NAMES, DTYPES, RULES, Group
+from optbench.specs import DTYPE_NAMES, DTYPES, RULES, Group, Rule
 
 
 @dataclass
@@ -31,19 +33,19 @@ class GuessedAdapter(Adapter):
     """For an optimizer whose rule is known only from the names of its settings."""
 
 
-def _adapter_of(optimizer: Any) -> Adapter:
-    """An unknown optimizer is held to the rule whose settings it has most of, if it has them all.
-
-    Its state must then be under PyTorch's names.
-    """
-    try:
-        return adapter_for(optimizer)
-    except UnknownOptimizerError:
-        defaults = getattr(optimizer, "defaults", {})
-        rules = [rule for rule in RULES.values() if set(rule.required_numbers) <= defaults.keys()]
-        if not rules:
-            raise
-        return GuessedAdapter(optimizer, max(rules, key=lambda rule: len(rule.required_numbers)))
+def _adapter_of(optimizer: Any, rule: Rule) -> Adapter:
+    """The user's own class is held to the case's rule, if it has that rule's settings. Its state
+    must then be under PyTorch's names. A package's class may be any rule, whatever its settings."""
+    adapter = adapter_for(optimizer)
+    if not isinstance(adapter, UnknownAdapter):
+        return adapter
+    kinds = set(type(optimizer).__mro__) - set(torch.optim.Optimizer.__mro__)
+    is_own = not any(is_installed(kind) or kind in DESCRIPTIONS for kind in kinds)
+    if is_own and set(rule.required_numbers) <= getattr(optimizer, "defaults", {}).keys():
+        return GuessedAdapter(optimizer, rule)
+    raise UnsupportedError(
+        f"{adapter.why}; if it is meant to be {rule.spec['title']}, say so with optbench.describe"
+    )
 
 
 class Trainer:
@@ -61,7 +63,7 @@ class Trainer:
         self.widened: dict[int, Tensor] = {}
         self.weights = [self._make_weight(tensor) for tensor in case.tensors]
         self.optimizer = make_optimizer(case, self._groups())
-        self.adapter = _adapter_of(self.optimizer)
+        self.adapter = _adapter_of(self.optimizer, case.rule)
         members = {
             id(weight.stepped): (weight.case.name, weight.case.group)
             for weight in self.weights
@@ -83,7 +85,7 @@ class Trainer:
             return [{"params": [torch.nn.Parameter(torch.zeros(2, 2, device=self.device))]}]
 
         try:
-            adapter = _adapter_of(make_optimizer(self.case, bare_groups()))
+            adapter = _adapter_of(make_optimizer(self.case, bare_groups()), self.case.rule)
             _, param = next(adapter.parameters())
         except Exception:
             return  # The factory reads the groups' own values, or needs other tensors.

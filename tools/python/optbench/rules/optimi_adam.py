@@ -1,0 +1,65 @@
+"""Adam and AdamW as the package optimi keeps them."""
+
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from optbench.adapters.adapter import Adapter
+from optbench.formula_sums import FormulaSums, Moments, Term
+from optbench.peer.case import Case, Groups
+from optbench.placement import local
+from optbench.specs import DTYPE_NAMES, Group
+
+
+class OptimiAdapter(Adapter):
+    def is_decoupled(self, group: Group) -> bool:
+        return bool(group["decouple_wd"] or group["decouple_lr"])
+
+    def settings(self, group: Group, param: Tensor) -> Group:
+        # A decay that is decoupled from the lr is one that is relative to the largest lr.
+        decay = group["weight_decay"]
+        if decay and group["decouple_lr"]:
+            decay /= group["max_lr"]
+        # Unless it is turned off, the first step turns Kahan summation on for 16-bit weights.
+        is_kahan = group["kahan_sum"] is not False and param.itemsize == 2
+        betas = (group["beta1"], group["beta2"])
+        own = {"betas": betas, "weight_decay": decay, "kahan_sum": is_kahan}
+        return super().settings(group | own, param)
+
+    def state(self, param: Tensor) -> dict[str, Tensor]:
+        """The compensation depends on which way the weight was rounded. Their sum does not."""
+        slots, owed = super().state(param), self.own_state(param).get("kahan_comp")
+        if owed is not None and owed.is_floating_point():
+            slots["compensated_weight"] = slots["param"].float() + local(owed)
+        return slots
+
+    def math(self, group: Group, param: Tensor) -> str:
+        return DTYPE_NAMES.get(param.dtype, "fp32")
+
+    # One count serves a whole group, and rises even for a tensor that has no gradient.
+
+    def count(self, group: Group, param: Tensor) -> int:
+        return int(group.get("step", 0))
+
+    def counts_step(self, param: Tensor) -> bool:
+        return True
+
+
+CLASSES = {("optimi", "Adam"): OptimiAdapter}
+
+
+class Blocks(FormulaSums):
+    def update(self, g: Term, moments: Moments) -> Term:
+        beta1, beta2 = (1 - (1 - beta) / (1 - beta**self.t) for beta in self.settings["betas"])
+        m, v = moments.average("exp_avg", beta1, g), moments.average("exp_avg_sq", beta2, g * g)
+        return m * float(self.settings["lr"]) / (v.root() + self.settings["eps"])
+
+
+def _optimi(case: Case, groups: Groups) -> Any:
+    arguments = {"kahan_sum": False} | case.arguments({"decoupled_weight_decay", "kahan_sum"})
+    decoupled = arguments.pop("decoupled_weight_decay", True)
+    return import_module("optimi").Adam(groups, **arguments, decouple_wd=decoupled)
+
+
+SUBJECTS = {"optimi": _optimi}
