@@ -9,6 +9,12 @@
 #include "lib/core/errors.h"
 
 namespace optbench {
+namespace {
+
+// The sum of this many lengths cannot overflow.
+constexpr size_t kMostRowKinds = 4096;
+
+}  // namespace
 
 std::vector<MatrixPart> MatrixLayout::parts() const {
   std::vector<MatrixPart> all;
@@ -43,7 +49,7 @@ void validate(const MatrixLayout& layout, int64_t elements) {
                                  layout.column_blocks));
   const std::vector<int64_t>& kinds = layout.row_kinds;
   if (kinds.empty()) return;
-  const bool fits = kinds.size() <= kMaxDimensions && std::ranges::all_of(kinds, [&](int64_t rows) {
+  const bool fits = kinds.size() <= kMostRowKinds && std::ranges::all_of(kinds, [&](int64_t rows) {
                       return rows > 0 && rows <= layout.rows;
                     });
   if (!fits || layout.rows % std::accumulate(kinds.begin(), kinds.end(), int64_t{0}) != 0)

@@ -6,6 +6,7 @@
 #include "lib/verify/check_table.h"
 #include "lib/verify/gradient/step_ledger.h"
 #include "lib/verify/job_faults.h"
+#include "lib/verify/lost_updates.h"
 
 namespace optbench::verify {
 
@@ -27,6 +28,7 @@ struct RecordedJob {
   CheckSelection selection;
   JobFaults faults;
   RecentLedgers ledgers;
+  LostUpdates lost_updates;
   // By step: the norm of the whole gradient as the optimizer used it, where the trace gives that.
   std::map<int64_t, double> used_norms;
 };

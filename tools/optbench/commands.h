@@ -57,6 +57,7 @@ struct WatchArguments {
   std::vector<std::string> command;
   std::optional<std::string> trace;
   std::optional<std::string> steps;
+  std::optional<std::string> matrix_elements;
   CheckArguments check;  // with no traces
 };
 

@@ -132,6 +132,8 @@ void add_watch_options(CLI::App& command, WatchArguments& arguments) {
             "where to record; the same for a job's nodes and restarts [a fresh folder]")
       ->check(not_empty);
   add_value(command, "--steps", "LIST", arguments.steps, "records only these, such as 1-3,300");
+  add_value(command, "--matrix-elements", "N", arguments.matrix_elements,
+            "the most elements of Muon's matrices that a step saves whole [16777216]");
   add_verdict_options(command, arguments.check);
 }
 

@@ -28,7 +28,7 @@ constexpr std::string_view kGroupKeys =
     "max_lr min_lr param_names";
 constexpr std::string_view kTensorKeys =
     "shape offset span ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
-    "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere";
+    "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere matrices";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;
@@ -57,6 +57,24 @@ std::optional<List> list_at(const Json& entry, const char* key) {
     throw InputError(fmt::format("its {} must be a list of {}whole numbers", key,
                                  std::is_same_v<List, Ranges> ? "pairs of " : ""));
   return found->get<List>();
+}
+
+// A count or columns that are left out are the shape's, and rows are what those two leave.
+MatrixLayout matrices_in(const Json& entry, const Shape& shape) {
+  if (!entry.is_object()) throw InputError("its matrices must be an object");
+  const auto size_at = [&](const char* key, int64_t fallback) {
+    if (!entry.contains(key)) return fallback;
+    return list_at<Shape>({{key, Json::array({entry[key]})}}, key).value().front();
+  };
+  MatrixLayout layout = matrix_layout_of(shape);
+  layout.count = size_at("count", layout.count);
+  layout.columns = size_at("columns", layout.columns);
+  const int64_t row_of_each = element_count({layout.count, layout.columns});
+  layout.rows = size_at("rows", row_of_each == 0 ? 0 : element_count(shape) / row_of_each);
+  layout.column_blocks = size_at("column_blocks", 1);
+  layout.row_kinds = list_at<Shape>(entry, "row_kinds").value_or(Shape{});
+  validate(layout, element_count(shape));
+  return layout;
 }
 
 }  // namespace
@@ -354,6 +372,8 @@ class TraceParser {
     if (tensor.extent->saved() != element_count(tensor.shape))
       throw InputError(fmt::format("its ranges hold {}, and its tensors {}", tensor.extent->saved(),
                                    counted(element_count(tensor.shape), "element")));
+    if (entry.contains("matrices"))
+      tensor.matrices = matrices_in(entry["matrices"], tensor.extent->shape());
     tensor.strides = list_at<Shape>(entry, "strides").value_or(Shape{});
     if (const std::optional<Shape> replicas = list_at<Shape>(entry, "replicas")) {
       std::set<int64_t> ranks(replicas->begin(), replicas->end());

@@ -74,6 +74,7 @@ class TileJudge {
     int64_t compared = 0;
     for (size_t k = 0; k < moments_.size(); ++k)
       compared += judge_slot(moments_[k].slot, tile.moments.at(k));
+    if (storage_.rule().reach == Reach::matrix) return compared;
     compared += judge_slot(weight, tile.weight);
     if (judges_param) compared += judge_slot(Slot::param, tally_.param);
     note_what_is_visible();

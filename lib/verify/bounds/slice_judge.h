@@ -1,4 +1,5 @@
-// Holds each value of one updated slice to its step bound.
+// Holds each value of one updated slice to its step bound. The weights of a rule that transforms
+// whole matrices have none, and are left to lib/verify/matrix.
 #pragma once
 
 #include "lib/verify/bounds/step_bound.h"

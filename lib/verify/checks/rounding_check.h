@@ -6,8 +6,10 @@
 
 namespace optbench::verify {
 
-// Whether the slot is rounded stochastically to an unscaled narrow format.
+// Whether the slot is rounded stochastically to an unscaled narrow format, from a value that is
+// known for each element.
 inline bool is_noise_judged(const Storage& storage, Slot slot) {
+  if (is_weight(slot) && storage.rule().reach == Reach::matrix) return false;
   return storage.has(slot) && storage.format(slot).rounding == Rounding::stochastic &&
          !storage.format(slot).scaled && !storage.format(slot).lossless();
 }

@@ -8,6 +8,7 @@
 #include "lib/verify/bounds/slice_judge.h"
 #include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/diagnosis/evidence.h"
+#include "lib/verify/matrix/matrix_check.h"
 #include "lib/verify/tensor_maxima.h"
 #include "lib/verify/verifier.h"
 
@@ -30,6 +31,7 @@ class TermVisibility {
       if (group.name.empty())
         group.name = fmt::format("group {}, with {}", number, tensors_in_words(members[number]));
       const Hyperparameters& values = header.groups[number];
+      if (rule_of(values).reach == Reach::matrix) continue;
       group.decay.is_asked = group.decay.is_asked || values.weight_decay > 0;
       group.eps.is_asked = group.eps.is_asked || rule_of(values).value_of("eps", values) > 0;
     }
@@ -103,7 +105,7 @@ class StepCheck final : public Check {
       exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
     for (const Hyperparameters& group : header.groups)
-      decay_asked_ = decay_asked_ || group.weight_decay > 0;
+      decay_asked_ = decay_asked_ || (group.weight_decay > 0 && rule_of(group).reach != Reach::matrix);
   }
 
   void survey(const StepHeader& /*header*/, const StepSlice& slice) override {
@@ -225,6 +227,7 @@ class StepCheck final : public Check {
 
 void add_step_check(CheckSet& set) {
   set.add<StepCheck>(set.layout, set.cast);
+  add_matrix_check(set);
   add_block_check(set);
 }
 

@@ -7,7 +7,7 @@
 #include "lib/core/text.h"
 #include "lib/reference/rounding.h"
 #include "lib/verify/diagnosis/fitting.h"
-#include "lib/verify/diagnosis/known_causes.h"
+#include "lib/verify/diagnosis/implementations.h"
 #include "lib/verify/mismatches.h"
 
 namespace optbench::verify {
@@ -180,6 +180,8 @@ std::string diagnose(const Evidence& evidence) {
     words = spoilt_values(first);
     // Another formula has roundings of its own, but a guess must be far better than the declared.
     const double limit = std::clamp(worst_ratio({&first}, as_declared, 8) / 4, 1.0, 2.0);
+    const auto explain = implementations_of(first.tensor.storage.algorithm).explain;
+    if (words.empty() && explain != nullptr) words = explain(first);
     if (words.empty()) words = wrong_formula(specimens, limit);
   }
   return words.empty() ? std::string(kNoKnownCause) + layout_hint(first.tensor) : words;

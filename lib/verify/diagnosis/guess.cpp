@@ -31,6 +31,7 @@ PerSlot<double> predict(const Guess& guess, const Specimen& specimen, size_t i) 
 
 bool is_predicted(const Specimen& specimen, Slot slot) {
   const Storage& storage = specimen.tensor.storage;
+  if (is_weight(slot) && storage.rule().reach == Reach::matrix) return false;
   return storage.has(slot) && (slot != Slot::param || storage.weight() == slot);
 }
 

@@ -30,6 +30,8 @@ struct Implementations {
   // Other programs' formulas: always the same programs in the same order, whatever the arguments.
   // Null if none is known.
   std::vector<Formula> (*formulas)(const reference::Update& update, DType math) = nullptr;
+  // A mistake that shows only in many elements together, or else "". Null if none is known.
+  std::string (*explain)(const Specimen& specimen) = nullptr;
 };
 
 #define OPTBENCH_DECLARE(name) Implementations name##_implementations();

@@ -31,6 +31,7 @@ from megatron.core.distributed import (
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
@@ -126,12 +127,16 @@ class Trainer:
             "num_distributed_optimizer_instances": max(job.instances, 1),
             "grad_reduce_in_fp32": job.dtype == "bf16",
         }
-        return DistributedDataParallel(
-            config,
-            DistributedDataParallelConfig(**settings | job.ddp),
-            model if job.dtype == "fp32" else Float16Module(config, model),
-            disable_bucketing=bool(stage),
+        ddp = DistributedDataParallelConfig(**settings | job.ddp)
+        model = model if job.dtype == "fp32" else Float16Module(config, model)
+        if not (job.instances and job.optimizer.get("optimizer") == "muon"):
+            return DistributedDataParallel(config, ddp, model, disable_bucketing=bool(stage))
+        lay_out = configure_ddp_for_layer_wise_optimizer(
+            [model], ddp, use_layer_wise_distributed_optimizer=True
         )
+        size = parallel_state.get_data_parallel_world_size()
+        layout = lay_out(list(model.parameters()), None, size, ddp)
+        return DistributedDataParallel(config, ddp, model, full_param_layout=layout)
 
     def _forward(self, batches, model):
         tokens = next(batches)

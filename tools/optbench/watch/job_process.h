@@ -16,6 +16,7 @@ struct RecorderSettings {
   std::optional<std::string> steps;
   std::vector<std::string> variants;
   int64_t watch = 0;
+  std::optional<uint64_t> matrix_elements;
 };
 
 // The folder of the Python package's sitecustomize.py. Throws ResourceError if it is not there, or

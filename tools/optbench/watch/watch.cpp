@@ -156,6 +156,12 @@ ExitStatus watch(const WatchArguments& arguments) {
     suite::require_plain_step_list("--steps", *arguments.steps);
     const subject::IterationSet valid(*arguments.steps, "--steps");
   }
+  std::optional<uint64_t> matrix_elements;
+  if (const std::optional<std::string>& text = arguments.matrix_elements) {
+    matrix_elements = parse_count(*text);
+    if (!matrix_elements)
+      throw InputError(fmt::format("--matrix-elements: {} is not a count", quote(*text)));
+  }
   const bool report_takes_output = &Outputs(output, {}).text() == &std::cerr;
   startup_folder();
 
@@ -166,7 +172,7 @@ ExitStatus watch(const WatchArguments& arguments) {
   pid_t job = -1;
   try {
     job = start_job(arguments.command,
-                    {folder, arguments.steps, judge.variants().declared(), group.id()},
+                    {folder, arguments.steps, judge.variants().declared(), group.id(), matrix_elements},
                     report_takes_output, signals);
   } catch (const InputError&) {
     group.note_end_of_command("could not be started");

@@ -30,6 +30,7 @@ from optbench.step_record import StepRecord
 from optbench.trace_folder import TraceFolder
 from optbench.trainee import Trainee
 from optbench.unmoved import Unmoved
+from optbench.whole_matrices import DEFAULT_BUDGET
 from optbench.whole_tensor import count_non_finite
 
 MOST_LOGGED_GROUPS = 8
@@ -48,6 +49,7 @@ class Options:
     variants: list[str] = field(default_factory=list)
     replicated: bool | None = None
     watch: int | None = None
+    matrix_elements: int = DEFAULT_BUDGET
 
     def __post_init__(self) -> None:
         if unknown := set(self.variants) - set(VARIANTS):
@@ -55,7 +57,7 @@ class Options:
         if self.start is not None and self.start < 0:
             raise ValueError(f"start must not be negative, and is {self.start}")
         self.choice = StepChoice(self.steps)
-        Sampler(self.max_elements)
+        Sampler(self.max_elements, matrix_budget=self.matrix_elements)
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Observer:
         self.trainee, self.adapter, self.options = trainee, trainee.adapter, options
         self.choose_folder, self.on_step = choose_folder, on_step
         self.choice, self.start = options.choice.fresh(), options.start
-        self.sampler = Sampler(options.max_elements, is_rationed=self.choice.is_default)
+        self.sampler = Sampler(options.max_elements, self.choice.is_default, options.matrix_elements)
         self.coverage: float | None = None
         self.counts = Counts()
         self.attempt = Attempt()
@@ -287,7 +289,8 @@ class Observer:
         if record is None:
             return
         self.choice.note_gradient(number, is_zero=not any(record.snapshot.sums.values()))
-        record.finish(outcome, calls, self._configuration(), self.options.variants)
+        variants = list(dict.fromkeys([*self.options.variants, *self.adapter.variants()]))
+        record.finish(outcome, calls, self._configuration(), variants)
         optional = {
             "overflowed": attempt.has_overflowed or outcome.exceeds_limit,
             "edited": attempt.is_edited,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optbench.adapters.adapter import Adapter
 from optbench.gradients.source import Source
 from optbench.live_objects import live_instances
 from optbench.placement import Place, is_dtensor, place_of, rank_and_world, ranks_of
@@ -37,8 +38,8 @@ class Parallelism:
     """`replicated` says whether all ranks hold the plain tensors that no wrapper accounts for.
     With None, `check` tells that from their values. Wrappers are looked for at the first use."""
 
-    def __init__(self, optimizer: Any, replicated: bool | None) -> None:
-        self.optimizer, self.replicated = optimizer, replicated
+    def __init__(self, adapter: Adapter, replicated: bool | None) -> None:
+        self.adapter, self.replicated = adapter, replicated
 
     @functools.cached_property
     def _ddp(self) -> dict[int, Any]:
@@ -59,10 +60,14 @@ class Parallelism:
         return {id(param) for wrapper in wrappers for param in wrapper.parameters()}
 
     @functools.cached_property
-    def deals_out_tensors(self) -> bool:
-        """Whether each tensor is updated by one rank, which then sends it to the others."""
+    def _is_zero_redundant(self) -> bool:
         wrappers = live_instances(f"{_DISTRIBUTED}.optim.ZeroRedundancyOptimizer")
-        return any(getattr(wrapper, "optim", None) is self.optimizer for wrapper in wrappers)
+        return any(getattr(w, "optim", None) is self.adapter.optimizer for w in wrappers)
+
+    @functools.cached_property
+    def deals_out_tensors(self) -> bool:
+        """Whether some tensors are updated by one rank each, which sends them to the others."""
+        return self._is_zero_redundant or any(map(self.adapter.is_dealt, self.adapter.trained()))
 
     def shows_whole_gradient(self, params: list[Tensor]) -> bool:
         """Of tensors that the ranks split by hand, PyTorch's clipping sees only one part."""
@@ -78,7 +83,7 @@ class Parallelism:
         return tuple(range(world)) if self.replicated else None
 
     def place(self, param: Tensor) -> Place:
-        is_own = self.deals_out_tensors
+        is_own = self._is_zero_redundant or self.adapter.is_dealt(param)
         return place_of(param, (rank_and_world()[0],) if is_own else self._holders(param))
 
     def source(self, name: str, param: Tensor, holder: Tensor | None) -> Source:

@@ -16,6 +16,7 @@ from optbench.live_objects import live_instances
 from optbench.observer import Observer, Options
 from optbench.step_choice import Steps
 from optbench.trainee import Trainee
+from optbench.whole_matrices import DEFAULT_BUDGET
 
 
 def _model_getter(trainer: Any, model: Any) -> Callable[[], Any] | None:
@@ -41,6 +42,7 @@ class Recorder:
                   a tenth apart, with a smaller sample after the third.
     scaler:       the GradScaler. Without it, the first that steps the optimizer is followed.
     max_elements: a rank's part of a tensor is sampled if it is larger. None keeps all.
+    matrix_elements: the most elements of Muon's tensors that a step saves whole. Four steps do so.
     start:        the updates that a resumed job has behind it, for a folder that does not hold its
                   earlier steps. Without it, the optimizer's own count is trusted.
     variants:     deliberate departures from the formula, as for `optbench check --variant`.
@@ -56,6 +58,7 @@ class Recorder:
         *,
         scaler: Any = None,
         max_elements: int | None = 65536,
+        matrix_elements: int = DEFAULT_BUDGET,
         start: int | None = None,
         variants: Iterable[str] = (),
         replicated: bool = True,
@@ -65,7 +68,7 @@ class Recorder:
         if folder is None:
             raise TypeError("record needs a folder")
         declared = [variants] if isinstance(variants, str) else list(variants)
-        options = Options(steps, scaler, max_elements, start, declared, replicated)
+        options = Options(steps, scaler, max_elements, start, declared, replicated, matrix_elements=matrix_elements)
         self.folder = Path(folder).absolute()
         self._finder: Finder | None = None
         self._own: list[Observer] = []

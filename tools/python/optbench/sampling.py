@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from optbench.whole_matrices import DEFAULT_BUDGET, WholeMatrices
+
 # Samples are made of blocks of this length, which any optimizer's own block length divides.
 BLOCK = 256
 LEAST_BUDGET = 8 * BLOCK
@@ -54,12 +56,14 @@ class Sampler:
     not zero in this step. The rest stays on those of the first step, so that a replay can
     follow some throughout."""
 
-    def __init__(self, budget: int | None, is_rationed: bool = False) -> None:
+    def __init__(self, budget: int | None, is_rationed: bool = False, matrix_budget: int = DEFAULT_BUDGET) -> None:
         if budget is not None and budget < LEAST_BUDGET:
             raise ValueError(f"max_elements must be None or at least {LEAST_BUDGET}, not {budget}")
         self.budget, self.is_rationed = budget, is_rationed
         self.allotted: dict[str, int] = {}  # by name: the tensor's budget in this step
         self.is_small = False
+        self.whole_matrices = WholeMatrices(matrix_budget)
+        self.idle: set[str] = set()  # the tensors that had no gradient in the last recorded step
         self.first_live: dict[str, list[int]] = {}
         # By tensor name: a block whose sums looked wrong. The next sample includes it, to show why.
         self.suspects: dict[str, int] = {}

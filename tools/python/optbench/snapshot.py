@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +103,21 @@ class StepSnapshot(Snapshot):
         self.elements = self.saved = 0
         self.waiting = {id(item.param): item for item in tracked}
         sampler.allot({item.name: length_of(item.place) for item in tracked})
+        self.whole = sampler.whole_matrices.choose(self._declare_matrices())
+
+    def _declare_matrices(self) -> dict[str, tuple[tuple[int, ...], Hashable]]:
+        """Gives the shape and kind of each trained tensor whose rule transforms matrices."""
+        kinds: dict[str, tuple[tuple[int, ...], Hashable]] = {}
+        for item in self.tracked:
+            if self.adapter.rule_for(item.param).spec.get("reach") != "matrix":
+                continue
+            if matrices := self.adapter.matrices(item.param):
+                self.entries[item.name]["matrices"] = matrices
+            # A schedule may change these three, and the tensor stays of its kind.
+            fixed = self.rules[item.name] | dict.fromkeys(("lr", "weight_decay", "momentum"))
+            if item.name not in self.sampler.idle:
+                kinds[item.name] = item.place.shape, json.dumps([matrices, fixed])
+        return kinds
 
     def copy_inputs(self, ready: list[Tensor] | None) -> None:
         """Of those tensors, or with None of all that have not been copied yet."""
@@ -119,6 +135,11 @@ class StepSnapshot(Snapshot):
         if item.listings > 1:
             entry["listings"] = item.listings
         ranges = self.sampler.ranges(item.name, state["param"].numel(), grad)
+        if grad is None:
+            self.sampler.idle.add(item.name)
+        else:
+            self.sampler.idle.discard(item.name)
+            ranges = None if item.name in self.whole else ranges
         self._choose(item.name, ranges, state["param"])
         self._copy("before", item.name, state)
         self.elements += state["param"].numel()

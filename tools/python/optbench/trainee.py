@@ -13,7 +13,7 @@ from optbench.specs import DTYPE_NAMES, Group
 class Trainee:
     def __init__(self, adapter: Adapter, model: Any, replicated: bool | None) -> None:
         self.adapter, self.model = adapter, model
-        self.parallelism = Parallelism(adapter.optimizer, replicated)
+        self.parallelism = Parallelism(adapter, replicated)
         for name, group, param in self.parameters(self.named()):
             if (dtype := local(param).dtype) not in DTYPE_NAMES:
                 raise TypeError(f"{name} is {dtype}; optbench judges fp32, bf16 and fp16")

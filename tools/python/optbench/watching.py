@@ -16,4 +16,6 @@ def begin() -> None:
     # Now, since the job may import the clipping functions by name.
     torch_clipping.patch()
     options = Options(steps=asked["steps"], variants=asked["variants"], watch=asked["id"])
+    if asked.get("matrix_elements") is not None:
+        options.matrix_elements = asked["matrix_elements"]
     Finder(Path(asked["folder"]), options)

@@ -77,11 +77,15 @@ class BlockCheck final : public JobCheck {
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
       if (tensor.extent->holds_whole_shard()) continue;
+      // Sums can show only the momentum of a rule that transforms whole matrices.
+      const Storage& storage = tensor.storage;
+      const Slot last =
+          storage.rule().reach == Reach::matrix ? storage.first_moment() : storage.weight();
       bool covers_weight = false;
       for (const BlockSums& sums : file.saved[index].whole.worst_blocks) {
         const std::optional<double> bound = bound_on(sums, file, index);
         if (!bound || !std::isfinite(*bound)) continue;
-        covers_weight = covers_weight || sums.slot == tensor.storage.weight();
+        covers_weight = covers_weight || sums.slot == last;
         if (std::fabs(sums.actual - sums.expected) > *bound) blame(sums, *bound, index);
       }
       if (header.updates(index)) (covers_weight ? covered_ : uncovered_).insert(tensor.name);

@@ -40,6 +40,10 @@ class GradientCheck final : public JobCheck {
   }
 
   void end_run() override {
+    // A fault that is allowed must hide neither another one, nor the check of the multiple.
+    std::erase_if(found_, [&](const JobFault& fault) {
+      return fault.kind && faults_.excuses(*fault.kind, fault.place.tensor);
+    });
     // A cause may need the step before, which is not always recorded. So faults with no known
     // cause are left out where another step gives one.
     const bool has_cause = std::ranges::any_of(

@@ -1,4 +1,8 @@
 // Mistakes in Muon's momentum. Those in its weights show only in whole matrices.
+#include "lib/reference/rules/muon.h"
+
+#include <cmath>
+
 #include "lib/verify/diagnosis/implementations.h"
 
 namespace optbench::verify {
@@ -28,8 +32,30 @@ std::vector<KnownCause> muon_mistakes(const Hyperparameters& h) {
           own_mistake("Nesterov's blend overwrites the momentum", keeps_the_blend)};
 }
 
+// The momentum has the right direction, and a norm of 1.
+std::string normalised_momentum(const Specimen& specimen) {
+  const reference::Rule<Algorithm::muon, double> muon(specimen.update);
+  const std::vector<float>& stored = specimen.after[Slot::momentum_buffer];
+  double right_square = 0;
+  double stored_square = 0;
+  double product = 0;
+  for (size_t i = 0; i < stored.size(); ++i) {
+    const double right =
+        muon(specimen.grad[i], 0, {specimen.before[Slot::momentum_buffer][i]}).moments[0];
+    right_square += right * right;
+    stored_square += double{stored[i]} * stored[i];
+    product += right * stored[i];
+  }
+  // Rounding the norm and then each quotient to bf16 moves the squared norm by less than this.
+  constexpr double kLeeway = 0x1p-6;
+  const bool is_parallel = product > (1 - kLeeway) * std::sqrt(right_square * stored_square);
+  if (!specimen.is_whole || !is_parallel || std::fabs(stored_square - 1) > kLeeway) return "";
+  return "the iteration divides the momentum itself by its norm, in place, as PyTorch 2.13's Muon "
+         "does to a bf16 momentum without Nesterov";
+}
+
 }  // namespace
 
-Implementations muon_implementations() { return {&predict_muon, &muon_mistakes}; }
+Implementations muon_implementations() { return {&predict_muon, &muon_mistakes, nullptr, &normalised_momentum}; }
 
 }  // namespace optbench::verify

@@ -103,6 +103,14 @@ class Adapter:
         None if the shape implies that."""
         return None
 
+    def variants(self) -> list[str]:
+        """The departures from its rules that belong to the optimizer's own definition."""
+        return []
+
+    def is_dealt(self, param: Tensor) -> bool:
+        """Whether one rank alone updates the tensor, and then sends it to the others."""
+        return False
+
     def is_decoupled(self, group: Group) -> bool:
         return bool(group.get("decoupled_weight_decay", True))
 

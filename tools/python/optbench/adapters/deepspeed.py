@@ -153,6 +153,9 @@ class EngineAdapter(Adapter):
         """The tensor under which the inner optimizer keeps the state of `param`."""
         return param
 
+    def variants(self) -> list[str]:
+        return self.inner.variants()
+
     def rule_for(self, param: Tensor) -> Rule:
         return self.inner.rule_for(self._updated(param))
 

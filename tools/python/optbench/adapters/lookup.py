@@ -12,6 +12,8 @@ from optbench.specs import RULES
 # Frameworks that make the gradient themselves, and step an optimizer within a step of their own.
 # Each module has CLASSES, `around` and `adapter`.
 FRAMEWORKS = (deepspeed, megatron)
+# In a key of a rule's CLASSES, for code that jobs paste in. Its adapter looks for further signs.
+ANY_PACKAGE = "*"
 # Where a plain wrapper, such as Lightning's or Accelerate's, keeps the optimizer that it steps.
 INNER_NAMES = ("optimizer", "optim", "base_optimizer", "_optimizer")
 # These derive from the class of the optimizer that they wrap, or pass for it.
@@ -39,8 +41,9 @@ def _known_adapter(optimizer: Any, kind: type) -> Adapter | None:
     if name[0] == "bitsandbytes":
         name = (name[0], getattr(optimizer, "optimizer_name", ""))
     for rule in RULES.values():
-        if name in rule.code.CLASSES:
-            adapter: Adapter = rule.code.CLASSES[name](optimizer, rule)
+        classes = rule.code.CLASSES
+        if make := classes.get(name) or classes.get((ANY_PACKAGE, name[1])):
+            adapter: Adapter = make(optimizer, rule)
             return adapter
     for framework in FRAMEWORKS:
         if name in framework.CLASSES:

@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter, Declaration, Outcome
+from optbench.adapters.combined import CombinedAdapter
 from optbench.adapters.megatron_layout import Part, parts_of
 from optbench.adapters.megatron_offload import OffloadAdapter
 from optbench.adapters.megatron_settings import configuration_of, scheduled_decays
 from optbench.configuration import Configuration
 from optbench.gradients.source import Source
+from optbench.guard import NotRecordableError
 from optbench.live_objects import live_instances
 from optbench.patches import Patches
 from optbench.placement import Place, local, place_of, rank_and_world
@@ -68,11 +70,10 @@ def _chunks_of(members: list[Any]) -> list[Any]:
     return sorted(chunks, key=lambda c: max(getattr(m, "vp_stage", 0) or 0 for m in c.modules()))
 
 
-def _has_known_layout(outer: Any, chunk: Any) -> bool:
-    """False under Megatron's FSDP, its layer-wise optimizer, and rematerialised weights."""
+def _has_known_layout(chunk: Any) -> bool:
+    """False under Megatron's FSDP, and with rematerialised weights."""
     return (
         hasattr(chunk, "expert_parallel_buffers")
-        and not any("LayerWise" in type(each).__name__ for each in (outer, *_within(outer)))
         and getattr(chunk.config, "gtp_weight_remat_size", 1) == 1
         and getattr(chunk.config, "expert_gtp_weight_remat_size", 1) == 1
     )
@@ -83,28 +84,21 @@ def adapter(outer: Any, adapter_for: Callable[[Any], Adapter]) -> Adapter:
         return OffloadAdapter(outer, adapter_for)
     members = _members_of(outer)
     chunks = _chunks_of(members)
-    if members and chunks and all(_has_known_layout(outer, chunk) for chunk in chunks):
+    if members and chunks and all(map(_has_known_layout, chunks)):
         return MegatronAdapter(outer, adapter_for, chunks)
     return RankByRankAdapter(outer, adapter_for, chunks)
 
 
-class ChainAdapter(Adapter):
+class ChainAdapter(CombinedAdapter):
     """Presents the optimizers within a Megatron optimizer as one. A holder is a tensor that one of
     those updates: a parameter of the model, its fp32 master, or a span of either."""
 
     def __init__(self, outer: Any, adapter_for: Callable[[Any], Adapter], chunks: list[Any]):
         self.members, self.chunks = _members_of(outer), chunks
-        self.inners = [adapter_for(member.optimizer) for member in self.members]
-        super().__init__(outer, self.inners[0].rule if self.inners else RULES["adam"])
-        self.owners = {
-            id(holder): inner for inner in self.inners for _, holder in inner.parameters()
-        }
+        super().__init__(outer, [adapter_for(member.optimizer) for member in self.members])
 
     def inner_optimizers(self) -> list[Any]:
         return [each for i in self.inners for each in (i.optimizer, *i.inner_optimizers())]
-
-    def groups(self) -> list[Group]:
-        return [group for inner in self.inners for group in inner.groups()]
 
     def model(self) -> Any:
         return self.chunks or None
@@ -115,33 +109,6 @@ class ChainAdapter(Adapter):
         has_scaler = any(getattr(link, "grad_scaler", None) for link in links)
         return self.optimizer.get_loss_scale().reshape(()) if has_scaler else None
 
-    def rule_for(self, param: Tensor) -> Rule:
-        return self.owners[id(param)].rule_for(param)
-
-    def settings(self, group: Group, param: Tensor) -> Group:
-        return self.owners[id(param)].settings(group, param)
-
-    def gradient(self, param: Tensor) -> Tensor | None:
-        return self.owners[id(param)].gradient(param)
-
-    def own_state(self, param: Tensor) -> dict[str, Any]:
-        return self.owners[id(param)].own_state(param)
-
-    def state(self, param: Tensor) -> dict[str, Tensor]:
-        return self.owners[id(param)].state(param)
-
-    def storage(self, param: Tensor) -> dict[str, Declaration]:
-        return self.owners[id(param)].storage(param)
-
-    def math(self, group: Group, param: Tensor) -> str:
-        return self.owners[id(param)].math(group, param)
-
-    def count(self, group: Group, param: Tensor) -> int:
-        return self.owners[id(param)].count(group, param)
-
-    def counts_step(self, param: Tensor) -> bool:
-        return self.owners[id(param)].counts_step(param)
-
     def outcome(self, result: Any) -> Outcome:
         is_applied, norm, _ = result
         limit = getattr(self.optimizer.config, "grad_norm_skip_threshold", None)
@@ -151,6 +118,9 @@ class ChainAdapter(Adapter):
 
 class RankByRankAdapter(ChainAdapter):
     """For a layout that is not known. Each rank's update is judged, and nothing that joins them."""
+
+    def matrices(self, param: Tensor) -> Declaration | None:
+        raise NotRecordableError("the recorder cannot find Muon's matrices in this layout")
 
     def name_parameters(self, names: dict[int, str], params: dict[int, Tensor]) -> None:
         for key, param in params.items():
@@ -225,15 +195,22 @@ class MegatronAdapter(ChainAdapter):
         ):
             source.unseen = "they are clipped by a norm of their own"
         holder, span = _holding(self.members, param)
+        # The layer-wise optimizer gives each of its matrices to one data-parallel rank.
+        is_dealt = getattr(param, "is_managed_by_layer_wise_optimizer", False)
         if holder is not None and id(holder) in self.owners:
             source.holder = holder
-            self.held[id(holder)] = param, part.place_of_span(*span) if span else part.place
+            is_split = span is not None or is_dealt
+            self.held[id(holder)] = param, part.place_of_share(span) if is_split else part.place
             self.names.append((source.name, holder))
-        elif not (self.config.use_distributed_optimizer and hasattr(param, "main_grad")):
+        elif not (self._is_distributed and hasattr(param, "main_grad")):
             # No rank trains it, so the recorder looks out for a gradient that it gets in vain.
             self.names.append((source.name, param))
             return
         self.followed.append(source)
+
+    @property
+    def _is_distributed(self) -> bool:
+        return bool(self.chunks[0].ddp_config.use_distributed_optimizer)
 
     def _rescales_embedding(self) -> bool:
         return getattr(self.config, "embedding_min_norm", None) is not None

@@ -31,8 +31,9 @@ class Part:
     # The replicas of one span, under the distributed optimizer.
     span_replicas: tuple[int, ...]
 
-    def place_of_span(self, begin: int, end: int) -> Place:
-        return dataclasses.replace(self.place, span=(begin, end), replicas=self.span_replicas)
+    def place_of_share(self, span: tuple[int, int] | None) -> Place:
+        """What one data-parallel rank updates for the others: a span of the shard, or all of it."""
+        return dataclasses.replace(self.place, span=span, replicas=self.span_replicas)
 
 
 def _across(*groups: Any) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """What the harness asks for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,10 @@ TORCH_MODES: dict[str, Group] = {
     "torch-fused": {"fused": True},
     "torch-mixed": {"fused": True},
 }
+
+
+def _transforms(group: Group) -> bool:
+    return RULES[group["optimizer"]].spec.get("reach") == "matrix"
 
 
 class UnsupportedError(Exception):
@@ -52,12 +56,21 @@ class Case:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The groups differ only in lr and decay."""
-        return self.groups[0]
+        """Of the rule that is under test. Its groups differ only in lr and decay."""
+        return next((group for group in self.groups if _transforms(group)), self.groups[0])
 
     @property
     def rule(self) -> Rule:
         return RULES[self.settings["optimizer"]]
+
+    @property
+    def companions(self) -> list["Case"]:
+        """A rule such as Muon leaves some tensors to another, which is then PyTorch's."""
+        others = {group["optimizer"]: group for group in self.groups}
+        del others[self.rule.name]
+        if others and not _transforms(self.settings):
+            raise UnsupportedError("it has no chains of optimizers")
+        return [replace(self, subject="torch", groups=[group]) for group in others.values()]
 
     def arguments(self, takes: set[str] | None = None) -> Group:
         """For a constructor: the numbers, and the options that are not as usual.

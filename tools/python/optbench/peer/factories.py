@@ -50,8 +50,6 @@ def _users_own(case: Case, groups: Groups) -> Any:
 
 
 def make_optimizer(case: Case, groups: Groups) -> Any:
-    if len({group["optimizer"] for group in case.groups}) > 1:
-        raise UnsupportedError("it has no chains of optimizers")
     if is_users_own(case):
         return _users_own(case, groups)
     if case.subject not in case.rule.code.SUBJECTS:

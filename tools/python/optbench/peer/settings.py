@@ -80,15 +80,16 @@ class GroupSettings:
     def supply(self, key: str) -> None:
         """Writes a number that the factory does not take."""
         for group, _, _, index in self._samples():
-            _write(group, key, self.scheduled[index][key])
+            if key in self.scheduled[index]:
+                _write(group, key, self.scheduled[index][key])
 
     def follow(self, scheduled: list[Group], step: int) -> None:
         """Writes the numbers that the schedule has changed since the last step."""
         earlier, self.scheduled = self.scheduled, scheduled
         if earlier == scheduled:
             return
-        for group, _, _, index in self._samples():
-            for key in self.adapter.rule.numbers:
+        for group, param, _, index in self._samples():
+            for key in self.adapter.rule_for(param).numbers:
                 if scheduled[index].get(key) != earlier[index].get(key):
                     _write(group, key, scheduled[index][key])
         self.compare(

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter
+from optbench.adapters.combined import CombinedAdapter
 from optbench.adapters.lookup import UnknownOptimizerError, adapter_for
 from optbench.peer.case import Case, TensorCase, UnsupportedError
+from optbench.peer.chain import Chain
 from optbench.peer.factories import is_users_own, keeps_own_masters, make_optimizer, takes_setting
 from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
 from optbench.peer.meters import Stopwatch, bytes_held
@@ -60,8 +62,11 @@ class Trainer:
         self.grads: list[Tensor | None] = []  # as the model has them
         self.widened: dict[int, Tensor] = {}
         self.weights = [self._make_weight(tensor) for tensor in case.tensors]
-        self.optimizer = make_optimizer(case, self._groups())
-        self.adapter = _adapter_of(self.optimizer)
+        links = [make_optimizer(each, self._groups(each)) for each in (case, *case.companions)]
+        self.optimizer, self.adapter = links[0], _adapter_of(links[0])
+        if len(links) > 1:
+            self.optimizer = Chain(links)
+            self.adapter = CombinedAdapter(self.optimizer, list(map(_adapter_of, links)))
         members = {
             id(weight.stepped): (weight.case.name, weight.case.group)
             for weight in self.weights
@@ -93,7 +98,8 @@ class Trainer:
             "after construction", "the constructor does not keep its own lr and weight_decay"
         )
 
-    def _groups(self) -> list[Group]:
+    def _groups(self, of: Case | None = None) -> list[Group]:
+        """Those that follow the rule of the case, or of one of its companions."""
         return [
             {
                 "params": [weight.stepped for weight in self.weights if weight.case.group == index],
@@ -101,6 +107,7 @@ class Trainer:
                 "weight_decay": settings["weight_decay"],
             }
             for index, settings in enumerate(self.case.groups)
+            if settings["optimizer"] == (of or self.case).rule.name
         ]
 
     def _make_weight(self, tensor: TensorCase) -> Weight:

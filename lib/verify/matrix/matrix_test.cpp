@@ -1,0 +1,429 @@
+#include "lib/verify/matrix/matrix_test.h"
+
+#include <Eigen/Eigenvalues>
+#include <cmath>
+
+#include "lib/reference/rounding.h"
+#include "lib/verify/bounds/step_bound.h"
+#include "lib/verify/matrix/band.h"
+#include "lib/verify/matrix/decay_grid.h"
+#include "lib/verify/matrix/honest_twin.h"
+
+namespace optbench::verify {
+namespace {
+
+using Eigen::ArrayXd;
+using Eigen::Index;
+using Eigen::MatrixXf;
+
+// The limits are empirical: benchmarks/muon_trials.py measures their error rates.
+constexpr double kBandLimit = 1.5;         // on the RMS of the distances, in half-widths
+constexpr double kLoneValueLimit = 4;      // on the largest of them
+constexpr double kSymmetryLimit = 3;       // in the twin's errors
+constexpr double kSizeLimit = 2;           // in the twin's norms
+constexpr double kDecayLimit = 8;          // in standard errors
+constexpr double kBf16Roundoff = 0x1p-8;
+// The errors of the norm that are tried, on each side of none, up to one roundoff of bf16.
+constexpr int kNormErrorsTried = 4;
+
+// What is orthogonalised, for each element of the tensor.
+std::vector<float> input_of(const MatrixStep& step, const MuonInput& input) {
+  const reference::Rule<Algorithm::muon, double> muon(step.update);
+  std::vector<float> values(step.grad.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto next = muon(step.grad[i], 0, {step.old_momentum[i]});
+    double value = input.takes_stored_momentum ? step.new_momentum[i] : next.moments[0];
+    if (input.source == MuonInput::Source::nesterov) value = muon.mu * value + muon.w * next.g;
+    if (input.source == MuonInput::Source::gradient) value = next.g;
+    if (input.source == MuonInput::Source::old_momentum) value = step.old_momentum[i];
+    values[i] = static_cast<float>(value);
+  }
+  return values;
+}
+
+// A part of a flattened tensor, transposed if it has more rows than columns.
+MatrixXf wide_matrix(const MatrixPart& part, const std::vector<float>& values) {
+  MatrixXf transposed(part.columns, part.rows());
+  for (Index row = 0; row < part.rows(); ++row)
+    transposed.col(row) = Eigen::VectorXf::Map(
+        values.data() + part.row_starts[static_cast<size_t>(row)], part.columns);
+  if (part.rows() <= part.columns) transposed.transposeInPlace();
+  return transposed;
+}
+
+double norm_of(const MatrixXf& matrix) { return matrix.cast<double>().norm(); }
+
+// A matrix M, as seen from each pair of singular vectors u and v.
+struct Projection {
+  ArrayXd along;    // u' M v
+  MatrixXf across;  // in each column: M' u and then M v, both without the part that `along` has
+
+  ArrayXd dot(const Projection& other) const {
+    return across.cwiseProduct(other.across).cast<double>().colwise().sum().transpose();
+  }
+};
+
+// The singular values of a wide matrix that stand clear of its rounding to bf16, and their vectors.
+class SingularDirections {
+ public:
+  SingularDirections() = default;
+  explicit SingularDirections(const MatrixXf& unit) {
+    const Eigen::MatrixXd wide = unit.cast<double>();
+    Eigen::MatrixXd gram = Eigen::MatrixXd::Zero(unit.rows(), unit.rows());
+    gram.selfadjointView<Eigen::Lower>().rankUpdate(wide);
+    const Eigen::SelfAdjointEigenSolver<Eigen::MatrixXd> solver(gram);
+    spread = 0x1p-10 / std::sqrt(static_cast<double>(unit.rows()));
+    const double least = std::min(kBf16Roundoff, 16 * spread);
+    const Index count = (solver.eigenvalues().array() >= least * least).count();
+    left_ = solver.eigenvectors().rightCols(count).cast<float>();
+    right_ = MatrixXf(unit.transpose()) * left_;
+    right_.colwise().normalize();
+    const auto concentration = [](const MatrixXf& vectors, Index column) {
+      return concentration_of({vectors.col(column).data(), static_cast<size_t>(vectors.rows())});
+    };
+    for (Index i = 0; i < count; ++i)
+      values.push_back({std::sqrt(solver.eigenvalues().tail(count)[i]), concentration(left_, i),
+                        concentration(right_, i)});
+  }
+
+  Projection project(const MatrixXf& matrix) const {
+    const MatrixXf from_left = MatrixXf(matrix.transpose()) * left_;
+    const MatrixXf from_right = matrix * right_;
+    const Eigen::VectorXf along = from_right.cwiseProduct(left_).colwise().sum().transpose();
+    Projection projection{along.cast<double>(), MatrixXf(matrix.cols() + matrix.rows(), along.size())};
+    projection.across << from_left - right_ * along.asDiagonal(),
+        from_right - left_ * along.asDiagonal();
+    return projection;
+  }
+
+  // The matrix that has these singular values in the place of its own.
+  MatrixXf with(const ArrayXd& others) const {
+    return MatrixXf(left_ * others.cast<float>().matrix().asDiagonal()) *
+           MatrixXf(right_.transpose());
+  }
+
+  std::vector<SingularValue> values;
+  double spread = 0;  // what rounding the matrix to bf16 may add to any singular value
+
+ private:
+  MatrixXf left_;
+  MatrixXf right_;
+};
+
+// Whether the gradient only rescales the momentum. Each step may then repeat the same rounding
+// errors, which the weights add up, so that those errors pass for a decay.
+bool repeats_itself(const MatrixStep& step) {
+  const auto wide = [](const std::vector<float>& values) -> Eigen::VectorXd {
+    return Eigen::VectorXf::Map(values.data(), std::ssize(values)).cast<double>().normalized();
+  };
+  return std::fabs(wide(step.grad).dot(wide(step.old_momentum))) > 1 - 0x1p-10;
+}
+
+}  // namespace
+
+// One matrix. What it keeps of updates is in units of `unit_`, the lr times the first scale.
+class MatrixTest::Part {
+ public:
+  Part(const MatrixStep& step, const MatrixPart& part, const std::vector<float>& input,
+       const MuonFormula& formula, bool may_fit_decay)
+      : rows_(part.rows()),
+        columns_(part.columns),
+        old_(wide_matrix(part, step.old_weights)),
+        new_(wide_matrix(part, step.new_weights)),
+        decay_(decay_of(formula)),
+        unit_(step_of(formula)) {
+    const Storage& storage = step.tensor.storage;
+    const SlotFormat& weight = storage.format(storage.weight());
+    roundoff_ = unit_roundoff(coarser_of(weight.dtype, step.tensor.arithmetic.math)) *
+                (weight.rounding == Rounding::stochastic ? 2 : 1);
+    const MatrixXf x = wide_matrix(part, input);
+    norm = norm_of(x);
+    if (norm == 0 || unit_ == 0) return;
+    // Rounding to 16-bit weights loses more of an update where the weights are large, which looks
+    // like a decay.
+    fits_decay_ = may_fit_decay && (weight.lossless() || decay_ > 4 * roundoff_);
+    const SingularDirections directions(x / static_cast<float>(norm));
+    values_ = directions.values;
+    spread_ = directions.spread;
+    const MatrixXf update = update_in(old_ - new_);
+    update_ = directions.project(update);
+    update_norm_ = norm_of(update);
+    weights_ = directions.project(old_);
+    run_twin(step, x, formula, directions);
+    if (weight.lossless()) find_grid(formula);
+  }
+
+  MatrixFit fit(const MuonFormula& formula) const {
+    if (values_.empty()) return {.size = decay_alone(formula)};
+    const double gain = step_of(formula) / unit_;
+    const double more_decay = (decay_of(formula) - decay_) / unit_;
+    const ArrayXd along = update_.along - more_decay * weights_.along;
+    // Errors grow with the update, so one that is too large is no sign of wrong vectors.
+    const double growth = std::max(1.0, along.matrix().norm() / twin_along_.matrix().norm());
+    const ArrayXd errors = across(more_decay).dot(across(more_decay)) / (growth * growth);
+    const double floor = least_error();
+    MatrixFit fit;
+    fit.band = band_ratio(formula, along, gain);
+    fit.symmetry = std::sqrt((errors / (twin_errors_ + floor * floor)).mean()) / kSymmetryLimit;
+    fit.size = (update_norm_ - std::fabs(more_decay) * norm_of(old_)) /
+               (kSizeLimit * std::max(std::fabs(gain), 1.0) * twin_norm_);
+    if (fits_decay_) {
+      const auto [excess, error] = decay_excess();
+      fit.decay = std::fabs(excess - more_decay) / (kDecayLimit * error + 2 * roundoff_ / unit_);
+    }
+    if (grid_ && grid_->rules_out(decay_of(formula))) fit.decay = std::max(fit.decay, 2.0);
+    return fit;
+  }
+
+  // Adds to the two sums whose quotient is the least-squares gain.
+  void add_to_gain(const MuonFormula& formula, double& product, double& square) const {
+    if (values_.empty()) return;
+    const ArrayXd exact = exact_values(formula) * (step_of(formula) / unit_);
+    product += (exact * update_.along).sum();
+    square += exact.square().sum();
+  }
+
+  // As a share of the weight.
+  double fitted_decay() const { return decay_ + (values_.empty() ? 0 : decay_excess().first * unit_); }
+
+  double norm = 0;  // of the input
+  UpdateSizes sizes;
+
+ private:
+  double step_of(const MuonFormula& formula) const {
+    return formula.values.lr * formula.scale(rows_, columns_);
+  }
+
+  double decay_of(const MuonFormula& formula) const {
+    return formula.values.weight_decay *
+           (formula.scales_decay ? step_of(formula) : formula.values.lr);
+  }
+
+  double divisor_of(const MuonFormula& formula) const {
+    return formula.adds_eps ? norm + formula.values.eps : std::max(norm, formula.values.eps);
+  }
+
+  MatrixXf update_in(const MatrixXf& fall) const {
+    return ((fall.cast<double>() - decay_ * old_.cast<double>()) / unit_).cast<float>();
+  }
+
+  ArrayXd exact_values(const MuonFormula& formula) const {
+    ArrayXd exact(std::ssize(values_));
+    for (Index i = 0; const SingularValue& singular : values_)
+      exact[i++] = iterated(singular.value * norm / divisor_of(formula), formula.steps);
+    return exact;
+  }
+
+  void run_twin(const MatrixStep& step, MatrixXf x, const MuonFormula& formula,
+                const SingularDirections& directions) {
+    reference::round_nearest(step.tensor.arithmetic.math, {x.data(), static_cast<size_t>(x.size())});
+    const auto fall_by = [&](const MatrixXf& update) {
+      return stored_fall(step.tensor, old_, decay_, static_cast<float>(unit_) * update);
+    };
+    const MatrixXf twin = twin_iteration(x, divisor_of(formula), formula.steps);
+    const MatrixXf fall = fall_by(twin);
+    const Projection stored = directions.project(update_in(fall));
+    twin_along_ = directions.project(twin).along;
+    twin_errors_ = stored.dot(stored);
+    twin_norm_ = std::max(norm_of(twin), norm_of(update_in(fall)));
+    const ArrayXd magnitudes = unit_ * twin.reshaped().cast<double>().array().abs();
+    sizes = {magnitudes.sum(), (fall.reshaped().array() == 0).select(magnitudes, 0).sum()};
+    // An update with less noise than the twin's has smaller entries, and more of those round away.
+    const ArrayXd exact = exact_values(formula);
+    const ArrayXd kept = directions.project(update_in(fall_by(directions.with(exact)))).along;
+    least_kept_ = (stored.along - twin_along_).min(kept - exact).min(0);
+    most_kept_ = (stored.along - twin_along_).max(kept - exact).max(0);
+  }
+
+  void find_grid(const MuonFormula& formula) {
+    const Hyperparameters& values = formula.values;
+    const auto flat = [](const MatrixXf& matrix) {
+      return std::span(matrix.data(), static_cast<size_t>(matrix.size()));
+    };
+    // An implementation applies the scale after its last rounding, or before it.
+    grid_ = DecayGrid::find(
+        flat(old_), flat(new_), std::array{unit_, values.lr},
+        std::array{decay_, 0.0, values.weight_decay * unit_, values.weight_decay});
+  }
+
+  // Few entries give the twin few errors to be measured by, and it may be lucky.
+  double least_error() const {
+    return 0x1p-6 * (1 + 4 / std::sqrt(static_cast<double>(old_.rows()))) *
+           twin_along_.abs().maxCoeff();
+  }
+
+  Projection across(double more_decay) const {
+    return {{}, update_.across - static_cast<float>(more_decay) * weights_.across};
+  }
+
+  // With no input or no lr, only the decay may change a weight.
+  double decay_alone(const MuonFormula& formula) const {
+    const auto weights = old_.cast<double>().array();
+    const double decay = decay_of(formula);
+    const Eigen::ArrayXXd error = ((1 - decay) * weights - new_.cast<double>().array()).abs();
+    // A scale may be that of the largest weight.
+    const double largest = weights.abs().maxCoeff();
+    return error.maxCoeff() / (4 * roundoff_ * (1 + decay) * largest + kFlushedToZero);
+  }
+
+  double band_ratio(const MuonFormula& formula, const ArrayXd& along, double gain) const {
+    const double shrink = norm / divisor_of(formula);
+    const ArrayXd noise =
+        2 * (twin_errors_ / static_cast<double>(old_.rows() + old_.cols())).sqrt();
+    double best = kInfinity;
+    for (int turn = -kNormErrorsTried; turn <= kNormErrorsTried; ++turn) {
+      const double factor = 1 + kBf16Roundoff * turn / kNormErrorsTried;
+      ArrayXd distances(along.size());
+      for (Index i = 0; SingularValue singular : values_) {
+        singular.value *= shrink;
+        const Band band = band_of(singular, factor, spread_ * shrink, formula.steps);
+        // The scale and the lr may each be rounded to bf16.
+        const double margin =
+            noise[i] + 2 * kBf16Roundoff * std::fabs(gain) * std::max(band.high, -band.low);
+        const double low = std::min(gain * band.low, gain * band.high) + least_kept_[i] - margin;
+        const double high = std::max(gain * band.low, gain * band.high) + most_kept_[i] + margin;
+        distances[i] = std::fabs(2 * along[i] - low - high) / (high - low + kFlushedToZero);
+        ++i;
+      }
+      best = std::min(best, std::max(std::sqrt(distances.square().mean()) / kBandLimit,
+                                     distances.maxCoeff() / kLoneValueLimit));
+    }
+    return best;
+  }
+
+  // The multiple of the weights that the update's errors hold, and its standard error. The larger
+  // of two estimates of that is taken: over all entries, and over the directions.
+  std::pair<double, double> decay_excess() const {
+    const ArrayXd trust = 1 / (twin_errors_ + 0x1p-20 * twin_along_.square().maxCoeff());
+    const double information = (trust * weights_.dot(weights_)).sum();
+    if (!(information > 0)) return {0, kInfinity};
+    const double excess = (trust * update_.dot(weights_)).sum() / information;
+    const Projection rest = across(excess);
+    // An entry between two of the directions is seen from both.
+    const double by_entries =
+        2 * (trust * rest.dot(rest)).sum() / static_cast<double>(rest.across.size()) * information;
+    const double by_directions = 2 * (trust * rest.dot(weights_)).square().sum();
+    if (rest.across.size() < kLeastEntriesForDecay) return {excess, kInfinity};
+    return {excess, std::sqrt(std::max(by_entries, by_directions)) / information};
+  }
+
+  // With fewer, the standard error is itself too uncertain.
+  static constexpr Index kLeastEntriesForDecay = 256;
+
+  int64_t rows_;
+  int64_t columns_;
+  MatrixXf old_;
+  MatrixXf new_;
+  double decay_;
+  double unit_;
+  double roundoff_ = 0;  // of a weight
+  bool fits_decay_ = false;
+  std::optional<DecayGrid> grid_;
+
+  std::vector<SingularValue> values_;  // empty if there is no input or no lr
+  double spread_ = 0;
+  Projection update_;
+  Projection weights_;
+  double update_norm_ = 0;
+
+  ArrayXd twin_along_;
+  ArrayXd twin_errors_;  // the squares of what each direction has across it, once it is stored
+  double twin_norm_ = 0;
+  // What storing the weights takes from each singular value of an honest update, and adds to it.
+  ArrayXd least_kept_;
+  ArrayXd most_kept_;
+};
+
+MatrixTest::MatrixTest(const MatrixStep& step, const MuonFormula& formula) {
+  const std::vector<float> input = input_of(step, formula.input);
+  const std::vector<MatrixPart> parts = formula.input.matrices.parts();
+  const bool may_fit_decay = !repeats_itself(step);
+  parts_.reserve(parts.size());
+  for (const MatrixPart& part : parts)
+    parts_.emplace_back(step, part, input, formula, may_fit_decay);
+}
+
+MatrixTest::MatrixTest(MatrixTest&&) noexcept = default;
+MatrixTest& MatrixTest::operator=(MatrixTest&&) noexcept = default;
+MatrixTest::~MatrixTest() = default;
+
+MatrixFit MatrixTest::fit(const MuonFormula& formula) const {
+  MatrixFit worst;
+  for (const Part& part : parts_) {
+    const MatrixFit own = part.fit(formula);
+    for (const auto test :
+         {&MatrixFit::band, &MatrixFit::symmetry, &MatrixFit::size, &MatrixFit::decay})
+      worst.*test = std::isnan(own.*test) ? kInfinity : std::max(worst.*test, own.*test);
+  }
+  return worst;
+}
+
+double MatrixTest::fitted_gain(const MuonFormula& formula) const {
+  double product = 0;
+  double square = 0;
+  for (const Part& part : parts_) part.add_to_gain(formula, product, square);
+  return formula.gain * (square > 0 ? product / square : 1);
+}
+
+double MatrixTest::fitted_decay(const MuonFormula& formula) const {
+  double sum = 0;
+  for (const Part& part : parts_) sum += part.fitted_decay();
+  return sum / static_cast<double>(parts_.size()) / formula.values.lr;
+}
+
+UpdateSizes MatrixTest::update_sizes() const {
+  UpdateSizes sum;
+  for (const Part& part : parts_) sum = {sum.all + part.sizes.all, sum.lost + part.sizes.lost};
+  return sum;
+}
+
+double MatrixTest::least_norm() const {
+  double least = kInfinity;
+  for (const Part& part : parts_) least = part.norm > 0 ? std::min(least, part.norm) : least;
+  return least;
+}
+
+std::string_view why_untestable(const MatrixStep& step) {
+  const MuonFormula declared(step.update);
+  const std::vector<float> input = input_of(step, declared.input);
+  const bool is_half = step.tensor.arithmetic.math == DType::fp16;
+  for (const MatrixPart& part : declared.input.matrices.parts()) {
+    const double norm = norm_of(wide_matrix(part, input));
+    if (!std::isfinite(norm + norm_of(wide_matrix(part, step.old_weights))))
+      return "their values are not finite";
+    // Honest programs sum the squares in fp32, and differ once those overflow or underflow.
+    if (norm != 0 && (norm < 0x1p-50 || norm > (is_half ? 0x1p15 : 0x1p60)))
+      return "their norms overflow or underflow";
+  }
+  const double step_size = step.update.values.lr * step.update.values["extra_scale_factor"];
+  return step_size == 0 || (step_size > 0x1p-60 && step_size < 0x1p10)
+             ? ""
+             : "their lr is too small or too large";
+}
+
+double asymmetry(const MatrixStep& step, const MuonInput& input) {
+  const std::vector<float> values = input_of(step, input);
+  const double kept = 1 - step.update.values.lr * step.update.values.weight_decay;
+  double apart = 0;
+  double together = 0;
+  for (const MatrixPart& part : input.matrices.parts()) {
+    MatrixXf x = wide_matrix(part, values);
+    x /= static_cast<float>(norm_of(x) + kFlushedToZero);
+    const MatrixXf update = static_cast<float>(kept) * wide_matrix(part, step.old_weights) -
+                            wide_matrix(part, step.new_weights);
+    // A corner of each of the two products stands for it.
+    const Index count = std::min<Index>(x.rows(), 64);
+    const auto add = [&](const MatrixXf& left, const MatrixXf& right) {
+      const MatrixXf product = left * right;
+      apart += norm_of(product - product.transpose());
+      together += 2 * norm_of(product);
+    };
+    const auto rows = Eigen::seqN(0, count, x.rows() / count);
+    const auto columns = Eigen::seqN(0, count, x.cols() / count);
+    add(update(rows, Eigen::all), MatrixXf(x(rows, Eigen::all)).transpose());
+    add(MatrixXf(update(Eigen::all, columns)).transpose(), x(Eigen::all, columns));
+  }
+  return together > 0 ? apart / together : 1;
+}
+
+}  // namespace optbench::verify
