@@ -146,7 +146,7 @@ def save_trial(folder: Path, start: Momentum, fault: str | None) -> None:
     metadata["groups"] = [adapter.settings(group, param) | {"params": ["w"]}]
     folder.mkdir()
     arrays = {name: values.contiguous() for name, values in arrays.items()}
-    trace_file.write(folder / "step-00000030-rank-00000.safetensors", arrays, metadata)
+    trace_file.write(folder / "step-000030.safetensors", arrays, metadata)
 
 
 def outcome_of(case: dict[str, Any], fault: str | None) -> str:
@@ -195,16 +195,19 @@ def main() -> None:
     tallies: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     worst = 0.0
     with tempfile.TemporaryDirectory() as scratch:
+        folders = {}
         for number, (fault, start) in enumerate(trials(arguments)):
             save_trial(folder := Path(arguments.keep or scratch) / str(number), start, fault)
-            command = [arguments.program, "check", str(folder), "--threads", "1", "--json", "-"]
-            (case,) = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)["cases"]
-            outcome = outcome_of(case, fault)
-            tallies[fault or "honest", start.kind][outcome] += 1
-            if fault is None:
-                worst = max(worst, float(case["checks"][0]["value"]))
-            if outcome in ("FALSE ALARM", "MISSED", "caught"):
-                print(number, outcome, fault, start.kind, start.weights.shape, case.get("reason"))
+            folders[str(folder)] = fault, start.kind
+        command = [arguments.program, "check", *folders, "--json", "-"]
+        cases = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)["cases"]
+    for case, (fault, kind) in zip(cases, folders.values(), strict=True):
+        outcome = outcome_of(case, fault)
+        tallies[fault or "honest", kind][outcome] += 1
+        if fault is None:
+            worst = max(worst, float(case["checks"][0]["value"]))
+        if outcome in ("FALSE ALARM", "MISSED", "caught"):
+            print(case["id"], outcome, fault, kind, case.get("reason"))
     for (fault, kind), tally in sorted(tallies.items()):
         print(f"{fault:20} {kind:16} {dict(sorted(tally.items()))}")
     print(f"the worst honest step is at {worst:.2f} of its limit")

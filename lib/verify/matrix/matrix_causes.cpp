@@ -1,6 +1,7 @@
 #include "lib/verify/matrix/matrix_causes.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -12,6 +13,7 @@ namespace {
 
 // Each other input costs a decomposition, so only those that look best are tried.
 constexpr size_t kInputsTried = 4;
+constexpr size_t kMostCausesNamed = 3;
 // The declared iteration's errors stand in for another's, to pick those that get a test of their
 // own. Other coefficients may have errors several times as large.
 constexpr double kLooseBand = 2;
@@ -105,15 +107,21 @@ std::string matrix_cause(std::span<const MatrixStep* const> failures) {
     if (suspects.size() > 1) narrow_down(suspects, *step);
   }
   if (suspects.empty()) return fitted_cause(first, test);
-  std::ranges::stable_sort(suspects, {}, &Suspect::misfit);
-  // Two coefficient types may begin alike, and two scale rules agree on a shape.
-  const auto is_rival = [&](const Suspect& suspect) {
-    return suspect.departure->aspect != suspects.front().departure->aspect ||
-           suspect.formula.input != suspects.front().formula.input;
-  };
-  const auto rival = std::ranges::find_if(suspects, is_rival);
-  return suspects.front().departure->words +
-         (rival == suspects.end() ? "" : "; or else " + rival->departure->words);
+  // The closest fit need not be the likeliest: a departure with wide bands fits almost anything.
+  std::stable_partition(
+      suspects.begin(), suspects.end(), [](const Suspect& suspect) { return !suspect.departure->aspect.empty(); });
+  std::vector<std::string> words;
+  for (const Suspect& suspect : suspects) {
+    // Of several coefficient types or scale rules, only the closest is named.
+    const auto is_closer = [&](const Suspect& other) {
+      return other.departure->aspect == suspect.departure->aspect &&
+             other.formula.input == suspect.formula.input &&
+             std::pair(other.misfit, &other) < std::pair(suspect.misfit, &suspect);
+    };
+    if (words.size() < kMostCausesNamed && std::ranges::none_of(suspects, is_closer))
+      words.push_back(suspect.departure->words);
+  }
+  return fmt::format("{}", fmt::join(words, "; or else "));
 }
 
 }  // namespace optbench::verify

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from unittest import mock
 
 import torch
 
@@ -120,3 +121,27 @@ def resumes_without_state(trainer):
 def shares_one_count(trainer):
     """Not planted: this only takes the job's workaround away."""
     trainer.part_counts = _nothing
+
+
+def _muons(trainer):
+    inners = (getattr(link, "optimizer", None) for link in trainer.optimizer.chained_optimizers)
+    return [inner for inner in inners if hasattr(inner, "tp_mode")]
+
+
+def _muon_runs_with(trainer, **changes):
+    """The optimizer shows the recorder one setting, and orthogonalises with another."""
+    for muon in _muons(trainer):
+
+        def orthogonalize(*args, muon=muon, original=muon.orthogonalize, **kwargs):
+            with mock.patch.multiple(muon, **changes):
+                return original(*args, **kwargs)
+
+        muon.orthogonalize = orthogonalize
+
+
+def muon_keeps_its_shards_apart(trainer):
+    _muon_runs_with(trainer, tp_mode="blockwise")
+
+
+def muon_takes_qkv_whole(trainer):
+    _muon_runs_with(trainer, split_qkv=False)

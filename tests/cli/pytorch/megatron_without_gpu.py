@@ -94,6 +94,8 @@ sys.modules["fused_weight_gradient_mlp_cuda"].wgrad_gemm_accum_fp32 = _accumulat
 # Megatron imports Triton and compiles its fusions unconditionally, and warns of all that it lacks.
 _TRITON = ("triton", "triton.language")
 sys.modules.update({name: mock.MagicMock(__version__="3.0.0", __spec__=None) for name in _TRITON})
+# Megatron has no Muon unless it can import this too, which is newer than the package's release.
+sys.modules["emerging_optimizers.legacy_soap"] = mock.MagicMock()
 warnings.filterwarnings("ignore", module="megatron")
 warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
 logging.getLogger("megatron").setLevel(logging.ERROR)

@@ -161,7 +161,7 @@ class KellerMuon(MuonAdapter):
             is_decoupled = getattr(self.optimizer, "adam_w_mode", True)
             return RULES["adam"].settings(group | {"decoupled_weight_decay": is_decoupled})
         if param.ndim < 2:
-            raise self.refuse(" on flat partitions")
+            raise self.refuse(" on a vector")
         return self.rule.settings(group | self.fixed | self._convolution_scale(param))
 
     def _convolution_scale(self, param: Tensor) -> Group:
