@@ -132,6 +132,8 @@ class TraceReplicasCheck final : public JobCheck {
     const subject::TensorRecord& tensor = file.tensors[here];
     std::vector<Slot> slots;
     for (const Slot slot : kCausalOrder) {
+      // An unknown rule may keep a tensor's state on one rank alone, or another on each.
+      if (!is_weight(slot) && !tensor.storage.has_known_rule()) continue;
       if (tensor.storage.has(slot) || other.tensors[there].storage.has(slot)) slots.push_back(slot);
     }
     for (const Slot slot : slots)

@@ -21,6 +21,8 @@ from optbench.specs import RULES, Group, Rule
 # Frameworks that make the gradient themselves, and step an optimizer within a step of their own.
 # Each module has CLASSES, `around` and `adapter`.
 FRAMEWORKS = (deepspeed, megatron)
+# In a key of a rule's CLASSES, for code that jobs paste in. Its adapter looks for further signs.
+ANY_PACKAGE = "*"
 # Where a plain wrapper, such as Lightning's or Accelerate's, keeps the optimizer that it steps.
 INNER_NAMES = ("optimizer", "optim", "base_optimizer", "_optimizer")
 # These derive from the class of the optimizer that they wrap, or pass for it.
@@ -83,10 +85,9 @@ def is_installed(kind: type) -> bool:
 
 
 def _name_of(optimizer: Any, kind: type) -> tuple[str, str]:
-    is_shared = package_of(kind) == "bitsandbytes"
-    return package_of(kind), getattr(
-        optimizer, "optimizer_name", ""
-    ) if is_shared else kind.__name__
+    if package_of(kind) == "bitsandbytes":
+        return "bitsandbytes", getattr(optimizer, "optimizer_name", "")
+    return package_of(kind), kind.__name__
 
 
 def _require_inherited_step(optimizer: Any, known: type[Any]) -> None:
@@ -106,18 +107,19 @@ def _require_inherited_step(optimizer: Any, known: type[Any]) -> None:
 
 
 def _adapter_of_rule(optimizer: Any, kind: type) -> Adapter | None:
-    name = _name_of(optimizer, kind)
-    rule = next((rule for rule in RULES.values() if name in rule.code.CLASSES), None)
     if kind in DESCRIPTIONS and DESCRIPTIONS[kind].rule.name == "unknown":
         raise UnknownOptimizerError(f"the rule of {kind.__name__} is described as unknown")
     if kind in DESCRIPTIONS:
         _require_inherited_step(optimizer, kind)
         return DescribedAdapter(optimizer, DESCRIPTIONS[kind])
-    if rule is None:
-        return None
-    _require_inherited_step(optimizer, kind)
-    adapter: Adapter = rule.code.CLASSES[name](optimizer, rule)
-    return adapter
+    name = _name_of(optimizer, kind)
+    for rule in RULES.values():
+        classes = rule.code.CLASSES
+        if make := classes.get(name) or classes.get((ANY_PACKAGE, name[1])):
+            _require_inherited_step(optimizer, kind)
+            adapter: Adapter = make(optimizer, rule)
+            return adapter
+    return None
 
 
 def _inner_of(wrapper: Any) -> Any:

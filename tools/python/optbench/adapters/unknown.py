@@ -13,9 +13,8 @@ from optbench.placement import local
 from optbench.specs import DTYPE_NAMES, RULES, Group
 from optbench.whole_tensor import digest
 
-# DeepSpeed gives these something else than the sum of the backward passes: a gradient that is not
-# reduced, or one that is already orthogonalised.
-_GIVEN_NO_GRADIENT = {"OnebitAdam", "OnebitLamb", "ZeroOneAdam", "MuonWithAuxAdam"}
+# DeepSpeed does not reduce the gradient for these, which average their own state over the ranks.
+_COMMUNICATING = {"OnebitAdam", "OnebitLamb", "ZeroOneAdam"}
 _MOST_DEPTH = 4
 
 
@@ -56,8 +55,7 @@ class UnknownAdapter(Adapter):
     def __init__(self, optimizer: Any, why: str) -> None:
         super().__init__(optimizer, RULES["unknown"])
         self.why = why
-        kind = type(optimizer)
-        if kind.__module__.startswith("deepspeed.") and kind.__name__ in _GIVEN_NO_GRADIENT:
+        if type(optimizer).__name__ in _COMMUNICATING:
             raise NotRecordableError(f"{why}, and cannot follow its gradient")
 
     def settings(self, group: Group, param: Tensor) -> Group:
@@ -68,8 +66,8 @@ class UnknownAdapter(Adapter):
         return super().own_state(param) if hasattr(self.optimizer, "state") else {}
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
-        """Beside the weight, the first entry that has its shape. Replicas are compared on that
-        one, and a restart's source is recognised by it."""
+        """Beside the weight, the first entry that has its shape. A restart's source is recognised
+        by that one."""
         weight, own = local(param), self.own_state(param)
         for key in sorted(own, key=str):
             for values in _tensors_in(own[key]) if isinstance(own[key], Tensor) else ():
