@@ -6,7 +6,16 @@ set(optbench_rules
     lion
     muon
     adafactor
-    lamb)
+    lamb
+    radam
+    nadam
+    adamax
+    adagrad
+    rmsprop
+    adadelta
+    ademamix
+    optimi_adam
+    unknown)
 
 # The specs lie in the Python package, which reads them where this program is not installed.
 set(specs ${PROJECT_SOURCE_DIR}/tools/python/optbench)

@@ -124,7 +124,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
                gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed
-               adafactor_and_lamb)
+               elementwise unknown_rules adafactor_and_lamb)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"
@@ -139,7 +139,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options)
+  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

@@ -122,7 +122,9 @@ Storage storage_of(const Precision& precision, const Hyperparameters& values) {
                       storage.rule().title, name_of(moment.slot), traits(dtype).name));
     if (storage.rule().keeps(moment, values))
       storage.slots[moment.slot] =
-          state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);
+          moment.slot == Slot::compensated_weight
+              ? SlotFormat{}
+              : state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);
   }
   return storage;
 }

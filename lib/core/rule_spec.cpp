@@ -68,7 +68,8 @@ SlotSpec slot_from(const Json& entry) {
           entry.value("kept_if", ""),
           spans.at(entry.value("span", "weight")),
           entry.value("in_vectors", true),
-          entry.value("only_fp32", false)};
+          entry.value("only_fp32", false),
+          entry.value("debiased", false)};
 }
 
 RuleSpec rule_from(std::string name) {
@@ -168,6 +169,10 @@ const RuleSpec& rule_of(Algorithm algorithm) {
   static const std::array rules{OPTBENCH_RULES(OPTBENCH_SPEC)};
 #undef OPTBENCH_SPEC
   return rules.at(static_cast<size_t>(algorithm));
+}
+
+bool has_kernel(Algorithm algorithm) {
+  return std::ranges::count(kAlgorithmsWithKernels, algorithm) > 0;
 }
 
 Algorithm algorithm_named(const std::string& name) {

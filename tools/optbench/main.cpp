@@ -59,8 +59,11 @@ void add_selection(CLI::App& command, suite::Request& request, importer::RecipeS
     command.add_option_function<Words>(names, set, axis.help)
         ->type_name(shows_default ? "[" + axis.fallback + "]" : "")
         ->allow_extra_args(false)
-        ->group(axis.section);
+        ->group(axis.section == suite::kSubjectRules ? "" : axis.section);
   }
+  command.footer(
+      "optbench list shows each flag's values, and the flags of the rules that only a --subject "
+      "runs,\nsuch as --radam-beta1.");
 }
 
 std::array<CLI::Option*, 2> add_gate_options(CLI::App& command, GateArguments& arguments) {
@@ -132,6 +135,8 @@ void add_watch_options(CLI::App& command, WatchArguments& arguments) {
             "where to record; the same for a job's nodes and restarts [a fresh folder]")
       ->check(not_empty);
   add_value(command, "--steps", "LIST", arguments.steps, "records only these, such as 1-3,300");
+  add_value(command, "--matrix-elements", "N", arguments.matrix_elements,
+            "the most elements of Muon's matrices that a step saves whole [16777216]");
   add_verdict_options(command, arguments.check);
 }
 
@@ -240,7 +245,7 @@ FlagsByCommand flags_by_command(const CLI::App& app) {
   for (const CLI::App* command : app.get_subcommands(nullptr)) {
     Words& own = flags[command->get_name()];
     for (const CLI::Option* option : command->get_options()) {
-      if (option->nonpositional()) own.push_back(option->get_name());
+      if (option->nonpositional()) own.push_back("--" + option->get_lnames().front());
     }
   }
   return flags;

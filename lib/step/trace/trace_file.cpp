@@ -25,11 +25,11 @@ constexpr std::string_view kMetadataKeys =
     "format";
 constexpr std::string_view kGroupKeys =
     "params optimizer lr weight_decay maximize foreach fused capturable differentiable initial_lr "
-    "max_lr min_lr param_names";
+    "max_lr min_lr param_names why_unknown";
 constexpr std::string_view kTensorKeys =
     "shape offset span ranges shard_shape replicas strides grad_sumsq clipped_sumsq math storage "
     "scaling sparse non_finite digests blocks totals trainable listings stepped_elsewhere "
-    "sums";
+    "sums matrices state";
 
 std::optional<double> sum_at(const Json& entry, const char* key) {
   if (entry.value(key, Json()).is_null()) return std::nullopt;
@@ -62,6 +62,24 @@ std::optional<List> list_at(const Json& entry, const char* key) {
 
 bool is_kept_by_lines(const SlotSpec& moment, const Extent& extent) {
   return moment.span != SlotSpec::Span::weight && extent.shard().size() >= 2;
+}
+
+// A count or columns that are left out are the shape's, and rows are what those two leave.
+MatrixLayout matrices_in(const Json& entry, const Shape& shape) {
+  if (!entry.is_object()) throw InputError("its matrices must be an object");
+  const auto size_at = [&](const char* key, int64_t fallback) {
+    if (!entry.contains(key)) return fallback;
+    return list_at<Shape>({{key, Json::array({entry[key]})}}, key).value().front();
+  };
+  MatrixLayout layout = matrix_layout_of(shape);
+  layout.count = size_at("count", layout.count);
+  layout.columns = size_at("columns", layout.columns);
+  const int64_t row_of_each = element_count({layout.count, layout.columns});
+  layout.rows = size_at("rows", row_of_each == 0 ? 0 : element_count(shape) / row_of_each);
+  layout.column_blocks = size_at("column_blocks", 1);
+  layout.row_kinds = list_at<Shape>(entry, "row_kinds").value_or(Shape{});
+  validate(layout, element_count(shape));
+  return layout;
 }
 
 }  // namespace
@@ -251,6 +269,7 @@ class TraceParser {
     for (const Json& group : structure("groups", Json::array())) {
       place_ = "key 'groups'";
       header_.groups.push_back(parse_settings(group));
+      file_.why_unknown.push_back(group.value("why_unknown", "the trace names no rule for it"));
       for (const Json& item : group.at("params")) {
         if (!item.is_string()) throw InputError("'params' must be a list of names");
         const auto& name = item.get_ref<const std::string&>();
@@ -322,15 +341,17 @@ class TraceParser {
     const bool updates = saved.grad != nullptr && !header_.skipped;
     tensor.storage.algorithm = rule.algorithm;
     for (const Slot slot : kSlots) {
+      const std::vector<SlotSpec>& moments = rule_of(rule).slots;
+      if (!is_weight(slot) && std::ranges::count(moments, slot, &SlotSpec::slot) == 0) continue;
       std::vector<Shape> shapes{tensor.shape};
-      for (const SlotSpec& moment : rule_of(rule).slots) {
+      for (const SlotSpec& moment : moments) {
         if (moment.slot == slot && is_kept_by_lines(moment, *tensor.extent))
           shapes.push_back(moment.shape_for(tensor.extent->shard()));
       }
       saved.before[slot] = array(state_key("before", slot, tensor.name), shapes, false);
       // An optimizer may make its moments and masters only at their first update.
-      const bool must_end =
-          needed.has(slot) && (saved.before[slot] != nullptr || (updates && slot != Slot::master));
+      const bool must_end = needed.has(slot) && (is_weight(slot) || needed.has_known_rule()) &&
+                            (saved.before[slot] != nullptr || (updates && slot != Slot::master));
       saved.after[slot] = array(state_key(is_state_ ? "before" : "after", slot, tensor.name),
                                 shapes, must_end && file_.launch == 0);
       if (must_end && saved.after[slot] == nullptr)
@@ -362,6 +383,8 @@ class TraceParser {
     if (tensor.extent->saved() != element_count(tensor.shape))
       throw InputError(fmt::format("its ranges hold {}, and its tensors {}", tensor.extent->saved(),
                                    counted(element_count(tensor.shape), "element")));
+    if (entry.contains("matrices"))
+      tensor.matrices = matrices_in(entry["matrices"], tensor.extent->shape());
     tensor.strides = list_at<Shape>(entry, "strides").value_or(Shape{});
     if (const std::optional<Shape> replicas = list_at<Shape>(entry, "replicas")) {
       std::set<int64_t> ranks(replicas->begin(), replicas->end());

@@ -60,14 +60,17 @@ double Roundoff::of_summed_average(Average average, double w, double term_error,
          (average.new_value / w + rounding + term_error) * change;
 }
 
+double fp32_power_error(double beta, int64_t t) {
+  const double from_rounded = reference::integer_power(static_cast<float>(beta), t);
+  const double roundings = std::max(static_cast<double>(t), 8.0) * kFp32Roundoff;
+  return std::fabs(reference::integer_power(beta, t) - from_rounded) +
+         from_rounded * std::expm1(std::min(roundings, 1.0));
+}
+
 double correction_error(double beta, const reference::Update& update) {
   if (!update.values.bias_correction) return 0;
   const double power = reference::integer_power(beta, update.t);
-  const double from_rounded = reference::integer_power(static_cast<float>(beta), update.t);
-  const double roundings = std::max(static_cast<double>(update.t), 8.0) * kFp32Roundoff;
-  const double error =
-      std::fabs(power - from_rounded) + from_rounded * std::expm1(std::min(roundings, 1.0));
-  const double relative = error / (1 - power);
+  const double relative = fp32_power_error(beta, update.t) / (1 - power);
   return relative < 1 ? relative / (1 - relative) : kInfinity;
 }
 

@@ -130,12 +130,14 @@ struct Roundoff {
   double grad_underflow;  // of grad * s, absolute
 };
 
-// The relative error of 1 - beta^t when beta is first rounded to fp32 and the power is taken in
-// fp32: by a running product (t roundings) or by powf (4 ulps).
-double correction_error(double beta, const reference::Update& update);
-
 // How much a value changes if it is rounded to fp32.
 inline double fp32_shift(double value) { return std::fabs(value - static_cast<float>(value)); }
+
+// The error of beta^t when beta is first rounded to fp32 and the power is taken in fp32: by a
+// running product (t roundings) or by powf (4 ulps).
+double fp32_power_error(double beta, int64_t t);
+// What that makes the relative error of 1 - beta^t.
+double correction_error(double beta, const reference::Update& update);
 
 // The bounds of one rule at one step. They leave out the rounding to a storage format.
 class StepBound {
@@ -166,6 +168,8 @@ class StepBound {
   virtual bool must_stay_finite(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
   // Whether leaving out the rule's eps would move weight i by more than its bound.
   virtual bool shows_eps(const TileEstimates& /*tile*/, size_t /*i*/) const { return false; }
+  // Whether leaving out the decay would, in any element, where `decay` does not give its effect.
+  virtual bool shows_decay(const TileEstimates& /*tile*/) const { return false; }
 
   // Why no weight of the tensor has a bound, as a clause on the tensor; empty if they have.
   virtual std::string_view why_unbounded() const { return ""; }

@@ -9,6 +9,7 @@
 #include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/diagnosis/evidence.h"
 #include "lib/verify/diagnosis/implementations.h"
+#include "lib/verify/matrix/matrix_check.h"
 #include "lib/verify/tensor_maxima.h"
 #include "lib/verify/verifier.h"
 
@@ -31,6 +32,7 @@ class TermVisibility {
       if (group.name.empty())
         group.name = fmt::format("group {}, with {}", number, tensors_in_words(members[number]));
       const Hyperparameters& values = header.groups[number];
+      if (rule_of(values).reach == Reach::matrix) continue;
       group.decay.is_asked = group.decay.is_asked || values.weight_decay > 0;
       group.eps.is_asked = group.eps.is_asked || rule_of(values).value_of("eps", values) > 0;
     }
@@ -104,7 +106,8 @@ class StepCheck final : public Check {
       exact_.compare(header, "skipped", header.skipped ? 1 : 0, header.report.skipped ? 1 : 0);
 
     for (const Hyperparameters& group : header.groups) {
-      decay_asked_ = decay_asked_ || group.weight_decay > 0;
+      decay_asked_ =
+          decay_asked_ || (group.weight_decay > 0 && rule_of(group).reach != Reach::matrix);
       if (const auto variant = implementations_of(group.algorithm).variant)
         add_once(variant(group), variants_);
     }
@@ -120,6 +123,13 @@ class StepCheck final : public Check {
       if (!layout_.promises.reference_bits && !slice.initial_weights.empty() &&
           (slot == Slot::param || storage.format(slot).lossless()))
         exact_.compare(header, slice, slot, slice.initial_weights, slice.before[slot], "initial ");
+    }
+    // An unknown rule may even move a tensor that has no gradient.
+    if (!storage.has_known_rule()) {
+      if (is_updated(header, slice) && param_is_cast_of_stored(storage))
+        exact_.compare(header, slice, Slot::param, cast_.of(slice, slice.after[Slot::master]),
+                       slice.after[Slot::param]);
+      return;
     }
     if (!is_updated(header, slice)) {
       bool changed = false;
@@ -150,7 +160,8 @@ class StepCheck final : public Check {
     const std::optional<Failure>& beyond = bounded.first;
     const std::optional<Failure> inexact = exact_.total(layout_).first;
     if (inexact) all.worst = kInfinity;
-    CheckResult result = judge("step", all.worst, 1, bounded.compared);
+    CheckResult result =
+        judge("step", all.worst, 1, std::max<int64_t>(bounded.compared, inexact ? 1 : 0));
     if (beyond && (!inexact || beyond->step <= inexact->step)) {
       result.failure = beyond;
       result.reason = fmt::format("{} of {} beyond the rounding bound", with_commas(bounded.wrong),
@@ -250,6 +261,7 @@ class StepCheck final : public Check {
 
 void add_step_check(CheckSet& set) {
   set.add<StepCheck>(set.layout, set.cast);
+  add_matrix_check(set);
   add_block_check(set);
 }
 

@@ -51,13 +51,14 @@ PerSlot<double> predict(const Guess& guess, const Specimen& specimen, size_t i) 
   const std::vector<SlotSpec>& moments = storage.rule().slots;
   GuessedElement element = guessed_element(guess, specimen, i);
   PerSlot<double> next;
-  next[storage.weight()] = implementations_of(storage.algorithm).predict(element);
+  next[storage.weight()] = implementations_of(guess.update.values.algorithm).predict(element);
   for (size_t k = 0; k < moments.size(); ++k) next[moments[k].slot] = element.next.at(k);
   return next;
 }
 
 bool is_predicted(const Specimen& specimen, Slot slot) {
   const Storage& storage = specimen.tensor.storage;
+  if (is_weight(slot) && storage.rule().reach == Reach::matrix) return false;
   return storage.has(slot) && (slot != Slot::param || storage.weight() == slot);
 }
 

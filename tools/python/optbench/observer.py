@@ -30,6 +30,7 @@ from optbench.step_record import StepRecord
 from optbench.trace_folder import TraceFolder
 from optbench.trainee import Trainee
 from optbench.unmoved import Unmoved
+from optbench.whole_matrices import DEFAULT_BUDGET
 from optbench.whole_tensor import count_non_finite
 
 MOST_LOGGED_GROUPS = 8
@@ -48,6 +49,7 @@ class Options:
     variants: list[str] = field(default_factory=list)
     replicated: bool | None = None
     watch: int | None = None
+    matrix_elements: int = DEFAULT_BUDGET
 
     def __post_init__(self) -> None:
         if unknown := set(self.variants) - set(VARIANTS):
@@ -55,7 +57,7 @@ class Options:
         if self.start is not None and self.start < 0:
             raise ValueError(f"start must not be negative, and is {self.start}")
         self.choice = StepChoice(self.steps)
-        Sampler(self.max_elements)
+        Sampler(self.max_elements, matrix_budget=self.matrix_elements)
 
 
 @dataclass
@@ -68,6 +70,8 @@ class Attempt:
     updated: dict[int, None] | None = None  # the ids of the parameters with gradients
     overflow: Tensor | None = None  # the flag that a fused step is given
     record: StepRecord | None = None
+    # Set once the record is of the step's first gradient, and no later one may replace it.
+    first_clipping: list[clipping.Clipping] | None = None
 
 
 class Observer:
@@ -85,7 +89,9 @@ class Observer:
         self.trainee, self.adapter, self.options = trainee, trainee.adapter, options
         self.choose_folder, self.on_step = choose_folder, on_step
         self.choice, self.start = options.choice.fresh(), options.start
-        self.sampler = Sampler(options.max_elements, is_rationed=self.choice.is_default)
+        self.sampler = Sampler(
+            options.max_elements, self.choice.is_default, options.matrix_elements
+        )
         self.coverage: float | None = None
         self.counts = Counts()
         self.attempt = Attempt()
@@ -217,6 +223,8 @@ class Observer:
         if is_capturing():
             raise guard.NotRecordableError("the optimizer runs under a CUDA graph")
         attempt = self.attempt
+        if attempt.first_clipping is not None:
+            return
         if attempt.updated is None:
             self._begin_attempt(attempt)
         found = self.counts.with_gradients(self.adapter, self.start, ready)
@@ -231,6 +239,12 @@ class Observer:
         if attempt.record is None or ready is None:
             attempt.record = self._new_record()
         attempt.record.snapshot.copy_inputs(ready)
+        # An unknown rule may move the weights and call its closure again, as LBFGS does. Only the
+        # first call is at the weights that the step began with.
+        rules = attempt.record.snapshot.rules.values()
+        if ready is None and any(rule["optimizer"] == "unknown" for rule in rules):
+            attempt.first_clipping = self.clips.take()
+            self.passes.ignore_the_rest()
 
     def _begin_attempt(self, attempt: Attempt) -> None:
         self.on_step()
@@ -267,6 +281,7 @@ class Observer:
     def _see_end(self, outcome_of: Callable[[], Outcome] | None) -> None:
         attempt, self.attempt = self.attempt, Attempt()
         calls = self.clips.take()
+        calls = calls if attempt.first_clipping is None else attempt.first_clipping
         self.passes.end_step()
         other_optimizers.note_step(self.adapter)
         if outcome_of is None or self.folder is None:
@@ -287,7 +302,8 @@ class Observer:
         if record is None:
             return
         self.choice.note_gradient(number, is_zero=not any(record.snapshot.sums.values()))
-        record.finish(outcome, calls, self._configuration(), self.options.variants)
+        variants = list(dict.fromkeys([*self.options.variants, *self.adapter.variants()]))
+        record.finish(outcome, calls, self._configuration(), variants)
         optional = {
             "overflowed": attempt.has_overflowed or outcome.exceeds_limit,
             "edited": attempt.is_edited,

@@ -4,12 +4,14 @@ import functools
 import json
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter
+from optbench.adapters.unknown import digests_of, nans_in
 from optbench.block_sums import BlockStep, BlockSums, line_moments, suspect_in
 from optbench.gradients.ledger import Ledger
 from optbench.gradients.probes import length_of
@@ -42,7 +44,10 @@ class Snapshot:
         self.tracked = tracked
         self.tensors: dict[str, Tensor] = {}
         self.entries = {item.name: item.place.entry() for item in tracked}
+        self.params = {item.name: item.param for item in tracked}
         for item in tracked:
+            if adapter.moves_weights_between_steps():
+                self.entries[item.name]["stepped_elsewhere"] = True
             if not (values := local(item.param)).is_contiguous():
                 self.entries[item.name]["strides"] = list(values.stride())
         self.rules = {item.name: adapter.settings(item.group, item.param) for item in tracked}
@@ -71,6 +76,8 @@ class Snapshot:
 
     def _copy(self, when: str, name: str, state: dict[str, Tensor]) -> None:
         entry, lines = self.entries[name], line_moments(state)
+        if other := self.adapter.other_state(self.params[name]):
+            entry.setdefault("state", {}).update({when: digests_of(other), "nans": nans_in(other)})
         for slot, values in state.items():
             ranges = None if slot in lines else entry.get("ranges")
             self.tensors[f"{when}/{slot}/{name}"] = sample(values, ranges)
@@ -111,6 +118,21 @@ class StepSnapshot(Snapshot):
         self.elements = self.saved = 0
         self.waiting = {id(item.param): item for item in tracked}
         sampler.allot({item.name: length_of(item.place) for item in tracked})
+        self.whole = sampler.whole_matrices.choose(self._declare_matrices())
+
+    def _declare_matrices(self) -> dict[str, tuple[tuple[int, ...], Hashable]]:
+        """Gives the shape and kind of each trained tensor whose rule transforms matrices."""
+        kinds: dict[str, tuple[tuple[int, ...], Hashable]] = {}
+        for item in self.tracked:
+            if self.adapter.rule_for(item.param).spec.get("reach") != "matrix":
+                continue
+            if matrices := self.adapter.matrices(item.param):
+                self.entries[item.name]["matrices"] = matrices
+            # A schedule may change these three, and the tensor stays of its kind.
+            fixed = self.rules[item.name] | dict.fromkeys(("lr", "weight_decay", "momentum"))
+            if item.name not in self.sampler.idle:
+                kinds[item.name] = item.place.shape, json.dumps([matrices, fixed])
+        return kinds
 
     def copy_inputs(self, ready: list[Tensor] | None) -> None:
         """Of those tensors, or with None of all that have not been copied yet."""
@@ -128,6 +150,11 @@ class StepSnapshot(Snapshot):
         if item.listings > 1:
             entry["listings"] = item.listings
         ranges = self.sampler.ranges(item.name, state["param"].numel(), grad)
+        if grad is None:
+            self.sampler.idle.add(item.name)
+        else:
+            self.sampler.idle.discard(item.name)
+            ranges = None if item.name in self.whole else ranges
         self._choose(item.name, ranges, state["param"])
         self._copy("before", item.name, state)
         self.elements += state["param"].numel()

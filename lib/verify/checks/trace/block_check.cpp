@@ -89,14 +89,18 @@ class BlockCheck final : public JobCheck {
     const TraceFile& file = *source_.file();
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = source_.layout().tensors[index];
-      if (tensor.extent->holds_whole_shard()) continue;
+      if (tensor.extent->holds_whole_shard() || !tensor.storage.has_known_rule()) continue;
+      // Sums can show only the momentum of a rule that transforms whole matrices.
+      const Storage& storage = tensor.storage;
+      const Slot last =
+          storage.rule().reach == Reach::matrix ? storage.first_moment() : storage.weight();
       if (const std::optional<Failure> line = wrong_line_moment(file, index, tensor)) blame(*line);
       bool covers_weight = false;
       for (const BlockSums& saved : file.saved[index].whole.worst_blocks) {
         const BlockSums sums = with_step_size(saved, file, index, tensor);
         const std::optional<double> bound = bound_on(sums, file, index, tensor);
         if (!bound || !std::isfinite(*bound)) continue;
-        covers_weight = covers_weight || sums.slot == tensor.storage.weight();
+        covers_weight = covers_weight || sums.slot == last;
         if (std::fabs(sums.actual - sums.expected) > *bound) blame(sums, *bound, index);
       }
       if (header.updates(index)) (covers_weight ? covered_ : uncovered_).insert(tensor.name);

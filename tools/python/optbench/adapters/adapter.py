@@ -103,6 +103,14 @@ class Adapter:
         None if the shape implies that."""
         return None
 
+    def variants(self) -> list[str]:
+        """The departures from its rules that belong to the optimizer's own definition."""
+        return []
+
+    def is_dealt(self, param: Tensor) -> bool:
+        """Whether one rank alone updates the tensor, and then sends it to the others."""
+        return False
+
     def is_decoupled(self, group: Group) -> bool:
         return bool(group.get("decoupled_weight_decay", True))
 
@@ -126,6 +134,13 @@ class Adapter:
             for slot in rule.moments
             if own.get(slot) is not None
         }
+
+    def other_state(self, param: Tensor) -> dict[str, Any]:
+        """The state that no rule's slot holds. A trace has only a digest of each entry."""
+        return {}
+
+    def moves_weights_between_steps(self) -> bool:
+        return False
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         """The formats that the dtypes of `state` do not show."""

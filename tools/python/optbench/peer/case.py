@@ -1,6 +1,8 @@
 """What the harness asks for."""
 
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +18,10 @@ TORCH_MODES: dict[str, Group] = {
     "torch-fused": {"fused": True},
     "torch-mixed": {"fused": True},
 }
+
+
+def _transforms(group: Group) -> bool:
+    return RULES[group["optimizer"]].spec.get("reach") == "matrix"
 
 
 class UnsupportedError(Exception):
@@ -52,12 +58,21 @@ class Case:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The groups differ only in lr and decay."""
-        return self.groups[0]
+        """Of the rule that is under test. Its groups differ only in lr and decay."""
+        return next((group for group in self.groups if _transforms(group)), self.groups[0])
 
     @property
     def rule(self) -> Rule:
         return RULES[self.settings["optimizer"]]
+
+    @property
+    def companions(self) -> list["Case"]:
+        """A rule such as Muon leaves some tensors to another, which is then PyTorch's."""
+        others = {group["optimizer"]: group for group in self.groups}
+        del others[self.rule.name]
+        if others and not _transforms(self.settings):
+            raise UnsupportedError("it has no chains of optimizers")
+        return [replace(self, subject="torch", groups=[group]) for group in others.values()]
 
     def arguments(self, takes: set[str] | None = None) -> Group:
         """For a constructor: the numbers, and the options that are not as usual.
@@ -84,3 +99,16 @@ class Case:
             raise RuntimeError("--backend cuda: this PyTorch cannot use a GPU")
         takes_gpu = self.subject != "deepspeed-cpu" and torch.cuda.is_available()
         return "cuda" if self.backend == "cuda" or (self.backend == "auto" and takes_gpu) else "cpu"
+
+
+def torch_subjects(name: str) -> dict[str, Callable[[Case, Groups], Any]]:
+    """The factories for a class of torch.optim whose arguments are its rule's fields."""
+
+    def make(case: Case, groups: Groups) -> Any:
+        kind, mode = getattr(torch.optim, name), TORCH_MODES[case.subject]
+        takes = set(inspect.signature(kind).parameters)
+        if not mode.keys() <= takes:
+            raise UnsupportedError(f"it has no fused {name}")
+        return kind(groups, **case.arguments(takes), **mode)
+
+    return dict.fromkeys(TORCH_MODES, make)
