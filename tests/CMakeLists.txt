@@ -100,7 +100,7 @@ endfunction()
 
 # The sanitizers' build runs these only under --full.
 foreach(name commands reports check check_ranks check_input causes diff replay faults
-             from_script from_documents saved_files completion layers watch)
+             from_script from_documents from_rules saved_files completion layers watch)
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)

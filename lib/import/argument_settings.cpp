@@ -18,7 +18,8 @@ bool is_flag(const std::string& word) { return word.size() > 2 && word.starts_wi
 bool is_switch(const std::string& key) {
   static const RE2 known(
       "bf16|fp16|sequence_parallel|swiglu|use_.*|no_.*|disable_.*|overlap_.*|.*_param_gather|.*_in_"
-      "(bf16|fp32)|calculate_per_token_loss|untie_.*|group_query_attention");
+      "(bf16|fp32)|calculate_per_token_loss|untie_.*|group_query_attention|muon_(nesterov|(no|use|"
+      "split)_.*)");
   return RE2::FullMatch(key, known);
 }
 
@@ -65,7 +66,8 @@ void account_for_unknown_words(const std::vector<Argument>& arguments, size_t ow
 
 bool is_megatron_flag(const std::string& word) {
   static const RE2 known(
-      "lr|min_lr|lr_(decay|warmup|wsd)_.*|weight_decay|clip_grad|optimizer|adam_.*|bf16|fp16|fp8_.*"
+      "lr|min_lr|lr_(decay|warmup|wsd)_.*|weight_decay|clip_grad|optimizer|(adam|muon)_.*|bf16|"
+      "fp16|fp8_.*"
       "|.*loss_scale.*|"
       "(exp_avg|exp_avg_sq|main_params|main_grads)_dtype|.*_parallel_size|use_(distributed|"
       "precision_aware)_optimizer|"

@@ -1,6 +1,7 @@
 // DeepSpeed's JSON, with the defaults of version 0.20.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "lib/core/text.h"
@@ -23,7 +24,11 @@ bool has_warm_up(Settings& settings) {
   return settings.word("scheduler.type", "").starts_with("warmup");
 }
 
-MaybeText deepspeed_lr(Settings& settings) {
+// Muon's two halves each have a key that wins over the shared lr.
+MaybeText deepspeed_lr(Settings& settings, const std::string& usual,
+                       const std::string& own_key = "optimizer.params.lr") {
+  settings.is_on(own_key);
+  settings.used_keys();
   // These two schedulers set the lr, whatever the optimizer was given.
   if (has_warm_up(settings) && settings.word("scheduler.type", "") != "warmupcosinelr") {
     if (MaybeText peak = settings.text("scheduler.params.warmup_max_lr")) return peak;
@@ -32,40 +37,103 @@ MaybeText deepspeed_lr(Settings& settings) {
   settings.used_keys();
   if (!settings.has_section("optimizer."))
     throw Unresolved("it has no optimizer, so the program makes its own");
-  return settings.word("optimizer.params.lr", "0.001");
+  if (MaybeText own = settings.text(own_key)) return own;
+  return settings.word("optimizer.params.lr", usual);
 }
 
-// DeepSpeed passes `optimizer.params` on to the optimizer, so the keys are PyTorch's, but for one.
-void take_rule_field(Draft& draft, Algorithm algorithm, const FieldSpec& field) {
-  const bool is_mode = field.key == "decoupled_weight_decay";
-  const std::string key = "optimizer.params." + (is_mode ? "adam_w_mode" : field.key);
-  take_key(draft, field.axis, field.index ? fmt::format("{}.{}", key, *field.index) : key,
-           default_in("deepspeed", field), [&] {
-             // The type AdamW decouples the decay, whatever the mode says.
-             if (is_mode) return draft.settings.word("optimizer.type", "") == name_of(algorithm);
-             if (draft.value_of("optimizer") != name_of(algorithm)) return false;
+// DeepSpeed passes `optimizer.params` on to the optimizer, so the keys are PyTorch's.
+void take_param(Draft& draft, const RuleSpec& rule, const FieldSpec& field,
+                const MaybeText& fallback) {
+  const std::string key = "optimizer.params." + field.key;
+  if (field.index) draft.settings.is_on(key);
+  take_key(draft, field.axis, field.index ? fmt::format("{}.{}", key, *field.index) : key, fallback,
+           [&] {
+             if (!draft.uses(rule.name)) return false;
              if (field.index && draft.settings.text(key))
                throw Unresolved(key + ": it must be two numbers");
              return true;
            });
 }
 
+// Only the keys of the file's own rule, or of one that a flag puts in its place, count as known.
+void take_deepspeed_fields(Draft& draft, const std::string& named) {
+  for (const Algorithm algorithm : kAlgorithms) {
+    const RuleSpec& rule = rule_of(algorithm);
+    const bool is_plain = std::ranges::count(kPlainRules, algorithm) > 0;
+    if (rule.name != named && !(is_plain && draft.uses(rule.name))) continue;
+    for (const FieldSpec& field : rule.fields) {
+      // Adafactor's other fields are those of transformers' class.
+      if (field.name != "decoupled_weight_decay" && (is_plain || field.is_required))
+        take_param(draft, rule, field, default_in("deepspeed", field));
+    }
+  }
+}
+
+// Its Muon is Keller Jordan's, with nothing to set but the momentum and the way to iterate. The
+// betas and eps are those of the Adam beside it.
+void take_deepspeed_muon(Draft& draft) {
+  Settings& settings = draft.settings;
+  const RuleSpec& adam = rule_of(Algorithm::adam);
+  for (const auto& [field, usual] :
+       {std::pair{"beta1", "0.9"}, {"beta2", "0.95"}, {"eps", "1e-10"}})
+    take_param(draft, adam, *adam.field(field), usual);
+  const RuleSpec& muon = rule_of(Algorithm::muon);
+  take_param(draft, muon, *muon.field("momentum"), "0.95");
+  draft.take("decoupled_lr", [&]() -> MaybeText {
+    const char* key = "optimizer.params.adam_lr";
+    // --lr stands for the lr that the halves share.
+    if ((!settings.is_on(key) && draft.is_flagged("lr")) || !draft.uses("muon"))
+      return std::nullopt;
+    const MaybeText lr = deepspeed_lr(settings, "3e-4", key);
+    return parse_number(lr.value_or("")) == parse_number(draft.value_of("lr")) ? std::nullopt : lr;
+  });
+  for (const char* key : {"optimizer.params.ns_method", "optimizer.params.per_head_muon"})
+    settings.is_on(key);
+  if (!draft.uses("muon")) return;
+  for (const auto& [axis, fixed] : {std::pair{"muon_nesterov", "true"},
+                                    {"muon_num_ns_steps", "5"},
+                                    {"muon_coefficient_type", "simple"},
+                                    {"muon_scale_mode", "shape_scaling"},
+                                    {"muon_eps", "1e-7"},
+                                    {"muon_split_qkv", "false"}})
+    draft.take(axis, [value = fixed] { return value; });
+  draft.warn_if_on("optimizer.params.per_head_muon");
+  if (settings.word("optimizer.params.ns_method", "gram") != "standard")
+    draft.warnings.emplace_back(
+        "unless ns_method is standard, DeepSpeed iterates on the Gram matrix in fp16; here it is "
+        "the standard iteration, in bf16");
+  if (draft.find("decoupled_lr") != nullptr)
+    draft.warnings.emplace_back(
+        "the lr of DeepSpeed's Adam goes to the embeddings and the output layer; vectors take "
+        "Muon's here");
+}
+
 void take_deepspeed_optimizer(Draft& draft) {
   Settings& settings = draft.settings;
-  take_key(draft, "optimizer", "optimizer.type", "adam");
-  draft.take("lr", [&] { return deepspeed_lr(settings); });
+  draft.take_rule({"adam", "sgd", "lion", "muon", "adafactor"},
+                  [&] { return settings.text("optimizer.type").value_or("adam"); });
+  const std::string named = draft.values.back().problem ? "" : draft.values.back().value;
+  const bool is_muon = named == "muon";
+  draft.take("lr", [&] {
+    if (is_muon) return deepspeed_lr(settings, "0.02", "optimizer.params.muon_lr");
+    return deepspeed_lr(settings, named == "adafactor" ? "0.01" : "0.001");
+  });
   draft.take("weight_decay", [&] {
     if (MaybeText decay = settings.text("optimizer.params.weight_decay")) return *decay;
-    const bool is_torch_adamw = settings.flag("optimizer.params.torch_adam") &&
+    const bool is_torch_adamw = !is_muon && settings.flag("optimizer.params.torch_adam") &&
                                 settings.flag("optimizer.params.adam_w_mode", true);
     return std::string(is_torch_adamw ? "0.01" : "0");
   });
   take_key(draft, "clip_grad", "gradient_clipping", "1");
   draft.take("decay_policy", [] { return "all"; });
-  take_key(draft, "maximize", "optimizer.params.maximize", {});
-  for (const Algorithm algorithm : kAlgorithms) {
-    for (const FieldSpec& field : rule_of(algorithm).fields)
-      take_rule_field(draft, algorithm, field);
+  // The type AdamW decouples the decay, whatever the mode says.
+  take_key(draft, "decoupled_weight_decay", "optimizer.params.adam_w_mode", {},
+           [&] { return is_muon || settings.word("optimizer.type", "") == "adam"; });
+  if (is_muon) {
+    take_deepspeed_muon(draft);
+  } else {
+    take_key(draft, "maximize", "optimizer.params.maximize", {});
+    take_deepspeed_fields(draft, named);
   }
   if (!settings.has_section("optimizer."))
     draft.warnings.emplace_back(
@@ -80,9 +148,8 @@ void take_deepspeed_schedule(Draft& draft) {
   const auto is_type = [&](const char* type) {
     return settings.word("scheduler.type", "") == type;
   };
-  const auto share_of_lr = [&](const char* key, double usual) {
-    return number_text(settings.real(key).value_or(usual) *
-                       parse_real(draft.value_of("lr")).value());
+  const auto share_of_lr = [&](const char* key, double usual, const char* lr = "lr") {
+    return number_text(settings.real(key).value_or(usual) * parse_real(draft.value_of(lr)).value());
   };
   draft.take("lr_decay_style", [&]() -> MaybeText {
     if (is_type("warmupdecaylr")) return "linear";
@@ -103,6 +170,10 @@ void take_deepspeed_schedule(Draft& draft) {
     if (is_type("warmupcosinelr")) return share_of_lr("scheduler.params.cos_min_ratio", 1e-4);
     return is_type("warmupdecaylr") ? settings.text("scheduler.params.warmup_min_lr")
                                     : std::nullopt;
+  });
+  draft.take("decoupled_min_lr", [&]() -> MaybeText {
+    if (draft.find("decoupled_lr") == nullptr || !is_type("warmupcosinelr")) return std::nullopt;
+    return share_of_lr("scheduler.params.cos_min_ratio", 1e-4, "decoupled_lr");
   });
   if (!has_warm_up(settings)) return draft.warn_if_on("scheduler.type");
   if (settings.word("scheduler.params.warmup_type", "log") != "linear")
@@ -156,11 +227,21 @@ void take_deepspeed_layout(Draft& draft) {
     if (stage > 1)
       draft.warnings.push_back(fmt::format(
           "ZeRO stage {} is taken as stage 1: only the optimizer's state is sharded", stage));
+    if (stage > 0 && draft.uses("adafactor"))
+      draft.warnings.emplace_back(
+          "ZeRO gives Adafactor flat partitions, which it does not factor; here it takes the "
+          "tensors");
+    if ((stage == 1 || stage == 2) && draft.uses("muon") && draft.value_of("clip_grad") != "0")
+      draft.warnings.emplace_back(
+          "at ZeRO stages 1 and 2, DeepSpeed clips Muon's update; here the gradient is clipped");
     return stage > 0 || settings.flag("zero_optimization") ? "true" : "false";
   });
   draft.take("tp", [&] {
     return number_text(std::max(1.0, settings.real("tensor_parallel.autotp_size").value_or(1)));
   });
+  // Each rank orthogonalises the shard that AutoTP leaves it.
+  if (draft.uses("muon") && draft.size_of("tp") != 1)
+    draft.take("muon_tp_mode", [] { return "blockwise"; });
 }
 
 }  // namespace
@@ -178,7 +259,6 @@ void draft_from_deepspeed(Draft& draft) {
     draft.warn_if_on(key);
   // The rest of the keys of the sections that are known whole.
   for (const char* key : {"optimizer.params.lr",
-                          "optimizer.params.betas",
                           "optimizer.params.torch_adam",
                           "optimizer.params.set_grad_none",
                           "optimizer.params.fused",

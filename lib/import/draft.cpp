@@ -39,6 +39,16 @@ void Draft::take_field(const std::string& axis, const MaybeText& fallback,
   });
 }
 
+void Draft::take_rule(const std::vector<std::string>& readable,
+                      const std::function<std::string()>& derive) {
+  take("optimizer", derive);
+  DraftValue& taken = values.back();
+  if (taken.problem || std::ranges::count(readable, taken.value) > 0) return;
+  taken.problem.emplace(fmt::format("{}: this framework's settings are read for {}, and not for {}",
+                                    printable(fmt::format("{}", fmt::join(taken.keys, ", "))),
+                                    fmt::join(readable, ", "), taken.value));
+}
+
 void Draft::warn_if_on(const std::string& field) {
   settings.used_keys();
   if (!settings.is_on(field)) return;
@@ -46,6 +56,15 @@ void Draft::warn_if_on(const std::string& field) {
     warnings.push_back(
         fmt::format("the recipe's {}{} has no counterpart here, and is not checked", printable(key),
                     plain_key(key).ends_with(field) ? "" : fmt::format(" ({})", field)));
+}
+
+void Draft::warn_unless(const std::string& field, const std::string& usual) {
+  try {
+    if (settings.word(field, usual) == usual) return;
+  } catch (const Unresolved&) {
+    // It may then be another.
+  }
+  warn_if_on(field);
 }
 
 bool Draft::is_flagged(const std::string& axis) const {
@@ -64,6 +83,15 @@ std::string Draft::value_of(const std::string& axis) const {
     throw Unresolved(*taken.problem);
   }
   return suite::find_axis(axis)->fallback;
+}
+
+bool Draft::uses(const std::string& rule) const {
+  try {
+    const std::string first = value_of("optimizer");
+    return first == rule || (first == "muon" && value_of("muon_scalar_optimizer") == rule);
+  } catch (const Unresolved&) {
+    return false;
+  }
 }
 
 int64_t Draft::size_of(const std::string& axis) const {

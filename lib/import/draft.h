@@ -33,13 +33,21 @@ class Draft {
   // Adds an axis's value from the recipe's field of the same name, unless `applies` says no.
   void take_field(const std::string& axis, const MaybeText& fallback = std::nullopt,
                   const std::function<bool()>& applies = nullptr);
+  // Adds the rule that `derive` names. One that is not among `readable` is a problem, since the
+  // framework's keys and defaults for it may not be those of optbench's rule of that name.
+  void take_rule(const std::vector<std::string>& readable,
+                 const std::function<std::string()>& derive);
   // Warns if the recipe turns on a field that changes the real optimizer, and that optbench lacks.
   void warn_if_on(const std::string& field);
+  // The same, if the recipe gives the field any value but that word.
+  void warn_unless(const std::string& field, const std::string& usual);
 
   bool is_flagged(const std::string& axis) const;
   // An axis's value, for deriving others: its flag's single value, or else the recipe's. Throws
   // Unresolved.
   std::string value_of(const std::string& axis) const;
+  // Whether that is known to be the optimizer's rule, or Muon's for its other tensors.
+  bool uses(const std::string& rule) const;
   // The least common multiple of a flag's counts, or the recipe's count; 0 if that is not known.
   int64_t size_of(const std::string& axis) const;
   DraftValue* find(const std::string& axis);

@@ -15,10 +15,41 @@ std::function<bool()> has_value(const Draft& draft, const char* axis, std::strin
   return [&draft, axis, value = std::string(value)] { return draft.value_of(axis) == value; };
 }
 
-void take_megatron_optimizer(Draft& draft) {
+// The defaults are OptimizerConfig's.
+void take_megatron_muon(Draft& draft) {
   Settings& settings = draft.settings;
-  draft.take("optimizer", [&] {
+  const auto is_muon = [&] { return draft.uses("muon"); };
+  for (const auto& [axis, usual] : {std::pair{"muon_scalar_optimizer", "adam"},
+                                    {"muon_momentum", "0.95"},
+                                    {"muon_num_ns_steps", "5"},
+                                    {"muon_coefficient_type", "quintic"},
+                                    {"muon_scale_mode", "spectral"},
+                                    {"muon_extra_scale_factor", "1"}})
+    draft.take_field(axis, usual, is_muon);
+  if (!is_muon()) return;
+  // The second key is that of older releases.
+  draft.take("muon_nesterov", [&] {
+    return settings.word("muon_nesterov", settings.word("muon_use_nesterov", "false"));
+  });
+  draft.take("muon_split_qkv", [&] {
+    const bool splits = settings.flag("muon_split_qkv", true);
+    return !settings.flag("muon_no_split_qkv") && splits ? "true" : "false";
+  });
+  draft.warn_unless("muon_fp32_matmul_prec", "medium");
+  for (const char* field : {"muon_split_qkv_per_head", "muon_split_mla_qkv"})
+    draft.warn_if_on(field);
+  // These change only how the same products are computed. Any other may change the rule.
+  for (const char* field : {"muon_use_syrk", "muon_ns_batch_size", "muon_concurrent_groups",
+                            "muon_no_concurrent_groups"})
+    settings.is_on(field);
+  draft.closed_sections = {"muon_", "optimizer.muon_", "optim.config.muon_"};
+}
+
+void take_megatron_optimizer(Draft& draft, const std::string& further_rule) {
+  Settings& settings = draft.settings;
+  draft.take_rule({"adam", "sgd", "lion", further_rule}, [&]() -> std::string {
     const std::string name = settings.word("optimizer", "adam");
+    if (name == "dist_muon") return "muon";
     const bool is_adam = name.ends_with("fused_adam") || name == "mcore_distributed_optim";
     return is_adam ? "adam" : name;
   });
@@ -29,10 +60,12 @@ void take_megatron_optimizer(Draft& draft) {
   draft.take_field("weight_decay", "0.01");
   draft.take("clip_grad",
              [&] { return number_text(std::max(0.0, settings.real("clip_grad").value_or(1))); });
-  for (const Algorithm algorithm : kAlgorithms) {
-    for (const FieldSpec& field : rule_of(algorithm).fields)
+  take_megatron_muon(draft);
+  for (const Algorithm algorithm : kPlainRules) {
+    const RuleSpec& rule = rule_of(algorithm);
+    for (const FieldSpec& field : rule.fields)
       draft.take_field(field.axis, default_in("megatron", field),
-                       has_value(draft, "optimizer", name_of(algorithm)));
+                       [&] { return draft.uses(rule.name); });
   }
   draft.take_field("decay_policy");
   draft.take_field("decoupled_lr");
@@ -152,7 +185,21 @@ void take_megatron_layout(Draft& draft) {
   Settings& settings = draft.settings;
   for (const char* axis : {"tp", "cp", "pp", "ep"})
     draft.take(axis, [&] { return settings.word(suite::find_axis(axis)->aliases.front(), "1"); });
-  draft.take_field("use_distributed_optimizer", "false");
+  draft.take("use_distributed_optimizer", [&] {
+    const std::string asked = settings.word("use_distributed_optimizer", "false");
+    if (!draft.uses("muon")) return asked;
+    const bool is_layer_wise = settings.flag("use_layer_wise_distributed_optimizer") ||
+                               settings.word("optimizer", "") == "dist_muon";
+    return is_layer_wise ? "true" : asked;
+  });
+  if (!draft.uses("muon")) draft.warn_if_on("use_layer_wise_distributed_optimizer");
+  draft.take_field("muon_tp_mode", "duplicated",
+                   [&] { return draft.uses("muon") && draft.size_of("tp") != 1; });
+  if (const DraftValue* mode = draft.find("muon_tp_mode");
+      mode != nullptr && mode->keys.empty() && !draft.is_flagged("muon_tp_mode"))
+    draft.notes.emplace_back(
+        "until August 2026, Megatron's default tp mode was another; for that, add --muon-tp-mode "
+        "blockwise");
   draft.take_field("sequence_parallel", {}, [&] { return draft.size_of("tp") != 1; });
   draft.take_field("overlap_param_gather", {},
                    has_value(draft, "use_distributed_optimizer", "true"));
@@ -163,8 +210,9 @@ void take_megatron_layout(Draft& draft) {
 
 }  // namespace
 
-void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in_fp32) {
-  take_megatron_optimizer(draft);
+void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in_fp32,
+                              const std::string& further_rule) {
+  take_megatron_optimizer(draft, further_rule);
   take_megatron_schedule(draft);
   take_megatron_formats(draft, sums_in_fp32);
   take_megatron_layout(draft);
@@ -185,7 +233,6 @@ void draft_from_megatron_core(Draft& draft, const std::function<bool()>& sums_in
                             "grad_norm_skip_threshold",
                             "apply_wd_to_qk_layernorm",
                             "no_weight_decay_cond_type",
-                            "use_layer_wise_distributed_optimizer",
                             "use_mup",
                             "qk_clip",
                             "head_lr_mult",

@@ -5,6 +5,7 @@
 #include <re2/re2.h>
 
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "lib/core/dtype.h"
@@ -37,7 +38,7 @@ void look_in_configs(Settings& settings, const std::vector<std::string>& section
       {"loss_scale", {"fp16_loss_scale"}},
       {"loss_scale_window", {"fp16_loss_scale_window"}},
       {"hysteresis", {"fp16_hysteresis"}}};
-  for (const Algorithm algorithm : kAlgorithms) {
+  for (const Algorithm algorithm : kPlainRules) {
     for (const FieldSpec& field : rule_of(algorithm).fields) {
       if (field.index)
         others[field.axis] = {field.name, fmt::format("{}.{}", field.key, *field.index)};
@@ -177,12 +178,44 @@ void imply_nemo_1_formats(Draft& draft) {
         "the recipe's fp16 state is not scaled, and here it is, which is more precise");
 }
 
+// NeMo 1 has fairseq's Adafactor, as transformers does. With relative steps it takes no lr, and
+// `min_step` or the warm-up's slope stands where an lr would.
+void take_nemo_1_adafactor(Draft& draft) {
+  Settings& settings = draft.settings;
+  draft.take("adafactor_form", [] { return "transformers"; });
+  for (const auto& [field, key, usual] : {std::tuple{"beta2_decay", "decay_rate", "-0.8"},
+                                          {"eps1", "eps.0", "1e-30"},
+                                          {"eps2", "eps.1", "1e-3"},
+                                          {"d", "clip_threshold", "1"},
+                                          {"beta1", "beta1", "0"},
+                                          {"scale_parameter", "scale_parameter", "true"},
+                                          {"relative_step", "relative_step", "true"},
+                                          {"warmup_init", "warmup_init", "false"}}) {
+    const std::string path = key;
+    draft.take(fmt::format("adafactor_{}", field), [&, fallback = usual] {
+      if (path.starts_with("eps.") && settings.text("eps"))
+        throw Unresolved("model.optim.eps: it must be two numbers");
+      return settings.word(path, fallback);
+    });
+  }
+  if (draft.find("adafactor_relative_step")->value != "true") return;
+  draft.drop("lr");
+  draft.take("lr", [&]() -> std::string {
+    if (settings.text("lr"))
+      throw Unresolved("NeMo refuses an lr beside Adafactor's relative_step");
+    if (settings.flag("warmup_init")) return "1e-6";
+    return settings.word("min_step", "0.01");
+  });
+}
+
 }  // namespace
 
 void draft_from_megatron_arguments(Draft& draft) {
   Settings& settings = draft.settings;
   // On the command line it is off until asked for, whatever the number of groups.
   settings.assume("group_query_attention", "false");
+  // The flag's default is not OptimizerConfig's.
+  settings.assume("muon_momentum", "0.9");
   // slime sets these itself, over any flag.
   if (settings.at("num_rollout") != nullptr || settings.at("actor_num_nodes") != nullptr) {
     settings.assume("params_dtype", "bf16");
@@ -267,7 +300,9 @@ void draft_from_nemo_1(Draft& draft) {
   imply_nemo_1_formats(draft);
   take_nemo_scheduler(draft, "model.optim.sched.", "name");
   draft_from_megatron_core(
-      draft, [&] { return dtype_spelt(settings.word("grad_sync_dtype", "fp32")) == DType::fp32; });
+      draft, [&] { return dtype_spelt(settings.word("grad_sync_dtype", "fp32")) == DType::fp32; },
+      "adafactor");
+  if (name == "adafactor" && draft.uses(name)) take_nemo_1_adafactor(draft);
   take_world(draft, "devices", "num_nodes");
 }
 

@@ -71,12 +71,24 @@ void shrink_layout(Draft& draft) {
                     with_commas(world), world));
 }
 
+// Whether Muon takes each tp rank's part of a fused QKV weight as one matrix. In GPT-2 that part is
+// three blocks, which the checks cannot follow; in Llama it is one.
+bool takes_qkv_shards_whole(const Draft& draft) {
+  try {
+    return draft.value_of("muon_tp_mode") == "blockwise" &&
+           (draft.value_of("muon_split_qkv") == "false" ||
+            draft.value_of("muon_no_split_qkv") == "true");
+  } catch (const Unresolved&) {
+    return false;
+  }
+}
+
 // The smallest model that the layout divides.
 std::string small_model(const Draft& draft) {
   const int64_t tp = factor_of(draft, "tp");
   const int64_t pp = factor_of(draft, "pp");
   const int64_t ep = factor_of(draft, "ep");
-  if (ep == 1 && 8 % tp == 0 && 2 % pp == 0) return "tiny";
+  if (ep == 1 && 8 % tp == 0 && 2 % pp == 0 && !takes_qkv_shards_whole(draft)) return "tiny";
   if (ep > 1 && 8 % tp == 0 && 4 % pp == 0 && 8 % ep == 0) return "tiny-moe";
   const int64_t heads = std::lcm<int64_t>(tp, 8);
   return fmt::format("{}:layers={}+hidden=16+ffn={}+heads={}+kv_heads={}+head_dim=2+vocab=136{}",

@@ -149,7 +149,7 @@ class Yaml(RecipeTest):
         for text, words in [
             ("optimizer:\n  lr: 1\n  lr: 2", "line 3: key 'lr' appears twice"),
             ("optimizer: {lr: 1, LR: 2}", "appears twice"),
-            ("optimizer: {lr: 1, optimizer: muon}", "unknown value 'muon'"),
+            ("optimizer: {lr: 1, optimizer: soap}", "unknown value 'soap'"),
             ("optimizer: {lr: 1, bf16: perhaps}", "not true or false"),
             ("optimizer: {lr: 1}\nmixed_precision: bf16_mixd", "did you mean 'bf16_mixed'"),
             ("optimizer: {lr: 1}\n---\noptimizer: {lr: 2}", "second document"),
@@ -228,4 +228,4 @@ class DeepSpeed(RecipeTest):
 
     def test_an_unknown_key_of_the_optimizer_is_an_error(self):
         self.assertIn("did you mean 'params.eps'", self.refusal(self.config({"epsi": 1})))
-        self.assertIn("unknown value 'Lamb'", self.refusal(self.config({"k": 1}, "Lamb")))
+        self.assertIn("unknown value 'MuSGD'", self.refusal(self.config({"k": 1}, "MuSGD")))
