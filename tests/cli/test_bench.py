@@ -3,7 +3,7 @@
 import json
 import statistics
 
-from harness import CommandTest
+from harness import ROOT, CommandTest
 from mpi_jobs import JobTest, mpirun
 
 SHORT = ("--backend", "cpu", "--rounds", "3")
@@ -106,6 +106,7 @@ class Bench(BenchTest):
 
     def test_the_speed_suites_have_no_impossible_case(self):
         suites = ("speed", "speed-peers", "speed-sizes", "speed-many-tensors", "speed-topology")
+        suites += ("speed-rules", ROOT / "benchmarks/rule_peers.jsonc")
         self.assertNotIn("Dropped", self.optbench("list", *suites).stderr)
 
 
