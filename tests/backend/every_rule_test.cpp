@@ -16,7 +16,11 @@ class EveryRule : public testing::TestWithParam<Algorithm> {
   static const RuleSpec& rule() { return rule_of(GetParam()); }
 
   static std::string words(const std::string& more) {
-    return fmt::format("optimizer={} lr=0.01 weight_decay=0.5 clip_grad=0.1 {}", rule().name, more);
+    // The stand-in for CUDA takes long over each product, and matrices_test.cpp runs them in full.
+    // So a rule that has them iterates once, and leaves the CPU only in expect_to_pass_everywhere.
+    const char* brief = rule().reach == Reach::matrix ? "muon_num_ns_steps=1 backend=cpu" : "";
+    return fmt::format("optimizer={} lr=0.01 weight_decay=0.5 clip_grad=0.1 {} {}", rule().name,
+                       brief, more);
   }
 
   // The defaults, and then each field changed alone: a flag turned round, a fraction at 0 and at
@@ -102,7 +106,7 @@ TEST_P(EveryRule, HasOneDigestOnEachLayout) {
 TEST_P(EveryRule, TrainsANetworkAsFp32Does) {
   const test::Run run(
       words("grads=backprop checks=reference,convergence max_loss_gap=0.02 steps=150 clip_grad=1 "
-            "weight_decay=0 lr_decay_style=cosine") +
+            "weight_decay=0 lr_decay_style=cosine muon_num_ns_steps=3") +
       (rule().steps_by_lr || rule().reach == Reach::matrix ? " lr=0.001" : " lr=0.3"));
   EXPECT_EQ(run.problems(), "");
   EXPECT_EQ(run.check("convergence").status, verify::Status::pass);

@@ -74,6 +74,19 @@ TEST_F(Nccl, ALayoutOverItHasTheDigestOfOneRank) {
   EXPECT_GT(clean_record().operations, 0);
 }
 
+TEST_F(Nccl, MuonsMatricesAreDealtGatheredAndSummedOverIt) {
+  const std::string words =
+      "optimizer=muon muon_num_ns_steps=2 model=8x6+4x10+6x4 steps=2 microbatches=2 ";
+  const std::string layout = words + "tp=2 dp=2 use_distributed_optimizer=true ";
+  run::RunOptions options;
+  options.nccl = run::NcclUse::always;
+  const test::Run spread(layout, options);
+  EXPECT_EQ(spread.problems(), "");
+  EXPECT_EQ(spread.result().digest.value(), test::Run(words + "backend=cpu").result().digest);
+  EXPECT_EQ(test::Run(layout + "muon_tp_mode=distributed", options).problems(), "");
+  EXPECT_GT(clean_record().operations, 0);
+}
+
 TEST_F(Nccl, RanksThatShareAGpuGoThroughTheHostUnlessItIsDemanded) {
   stand_in::device_count() = 1;
   run::RunOptions options;
