@@ -36,10 +36,11 @@ Eigen::MatrixXf twin_iteration(const Eigen::MatrixXf& input, double divisor,
 
 Eigen::MatrixXf stored_fall(const subject::TensorRecord& tensor, const Eigen::MatrixXf& weights,
                             double decay, const Eigen::MatrixXf& update) {
-  const DType math = tensor.arithmetic.math;
+  const SlotFormat& format = tensor.storage.format(tensor.storage.weight());
+  // An operation on a master is in fp32, also where those on the momentum are in 16 bits.
+  const DType math = format.lossless() ? DType::fp32 : tensor.arithmetic.math;
   Eigen::MatrixXf moved =
       rounded(rounded(weights * static_cast<float>(1 - decay), math) - update, math);
-  const SlotFormat& format = tensor.storage.format(tensor.storage.weight());
   reference::store(format, reference::RandomStream(0, {}, 0, 0), 0,
                    reference::largest_finite_magnitude(values_of(moved)), values_of(moved));
   return weights - moved;

@@ -134,7 +134,7 @@ class MatrixTest::Part {
         unit_(step_of(formula)) {
     const Storage& storage = step.tensor.storage;
     const SlotFormat& weight = storage.format(storage.weight());
-    roundoff_ = unit_roundoff(coarser_of(weight.dtype, step.tensor.arithmetic.math)) *
+    roundoff_ = unit_roundoff(weight.dtype) *
                 (weight.rounding == Rounding::stochastic ? 2 : 1);
     const MatrixXf x = wide_matrix(part, input);
     norm = norm_of(x);

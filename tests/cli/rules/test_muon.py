@@ -21,7 +21,8 @@ class MuonTest(WatchTest):
     def muon_case(self, folder, status=0):
         """Of the optimizer that has the matrices."""
         cases = self.cases(folder, status=status)
-        return next(case for case in cases if "Muon" in json.dumps(case["tested"]))
+        (case,) = (c for c in cases if len(cases) == 1 or "Muon" in json.dumps(c["tested"]))
+        return case
 
     def passes_as(self, folder, variant):
         case = self.muon_case(folder)

@@ -109,6 +109,7 @@ class Observer:
             guarded(self._see_end),
             guarded,
         )
+        self.adapter.is_observed = self._reads_state
         self.passes = Passes(trainee, self._budget_if_chosen, guarded)
         self.clips = clipping.ClipWatch(
             trainee, self.passes.plain.matches, self._scale_if_chosen, self._see_skip, guarded
@@ -164,6 +165,10 @@ class Observer:
 
     def _is_chosen(self) -> bool:
         return self.follower.patches.is_active and self.choice.includes(self.follower.ended + 1)
+
+    def _reads_state(self) -> bool:
+        begins = self.folder is None or self.has_ended or self.attempt.follows_load
+        return self._is_chosen() or (begins and self.follower.patches.is_active)
 
     def _scale_if_chosen(self) -> float | None:
         return self.follower.carried_scale() if self._is_chosen() else None

@@ -1,6 +1,6 @@
 """The usual way, which is torch.optim's. Other families change parts of it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,8 @@ class Adapter:
     def __init__(self, optimizer: Any, rule: Rule) -> None:
         self.optimizer = optimizer
         self.rule = rule
+        # Whether the state that the coming step starts from will be read. The observer sets this.
+        self.is_observed: Callable[[], bool] = lambda: True
 
     def inner_optimizers(self) -> list[Any]:
         """Those that `optimizer.step` calls once the gradients are final, if it is a wrapper."""

@@ -1,6 +1,7 @@
 """DeepSpeed's engine: ZeRO 0 to 3, and its wrappers for 16-bit training."""
 
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ def _stepped_by(outer: Any) -> list[Any]:
     """Every optimizer that one of its layers keeps: also one that an engine has yet to wrap, the
     second one of a partial offload, and the Adam within Muon."""
     layers = _layers(outer)
-    kept = [value for layer in layers for value in getattr(layer, "__dict__", {}).values()]
+    owners = [*layers, getattr(outer, "__dict__", {}).get("basic_optimizer")]
+    kept = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
     optimizers = [value for value in kept if issubclass(type(value), torch.optim.Optimizer)]
     return list({id(optimizer): optimizer for optimizer in [layers[-1], *optimizers]}.values())
 
@@ -67,7 +69,13 @@ def adapter(outer: Any, adapter_for: Callable[[Any], Adapter]) -> Adapter:
         return Unfollowed(outer.optimizer, option)
     if outer.optimizer is outer.basic_optimizer:
         return EngineAdapter(outer, adapter_for(outer.optimizer))
-    return WrapperAdapter(outer, adapter_for(outer.optimizer.optimizer))
+    inner = adapter_for(outer.optimizer.optimizer)
+    if deepspeed_config.has_muon(outer) and "FP16" not in wrapper_class(outer.optimizer):
+        muon: Adapter = import_module("optbench.adapters.deepspeed_muon").PartitionedMuonAdapter(
+            outer, inner
+        )
+        return muon
+    return WrapperAdapter(outer, inner)
 
 
 class Unfollowed(Adapter):

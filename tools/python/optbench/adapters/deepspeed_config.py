@@ -62,6 +62,10 @@ class AskedOfEngine:
         )
 
 
+def has_muon(engine: Any) -> bool:
+    return any(group.get("use_muon") for group in engine.basic_optimizer.param_groups)
+
+
 def unfollowed_option(engine: Any) -> str | None:
     """An option under which the tensors or their updates are not where the recorder looks."""
     wrapper = engine.optimizer
@@ -77,11 +81,8 @@ def unfollowed_option(engine: Any) -> str | None:
         > 1,
         "NVMe offload": any(offload and offload.device == "nvme" for offload in offloads),
         "partial offload": getattr(wrapper, "partial_offload", 1) not in (0, 1),
-        # The wrapper then puts Muon's update in the gradient's place, before the step begins.
-        "Muon on flat partitions": any(
-            group.get("use_muon") and any(param.ndim < 2 for param in group["params"])
-            for group in engine.basic_optimizer.param_groups
-        ),
+        # Its momentum then carries the loss scales of earlier steps.
+        "Muon in fp16": engine.fp16_enabled() and has_muon(engine),
         "DeepCompile": getattr(engine, "is_deepcompile_enabled", bool)(),
         "fp16 torch_autocast with a fused optimizer": scales_in_kernel,
         wrapper_class(wrapper): is_wrapped and wrapper_class(wrapper) not in LAYOUTS,

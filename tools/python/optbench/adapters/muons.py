@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -129,11 +129,12 @@ class KellerMuon(MuonAdapter):
             raise self.refuse()
         if not {"ns_steps", "nesterov"} <= inspect.signature(self.update).parameters.keys():
             raise self.refuse()
+        self.groups_by_param: dict[int, Group] = {}
         self.fixed = _SIMPLE | _SHAPE_SCALING
         self.fixed |= {key: _default_of(self.update, key) for key in ("ns_steps", "nesterov")}
 
     def _group_of(self, param: Tensor) -> Group:
-        known: dict[int, Group] = vars(self).setdefault("_groups", {})
+        known = self.groups_by_param
         if id(param) not in known:
             known |= {id(each): group for group in self.groups() for each in group["params"]}
         return known[id(param)]
@@ -172,10 +173,15 @@ class KellerMuon(MuonAdapter):
         return {"extra_scale_factor": math.sqrt(max(1, param.shape[2] / param.shape[3]) / flat)}
 
     def matrices(self, param: Tensor) -> Declaration | None:
+        return self.matrices_of(param, param.shape)
+
+    def matrices_of(self, param: Tensor, shape: Sequence[int]) -> Declaration | None:
+        """Under ZeRO-3, a parameter does not have its own shape."""
         if self.is_deepspeeds and (heads := getattr(param, "muon_num_heads", None)):
             return {"count": heads}
-        is_stack = param.ndim > 4 or (self.is_deepspeeds and getattr(param, "is_expert_group", False))
-        return {"count": math.prod(param.shape[:-2]), "columns": param.shape[-1]} if is_stack else None
+        has_experts = self.is_deepspeeds and getattr(param, "is_expert_group", False)
+        is_stack = len(shape) > 4 or has_experts
+        return {"count": math.prod(shape[:-2]), "columns": shape[-1]} if is_stack else None
 
 
 class MoonlightMuon(MuonAdapter):

@@ -129,7 +129,9 @@ class Finder:
         if outer is None and self.model_if_any and not self._is_of_model(optimizer):
             return
         # A trainer may make new inner optimizers, as Megatron's CPU offload does at each load.
-        if outer is not None and any(o.adapter.optimizer is outer for o in self.live_observers()):
+        # An engine may have two, as DeepSpeed's has in Muon and the Adam within it.
+        stepped = () if outer is None else (id(outer), id(vars(outer).get("optimizer")))
+        if any(id(observer.adapter.optimizer) in stepped for observer in self.live_observers()):
             return
         adapter = adapter_for(optimizer if outer is None else outer, unwraps=outer is not None)
         model = adapter.model()
