@@ -180,7 +180,7 @@ class Adafactor final : public StagedRule {
 
   // The norm of each logical line of the gradient, and last that of the weight.
   std::span<const float> measure(const Work& work) {
-    const backend::ProfilerRange range(backend_, "optbench measure");
+    const backend::ProfilerRange range(backend_, "optbench transform");
     const Lines& own = work.own;
     if (own.rows > 0) {
       kernels::LineSums lines = work.over_lines(sums_);

@@ -316,6 +316,8 @@ class NotFollowed(EngineTest):
         (case,) = self.cases(watched("Rprop"), status=3)
         self.assertIn("the update was not checked", case["reason"])
         self.assertIn("gradients", case["checked"])
+        (case,) = self.cases(watched("Adafactor"), status=3)
+        self.assertIn("Adafactor sees DeepSpeed's masters", case["reason"])
 
     def test_the_adam_within_muon_is_not_taken_for_the_jobs_optimizer(self):
         muon = {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}

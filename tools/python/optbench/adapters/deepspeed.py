@@ -10,6 +10,7 @@ from torch import Tensor
 from optbench.adapters import deepspeed_config
 from optbench.adapters.adapter import Adapter, Declaration, Outcome
 from optbench.adapters.deepspeed_partitions import LAYOUTS, wrapper_class
+from optbench.adapters.unknown import UnknownAdapter
 from optbench.configuration import Configuration
 from optbench.gradients.source import Source
 from optbench.guard import NotRecordableError, StillWrappingError
@@ -75,6 +76,12 @@ def adapter(outer: Any, adapter_for: Callable[[Any], Adapter]) -> Adapter:
             outer, inner
         )
         return muon
+    if inner.rule.spec.get("reach") == "tensor":
+        inner = UnknownAdapter(
+            inner.optimizer,
+            f"under {wrapper_class(outer.optimizer)}, {inner.rule.spec['title']} sees DeepSpeed's "
+            "masters and not the model's tensors, and takes its sums over those",
+        )
     return WrapperAdapter(outer, inner)
 
 
@@ -213,11 +220,6 @@ class WrapperAdapter(EngineAdapter):
 
     def __init__(self, engine: Any, inner: Adapter) -> None:
         super().__init__(engine, inner)
-        if any("span" in slot for slot in self.rule.spec["slots"]):
-            raise NotRecordableError(
-                f"{self.rule.spec['title']} on DeepSpeed's flat masters has no rows or columns, "
-                "and so follows a rule that optbench lacks"
-            )
         self.kind = wrapper_class(self.optimizer)
         self.all_pieces = [
             (piece, _holder_for(piece.param) if piece.length else None)
