@@ -209,6 +209,7 @@ class Driven(TensorRuleTest):
     def passes_on_awkward_gradients(self, subject, flags):
         grads = "gaussian,wide,sparse,nonfinite,huge"
         common = ("--model", "40x30+7+2x3x5", "--steps", "4", "--grads", grads, "--clip-grad", "0")
+        common += ("--checks", "step,resume")
         cases = self.report("--subject", subject, *PYTHON, *common, *flags.split())["cases"]
         self.assertEqual({case["status"] for case in cases}, {"pass"})
 
