@@ -1,4 +1,4 @@
-// Holds the change of a tensor's weights to a Muon formula, matrix by matrix. docs/rules.md gives
+// Holds the change of a tensor's weights to a Muon formula, matrix by matrix. docs/muon.md gives
 // the tests and their error rates.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""Each framework's Muon, as the settings of one rule. docs/rules.md has a table of them."""
+"""Each framework's Muon, as the settings of one rule. docs/muon.md has a table of them."""
 
 import inspect
 import math
