@@ -39,7 +39,9 @@ constexpr std::array kCheckTable = std::to_array<CheckSpec>({
        return run.has_exact_loss_scale && std::ranges::all_of(run.storages, &should_equal_fp32)
                   ? "" : "fp32 gradients and lossless state";
      }, kMoot},
-    {"step", {"step", 6, excess}, "update", bound, update, &add_step_check},
+    // Without the reference's bits, `topology` compares only gradients, and must not pass alone.
+    {"step", {"step", 6, excess}, "update", bound, update, &add_step_check,
+     nullptr, !kMoot, [](Run run) { return run.is_distributed && !run.promises.reference_bits; }},
     {"rounding", {"noise", 5}, "rounding noise", tolerance, other, &add_rounding_check,
      [](Run run) {
        return run.is_recorded || std::ranges::any_of(run.storages, &has_judged_noise)

@@ -128,6 +128,16 @@ TEST(MuonRanks, DuplicatedHasOneRanksDigestBlockwiseItsOwnAndDistributedNone) {
   EXPECT_THAT(digests_of(test::Run(words + "tp=2 muon_tp_mode=distributed")), ElementsAre("none"));
 }
 
+TEST(MuonRanks, DistributedIsJudgedByTheMatrixCheckEvenIfOnlyTopologyIsAskedFor) {
+  const std::string words = muon_case("model=32x48 tp=2 muon_tp_mode=distributed checks=topology");
+  EXPECT_EQ(test::Run(words).check("step").status, verify::Status::pass);
+  subject::FaultHooks hooks;
+  hooks.change_setup = [](subject::LibrarySetup& setup, const comm::Mesh& /*mesh*/) {
+    setup.options.muon_tp_mode = optim::TpMode::blockwise;
+  };
+  EXPECT_EQ(test::Run(words, hooks).check("step").status, verify::Status::fail);
+}
+
 TEST(MuonRanks, ThePlanHasEachRanksBytes) {
   for (const char* layout : {"",
                              "tp=2 dp=2 muon_tp_mode=duplicated,distributed,blockwise "
@@ -165,6 +175,29 @@ TEST(MuonRanks, TheDearestMatrixGoesFirstToTheLeastLoadedRank) {
   EXPECT_THAT(owners, ElementsAre(1, 1, 0, 1, -1));
   EXPECT_EQ(layout.owned(2, 0).length, 64 * 64);
   EXPECT_EQ(layout.owned(2, 1).length, 0);
+}
+
+// Every rank has the same gradients, so their mean is exact.
+TEST(MuonRanks, SlicesOfUnequalLengthArriveWholeInManyRounds) {
+  const std::vector<optim::Parameter> matrices{{"a", {9, 30}}, {"b", {5, 5}}, {"c", {20, 7}}};
+  const auto weights_under = [&](int dp) {
+    std::vector<std::vector<float>> all(static_cast<size_t>(dp));
+    comm::run_on_threads(dp, [&](const comm::Group& world) {
+      optim::DistributedOptimizer optimizer(
+          backend::make_cpu_backend({1, ""}), comm::make_process_groups(world, {.dp = dp}),
+          matrices, {{defaults_of(Algorithm::muon)}}, {}, {.sharded = true, .transfer_bytes = 256});
+      for (size_t index = 0; index < matrices.size(); ++index) {
+        for (int64_t i = 0; i < element_count(matrices[index].shape); ++i)
+          static_cast<float*>(optimizer.parameter(index).grad)[i] = weight_at(index, i * i);
+      }
+      EXPECT_TRUE(optimizer.step().success);
+      for (size_t index = 0; index < matrices.size(); ++index)
+        std::copy_n(static_cast<const float*>(optimizer.parameter(index).data),
+                    element_count(matrices[index].shape), std::back_inserter(all[world->rank()]));
+    });
+    return all;
+  };
+  EXPECT_THAT(weights_under(4), testing::Each(weights_under(1).front()));
 }
 
 // The update of a fused 32x24 weight with two query groups, from zero weights at an lr of 1.
