@@ -7,7 +7,7 @@ include(GoogleTest)
 add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
-            backend/every_rule_test.cpp backend/matrices_test.cpp)
+            backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 
 add_executable(optbench_tests
@@ -89,6 +89,7 @@ function(add_test_in interpreter name)
   add_test(NAME cli.${name} COMMAND ${interpreter} -B -m unittest test_${name}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set(modules ${PROJECT_SOURCE_DIR}/tools/python:${CMAKE_CURRENT_SOURCE_DIR}/cli/pytorch)
+  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
     "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${modules};OMP_NUM_THREADS=1")
 endfunction()
@@ -99,7 +100,7 @@ endfunction()
 
 # The sanitizers' build runs these only under --full.
 foreach(name commands reports check check_ranks check_input causes diff replay faults
-             from_script from_documents saved_files completion layers watch)
+             from_script from_documents from_rules saved_files completion layers watch)
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
@@ -122,7 +123,8 @@ add_python_test(real_model LABELS full RUN_SERIAL ON)
 if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
-               gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed)
+               gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed
+               elementwise unknown_rules adafactor_and_lamb)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"
@@ -137,7 +139,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options)
+  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

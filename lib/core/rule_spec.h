@@ -67,6 +67,9 @@ struct SlotSpec {
   std::string beta;     // the field that is its decay rate; empty unless it is a moving average
   std::string kept_if;  // a field without which it is not kept; empty if it always is
   Span span = Span::weight;
+  bool in_vectors = true;    // whether a tensor of fewer than two dimensions keeps it too
+  bool only_fp32 = false;    // it is too short for a narrow format to pay, and has no random stream
+  bool is_debiased = false;  // it is kept divided by its bias correction, 1 - beta^t
 
   // As PyTorch keeps it: the weight's shape, with 1 for the dimension that is averaged over.
   Shape shape_for(Shape weight) const;
@@ -88,7 +91,8 @@ struct RuleSpec {
   bool uses_count = false;   // the update depends on the step count, so that is part of the state
   bool steps_by_lr = false;  // an update is about lr in size, whatever the size of the gradient
   std::vector<FieldSpec> fields;
-  // A moment's position here also numbers its random stream, so the order is part of each digest.
+  // A moment's position among those that have a random stream numbers it, so the order is part of
+  // each digest.
   std::vector<SlotSpec> slots;
 
   // Null if the rule has none of that name.
@@ -105,7 +109,11 @@ struct RuleSpec {
 
 #define OPTBENCH_ALGORITHM(name) Algorithm::name,
 inline constexpr std::array kAlgorithms{OPTBENCH_RULES(OPTBENCH_ALGORITHM)};
+// The library runs these. The others are judged in traces and in subjects.
+inline constexpr std::array kAlgorithmsWithKernels{OPTBENCH_RULES_WITH_KERNELS(OPTBENCH_ALGORITHM)};
 #undef OPTBENCH_ALGORITHM
+
+bool has_kernel(Algorithm algorithm);
 
 const RuleSpec& rule_of(Algorithm algorithm);
 inline const RuleSpec& rule_of(const Hyperparameters& values) { return rule_of(values.algorithm); }

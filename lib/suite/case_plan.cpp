@@ -255,6 +255,9 @@ class Planner {
         tensor.grouping_shape(), tensor.is_embedding_or_output(),
         static_cast<size_t>(std::ranges::find(algorithms_, algorithm) - algorithms_.begin())};
     subject::TensorRecord record{tensor.name, tensor.shape, {}};
+    // Adafactor's result depends on the shape, and the library is given that of the role.
+    if (rule_of(algorithm).reach == Reach::tensor && !subject::is_python_subject(config_.subject))
+      record.shape = role.shape;
     record.frozen = matches_any(config_.frozen_params, tensor.name);
     if (record.frozen) {
       record.storage.slots[Slot::param] = SlotFormat{.dtype = config_.precision.param};
@@ -267,7 +270,7 @@ class Planner {
       // As in Transformer Engine, only the linear layers' weights.
       if (config_.fp8_param_gather && role.shape.size() == 2 && !role.is_embedding_or_output)
         precision.param = DType::fp8;
-      record.storage = storage_of(precision, group.values);
+      record.storage = storage_of(precision, group.values).for_shape(record.shape);
       // A PyTorch optimizer is given each weight as it is, and knows nothing of its parts.
       if (record.storage.rule().reach == Reach::matrix && config_.splits_qkv &&
           !subject::is_python_subject(config_.subject))

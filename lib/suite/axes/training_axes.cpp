@@ -24,6 +24,7 @@ Axis optimizer_axis() {
   Spellings spellings;
   std::string help = "the update rule";
   for (const Algorithm algorithm : kAlgorithms) {
+    if (algorithm == Algorithm::unknown) continue;
     const RuleSpec& rule = rule_of(algorithm);
     choices.emplace_back(rule.name, algorithm);
     for (const std::string& spelling : rule.spellings) {
@@ -116,11 +117,21 @@ std::vector<Axis> optimizer_axes() {
       {"maximize", "maximize", "false", "negate the gradient",
        boolean_domain(STORE_IN(hyperparameters.maximize))},
   };
-  for (const Algorithm algorithm : kAlgorithms) {
+  for (const Algorithm algorithm : kAlgorithmsWithKernels) {
     for (const FieldSpec& field : rule_of(algorithm).fields)
       all.push_back(field_axis(algorithm, field));
   }
   std::ranges::move(assignment_axes(), std::back_inserter(all));
+  return all;
+}
+
+std::vector<Axis> subject_rule_axes() {
+  std::vector<Axis> all;
+  for (const Algorithm algorithm : kAlgorithms) {
+    if (has_kernel(algorithm)) continue;
+    for (const FieldSpec& field : rule_of(algorithm).fields)
+      all.push_back(field_axis(algorithm, field));
+  }
   return all;
 }
 

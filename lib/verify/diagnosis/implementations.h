@@ -32,6 +32,8 @@ struct Implementations {
   std::vector<Formula> (*formulas)(const reference::Update& update, DType math) = nullptr;
   // A mistake that shows only in many elements together, or else "". Null if none is known.
   std::string (*explain)(const Specimen& specimen) = nullptr;
+  // Which of the rule's variants the settings make, as a pass names it. Null if it has only one.
+  std::string (*variant)(const Hyperparameters& declared) = nullptr;
 };
 
 #define OPTBENCH_DECLARE(name) Implementations name##_implementations();

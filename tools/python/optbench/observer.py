@@ -16,7 +16,7 @@ from torch import Tensor
 from optbench import clipping, guard, other_optimizers
 from optbench.adapters.adapter import Outcome
 from optbench.adapters.lookup import producer_of
-from optbench.configuration import Configuration, configuration_of, steps_behind, trainer_of
+from optbench.configuration import Configuration, configuration_of, lr_of, steps_behind, trainer_of
 from optbench.counts import Counts
 from optbench.follower import Follower
 from optbench.gradients.passes import FULL_BUDGET, SMALL_BUDGET, Passes
@@ -70,6 +70,8 @@ class Attempt:
     updated: dict[int, None] | None = None  # the ids of the parameters with gradients
     overflow: Tensor | None = None  # the flag that a fused step is given
     record: StepRecord | None = None
+    # Set once the record is of the step's first gradient, and no later one may replace it.
+    first_clipping: list[clipping.Clipping] | None = None
 
 
 class Observer:
@@ -87,7 +89,9 @@ class Observer:
         self.trainee, self.adapter, self.options = trainee, trainee.adapter, options
         self.choose_folder, self.on_step = choose_folder, on_step
         self.choice, self.start = options.choice.fresh(), options.start
-        self.sampler = Sampler(options.max_elements, self.choice.is_default, options.matrix_elements)
+        self.sampler = Sampler(
+            options.max_elements, self.choice.is_default, options.matrix_elements
+        )
         self.coverage: float | None = None
         self.counts = Counts()
         self.attempt = Attempt()
@@ -224,12 +228,14 @@ class Observer:
         if is_capturing():
             raise guard.NotRecordableError("the optimizer runs under a CUDA graph")
         attempt = self.attempt
+        if attempt.first_clipping is not None:
+            return
         if attempt.updated is None:
             self._begin_attempt(attempt)
         found = self.counts.with_gradients(self.adapter, self.start, ready)
         # A closure may be called several times in a step, and only the last call counts.
         attempt.updated = found if ready is None else (attempt.updated or {}) | found
-        self.lrs = [group.get("lr", 0) for group in self.adapter.groups()[:MOST_LOGGED_GROUPS]]
+        self.lrs = [lr_of(group) for group in self.adapter.groups()[:MOST_LOGGED_GROUPS]]
         overflow = getattr(self.adapter.optimizer, "found_inf", None)
         attempt.overflow = overflow if isinstance(overflow, Tensor) else None
         self.start = None
@@ -238,6 +244,12 @@ class Observer:
         if attempt.record is None or ready is None:
             attempt.record = self._new_record()
         attempt.record.snapshot.copy_inputs(ready)
+        # An unknown rule may move the weights and call its closure again, as LBFGS does. Only the
+        # first call is at the weights that the step began with.
+        rules = attempt.record.snapshot.rules.values()
+        if ready is None and any(rule["optimizer"] == "unknown" for rule in rules):
+            attempt.first_clipping = self.clips.take()
+            self.passes.ignore_the_rest()
 
     def _begin_attempt(self, attempt: Attempt) -> None:
         self.on_step()
@@ -274,6 +286,7 @@ class Observer:
     def _see_end(self, outcome_of: Callable[[], Outcome] | None) -> None:
         attempt, self.attempt = self.attempt, Attempt()
         calls = self.clips.take()
+        calls = calls if attempt.first_clipping is None else attempt.first_clipping
         self.passes.end_step()
         other_optimizers.note_step(self.adapter)
         if outcome_of is None or self.folder is None:
@@ -313,7 +326,7 @@ class Observer:
         for item in tracked:
             item.step = self.adapter.count(item.group, item.param) + 1
         metadata = self._facts_of(tracked) | {"edited": is_edited}
-        lrs = [float(group.get("lr", 0)) for group in self.adapter.groups()]
+        lrs = [float(lr_of(group)) for group in self.adapter.groups()]
         metadata["schedule"] = {"lr": lrs, "position": self.schedulers.position()}
         folder.save_state(self.follower.ended, kind, StateSnapshot(self.adapter, tracked), metadata)
 

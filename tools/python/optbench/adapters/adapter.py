@@ -132,10 +132,17 @@ class Adapter:
         """This rank's part of each slot that exists, decoded."""
         own, weight, rule = self.own_state(param), local(param), self.rule_for(param)
         return {"param": weight} | {
-            slot: rule.for_each_weight(slot, local(own[slot]), weight)
+            slot: rule.shaped(slot, local(own[slot]), weight)
             for slot in rule.moments
             if own.get(slot) is not None
         }
+
+    def other_state(self, param: Tensor) -> dict[str, Any]:
+        """The state that no rule's slot holds. A trace has only a digest of each entry."""
+        return {}
+
+    def moves_weights_between_steps(self) -> bool:
+        return False
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         """The formats that the dtypes of `state` do not show."""

@@ -31,7 +31,8 @@ class MuonAdapter(Adapter):
         return DTYPE_NAMES.get(param.dtype, "fp32")
 
     def refuse(self, detail: str = "") -> UnknownOptimizerError:
-        return UnknownOptimizerError(type(self.optimizer).__name__ + detail)
+        name = type(self.optimizer).__name__
+        return UnknownOptimizerError(f"optbench does not know the optimizer {name}{detail}")
 
 
 class TorchMuon(MuonAdapter):
@@ -116,7 +117,9 @@ class KellerMuon(MuonAdapter):
     def __init__(self, optimizer: Any, rule: Rule) -> None:
         super().__init__(optimizer, rule)
         kinds = [kind for kind in type(optimizer).__mro__ if "Muon" in kind.__name__]
-        steps = [(kind, inspect.unwrap(vars(kind)["step"])) for kind in kinds if "step" in vars(kind)]
+        steps = [
+            (kind, inspect.unwrap(vars(kind)["step"])) for kind in kinds if "step" in vars(kind)
+        ]
         # Its class's name alone says too little: many other rules go by it.
         known = [(kind, step) for kind, step in steps if "muon_update" in step.__code__.co_names]
         if not known:
@@ -167,7 +170,11 @@ class KellerMuon(MuonAdapter):
 
     def _convolution_scale(self, param: Tensor) -> Group:
         """Some releases take a convolution's scale from its kernel's height and width."""
-        if param.ndim != 4 or self.is_deepspeeds or "grad.size" not in inspect.getsource(self.update):
+        if (
+            param.ndim != 4
+            or self.is_deepspeeds
+            or "grad.size" not in inspect.getsource(self.update)
+        ):
             return {}
         flat = max(1, param.shape[0] ** 2 / param.numel())
         return {"extra_scale_factor": math.sqrt(max(1, param.shape[2] / param.shape[3]) / flat)}
@@ -194,7 +201,9 @@ class MoonlightMuon(MuonAdapter):
         group = group | {"weight_decay": group["wd"]}
         if self.rule_for(param) is self.rule:
             return self.rule.settings(group | _SIMPLE | _ADAMW_SIZED | {"sums_gradients": True})
-        return RULES["adam"].settings(group | {"betas": group["adamw_betas"], "eps": group["adamw_eps"]})
+        return RULES["adam"].settings(
+            group | {"betas": group["adamw_betas"], "eps": group["adamw_eps"]}
+        )
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
         own, names = self.own_state(param), {"moment1": "exp_avg", "moment2": "exp_avg_sq"}
