@@ -39,7 +39,6 @@ FieldSpec field_from(const Json& entry, size_t& others) {
       .index = entry.contains("index") ? std::optional(entry["index"].get<size_t>()) : std::nullopt,
       .range = range,
       .choices = entry.value("choices", std::vector<std::string>()),
-      .defaults_in = entry.value("defaults_in", std::map<std::string, double>()),
       .is_required = entry.value("required", false),
       .needs = entry.value("needs", ""),
       .excludes = entry.value("excludes", ""),
@@ -49,12 +48,13 @@ FieldSpec field_from(const Json& entry, size_t& others) {
       .label = entry.value("label", name),
       .help = entry.at("help"),
       .place = place_of(name, others)};
-  const Json& fallback = entry.at("default");
-  if (range == Range::choice) {
-    field.fallback = field.position_of(fallback);
-  } else {
-    field.fallback = fallback.is_boolean() ? (fallback == true ? 1 : 0) : fallback.get<double>();
-  }
+  const auto value_of = [&](const Json& value) {
+    if (range == Range::choice) return field.position_of(value);
+    return value.is_boolean() ? (value == true ? 1 : 0) : value.get<double>();
+  };
+  field.fallback = value_of(entry.at("default"));
+  for (const auto& [where, value] : entry.value("defaults_in", Json::object_t()))
+    field.defaults_in[where] = value_of(value);
   return field;
 }
 

@@ -25,8 +25,9 @@ struct FieldSpec {
   Range range = Range::flag;
   std::vector<std::string> choices;  // the words of a choice, whose value is a position here
   double fallback = 0;
-  std::map<std::string, double> defaults_in;  // by framework, where its default is another
-  bool is_required = false;                   // in a trace or a checkpoint
+  // By framework, where its default is another. "subject" is any optimizer in Python.
+  std::map<std::string, double> defaults_in = {};
+  bool is_required = false;  // in a trace or a checkpoint
   // A flag may be set only if the field `needs` is not 0 and the field `excludes` is.
   std::string needs;
   std::string excludes;

@@ -23,6 +23,21 @@ bool is_default(const std::string& axis, const std::string& value) {
   return find_axis(axis)->fallback == value;
 }
 
+// The settings that optimizers in Python have built in, where they are not the library's. Few could
+// run a case that asked for the library's. A flag is not among them, since any subject may take it.
+AxisValues subject_defaults(const AxisValues& given) {
+  AxisValues values;
+  if (!given.contains("optimizer") || !given.contains("subject") ||
+      !subject::is_python_subject(given.at("subject")))
+    return values;
+  for (const FieldSpec& field : rule_of(algorithm_named(given.at("optimizer"))).fields) {
+    const auto own = field.defaults_in.find("subject");
+    if (own != field.defaults_in.end() && field.range != FieldSpec::Range::flag)
+      values[field.axis] = field.text_of(own->second);
+  }
+  return values;
+}
+
 void require_possible_workload(const CaseConfig& config) {
   if (!config.grads && !workload::has_network(config.model))
     throw InputError("--grads backprop needs --model linear or mlp");
@@ -134,6 +149,7 @@ AxisValues with_world_applied(AxisValues given) {
 
 AxisValues with_defaults(const AxisValues& given) {
   AxisValues values = given;
+  values.merge(subject_defaults(given));
   if (given.contains("grads") && given.at("grads") == "backprop") values.emplace("model", "mlp");
   for (const Axis& axis : axes()) {
     if (axis.sets.empty()) values.emplace(axis.name, axis.fallback);

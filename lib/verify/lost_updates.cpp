@@ -20,29 +20,29 @@ void LostUpdates::add(const subject::TensorRecord& tensor, int64_t iteration, Up
 }
 
 void LostUpdates::judge(JobFaults& faults) const {
-    // Each tensor counts by its size, so that a small head with a large lr cannot hide the rest.
-    double lost = 0;
-    double elements = 0;
-    for (const auto& [name, tensor] : tensors_) {
- const UpdateSizes& sizes = tensor.sizes;
-      if (sizes.all == 0) continue;
-      lost += tensor.elements * sizes.lost / sizes.all;
-      elements += tensor.elements;
-    }
-    if (!(2 * lost > elements)) return;
-    const double share = lost / elements;
-    for (const auto& [name, tensor] : tensors_) {
- const UpdateSizes& sizes = tensor.sizes;
-      if (!(2 * sizes.lost > sizes.all)) continue;
-      faults.add(
-          {"movement",
-           Allowable::lost_updates,
-           fmt::format("{:.0f}% of the update is lost", 100 * share),
-           fmt::format("{} is {} with no fp32 master, and an update below half its spacing rounds "
-                       "away",
-                       name, traits(dtype_).name),
-           {first_step_, 0, name, kWholeTensor, "the lost share", 0, sizes.lost / sizes.all}});
-    }
+  // Each tensor counts by its size, so that a small head with a large lr cannot hide the rest.
+  double lost = 0;
+  double elements = 0;
+  for (const auto& [name, tensor] : tensors_) {
+    const UpdateSizes& sizes = tensor.sizes;
+    if (sizes.all == 0) continue;
+    lost += tensor.elements * sizes.lost / sizes.all;
+    elements += tensor.elements;
   }
+  if (!(2 * lost > elements)) return;
+  const double share = lost / elements;
+  for (const auto& [name, tensor] : tensors_) {
+    const UpdateSizes& sizes = tensor.sizes;
+    if (!(2 * sizes.lost > sizes.all)) continue;
+    faults.add(
+        {"movement",
+         Allowable::lost_updates,
+         fmt::format("{:.0f}% of the update is lost", 100 * share),
+         fmt::format("{} is {} with no fp32 master, and an update below half its spacing rounds "
+                     "away",
+                     name, traits(dtype_).name),
+         {first_step_, 0, name, kWholeTensor, "the lost share", 0, sizes.lost / sizes.all}});
+  }
+}
 
 }  // namespace optbench::verify

@@ -44,10 +44,12 @@ void add_iterations(const Hyperparameters& declared, Departures& all) {
   for (const int count : counts) {
     Hyperparameters other = declared;
     other.set("ns_steps", count);
-    add_step_departure(fmt::format("Newton-Schulz runs {}, not {}", counted(count, "iteration"), own),
-                       count == own - 1 ? "iteration count" : "", newton_schulz_steps(other), all);
+    add_step_departure(
+        fmt::format("Newton-Schulz runs {}, not {}", counted(count, "iteration"), own),
+        count == own - 1 ? "iteration count" : "", newton_schulz_steps(other), all);
   }
-  add_step_departure("Newton-Schulz never runs: the update is a multiple of its input", "", {}, all);
+  add_step_departure("Newton-Schulz never runs: the update is a multiple of its input", "", {},
+                     all);
   all.back().has_own_scale = true;
 }
 
@@ -71,7 +73,8 @@ void add_scales(const Hyperparameters& declared, Departures& all) {
                      const MatrixPart part = formula.input.matrices.parts().front();
                      const double own = formula.scale(part.rows(), part.columns);
                      change(formula);
-                     return std::fabs(formula.scale(part.rows(), part.columns) - own) > kLeastScaleChange * own;
+                     return std::fabs(formula.scale(part.rows(), part.columns) - own) >
+                            kLeastScaleChange * own;
                    }});
   };
   for (const auto& rule : {std::pair<std::string, double>{"shape_scaling", 1},
@@ -83,7 +86,8 @@ void add_scales(const Hyperparameters& declared, Departures& all) {
       formula.values.set("extra_scale_factor", rule.second);
     });
   }
-  add("the same with R and C swapped", [](MuonFormula& formula) { formula.transposes_scale = true; });
+  add("the same with R and C swapped",
+      [](MuonFormula& formula) { formula.transposes_scale = true; });
   add("1", [](MuonFormula& formula) {
     const MatrixPart part = formula.input.matrices.parts().front();
     formula.gain /= formula.scale(part.rows(), part.columns);
@@ -154,7 +158,8 @@ void add_shards(Departures& all) {
   for (const int64_t count : {2, 3, 4, 6, 8, 16}) {
     const auto words = [&](const char* side) {
       return fmt::format("each of {} blocks of {} is orthogonalised on its own, as when {}", count,
-                         side, count == 3 ? "a fused QKV weight is split" : "shards are not gathered");
+                         side,
+                         count == 3 ? "a fused QKV weight is split" : "shards are not gathered");
     };
     const std::string_view aspect = count == 2 ? "gathering of shards" : "";
     add_cut(
@@ -185,7 +190,8 @@ void add_qkv_splits(Departures& all) {
       "interleave Q, K and V",
       "QKV split",
       [](MatrixLayout& cut) {
-        const int64_t group = std::accumulate(cut.row_kinds.begin(), cut.row_kinds.end(), int64_t{0});
+        const int64_t group =
+            std::accumulate(cut.row_kinds.begin(), cut.row_kinds.end(), int64_t{0});
         for (int64_t& rows : cut.row_kinds) rows *= cut.rows / group;
       },
       all);
@@ -193,7 +199,8 @@ void add_qkv_splits(Departures& all) {
       "each query group of the fused QKV weight is split and orthogonalised on its own", "",
       [](MatrixLayout& cut) {
         if (cut.row_kinds.empty()) return;
-        const int64_t group = std::accumulate(cut.row_kinds.begin(), cut.row_kinds.end(), int64_t{0});
+        const int64_t group =
+            std::accumulate(cut.row_kinds.begin(), cut.row_kinds.end(), int64_t{0});
         cut.count *= std::exchange(cut.rows, group) / group;
       },
       all);

@@ -84,8 +84,10 @@ std::string fitted_cause(const MatrixStep& step, const MatrixTest& test) {
   MuonFormula formula(step.update);
   formula.gain = test.fitted_gain(formula);
   if (formula.gain > 0 && MatrixTest(step, formula).fit(formula).passes())
-    return fmt::format("the update is {:.3g} times the declared one, so its lr or its scale is "
-                       "another", formula.gain);
+    return fmt::format(
+        "the update is {:.3g} times the declared one, so its lr or its scale is "
+        "another",
+        formula.gain);
   formula.gain = 1;
   formula.values.weight_decay = test.fitted_decay(formula);
   if (std::isfinite(formula.values.weight_decay) && test.fit(formula).passes())
@@ -108,8 +110,8 @@ std::string matrix_cause(std::span<const MatrixStep* const> failures) {
   }
   if (suspects.empty()) return fitted_cause(first, test);
   // The closest fit need not be the likeliest: a departure with wide bands fits almost anything.
-  std::stable_partition(
-      suspects.begin(), suspects.end(), [](const Suspect& suspect) { return !suspect.departure->aspect.empty(); });
+  std::stable_partition(suspects.begin(), suspects.end(),
+                        [](const Suspect& suspect) { return !suspect.departure->aspect.empty(); });
   std::vector<std::string> words;
   for (const Suspect& suspect : suspects) {
     // Of several coefficient types or scale rules, only the closest is named.

@@ -172,7 +172,8 @@ class MatrixCheck final : public Check {
       const Tensor& tensor = tensors_.at(name);
       if (!judged_kinds.contains(tensor.kind)) shapes.insert(to_text(tensor.shape));
     }
-    findings.add({"Muon's update of " + tensors_in_words(unseen), "only their momentum was judged"});
+    findings.add(
+        {"Muon's update of " + tensors_in_words(unseen), "only their momentum was judged"});
     if (!shapes.empty())
       findings.add(not_checked(fmt::format("Muon at the shapes {}", fmt::join(shapes, ", ")),
                                job_ == nullptr ? "no rank holds all of such a tensor"

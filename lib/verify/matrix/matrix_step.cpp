@@ -46,8 +46,8 @@ std::vector<MatrixStep> RankFiles::whole_tensors() const {
     const auto& [file, index] = shards.front();
     const subject::TensorRecord& tensor = file->tensors[index];
     if (saved == 0 || saved != element_count(tensor.logical_shape())) continue;
-    steps.push_back({file->header.iteration, file->header.rank,
-                     tensor, file->header.update(tensor, index)});
+    steps.push_back(
+        {file->header.iteration, file->header.rank, tensor, file->header.update(tensor, index)});
   }
   return steps;
 }

@@ -17,11 +17,11 @@ using Eigen::Index;
 using Eigen::MatrixXf;
 
 // The limits are empirical: benchmarks/muon_trials.py measures their error rates.
-constexpr double kBandLimit = 1.5;         // on the RMS of the distances, in half-widths
-constexpr double kLoneValueLimit = 4;      // on the largest of them
-constexpr double kSymmetryLimit = 3;       // in the twin's errors
-constexpr double kSizeLimit = 2;           // in the twin's norms
-constexpr double kDecayLimit = 8;          // in standard errors
+constexpr double kBandLimit = 1.5;     // on the RMS of the distances, in half-widths
+constexpr double kLoneValueLimit = 4;  // on the largest of them
+constexpr double kSymmetryLimit = 3;   // in the twin's errors
+constexpr double kSizeLimit = 2;       // in the twin's norms
+constexpr double kDecayLimit = 8;      // in standard errors
 constexpr double kBf16Roundoff = 0x1p-8;
 // The errors of the norm that are tried, on each side of none, up to one roundoff of bf16.
 constexpr int kNormErrorsTried = 4;
@@ -90,7 +90,8 @@ class SingularDirections {
     const MatrixXf from_left = MatrixXf(matrix.transpose()) * left_;
     const MatrixXf from_right = matrix * right_;
     const Eigen::VectorXf along = from_right.cwiseProduct(left_).colwise().sum().transpose();
-    Projection projection{along.cast<double>(), MatrixXf(matrix.cols() + matrix.rows(), along.size())};
+    Projection projection{along.cast<double>(),
+                          MatrixXf(matrix.cols() + matrix.rows(), along.size())};
     projection.across << from_left - right_ * along.asDiagonal(),
         from_right - left_ * along.asDiagonal();
     return projection;
@@ -134,8 +135,7 @@ class MatrixTest::Part {
         unit_(step_of(formula)) {
     const Storage& storage = step.tensor.storage;
     const SlotFormat& weight = storage.format(storage.weight());
-    roundoff_ = unit_roundoff(weight.dtype) *
-                (weight.rounding == Rounding::stochastic ? 2 : 1);
+    roundoff_ = unit_roundoff(weight.dtype) * (weight.rounding == Rounding::stochastic ? 2 : 1);
     const MatrixXf x = wide_matrix(part, input);
     norm = norm_of(x);
     if (norm == 0 || unit_ == 0) return;
@@ -184,7 +184,9 @@ class MatrixTest::Part {
   }
 
   // As a share of the weight.
-  double fitted_decay() const { return decay_ + (values_.empty() ? 0 : decay_excess().first * unit_); }
+  double fitted_decay() const {
+    return decay_ + (values_.empty() ? 0 : decay_excess().first * unit_);
+  }
 
   double norm = 0;  // of the input
   UpdateSizes sizes;
@@ -216,7 +218,8 @@ class MatrixTest::Part {
 
   void run_twin(const MatrixStep& step, MatrixXf x, const MuonFormula& formula,
                 const SingularDirections& directions) {
-    reference::round_nearest(step.tensor.arithmetic.math, {x.data(), static_cast<size_t>(x.size())});
+    reference::round_nearest(step.tensor.arithmetic.math,
+                             {x.data(), static_cast<size_t>(x.size())});
     const auto fall_by = [&](const MatrixXf& update) {
       return stored_fall(step.tensor, old_, decay_, static_cast<float>(unit_) * update);
     };
@@ -241,9 +244,9 @@ class MatrixTest::Part {
       return std::span(matrix.data(), static_cast<size_t>(matrix.size()));
     };
     // An implementation applies the scale after its last rounding, or before it.
-    grid_ = DecayGrid::find(
-        flat(old_), flat(new_), std::array{unit_, values.lr},
-        std::array{decay_, 0.0, values.weight_decay * unit_, values.weight_decay});
+    grid_ =
+        DecayGrid::find(flat(old_), flat(new_), std::array{unit_, values.lr},
+                        std::array{decay_, 0.0, values.weight_decay * unit_, values.weight_decay});
   }
 
   // Few entries give the twin few errors to be measured by, and it may be lucky.

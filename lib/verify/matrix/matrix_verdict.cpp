@@ -28,7 +28,8 @@ std::vector<MuonFormula> honest_formulas(const MatrixStep& step, double least_no
 std::pair<const char*, const char*> failed_test(const MatrixFit& fit) {
   if (fit.symmetry > 1)
     return {"the symmetry test", "the update's singular vectors are not its momentum's"};
-  if (fit.band > 1) return {"the band test", "the update's singular values are not the iteration's"};
+  if (fit.band > 1)
+    return {"the band test", "the update's singular values are not the iteration's"};
   if (fit.size > 1) return {"the size test", "the weights change by more than the update"};
   return {"the decay test", "the weights do not decay as declared"};
 }
@@ -97,8 +98,8 @@ MatrixVerdict::Summary MatrixVerdict::summary() const {
   if (failures_.empty()) return summary;
   const auto& [step, fit] = failures_.begin()->second;
   const auto [test, meaning] = failed_test(fit);
-  summary.failure = {step.iteration, step.rank, step.tensor.name, kWholeTensor, test, 0,
-                     fit.worst(), 1};
+  summary.failure = {step.iteration, step.rank, step.tensor.name, kWholeTensor,
+                     test,           0,         fit.worst(),      1};
   summary.reason = meaning;
   std::vector<const MatrixStep*> steps;
   steps.reserve(failures_.size());
@@ -119,8 +120,8 @@ bool MatrixVerdict::add_gaps(const std::string& variant, const std::vector<std::
   const std::string update = "Muon's update of " + tensors_in_words(tensors);
   const auto found = variants_.find(variant);
   if (found == variants_.end()) {
-    const std::string why = untestable_.empty() ? "no step has all of one of them"
-                                                : std::string(*untestable_.begin());
+    const std::string why =
+        untestable_.empty() ? "no step has all of one of them" : std::string(*untestable_.begin());
     findings.add(not_checked(update, why));
     return false;
   }
@@ -133,9 +134,10 @@ bool MatrixVerdict::add_gaps(const std::string& variant, const std::vector<std::
     return false;
   }
   if (!open.empty())
-    findings.add(not_verified(fmt::format("Muon's {}", fmt::join(open, ", ")),
-                              "at the rank, size and precision of these matrices, a wrong one would "
-                              "pass too"));
+    findings.add(
+        not_verified(fmt::format("Muon's {}", fmt::join(open, ", ")),
+                     "at the rank, size and precision of these matrices, a wrong one would "
+                     "pass too"));
   return true;
 }
 

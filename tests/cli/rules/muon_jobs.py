@@ -83,9 +83,19 @@ def _with_settings(**changes):
     _replace("muon", lambda muon, *arrays, **settings: muon(*arrays, **settings | changes))
 
 
-def _in_blocks(count, axis, applies=lambda matrix: True):
+def _in_blocks(count, axis):
     def iterate(original, matrix, *settings):
-        blocks = matrix.chunk(count if applies(matrix) else 1, axis)
+        blocks = matrix.chunk(count, axis)
+        return torch.cat([original(block.clone(), *settings) for block in blocks], axis)
+
+    _replace("_zeropower_via_newtonschulz", iterate)
+
+
+def _with_qkv_split():
+    def iterate(original, matrix, *settings):
+        is_qkv = max(matrix.shape) == 3 * min(matrix.shape)
+        axis = int(matrix.shape[1] > matrix.shape[0])
+        blocks = matrix.chunk(3 if is_qkv else 1, axis)
         return torch.cat([original(block.clone(), *settings) for block in blocks], axis)
 
     _replace("_zeropower_via_newtonschulz", iterate)
@@ -106,7 +116,7 @@ def _with_quintic_coefficients():
 FAULTS = {
     "each of 2 blocks of rows is orthogonalised on its own": lambda: _in_blocks(2, 0),
     "each of 4 blocks of columns": lambda: _in_blocks(4, 1),
-    "a fused QKV weight is split": lambda: _in_blocks(3, 0, lambda m: len(m) == 3 * m.shape[1]),
+    "a fused QKV weight is split": _with_qkv_split,
     "runs 4 iterations, not 5": lambda: _with_settings(ns_steps=4),
     "Nesterov momentum is not applied": lambda: _with_settings(nesterov=False),
     "is scaled by 0.2 sqrt(max(R, C))": lambda: _with_settings(adjust_lr_fn="match_rms_adamw"),

@@ -8,7 +8,9 @@ from deepspeed.runtime.zero.muon import original_muon
 from deepspeed_jobs import OFFLOAD, Job
 from torch import nn
 
-MUON = {"optimizer": {"type": "Muon", "params": {"lr": 0.02, "weight_decay": 0.1, "torch_adam": True}}}
+MUON = {
+    "optimizer": {"type": "Muon", "params": {"lr": 0.02, "weight_decay": 0.1, "torch_adam": True}}
+}
 WHOLE_SUMS = {"reduce_scatter": False}
 
 

@@ -39,12 +39,13 @@ std::string python_path_with_startup() {
 std::vector<std::string> job_environment(const RecorderSettings& settings) {
   std::vector<std::string> variables{
       "PYTHONPATH=" + python_path_with_startup(),
-      fmt::format(R"(OPTBENCH_WATCH={{"folder": {}, "steps": {}, "variants": {}, "id": {}, )"
- R"("matrix_elements": {}}})",
-                  path_as_json(std::filesystem::absolute(settings.folder)),
-                  to_json_text(settings.steps ? Json(*settings.steps) : Json()),
-                  to_json_text(Json(settings.variants)), settings.watch,
- to_json_text(settings.matrix_elements ? Json(*settings.matrix_elements) : Json()))};
+      fmt::format(
+          R"(OPTBENCH_WATCH={{"folder": {}, "steps": {}, "variants": {}, "id": {}, )"
+          R"("matrix_elements": {}}})",
+          path_as_json(std::filesystem::absolute(settings.folder)),
+          to_json_text(settings.steps ? Json(*settings.steps) : Json()),
+          to_json_text(Json(settings.variants)), settings.watch,
+          to_json_text(settings.matrix_elements ? Json(*settings.matrix_elements) : Json()))};
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
     if (!variable.starts_with("PYTHONPATH=") && !variable.starts_with("OPTBENCH_WATCH="))

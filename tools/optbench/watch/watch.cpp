@@ -171,9 +171,10 @@ ExitStatus watch(const WatchArguments& arguments) {
   if (!arguments.trace) tell("the trace goes to " + folder.string());
   pid_t job = -1;
   try {
-    job = start_job(arguments.command,
-                    {folder, arguments.steps, judge.variants().declared(), group.id(), matrix_elements},
-                    report_takes_output, signals);
+    job = start_job(
+        arguments.command,
+        {folder, arguments.steps, judge.variants().declared(), group.id(), matrix_elements},
+        report_takes_output, signals);
   } catch (const InputError&) {
     group.note_end_of_command("could not be started");
     std::error_code ignored;

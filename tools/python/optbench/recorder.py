@@ -68,7 +68,15 @@ class Recorder:
         if folder is None:
             raise TypeError("record needs a folder")
         declared = [variants] if isinstance(variants, str) else list(variants)
-        options = Options(steps, scaler, max_elements, start, declared, replicated, matrix_elements=matrix_elements)
+        options = Options(
+            steps,
+            scaler,
+            max_elements,
+            start,
+            declared,
+            replicated,
+            matrix_elements=matrix_elements,
+        )
         self.folder = Path(folder).absolute()
         self._finder: Finder | None = None
         self._own: list[Observer] = []

@@ -56,7 +56,9 @@ class Sampler:
     not zero in this step. The rest stays on those of the first step, so that a replay can
     follow some throughout."""
 
-    def __init__(self, budget: int | None, is_rationed: bool = False, matrix_budget: int = DEFAULT_BUDGET) -> None:
+    def __init__(
+        self, budget: int | None, is_rationed: bool = False, matrix_budget: int = DEFAULT_BUDGET
+    ) -> None:
         if budget is not None and budget < LEAST_BUDGET:
             raise ValueError(f"max_elements must be None or at least {LEAST_BUDGET}, not {budget}")
         self.budget, self.is_rationed = budget, is_rationed

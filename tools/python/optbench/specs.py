@@ -47,7 +47,8 @@ class Rule:
         """The other keys, with the values that an optimizer has if it lacks them."""
         usual: Group = {}
         for field in self.spec["fields"]:
-            key, value = field.get("key", field["name"]), field["default"]
+            key = field.get("key", field["name"])
+            value = field.get("defaults_in", {}).get("subject", field["default"])
             usual[key] = [*usual.get(key, ()), value] if "index" in field else value
         return {key: usual[key] for key in usual if key not in self.numbers} | {"maximize": False}
 

@@ -56,6 +56,8 @@ std::string normalised_momentum(const Specimen& specimen) {
 
 }  // namespace
 
-Implementations muon_implementations() { return {&predict_muon, &muon_mistakes, nullptr, &normalised_momentum}; }
+Implementations muon_implementations() {
+  return {&predict_muon, &muon_mistakes, nullptr, &normalised_momentum};
+}
 
 }  // namespace optbench::verify

@@ -50,11 +50,15 @@ class PartitionedMuonAdapter(WrapperAdapter):
         self.clips_update = self.kind != "BF16_Optimizer"
         self.limit = engine.gradient_clipping()
 
-    def _in_partition(self, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Iterator[tuple[int, Tensor]]:
+    def _in_partition(
+        self, tensors: list[Tensor], *args: Any, **kwargs: Any
+    ) -> Iterator[tuple[int, Tensor]]:
         group = kwargs["param_group_idx"] if "param_group_idx" in kwargs else args[4]
         return zip(map(id, tensors), self.optimizer.all_grad_tensors[group] or (), strict=False)
 
-    def _in_sub_group(self, _number: int, items: list[Any], *_: Any) -> Iterator[tuple[int, Tensor]]:
+    def _in_sub_group(
+        self, _number: int, items: list[Any], *_: Any
+    ) -> Iterator[tuple[int, Tensor]]:
         return ((id(param), grad) for param, _offset, grad in items)
 
     def _copy_before(self, method: str, whole_gradients: WholeGradients | None) -> None:
@@ -119,7 +123,9 @@ class PartitionedMuonAdapter(WrapperAdapter):
             return slots
         slots.pop("momentum_buffer", None)
         is_before = id(param) in self.inputs
-        momentum = self.inputs[id(param)][1] if is_before else self._momentum(self.pieces[id(param)])
+        momentum = (
+            self.inputs[id(param)][1] if is_before else self._momentum(self.pieces[id(param)])
+        )
         return slots if momentum is None else slots | {"momentum_buffer": momentum}
 
     def math(self, group: Group, param: Tensor) -> str:

@@ -17,7 +17,7 @@ from optbench.guard import NotRecordableError
 from optbench.live_objects import live_instances
 from optbench.patches import Patches
 from optbench.placement import Place, local, place_of, rank_and_world
-from optbench.specs import RULES, Group, Rule
+from optbench.specs import Group
 
 # By package and class name: what `adapter` takes.
 CLASSES = {("megatron", "MegatronOptimizer"), ("megatron", "HybridDeviceOptimizer")}
