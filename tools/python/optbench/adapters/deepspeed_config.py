@@ -15,7 +15,9 @@ _SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum")
 
 def _values(group: Group, key: str) -> tuple[float, ...]:
     value = group.get(key, ())
-    return tuple(map(float, value if isinstance(value, list | tuple) else [value]))
+    # Adafactor's first eps may be None.
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(float(item) for item in items if item is not None)
 
 
 class AskedOfEngine:
