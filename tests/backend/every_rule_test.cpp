@@ -80,10 +80,13 @@ TEST_P(EveryRule, EqualsTheReferenceAtEachSetting) {
         "checks=reference,step steps=3 model=300 grads=decaying moment_dtype=fp32,fp8 " + setting);
 }
 
+// Adafactor's step is not scaled here, since these weights have an infinite RMS. One square that
+// overflows spoils its whole tensor, so there is a second one.
 TEST_P(EveryRule, EqualsTheReferenceOnEdgeValues) {
   expect_to_pass_everywhere(
-      "checks=reference,step steps=4 model=300 clip_grad=0 weights=edge moment_dtype=fp32,bf16 "
-      "main_grads_dtype=bf16 grads=zeros,subnormal,huge,nonfinite,sparse");
+      "checks=reference,step steps=4 model=300+3 clip_grad=0 weights=edge moment_dtype=fp32,bf16 "
+      "main_grads_dtype=bf16 grads=zeros,subnormal,huge,nonfinite,sparse "
+      "adafactor_scale_parameter=false");
 }
 
 TEST_P(EveryRule, ResumesToTheBit) {
@@ -111,10 +114,13 @@ TEST_P(EveryRule, HasOneDigestOnEachLayout) {
 }
 
 TEST_P(EveryRule, TrainsANetworkAsFp32Does) {
+  const char* lr = rule().steps_by_lr || rule().reach == Reach::matrix ? " lr=0.001" : " lr=0.3";
+  // Such a rule's step is a share of the weight's size.
+  if (rule().reach == Reach::tensor) lr = " lr=0.03";
   const test::Run run(
       words("grads=backprop checks=reference,convergence max_loss_gap=0.02 steps=150 clip_grad=1 "
             "weight_decay=0 lr_decay_style=cosine muon_num_ns_steps=3") +
-      (rule().steps_by_lr || rule().reach != Reach::element ? " lr=0.001" : " lr=0.3"));
+      lr);
   EXPECT_EQ(run.problems(), "");
   EXPECT_EQ(run.check("convergence").status, verify::Status::pass);
 }
