@@ -108,9 +108,15 @@ class BitsandbytesLambAdapter(BitsandbytesAdapter):
                 # Its 8-bit kernels have no trust ratio, and its others each take another norm.
                 "with bitsandbytes' 8-bit state": optimizer.args.optim_bits != 32,
                 "in bitsandbytes on a GPU": any(not p.is_cpu for _, p in self.parameters()),
-                "with a max_unorm other than 1": optimizer.args.max_unorm != 1,
             }
         )
+
+    def group_of(self, group: Group, param: Tensor) -> Group:
+        """A max_unorm of 1 is the trust ratio, which the rule has."""
+        own = super().group_of(group, param)
+        limit = own.get("max_unorm", self.optimizer.args.max_unorm)
+        _refuse({"with a max_unorm other than 1": limit != 1})
+        return own | {"max_unorm": 0}
 
     def settings(self, group: Group, param: Tensor) -> Group:
         return super().settings(group | _PLAIN | {"form": "bitsandbytes", "max_ratio": 1}, param)
