@@ -72,6 +72,7 @@ class FormulaSums(BlockSums):
         # Without the gradient, the base class takes only the sums of the state.
         super().__init__(state, None, step)
         self.rule = RULES[self.settings["optimizer"]]
+        self.lr, self.eps = float(self.settings["lr"]), float(self.settings["eps"])
         self.changes: Identities = {}
         self.descent = self.zero
         betas = self.settings.get("betas", [])

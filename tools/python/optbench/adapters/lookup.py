@@ -144,7 +144,8 @@ def known_adapter(optimizer: Any) -> Adapter | None:
         lambda kind: kind.__name__ not in WRAPPERS, type(optimizer).__mro__
     ):
         if adapter := _adapter_of_rule(optimizer, kind):
-            adapter.__class__ = _or_unknown(type(adapter))
+            own: type = type(adapter)
+            adapter.__class__ = _or_unknown(own)
             cast("_OrUnknown", adapter).refused = {}
             return adapter
         for framework in FRAMEWORKS:

@@ -10,8 +10,8 @@ SUBJECTS = torch_subjects("Adadelta")
 
 class Blocks(FormulaSums):
     def update(self, g: Term, moments: Moments) -> Term:
-        rho, eps = self.settings["rho"], self.settings["eps"]
+        rho: float = self.settings["rho"]
         v = moments.average("square_avg", rho, g * g)
-        delta = g * (moments["acc_delta"] + eps).root() / (v + eps).root()
+        delta = g * (moments["acc_delta"] + self.eps).root() / (v + self.eps).root()
         moments.average("acc_delta", rho, delta * delta)
-        return delta * float(self.settings["lr"])
+        return delta * self.lr

@@ -36,8 +36,8 @@ class Blocks(FormulaSums):
         rule = self.settings
         initial = rule["initial_accumulator_value"] if self.t == 1 else 0
         total = moments.keep("sum", 1, g * g + (0 if "sum" in moments.old else initial))
-        lr: float = rule["lr"] / (1 + (self.t - 1) * rule["lr_decay"])
-        return g * lr / (total.root() + rule["eps"])
+        lr: float = self.lr / (1 + (self.t - 1) * rule["lr_decay"])
+        return g * lr / (total.root() + self.eps)
 
 
 def _deepspeed(case: Case, groups: Groups) -> Any:

@@ -10,8 +10,8 @@ SUBJECTS = torch_subjects("Adamax")
 
 class Blocks(FormulaSums):
     def update(self, g: Term, moments: Moments) -> Term:
-        rule, (beta1, beta2) = self.settings, self.settings["betas"]
-        old, new = moments["exp_inf"] * beta2, Term(g.value.abs(), g.size) + rule["eps"]
+        beta1, beta2 = self.settings["betas"]
+        old, new = moments["exp_inf"] * beta2, Term(g.value.abs(), g.size) + self.eps
         largest = Term(old.value.maximum(new.value), old.size.maximum(new.size))
         moments.keep("exp_inf", 0, largest)
-        return moments.average("exp_avg", beta1, g) * (rule["lr"] / self.correction(1)) / largest
+        return moments.average("exp_avg", beta1, g) * (self.lr / self.correction(1)) / largest

@@ -44,8 +44,10 @@ class Blocks(FormulaSums):
             beta3 = min(beta3, math.exp(1 / inverse))
         m, v = moments.average("exp_avg", beta1, g), moments.average("exp_avg_sq", beta2, g * g)
         slow = moments.average("exp_avg_slow", beta3, g)
-        mix = m * (1 / self.correction(1)) + slow * (rule["alpha"] * self._warmed_up("t_alpha"))
-        return mix * float(rule["lr"]) / (v.root() * self.correction(2) ** -0.5 + rule["eps"])
+        mix = m * (1 / self.correction(1)) + slow * (
+            float(rule["alpha"]) * self._warmed_up("t_alpha")
+        )
+        return mix * self.lr / (v.root() * (1 / math.sqrt(self.correction(2))) + self.eps)
 
     def _warmed_up(self, length: str) -> float:
         return min(self.t / float(self.settings[length] or self.t), 1)

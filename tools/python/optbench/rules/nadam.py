@@ -1,6 +1,7 @@
 """NAdam."""
 
 import functools
+import math
 from typing import Any
 
 from torch import Tensor
@@ -35,13 +36,13 @@ SUBJECTS = torch_subjects("NAdam")
 
 class Blocks(FormulaSums):
     def update(self, g: Term, moments: Moments) -> Term:
-        rule, (beta1, beta2) = self.settings, self.settings["betas"]
+        beta1, beta2 = self.settings["betas"]
         m, v = moments.average("exp_avg", beta1, g), moments.average("exp_avg_sq", beta2, g * g)
         mu, following = self._momentum(self.t), self._momentum(self.t + 1)
         blend = g * ((1 - mu) / (1 - self._product)) + m * (
             following / (1 - self._product * following)
         )
-        return blend * rule["lr"] / (v.root() * self.correction(2) ** -0.5 + rule["eps"])
+        return blend * self.lr / (v.root() * (1 / math.sqrt(self.correction(2))) + self.eps)
 
     def _momentum(self, t: int) -> float:
         return float(

@@ -53,7 +53,7 @@ class Blocks(FormulaSums):
     def update(self, g: Term, moments: Moments) -> Term:
         beta1, beta2 = (1 - (1 - beta) / (1 - beta**self.t) for beta in self.settings["betas"])
         m, v = moments.average("exp_avg", beta1, g), moments.average("exp_avg_sq", beta2, g * g)
-        return m * float(self.settings["lr"]) / (v.root() + self.settings["eps"])
+        return m * self.lr / (v.root() + self.eps)
 
 
 def _optimi(case: Case, groups: Groups) -> Any:

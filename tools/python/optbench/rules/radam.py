@@ -16,14 +16,14 @@ def _spread(rho: float) -> float:
 
 class Blocks(FormulaSums):
     def update(self, g: Term, moments: Moments) -> Term:
-        rule, (beta1, beta2) = self.settings, self.settings["betas"]
+        beta1, beta2 = self.settings["betas"]
         m, v = moments.average("exp_avg", beta1, g), moments.average("exp_avg_sq", beta2, g * g)
         limit = 2 / (1 - beta2) - 1
         rho = limit - 2 * self.t * beta2**self.t / self.correction(2)
-        plain = rectified = m * (rule["lr"] / self.correction(1))
+        plain = rectified = m * (self.lr / self.correction(1))
         if limit > 4:
             rectifier = math.sqrt(self.correction(2) * _spread(rho) / _spread(limit))
-            rectified = plain * rectifier / (v.root() + rule["eps"])
+            rectified = plain * rectifier / (v.root() + self.eps)
         taken = rectified if rho > 5 else plain
         # This is more than computing rho in fp32 can move it, which may choose the other branch.
         is_open = abs(rho - 5) < 2**-19 / (1 - beta2) ** 2

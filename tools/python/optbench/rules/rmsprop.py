@@ -29,7 +29,7 @@ class Blocks(FormulaSums):
         if rule["centered"]:
             mean = moments.average("grad_avg", rule["alpha"], g)
             v = v + mean * mean * -1
-        direction = g / (v.root() + rule["eps"])
+        direction = g / (v.root() + self.eps)
         if rule["momentum"]:
             direction = moments.keep("momentum_buffer", rule["momentum"], direction)
-        return direction * float(rule["lr"])
+        return direction * self.lr
