@@ -5,6 +5,8 @@ set(optbench_rules
     sgd
     lion
     muon
+    adafactor
+    lamb
     radam
     nadam
     adamax

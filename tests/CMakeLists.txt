@@ -7,7 +7,7 @@ include(GoogleTest)
 add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
-            backend/every_rule_test.cpp)
+            backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 
 add_executable(optbench_tests
@@ -15,7 +15,7 @@ add_executable(optbench_tests
   optim/sharded_checkpoint_test.cpp suite/layouts_test.cpp verify/rank_checks_test.cpp
   core/files_test.cpp core/host_test.cpp core/specs_test.cpp kernels/codecs_test.cpp
   kernels/exact_sum_test.cpp optim/optimizer_test.cpp optim/peers_test.cpp optim/rules_test.cpp
-  optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
+  optim/muon_test.cpp optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
   workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp
   bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp)
@@ -29,9 +29,10 @@ set_target_properties(optbench_stand_in_nvml PROPERTIES OUTPUT_NAME nvidia-ml SO
                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
 add_dependencies(optbench_tests optbench_stand_in_nvml)
 if(OPTBENCH_HAS_CUDA)
-  target_sources(optbench_tests PRIVATE kernels/cuda_conversions_test.cpp)
+  target_sources(optbench_tests PRIVATE backend/cublas_declarations_test.cpp kernels/cuda_conversions_test.cpp)
   target_link_libraries(optbench_tests PRIVATE CUDA::toolkit)
   set_property(SOURCE kernels/cuda_conversions_test.cpp PROPERTY COMPILE_OPTIONS -O2)
+  set_property(SOURCE backend/cublas_declarations_test.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 # The CUDA back end, its kernels and the NCCL communicator, compiled for the host. It needs no toolkit.
@@ -99,7 +100,7 @@ endfunction()
 
 # The sanitizers' build runs these only under --full.
 foreach(name commands reports check check_ranks check_input causes diff replay faults
-             from_script from_documents saved_files completion layers watch)
+             from_script from_documents from_rules saved_files completion layers watch)
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
@@ -123,7 +124,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
                gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed
-               elementwise unknown_rules)
+               elementwise unknown_rules adafactor_and_lamb)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"

@@ -15,6 +15,9 @@
 #include "kernels/exact_sum.h"
 #include "kernels/fp8_cast.h"
 #include "kernels/grad_norm.h"
+#include "kernels/line_sums.h"
+#include "kernels/matrix_cast.h"
+#include "kernels/matrix_product.h"
 #include "kernels/shard_cast.h"
 #include "kernels/tensor_work.h"
 #include "lib/core/host/host_memory.h"
@@ -34,6 +37,16 @@ struct TimedRange {
   double seconds;
 };
 
+// `count` rows of `bytes` each, in a back end's memory. A pitch is the distance between two rows.
+struct RowCopy {
+  const void* from;
+  size_t from_pitch;
+  void* to;
+  size_t to_pitch;
+  size_t count;
+  size_t bytes;
+};
+
 // A fixed list of tensors, cut into work once so that a step allocates nothing.
 class StepPlan {
  public:
@@ -44,6 +57,10 @@ class StepPlan {
   virtual void launch(std::span<const kernels::TensorInput> inputs,
                       std::span<const kernels::Coefficients> rules,
                       const kernels::NormRequest& norm) = 0;
+  // Queues the update of one tensor alone, with no norm and no cast. It may be called for a tensor
+  // again only once the host has waited for later work, such as another plan's launch.
+  virtual void update_one(size_t tensor, const void* grad, const kernels::Coefficients& rule,
+                          float grad_scale) = 0;
   // Waits for the last launch to end, and returns its outcome.
   virtual kernels::StepOutcome wait() = 0;
 
@@ -65,13 +82,22 @@ class Backend {
   virtual Memory allocate(size_t bytes) = 0;
   virtual void upload(const void* host, size_t bytes, void* device) = 0;
   virtual void download(const void* device, size_t bytes, void* host) = 0;
-  // clear, copy, accumulate and cast_shard are queued like a launch, and may return early.
+  // clear, the copies, accumulate and cast_shard are queued like a launch, and may return early.
   virtual void clear(void* device, size_t bytes) = 0;
   virtual void copy(const void* from, size_t bytes, void* to) = 0;
+  virtual void copy_rows(const RowCopy& rows) = 0;
   virtual void accumulate(const kernels::Accumulation& work) = 0;
   virtual void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) = 0;
   // Casts one FP8 parameter from its master, outside a step.
   virtual void cast(const kernels::CastWork& work) = 0;
+  // Gets ready for products of matrices of up to `elements` each, so that those allocate nothing.
+  // Throws ResourceError if they are native, and their library cannot be loaded.
+  virtual void prepare_products(kernels::Gemm gemm, int64_t elements) = 0;
+  // Both are queued like a launch.
+  virtual void multiply(const kernels::MatrixProduct& work) = 0;
+  virtual void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) = 0;
+  // Queued too. The work's length must not be 0.
+  virtual void sum_lines(const kernels::LineSums& work) = 0;
   // Throws InputError while the device's stream is being captured into a graph. The host computes
   // each step's lr, bias correction and random key, so a replay would reuse those of one step.
   virtual void refuse_graph_capture() const {}

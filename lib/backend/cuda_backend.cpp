@@ -5,8 +5,10 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "kernels/cuda/launch.h"
+#include "lib/backend/cuda_blas.h"
 #include "lib/backend/cuda_calls.h"
 #include "lib/backend/cuda_casts.h"
 #include "lib/backend/cuda_plan.h"
@@ -121,6 +123,16 @@ class CudaBackend final : public Backend {
     check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_), "copy memory");
   }
 
+  void copy_rows(const RowCopy& rows) override {
+    // A pitch must be below 2^31, which that of a single long row need not be.
+    if (rows.count <= 1 || rows.bytes == 0)
+      return copy(rows.from, rows.count * rows.bytes, rows.to);
+    const DeviceScope scope(device_);
+    check_cuda(cudaMemcpy2DAsync(rows.to, rows.to_pitch, rows.from, rows.from_pitch, rows.bytes,
+                                 rows.count, cudaMemcpyDeviceToDevice, stream_),
+               "copy rows");
+  }
+
   void accumulate(const kernels::Accumulation& work) override {
     const DeviceScope scope(device_);
     check_cuda(kernels::cuda::launch_accumulation(work, stream_), "launch a sum");
@@ -136,6 +148,31 @@ class CudaBackend final : public Backend {
     const CudaCasts casts(*this, {work});
     casts.queue(nullptr, nullptr, stream_);
     check_cuda(cudaStreamSynchronize(stream_), "finish a cast");
+  }
+
+  void prepare_products(kernels::Gemm gemm, int64_t /*elements*/) override {
+    if (gemm == kernels::Gemm::ordered) return;
+    const DeviceScope scope(device_);
+    blas();
+  }
+
+  void multiply(const kernels::MatrixProduct& work) override {
+    const DeviceScope scope(device_);
+    if (work.gemm == kernels::Gemm::native) return blas().multiply(work);
+    check_cuda(kernels::cuda::launch_product(work, stream_), "launch a matrix product");
+  }
+
+  void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
+    const DeviceScope scope(device_);
+    check_cuda(kernels::cuda::launch_matrix_cast(work, pass, stream_), "launch a matrix's cast");
+  }
+
+  void sum_lines(const kernels::LineSums& work) override {
+    const DeviceScope scope(device_);
+    clear(work.row_sums, static_cast<size_t>(work.all_rows()) * sizeof(double));
+    if (work.column_sums != nullptr)
+      clear(work.column_sums, static_cast<size_t>(work.matrices() * work.columns) * sizeof(double));
+    check_cuda(kernels::cuda::launch_line_sums(work, stream_), "launch the sums of lines");
   }
 
   void refuse_graph_capture() const override {
@@ -173,6 +210,12 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  const CudaBlas& blas() {
+    const std::lock_guard lock(blas_mutex_);
+    if (blas_ == nullptr) blas_ = std::make_unique<CudaBlas>(stream_);
+    return *blas_;
+  }
+
   void transfer(const void* from, size_t bytes, void* to, cudaMemcpyKind direction) const {
     if (bytes == 0) return;
     if (claims_threads_) choose_cuda_device(device_);
@@ -185,6 +228,8 @@ class CudaBackend final : public Backend {
   cudaStream_t stream_;
   bool claims_threads_;
   RangeLog<EventClock> ranges_;
+  std::mutex blas_mutex_;
+  std::unique_ptr<CudaBlas> blas_;
 };
 
 }  // namespace

@@ -25,8 +25,9 @@ struct FieldSpec {
   Range range = Range::flag;
   std::vector<std::string> choices;  // the words of a choice, whose value is a position here
   double fallback = 0;
-  std::map<std::string, double> defaults_in;  // by framework, where its default is another
-  bool is_required = false;                   // in a trace or a checkpoint
+  // By framework, where its default is another. "subject" is any optimizer in Python.
+  std::map<std::string, double> defaults_in = {};
+  bool is_required = false;  // in a trace or a checkpoint
   // A flag may be set only if the field `needs` is not 0 and the field `excludes` is.
   std::string needs;
   std::string excludes;
@@ -67,6 +68,8 @@ struct SlotSpec {
   std::string beta;     // the field that is its decay rate; empty unless it is a moving average
   std::string kept_if;  // a field without which it is not kept; empty if it always is
   Span span = Span::weight;
+  bool in_vectors = true;    // whether a tensor of fewer than two dimensions keeps it too
+  bool only_fp32 = false;    // it is too short for a narrow format to pay, and has no random stream
   bool is_debiased = false;  // it is kept divided by its bias correction, 1 - beta^t
 
   // As PyTorch keeps it: the weight's shape, with 1 for the dimension that is averaged over.
@@ -89,7 +92,8 @@ struct RuleSpec {
   bool uses_count = false;   // the update depends on the step count, so that is part of the state
   bool steps_by_lr = false;  // an update is about lr in size, whatever the size of the gradient
   std::vector<FieldSpec> fields;
-  // A moment's position here also numbers its random stream, so the order is part of each digest.
+  // A moment's position among those that have a random stream numbers it, so the order is part of
+  // each digest.
   std::vector<SlotSpec> slots;
 
   // Null if the rule has none of that name.

@@ -20,11 +20,20 @@ class ForwardingBackend : public backend::Backend {
   }
   void clear(void* device, size_t bytes) override { working().clear(device, bytes); }
   void copy(const void* from, size_t bytes, void* to) override { working().copy(from, bytes, to); }
+  void copy_rows(const backend::RowCopy& rows) override { working().copy_rows(rows); }
   void accumulate(const kernels::Accumulation& work) override { working().accumulate(work); }
   void cast_shard(const kernels::ShardCast& work, kernels::ShardPass pass) override {
     working().cast_shard(work, pass);
   }
   void cast(const kernels::CastWork& work) override { working().cast(work); }
+  void prepare_products(kernels::Gemm gemm, int64_t elements) override {
+    inner_->prepare_products(gemm, elements);
+  }
+  void multiply(const kernels::MatrixProduct& work) override { working().multiply(work); }
+  void cast_matrix(const kernels::MatrixCast& work, kernels::MatrixPass pass) override {
+    working().cast_matrix(work, pass);
+  }
+  void sum_lines(const kernels::LineSums& work) override { working().sum_lines(work); }
   void refuse_graph_capture() const override { inner_->refuse_graph_capture(); }
   void begin_range(const char* name) override { inner_->begin_range(name); }
   void end_range() override { inner_->end_range(); }
@@ -36,7 +45,7 @@ class ForwardingBackend : public backend::Backend {
   }
 
  protected:
-  // Called before clear, copy, accumulate and the casts, which work on the device's own memory.
+  // Called before each call, other than a plan's, that works on the device's own memory.
   virtual void before_work() {}
 
  private:

@@ -23,6 +23,21 @@ bool is_default(const std::string& axis, const std::string& value) {
   return find_axis(axis)->fallback == value;
 }
 
+// The settings that optimizers in Python have built in, where they are not the library's. Few could
+// run a case that asked for the library's. A flag is not among them, since any subject may take it.
+AxisValues subject_defaults(const AxisValues& given) {
+  AxisValues values;
+  if (!given.contains("optimizer") || !given.contains("subject") ||
+      !subject::is_python_subject(given.at("subject")))
+    return values;
+  for (const FieldSpec& field : rule_of(algorithm_named(given.at("optimizer"))).fields) {
+    const auto own = field.defaults_in.find("subject");
+    if (own != field.defaults_in.end() && field.range != FieldSpec::Range::flag)
+      values[field.axis] = field.text_of(own->second);
+  }
+  return values;
+}
+
 void require_possible_workload(const CaseConfig& config) {
   if (!config.grads && !workload::has_network(config.model))
     throw InputError("--grads backprop needs --model linear or mlp");
@@ -52,6 +67,11 @@ void require_possible_ranks(const CaseConfig& config) {
   if (!config.reshard_to) return;
   validate(*config.reshard_to);
   optim::require_reshardable(config.sharding_type, config.mesh, *config.reshard_to);
+  if (config.uses(Algorithm::muon) && config.muon_tp_mode != optim::TpMode::duplicated &&
+      config.reshard_to->tp != config.mesh.tp)
+    throw InputError(
+        "--reshard-to can change tp only under --muon-tp-mode duplicated: the other modes' updates "
+        "depend on it");
   const bool has_file =
       config.checkpoint == CheckpointKind::automatic || config.checkpoint == CheckpointKind::file;
   if (!has_file || !config.checks.names.contains("resume") || config.steps == 1)
@@ -129,6 +149,7 @@ AxisValues with_world_applied(AxisValues given) {
 
 AxisValues with_defaults(const AxisValues& given) {
   AxisValues values = given;
+  values.merge(subject_defaults(given));
   if (given.contains("grads") && given.at("grads") == "backprop") values.emplace("model", "mlp");
   for (const Axis& axis : axes()) {
     if (axis.sets.empty()) values.emplace(axis.name, axis.fallback);
@@ -141,7 +162,7 @@ CaseConfig config_of(const AxisValues& values) {
   for (const Axis& axis : axes()) {
     if (axis.sets.empty()) axis.domain.apply(config, values.at(axis.name));
   }
-  const Storage storage = config.usual_storage();
+  const std::vector<Storage> storages = config.storages();
   require_possible_workload(config);
   require_possible_reload(config);
   require_possible_ranks(config);
@@ -155,7 +176,9 @@ CaseConfig config_of(const AxisValues& values) {
       throw InputError(
           "--low-memory cannot replay FP8 parameters, backprop or a reload from a state dict");
     }
-    if (storage.has_tensor_scale())
+    if (const std::string_view reason = config.inexact_products(); !reason.empty())
+      throw InputError(fmt::format("--low-memory cannot replay Muon, since {}", reason));
+    if (std::ranges::any_of(storages, &Storage::has_tensor_scale))
       throw InputError("--low-memory needs scales per block, not per tensor");
     if (config.checks.names.contains("fp32") && values.at("checks") != "all")
       throw InputError("--low-memory cannot run the fp32 check");

@@ -270,7 +270,7 @@ const std::vector<std::string>& python_subject_names() {
   static const std::vector<std::string> names{
       "torch",        "torch-foreach",     "torch-fused",   "torch-mixed",
       "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu", "te",
-      "optimi"};
+      "optimi",       "transformers"};
   return names;
 }
 

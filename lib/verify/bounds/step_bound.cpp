@@ -23,7 +23,8 @@ TileInputs tile_inputs(const Storage& storage, std::span<const float> grad,
   static constexpr std::array<float, kTileLength> kZeros{};
   TileInputs inputs{grad.subspan(begin, std::min(kTileLength, grad.size() - begin)),
                     before[storage.weight()].data() + begin,
-                    {}};
+                    {},
+                    begin};
   inputs.moments.fill(kZeros.data());
   const std::vector<SlotSpec>& moments = storage.rule().slots;
   for (size_t k = 0; k < moments.size(); ++k) {
@@ -64,6 +65,13 @@ double fp32_power_error(double beta, int64_t t) {
   const double roundings = std::max(static_cast<double>(t), 8.0) * kFp32Roundoff;
   return std::fabs(reference::integer_power(beta, t) - from_rounded) +
          from_rounded * std::expm1(std::min(roundings, 1.0));
+}
+
+double correction_error(double beta, const reference::Update& update) {
+  if (!update.values.bias_correction) return 0;
+  const double power = reference::integer_power(beta, update.t);
+  const double relative = fp32_power_error(beta, update.t) / (1 - power);
+  return relative < 1 ? relative / (1 - relative) : kInfinity;
 }
 
 std::unique_ptr<StepBound> make_step_bound(const reference::Update& update, DType math,

@@ -8,14 +8,6 @@
 namespace optbench::verify {
 namespace {
 
-// The relative error of 1 - beta^t when the power is taken in fp32.
-double correction_error(double beta, const reference::Update& update) {
-  if (!update.values.bias_correction) return 0;
-  const double power = reference::integer_power(beta, update.t);
-  const double relative = fp32_power_error(beta, update.t) / (1 - power);
-  return relative < 1 ? relative / (1 - relative) : kInfinity;
-}
-
 struct AdamTerms {
   AdamTerms(const reference::Update& step, const Roundoff& errors)
       : adam(step),
