@@ -57,7 +57,7 @@ def synthetic_momentum() -> Momentum:
 
 
 def real_momenta(pretrained: str | None) -> list[Momentum]:
-    """From training on this project's manual: a small Llama, or the last block of a pretrained model."""
+    """From training a small Llama, or a pretrained model's last block, on this manual."""
     transformers = import_module("transformers")
     text = "".join(map(Path.read_text, sorted(Path(__file__).parents[1].glob("docs/*.md"))))
     if pretrained:

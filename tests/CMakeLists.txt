@@ -124,7 +124,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
                gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed
-               elementwise unknown_rules adafactor_and_lamb)
+               elementwise unknown_rules adafactor_and_lamb muon muon_subjects)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"
@@ -133,13 +133,17 @@ if(OPTBENCH_TORCH_PYTHON)
     message(STATUS "Megatron Core is not tested: it needs Python 3.12")
   else()
     add_test_in(${OPTBENCH_TORCH_PYTHON} megatron LABELS suite)
-    add_test_in(${OPTBENCH_TORCH_PYTHON} megatron_layouts LABELS full RUN_SERIAL ON)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} muon_megatron LABELS suite)
+    foreach(name megatron_layouts muon_layouts)
+      add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
+    endforeach()
   endif()
   # The longest start first, so that no core is left idle at the end.
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages)
+  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages
+               muon_deepspeed muon_fine_tune)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

@@ -201,8 +201,8 @@ class LibrarySubject final : public Subject {
                             .grad = grads_.data(index),
                             .fp8_scales = scales_.data(index),
                             .frozen = layout_.tensors[index].frozen || role.member != member,
-                            .is_embedding_or_output = role.is_embedding_or_output,
-                            .matrices = role.matrices});
+                            .is_embedding_or_output = role.is_embedding_or_output});
+      parameters.back().matrices = role.matrices;
     }
     return parameters;
   }
@@ -243,8 +243,9 @@ size_t library_scratch_bytes(const std::vector<TensorRecord>& tensors, const Lib
     const TensorRole& role = setup.roles[index];
     const Hyperparameters& values = setup.members[role.member].values;
     if (tensors[index].frozen || !optim::is_staged(rule_of(values))) continue;
-    shares.push_back(optim::share_of(
-        {.name = tensors[index].name, .shape = role.shape, .matrices = role.matrices}, values));
+    optim::Parameter parameter{.name = tensors[index].name, .shape = role.shape};
+    parameter.matrices = role.matrices;
+    shares.push_back(optim::share_of(parameter, values));
   }
   return optim::staged_cost(shares, setup.options).scratch_bytes;
 }

@@ -7,6 +7,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/subject/faults/fault.h"
+#include "lib/subject/python/python_subject.h"
 #include "lib/suite/axes/comma_lists.h"
 #include "lib/suite/replay_case.h"
 #include "lib/verify/checks/drift_check.h"
@@ -222,7 +223,8 @@ std::string command_for(const Case& test, const AxisValues& resolved) {
     // were chosen must be too, or drift would be judged on heavy-tailed ones as well.
     const bool is_overridden = (through_suite ? test.flagged.contains(axis.name)
                                               : test.chose_grads && axis.name == "grads") ||
-                               (test.config.replay && is_recorded_axis(axis.name, test.config));
+                               (test.config.replay && is_recorded_axis(axis.name, test.config)) ||
+                               subject_defaults(values).contains(axis.name);
     if (is_default(axis.name, value) && !is_overridden) continue;
     command += fmt::format(" {}{}{}", flag_of(axis.name), value.starts_with('-') ? '=' : ' ',
                            shell_word(as_plain_list(axis, value)));

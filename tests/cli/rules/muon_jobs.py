@@ -5,15 +5,15 @@ import os
 import sys
 import types
 
-# DeepSpeed compiles its Muon, which takes longer than all of these jobs.
-os.environ["TORCHDYNAMO_DISABLE"] = "1"
-# Emerging-Optimizers imports its Triton kernels even where it cannot use them.
-sys.modules["emerging_optimizers.triton_kernels"] = types.SimpleNamespace(HAS_TRITON_340=False)
-
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import _muon
+
+# DeepSpeed compiles its Muon, which takes longer than all of these jobs.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+# Emerging-Optimizers imports its Triton kernels even where it cannot use them.
+sys.modules["emerging_optimizers.triton_kernels"] = types.SimpleNamespace(HAS_TRITON_340=False)
 
 WIDTH = 32
 QUINTIC = [

@@ -73,7 +73,7 @@ class PartitionedMuonAdapter(WrapperAdapter):
                     grad = whole[id(piece.param)].reshape(-1)[_span(piece)]
                 else:
                     continue
-                # A second call within a step must show as a wrong momentum, so the first one counts.
+                # A second call within a step must show as a wrong momentum, so the first counts.
                 old = self.inputs[key][1] if key in self.inputs else self._momentum(piece)
                 self.inputs[key] = grad.clone(), None if old is None else old.clone()
 
@@ -143,7 +143,7 @@ class PartitionedMuonAdapter(WrapperAdapter):
         if self.clips_update and outcome.grad_norm is not None:
             if self.is_observed() and 0 < self.limit < float(outcome.grad_norm):
                 outcome.warning = (
-                    "DeepSpeed clips by a norm that has Muon's update in the place of its gradient, "
+                    "DeepSpeed clips by a norm that has Muon's update in its gradient's place, "
                     "which shrinks that update; to keep it whole, set gradient_clipping to 0"
                 )
             outcome.grad_norm = None

@@ -14,10 +14,10 @@ from optbench.adapters.lookup import UnknownOptimizerError
 from optbench.placement import local, rank_and_world
 from optbench.specs import DTYPE_NAMES, RULES, Group, Rule
 
-_SHAPE_SCALING = {"scale_mode": "shape_scaling"}
-_ADAMW_SIZED = {"scale_mode": "spectral", "extra_scale_factor": 0.2}
+_SHAPE_SCALING: Group = {"scale_mode": "shape_scaling"}
+_ADAMW_SIZED: Group = {"scale_mode": "spectral", "extra_scale_factor": 0.2}
 # The iteration of every Muon but Megatron's.
-_SIMPLE = {"coefficient_type": "simple", "eps": 1e-7}
+_SIMPLE: Group = {"coefficient_type": "simple", "eps": 1e-7}
 
 
 def _default_of(function: Any, argument: str) -> Any:
@@ -37,7 +37,11 @@ class MuonAdapter(Adapter):
 
 class TorchMuon(MuonAdapter):
     def settings(self, group: Group, param: Tensor) -> Group:
-        scales = {None: _SHAPE_SCALING, "original": _SHAPE_SCALING, "match_rms_adamw": _ADAMW_SIZED}
+        scales: dict[str | None, Group] = {
+            None: _SHAPE_SCALING,
+            "original": _SHAPE_SCALING,
+            "match_rms_adamw": _ADAMW_SIZED,
+        }
         if (name := group.get("adjust_lr_fn")) not in scales:
             raise self.refuse(f" with adjust_lr_fn={name!r}")
         return self.rule.settings(_SIMPLE | group | scales[name])
