@@ -45,7 +45,9 @@ def synthetic_momentum() -> Momentum:
     def gradient() -> Tensor:
         if spectrum == "flat":
             return torch.randn(rows, columns)
-        return spread * ((left * sizes[spectrum]) @ torch.randn(rank, rank) @ (right * sizes[spectrum]).T)
+        return spread * (
+            (left * sizes[spectrum]) @ torch.randn(rank, rank) @ (right * sizes[spectrum]).T
+        )
 
     kinds = {"rank 1": "rank 1", "rank 8": "rank 8"}
     kind = "small" if is_small and spectrum != "rank 1" else kinds.get(spectrum, "full rank")
@@ -60,7 +62,9 @@ def real_momenta(pretrained: str | None) -> list[Momentum]:
     text = "".join(map(Path.read_text, sorted(Path(__file__).parents[1].glob("docs/*.md"))))
     if pretrained:
         model = transformers.AutoModelForCausalLM.from_pretrained(pretrained)
-        tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(pretrained)(text).input_ids)
+        tokens = torch.tensor(
+            transformers.AutoTokenizer.from_pretrained(pretrained)(text).input_ids
+        )
     else:
         sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
         config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)

@@ -117,8 +117,12 @@ def planted(fault: str, setup: Setup, shape: torch.Size) -> tuple[Setup, list[tu
     changes: dict[str, dict[str, Any]] = {
         "a missing iteration": {"steps": 4},
         "no Nesterov": {"nesterov": False},
-        "another scale rule": {"scale": "shape_scaling" if setup.scale == "spectral" else "spectral"},
-        "other coefficients": {"coefficients": random.choice(sorted({*TYPES} - {setup.coefficients}))},
+        "another scale rule": {
+            "scale": "shape_scaling" if setup.scale == "spectral" else "spectral"
+        },
+        "other coefficients": {
+            "coefficients": random.choice(sorted({*TYPES} - {setup.coefficients}))
+        },
         "a lost decay": {"decay": 0},
     }
     return replace(setup, **changes.get(fault, {})), parts
@@ -200,7 +204,9 @@ def main() -> None:
             save_trial(folder := Path(arguments.keep or scratch) / str(number), start, fault)
             folders[str(folder)] = fault, start.kind
         command = [arguments.program, "check", *folders, "--json", "-"]
-        cases = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)["cases"]
+        cases = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)[
+            "cases"
+        ]
     for case, (fault, kind) in zip(cases, folders.values(), strict=True):
         outcome = outcome_of(case, fault)
         tallies[fault or "honest", kind][outcome] += 1
