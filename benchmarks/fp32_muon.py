@@ -18,25 +18,22 @@ def orthogonalised(direction: Tensor, group: dict[str, Any]) -> Tensor:
     return x.T if is_tall else x
 
 
-class Fp32Muon(torch.optim.Muon):
-    @torch.no_grad()
+class Fp32Muon(torch.optim.Muon):  # type: ignore[misc]
     def step(self, closure: None = None) -> None:
         for group in self.param_groups:
             for param in group["params"]:
-                state = self.state[param]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(param)
-                momentum = state["momentum_buffer"].lerp_(param.grad, 1 - group["momentum"])
-                scale = math.sqrt(max(1, param.size(0) / param.size(1)))
-                param.mul_(1 - group["lr"] * group["weight_decay"])
-                param.add_(orthogonalised(momentum, group), alpha=-group["lr"] * scale)
+                with torch.no_grad():
+                    self.update(param, group)
+
+    def update(self, param: Tensor, group: dict[str, Any]) -> None:
+        state = self.state[param]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(param)
+        momentum = state["momentum_buffer"].lerp_(param.grad, 1 - group["momentum"])
+        scale = math.sqrt(max(1, param.size(0) / param.size(1)))
+        param.mul_(1 - group["lr"] * group["weight_decay"])
+        param.add_(orthogonalised(momentum, group), alpha=-group["lr"] * scale)
 
 
-def make(
-    groups: list[dict[str, Any]],
-    lr: float,
-    weight_decay: float,
-    momentum: float,
-    eps: float = 1e-15,
-) -> Fp32Muon:
-    return Fp32Muon(groups, lr, weight_decay, momentum, nesterov=False, eps=eps)
+def make(groups: list[dict[str, Any]], lr: float, weight_decay: float, momentum: float) -> Fp32Muon:
+    return Fp32Muon(groups, lr, weight_decay, momentum, nesterov=False)

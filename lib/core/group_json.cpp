@@ -35,6 +35,7 @@ Json to_json(const Hyperparameters& values) {
     Json& entry = field.index ? group[field.key][*field.index] : group[field.key];
     entry = value;
     if (field.range == FieldSpec::Range::flag) entry = value != 0;
+    if (field.range == FieldSpec::Range::count) entry = static_cast<int64_t>(value);
     if (field.range == FieldSpec::Range::choice) entry = field.text_of(value);
   }
   return group;
