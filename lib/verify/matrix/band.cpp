@@ -3,7 +3,7 @@
 #include <Eigen/Core>
 #include <algorithm>
 #include <cmath>
-#include <map>
+#include <unordered_map>
 
 namespace optbench::verify {
 namespace {
@@ -23,7 +23,7 @@ constexpr double kDiverged = 16;
 }  // namespace
 
 double concentration_of(std::span<const float> unit_vector) {
-  std::map<float, double> shares;
+  std::unordered_map<float, double> shares;
   for (const float entry : unit_vector)
     shares[static_cast<float>(Eigen::bfloat16(std::fabs(entry)))] += double{entry} * entry;
   double sum = 0;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "lib/verify/matrix/departures.h"
+#include "lib/verify/matrix/matrix_input.h"
 #include "lib/verify/matrix/matrix_test.h"
 
 namespace optbench::verify {

@@ -1,13 +1,13 @@
 #include "lib/verify/matrix/matrix_test.h"
 
-#include <Eigen/Eigenvalues>
 #include <cmath>
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/bounds/step_bound.h"
-#include "lib/verify/matrix/band.h"
 #include "lib/verify/matrix/decay_grid.h"
 #include "lib/verify/matrix/honest_twin.h"
+#include "lib/verify/matrix/matrix_input.h"
+#include "lib/verify/matrix/singular_directions.h"
 
 namespace optbench::verify {
 namespace {
@@ -22,94 +22,8 @@ constexpr double kLoneValueLimit = 4;  // on the largest of them
 constexpr double kSymmetryLimit = 3;   // in the twin's errors
 constexpr double kSizeLimit = 2;       // in the twin's norms
 constexpr double kDecayLimit = 8;      // in standard errors
-constexpr double kBf16Roundoff = 0x1p-8;
 // The errors of the norm that are tried, on each side of none, up to one roundoff of bf16.
 constexpr int kNormErrorsTried = 4;
-
-// What is orthogonalised, for each element of the tensor.
-std::vector<float> input_of(const MatrixStep& step, const MuonInput& input) {
-  const reference::Rule<Algorithm::muon, double> muon(step.update);
-  std::vector<float> values(step.grad.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    const auto next = muon(step.grad[i], 0, {step.old_momentum[i]});
-    double value = input.takes_stored_momentum ? step.new_momentum[i] : next.moments[0];
-    if (input.source == MuonInput::Source::nesterov) value = muon.mu * value + muon.w * next.g;
-    if (input.source == MuonInput::Source::gradient) value = next.g;
-    if (input.source == MuonInput::Source::old_momentum) value = step.old_momentum[i];
-    values[i] = static_cast<float>(value);
-  }
-  return values;
-}
-
-// A part of a flattened tensor, transposed if it has more rows than columns.
-MatrixXf wide_matrix(const MatrixPart& part, const std::vector<float>& values) {
-  MatrixXf transposed(part.columns, part.rows());
-  for (Index row = 0; row < part.rows(); ++row)
-    transposed.col(row) = Eigen::VectorXf::Map(
-        values.data() + part.row_starts[static_cast<size_t>(row)], part.columns);
-  if (part.rows() <= part.columns) transposed.transposeInPlace();
-  return transposed;
-}
-
-double norm_of(const MatrixXf& matrix) { return matrix.cast<double>().norm(); }
-
-// A matrix M, as seen from each pair of singular vectors u and v.
-struct Projection {
-  ArrayXd along;    // u' M v
-  MatrixXf across;  // in each column: M' u and then M v, both without the part that `along` has
-
-  ArrayXd dot(const Projection& other) const {
-    return across.cwiseProduct(other.across).cast<double>().colwise().sum().transpose();
-  }
-};
-
-// The singular values of a wide matrix that stand clear of its rounding to bf16, and their vectors.
-class SingularDirections {
- public:
-  SingularDirections() = default;
-  explicit SingularDirections(const MatrixXf& unit) {
-    const Eigen::MatrixXd wide = unit.cast<double>();
-    Eigen::MatrixXd gram = Eigen::MatrixXd::Zero(unit.rows(), unit.rows());
-    gram.selfadjointView<Eigen::Lower>().rankUpdate(wide);
-    const Eigen::SelfAdjointEigenSolver<Eigen::MatrixXd> solver(gram);
-    spread = 0x1p-10 / std::sqrt(static_cast<double>(unit.rows()));
-    const double least = std::min(kBf16Roundoff, 16 * spread);
-    const Index count = (solver.eigenvalues().array() >= least * least).count();
-    left_ = solver.eigenvectors().rightCols(count).cast<float>();
-    right_ = MatrixXf(unit.transpose()) * left_;
-    right_.colwise().normalize();
-    const auto concentration = [](const MatrixXf& vectors, Index column) {
-      return concentration_of({vectors.col(column).data(), static_cast<size_t>(vectors.rows())});
-    };
-    for (Index i = 0; i < count; ++i)
-      values.push_back({std::sqrt(solver.eigenvalues().tail(count)[i]), concentration(left_, i),
-                        concentration(right_, i)});
-  }
-
-  Projection project(const MatrixXf& matrix) const {
-    const MatrixXf from_left = MatrixXf(matrix.transpose()) * left_;
-    const MatrixXf from_right = matrix * right_;
-    const Eigen::VectorXf along = from_right.cwiseProduct(left_).colwise().sum().transpose();
-    Projection projection{along.cast<double>(),
-                          MatrixXf(matrix.cols() + matrix.rows(), along.size())};
-    projection.across << from_left - right_ * along.asDiagonal(),
-        from_right - left_ * along.asDiagonal();
-    return projection;
-  }
-
-  // The matrix that has these singular values in the place of its own.
-  MatrixXf with(const ArrayXd& others) const {
-    return MatrixXf(left_ * others.cast<float>().matrix().asDiagonal()) *
-           MatrixXf(right_.transpose());
-  }
-
-  std::vector<SingularValue> values;
-  double spread = 0;  // what rounding the matrix to bf16 may add to any singular value
-
- private:
-  MatrixXf left_;
-  MatrixXf right_;
-};
 
 // Whether the gradient only rescales the momentum. Each step may then repeat the same rounding
 // errors, which the weights add up, so that those errors pass for a decay.
@@ -384,49 +298,6 @@ double MatrixTest::least_norm() const {
   double least = kInfinity;
   for (const Part& part : parts_) least = part.norm > 0 ? std::min(least, part.norm) : least;
   return least;
-}
-
-std::string_view why_untestable(const MatrixStep& step) {
-  const MuonFormula declared(step.update);
-  const std::vector<float> input = input_of(step, declared.input);
-  const bool is_half = step.tensor.arithmetic.math == DType::fp16;
-  for (const MatrixPart& part : declared.input.matrices.parts()) {
-    const double norm = norm_of(wide_matrix(part, input));
-    if (!std::isfinite(norm + norm_of(wide_matrix(part, step.old_weights))))
-      return "their values are not finite";
-    // Honest programs sum the squares in fp32, and differ once those overflow or underflow.
-    if (norm != 0 && (norm < 0x1p-50 || norm > (is_half ? 0x1p15 : 0x1p60)))
-      return "their norms overflow or underflow";
-  }
-  const double step_size = step.update.values.lr * step.update.values["extra_scale_factor"];
-  return step_size == 0 || (step_size > 0x1p-60 && step_size < 0x1p10)
-             ? ""
-             : "their lr is too small or too large";
-}
-
-double asymmetry(const MatrixStep& step, const MuonInput& input) {
-  const std::vector<float> values = input_of(step, input);
-  const double kept = 1 - step.update.values.lr * step.update.values.weight_decay;
-  double apart = 0;
-  double together = 0;
-  for (const MatrixPart& part : input.matrices.parts()) {
-    MatrixXf x = wide_matrix(part, values);
-    x /= static_cast<float>(norm_of(x) + kFlushedToZero);
-    const MatrixXf update = static_cast<float>(kept) * wide_matrix(part, step.old_weights) -
-                            wide_matrix(part, step.new_weights);
-    // A corner of each of the two products stands for it.
-    const Index count = std::min<Index>(x.rows(), 64);
-    const auto add = [&](const MatrixXf& left, const MatrixXf& right) {
-      const MatrixXf product = left * right;
-      apart += norm_of(product - product.transpose());
-      together += 2 * norm_of(product);
-    };
-    const auto rows = Eigen::seqN(0, count, x.rows() / count);
-    const auto columns = Eigen::seqN(0, count, x.cols() / count);
-    add(update(rows, Eigen::all), MatrixXf(x(rows, Eigen::all)).transpose());
-    add(MatrixXf(update(Eigen::all, columns)).transpose(), x(Eigen::all, columns));
-  }
-  return together > 0 ? apart / together : 1;
 }
 
 }  // namespace optbench::verify

@@ -2,8 +2,8 @@
 // the tests and their error rates.
 #pragma once
 
-#include <memory>
-#include <string_view>
+#include <algorithm>
+#include <vector>
 
 #include "lib/verify/lost_updates.h"
 #include "lib/verify/matrix/formula.h"
@@ -45,12 +45,5 @@ class MatrixTest {
   class Part;
   std::vector<Part> parts_;
 };
-
-// Why no test can be made of the step; empty if one can.
-std::string_view why_untestable(const MatrixStep& step);
-
-// How far O X' is from symmetric, for the update O and the input X, from 0 to 1. It needs no
-// decomposition, so it serves to rank inputs, but it decides nothing.
-double asymmetry(const MatrixStep& step, const MuonInput& input);
 
 }  // namespace optbench::verify

@@ -6,6 +6,7 @@
 #include "lib/core/text.h"
 #include "lib/verify/job_faults.h"
 #include "lib/verify/matrix/matrix_causes.h"
+#include "lib/verify/matrix/matrix_input.h"
 
 namespace optbench::verify {
 namespace {
