@@ -139,6 +139,9 @@ def save_trial(folder: Path, start: Momentum, fault: str | None) -> None:
     if is_qkv and not fault:
         parts = [(kind, slice(None)) for kind in qkv_rows(rows)]
     weights, momentum = stepped(real, start, parts)
+    if dtype == torch.bfloat16 and not real.nesterov:
+        # PyTorch then spoils its momentum too, which would give the fault away.
+        momentum = start.momentum.lerp(start.grad, 0.05)
     adapter = adapter_for(declared.make([torch.nn.Parameter(start.weights.clone())]))
     group, param = next(adapter.parameters())
     entry: dict[str, Any] = {"math": adapter.math(group, param)}

@@ -79,8 +79,13 @@ if(OPTBENCH_HAS_FUZZER)
   set_target_properties(optbench_fuzz PROPERTIES EXCLUDE_FROM_ALL OFF)
   target_link_options(optbench_fuzz PRIVATE -fsanitize=fuzzer)
   foreach(reader safetensors config trace log passes checkpoint manifest suite script recipe report)
+    # Each input of these three is a whole trace, which takes ten times as long to judge.
+    set(runs 2000)
+    if(reader MATCHES "^(trace|log|passes)$")
+      set(runs 600)
+    endif()
     add_test(NAME fuzz.${reader} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/fuzz.py
-             $<TARGET_FILE:optbench_fuzz> ${reader} -seed=1 -runs=2000)
+             $<TARGET_FILE:optbench_fuzz> ${reader} -seed=1 -runs=${runs})
   endforeach()
 endif()
 

@@ -93,12 +93,14 @@ void require_possible_subject(const CaseConfig& config) {
        config.distributed.per_token_loss || config.low_memory || config.layers > 0))
     throw InputError(
         "a trace is replayed whole, on one rank, as one microbatch and without --low-memory");
+  for (const Algorithm rule : config.algorithms()) {
+    if (config.tests_library() && !has_kernel(rule))
+      throw InputError(
+          fmt::format("optbench judges {} but has no kernel for it, so it needs a --subject: one "
+                      "that has the rule, or scalar for the reference's arithmetic",
+                      rule_of(rule).title));
+  }
   const Algorithm algorithm = config.hyperparameters.algorithm;
-  if (config.tests_library() && !has_kernel(algorithm))
-    throw InputError(
-        fmt::format("optbench judges {} but has no kernel for it, so it needs a --subject: one "
-                    "that has the rule, or scalar for the reference's arithmetic",
-                    rule_of(algorithm).title));
   if (config.fault == nullptr) return;
   if (const std::vector<Algorithm>& rules = config.fault->rules;
       !rules.empty() && std::ranges::count(rules, algorithm) == 0)

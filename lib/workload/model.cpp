@@ -132,7 +132,7 @@ bool TensorSpec::is_embedding_or_output() const {
 bool TensorSpec::is_hidden_matrix() const {
   static const std::set<std::string> embeddings{"wpe", "position_embeddings", "embed_positions",
                                                 "token_type_embeddings"};
-  return grouping_shape().size() == 2 && !is_embedding_or_output() &&
+  return shape.size() == 2 && !is_embedding_or_output() &&
          !embeddings.contains(module_of_weight(name));
 }
 

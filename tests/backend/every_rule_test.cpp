@@ -23,9 +23,12 @@ class EveryRule : public testing::TestWithParam<Algorithm> {
         more.find("moment_dtype") != std::string::npos)
       more = std::ranges::find(rule().fields, FieldSpec::Range::fraction, &FieldSpec::range)->axis +
              "=0.5 " + std::regex_replace(more, std::regex("moment_dtype"), "exp_avg_dtype");
-    // The stand-in for CUDA takes long over each product, and matrices_test.cpp runs them in full.
-    // So a rule that has them iterates once, and leaves the CPU only in expect_to_pass_everywhere.
-    const char* brief = rule().reach == Reach::matrix ? "muon_num_ns_steps=1 backend=cpu" : "";
+    // The stand-in for CUDA takes long over each product and sum, and their own tests run them in
+    // full. So a rule that has them leaves the CPU only in expect_to_pass_everywhere.
+    std::string brief = rule().reach == Reach::element ? "" : "backend=cpu";
+    // Muon iterates once, and also takes the vectors that would go to Adam.
+    if (rule().reach == Reach::matrix)
+      brief += " muon_num_ns_steps=1 optimizer_for=startswith:weight=muon";
     return fmt::format("optimizer={} lr=0.01 weight_decay=0.5 clip_grad=0.1 {} {}", rule().name,
                        brief, more);
   }

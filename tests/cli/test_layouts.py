@@ -42,7 +42,7 @@ def assert_one_digest_for_each_format(test, report):
         layouts[formats].add((config["tp"], config["cp"], config["dp"]))
     test.assertEqual([key for key, seen in found.items() if len(seen) > 1], [])
     on_all = [json.loads(formats)["optimizer"] for formats, seen in layouts.items() if seen >= NINE]
-    test.assertCountEqual(on_all, ["adam", "adam", "adam", "muon"])
+    test.assertCountEqual(on_all, ["adam", "adam", "adam", "muon", "adafactor", "sgd", "lion"])
 
 
 class Threads(CommandTest):

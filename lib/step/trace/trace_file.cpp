@@ -22,6 +22,7 @@ constexpr std::string_view kMetadataKeys =
     "optbench_trace optimizer step groups steps skipped edited grad_scale grad_norm max_norm "
     "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "
     "launch interruptions loaded overflowed clipping unmoved schedule asked asked_by compute "
+    "others_sumsq "
     "format";
 constexpr std::string_view kGroupKeys =
     "params optimizer lr weight_decay maximize foreach fused capturable differentiable initial_lr "
@@ -67,9 +68,17 @@ bool is_kept_by_lines(const SlotSpec& moment, const Extent& extent) {
 // A count or columns that are left out are the shape's, and rows are what those two leave.
 MatrixLayout matrices_in(const Json& entry, const Shape& shape) {
   if (!entry.is_object()) throw InputError("its matrices must be an object");
+  const std::vector<std::string> keys{"count", "rows", "columns", "column_blocks", "row_kinds"};
+  for (auto item = entry.begin(); item != entry.end(); ++item) {
+    if (std::ranges::count(keys, item.key()) == 0)
+      throw InputError(fmt::format("its matrices have the unknown key {}; {}", quote(item.key()),
+                                   suggest(item.key(), keys)));
+  }
   const auto size_at = [&](const char* key, int64_t fallback) {
-    if (!entry.contains(key)) return fallback;
-    return list_at<Shape>({{key, Json::array({entry[key]})}}, key).value().front();
+    const double size = number_at(entry, key, static_cast<double>(fallback));
+    if (!(size >= 0 && size <= static_cast<double>(kMaxElements)) || size != std::floor(size))
+      throw InputError(fmt::format("its matrices' {} must be a whole number", key));
+    return static_cast<int64_t>(size);
   };
   MatrixLayout layout = matrix_layout_of(shape);
   layout.count = size_at("count", layout.count);
@@ -165,6 +174,9 @@ class TraceParser {
     for (const Json& setting : structure("asked", Json::array()))
       file_.asked.push_back(asked_setting_in(setting));
     file_.asked_by = word("asked_by", "");
+    const Json others = structure("others_sumsq", Json::object());
+    file_.others_sumsq = {sum_at(others, "grad_sumsq").value_or(0),
+                          sum_at(others, "clipped_sumsq").value_or(0)};
     file_.unmoved = unmoved_tensors_in(structure("unmoved", Json::object()));
     const Json schedule = structure("schedule", Json::object());
     if (schedule.contains("lr")) file_.lr = numbers_at(schedule, "lr");

@@ -79,6 +79,8 @@ class TraceFile {
   bool has_overflowed = false;  // a gradient was not finite when unscaled, even if it is now
   std::optional<IdleClipping> idle_clipping;
   std::vector<AskedSetting> asked;
+  // Of other optimizers' gradients that were clipped by the same norm: before that, and after.
+  std::pair<double, double> others_sumsq;
   std::string asked_by;  // the setting that gives max_norm, if no clipping call was seen
   std::map<std::string, UnmovedTensor> unmoved;
   // In a state file only: each group's lr, and how many steps the lr scheduler has made.

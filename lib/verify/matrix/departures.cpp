@@ -69,7 +69,7 @@ void add_scales(const Hyperparameters& declared, Departures& all) {
   const auto add = [&](const std::string& scale, const std::function<void(MuonFormula&)>& change) {
     all.push_back({fmt::format("the update of an RxC matrix is scaled by {}, not by {}", scale,
                                scale_in_words(declared)),
-                   "scale rule", [change](const MatrixStep&, MuonFormula& formula) {
+                   kScaleAspect, [change](const MatrixStep&, MuonFormula& formula) {
                      const MatrixPart part = formula.input.matrices.parts().front();
                      const double own = formula.scale(part.rows(), part.columns);
                      change(formula);
@@ -181,6 +181,19 @@ void add_shards(Departures& all) {
       all);
 }
 
+void add_flattening(Departures& all) {
+  all.push_back(
+      {"the tensor is flattened to one matrix, with a row for each index of its first "
+       "dimension, although it is declared a stack",
+       "",
+       [](const MatrixStep& step, MuonFormula& formula) {
+         const MatrixLayout& stack = step.update.matrices;
+         formula.input.matrices = {1, stack.count, stack.rows * stack.columns};
+         return stack.count > 1;
+       },
+       true});
+}
+
 void add_qkv_splits(Departures& all) {
   add_cut(
       "the fused QKV weight is orthogonalised whole, although it is to be split", "QKV split",
@@ -224,6 +237,7 @@ std::vector<Departure> departures_from(const Hyperparameters& declared) {
   add_sources(declared, all);
   add_qkv_splits(all);
   add_shards(all);
+  add_flattening(all);
   return all;
 }
 

@@ -21,6 +21,7 @@ struct Departure {
 
 // Unless departures in this aspect are ruled out, the update has not been judged at all.
 inline constexpr std::string_view kSizeAspect = "size";
+inline constexpr std::string_view kScaleAspect = "scale rule";
 
 // In the order to try them. They depend only on the settings other than the lr.
 std::vector<Departure> departures_from(const Hyperparameters& declared);

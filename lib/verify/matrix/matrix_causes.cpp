@@ -80,16 +80,19 @@ void narrow_down(std::vector<Suspect>& suspects, const MatrixStep& step) {
   if (!kept.empty()) suspects = std::move(kept);
 }
 
-std::string fitted_cause(const MatrixStep& step, const MatrixTest& test) {
-  const Hyperparameters& declared = step.update.values;
+// Empty unless another size alone explains the step.
+std::string other_size(const MatrixStep& step, const MatrixTest& test) {
   MuonFormula formula(step.update);
   formula.gain = test.fitted_gain(formula);
-  if (formula.gain > 0 && MatrixTest(step, formula).fit(formula).passes())
-    return fmt::format(
-        "the update is {:.3g} times the declared one, so its lr or its scale is "
-        "another",
-        formula.gain);
-  formula.gain = 1;
+  if (!(formula.gain > 0) || !MatrixTest(step, formula).fit(formula).passes()) return "";
+  return fmt::format(
+      "the update is {:.3g} times the declared one, so its lr or its scale is another",
+      formula.gain);
+}
+
+std::string other_decay(const MatrixStep& step, const MatrixTest& test) {
+  const Hyperparameters& declared = step.update.values;
+  MuonFormula formula(step.update);
   formula.values.weight_decay = test.fitted_decay(formula);
   if (std::isfinite(formula.values.weight_decay) && test.fit(formula).passes())
     return fmt::format("weight decay is about {:.2g}, not {:g}", formula.values.weight_decay,
@@ -109,11 +112,16 @@ std::string matrix_cause(std::span<const MatrixStep* const> failures) {
   for (const MatrixStep* step : failures.subspan(1)) {
     if (suspects.size() > 1) narrow_down(suspects, *step);
   }
-  if (suspects.empty()) return fitted_cause(first, test);
+  std::vector<std::string> words;
+  const auto changes_size = [](const Suspect& suspect) {
+    return suspect.departure->aspect == kScaleAspect || suspect.departure->aspect == kSizeAspect;
+  };
+  // Another lr is the likeliest of all, unless a known scale rule gives that very factor.
+  if (std::ranges::none_of(suspects, changes_size)) add_once(other_size(first, test), words);
+  if (suspects.empty() && words.empty()) return other_decay(first, test);
   // The closest fit need not be the likeliest: a departure with wide bands fits almost anything.
   std::stable_partition(suspects.begin(), suspects.end(),
                         [](const Suspect& suspect) { return !suspect.departure->aspect.empty(); });
-  std::vector<std::string> words;
   for (const Suspect& suspect : suspects) {
     // Of several coefficient types or scale rules, only the closest is named.
     const auto is_closer = [&](const Suspect& other) {

@@ -6,19 +6,24 @@
 #include <bit>
 
 #include "lib/core/text.h"
+#include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/matrix/matrix_verdict.h"
+#include "lib/verify/matrix/sample_test.h"
 
 namespace optbench::verify {
 namespace {
 
-// A test takes some 40 floating-point operations for each unit of this, the product of a matrix's
-// elements and its shorter side. Up to kCheap, it takes a few milliseconds.
-constexpr int64_t kCheap = int64_t{1} << 22;
+// A test takes some 40 floating-point operations for each unit of work_of. A tensor of up to kCheap
+// takes a few milliseconds, and is tested at every step. The others share a step's budget, which is
+// larger on a thorough step.
+constexpr double kCheap = 0x1p22;
+constexpr double kUsualBudget = 0x1p24;
+constexpr double kThoroughBudget = 0x1p28;
 constexpr int64_t kFirstStepsJudged = 3;
 
-bool is_cheap(const MatrixLayout& layout) {
-  const int64_t elements = layout.count * layout.rows * layout.columns;
-  return elements <= kCheap && elements * std::min(layout.rows, layout.columns) <= kCheap;
+double work_of(const MatrixLayout& layout) {
+  return static_cast<double>(layout.count * layout.rows * layout.columns) *
+         static_cast<double>(std::min(layout.rows, layout.columns));
 }
 
 // Tensors of one kind are likely to go through the same code, with the same sizes.
@@ -45,19 +50,32 @@ class MatrixCheck final : public Check {
           tensor.length == 0)
         continue;
       const reference::Update update = header.update(tensor, index);
-      tensors_[tensor.name] = {variant_in_words(update.values), kind_of(update), update.shape};
+      Tensor& seen = tensors_[tensor.name];
+      updates_ += seen.last_step == header.iteration ? 0 : 1;
+      seen = {variant_in_words(update.values), kind_of(update), update.shape, header.iteration};
       if (job_ == nullptr && tensor.length == element_count(update.shape))
         whole.push_back({.iteration = header.iteration, .tensor = tensor, .update = update});
     }
     // A live run has every step, and most of them would show nothing new.
-    const int64_t step = header.step;
-    const bool is_early = step <= kFirstStepsJudged;
+    const bool is_early = header.step <= kFirstStepsJudged;
+    const bool is_thorough = is_early || std::has_single_bit(static_cast<uint64_t>(header.step)) ||
+                             header.iteration == layout_.iterations;
     if (has_reference_ && !is_early) whole.clear();
-    chosen_ = choose(whole, !has_reference_ && (is_early || std::has_single_bit(uint64_t(step))));
+    chosen_ = choose(whole, is_thorough);
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
-    if (chosen_.contains(slice.tensor->name)) verdict_.judge(matrix_step_of(header, slice));
+    if (chosen_.contains(slice.tensor->name)) {
+      verdict_.judge(matrix_step_of(header, slice));
+      return;
+    }
+    if (has_reference_ || !is_updated(header, slice) ||
+        slice.tensor->storage.rule().reach != Reach::matrix)
+      return;
+    if (const std::string_view fault = fault_in_sample(header, slice); !fault.empty())
+      verdict_.add_fault({header.iteration, header.rank, slice.tensor->name, kWholeTensor,
+                          "the sample test", 0, 1},
+                         fault);
   }
 
   void end_step(const StepHeader& header) override {
@@ -82,10 +100,10 @@ class MatrixCheck final : public Check {
     const MatrixVerdict::Summary all = summary_of_all_ranks();
     // A wrong momentum is the better clue, and makes a wrong update too.
     if (all.failure && !(result->failure && result->failure->step <= all.failure->step)) {
-      *result = judge("step", all.worst, 1, result->compared + all.elements);
+      *result =
+          judge("step", all.worst > 1 ? all.worst : kInfinity, 1, result->compared + all.elements);
       result->failure = all.failure;
-      result->reason = fmt::format("{}, in {} of {}", all.reason, all.wrong,
-                                   counted(all.judged, "whole tensor"));
+      result->reason = all.reason;
       result->cause = all.cause;
     } else if (all.judged > 0 && !result->has_failed()) {
       result->value = std::max(result->value, all.worst);
@@ -100,23 +118,26 @@ class MatrixCheck final : public Check {
     std::string variant;
     std::string kind;
     Shape shape;
+    int64_t last_step = 0;
   };
 
-  // Every cheap one; and of each other kind, if those are wanted, the one that has waited longest.
-  std::set<std::string> choose(const std::vector<MatrixStep>& whole, bool takes_costly) {
-    std::map<std::string, std::string> costly;
+  // Those that have waited longest go first. A thorough step has one of each kind at any cost.
+  std::set<std::string> choose(std::vector<MatrixStep> whole, bool is_thorough) {
+    std::ranges::stable_sort(whole, {},
+                             [&](const MatrixStep& step) { return turns_[step.tensor.name]; });
+    double budget = is_thorough ? kThoroughBudget : kUsualBudget;
+    std::set<std::string> kinds;
     std::set<std::string> names;
     for (const MatrixStep& step : whole) {
-      const std::string& name = step.tensor.name;
-      if (is_cheap(step.update.matrices)) {
-        names.insert(name);
-      } else if (takes_costly) {
-        std::string& taken = costly.emplace(kind_of(step.update), name).first->second;
-        if (turns_[name] < turns_[taken]) taken = name;
-      }
+      const double work = work_of(step.update.matrices);
+      const bool is_new = kinds.insert(kind_of(step.update)).second;
+      if (work > kCheap && (has_reference_ || (work > budget && !(is_thorough && is_new))))
+        continue;
+      budget -= work > kCheap ? work : 0;
+      names.insert(step.tensor.name);
+      ++turns_[step.tensor.name];
+      last_judged_ = step.iteration;
     }
-    for (const auto& entry : costly) names.insert(entry.second);
-    for (const std::string& name : names) ++turns_[name];
     return names;
   }
 
@@ -166,14 +187,19 @@ class MatrixCheck final : public Check {
         findings.no_verdict = findings.unchecked.back().warning;
       }
     }
-    if (!has_verdict || unseen.empty()) return;
+    int64_t judged = 0;
+    for (const auto& entry : turns_) judged += entry.second;
+    if (!has_verdict || judged == updates_) return;
+    findings.add({fmt::format("Muon's iteration in {} of {}", with_commas(updates_ - judged),
+                              counted(updates_, "tensor update")),
+                  fmt::format("there, only the momentum and gross faults in the weights were "
+                              "judged; the last whole matrix is of step {}",
+                              last_judged_)});
     std::set<std::string> shapes;
     for (const std::string& name : unseen) {
       const Tensor& tensor = tensors_.at(name);
       if (!judged_kinds.contains(tensor.kind)) shapes.insert(to_text(tensor.shape));
     }
-    findings.add(
-        {"Muon's update of " + tensors_in_words(unseen), "only their momentum was judged"});
     if (!shapes.empty())
       findings.add(not_checked(fmt::format("Muon at the shapes {}", fmt::join(shapes, ", ")),
                                job_ == nullptr ? "no rank holds all of such a tensor"
@@ -188,7 +214,9 @@ class MatrixCheck final : public Check {
   MatrixVerdict verdict_;
   std::map<std::string, Tensor> tensors_;  // all that have been updated
   std::map<std::string, int64_t> turns_;   // how often each has been chosen
-  std::set<std::string> chosen_;           // in the current step of a live run
+  int64_t updates_ = 0;                    // tensors, counted once for each step that updates them
+  int64_t last_judged_ = 0;
+  std::set<std::string> chosen_;  // in the current step of a live run
 };
 
 }  // namespace

@@ -39,6 +39,9 @@ std::string_view why_untestable(const MatrixStep& step) {
     const double norm = norm_of(wide_matrix(part, input));
     if (!std::isfinite(norm + norm_of(wide_matrix(part, step.old_weights))))
       return "their values are not finite";
+    // Below this, fp16's fixed spacing is coarser than the rounding to bf16 that the tests expect.
+    const double typical = norm / std::sqrt(static_cast<double>(part.rows() * part.columns));
+    if (is_half && norm != 0 && typical < 0x1p-17) return "their momentum underflows in fp16";
     // Honest programs sum the squares in fp32, and differ once those overflow or underflow.
     if (norm != 0 && (norm < 0x1p-50 || norm > (is_half ? 0x1p15 : 0x1p60)))
       return "their norms overflow or underflow";

@@ -20,6 +20,7 @@ using Eigen::MatrixXf;
 constexpr double kBandLimit = 1.5;     // on the RMS of the distances, in half-widths
 constexpr double kLoneValueLimit = 4;  // on the largest of them
 constexpr double kSymmetryLimit = 3;   // in the twin's errors
+constexpr double kTurnLimit = 2.25;    // the same, for the part that the iteration does not amplify
 constexpr double kSizeLimit = 2;       // in the twin's norms
 constexpr double kDecayLimit = 8;      // in standard errors
 // The errors of the norm that are tried, on each side of none, up to one roundoff of bf16.
@@ -71,14 +72,10 @@ class MatrixTest::Part {
     if (values_.empty()) return {.size = decay_alone(formula)};
     const double gain = step_of(formula) / unit_;
     const double more_decay = (decay_of(formula) - decay_) / unit_;
-    const ArrayXd along = update_.along - more_decay * weights_.along;
-    // Errors grow with the update, so one that is too large is no sign of wrong vectors.
-    const double growth = std::max(1.0, along.matrix().norm() / twin_along_.matrix().norm());
-    const ArrayXd errors = across(more_decay).dot(across(more_decay)) / (growth * growth);
-    const double floor = least_error();
+    const Projection update = update_.minus(more_decay, weights_);
     MatrixFit fit;
-    fit.band = band_ratio(formula, along, gain);
-    fit.symmetry = std::sqrt((errors / (twin_errors_ + floor * floor)).mean()) / kSymmetryLimit;
+    fit.band = band_ratio(formula, update.along, gain);
+    fit.symmetry = symmetry_ratio(update);
     fit.size = (update_norm_ - std::fabs(more_decay) * norm_of(old_)) /
                (kSizeLimit * std::max(std::fabs(gain), 1.0) * twin_norm_);
     if (fits_decay_) {
@@ -142,6 +139,7 @@ class MatrixTest::Part {
     const Projection stored = directions.project(update_in(fall));
     twin_along_ = directions.project(twin).along;
     twin_errors_ = stored.dot(stored);
+    twin_turns_ = stored.squared_turns();
     twin_norm_ = std::max(norm_of(twin), norm_of(update_in(fall)));
     const ArrayXd magnitudes = unit_ * twin.reshaped().cast<double>().array().abs();
     sizes = {magnitudes.sum(), (fall.reshaped().array() == 0).select(magnitudes, 0).sum()};
@@ -163,14 +161,20 @@ class MatrixTest::Part {
                         std::array{decay_, 0.0, values.weight_decay * unit_, values.weight_decay});
   }
 
-  // Few entries give the twin few errors to be measured by, and it may be lucky.
-  double least_error() const {
-    return 0x1p-6 * (1 + 4 / std::sqrt(static_cast<double>(old_.rows()))) *
-           twin_along_.abs().maxCoeff();
-  }
-
-  Projection across(double more_decay) const {
-    return {{}, update_.across - static_cast<float>(more_decay) * weights_.across};
+  double symmetry_ratio(const Projection& update) const {
+    // Errors grow with the update, so one that is too large is no sign of wrong vectors.
+    const double growth = std::max(1.0, update.along.matrix().norm() / twin_along_.matrix().norm());
+    // Where there are few entries or few directions, the twin may have been lucky.
+    const double least = kBf16Roundoff * (1 + 4 / std::sqrt(static_cast<double>(old_.rows()))) *
+                         twin_along_.abs().maxCoeff();
+    const auto directions = static_cast<double>(values_.size());
+    const auto in_twins = [&](const ArrayXd& squares, const ArrayXd& twins, double floor) {
+      return std::sqrt((squares / (twins + floor * floor)).mean()) / growth;
+    };
+    return std::max(
+        in_twins(update.dot(update), twin_errors_, 4 * least) /
+            (kSymmetryLimit * (1 + 1 / directions)),
+        in_twins(update.squared_turns(), twin_turns_, least) / (kTurnLimit * (1 + 2 / directions)));
   }
 
   // With no input or no lr, only the decay may change a weight.
@@ -215,7 +219,7 @@ class MatrixTest::Part {
     const double information = (trust * weights_.dot(weights_)).sum();
     if (!(information > 0)) return {0, kInfinity};
     const double excess = (trust * update_.dot(weights_)).sum() / information;
-    const Projection rest = across(excess);
+    const Projection rest = update_.minus(excess, weights_);
     // An entry between two of the directions is seen from both.
     const double by_entries =
         2 * (trust * rest.dot(rest)).sum() / static_cast<double>(rest.across.size()) * information;
@@ -245,6 +249,7 @@ class MatrixTest::Part {
 
   ArrayXd twin_along_;
   ArrayXd twin_errors_;  // the squares of what each direction has across it, once it is stored
+  ArrayXd twin_turns_;
   double twin_norm_ = 0;
   // What storing the weights takes from each singular value of an honest update, and adds to it.
   ArrayXd least_kept_;

@@ -94,26 +94,32 @@ void MatrixVerdict::keep_failure(MatrixStep step, const MatrixFit& fit) {
   failures_.erase(is_later ? std::prev(last) : last);
 }
 
+void MatrixVerdict::add_fault(const Failure& place, std::string_view cause) {
+  const auto order = [](const Failure& of) { return std::tie(of.step, of.rank, of.tensor); };
+  const std::lock_guard lock(mutex_);
+  if (!first_fault_ || order(place) < order(first_fault_->first)) first_fault_ = {place, cause};
+}
+
 MatrixVerdict::Summary MatrixVerdict::summary() const {
   Summary summary = summary_;
+  if (failures_.empty() && first_fault_) {
+    ++summary.wrong;
+    summary.failure = first_fault_->first;
+    summary.reason = "the weights do not get an update of Muon's";
+    summary.cause = first_fault_->second;
+  }
   if (failures_.empty()) return summary;
   const auto& [step, fit] = failures_.begin()->second;
   const auto [test, meaning] = failed_test(fit);
   summary.failure = {step.iteration, step.rank, step.tensor.name, kWholeTensor,
                      test,           0,         fit.worst(),      1};
-  summary.reason = meaning;
+  summary.reason = fmt::format("{}, in {} of {}", meaning, summary.wrong,
+                               counted(summary.judged, "whole tensor"));
   std::vector<const MatrixStep*> steps;
   steps.reserve(failures_.size());
   for (const auto& entry : failures_) steps.push_back(&entry.second.first);
   summary.cause = matrix_cause(steps);
   return summary;
-}
-
-std::vector<std::string> MatrixVerdict::variants() const {
-  std::vector<std::string> names;
-  names.reserve(variants_.size());
-  for (const auto& entry : variants_) names.push_back(entry.first);
-  return names;
 }
 
 bool MatrixVerdict::add_gaps(const std::string& variant, const std::vector<std::string>& tensors,

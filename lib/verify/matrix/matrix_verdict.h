@@ -28,10 +28,10 @@ class MatrixVerdict {
 
   // From any thread. It gives what an honest optimizer would lose to the weights' rounding.
   UpdateSizes judge(MatrixStep step);
+  // From any thread: a fault that a part of a tensor shows. A whole tensor's failure says more.
+  void add_fault(const Failure& place, std::string_view cause);
 
   Summary summary() const;
-  // The variants that have been judged, as variant_in_words gives them.
-  std::vector<std::string> variants() const;
   // Says what the judged steps leave open of the variant that these tensors have, and gives false
   // if that is everything.
   bool add_gaps(const std::string& variant, const std::vector<std::string>& tensors,
@@ -55,6 +55,7 @@ class MatrixVerdict {
   std::map<std::string, Departures> variants_;
   std::set<std::string_view> untestable_;  // the reasons
   std::set<std::string> collapsed_;        // tensors whose norm was under eps
+  std::optional<std::pair<Failure, std::string_view>> first_fault_;
   // The earliest and smallest that failed, whatever the threads' timing.
   std::map<std::tuple<int64_t, size_t, std::string>, std::pair<MatrixStep, MatrixFit>> failures_;
 };

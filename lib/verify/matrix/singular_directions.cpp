@@ -9,6 +9,16 @@ Eigen::ArrayXd Projection::dot(const Projection& other) const {
   return across.cwiseProduct(other.across).cast<double>().colwise().sum().transpose();
 }
 
+Eigen::ArrayXd Projection::squared_turns() const {
+  return turns.cwiseProduct(turns).cast<double>().colwise().sum().transpose();
+}
+
+Projection Projection::minus(double factor, const Projection& other) const {
+  const auto narrow = static_cast<float>(factor);
+  return {along - factor * other.along, across - narrow * other.across,
+          turns - narrow * other.turns};
+}
+
 SingularDirections::SingularDirections(const Eigen::MatrixXf& unit)
     : spread(0x1p-10 / std::sqrt(static_cast<double>(unit.rows()))) {
   const Eigen::MatrixXd wide = unit.cast<double>();
@@ -31,9 +41,11 @@ SingularDirections::SingularDirections(const Eigen::MatrixXf& unit)
 Projection SingularDirections::project(const Eigen::MatrixXf& matrix) const {
   const Eigen::MatrixXf from_left = Eigen::MatrixXf(matrix.transpose()) * left_;
   const Eigen::MatrixXf from_right = matrix * right_;
-  const Eigen::VectorXf along = from_right.cwiseProduct(left_).colwise().sum().transpose();
+  const Eigen::MatrixXf between = Eigen::MatrixXf(left_.transpose()) * from_right;
+  const Eigen::VectorXf along = between.diagonal();
   Projection projection{along.cast<double>(),
-                        Eigen::MatrixXf(matrix.cols() + matrix.rows(), along.size())};
+                        Eigen::MatrixXf(matrix.cols() + matrix.rows(), along.size()),
+                        (between - between.transpose()) / 2};
   projection.across << from_left - right_ * along.asDiagonal(),
       from_right - left_ * along.asDiagonal();
   return projection;

@@ -14,9 +14,16 @@ struct Projection {
   Eigen::ArrayXd along;  // u' M v
   Eigen::MatrixXf
       across;  // in each column: M' u and then M v, both without the part that `along` has
+  // For each two pairs i and j: half of u_i' M v_j - u_j' M v_i, by which M turns one toward the
+  // other.
+  Eigen::MatrixXf turns;
 
   // Of `across`, for each pair.
   Eigen::ArrayXd dot(const Projection& other) const;
+  // The sum of the squares of `turns`, for each pair.
+  Eigen::ArrayXd squared_turns() const;
+  // That of M - factor N, where `other` is that of N.
+  Projection minus(double factor, const Projection& other) const;
 };
 
 // The singular values of a wide matrix that stand clear of its rounding to bf16, and their vectors.

@@ -58,7 +58,7 @@ def with_own_adam(kind, **settings):
     return make
 
 
-def train(make, model=None, steps=4, plant=None, wrap=None, batch=64, shape=None):
+def train(make, model=None, steps_run=4, plant=None, wrap=None, batch=64, shape=None, clip=None):
     model = model or network()
     dtype = next(model.parameters()).dtype
     shape = shape or (model[0].in_features,)
@@ -67,20 +67,22 @@ def train(make, model=None, steps=4, plant=None, wrap=None, batch=64, shape=None
     trained = wrap(model) if wrap else model
     optimizers = make(model)
     torch.manual_seed(1 + (dist.get_rank() if dist.is_initialized() else 0))
-    for _ in range(steps):
+    for _ in range(steps_run):
         output = trained(torch.randn(batch, *shape, dtype=dtype))
         (output - torch.randn_like(output)).square().mean().backward()
+        if clip:
+            clip(list(model.parameters()))
         for optimizer in optimizers:
             optimizer.step()
         model.zero_grad()
 
 
-def _replace(name, change):
+def replace(name, change):
     setattr(_muon, name, functools.partial(change, getattr(_muon, name)))
 
 
 def _with_settings(**changes):
-    _replace("muon", lambda muon, *arrays, **settings: muon(*arrays, **settings | changes))
+    replace("muon", lambda muon, *arrays, **settings: muon(*arrays, **settings | changes))
 
 
 def _in_blocks(count, axis):
@@ -88,7 +90,7 @@ def _in_blocks(count, axis):
         blocks = matrix.chunk(count, axis)
         return torch.cat([original(block.clone(), *settings) for block in blocks], axis)
 
-    _replace("_zeropower_via_newtonschulz", iterate)
+    replace("_zeropower_via_newtonschulz", iterate)
 
 
 def _with_qkv_split():
@@ -98,7 +100,7 @@ def _with_qkv_split():
         blocks = matrix.chunk(3 if is_qkv else 1, axis)
         return torch.cat([original(block.clone(), *settings) for block in blocks], axis)
 
-    _replace("_zeropower_via_newtonschulz", iterate)
+    replace("_zeropower_via_newtonschulz", iterate)
 
 
 def _with_quintic_coefficients():
@@ -109,7 +111,7 @@ def _with_quintic_coefficients():
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         return x
 
-    _replace("_zeropower_via_newtonschulz", iterate)
+    replace("_zeropower_via_newtonschulz", iterate)
 
 
 # By the words that must name it.
@@ -124,13 +126,13 @@ FAULTS = {
     "weight decay is not applied": lambda: _with_settings(weight_decay=0),
 }
 FURTHER_FAULTS = {
-    "Newton-Schulz never runs": lambda: _replace(
+    "Newton-Schulz never runs": lambda: replace(
         "_zeropower_via_newtonschulz", lambda _, matrix, *settings: matrix.clone()
     ),
-    "the update is 1.3 times the declared one": lambda: _replace(
+    "the update is 1.3 times the declared one": lambda: replace(
         "_adjust_lr", lambda adjust, *settings: 1.3 * adjust(*settings)
     ),
-    "only the decay reaches the weights": lambda: _replace("_adjust_lr", lambda *settings: 0),
+    "only the decay reaches the weights": lambda: replace("_adjust_lr", lambda *settings: 0),
     "weight decay is about 0.5, not 0.1": lambda: _with_settings(weight_decay=0.5),
     "momentum is 0.9, not 0.95": lambda: _with_settings(momentum=0.9),
 }

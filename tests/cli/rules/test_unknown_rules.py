@@ -7,6 +7,7 @@ import optbench
 import optimi
 import schedulefree
 import torch
+import torch_optimizer
 from torch.nn.parallel import DistributedDataParallel
 from training import loss_of, network
 from watched_jobs import WatchTest
@@ -122,6 +123,20 @@ class Unknown(UnknownRuleTest):
             with optbench.record(optimizer, model, self.folder / kind.__name__) as recorder:
                 run(model, optimizer)
             self.has_no_verdict(recorder.folder, kind.__name__)
+
+    def test_a_wrapper_that_makes_another_rule_is_not_judged_as_the_one_inside(self):
+        def job(wrap):
+            model = matrices()
+            optimizer = wrap(torch.optim.SGD(model.parameters(), lr=0.01))
+            getattr(optimizer, "train", lambda: None)()
+            for _ in range(7):
+                loss_of(model).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        self.passes(self.watched(job, lambda inner: inner), "update")
+        self.has_no_verdict(self.watched(job, schedulefree.ScheduleFreeWrapper), "ScheduleFree")
+        self.has_no_verdict(self.watched(job, torch_optimizer.Lookahead), "Lookahead")
 
     def test_a_look_alike_is_not_taken_for_the_rule_of_its_name(self):
         self.has_no_verdict(self.watched(plain, functools.partial(optimi.RAdam, lr=0.01)), "RAdam")

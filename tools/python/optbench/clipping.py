@@ -83,6 +83,16 @@ class Clipping:
         """Whether the job seems to have skipped its step because the norm was not finite."""
         return self.precedes_backward and not math.isfinite(sum(self.sums.values()))
 
+    def is_shared_beyond(self, sums: dict[int, float]) -> bool:
+        """Whether it clips those gradients together with other optimizers', as Muon's with Adam's.
+        Only this rank's sums of the others are known, so those must be whole."""
+        others = [p for p in self.params if id(p) in self.sums and id(p) not in sums]
+        return (
+            sums.keys() < self.sums.keys() == self.results.keys()
+            and math.isfinite(sum(self.sums.values()) + sum(self.results.values()))
+            and not any(map(is_dtensor, others))
+        )
+
     def is_final(self) -> bool:
         return bool(self.sums) and not self.precedes_backward
 
@@ -118,10 +128,15 @@ def described(
                 return {"clipping": facts | {"scaled": True}}
         return {"warnings": [f"the norm and clipping not checked: {obstacle}"]}
     unit = call.carried_scale / carried_scale
-    metadata = {
+    metadata: dict[str, Any] = {
         "max_norm": repr(call.max_norm),
         "unclipped": {key: value / unit**2 for key, value in call.sums.items()},
     }
+    if others := call.sums.keys() - sums.keys():
+        metadata["others_sumsq"] = {
+            "grad_sumsq": sum(call.sums[key] for key in others) / unit**2,
+            "clipped_sumsq": sum(call.results[key] for key in others) / unit**2,
+        }
     return metadata | ({} if call.norm is None else {"grad_norm": repr(call.norm)})
 
 
@@ -145,14 +160,14 @@ def factors_of(calls: list[Clipping]) -> dict[int, float]:
 def _obstacle(call: Clipping, sums: dict[int, float], carried_scale: float) -> str | None:
     if not call.is_l2:
         return "the call does not show that it clips by their L2 norm"
-    if call.sums.keys() != sums.keys():
+    if call.sums.keys() != sums.keys() and not call.is_shared_beyond(sums):
         return "they cover other gradients than the step's"
     if call.is_wrapped:
         return None
     # The remaining tests are for a call that the user did not wrap: it may be one of several.
     if call.carried_scale > 1 and call.max_norm > 100:
         return "max_norm may have been multiplied by the loss scale"
-    clipped = sum(call.results.values()) / call.carried_scale**2
+    clipped = sum(call.results.get(key, 0) for key in sums) / call.carried_scale**2
     used = sum(sums.values()) / carried_scale**2
     tolerance = 1e-12 if call.carried_scale == carried_scale else 0.02
     # NaN on one side alone is a change too.

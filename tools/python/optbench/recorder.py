@@ -42,7 +42,7 @@ class Recorder:
                   a tenth apart, with a smaller sample after the third.
     scaler:       the GradScaler. Without it, the first that steps the optimizer is followed.
     max_elements: a rank's part of a tensor is sampled if it is larger. None keeps all.
-    matrix_elements: the most elements of Muon's tensors that a step saves whole. Four steps do so.
+    matrix_elements: the most elements of Muon's tensors that a step saves whole.
     start:        the updates that a resumed job has behind it, for a folder that does not hold its
                   earlier steps. Without it, the optimizer's own count is trusted.
     variants:     deliberate departures from the formula, as for `optbench check --variant`.

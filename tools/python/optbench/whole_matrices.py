@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Hashable
 
 DEFAULT_BUDGET = 1 << 24
-# Counted in recorded steps of one launch. With the default steps these are the
-# steps 1, 2, 10 and about 60: a warm-up may hide the first updates, and step 1 hides Nesterov.
-_OCCASIONS = (1, 2, 10, 40)
+# Matrices are saved at these recorded steps of a launch, and at each multiple of _LATER. A
+# warm-up may hide the first updates, and step 1 hides Nesterov.
+_EARLY = (1, 2, 10)
+_LATER = 20
 # The share of the budget for the first occasion, and for a kind that has been saved before.
 _SMALL_SHARE = 8
 
@@ -26,7 +27,7 @@ class WholeMatrices:
     def choose(self, tensors: dict[str, tuple[tuple[int, ...], Hashable]]) -> set[str]:
         """`tensors` gives each one's shape, and whatever else makes it a kind of its own."""
         self.recorded += 1
-        if self.recorded not in _OCCASIONS:
+        if self.recorded not in _EARLY and self.recorded % _LATER:
             return set()
         of_kind = {}
         for name in sorted(tensors, key=self.turns.__getitem__, reverse=True):

@@ -104,6 +104,7 @@ class BlockCheck final : public JobCheck {
         if (std::fabs(sums.actual - sums.expected) > *bound) blame(sums, *bound, index);
       }
       if (header.updates(index)) (covers_weight ? covered_ : uncovered_).insert(tensor.name);
+      has_matrices_ = has_matrices_ || last != storage.weight();
       has_sums_ = has_sums_ || file.launch > 0;
     }
   }
@@ -114,7 +115,9 @@ class BlockCheck final : public JobCheck {
       for (const JobFault& fault : found_) faults_.add(fault);
     }
     if (uncovered_.empty() && !covered_.empty())
-      findings.checked.emplace_back("sums over every element outside the sample");
+      findings.checked.emplace_back(has_matrices_
+                                        ? "sums outside the sample, for Muon of its momentum alone"
+                                        : "sums over every element outside the sample");
     if (uncovered_.empty()) return;
     findings.add({"the update outside the sample",
                   has_sums_ ? fmt::format("no sum has a bound in the formats of {}",
@@ -150,6 +153,7 @@ class BlockCheck final : public JobCheck {
   std::set<std::string> covered_;
   std::set<std::string> uncovered_;
   bool has_sums_ = false;
+  bool has_matrices_ = false;
 };
 
 }  // namespace

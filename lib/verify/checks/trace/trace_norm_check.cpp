@@ -31,7 +31,10 @@ class LogicalNorm {
 
   // `saved_sums` has the sum of squares of each tensor's saved gradient.
   void add(const subject::TraceFile& file, const std::vector<double>& saved_sums) {
-    double& own = partial_.of_rank[file.header.rank];
+    // Every rank has all of the other optimizers' gradients, so those count once.
+    if (partial_.of_rank.empty())
+      std::tie(partial_.before_clipping, partial_.clipped) = file.others_sumsq;
+    double& own = partial_.of_rank[file.header.rank] = file.others_sumsq.first;
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
       const subject::SavedTensor& saved = file.saved[index];

@@ -21,6 +21,7 @@ class Description:
     storage: Mapping[str, Declaration]
     math: str
     count: str
+    matrices: Callable[[Tensor], Declaration | None]
 
 
 DESCRIPTIONS: dict[type, Description] = {}
@@ -35,6 +36,7 @@ def describe(
     storage: Mapping[str, Declaration] | None = None,
     math: str = "fp32",
     count: str = "step",
+    matrices: Callable[[Tensor], Declaration | None] = lambda _param: None,
 ) -> None:
     """Says how a class of optimizers keeps its state. Call it before `record`.
 
@@ -46,6 +48,7 @@ def describe(
     storage:   the format of each slot that is decoded or rounded stochastically, as in a trace.
     math:      what each operation rounds to.
     count:     the key of its step count, which is read once, when recording starts.
+    matrices:  for Muon, a function of the parameter that says how it is cut, as in a trace.
     """
     for name, value, choices in (("optimizer", optimizer, RULES), ("math", math, DTYPES)):
         if value not in choices:
@@ -54,8 +57,12 @@ def describe(
     for slot in [*(state or {}), *(storage or {})]:
         if slot not in slots:
             raise ValueError(f"unknown slot {slot!r}; the choices are {', '.join(slots)}")
+    for field in RULES[optimizer].spec["fields"]:
+        name, words = field["name"], field.get("choices")
+        if words and isinstance(settings, dict) and settings.get(name, words[0]) not in words:
+            raise ValueError(f"{name} must be one of {', '.join(words)}, not {settings[name]!r}")
     DESCRIPTIONS[optimizer_class] = Description(
-        RULES[optimizer], state or {}, settings or {}, storage or {}, math, count
+        RULES[optimizer], state or {}, settings or {}, storage or {}, math, count, matrices
     )
 
 
@@ -86,6 +93,9 @@ class DescribedAdapter(Adapter):
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         return {slot: dict(entry) for slot, entry in self.description.storage.items()}
+
+    def matrices(self, param: Tensor) -> Declaration | None:
+        return self.description.matrices(param)
 
     def math(self, group: Group, param: Tensor) -> str:
         return self.description.math

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from optbench.adapters import deepspeed, megatron
+from optbench.adapters import deepspeed, megatron, rule_wrappers
 from optbench.adapters.adapter import Adapter, Declaration
 from optbench.adapters.described import DESCRIPTIONS, DescribedAdapter
 from optbench.adapters.unknown import UnknownAdapter
@@ -18,9 +18,9 @@ from optbench.guard import NotRecordableError
 from optbench.live_objects import loaded_classes
 from optbench.specs import RULES, Group, Rule
 
-# Frameworks that make the gradient themselves, and step an optimizer within a step of their own.
+# Frameworks and wrappers that step an optimizer within a step of their own.
 # Each module has CLASSES, `around` and `adapter`.
-FRAMEWORKS = (deepspeed, megatron)
+FRAMEWORKS = (deepspeed, megatron, rule_wrappers)
 # In a key of a rule's CLASSES, for code that jobs paste in. Its adapter looks for further signs.
 ANY_PACKAGE = "*"
 # Where a plain wrapper, such as Lightning's or Accelerate's, keeps the optimizer that it steps.

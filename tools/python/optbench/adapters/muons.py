@@ -131,6 +131,7 @@ class KellerMuon(MuonAdapter):
         kind, step = known[0]
         self.update = inspect.unwrap(step.__globals__["muon_update"])
         self.is_deepspeeds = kind.__module__.startswith("deepspeed.")
+        self.keys_in_step = {key for key in step.__code__.co_consts if isinstance(key, str)}
         self.is_dealt_out = "all_gather" in step.__code__.co_names
         if not all("momentum" in group for group in self.groups() if group.get("use_muon", True)):
             raise self.refuse()
@@ -170,7 +171,15 @@ class KellerMuon(MuonAdapter):
             return RULES["adam"].settings(group | {"decoupled_weight_decay": is_decoupled})
         if param.ndim < 2:
             raise self.refuse(" on a vector")
-        return self.rule.settings(group | self.fixed | self._convolution_scale(param))
+        return self.rule.settings(
+            self.fixed | self._passed_on(group) | self._convolution_scale(param)
+        )
+
+    def _passed_on(self, group: Group) -> Group:
+        """A pasted copy is often edited to take the last two from its groups. One whose step never
+        names them leaves them at the function's defaults, whatever a group has."""
+        keys = ("lr", "weight_decay", "momentum", *{"ns_steps", "nesterov"} & self.keys_in_step)
+        return {key: group[key] for key in keys if key in group}
 
     def _convolution_scale(self, param: Tensor) -> Group:
         """Some releases take a convolution's scale from its kernel's height and width."""
