@@ -56,30 +56,19 @@ def synthetic_momentum() -> Momentum:
     return Momentum(kind, 0.02 * torch.randn(rows, columns), share * gradient(), gradient())
 
 
-def real_momenta(pretrained: str | None) -> list[Momentum]:
-    """From training a small Llama, or a pretrained model's last block, on this manual."""
+def real_momenta() -> list[Momentum]:
+    """From training a small Llama on the bytes of this project's manual."""
     transformers = import_module("transformers")
-    text = "".join(map(Path.read_text, sorted(Path(__file__).parents[1].glob("docs/*.md"))))
-    if pretrained:
-        model = transformers.AutoModelForCausalLM.from_pretrained(pretrained)
-        tokens = torch.tensor(
-            transformers.AutoTokenizer.from_pretrained(pretrained)(text).input_ids
-        )
-    else:
-        sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
-        config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
-        model, tokens = transformers.LlamaForCausalLM(config), torch.tensor(list(text.encode()))
-    named = [(name, p) for name, p in model.named_parameters() if p.ndim == 2]
-    matrices = [p for name, p in named if ".layers." in name or ".h." in name]
-    if pretrained:
-        matrices = matrices[-4:]
-        model.requires_grad_(False)
-    for matrix in matrices:
-        matrix.requires_grad_(True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4 if pretrained else 3e-3)
+    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    tokens = torch.tensor(list(b"".join(map(Path.read_bytes, pages))))
+    sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    matrices = [param for param in model.model.layers.parameters() if param.ndim == 2]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     states = [Momentum("real", p, torch.zeros_like(p), p) for p in matrices]
     found = []
-    for step in range(6 if pretrained else 60):
+    for step in range(60):
         starts = torch.randint(len(tokens) - 64, (8, 1))
         batch = tokens[starts + torch.arange(64)]
         optimizer.zero_grad()

@@ -130,7 +130,7 @@ def planted(fault: str, setup: Setup, shape: torch.Size) -> tuple[Setup, list[tu
 
 def save_trial(folder: Path, start: Momentum, fault: str | None) -> None:
     dtype, rows = start.weights.dtype, len(start.weights)
-    packages = ("torch", "emerging") if fault else ("torch", "emerging", *KELLERS)
+    packages: tuple[str, ...] = ("torch", "emerging") if fault else ("torch", "emerging", *KELLERS)
     if dtype != torch.float32:
         packages = tuple(package for package in packages if package != "emerging")
     declared = some_setup(("emerging",) if fault == "other coefficients" else packages, dtype)
@@ -168,11 +168,10 @@ def outcome_of(case: dict[str, Any], fault: str | None) -> str:
 
 
 def trials(arguments: argparse.Namespace) -> Iterator[tuple[str | None, Momentum]]:
-    real = real_momenta(arguments.model)
+    real = real_momenta()
 
     def draw() -> Momentum:
-        is_real = arguments.model or random.random() < 0.25
-        return random.choice(real) if is_real else synthetic_momentum()
+        return random.choice(real) if random.random() < 0.25 else synthetic_momentum()
 
     for fault in [None] * arguments.honest + list(WORDS) * arguments.faulty:
         start = draw()
@@ -188,7 +187,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--honest", type=int, default=2000)
     parser.add_argument("--faulty", type=int, default=200, help="trials of each fault")
-    parser.add_argument("--model", help="take all gradients from this pretrained model")
     parser.add_argument("--keep", type=Path, help="a folder for the traces")
     arguments = parser.parse_args()
     random.seed(arguments.seed)

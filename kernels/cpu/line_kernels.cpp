@@ -30,18 +30,17 @@ HWY_INLINE int64_t add_vectors(const float* values, int64_t count, double* colum
   auto third = first;
   auto fourth = first;
   int64_t at = 0;
-  const auto add = [&](auto& part) HWY_ATTR {
-    const auto value = hn::PromoteTo(wide, hn::LoadU(narrow, values + at));
+  const auto add = [&](auto& part, int64_t from) HWY_ATTR {
+    const auto value = hn::PromoteTo(wide, hn::LoadU(narrow, values + from));
     part = hn::MulAdd(value, value, part);
     if constexpr (kHasColumns)
-      hn::StoreU(hn::MulAdd(value, value, hn::LoadU(wide, columns + at)), wide, columns + at);
-    at += lanes;
+      hn::StoreU(hn::MulAdd(value, value, hn::LoadU(wide, columns + from)), wide, columns + from);
   };
-  while (at + 4 * lanes <= count) {
-    add(first);
-    add(second);
-    add(third);
-    add(fourth);
+  for (; at + 4 * lanes <= count; at += 4 * lanes) {
+    add(first, at);
+    add(second, at + lanes);
+    add(third, at + 2 * lanes);
+    add(fourth, at + 3 * lanes);
   }
   sum = hn::GetLane(hn::SumOfLanes(wide, hn::Add(hn::Add(first, second), hn::Add(third, fourth))));
   return at;

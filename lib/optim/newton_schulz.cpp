@@ -54,11 +54,11 @@ void NewtonSchulz::orthogonalise(float* matrix, int64_t rows, int64_t columns,
   uint16_t* polynomial = gram + aligned_codes(room_.side * room_.side);
   kernels::MatrixCast cast{.rows = rows,
                            .columns = columns,
-                           .values = matrix,
                            .codes = y,
                            .is_transposed = !sums_rows,
                            .squares = reinterpret_cast<double*>(memory_.get()),
                            .least_norm = static_cast<float>(eps)};
+  cast.values = matrix;
   backend_.cast_matrix(cast, kernels::MatrixPass::measure);
   if (shards != nullptr) {
     double squares = 0;

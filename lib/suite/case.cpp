@@ -80,7 +80,6 @@ void require_possible_ranks(const CaseConfig& config) {
 }
 
 void require_possible_subject(const CaseConfig& config) {
-  using Host = subject::Fault::Host;
   if (config.tests_library() &&
       (config.memory_format != "contiguous" || config.restart_memory_format != "none"))
     throw InputError("memory formats are for another --subject: optbench takes contiguous tensors");
@@ -100,8 +99,12 @@ void require_possible_subject(const CaseConfig& config) {
                       "that has the rule, or scalar for the reference's arithmetic",
                       rule_of(rule).title));
   }
-  const Algorithm algorithm = config.hyperparameters.algorithm;
+}
+
+void require_possible_fault(const CaseConfig& config) {
+  using Host = subject::Fault::Host;
   if (config.fault == nullptr) return;
+  const Algorithm algorithm = config.hyperparameters.algorithm;
   if (const std::vector<Algorithm>& rules = config.fault->rules;
       !rules.empty() && std::ranges::count(rules, algorithm) == 0)
     throw InputError(fmt::format("that fault cannot be planted in {}", rule_of(algorithm).title));
@@ -170,6 +173,7 @@ CaseConfig config_of(const AxisValues& values) {
   require_possible_reload(config);
   require_possible_ranks(config);
   require_possible_subject(config);
+  require_possible_fault(config);
   // Another memory format may round another way, so the step check judges such a restart.
   if (config.restart_memory_format != "none") config.checks.names.erase("resume");
   if (config.backend == "cuda" && !config.isa.empty())

@@ -1,7 +1,6 @@
 #include "lib/optim/distributed/buffer_layout.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <optional>
 #include <queue>
@@ -54,26 +53,13 @@ BufferLayout::BufferLayout(const std::vector<Parameter>& parameters, const comm:
                             std::lcm<int64_t>(buffers[index].members * block, 128));
     buffers[index].length = range.begin + range.length;
   };
-  const auto buffer_for = [&](const Parameter& parameter) {
-    const bool is_expert = parameter.placement.is_expert && mesh.ep > 1;
-    for (size_t index = 0; index < buffers.size(); ++index) {
-      const Buffer& buffer = buffers[index];
-      if (buffer.dtype == parameter.dtype && buffer.grad_dtype == parameter.grad_dtype &&
-          buffer.is_expert == is_expert)
-        return index;
-    }
-    buffers.push_back({parameter.dtype, parameter.grad_dtype, is_expert,
-                       mesh.size(is_expert ? GroupKind::expt_dp : GroupKind::dp_cp), 0});
-    open_buckets.emplace_back();
-    return buffers.size() - 1;
-  };
 
   const int64_t alignment = std::max<int64_t>(64, block);
-  // The tensors to deal, by buffer and then by bucket.
-  std::map<std::pair<size_t, size_t>, std::vector<size_t>> dealt;
+  DealtTensors dealt;
   for (size_t index = parameters.size(); index-- > 0;) {
     const Parameter& parameter = parameters[index];
-    const size_t own = buffer_for(parameter);
+    const size_t own = buffer_for(parameter, mesh);
+    open_buckets.resize(buffers.size());
     Buffer& buffer = buffers[own];
     // A tied weight gets a bucket of its own, so that both of its stages slice it alike.
     const bool stands_alone = parameter.placement.tie != Tie::none;
@@ -96,6 +82,26 @@ BufferLayout::BufferLayout(const std::vector<Parameter>& parameters, const comm:
   }
   for (size_t index = 0; index < buffers.size(); ++index) close(index);
 
+  choose_owners(parameters, storages, dealt, mesh);
+  for (const auto& [key, tensors] : dealt) add_dealt_bucket(key.first, tensors, alignment);
+}
+
+size_t BufferLayout::buffer_for(const Parameter& parameter, const comm::Mesh& mesh) {
+  const bool is_expert = parameter.placement.is_expert && mesh.ep > 1;
+  for (size_t index = 0; index < buffers.size(); ++index) {
+    const Buffer& buffer = buffers[index];
+    if (buffer.dtype == parameter.dtype && buffer.grad_dtype == parameter.grad_dtype &&
+        buffer.is_expert == is_expert)
+      return index;
+  }
+  buffers.push_back({parameter.dtype, parameter.grad_dtype, is_expert,
+                     mesh.size(is_expert ? GroupKind::expt_dp : GroupKind::dp_cp), 0});
+  return buffers.size() - 1;
+}
+
+void BufferLayout::choose_owners(const std::vector<Parameter>& parameters,
+                                 const std::vector<Storage>& storages, const DealtTensors& dealt,
+                                 const comm::Mesh& mesh) {
   // The dense buffers share their members' loads, and so do the experts'.
   for (const bool is_expert : {false, true}) {
     std::vector<size_t> together;
@@ -106,7 +112,6 @@ BufferLayout::BufferLayout(const std::vector<Parameter>& parameters, const comm:
     deal(parameters, storages, together,
          mesh.size(is_expert ? GroupKind::expt_dp : GroupKind::dp_cp));
   }
-  for (const auto& [key, tensors] : dealt) add_dealt_bucket(key.first, tensors, alignment);
 }
 
 void BufferLayout::deal(const std::vector<Parameter>& parameters,

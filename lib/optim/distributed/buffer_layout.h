@@ -2,6 +2,8 @@
 // arithmetic only, so that a layout can be planned without being allocated.
 #pragma once
 
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "lib/comm/mesh.h"
@@ -95,6 +97,13 @@ struct BufferLayout {
   std::vector<Place> places;    // one for each parameter
 
  private:
+  // The indices of the tensors that go whole to one member each, by buffer and then by bucket.
+  using DealtTensors = std::map<std::pair<size_t, size_t>, std::vector<size_t>>;
+
+  // Adds a buffer if none has the parameter's kind.
+  size_t buffer_for(const Parameter& parameter, const comm::Mesh& mesh);
+  void choose_owners(const std::vector<Parameter>& parameters, const std::vector<Storage>& storages,
+                     const DealtTensors& dealt, const comm::Mesh& mesh);
   void deal(const std::vector<Parameter>& parameters, const std::vector<Storage>& storages,
             const std::vector<size_t>& dealt, int members);
   void add_dealt_bucket(size_t buffer, std::vector<size_t> dealt, int64_t alignment);

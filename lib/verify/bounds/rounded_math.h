@@ -34,7 +34,10 @@ struct ValueRange {
   int subtractions = 1;    // of an update: in how many parts the weight may lose it
 
   double largest() const { return std::max(std::fabs(low), std::fabs(high)); }
-  double error() const { return is_bounded ? std::max(high - value, value - low) : kInfinity; }
+  double error() const {
+    if (!is_bounded) return kInfinity;
+    return std::max(high - value, value - low);
+  }
 };
 
 // ExactMath says what each function computes.

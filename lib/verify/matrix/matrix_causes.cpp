@@ -12,7 +12,9 @@
 namespace optbench::verify {
 namespace {
 
-// Each other input costs a decomposition, so only those that look best are tried.
+// Each other input costs a decomposition, so of a tensor that is not small only those that look
+// best are tried.
+constexpr size_t kSmallTensor = size_t{1} << 15;
 constexpr size_t kInputsTried = 4;
 constexpr size_t kMostCausesNamed = 3;
 // The declared iteration's errors stand in for another's, to pick those that get a test of their
@@ -59,7 +61,9 @@ std::vector<Suspect> suspects_of(const std::vector<Departure>& departures, const
     }
   }
   std::ranges::stable_sort(other_inputs, {}, &Suspect::misfit);
-  const size_t count = std::min(kInputsTried, other_inputs.size());
+  const size_t count = step.grad.size() <= kSmallTensor
+                           ? other_inputs.size()
+                           : std::min(kInputsTried, other_inputs.size());
   suspects.insert(suspects.end(), other_inputs.begin(),
                   other_inputs.begin() + static_cast<ptrdiff_t>(count));
   for (Suspect& suspect : suspects) suspect.misfit = misfit_of(suspect, step);

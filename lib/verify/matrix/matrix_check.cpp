@@ -6,7 +6,6 @@
 #include <bit>
 
 #include "lib/core/text.h"
-#include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/matrix/matrix_verdict.h"
 #include "lib/verify/matrix/sample_test.h"
 
@@ -100,8 +99,7 @@ class MatrixCheck final : public Check {
     const MatrixVerdict::Summary all = summary_of_all_ranks();
     // A wrong momentum is the better clue, and makes a wrong update too.
     if (all.failure && !(result->failure && result->failure->step <= all.failure->step)) {
-      *result =
-          judge("step", all.worst > 1 ? all.worst : kInfinity, 1, result->compared + all.elements);
+      *result = judge("step", all.worst, 1, result->compared + all.elements);
       result->failure = all.failure;
       result->reason = all.reason;
       result->cause = all.cause;

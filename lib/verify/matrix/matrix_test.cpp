@@ -265,8 +265,8 @@ MatrixTest::MatrixTest(const MatrixStep& step, const MuonFormula& formula) {
     parts_.emplace_back(step, part, input, formula, may_fit_decay);
 }
 
-MatrixTest::MatrixTest(MatrixTest&&) noexcept = default;
-MatrixTest& MatrixTest::operator=(MatrixTest&&) noexcept = default;
+MatrixTest::MatrixTest(MatrixTest&& other) noexcept = default;
+MatrixTest& MatrixTest::operator=(MatrixTest&& other) noexcept = default;
 MatrixTest::~MatrixTest() = default;
 
 MatrixFit MatrixTest::fit(const MuonFormula& formula) const {
@@ -274,8 +274,10 @@ MatrixFit MatrixTest::fit(const MuonFormula& formula) const {
   for (const Part& part : parts_) {
     const MatrixFit own = part.fit(formula);
     for (const auto test :
-         {&MatrixFit::band, &MatrixFit::symmetry, &MatrixFit::size, &MatrixFit::decay})
-      worst.*test = std::isnan(own.*test) ? kInfinity : std::max(worst.*test, own.*test);
+         {&MatrixFit::band, &MatrixFit::symmetry, &MatrixFit::size, &MatrixFit::decay}) {
+      worst.*test = std::max(worst.*test, own.*test);
+      if (std::isnan(own.*test)) worst.*test = kInfinity;
+    }
   }
   return worst;
 }

@@ -28,8 +28,8 @@ class MatrixTest {
  public:
   // Rounding errors are taken to be as large as those of `formula`. The step must outlive this.
   MatrixTest(const MatrixStep& step, const MuonFormula& formula);
-  MatrixTest(MatrixTest&&) noexcept;
-  MatrixTest& operator=(MatrixTest&&) noexcept;
+  MatrixTest(MatrixTest&& other) noexcept;
+  MatrixTest& operator=(MatrixTest&& other) noexcept;
   ~MatrixTest();
 
   MatrixFit fit(const MuonFormula& formula) const;

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "lib/core/text.h"
+#include "lib/verify/bounds/step_bound.h"
 #include "lib/verify/job_faults.h"
 #include "lib/verify/matrix/matrix_causes.h"
 #include "lib/verify/matrix/matrix_input.h"
@@ -104,6 +105,7 @@ MatrixVerdict::Summary MatrixVerdict::summary() const {
   Summary summary = summary_;
   if (failures_.empty() && first_fault_) {
     ++summary.wrong;
+    summary.worst = kInfinity;
     summary.failure = first_fault_->first;
     summary.reason = "the weights do not get an update of Muon's";
     summary.cause = first_fault_->second;

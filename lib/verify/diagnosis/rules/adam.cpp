@@ -1,4 +1,5 @@
 #include <cmath>
+#include <utility>
 
 #include "lib/reference/rounding.h"
 #include "lib/verify/diagnosis/implementations.h"
@@ -58,8 +59,8 @@ struct AdamElement {
 
 // The constants of a step, in each of the forms that some program gives them.
 struct AdamOperands {
-  AdamOperands(const reference::Update& step, DType dtype)
-      : update(step),
+  AdamOperands(reference::Update step, DType dtype)
+      : update(std::move(step)),
         h(update.values),
         math(dtype),
         c1(correction(h.beta1)),
