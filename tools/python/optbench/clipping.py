@@ -39,6 +39,7 @@ class Clipping:
     results: dict[int, float] = field(default_factory=dict)  # after it
     unscaled_by: float = 1  # the loss scale that the call removed
     clamps: bool = False  # it limits each element, and not a norm
+    is_dealt: bool = False  # other ranks update some of its tensors, and count them in the norm
     # If the call is on the model, while the optimizer has masters: their gradients' sums before it.
     of_masters: dict[int, float] = field(default_factory=dict)
     norm: float | None = None
@@ -90,6 +91,7 @@ class Clipping:
         return (
             sums.keys() < self.sums.keys() == self.results.keys()
             and math.isfinite(sum(self.sums.values()) + sum(self.results.values()))
+            and not self.is_dealt
             and not any(map(is_dtensor, others))
         )
 
@@ -247,7 +249,8 @@ class ClipWatch:
             return None
         is_l2 = isinstance(norm_type, int | float | Tensor) and float(norm_type) == 2
         clamps = norm_type is torch_clipping.EACH_ELEMENT
-        return Clipping(float(max_norm), scale, is_l2, is_wrapped, clamps=clamps)
+        is_dealt = self.trainee.parallelism.deals_out_tensors
+        return Clipping(float(max_norm), scale, is_l2, is_wrapped, clamps=clamps, is_dealt=is_dealt)
 
     def _begin_wrapped(self, parameters: Any, max_norm: Any, norm_type: Any) -> Clipping | None:
         self._look_for_skip(self._own()[:1] if self.last_norm else [])
