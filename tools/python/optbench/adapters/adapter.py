@@ -167,6 +167,13 @@ class Adapter:
         return Outcome()
 
 
+class EagerAdapter(Adapter):
+    """An optimizer written in PyTorch's operations, each of which rounds to the tensors' dtype."""
+
+    def math(self, group: Group, param: Tensor) -> str:
+        return DTYPE_NAMES.get(param.dtype, "fp32")
+
+
 class TorchAdapter(Adapter):
     def is_decoupled(self, group: Group) -> bool:
         is_adamw = isinstance(self.optimizer, torch.optim.AdamW)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter, Declaration
+from optbench.adapters.adapter import Adapter, Declaration, EagerAdapter
 from optbench.adapters.lookup import UnknownOptimizerError
 from optbench.placement import local, rank_and_world
-from optbench.specs import DTYPE_NAMES, RULES, Group, Rule
+from optbench.specs import RULES, Group, Rule
 
 _SHAPE_SCALING: Group = {"scale_mode": "shape_scaling"}
 _ADAMW_SIZED: Group = {"scale_mode": "spectral", "extra_scale_factor": 0.2}
@@ -24,12 +24,7 @@ def _default_of(function: Any, argument: str) -> Any:
     return inspect.signature(function).parameters[argument].default
 
 
-class MuonAdapter(Adapter):
-    """All of these are written in PyTorch's operations, which round to the tensors' dtype."""
-
-    def math(self, group: Group, param: Tensor) -> str:
-        return DTYPE_NAMES.get(param.dtype, "fp32")
-
+class MuonAdapter(EagerAdapter):
     def refuse(self, detail: str = "") -> UnknownOptimizerError:
         name = type(self.optimizer).__name__
         return UnknownOptimizerError(f"optbench does not know the optimizer {name}{detail}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from optbench import shard_sums
-from optbench.adapters.adapter import Adapter
+from optbench.adapters.adapter import Adapter, EagerAdapter
 from optbench.adapters.lookup import UnknownOptimizerError
 from optbench.adapters.low_bit import BitsandbytesAdapter
 from optbench.adapters.nvidia import GroupCountAdapter
@@ -82,7 +82,7 @@ class DeepSpeedAdapter(Adapter):
         return super().settings(group | _PLAIN | limits | {"form": "deepspeed"}, param)
 
 
-class TorchOptimizerAdapter(Adapter):
+class TorchOptimizerAdapter(EagerAdapter):
     def settings(self, group: Group, param: Tensor) -> Group:
         optimizer = self.optimizer
         # With `adam` the ratio is 1, as it is for a weight whose norm is held to 0.
@@ -95,9 +95,6 @@ class TorchOptimizerAdapter(Adapter):
             "max_ratio": ratio,
         }
         return super().settings(group | _PLAIN | own, param)
-
-    def math(self, group: Group, param: Tensor) -> str:
-        return DTYPE_NAMES.get(param.dtype, "fp32")
 
 
 class BitsandbytesLambAdapter(BitsandbytesAdapter):

@@ -6,22 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter
+from optbench.adapters.adapter import Adapter, EagerAdapter
 from optbench.adapters.lookup import UnknownOptimizerError
 from optbench.adapters.low_bit import BitsandbytesAdapter
 from optbench.block_sums import BlockStep, BlockSums, Identities, Sums, summed, weight_slot
 from optbench.peer.case import Case, Groups, UnsupportedError
-from optbench.specs import DTYPE_NAMES, Group, Rule
+from optbench.specs import Group, Rule
 
 # In roundoffs of |m| + |g|, this is more than the step bound lets the sign's argument be off.
 _OPEN_SIGN = 8
-
-
-class EagerAdapter(Adapter):
-    """A Lion written in PyTorch's operations, each of which rounds to the tensors' dtype."""
-
-    def math(self, group: Group, param: Tensor) -> str:
-        return DTYPE_NAMES.get(param.dtype, "fp32")
 
 
 class LionPytorchAdapter(EagerAdapter):

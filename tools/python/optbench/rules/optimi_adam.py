@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from optbench.adapters.adapter import Adapter
+from optbench.adapters.adapter import EagerAdapter
 from optbench.formula_sums import FormulaSums, Moments, Term
 from optbench.peer.case import Case, Groups
 from optbench.placement import local
-from optbench.specs import DTYPE_NAMES, Group
+from optbench.specs import Group
 
 
-class OptimiAdapter(Adapter):
+class OptimiAdapter(EagerAdapter):
     def is_decoupled(self, group: Group) -> bool:
         return bool(group["decouple_wd"] or group["decouple_lr"])
 
@@ -33,9 +33,6 @@ class OptimiAdapter(Adapter):
         if owed is not None and owed.is_floating_point():
             slots["compensated_weight"] = slots["param"].float() + local(owed)
         return slots
-
-    def math(self, group: Group, param: Tensor) -> str:
-        return DTYPE_NAMES.get(param.dtype, "fp32")
 
     # One count serves a whole group, and rises even for a tensor that has no gradient.
 
