@@ -1,7 +1,7 @@
 # Writes a source file that defines lib/report/export/page.h from lib/report/export/page.
 function(embed_page output)
   set(script "")
-  foreach(name style.css elements.js charts.js sections.js timeline.js matrix.js main.js)
+  foreach(name style.css elements.js charts.js sections.js timeline.js checkpoint.js matrix.js main.js)
     set(path ${PROJECT_SOURCE_DIR}/lib/report/export/page/${name})
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
     file(READ ${path} text)

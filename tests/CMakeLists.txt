@@ -18,7 +18,8 @@ add_executable(optbench_tests
   optim/muon_test.cpp optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
   workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp
-  bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp core/matrix_layout_test.cpp)
+  bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp core/matrix_layout_test.cpp
+  verify/checkpoint_health_test.cpp verify/checkpoint_diff_test.cpp subject/own_checkpoint_test.cpp)
 target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
 compile_in_batches(optbench_tests 6)
 target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data"

@@ -1,4 +1,6 @@
 // Saves and loads an Optimizer's whole state as a safetensors file; docs/library.md describes it.
+#include "lib/optim/checkpoint_file.h"
+
 #include <fmt/format.h>
 
 #include "lib/core/errors.h"
@@ -7,7 +9,6 @@
 #include "lib/core/text.h"
 #include "lib/optim/optimizer.h"
 #include "lib/optim/progress_metadata.h"
-#include "lib/optim/saved_state.h"
 
 namespace optbench::optim {
 namespace {
@@ -36,24 +37,38 @@ std::string checksum_of(const Metadata& metadata, const SavedArrays& arrays) {
   return hash.hex();
 }
 
-void load_from(Engine& engine, const SafetensorsReader& file) {
+SavedArrays arrays_in(const SafetensorsReader& file) {
+  return {file.tensors(), [&](const std::string& name, size_t offset, std::span<std::byte> into) {
+            file.read_bytes(file.tensors().at(name), offset, into);
+          }};
+}
+
+}  // namespace
+
+bool is_checkpoint_file(const std::filesystem::path& path) {
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return false;
+  const InputFile file(path);
+  uint64_t length = 0;
+  if (file.size() <= sizeof(length)) return false;
+  file.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  if (length > kMaxHeaderBytes) return false;
+  std::string header(std::min(length, file.size() - sizeof(length)), ' ');
+  file.read(sizeof(length), std::as_writable_bytes(std::span(header)));
+  return header.find(fmt::format("\"{}\"", kVersionKey)) != std::string::npos;
+}
+
+Progress verified_progress(const SafetensorsReader& file) {
   const Metadata& metadata = file.metadata();
   if (!metadata.contains(kVersionKey)) throw InputError("it is not an optbench checkpoint");
   if (metadata.at(kVersionKey) != "1")
     throw InputError(fmt::format("it has version {}; this optbench reads version 1",
                                  quote(metadata.at(kVersionKey))));
-  const SavedArrays arrays{file.tensors(),
-                           [&](const std::string& name, size_t offset, std::span<std::byte> into) {
-                             file.read_bytes(file.tensors().at(name), offset, into);
-                           }};
   if (!metadata.contains(kChecksumKey) ||
-      metadata.at(kChecksumKey) != checksum_of(metadata, arrays)) {
+      metadata.at(kChecksumKey) != checksum_of(metadata, arrays_in(file))) {
     throw InputError("it is corrupt: its checksum does not match");
   }
-  restore(engine, progress_from(metadata), arrays);
+  return progress_from(metadata);
 }
-
-}  // namespace
 
 void Optimizer::save_parameter_state(const std::filesystem::path& path) const {
   engine_->require_saveable();
@@ -86,7 +101,7 @@ void Optimizer::load_parameter_state(const std::filesystem::path& path) {
     return InputError(fmt::format("cannot load {}: {}", quote(path.string()), printable(cause)));
   };
   try {
-    load_from(settled(), file);
+    restore(settled(), verified_progress(file), arrays_in(file));
   } catch (const InputError& error) {
     throw refusal(error.what());
   } catch (const Json::exception& error) {

@@ -99,18 +99,6 @@ void require_same_scaler(const Engine& engine, const Progress& saved) {
                 std::abs(std::max(saved.grad_scaler->hysteresis_tracker, -INT64_MAX)));
 }
 
-int64_t step_of(const Progress& saved, const std::string& name) {
-  const std::optional<int64_t> own = saved.tensors.at(name).step;
-  if (!own && !saved.common_step)
-    throw InputError(
-        fmt::format("parameter {} has no step, and there is no common_step", quote(name)));
-  if (own && saved.common_step && own != saved.common_step)
-    throw InputError(fmt::format("the step of {} is not the common_step", quote(name)));
-  const int64_t step = own.value_or(saved.common_step.value_or(0));
-  require_count("a parameter's step", step);
-  return step;
-}
-
 void require_same_tensors(const Engine& engine, const Progress& saved) {
   const Progress own = progress_of(engine);
   for (const auto& [name, tensor] : own.tensors) {
@@ -152,6 +140,37 @@ void require_same_arrays(const std::map<std::string, Region>& regions, const Sav
 }
 
 }  // namespace
+
+int64_t step_of(const Progress& saved, const std::string& name) {
+  const std::optional<int64_t> own = saved.tensors.at(name).step;
+  if (!own && !saved.common_step)
+    throw InputError(
+        fmt::format("parameter {} has no step, and there is no common_step", quote(name)));
+  if (own && saved.common_step && own != saved.common_step)
+    throw InputError(fmt::format("the step of {} is not the common_step", quote(name)));
+  const int64_t step = own.value_or(saved.common_step.value_or(0));
+  require_count("a parameter's step", step);
+  return step;
+}
+
+Storage storage_described(const std::string& formats, Algorithm algorithm) {
+  Storage storage;
+  storage.algorithm = algorithm;
+  for (const std::string& part : split(formats, ',')) {
+    const std::vector<std::string> words = split(part, ' ');
+    const auto* slot =
+        std::ranges::find(kSlots, words.at(0), [](Slot one) { return name_of(one); });
+    // The words on an FP8 parameter's recipe have commas of their own.
+    if (slot == kSlots.end()) continue;
+    SlotFormat& format = storage.slots[*slot].emplace();
+    format.split = words.at(1) == "remainder";
+    format.dtype = dtype_spelt(words.at(1)).value_or(DType::fp32);
+    format.scaled = words.size() > 3 && words[2] == "per";
+    if (format.scaled)
+      format.block = static_cast<int>(parse_unsigned(words[3]).value_or(kPerTensor));
+  }
+  return storage;
+}
 
 void SavedArrays::for_each_piece(
     const std::string& name,

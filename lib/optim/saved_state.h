@@ -27,6 +27,11 @@ struct SavedArrays {
 SavedArrays arrays_to_save(const Engine& engine);
 Progress progress_of(const Engine& engine);
 
+// A tensor's count. Throws InputError if it has none, or one that cannot be.
+int64_t step_of(const Progress& saved, const std::string& name);
+// What Progress::Tensor::formats says. That leaves out the rounding and the gradient's dtype.
+Storage storage_described(const std::string& formats, Algorithm algorithm);
+
 // Loads saved state. Throws InputError for the first mismatch, before it changes anything.
 void restore(Engine& engine, const Progress& progress, const SavedArrays& arrays);
 // The two halves of restore, checking and then loading, for everything but the arrays.

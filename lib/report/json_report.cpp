@@ -2,6 +2,7 @@
 
 #include "lib/core/io/json.h"
 #include "lib/core/text.h"
+#include "lib/report/checkpoint_json.h"
 #include "lib/report/environment.h"
 #include "lib/report/saved_report.h"
 #include "lib/report/terminal/failure_text.h"
@@ -77,7 +78,8 @@ Document metrics_json(const run::CaseResult& result) {
                        : verify::Coverage{std::ssize(model->tensors), model->elements()};
   Document metrics{
       {"elements", size.elements}, {"tensors", size.tensors}, {"wall_seconds", result.seconds}};
-  if (result.status == Status::error || findings.checks.empty()) return metrics;
+  if (result.status == Status::error || findings.checks.empty() || result.checkpoint)
+    return metrics;
   if (!result.allocated_bytes.empty()) metrics["allocated_bytes"] = result.allocated_bytes;
   if (model == nullptr) {
     metrics["coverage"] =
@@ -126,6 +128,12 @@ Document trace_json(const subject::Trace& trace) {
           {"steps", trace.files().size()},        {"first_step", trace.first_step()},
           {"last_step", trace.last_step()},       {"world", trace.world_size},
           {"variants", trace.declared.declared()}};
+}
+
+Document config_of(const run::CaseResult& result) {
+  if (result.checkpoint) return checkpoint_json(*result.checkpoint);
+  return result.recorded != nullptr ? trace_json(*result.recorded)
+                                    : config_json(result.resolved, result.test->config);
 }
 
 Document fault_json(const subject::Fault& fault, const run::FaultOutcome& outcome) {
@@ -185,12 +193,10 @@ Document dropped_json(const suite::Selection& selection) {
 }
 
 Document case_json(const run::CaseResult& result) {
-  Document entry{
-      {"id", result.test->id},
-      {"suite", result.test->suite},
-      {"config", result.recorded != nullptr ? trace_json(*result.recorded)
-                                            : config_json(result.resolved, result.test->config)},
-      {"status", name_of(result.status)}};
+  Document entry{{"id", result.test->id},
+                 {"suite", result.test->suite},
+                 {"config", config_of(result)},
+                 {"status", name_of(result.status)}};
   if (!result.reason.empty()) entry["reason"] = result.reason;
   if (result.status == Status::skip && result.has_no_verdict) entry["no_verdict"] = true;
   if (!result.started) entry["finished"] = false;
@@ -217,6 +223,7 @@ Document case_json(const run::CaseResult& result) {
     if (Document timeline = timeline_json(*result.recorded, result.findings); !timeline.is_null())
       entry["timeline"] = std::move(timeline);
   }
+  if (result.checkpoint) entry["saved_tensors"] = saved_tensors_json(*result.checkpoint);
   for (const verify::DriftRun& run : result.findings.drift_runs)
     entry["drift_runs"].push_back(drift_run_json(run));
   if (result.timing) add_timing(*result.timing, entry);

@@ -75,6 +75,19 @@ void note_open_question(CaseResult& result) {
 
 }  // namespace
 
+bool is_of_files(const CaseResult& result) {
+  return result.tested &&
+         (result.tested->backend == "trace" || result.tested->backend == "checkpoint");
+}
+
+std::string tested_text(const CaseResult& result) {
+  if (!result.tested) return "";
+  const subject::SubjectDescription& tested = *result.tested;
+  if (is_of_files(result)) return fmt::format("a {} of {}", tested.backend, tested.subject);
+  return fmt::format("{} on {} ({}, {})", tested.subject, tested.backend, tested.device,
+                     tested.isa);
+}
+
 std::string cause_of(const std::exception& error) {
   return dynamic_cast<const std::bad_alloc*>(&error) == nullptr ? error.what() : "out of memory";
 }

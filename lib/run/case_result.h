@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,6 +17,10 @@
 namespace optbench::subject {
 class Trace;
 }  // namespace optbench::subject
+
+namespace optbench::verify {
+struct CheckpointHealth;
+}  // namespace optbench::verify
 
 namespace optbench::run {
 
@@ -45,6 +50,7 @@ struct CaseResult {
   double state_bytes_per_element = 0;        // on the fullest rank
   std::vector<size_t> allocated_bytes;       // by each rank's subject, on its back end
   const subject::Trace* recorded = nullptr;  // what `check` judged in place of a live run
+  std::shared_ptr<const verify::CheckpointHealth> checkpoint;  // set if `check` judged one
   std::optional<FaultOutcome> fault;
   std::optional<bench::Timing> timing;
   // Tells a skip that ran, and could not answer its question, from one that its subject cannot run.
@@ -54,6 +60,11 @@ struct CaseResult {
   bool lost_rank = false;  // a rank hung, so the process must end without waiting for it
   double seconds = 0;
 };
+
+// Whether the case judged files, a trace or a checkpoint, and ran nothing.
+bool is_of_files(const CaseResult& result);
+// As "a trace of torch 2.13.0 AdamW" or "optbench on cpu (AMD EPYC, avx2)"; empty if not known.
+std::string tested_text(const CaseResult& result);
 
 // An exception's message, worded for a case's reason.
 std::string cause_of(const std::exception& error);

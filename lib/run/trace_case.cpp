@@ -15,6 +15,11 @@ Case case_of(const subject::Trace& trace) {
   return test;
 }
 
+std::string check_command(const std::string& place, const std::string& flags) {
+  return fmt::format("optbench check {}{}",
+                     suite::shell_word(place.starts_with('-') ? "./" + place : place), flags);
+}
+
 CaseResult check_trace(const Case& test, const subject::Trace& trace,
                        const verify::TraceOptions& options, const std::string& flags,
                        ThreadPool& pool) {
@@ -22,10 +27,7 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace,
   CaseResult result;
   result.test = &test;
   result.recorded = &trace;
-  const std::string place = trace.place().string();
-  result.repro =
-      fmt::format("optbench check {}{}",
-                  suite::shell_word(place.starts_with('-') ? "./" + place : place), flags);
+  result.repro = check_command(trace.place().string(), flags);
   result.tested = {trace.producer.empty() ? "an unnamed optimizer" : trace.producer, "trace",
                    "unknown", "unknown", trace.world_size > 1 ? "recorded" : "none"};
   try {

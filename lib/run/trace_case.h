@@ -15,4 +15,7 @@ CaseResult check_trace(const Case& test, const subject::Trace& trace,
                        const verify::TraceOptions& options, const std::string& flags,
                        ThreadPool& pool);
 
+// The command that judges the place again.
+std::string check_command(const std::string& place, const std::string& flags);
+
 }  // namespace optbench::run

@@ -35,7 +35,7 @@ DType dtype_named(const std::string& name) {
                                suggest(name, {"fp32", "bf16", "fp16", "fp8"})));
 }
 
-void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor) {
+SlotFormat declared_format(DType saved, const Json& entry) {
   if (!entry.is_object()) throw InputError("a slot's format must be an object");
   for (auto item = entry.begin(); item != entry.end(); ++item)
     require_among("key", item.key(),
@@ -64,6 +64,11 @@ void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tenso
   const std::string rounding = lowercase(entry.value("rounding", "nearest"));
   require_among("rounding", rounding, {"nearest", "stochastic"});
   if (rounding == "stochastic") format.rounding = Rounding::stochastic;
+  return format;
+}
+
+void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor) {
+  const SlotFormat format = declared_format(saved, entry);
   if (slot == Slot::param && format.scaled) throw InputError("a parameter cannot be scaled");
   tensor.arithmetic.amax[slot] = entry.value("amax", 0.0F);
   tensor.storage.slots[slot] = format;

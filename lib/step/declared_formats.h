@@ -9,8 +9,10 @@ namespace optbench::subject {
 // Throws InputError for an unknown name.
 DType dtype_named(const std::string& name);
 
-// Sets the slot's format from an entry of `storage`. `saved` is the dtype that its values come in.
+// The format that an entry of `storage` declares. `saved` is the dtype that its values come in.
 // Throws InputError or Json::exception.
+SlotFormat declared_format(DType saved, const Json& entry);
+// Gives the tensor's slot that format.
 void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor);
 
 }  // namespace optbench::subject

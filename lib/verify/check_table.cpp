@@ -75,6 +75,10 @@ constexpr std::array kCheckTable = std::to_array<CheckSpec>({
     {"settings", {}, "settings", bitwise, other, &add_settings_check, nullptr, kMoot, &always},
     {"finite", {}, "finite", bitwise, other, &add_divergence_check, nullptr, kMoot, &always},
     {"movement", {}, "movement", bitwise, progress, &add_movement_check, nullptr, kMoot, &always},
+    // A checkpoint has no steps to observe, so checkpoint/health.h makes these.
+    {"state", {}, "that no state is missing"},
+    {"counts", {}, "the counts of steps"},
+    {"moments", {}, "that the moments are possible", bound, update},
 });
 // clang-format on
 

@@ -10,7 +10,7 @@ namespace optbench::verify {
 struct SavedValues {
   const subject::TraceFile& file;
   size_t tensor;
-  subject::SavedArray array;
+  subject::TraceArray array;
 };
 
 struct SavedDifference {

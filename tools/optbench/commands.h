@@ -16,8 +16,10 @@ struct GateArguments {
   bool allow_bit_changes = false;
 };
 
+inline constexpr const char* kDefaultReport = "results/latest.json";
+
 struct OutputArguments {
-  std::optional<std::string> json = "results/latest.json";
+  std::optional<std::string> json = kDefaultReport;
   std::optional<std::string> junit = std::nullopt;
   std::optional<std::string> html = std::nullopt;
   std::optional<std::string> csv = std::nullopt;
@@ -46,11 +48,12 @@ struct RunArguments {
 };
 
 struct CheckArguments {
-  std::vector<std::string> traces;
+  std::vector<std::string> places;  // of traces and checkpoints
   std::vector<std::string> variants;
   std::vector<std::string> allowed;
   OutputArguments output;
   bool reference = false;
+  std::string python = "python3";
 };
 
 struct WatchArguments {
@@ -58,7 +61,7 @@ struct WatchArguments {
   std::optional<std::string> trace;
   std::optional<std::string> steps;
   std::optional<std::string> matrix_elements;
-  CheckArguments check;  // with no traces
+  CheckArguments check;  // with no places
 };
 
 struct DiffArguments {
@@ -66,6 +69,7 @@ struct DiffArguments {
   std::string second;
   std::vector<std::string> variants;
   std::optional<std::string> json;
+  std::string python = "python3";
 };
 
 struct CompareArguments {

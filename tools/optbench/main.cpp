@@ -122,10 +122,17 @@ void add_verdict_options(CLI::App& command, CheckArguments& arguments) {
   add_output_options(command, arguments.output);
 }
 
+void add_reader_option(CLI::App& command, std::string& python) {
+  add_value(command, "--subject-python", "[python3]", python,
+            "an interpreter with PyTorch, which reads checkpoints")
+      ->check(not_empty);
+}
+
 void add_check_options(CLI::App& command, CheckArguments& arguments) {
-  add_required(command, "traces", "TRACE", arguments.traces,
-               "folders of step files, or of such folders");
+  add_required(command, "places", "TRACE|CHECKPOINT", arguments.places,
+               "a trace's folder or a folder of those; a checkpoint's file or folder");
   add_verdict_options(command, arguments);
+  add_reader_option(command, arguments.python);
 }
 
 void add_watch_options(CLI::App& command, WatchArguments& arguments) {
@@ -141,10 +148,11 @@ void add_watch_options(CLI::App& command, WatchArguments& arguments) {
 }
 
 void add_diff_options(CLI::App& command, DiffArguments& arguments) {
-  add_required(command, "first", "TRACE", arguments.first);
-  add_required(command, "second", "TRACE", arguments.second);
+  add_required(command, "first", "TRACE|CHECKPOINT", arguments.first);
+  add_required(command, "second", "TRACE|CHECKPOINT", arguments.second);
   add_variants(command, arguments.variants);
   add_optional_json(command, arguments.json, "also writes the result");
+  add_reader_option(command, arguments.python);
 }
 
 // The options that run and bench share.
@@ -294,8 +302,10 @@ ExitStatus dispatch(int argc, char** argv) {
   const auto watching = [&](const WatchArguments& arguments) { return watch_job(arguments, job); };
   add("watch", &add_watch_options, watching,
       "runs a training job unchanged, records its steps and judges them");
-  add("check", &add_check_options, &check, "judges steps that were recorded from any optimizer");
-  add("diff", &add_diff_options, &diff, "shows where two recorded runs first part, and why");
+  add("check", &add_check_options, &check,
+      "judges a checkpoint, or steps that were recorded from any optimizer");
+  add("diff", &add_diff_options, &diff,
+      "compares two checkpoints, or shows where two recorded runs part");
   add("bench", &add_bench_options, &run,
       "checks cases, then times them against the roofline; speed by default");
   add("compare", &add_compare_options, &compare,

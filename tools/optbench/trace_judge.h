@@ -1,4 +1,5 @@
-// What check and watch share: from traces to the text, the report and the exit status.
+// What check and watch share: from traces and checkpoints to the text, the report and the exit
+// status.
 #pragma once
 
 #include "lib/report/document.h"
@@ -24,12 +25,15 @@ class TraceJudge {
                             ThreadPool& pool) const;
   // Judges each trace as a case, prints the outcome and writes the report's files. A `gap` says why
   // the traces do not tell the whole story, and turns a pass into no verdict.
-  Verdict deliver(const std::vector<subject::Trace>& traces, const std::string& gap = "") const;
+  // The checkpoints follow the traces. Throws InputError for one that cannot be read.
+  Verdict deliver(const std::vector<subject::Trace>& traces, const std::string& gap = "",
+                  const std::vector<std::string>& checkpoints = {}) const;
 
  private:
   OutputArguments output_;
   subject::Variants variants_;
   verify::TraceOptions options_;
+  std::string python_;
   std::string flags_;  // for the command that reproduces a case
 };
 

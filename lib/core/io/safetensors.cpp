@@ -12,7 +12,6 @@
 namespace optbench {
 namespace {
 
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 std::vector<int64_t> counts_at(const Json& entry, const char* key) {

@@ -17,6 +17,8 @@ namespace optbench {
 
 using Metadata = std::map<std::string, std::string>;
 
+inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+
 struct StoredTensor {
   std::string dtype;  // the container's own name, such as F32 or I64
   Shape shape;

@@ -12,13 +12,13 @@
 #include "lib/core/io/safetensors.h"
 #include "lib/core/text.h"
 #include "lib/optim/progress_metadata.h"
+#include "lib/optim/saved_state.h"
 
 namespace optbench::optim {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kManifest = "checkpoint.json";
 constexpr const char* kFormat = "optbench-sharded-checkpoint";
 constexpr std::string_view kShardsPrefix = "shards-";
 constexpr size_t kLargestManifest = size_t{1} << 30;
@@ -119,7 +119,7 @@ std::string make_shards_folder(const fs::path& folder) {
 }
 
 void commit(const fs::path& folder, const std::string& shards, const std::string& manifest) {
-  AtomicFile file(folder / kManifest);
+  AtomicFile file(folder / kShardedManifest);
   file.write(0, std::as_bytes(std::span(manifest)));
   if (!sync_folder(folder / shards) || !sync_folder(folder))
     throw ResourceError(fmt::format("cannot sync {}", quote(folder.string())));
@@ -140,7 +140,7 @@ void remove_older_shards(const fs::path& folder, const std::string& shards) {
 
 Json read_content(const fs::path& folder) {
   const Json manifest =
-      parse_json_object(read_text(folder / kManifest, kLargestManifest), kManifest);
+      parse_json_object(read_text(folder / kShardedManifest, kLargestManifest), kShardedManifest);
   if (manifest.value("format", Json()) != kFormat)
     throw InputError("it is not an optbench sharded checkpoint");
   if (manifest.value("version", Json()) != 1)
@@ -148,7 +148,7 @@ Json read_content(const fs::path& folder) {
                                  excerpt(manifest.value("version", Json()))));
   if (manifest.at("checksum") != checksum_of(manifest.at("content").dump()) ||
       !is_shards_name(manifest.at("content").at("shards")))
-    throw InputError(fmt::format("{} is corrupt: its checksum does not match", kManifest));
+    throw InputError(fmt::format("{} is corrupt: its checksum does not match", kShardedManifest));
   return manifest.at("content");
 }
 
@@ -179,6 +179,27 @@ ShardedStateDict listing_from(const Json& content) {
   return state;
 }
 
+// The piece's arrays in its rank's file, by key.
+SavedArrays arrays_of_piece(const SafetensorsReader& file, const Json& entry,
+                            const SavedPiece& saved) {
+  std::map<std::string, StoredTensor> headers;
+  for (const std::string key : entry.at("arrays")) {
+    const auto stored = file.tensors().find(array_name(saved, key));
+    if (stored != file.tensors().end()) headers[key] = stored->second;
+  }
+  return {headers,
+          [&file, headers](const std::string& key, size_t offset, std::span<std::byte> into) {
+            file.read_bytes(headers.at(key), offset, into);
+          }};
+}
+
+void require_checksum(const Json& entry, const std::string& found, const fs::path& path) {
+  if (entry.at("checksum") != found) {
+    throw InputError(fmt::format("{} is corrupt: the checksum of {} does not match",
+                                 quote(path.string()), quote(entry.at("name").get<std::string>())));
+  }
+}
+
 // `pieces` must be in the same order as the manifest's `entries`.
 void read_arrays(const fs::path& shards, const Json& entries, std::vector<SavedPiece>& pieces) {
   std::unique_ptr<SafetensorsReader> file;
@@ -189,17 +210,12 @@ void read_arrays(const fs::path& shards, const Json& entries, std::vector<SavedP
       ++entry;
     const fs::path path = shards / file_name(entry->at("rank"));
     if (!file || file->path() != path) file = std::make_unique<SafetensorsReader>(path);
-    for (const std::string key : entry->at("arrays")) {
-      const auto stored = file->tensors().find(array_name(saved, key));
-      if (stored == file->tensors().end()) continue;
-      RawArray& array = saved.arrays[key] = {stored->second.dtype, stored->second.shape,
-                                             std::vector<std::byte>(stored->second.bytes)};
-      file->read_bytes(stored->second, 0, array.bytes);
+    const SavedArrays stored = arrays_of_piece(*file, *entry, saved);
+    for (const auto& [key, header] : stored.headers) {
+      saved.arrays[key] = {header.dtype, header.shape, std::vector<std::byte>(header.bytes)};
+      stored.read(key, 0, saved.arrays[key].bytes);
     }
-    if (entry->at("checksum") != checksum_of(saved)) {
-      throw InputError(fmt::format("{} is corrupt: the checksum of {} does not match",
-                                   quote(path.string()), quote(saved.name)));
-    }
+    require_checksum(*entry, checksum_of(saved), path);
   }
 }
 
@@ -271,6 +287,40 @@ ShardedStateDict read_sharded_checkpoint(comm::Communicator& world, const fs::pa
       throw InputError(fmt::format("no rank has its parameter {}", quote(names[index])));
   }
   return state;
+}
+
+bool is_sharded_checkpoint(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::directory_iterator entries(folder, ignored);
+  return fs::exists(folder / kShardedManifest, ignored) &&
+         std::any_of(begin(entries), end(entries), [](const fs::directory_entry& entry) {
+           return is_shards_name(entry.path().filename().string());
+         });
+}
+
+ShardedListing list_sharded_checkpoint(const fs::path& folder) {
+  const Json content = read_content(folder);
+  const ShardedStateDict state = listing_from(content);
+  ShardedListing listing{state.mesh, state.progress, {}, {}};
+  std::unique_ptr<SafetensorsReader> file;
+  for (size_t index = 0; index < state.pieces.size(); ++index) {
+    const Json& entry = content.at("pieces").at(index);
+    const fs::path path =
+        folder / content.at("shards").get<std::string>() / file_name(entry.at("rank"));
+    if (std::error_code ignored; !fs::exists(path, ignored)) {
+      listing.absent.insert(path);
+      continue;
+    }
+    if (!file || file->path() != path) file = std::make_unique<SafetensorsReader>(path);
+    const SavedArrays stored = arrays_of_piece(*file, entry, state.pieces[index]);
+    Hasher hash;
+    for (const auto& array : stored.headers)
+      stored.for_each_piece(array.first,
+                            [&](size_t, std::span<const std::byte> bytes) { hash.add(bytes); });
+    require_checksum(entry, hash.hex(), path);
+    listing.pieces.push_back({state.pieces[index], path, stored.headers});
+  }
+  return listing;
 }
 
 }  // namespace optbench::optim

@@ -62,6 +62,15 @@ void add_timeline(const Document& entry, const run::CaseResult& result, Document
   }
 }
 
+void add_saved_tensors(const Document& entry, Document& test) {
+  for (const Document& tensor : member(entry, "saved_tensors")) {
+    if (!tensor.is_object()) continue;
+    Document shown = tensor;
+    shown["name"] = printable(scalar_text(member(tensor, "name")));
+    test["saved_tensors"].push_back(std::move(shown));
+  }
+}
+
 Document page_case(const Document& entry, const run::CaseResult& result,
                    const std::vector<std::string>& axes) {
   Document test{{"id", printable(result.test->id)},   {"suite", printable(result.test->suite)},
@@ -76,12 +85,7 @@ Document page_case(const Document& entry, const run::CaseResult& result,
     test["warnings"].push_back(printable(warning));
   if (result.status == verify::Status::fail)
     test["details"] = failure_details(result, false, &unwrapped);
-  if (result.tested)
-    test["tested"] = printable(result.tested->backend == "trace"
-                                   ? "a trace of " + result.tested->subject
-                                   : fmt::format("{} on {} ({}, {})", result.tested->subject,
-                                                 result.tested->backend, result.tested->device,
-                                                 result.tested->isa));
+  if (result.tested) test["tested"] = printable(tested_text(result));
   const Document& metrics = entry.at("metrics");
   for (const char* key : {"state_bytes_per_param", "seconds_per_step", "params_per_second",
                           "roofline_fraction", "relative_speed"}) {
@@ -98,6 +102,7 @@ Document page_case(const Document& entry, const run::CaseResult& result,
     test["loss"].push_back(Document::array(
         {member(point, "step"), member(point, "loss"), member(point, "unquantised")}));
   add_timeline(entry, result, test);
+  add_saved_tensors(entry, test);
   for (const verify::CheckResult& check : result.findings.checks) {
     if (check.name != "drift") continue;
     test["drift_limit"] = number(check.limit);

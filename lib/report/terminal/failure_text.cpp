@@ -33,7 +33,8 @@ std::string failure_details(const run::CaseResult& result, bool with_repro,
     text += lay_out(fmt::format("  {}: ", check.name), check.reason);
     if (!check.cause.empty()) text += lay_out("    cause: ", check.cause);
     for (const std::string& other : check.other_faults) text += lay_out("    also: ", other);
-    if (!check.failure) continue;
+    // A checkpoint has one step and no ranks, and its causes give the rest of the place.
+    if (!check.failure || (result.tested && result.tested->backend == "checkpoint")) continue;
     const verify::Failure& failure = *check.failure;
     text +=
         lay_out(check.name == "drift" ? "    worst at " : "    first at ", location_of(failure));

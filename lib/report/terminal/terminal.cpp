@@ -125,14 +125,9 @@ std::string verdict_text(const std::vector<CaseResult>& results, run::ExitStatus
   std::set<std::string> communicators;
   for (const CaseResult& result : results) {
     if (!result.tested) continue;
-    const subject::SubjectDescription& tested = *result.tested;
-    if (tested.communicator != "none" && result.recorded == nullptr)
-      communicators.insert(tested.communicator);
-    const std::string subject = result.recorded != nullptr
-                                    ? "a trace of " + tested.subject
-                                    : fmt::format("{} on {} ({}, {})", tested.subject,
-                                                  tested.backend, tested.device, tested.isa);
-    verify::add_once(subject, subjects);
+    if (result.tested->communicator != "none" && !is_of_files(result))
+      communicators.insert(result.tested->communicator);
+    verify::add_once(tested_text(result), subjects);
   }
   std::string_view word = exit_status == run::ExitStatus::passed ? "PASS" : "NO VERDICT";
   if (exit_status == run::ExitStatus::failed) word = "FAIL";
@@ -141,9 +136,8 @@ std::string verdict_text(const std::vector<CaseResult>& results, run::ExitStatus
                                 ? "no communicator"
                                 : fmt::format("ranks over {}", fmt::join(communicators, " and "));
   if (!subjects.empty())
-    text +=
-        paragraph("Tested: ", fmt::format("{}{}", fmt::join(subjects, "; "),
-                                          results.front().recorded == nullptr ? "; " + ranks : ""));
+    text += paragraph("Tested: ", fmt::format("{}{}", fmt::join(subjects, "; "),
+                                              is_of_files(results.front()) ? "" : "; " + ranks));
   return exit_status == run::ExitStatus::passed ? text + scope_text(results) : text;
 }
 
@@ -231,7 +225,7 @@ std::string closing_text(const suite::Selection& selection, const std::vector<Ca
       failures += failure_text(row, result);
   }
   std::string legend = timing_details(results);
-  if (!results.empty() && !results.front().test->is_timed &&
+  if (!results.empty() && !results.front().test->is_timed && !results.front().checkpoint &&
       (results.front().test->model || !results.front().is_saved))
     legend =
         "equal: bit for bit. ok: within its bound. drift: update error. !: too large. "

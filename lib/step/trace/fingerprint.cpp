@@ -20,7 +20,7 @@ constexpr double kLargestGapOnPath = 0.1;
 // A correlation above this means that one vector is a multiple of the other, up to fp32 rounding.
 constexpr double kProportional = 1 - 1e-13;
 
-Ends ends_of(const TraceFile& file, size_t index, SavedArray array) {
+Ends ends_of(const TraceFile& file, size_t index, TraceArray array) {
   const int64_t saved = file.extent(index).saved();
   const auto length = static_cast<size_t>(std::min(saved, 2 * kValuesAtEachEnd));
   Ends ends{std::vector<float>(length), file.saved[index].whole.digests[array.slot]};
@@ -132,7 +132,7 @@ struct Tally {
 
 }  // namespace
 
-Fingerprint::Fingerprint(const TraceFile& file, SavedArray::When when)
+Fingerprint::Fingerprint(const TraceFile& file, TraceArray::When when)
     : world_size(file.world_size),
       is_edited(file.header.edited),
       schedule_position(file.schedule_position) {
@@ -144,7 +144,7 @@ Fingerprint::Fingerprint(const TraceFile& file, SavedArray::When when)
     Ends moment = ends_of(file, index, {when, storage.first_moment()});
     // Before its first update, a moment may be any one value, as Adagrad's initial accumulator is.
     const bool is_first =
-        file.counts[index] <= 1 && !(when == SavedArray::When::after && file.header.updates(index));
+        file.counts[index] <= 1 && !(when == TraceArray::When::after && file.header.updates(index));
     const float fresh = is_first && storage.has_count() ? moment.values.front() : 0;
     if (std::ranges::any_of(moment.values, [&](float value) { return value != fresh; }))
       tensor.moment = std::move(moment);

@@ -16,7 +16,7 @@ struct Fingerprint {
     Ends moment;  // the first moment; it has no values while it is still zero
   };
 
-  Fingerprint(const TraceFile& file, SavedArray::When when);
+  Fingerprint(const TraceFile& file, TraceArray::When when);
 
   bool has_moments() const;
 

@@ -20,7 +20,7 @@ struct Landmark {
 };
 
 Fingerprint fingerprint_of(const JobEvent& moment,
-                           SavedArray::When when = SavedArray::When::after) {
+                           TraceArray::When when = TraceArray::When::after) {
   const auto& [rank, path] = *moment.files.begin();
   return {TraceFile(path, moment.step, rank, {}), when};
 }
@@ -62,7 +62,7 @@ class RunFinder {
   }
 
   size_t begin_run(const JobEvent& moment) {
-    origins_.push_back(fingerprint_of(moment, SavedArray::When::before));
+    origins_.push_back(fingerprint_of(moment, TraceArray::When::before));
     // A job that began from a checkpoint may be restarted from the same one.
     if (moment.resumes() && origins_.back().has_moments())
       landmarks_.push_back({&moment, origins_.back(), origins_.size() - 1});

@@ -62,7 +62,7 @@ bool visit_lines(const Extent& extent, SlotSpec::Span span, const std::vector<fl
 bool add_factors(RecordedMeans::Sums& sums, const TraceFile& file, size_t index) {
   using Span = SlotSpec::Span;
   const Extent& extent = file.extent(index);
-  const SavedTensor& saved = file.saved[index];
+  const TraceTensor& saved = file.saved[index];
   if (saved.row_norms == nullptr || saved.column_norms == nullptr) return false;
   const reference::Stack whole(extent.shape());
   const reference::Stack own(extent.shard());
@@ -75,7 +75,7 @@ bool add_factors(RecordedMeans::Sums& sums, const TraceFile& file, size_t index)
     totals[static_cast<size_t>(at)].first += sum;
     totals[static_cast<size_t>(at)].second += static_cast<double>(count);
   };
-  const auto add_moment = [&](Totals& totals, Span span, SavedArray array, int64_t length) {
+  const auto add_moment = [&](Totals& totals, Span span, TraceArray array, int64_t length) {
     return visit_lines(extent, span, file.read_lines(index, array), [&](int64_t at, double value) {
       add(totals, whole.matrix_of(at), value * static_cast<double>(length), length);
     });
@@ -88,9 +88,9 @@ bool add_factors(RecordedMeans::Sums& sums, const TraceFile& file, size_t index)
                      [&](int64_t at, double norm) {
                        add(sums.columns, whole.column_of(at), norm * norm, own.rows);
                      }) &&
-         add_moment(sums.old_rows, Span::rows, SavedArray::before(Slot::row_var), own.columns) &&
-         add_moment(sums.new_rows, Span::rows, SavedArray::after(Slot::row_var), own.columns) &&
-         add_moment(sums.new_columns, Span::columns, SavedArray::after(Slot::col_var), own.rows);
+         add_moment(sums.old_rows, Span::rows, TraceArray::before(Slot::row_var), own.columns) &&
+         add_moment(sums.new_rows, Span::rows, TraceArray::after(Slot::row_var), own.columns) &&
+         add_moment(sums.new_columns, Span::columns, TraceArray::after(Slot::col_var), own.rows);
 }
 
 }  // namespace

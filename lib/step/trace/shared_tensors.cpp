@@ -11,7 +11,7 @@ namespace {
 // Every sample begins with the tensor's first block.
 constexpr int64_t kHashedValues = 256;
 
-std::vector<float> first_values(const TraceFile& file, size_t tensor, SavedArray array) {
+std::vector<float> first_values(const TraceFile& file, size_t tensor, TraceArray array) {
   std::vector<float> values(
       static_cast<size_t>(std::min(kHashedValues, file.extent(tensor).saved())));
   file.read(tensor, array, 0, values);
@@ -41,7 +41,7 @@ void SharedTensors::add(const TraceFile& file, const LedgerFile* ledger) {
     const Key key{file.launch, file.tensors[index].name};
     may_be_split_ = may_be_split_ || !is_open(file, index);
     if (!is_open(file, index) || groups_.contains(key)) continue;
-    const std::vector<float> weights = first_values(file, index, SavedArray::before(Slot::param));
+    const std::vector<float> weights = first_values(file, index, TraceArray::before(Slot::param));
     const std::vector<float> gradient = first_values(file, index, {});
     const bool is_constant = weights.empty() || all_equal(weights, weights.front());
     const Marks& marks = open_[key].emplace_back(

@@ -39,7 +39,8 @@ void Trace::read_run(JobHistory history) {
   name = place_.string();
   history_ = std::make_shared<JobHistory>(std::move(history));
   if (files_.empty() && history_->launches().empty())
-    throw InputError(fmt::format("{} has no step-*.safetensors files", quote(place_.string())));
+    throw InputError(fmt::format("{} has no step-*.safetensors files, and no checkpoint",
+                                 quote(place_.string())));
   std::erase_if(files_, [&](const auto& entry) { return !history_->includes(entry.first); });
   for (const JobEvent& state : history_->states) {
     for (const auto& entry : state.files) open(state, entry.first);

@@ -317,7 +317,7 @@ class TraceParser {
     for (auto item = entry.begin(); item != entry.end(); ++item)
       note_unknown(item.key(), kTensorKeys);
     TensorRecord& tensor = file_.tensors.emplace_back();
-    SavedTensor& saved = file_.saved.emplace_back();
+    TraceTensor& saved = file_.saved.emplace_back();
     tensor.name = name;
     tensor.group = header_.groups.size() - 1;
     tensor.shape = array(state_key("before", Slot::param, name), {}, true)->shape;
@@ -348,7 +348,7 @@ class TraceParser {
   }
 
   void parse_slots(const Hyperparameters& rule, const Json& declared, TensorRecord& tensor,
-                   SavedTensor& saved) {
+                   TraceTensor& saved) {
     const Storage needed = storage_of({}, rule).for_shape(tensor.extent->shape());
     const bool updates = saved.grad != nullptr && !header_.skipped;
     tensor.storage.algorithm = rule.algorithm;
@@ -382,7 +382,7 @@ class TraceParser {
     if (saved.before[Slot::param] == nullptr) throw InputError("its master must exist before");
   }
 
-  void parse_placement(const Json& entry, TensorRecord& tensor, SavedTensor& saved) const {
+  void parse_placement(const Json& entry, TensorRecord& tensor, TraceTensor& saved) const {
     const std::optional<Ranges> ranges = list_at<Ranges>(entry, "ranges");
     if (ranges && !entry.contains("shape")) throw InputError("its ranges need a shape");
     const std::optional<Shape> span = list_at<Shape>(entry, "span");
@@ -451,12 +451,12 @@ std::optional<size_t> TraceFile::find(const std::string& name) const {
   return found == positions_.end() ? std::nullopt : std::optional(found->second);
 }
 
-void TraceFile::read(size_t tensor, SavedArray array, int64_t begin,
+void TraceFile::read(size_t tensor, TraceArray array, int64_t begin,
                      std::span<float> values) const {
   const StoredTensor* stored = saved[tensor].grad;
-  if (array.when != SavedArray::When::grad) {
+  if (array.when != TraceArray::When::grad) {
     const auto& slots =
-        array.when == SavedArray::When::before ? saved[tensor].before : saved[tensor].after;
+        array.when == TraceArray::When::before ? saved[tensor].before : saved[tensor].after;
     stored = slots[array.slot];
     if (stored == nullptr && array.slot == Slot::master) stored = slots[Slot::param];
   }
@@ -477,7 +477,7 @@ void TraceFile::read(size_t tensor, SavedArray array, int64_t begin,
     values[i] = kept[static_cast<size_t>(lines[i] - first)];
 }
 
-std::vector<float> TraceFile::read_lines(size_t tensor, SavedArray array) const {
+std::vector<float> TraceFile::read_lines(size_t tensor, TraceArray array) const {
   const RuleSpec& rule = tensors[tensor].storage.rule();
   const SlotSpec& moment = rule.slots[rule.position_of(array.slot)];
   const StoredTensor* last = saved[tensor].after[array.slot];
@@ -485,7 +485,7 @@ std::vector<float> TraceFile::read_lines(size_t tensor, SavedArray array) const 
       last->shape != moment.shape_for(extent(tensor).shard()))
     return {};
   const StoredTensor* stored =
-      array.when == SavedArray::When::before ? saved[tensor].before[array.slot] : last;
+      array.when == TraceArray::When::before ? saved[tensor].before[array.slot] : last;
   if (stored == nullptr) return std::vector<float>(static_cast<size_t>(element_count(last->shape)));
   return stored->shape == last->shape ? read_all(*stored) : std::vector<float>();
 }

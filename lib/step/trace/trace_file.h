@@ -15,18 +15,18 @@ namespace optbench::subject {
 inline constexpr double kLrRoundedFromZero = -1e-15;
 
 // One of a tensor's saved arrays.
-struct SavedArray {
+struct TraceArray {
   enum class When : uint8_t { grad, before, after };
 
   When when = When::grad;
   Slot slot = Slot::param;
 
-  static SavedArray before(Slot slot) { return {When::before, slot}; }
-  static SavedArray after(Slot slot) { return {When::after, slot}; }
+  static TraceArray before(Slot slot) { return {When::before, slot}; }
+  static TraceArray after(Slot slot) { return {When::after, slot}; }
 };
 
 // What a file says of a tensor, beyond its TensorRecord.
-struct SavedTensor {
+struct TraceTensor {
   std::optional<std::vector<int>> replicas;  // the ranks with a copy, ascending, if the file says
   bool is_unshared = false;                  // the user says that the rank holds it for itself
   // Sums of squares of the whole shard's gradient: before any clipping, and as it was saved.
@@ -50,16 +50,16 @@ class TraceFile {
   std::optional<size_t> find(const std::string& name) const;
   const Extent& extent(size_t tensor) const { return *tensors[tensor].extent; }
   // Thread-safe. A missing moment reads as zeros, and a missing master as the parameter.
-  void read(size_t tensor, SavedArray array, int64_t begin, std::span<float> values) const;
+  void read(size_t tensor, TraceArray array, int64_t begin, std::span<float> values) const;
   // A moment that is kept by rows or columns, with a value for each of the shard's. It is zeros if
   // it is missing, and empty if the file has it in another shape.
-  std::vector<float> read_lines(size_t tensor, SavedArray array) const;
+  std::vector<float> read_lines(size_t tensor, TraceArray array) const;
   std::vector<float> read_all(const StoredTensor& stored) const;
   const std::filesystem::path& path() const { return reader_.path(); }
 
   StepHeader header;
   std::vector<TensorRecord> tensors;     // in the order of their groups, and in their saved shapes
-  std::vector<SavedTensor> saved;        // one for each of `tensors`
+  std::vector<TraceTensor> saved;        // one for each of `tensors`
   std::vector<int64_t> counts;           // each tensor's step number t, as the file gives it
   std::vector<std::string> why_unknown;  // for each group; it matters if its rule is `unknown`
   int world_size = 1;

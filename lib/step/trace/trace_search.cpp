@@ -152,6 +152,12 @@ std::vector<Trace> find_traces(const std::vector<std::string>& places, const Var
   return traces;
 }
 
+bool has_traces(const fs::path& place) {
+  std::vector<fs::path> jobs = folders_in(place);
+  jobs.push_back(place);
+  return std::ranges::any_of(jobs, [](const fs::path& job) { return !parts_of_job(job).empty(); });
+}
+
 int64_t newest_watch_in(const fs::path& folder) {
   int64_t newest = 0;
   for (const fs::path& part : parts_of_job(folder)) {

@@ -12,6 +12,9 @@ namespace optbench::subject {
 // with no trace.
 std::vector<Trace> find_traces(const std::vector<std::string>& places, const Variants& variants);
 
+// Whether find_traces would find anything in the place.
+bool has_traces(const std::filesystem::path& place);
+
 // The highest id of a watch that recorded in a job's folder; 0 if none did.
 int64_t newest_watch_in(const std::filesystem::path& folder);
 

@@ -54,7 +54,7 @@ void TraceSource::sweep(const SliceVisitor& visit, bool /*last*/) {
         std::ranges::count_if(kSlots, [&](Slot slot) { return slice.tensor->storage.has(slot); }));
     buffer.resize(std::max(buffer.size(), (1 + 2 * slots) * slice.range.length));
     size_t used = 0;
-    const auto read = [&](SavedArray array) {
+    const auto read = [&](TraceArray array) {
       const std::span<float> values =
           std::span(buffer).subspan(used++ * slice.range.length, slice.range.length);
       file_->read(slice.range.tensor, array, slice.range.begin, values);
@@ -63,8 +63,8 @@ void TraceSource::sweep(const SliceVisitor& visit, bool /*last*/) {
     if (!slice.tensor->frozen) slice.grad = read({});
     for (const Slot slot : kSlots) {
       if (!slice.tensor->storage.has(slot)) continue;
-      slice.before[slot] = read(SavedArray::before(slot));
-      slice.after[slot] = read(SavedArray::after(slot));
+      slice.before[slot] = read(TraceArray::before(slot));
+      slice.after[slot] = read(TraceArray::after(slot));
     }
     visit(slice);
   });

@@ -64,7 +64,7 @@ int64_t saved_elements(const TraceFile& file) {
 
 // Returns read(first, values), which reads the elements that `wanted` has from an array that holds
 // at least those.
-auto part_reader(const std::shared_ptr<const TraceFile>& file, size_t tensor, SavedArray array,
+auto part_reader(const std::shared_ptr<const TraceFile>& file, size_t tensor, TraceArray array,
                  const Extent& wanted) {
   return
       [=, parts = overlaps(wanted, file->extent(tensor))](int64_t first, std::span<float> values) {
@@ -238,7 +238,7 @@ void Replay::make_model() {
     const bool is_whole = extent.saved() == element_count(extent.shape());
     spec.shape = is_whole ? extent.shape() : Shape{extent.saved()};
     spec.flattened = !is_whole && extent.shape().size() > 1;
-    spec.read = part_reader(file, file->find(tensor.name).value(), SavedArray::before(Slot::master),
+    spec.read = part_reader(file, file->find(tensor.name).value(), TraceArray::before(Slot::master),
                             extent);
   }
   model_ = std::make_shared<workload::Model>(std::move(model));
@@ -274,7 +274,7 @@ Replay::StepValues Replay::read_step(size_t step) const {
     std::vector<float>& values = gradients.emplace_back();
     if (file->tensors[index].frozen) continue;
     values.resize(static_cast<size_t>(tensor.extent->saved()));
-    part_reader(file, index, SavedArray{}, *tensor.extent)(0, values);
+    part_reader(file, index, TraceArray{}, *tensor.extent)(0, values);
     for (float& value : values) value *= file->header.grad_scale;
   }
   return gradients;

@@ -75,7 +75,8 @@ void wait_for_exit(pid_t pid) {
 
 }  // namespace
 
-ChildProcess::ChildProcess(const std::vector<std::string>& command) {
+ChildProcess::ChildProcess(const std::vector<std::string>& command, std::string title)
+    : title_(std::move(title)) {
   std::vector<char*> words;
   words.reserve(command.size() + 1);
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
@@ -147,7 +148,7 @@ void ChildProcess::fail(const std::string& what, const std::string& doing) const
   std::error_code ignored;
   const std::filesystem::path log = folder_.path() / "output";
   const std::string output = std::filesystem::exists(log, ignored) ? output_excerpt(log) : "";
-  throw ResourceError(fmt::format("the subject's process {} {}{}", what, doing,
+  throw ResourceError(fmt::format("{} {} {}{}", title_, what, doing,
                                   output.empty() ? "" : "; its last output: " + output));
 }
 

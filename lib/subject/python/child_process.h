@@ -16,8 +16,8 @@ namespace optbench::subject {
 // destructor kills the process group of a child that does not.
 class ChildProcess {
  public:
-  // Throws ResourceError if no process can be started.
-  explicit ChildProcess(const std::vector<std::string>& command);
+  // `title` names the process in messages. Throws ResourceError if it cannot be started.
+  ChildProcess(const std::vector<std::string>& command, std::string title);
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;
   ~ChildProcess() { end(); }
@@ -40,6 +40,7 @@ class ChildProcess {
   int end();
   [[noreturn]] void fail(const std::string& what, const std::string& doing) const;
 
+  std::string title_;
   TemporaryFolder folder_;
   pid_t pid_ = 0;
   int socket_ = -1;

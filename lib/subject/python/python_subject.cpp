@@ -7,8 +7,8 @@
 #include <cstdlib>
 
 #include "lib/core/group_json.h"
-#include "lib/core/host/installation.h"
 #include "lib/step/declared_formats.h"
+#include "lib/subject/python/package_command.h"
 #include "lib/subject/python/shared_floats.h"
 
 namespace optbench::subject {
@@ -16,16 +16,11 @@ namespace {
 
 constexpr int kProtocol = 4;
 
-// Loads just the package that came with this program, whatever else its folder holds.
 constexpr const char* kLauncher =
-    "import sys\n"
-    "sys.path[0] = sys.argv[1]\n"
     "from optbench.peer.keeper import fork_keeper\n"
     "fork_keeper()\n"
     "from optbench.peer.server import serve\n"
     "serve()";
-
-std::string package_folder() { return library_file().parent_path() / "python"; }
 
 Json groups_of(const std::vector<Hyperparameters>& groups) {
   Json list = Json::array();
@@ -302,8 +297,8 @@ std::string Interpreter::search_paths() const {
 std::unique_ptr<Subject> Interpreter::make_subject(const std::string& name,
                                                    const SubjectRequest& request) {
   if (!child_ || !child_->is_alive()) {
-    child_ = std::make_unique<ChildProcess>(
-        std::vector<std::string>{program_, "-B", "-c", kLauncher, package_folder()});
+    child_ = std::make_unique<ChildProcess>(package_command(program_, kLauncher),
+                                            "the subject's process");
     code_ = std::make_shared<CodeStamps>();
   }
   auto peer = std::make_unique<Peer>(*this, request);

@@ -22,7 +22,7 @@ class SharedFloats {
     if (data_ != MAP_FAILED) return;
     const std::string cause = std::strerror(errno);
     close(descriptor_);
-    throw ResourceError("cannot share memory with the subject: " + cause);
+    throw ResourceError("cannot share memory with a child process: " + cause);
   }
   SharedFloats(const SharedFloats&) = delete;
   SharedFloats& operator=(const SharedFloats&) = delete;

@@ -25,7 +25,7 @@ double PairSums::distance_at(double k) const {
   return square < 0 ? 0 : std::sqrt(square);
 }
 
-PairSums sum_pair(const ShardPair& shards, subject::SavedArray array, ThreadPool& pool,
+PairSums sum_pair(const ShardPair& shards, subject::TraceArray array, ThreadPool& pool,
                   const std::array<double, 2>& scales) {
   const std::vector<subject::Overlap> parts = overlaps_in_parts(
       shards.first.extent(shards.in_first), shards.second.extent(shards.in_second));

@@ -31,7 +31,7 @@ struct PairSums {
 
 // Of the elements that both shards have saved, each run's multiplied by its own scale. An element
 // that is the same infinity or NaN in both, as in a mask, is left out.
-PairSums sum_pair(const ShardPair& shards, subject::SavedArray array, ThreadPool& pool,
+PairSums sum_pair(const ShardPair& shards, subject::TraceArray array, ThreadPool& pool,
                   const std::array<double, 2>& scales = {1, 1});
 
 }  // namespace optbench::verify

@@ -55,13 +55,13 @@ struct TensorSums {
 
 // Adds the weights and the moments that the step begins with.
 void add_state(const ShardPair& shards, ThreadPool& pool, TensorSums& sums) {
-  using subject::SavedArray;
+  using subject::TraceArray;
   const subject::TensorRecord& tensor = shards.second_tensor();
   sums.length = static_cast<double>(element_count(tensor.extent->shape()));
-  sums.weight += sum_pair(shards, SavedArray::before(Slot::master), pool);
+  sums.weight += sum_pair(shards, TraceArray::before(Slot::master), pool);
   for (const Slot slot : kMoments) {
     if (tensor.storage.has(slot))
-      sums.moments[slot] += sum_pair(shards, SavedArray::before(slot), pool);
+      sums.moments[slot] += sum_pair(shards, TraceArray::before(slot), pool);
   }
 }
 

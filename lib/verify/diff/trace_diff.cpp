@@ -11,8 +11,8 @@
 namespace optbench::verify {
 namespace {
 
-using subject::SavedArray;
 using subject::Trace;
+using subject::TraceArray;
 using subject::TraceFile;
 using Kind = TraceDifference::Kind;
 
@@ -78,7 +78,7 @@ class StepComparison {
   }
 
   void compare_arrays(const TraceFile& a, size_t there, const TraceFile& b, size_t here) {
-    const auto compare = [&](Stage found, SavedArray array, const std::string& state) {
+    const auto compare = [&](Stage found, TraceArray array, const std::string& state) {
       if (found >= stage) return;
       const SavedDifference difference =
           compare_saved({a, there, array}, {b, here, array}, state, pool_);
@@ -93,8 +93,8 @@ class StepComparison {
     if (a.header.updates(there)) compare(Stage::gradient, {}, "grad");
     for (const Slot slot : kCausalOrder) {
       if (!a.tensors[there].storage.has(slot) && !b.tensors[here].storage.has(slot)) continue;
-      compare(Stage::start, SavedArray::before(slot), fmt::format("initial {}", name_of(slot)));
-      compare(Stage::result, SavedArray::after(slot), std::string(name_of(slot)));
+      compare(Stage::start, TraceArray::before(slot), fmt::format("initial {}", name_of(slot)));
+      compare(Stage::result, TraceArray::after(slot), std::string(name_of(slot)));
     }
   }
 

@@ -53,8 +53,8 @@ std::vector<MatrixStep> RankFiles::whole_tensors() const {
 }
 
 void RankFiles::read_values(MatrixStep& step) const {
-  using subject::SavedArray;
-  const auto whole = [&](SavedArray array) {
+  using subject::TraceArray;
+  const auto whole = [&](TraceArray array) {
     std::vector<float> values(static_cast<size_t>(element_count(step.update.shape)));
     for (const auto& [file, index] : shards_.at(step.tensor.name)) {
       for (const subject::Extent::Run& run : file->extent(index).runs())
@@ -65,10 +65,10 @@ void RankFiles::read_values(MatrixStep& step) const {
   };
   const Storage& storage = step.tensor.storage;
   step.grad = whole({});
-  step.old_momentum = whole(SavedArray::before(storage.first_moment()));
-  step.new_momentum = whole(SavedArray::after(storage.first_moment()));
-  step.old_weights = whole(SavedArray::before(storage.weight()));
-  step.new_weights = whole(SavedArray::after(storage.weight()));
+  step.old_momentum = whole(TraceArray::before(storage.first_moment()));
+  step.new_momentum = whole(TraceArray::after(storage.first_moment()));
+  step.old_weights = whole(TraceArray::before(storage.weight()));
+  step.new_weights = whole(TraceArray::after(storage.weight()));
 }
 
 }  // namespace optbench::verify

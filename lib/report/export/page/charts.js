@@ -47,7 +47,7 @@ function scaleOf(values, isLog, isCount) {
   return { ticks, place: (value) => (value - ticks[0]) / (count * stride) };
 }
 
-// A series has points as [x, y], a colour and a title; and, if it is no plain line, `dots`, `dashes`,
+// A series has points as [x, y], a colour and a title; and, if it is no plain line, `dots` (true, or a title for each), `dashes`,
 // `beads` (a line with a small dot at each point) or `bars` (a title for each). `steps` are the ends of
 // the x axis, and each of `events` is a vertical line: `at` an x, with a `kind` and a `title`.
 function chart({ series, xTitle, yTitle, isLog, isCount, limit, steps, events = [] }) {
@@ -72,7 +72,8 @@ function chart({ series, xTitle, yTitle, isLog, isCount, limit, steps, events = 
     }
     if (dots || kept.length === 1) {
       return drawn("g", { fill: colour, "fill-opacity": 0.75 }, name,
-        kept.map(([a, b]) => drawn("circle", { cx: x(a), cy: y(b), r: 4.5 })));
+        own.map(([a, b], index) => isFinitePoint([a, b]) &&
+          drawn("circle", { cx: x(a), cy: y(b), r: own.length > 40 ? 2.5 : 4.5 }, dots?.[index] && drawn("title", {}, dots[index]))));
     }
     return [drawn("polyline", {
       points: kept.map(([a, b]) => `${x(a).toFixed(1)},${y(b).toFixed(1)}`).join(" "),

@@ -11,10 +11,10 @@ function change(part) {
   const verdicts = found.length ? matrixCard(found, view, change) : card("matrix", "No case matches");
   const halves = [driftCard(cases), costCard(cases), lossCard(cases), tensorsCard(cases)].filter(Boolean);
   if (halves.length % 2 === 1) wide(halves.at(-1));
-  // The heading says all that a matrix could of a lone recorded job.
-  const isLoneJob = report.cases.length === 1 && found[0]?.timeline;
+  // The heading says all that a matrix could of a lone recorded job or checkpoint.
+  const isLoneJob = report.cases.length === 1 && (found[0]?.timeline || found[0]?.saved_tensors);
   const first = isLoneJob ? [wide(failures)] : [failures ? verdicts : wide(verdicts), failures];
-  const sections = [...first, wide(timelineCard(cases)), ...halves, wide(speedCard(cases)), wide(casesCard(cases))];
+  const sections = [...first, wide(timelineCard(cases)), wide(checkpointCard(cases)), ...halves, wide(speedCard(cases)), wide(casesCard(cases))];
   cards.replaceChildren(...sections.filter(Boolean));
 }
 

@@ -14,7 +14,7 @@
 namespace optbench::verify {
 namespace {
 
-using subject::SavedArray;
+using subject::TraceArray;
 using subject::TraceFile;
 
 Unchecked no_resume(const std::string& where) {
@@ -121,8 +121,8 @@ class ContinuityCheck final : public JobCheck {
       const double beta2 = std::min(file.header.groups[tensor.group][beta],
                                     last.header.groups[last.tensors[*old].group][beta]);
       const SavedDifference sums =
-          compare_saved({last, *old, SavedArray::after(*slot)},
-                        {file, index, SavedArray::before(*slot)}, "", source_.pool());
+          compare_saved({last, *old, TraceArray::after(*slot)},
+                        {file, index, TraceArray::before(*slot)}, "", source_.pool());
       double least = std::pow(beta2, steps) * std::sqrt(sums.squared_expected) / 2;
       // A debiased moment is divided by a correction that grows, from at least this to at most 1.
       if (tensor.storage.rule().average(2)->is_debiased)
@@ -187,16 +187,16 @@ class ContinuityCheck final : public JobCheck {
       for (const Slot slot : kCausalOrder) {
         if (!last.tensors[old].storage.has(slot) && !file.tensors[*now].storage.has(slot)) continue;
         if (slot == Slot::param && file.saved[*now].whole.is_stepped_elsewhere) continue;
-        const SavedValues start{file, *now, SavedArray::before(slot)};
+        const SavedValues start{file, *now, TraceArray::before(slot)};
         SavedDifference difference =
-            compare_saved({last, old, SavedArray::after(slot)}, start,
+            compare_saved({last, old, TraceArray::after(slot)}, start,
                           fmt::format("initial {}", name_of(slot)), source_.pool());
         if (SavedDifference outside = compare_totals(last, old, file, *now, slot);
             difference.wrong == 0 && outside.wrong > 0)
           difference = std::move(outside);
         if (!is_first_edit(difference, name)) continue;
         const bool is_undone =
-            compare_saved({last, old, SavedArray::before(slot)}, start, "", source_.pool()).wrong ==
+            compare_saved({last, old, TraceArray::before(slot)}, start, "", source_.pool()).wrong ==
             0;
         verdict_.cause =
             cause_of(difference, fmt::format("{} of {}", name_of(slot), name), is_undone);

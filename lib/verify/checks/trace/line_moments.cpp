@@ -23,9 +23,9 @@ Estimates line_estimates(const StepBound& bound, size_t moment, std::span<const 
 
 std::optional<Failure> wrong_line(const subject::TraceFile& file, size_t index,
                                   const subject::TensorRecord& tensor, const SlotSpec& moment) {
-  using subject::SavedArray;
-  const std::vector<float> old = file.read_lines(index, SavedArray::before(moment.slot));
-  const std::vector<float> next = file.read_lines(index, SavedArray::after(moment.slot));
+  using subject::TraceArray;
+  const std::vector<float> old = file.read_lines(index, TraceArray::before(moment.slot));
+  const std::vector<float> next = file.read_lines(index, TraceArray::after(moment.slot));
   if (next.empty() || old.size() != next.size()) return std::nullopt;
   const std::vector<int64_t> starts =
       tensor.extent->line_starts(moment.span == SlotSpec::Span::rows);

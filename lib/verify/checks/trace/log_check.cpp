@@ -6,6 +6,7 @@
 
 #include "lib/core/text.h"
 #include "lib/verify/checks/trace/restored_state.h"
+#include "lib/verify/skip_limit.h"
 
 namespace optbench::verify {
 namespace {
@@ -15,9 +16,7 @@ using subject::LoggedStep;
 
 // Below fp16's least normal value, the gradient of the loss itself has begun to underflow.
 constexpr double kCollapsedScale = 0x1p-14;
-// A scale that is halved at each skip comes down from Megatron's initial 2^32 to 1 in 32, and in a
-// few more with hysteresis. Once it has settled, 16 mean a gradient that grew 65,536-fold.
-constexpr int64_t kSkipsToFindScale = 40;
+// Once the loss scale has settled, 16 skips in a row mean a gradient that grew 65,536-fold.
 constexpr int64_t kSkipsOnceSettled = 16;
 constexpr size_t kMostNotesOnLr = 8;
 constexpr const char* kImpossibleSetting = "the step is given what no job can mean";
@@ -54,7 +53,7 @@ void judge_skips(const std::vector<LoggedStep>& steps, bool has_ended, JobFaults
     blame_skips(fmt::format("the loss scale has collapsed to {:g} at step {}",
                             collapsed->loss_scale, collapsed->step),
                 collapsed->step, faults);
-  } else if (has_ended && skips > kSkipsToFindScale && 2 * skips > std::ssize(steps)) {
+  } else if (has_ended && are_too_many_skips(skips, std::ssize(steps))) {
     blame_skips(
         fmt::format("{} of {} are skipped", with_commas(skips), counted(std::ssize(steps), "step")),
         steps.back().step, faults);

@@ -10,7 +10,7 @@
 namespace optbench::verify {
 namespace {
 
-using subject::SavedArray;
+using subject::TraceArray;
 using subject::TraceFile;
 
 // An fp32 value is a 16-bit one by chance once in 8,192 times or less, so a few are proof.
@@ -95,14 +95,14 @@ class TensorRestore {
   static bool fits_in(DType dtype, const TraceFile& file, size_t index) {
     const int64_t length = std::min<int64_t>(file.extent(index).saved(), 256);
     std::vector<float> values(static_cast<size_t>(length));
-    file.read(index, SavedArray::after(Slot::master), 0, values);
+    file.read(index, TraceArray::after(Slot::master), 0, values);
     return length >= kValuesThatShowRounding && is_rounding_of(dtype, values, values);
   }
 
   // The digests cover what the files do not hold, where both are of the same shard.
   SavedDifference compare(Slot slot) {
     SavedDifference difference = compare_saved(
-        {saved_, there_, SavedArray::after(slot)}, {now_, here_, SavedArray::after(slot)},
+        {saved_, there_, TraceArray::after(slot)}, {now_, here_, TraceArray::after(slot)},
         fmt::format("loaded {}", name_of(slot)), files_.pool);
     compared_ += difference.compared;
     const std::string& old = saved_.saved[there_].whole.digests[slot];
@@ -159,8 +159,8 @@ class TensorRestore {
       fate = "is fresh, as when the optimizer's state is not loaded";
     } else if (const std::optional<Slot> second = saved_.tensors[there_].storage.average(2);
                second && slot != second && !difference.is_zeroed &&
-               compare_saved({saved_, there_, SavedArray::after(*second)},
-                             {now_, here_, SavedArray::after(slot)}, "", files_.pool)
+               compare_saved({saved_, there_, TraceArray::after(*second)},
+                             {now_, here_, TraceArray::after(slot)}, "", files_.pool)
                        .wrong == 0) {
       fate = fmt::format("is the saved {}: the moments are swapped", name_of(*second));
     }

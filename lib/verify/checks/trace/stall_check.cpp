@@ -135,7 +135,7 @@ class StallCheck final : public JobCheck {
 
   void see_tensor(const TraceFile& file, size_t index) {
     const subject::TensorRecord& tensor = file.tensors[index];
-    const subject::SavedTensor& saved = file.saved[index];
+    const subject::TraceTensor& saved = file.saved[index];
     TensorHistory& history = tensors_[tensor.name];
     history.is_trainable = saved.whole.is_trainable;
     if (tensor.frozen) return;

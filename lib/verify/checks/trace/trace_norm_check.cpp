@@ -37,7 +37,7 @@ class LogicalNorm {
     double& own = partial_.of_rank[file.header.rank] = file.others_sumsq.first;
     for (size_t index = 0; index < file.tensors.size(); ++index) {
       const subject::TensorRecord& tensor = file.tensors[index];
-      const subject::SavedTensor& saved = file.saved[index];
+      const subject::TraceTensor& saved = file.saved[index];
       if (tensor.frozen) continue;
       own += saved.grad_sumsq.value_or(saved.clipped_sumsq.value_or(saved_sums[index]));
       partial_.has_unshared = partial_.has_unshared || saved.is_unshared;

@@ -7,7 +7,7 @@
 namespace optbench::verify {
 namespace {
 
-using subject::SavedArray;
+using subject::TraceArray;
 using subject::TraceFile;
 
 constexpr size_t kMostOpenFiles = 64;
@@ -122,7 +122,7 @@ class TraceReplicasCheck final : public JobCheck {
   }
 
   void compare(const TraceFile& other, size_t there, const TraceFile& file, size_t here) {
-    const auto compare_array = [&](SavedArray array, const std::string& state,
+    const auto compare_array = [&](TraceArray array, const std::string& state,
                                    const std::string& cause) {
       SavedDifference difference =
           compare_saved({other, there, array}, {file, here, array}, state, source_.pool());
@@ -137,13 +137,13 @@ class TraceReplicasCheck final : public JobCheck {
       if (tensor.storage.has(slot) || other.tensors[there].storage.has(slot)) slots.push_back(slot);
     }
     for (const Slot slot : slots)
-      compare_array(SavedArray::before(slot), fmt::format("initial {}", name_of(slot)),
+      compare_array(TraceArray::before(slot), fmt::format("initial {}", name_of(slot)),
                     "the replicas had parted before this step");
     if (!file.header.skipped && !(tensor.frozen && other.tensors[there].frozen))
       compare_array({}, "grad",
                     fmt::format("the gradient of {} is not summed over its replicas", tensor.name));
     for (const Slot slot : slots)
-      compare_array(SavedArray::after(slot), std::string(name_of(slot)),
+      compare_array(TraceArray::after(slot), std::string(name_of(slot)),
                     why_they_part(other, there, file, here));
   }
 
