@@ -81,7 +81,7 @@ OPTBENCH_INLINE uint32_t bits_with_one_nan(float value) {
   return (bits & kMagnitudeMask) > kInfinityBits ? kQuietNanBits : bits;
 }
 
-// The value that a code stands for, before any scale is applied.
+// The value that a code stands for, before any scale is applied. Codebooks are in codebook.h.
 OPTBENCH_INLINE float decode(Codec codec, uint32_t code) {
   switch (codec) {
     case Codec::bf16:
@@ -147,19 +147,30 @@ OPTBENCH_INLINE uint32_t encode_stochastic(Codec codec, float value, uint32_t dr
   }
 }
 
-// An fp32 master as a bf16 parameter (ties away from zero) plus a signed 16-bit remainder.
+// A master as a bf16 parameter and 16 more bits. A remainder is the master's own low bits, signed,
+// beside a parameter whose ties go away from zero. A Kahan compensation is what rounding took from
+// the parameter, as a second bf16 value.
 struct SplitMaster {
   uint32_t param;
-  uint32_t remainder;
+  uint32_t rest;
 };
 
-OPTBENCH_INLINE SplitMaster split_master(float master) {
+OPTBENCH_INLINE SplitMaster split_master(Codec codec, float master) {
+  if (codec == Codec::kahan) {
+    const uint32_t param = encode_nearest(Codec::bf16, master);
+    // Subtracting an infinite parameter would turn the master into a NaN.
+    const bool is_finite = ((param << 16) & kMagnitudeMask) < kInfinityBits;
+    return {param,
+            is_finite ? encode_nearest(Codec::bf16, master - decode(Codec::bf16, param)) : 0};
+  }
   const uint32_t bits = bits_with_one_nan(master);
   return {(bits + 0x8000) >> 16, bits & 0xFFFF};
 }
 
-OPTBENCH_INLINE float join_master(SplitMaster split) {
-  return float_of(((split.param - (split.remainder >> 15)) << 16) | split.remainder);
+OPTBENCH_INLINE float join_master(Codec codec, SplitMaster split) {
+  if (codec == Codec::kahan)
+    return decode(Codec::bf16, split.param) + decode(Codec::bf16, split.rest);
+  return float_of(((split.param - (split.rest >> 15)) << 16) | split.rest);
 }
 
 }  // namespace optbench::kernels

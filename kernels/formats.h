@@ -8,7 +8,18 @@
 
 namespace optbench::kernels {
 
-enum class Codec : uint8_t { none, fp32, bf16, fp16, scaled_fp16, scaled_fp8, remainder };
+enum class Codec : uint8_t {
+  none,
+  fp32,
+  bf16,
+  fp16,
+  scaled_fp16,
+  scaled_fp8,
+  remainder,
+  kahan,
+  signed_codebook,
+  unsigned_codebook
+};
 
 // Short names, for the rules' lists of hot formats.
 inline constexpr Codec kF32 = Codec::fp32;
@@ -20,8 +31,28 @@ enum class Scaling : uint8_t { none, tensor, block };
 inline constexpr int kSmallestBlock = 32;
 inline constexpr int kLargestBlock = 256;
 
+// Only a moment has a codebook, and only under Scaling::block. It always rounds to nearest.
+OPTBENCH_INLINE constexpr bool is_codebook(Codec codec) {
+  return codec == Codec::signed_codebook || codec == Codec::unsigned_codebook;
+}
+
 OPTBENCH_INLINE constexpr bool is_scaled(Codec codec) {
-  return codec == Codec::scaled_fp16 || codec == Codec::scaled_fp8;
+  return codec == Codec::scaled_fp16 || codec == Codec::scaled_fp8 || is_codebook(codec);
+}
+
+// A split master is the bf16 parameter and 16 bits of its own.
+OPTBENCH_INLINE constexpr bool is_split(Codec codec) {
+  return codec == Codec::remainder || codec == Codec::kahan;
+}
+
+// Whether the master alone holds the weight, so that the parameter is only written.
+OPTBENCH_INLINE constexpr bool is_whole_master(Codec codec) {
+  return codec != Codec::none && !is_split(codec);
+}
+
+// Each byte of the code that stands for zero.
+OPTBENCH_INLINE constexpr int zero_code(Codec codec) {
+  return codec == Codec::signed_codebook ? 127 : 0;
 }
 
 OPTBENCH_INLINE constexpr int code_bytes(Codec codec) {
@@ -29,6 +60,8 @@ OPTBENCH_INLINE constexpr int code_bytes(Codec codec) {
     case Codec::none:
       return 0;
     case Codec::scaled_fp8:
+    case Codec::signed_codebook:
+    case Codec::unsigned_codebook:
       return 1;
     case Codec::fp32:
       return 4;

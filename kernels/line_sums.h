@@ -16,13 +16,13 @@ struct CodedValues {
   const void* codes = nullptr;
   const float* scales = nullptr;
   int64_t scale_length = 1;         // how many values share a scale
-  const uint16_t* param = nullptr;  // of which `codes` are the remainders
+  const uint16_t* param = nullptr;  // of which `codes` are the rest, under a split master
 };
 
 OPTBENCH_INLINE float value_at(const CodedValues& values, int64_t index) {
   if (values.codec == Codec::fp32) return static_cast<const float*>(values.codes)[index];
   const uint16_t code = static_cast<const uint16_t*>(values.codes)[index];
-  if (values.codec == Codec::remainder) return join_master({values.param[index], code});
+  if (is_split(values.codec)) return join_master(values.codec, {values.param[index], code});
   const float value = decode(values.codec, code);
   return is_scaled(values.codec) ? value * values.scales[index / values.scale_length] : value;
 }

@@ -8,7 +8,7 @@
 namespace optbench::kernels {
 
 struct Scale {
-  float encode = 1;  // code = round(value * encode)
+  float encode = 1;  // code = round(value * encode), or for a codebook round(value / encode)
   float decode = 1;  // value = code * decode; this is the one that is stored
 };
 
@@ -19,8 +19,13 @@ OPTBENCH_INLINE uint32_t finite_magnitude_bits(float value) {
   return magnitude < kInfinityBits ? magnitude : 0;
 }
 
-// Transformer Engine's rule, with a floor that keeps the reciprocal finite.
+// For a codebook, torchao's rule. For the others, Transformer Engine's, with a floor that keeps the
+// reciprocal finite.
 OPTBENCH_INLINE Scale scale_for(Codec codec, uint32_t amax_bits) {
+  if (is_codebook(codec)) {
+    const float amax = greater(float_of(amax_bits), 1e-12F);
+    return {amax, amax};
+  }
   const bool fp8 = codec == Codec::scaled_fp8;
   const float step = greater(float_of(amax_bits) / (fp8 ? 448.0F : 32752.0F), 0x1p-126F);
   const float encode = 1.0F / step;

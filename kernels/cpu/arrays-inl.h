@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include "kernels/cpu/codebook-inl.h"
 #include "kernels/cpu/fp8-inl.h"
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/pairs-inl.h"
@@ -17,7 +18,7 @@ namespace optbench::kernels::cpu::HWY_NAMESPACE {
 
 HWY_INLINE uint32_t code_at(Codec codec, const void* codes, int64_t at) {
   if (codec == Codec::fp32) return bits_of(static_cast<const float*>(codes)[at]);
-  if (codec == Codec::scaled_fp8) return static_cast<const uint8_t*>(codes)[at];
+  if (code_bytes(codec) == 1) return static_cast<const uint8_t*>(codes)[at];
   return static_cast<const uint16_t*>(codes)[at];
 }
 
@@ -25,6 +26,8 @@ HWY_INLINE uint32_t code_at(Codec codec, const void* codes, int64_t at) {
 // `scales` is null, or has one scale for every `span` elements.
 inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t count,
                                      const float* scales, int64_t span, float* values) {
+  if (is_codebook(codec))
+    return widen_codebook(code_table(codec), codes, count, scales, span, values);
 #ifdef OPTBENCH_HARDWARE_FP16
   if (codec == Codec::scaled_fp8 && have_headroom(scales, count, span))
     return widen_through_fp16(codes, count, scales, span, values);
@@ -48,6 +51,8 @@ inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t cou
 inline HWY_NOINLINE void narrow_spans(Codec codec, const float* values, int64_t count,
                                       const float* scales, int64_t span, const uint32_t* drawn,
                                       void* codes) {
+  if (is_codebook(codec))
+    return narrow_codebook(code_table(codec), values, count, scales, span, codes);
 #ifdef OPTBENCH_HARDWARE_FP16
   if (codec == Codec::scaled_fp8 && drawn == nullptr && have_headroom(scales, count, span))
     return narrow_through_fp16(values, count, scales, span, codes);
@@ -77,7 +82,11 @@ inline void widen(Codec codec, const void* codes, int64_t count, float scale, fl
                 is_scaled(codec) ? &scale : nullptr, length, values + at);
     at += length;
   }
-  for (; at < count; ++at) values[at] = decode(codec, code_at(codec, codes, at)) * scale;
+  for (; at < count; ++at) {
+    const uint32_t code = code_at(codec, codes, at);
+    values[at] = is_codebook(codec) ? value_of_code(code_table(codec), code, scale)
+                                    : decode(codec, code) * scale;
+  }
 }
 
 inline void narrow(Codec codec, const float* values, int64_t count, float scale, void* codes) {
@@ -88,10 +97,11 @@ inline void narrow(Codec codec, const float* values, int64_t count, float scale,
     at += length;
   }
   for (; at < count; ++at) {
-    const uint32_t code = encode_nearest(codec, values[at] * scale);
+    const uint32_t code = is_codebook(codec) ? nearest_code(code_table(codec), values[at], scale)
+                                             : encode_nearest(codec, values[at] * scale);
     if (codec == Codec::fp32) {
       static_cast<float*>(codes)[at] = float_of(code);
-    } else if (codec == Codec::scaled_fp8) {
+    } else if (code_bytes(codec) == 1) {
       static_cast<uint8_t*>(codes)[at] = static_cast<uint8_t>(code);
     } else {
       static_cast<uint16_t*>(codes)[at] = static_cast<uint16_t>(code);

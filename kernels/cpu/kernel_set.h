@@ -41,7 +41,8 @@ struct KernelSet {
   void (*update)(const UpdateRange& range, const TensorMaxima& maxima);
   // `count` is at most 2^16. No term passes through more than `count` rounded additions.
   GradientSums (*sum_squares)(Codec codec, const void* codes, int64_t count);
-  // values = decode(codes) * scale, and codes = encode_nearest(values * scale).
+  // `scale` is a Scale's `decode` for the first, and its `encode` for the second. Both round to
+  // nearest.
   void (*widen)(Codec codec, const void* codes, int64_t count, float scale, float* values);
   void (*narrow)(Codec codec, const float* values, int64_t count, float scale, void* codes);
   // Both return the bits of the patch's largest magnitude, if one scale covers the whole matrix.

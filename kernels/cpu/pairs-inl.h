@@ -239,23 +239,40 @@ HWY_INLINE void store_stochastic(Codec codec, Pair x, const uint32_t* drawn, voi
   }
 }
 
-HWY_INLINE Pair load_split(const void* params, const void* remainders, int64_t at) {
+HWY_INLINE Pair load_split(Codec codec, const void* params, const void* rests, int64_t at) {
+  if (codec == Codec::kahan)
+    return plus(load(Codec::bf16, params, at), load(Codec::bf16, rests, at));
   const auto join = [&](int64_t first) OPTBENCH_LAMBDA {
     const hn::Rebind<int16_t, FloatTag> tag;
     const auto remainder =
-        hn::PromoteTo(IntTag(), hn::LoadU(tag, static_cast<const int16_t*>(remainders) + first));
+        hn::PromoteTo(IntTag(), hn::LoadU(tag, static_cast<const int16_t*>(rests) + first));
     return as_floats(hn::Add(hn::ShiftLeft<16>(load_codes<uint16_t>(params, first)),
                              hn::BitCast(WordTag(), remainder)));
   };
   return {join(at), join(at + lanes())};
 }
 
+// The upper halves of `rounded` are the parameter, and those of the result its compensation.
+HWY_INLINE Words toward_compensation(Floats master, Words rounded) {
+  const Floats param = as_floats(hn::And(rounded, words(0xFFFF0000)));
+  return hn::IfThenElseZero(below(magnitude_bits(param), words(kInfinityBits)),
+                            toward_nearest_bf16(as_words(hn::Sub(master, param))));
+}
+
 // NaNs in `master` must have gone through with_one_nan.
-HWY_INLINE void store_split(Pair master, void* params, void* remainders, int64_t at) {
+HWY_INLINE void store_split(Codec codec, Pair master, void* params, void* rests, int64_t at) {
   const Words low = as_words(master.low);
   const Words high = as_words(master.high);
+  if (codec == Codec::kahan) {
+    const Words low_param = toward_nearest_bf16(low);
+    const Words high_param = toward_nearest_bf16(high);
+    store_upper_halves(low_param, high_param, params, at);
+    store_upper_halves(toward_compensation(master.low, low_param),
+                       toward_compensation(master.high, high_param), rests, at);
+    return;
+  }
   store_upper_halves(hn::Add(low, words(0x8000)), hn::Add(high, words(0x8000)), params, at);
-  store_codes<uint16_t>(low, high, remainders, at);
+  store_codes<uint16_t>(low, high, rests, at);
 }
 
 }  // namespace optbench::kernels::cpu::HWY_NAMESPACE

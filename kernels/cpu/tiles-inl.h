@@ -48,10 +48,10 @@ HWY_INLINE void decode_state(const Window& w, const TensorMaxima& maxima, int st
   if (codec == Codec::none) return;
   if (codec == Codec::fp32 && in_place) {
     tile.state[state] = static_cast<float*>(codes);
-  } else if (codec == Codec::remainder) {
+  } else if (is_split(codec)) {
     const uint16_t* params = static_cast<const uint16_t*>(w.param) + tile.start;
     for (int64_t at = 0, end = tile.length; at < end; at += pair_lanes())
-      store_nearest_canonical(Codec::fp32, load_split(params, codes, at), values, at);
+      store_nearest_canonical(Codec::fp32, load_split(codec, params, codes, at), values, at);
   } else if (is_scaled(codec)) {
     const float* scales = w.formats.scaling == Scaling::block
                               ? w.state[state].scales + (tile.start >> w.block_shift)
@@ -116,8 +116,7 @@ HWY_NOINLINE void advance(const Window& w, Tile& tile) {
 template <Rule kRule, int kMoments>
 HWY_NOINLINE void advance_and_cast(const Window& w, Tile& tile) {
   const Formats& f = w.formats;
-  const bool casts =
-      f.master != Codec::none && f.master != Codec::remainder && f.param != Codec::none;
+  const bool casts = is_whole_master(f.master) && f.param != Codec::none;
   if (casts && f.param == Codec::bf16 && f.grad == Codec::bf16)
     return advance_as<kRule, kMoments, true, Codec::bf16, true>(w, tile);
   if (casts && f.param == Codec::bf16 && f.grad == Codec::fp32)
@@ -164,10 +163,10 @@ HWY_INLINE void encode_state(const Window& w, const TensorMaxima& maxima, int st
   if (codec == Codec::none || codec == Codec::fp32) return;
   const float* values = tile.state[state];
   void* codes = codes_of(w, state, tile.start);
-  if (codec == Codec::remainder) {
+  if (is_split(codec)) {
     uint16_t* params = static_cast<uint16_t*>(w.param) + tile.start;
     for (int64_t at = 0, end = tile.length; at < end; at += pair_lanes())
-      store_split(with_one_nan(load(Codec::fp32, values, at)), params, codes, at);
+      store_split(codec, with_one_nan(load(Codec::fp32, values, at)), params, codes, at);
     return;
   }
   float factors[kTileLength / kSmallestBlock];
@@ -185,9 +184,10 @@ HWY_INLINE void encode_state(const Window& w, const TensorMaxima& maxima, int st
   } else if (is_scaled(codec)) {
     factors[0] = scale_for(codec, maxima.amax_bits[state]).encode;
   }
-  if (w.formats.stochastic) draw_for_tile(w, state, tile);
+  const bool is_stochastic = w.formats.stochastic && !is_codebook(codec);
+  if (is_stochastic) draw_for_tile(w, state, tile);
   narrow_spans(codec, values, tile.length, is_scaled(codec) ? factors : nullptr, tile.span,
-               w.formats.stochastic ? tile.drawn : nullptr, codes);
+               is_stochastic ? tile.drawn : nullptr, codes);
 }
 
 inline HWY_NOINLINE void update_by_tiles(const Window& w, const TensorMaxima& maxima,

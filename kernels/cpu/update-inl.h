@@ -42,7 +42,7 @@ struct Arrays {
 };
 
 HWY_INLINE Pair load_weight(const Formats& f, const Arrays& w, int64_t at) {
-  if (f.master == Codec::remainder) return load_split(w.of[kParamArray], w.of[kWeight], at);
+  if (is_split(f.master)) return load_split(f.master, w.of[kParamArray], w.of[kWeight], at);
   return f.master == Codec::none ? load(f.param, w.of[kParamArray], at)
                                  : load(f.master, w.of[kWeight], at);
 }
@@ -106,7 +106,7 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constan
   const auto finish = [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
     const Pair p = Kernel<f.rule>::descend(c, weight_at(at),
                                            alternates ? from_alternate(direction) : direction);
-    if (f.master == Codec::remainder) return store_split(tamed(p), w.of[kParamArray], master, at);
+    if (is_split(f.master)) return store_split(f.master, tamed(p), w.of[kParamArray], master, at);
     if (f.master == Codec::none) return store_nearest(f.param, p, w.of[kParamArray], at);
     store_nearest_canonical(f.master, p, master, at);
     if (HWY_LIKELY(at >= cast_lag)) cast(at - cast_lag);

@@ -59,7 +59,7 @@ PaddedTail::PaddedTail(const UpdateRange& range, const Window& body, int64_t vec
       padded_(original_) {
   padded_.length = unit_length(*range.tensor, vector_length);
   const auto pad = [&](Codec codec, const void* from, Array& to) {
-    std::memset(to, 0, static_cast<size_t>(padded_.length * code_bytes(codec)));
+    std::memset(to, zero_code(codec), static_cast<size_t>(padded_.length * code_bytes(codec)));
     copy_codes(codec, from, original_.length, to);
     return to;
   };

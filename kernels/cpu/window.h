@@ -28,8 +28,8 @@ struct Window {
 // Non-temporal stores need a bf16 parameter that is never read and is aligned to a cache line.
 inline bool may_stream(const UpdateRange& range) {
   const Formats& f = range.tensor->formats;
-  return range.streams_param && f.param == Codec::bf16 && f.master != Codec::none &&
-         f.master != Codec::remainder && reinterpret_cast<uintptr_t>(range.tensor->param) % 64 == 0;
+  return range.streams_param && f.param == Codec::bf16 && is_whole_master(f.master) &&
+         reinterpret_cast<uintptr_t>(range.tensor->param) % 64 == 0;
 }
 
 Window whole_units(const UpdateRange& range, int64_t vector_length);

@@ -138,18 +138,23 @@ __device__ __forceinline__ void decode_packet(Codec codec, const Packet<kWidth>&
   }
 }
 
+// code_of(i) returns the code of the packet's element i.
+template <int kWidth, class Code, class CodeOf>
+__device__ __forceinline__ void store_packet_of(void* codes, const Run& run, CodeOf code_of) {
+  Packet<kWidth> packet{};
+  OPTBENCH_UNROLL
+  for (int i = 0; i < kWidth; ++i) packet.template append<Code>(i, code_of(i));
+  packet.template store<Code>(codes, run);
+}
+
 // encode(codec, i) returns the code of the packet's element i.
 template <int kWidth, class Encode>
 __device__ __forceinline__ void store_packet(Codec codec, void* codes, const Run& run,
                                              Encode encode) {
   with_codec(codec, [&](auto tag) {
     using Tag = decltype(tag);
-    Packet<kWidth> packet{};
-    OPTBENCH_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      packet.template append<typename Tag::Code>(i, encode(Tag::kValue, i));
-    }
-    packet.template store<typename Tag::Code>(codes, run);
+    store_packet_of<kWidth, typename Tag::Code>(codes, run,
+                                                [&](int i) { return encode(Tag::kValue, i); });
   });
 }
 

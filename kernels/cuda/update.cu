@@ -1,6 +1,7 @@
 // The fused step: one thread block per chunk, any number of tensors per launch.
 #include <utility>
 
+#include "kernels/codebook.h"
 #include "kernels/cuda/grid.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/packet.cuh"
@@ -43,16 +44,37 @@ struct Values {
   float of[kStateCount][kWidth];
 };
 
+// Turns a split master's codec into a constant, so that the choice is made once for a packet.
+template <class Action>
+__device__ __forceinline__ void with_split(Codec codec, Action action) {
+  codec == Codec::kahan ? action(Codec::kahan) : action(Codec::remainder);
+}
+
+// Lanes past the run's end have code 0, which is not a codebook's zero, and must not raise a
+// maximum.
+template <int kWidth>
+__device__ __forceinline__ void decode_moment(Codec codec, const Packet<kWidth>& packet,
+                                              float scale, const Run& run,
+                                              float (&values)[kWidth]) {
+  if (!is_codebook(codec)) return decode_packet(codec, packet, scale, values);
+  const CodeTable& table = code_table(codec);
+  OPTBENCH_UNROLL
+  for (int i = 0; i < kWidth; ++i)
+    values[i] = value_of_code(table, packet.template get<uint8_t>(i), scale);
+  if (run.wide) return;
+  OPTBENCH_UNROLL
+  for (int i = 0; i < kWidth; ++i) values[i] = i < run.count ? values[i] : 0;
+}
+
 // The new weight and moments of a run, unrounded. Lanes past its end hold zero or NaN.
 template <int kVariant, int kWidth>
 __device__ __forceinline__ void advance(const TensorWork& tensor, const void* gradient,
                                         const Formats& f, const Coefficients& c, float grad_scale,
                                         const float (&scale)[kStateCount], const Run& run,
                                         Values<kWidth>& x) {
-  const bool whole_master = f.master != Codec::none && f.master != Codec::remainder;
+  const bool whole_master = is_whole_master(f.master);
   const Codec weight_codec = whole_master ? f.master : f.param;
   Packet<kWidth> stored[kStateCount] = {};
-  Packet<kWidth> remainder{};
   Packet<kWidth> grad{};
   load_packet(f.grad, gradient, run, grad);
   OPTBENCH_UNROLL
@@ -64,13 +86,16 @@ __device__ __forceinline__ void advance(const TensorWork& tensor, const void* gr
   load_packet(weight_codec, whole_master ? tensor.state[kWeight].codes : tensor.param, run,
               stored[kWeight]);
 
-  if (f.master == Codec::remainder) {
-    remainder.template load<uint16_t>(tensor.state[kWeight].codes, run);
-    OPTBENCH_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      x.of[kWeight][i] =
-          join_master({weight.template get<uint16_t>(i), remainder.template get<uint16_t>(i)});
-    }
+  if (is_split(f.master)) {
+    Packet<kWidth> rest{};
+    rest.template load<uint16_t>(tensor.state[kWeight].codes, run);
+    with_split(f.master, [&](Codec as) {
+      OPTBENCH_UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        x.of[kWeight][i] =
+            join_master(as, {weight.template get<uint16_t>(i), rest.template get<uint16_t>(i)});
+      }
+    });
   } else {
     decode_packet(weight_codec, weight, scale[kWeight], x.of[kWeight]);
   }
@@ -78,7 +103,7 @@ __device__ __forceinline__ void advance(const TensorWork& tensor, const void* gr
   decode_packet(f.grad, grad, 1, g);
   OPTBENCH_UNROLL
   for (int state = kFirstMoment; state < kStateCount; ++state) {
-    decode_packet(state_codec(f, state), stored[state], scale[state], x.of[state]);
+    decode_moment(state_codec(f, state), stored[state], scale[state], run, x.of[state]);
   }
   const float signed_scale = grad_scale * c.sign;
   OPTBENCH_UNROLL
@@ -102,11 +127,11 @@ __device__ __forceinline__ uint32_t largest(const float (&values)[kWidth]) {
   return amax;
 }
 
-// Scales `values` in place and publishes the new scale.
+// Publishes the new scale of `values`, and gives the one to encode them with.
 template <int kWidth>
-__device__ __forceinline__ void rescale(const TensorWork& tensor, const Formats& f, int state,
-                                        const TensorMaxima& maxima, const Run& run,
-                                        float (&values)[kWidth]) {
+__device__ __forceinline__ float rescale(const TensorWork& tensor, const Formats& f, int state,
+                                         const TensorMaxima& maxima, const Run& run,
+                                         const float (&values)[kWidth]) {
   const bool by_block = f.scaling == Scaling::block;
   // The new scale depends on every neighbour's load of the old one, so it cannot overtake them.
   const uint32_t amax =
@@ -116,8 +141,7 @@ __device__ __forceinline__ void rescale(const TensorWork& tensor, const Formats&
     tensor.state[state].scales[by_block ? run.first >> (__ffs(tensor.block) - 1) : 0] =
         scale.decode;
   }
-  OPTBENCH_UNROLL
-  for (int i = 0; i < kWidth; ++i) values[i] *= scale.encode;
+  return scale.encode;
 }
 
 template <int kWidth>
@@ -144,7 +168,17 @@ __device__ __forceinline__ void store_state(const TensorWork& tensor, const Form
   const bool in_param = state == kWeight && f.master == Codec::none;
   const Codec codec = in_param ? f.param : state_codec(f, state);
   void* codes = in_param ? tensor.param : tensor.state[state].codes;
-  if (is_scaled(codec)) rescale(tensor, f, state, maxima, run, values);
+  if (is_scaled(codec)) {
+    const float scale = rescale(tensor, f, state, maxima, run, values);
+    if (state != kWeight && is_codebook(codec)) {
+      const CodeTable& table = code_table(codec);
+      store_packet_of<kWidth, uint8_t>(
+          codes, run, [&](int i) { return nearest_code(table, values[i], scale); });
+      return;
+    }
+    OPTBENCH_UNROLL
+    for (int i = 0; i < kWidth; ++i) values[i] *= scale;
+  }
   if (f.stochastic && codec != Codec::fp32) {
     uint32_t draws[kWidth];
     draw_for_run(rounding_key(c.seed, state, tensor.id, c.step), tensor.logical, run.first, draws);
@@ -161,11 +195,13 @@ template <int kWidth>
 __device__ __forceinline__ void store_weight(const TensorWork& tensor, const Formats& f,
                                              const Coefficients& c, const TensorMaxima& maxima,
                                              const Run& run, float (&p)[kWidth]) {
-  if (f.master == Codec::remainder) {
-    store_packet<kWidth>(Codec::bf16, tensor.param, run,
-                         [&](Codec, int i) { return split_master(p[i]).param; });
-    store_packet<kWidth>(Codec::bf16, tensor.state[kWeight].codes, run,
-                         [&](Codec, int i) { return split_master(p[i]).remainder; });
+  if (is_split(f.master)) {
+    with_split(f.master, [&](Codec as) {
+      store_packet_of<kWidth, uint16_t>(tensor.param, run,
+                                        [&](int i) { return split_master(as, p[i]).param; });
+      store_packet_of<kWidth, uint16_t>(tensor.state[kWeight].codes, run,
+                                        [&](int i) { return split_master(as, p[i]).rest; });
+    });
     return;
   }
   if (f.master != Codec::none && f.param != Codec::none) {

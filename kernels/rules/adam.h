@@ -16,7 +16,10 @@ struct Kernel<Rule::adam> {
       {kB16, kB16, kF32, {kB16, kB16}},
       {kB16, kF32, Codec::remainder, {kF32, kF32}},
       {kB16, kB16, Codec::remainder, {kB16, kB16}},
-      {kB16, kB16, kF32, {Codec::scaled_fp8, Codec::scaled_fp8}, Scaling::block}};
+      {kB16, kB16, kF32, {Codec::scaled_fp8, Codec::scaled_fp8}, Scaling::block},
+      {kB16, kB16, kF32, {Codec::signed_codebook, Codec::unsigned_codebook}, Scaling::block},
+      {kB16, kF32, Codec::kahan, {kF32, kF32}},
+      {kB16, kB16, Codec::kahan, {kB16, kB16}}};
 
   enum Own : uint8_t { old_m, new_m, old_v, new_v, root_correction, eps };
 

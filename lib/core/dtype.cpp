@@ -51,20 +51,24 @@ OPTBENCH_VECTORISED void pack_16(bool half, std::span<const float> values, std::
   }
 }
 
-void refuse_scaled(DType dtype) {
-  if (traits(dtype).needs_scale)
-    throw std::logic_error("codes cannot be moved without their scale");
+void require_plain_codes(DType dtype) {
+  if (traits(dtype).needs_scale || traits(dtype).grid != FormatSpec::Grid::minifloat)
+    throw std::logic_error("codes cannot be moved without their scale or their parameter");
 }
 
 std::vector<FormatSpec> read_formats() {
   using Grid = FormatSpec::Grid;
+  const std::map<std::string, Grid> grids{{"minifloat", Grid::minifloat},
+                                          {"codebook", Grid::codebook},
+                                          {"compensated", Grid::compensated}};
   std::vector<FormatSpec> formats;
   for (const Json& spec : built_in_specs().at("formats"))
     formats.push_back({spec.at("name").get_ref<const std::string&>(), spec.at("bits"),
-                       spec.at("grid") == "codebook" ? Grid::codebook : Grid::minifloat,
-                       spec.value("mantissa_bits", 0), spec.value("min_exponent", 0),
-                       spec.at("max"), spec.value("saturates", false),
-                       spec.value("scaled_max", 0.0F), spec.value("needs_scale", false)});
+                       grids.at(spec.at("grid").get<std::string>()), spec.value("mantissa_bits", 0),
+                       spec.value("min_exponent", 0), spec.at("max"),
+                       spec.value("saturates", false), spec.value("scaled_max", 0.0F),
+                       spec.value("needs_scale", false),
+                       spec.at("safetensors").get_ref<const std::string&>()});
   return formats;
 }
 
@@ -95,7 +99,7 @@ std::optional<DType> dtype_spelt(std::string_view name) {
 }
 
 void unpack(DType dtype, const std::byte* codes, std::span<float> values) {
-  refuse_scaled(dtype);
+  require_plain_codes(dtype);
   if (dtype != DType::fp32) {
     unpack_16(dtype == DType::fp16, codes, values);
   } else if (!values.empty()) {
@@ -104,7 +108,7 @@ void unpack(DType dtype, const std::byte* codes, std::span<float> values) {
 }
 
 void pack_exact(DType dtype, std::span<const float> values, std::byte* codes) {
-  refuse_scaled(dtype);
+  require_plain_codes(dtype);
   if (dtype != DType::fp32) {
     pack_16(dtype == DType::fp16, values, codes);
   } else if (!values.empty()) {

@@ -9,12 +9,15 @@
 
 namespace optbench {
 
-// In the order of their specs in tools/python/optbench/formats.json. fp8 is E4M3.
-enum class DType : uint8_t { fp32, bf16, fp16, fp8, codebook };
+// In the order of their specs in tools/python/optbench/formats.json. fp8 is E4M3. kahan is the
+// sum of a bf16 parameter and its bf16 compensation, so only a master has it.
+enum class DType : uint8_t { fp32, bf16, fp16, fp8, codebook, kahan };
 
 struct FormatSpec {
   // A minifloat has a sign, an exponent and a mantissa. A codebook's codes index a table of values.
-  enum class Grid : uint8_t { minifloat, codebook };
+  // A compensated value is the sum of two bf16 values: its `bits` are those of the second, and its
+  // mantissa and exponent those of the finest minifloat whose error is never less.
+  enum class Grid : uint8_t { minifloat, codebook, compensated };
 
   std::string_view name;
   int bits = 0;
@@ -26,7 +29,8 @@ struct FormatSpec {
   // What a scale maps the largest value that it covers to; 0 if the library never scales the
   // format.
   float scaled_max = 0;
-  bool needs_scale = false;  // its codes mean nothing without one
+  bool needs_scale = false;           // its codes mean nothing without one
+  std::string_view safetensors = {};  // the dtype of its codes in a file
 };
 
 const FormatSpec& traits(DType dtype);
@@ -39,7 +43,7 @@ inline size_t byte_size(DType dtype, int64_t count) {
   return static_cast<size_t>(count) * static_cast<size_t>(traits(dtype).bits) / 8;
 }
 
-// `codes` need no alignment. Neither function takes a format that needs a scale.
+// `codes` need no alignment. Both functions take only fp32, bf16 and fp16.
 void unpack(DType dtype, const std::byte* codes, std::span<float> values);
 void pack_exact(DType dtype, std::span<const float> values, std::byte* codes);
 

@@ -13,10 +13,18 @@ namespace {
 
 void require_possible(const Precision& precision) {
   const StateFormats& state = precision.state;
-  for (const DType dtype : {precision.param, state.exp_avg, state.exp_avg_sq}) {
-    if (dtype == DType::codebook) throw InputError("the library has no kernel for a codebook");
-  }
-  if (traits(precision.grad).needs_scale) throw InputError("gradients must be fp32, bf16 or fp16");
+  if (traits(precision.param).grid != FormatSpec::Grid::minifloat)
+    throw InputError("parameters must be fp32, bf16, fp16 or FP8");
+  if (state.exp_avg == DType::kahan || state.exp_avg_sq == DType::kahan)
+    throw InputError("Kahan compensation is for the weights, not for a moment");
+  if (state.has_codebook() && state.rounding == Rounding::stochastic &&
+      state.master != MasterFormat::none)
+    throw InputError(
+        "8-bit codes round only to nearest; beside them, stochastic rounding is for weights with "
+        "no "
+        "master");
+  if (traits(precision.grad).needs_scale || precision.grad == DType::kahan)
+    throw InputError("gradients must be fp32, bf16 or fp16");
   if (precision.param == DType::fp8) {
     validate(precision.fp8);
     if (precision.fp8.scaling == Fp8Scaling::none)
@@ -27,6 +35,8 @@ void require_possible(const Precision& precision) {
   if (state.master == MasterFormat::remainder && precision.param != DType::bf16) {
     throw InputError("a remainder master needs bf16 parameters");
   }
+  if (state.master == MasterFormat::kahan && precision.param != DType::bf16)
+    throw InputError("Kahan compensation needs bf16 parameters");
   if (state.master == MasterFormat::fp16 && precision.param == DType::fp32) {
     throw InputError("fp32 parameters have no separate master, so it cannot be fp16");
   }
@@ -39,8 +49,18 @@ void require_possible(const Precision& precision) {
 
 SlotFormat state_format(DType dtype, const StateFormats& state) {
   const bool scaled = traits(dtype).scaled_max > 0;
-  return {dtype, scaled, scaled ? state.block : kPerTensor,
+  return {dtype, scaled, scaled ? state.scale_block() : kPerTensor,
           dtype == DType::fp32 ? Rounding::nearest : state.rounding};
+}
+
+SlotFormat moment_format(const SlotSpec& moment, const StateFormats& state) {
+  if (moment.slot == Slot::compensated_weight) return {};
+  SlotFormat format = state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);
+  if (format.dtype == DType::codebook) {
+    format.codebook = dynamic_codebook(moment.order == 1);
+    format.rounding = Rounding::nearest;
+  }
+  return format;
 }
 
 }  // namespace
@@ -107,6 +127,8 @@ Storage storage_of(const Precision& precision, const Hyperparameters& values) {
       param.rounding = state.rounding;
     } else if (state.master == MasterFormat::fp16) {
       storage.slots[Slot::master] = state_format(DType::fp16, state);
+    } else if (state.master == MasterFormat::kahan) {
+      storage.slots[Slot::master] = SlotFormat{.dtype = DType::kahan, .split = true};
     } else {
       storage.slots[Slot::master] = SlotFormat{.split = state.master == MasterFormat::remainder};
     }
@@ -121,10 +143,7 @@ Storage storage_of(const Precision& precision, const Hyperparameters& values) {
           fmt::format("{}'s {} is kept only in fp32, not in {}: it is too short to gain",
                       storage.rule().title, name_of(moment.slot), traits(dtype).name));
     if (storage.rule().keeps(moment, values))
-      storage.slots[moment.slot] =
-          moment.slot == Slot::compensated_weight
-              ? SlotFormat{}
-              : state_format(moment.order == 1 ? state.exp_avg : state.exp_avg_sq, state);
+      storage.slots[moment.slot] = moment_format(moment, state);
   }
   return storage;
 }

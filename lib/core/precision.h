@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "lib/core/codebook.h"
 #include "lib/core/dtype.h"
 #include "lib/core/fp8_recipe.h"
 #include "lib/core/rule_spec.h"
@@ -18,19 +19,25 @@ enum class MasterFormat : uint8_t {
   fp16,       // scaled
   remainder,  // 16 bits that, with the bf16 parameter, make up an fp32 value
   none,
+  kahan,  // a bf16 compensation: what rounding took from the bf16 parameter
 };
 
 enum class Rounding : uint8_t { nearest, stochastic };
 
 inline constexpr int kPerTensor = 0;
 
-// The optimizer's own state. fp16 and fp8 are scaled. An fp32 parameter is its own fp32 master.
+// The optimizer's own state. fp16, fp8 and the 8-bit codebook are scaled. An fp32 parameter is its
+// own fp32 master.
 struct StateFormats {
   MasterFormat master = MasterFormat::fp32;
   DType exp_avg = DType::fp32;     // every first moment, such as SGD's momentum buffer
   DType exp_avg_sq = DType::fp32;  // every second moment, such as amsgrad's maximum
   int block = kPerTensor;          // elements per scale: kPerTensor, 32, 64, 128 or 256
   Rounding rounding = Rounding::nearest;
+
+  bool has_codebook() const { return exp_avg == DType::codebook || exp_avg_sq == DType::codebook; }
+  // The block of all scaled state. A codebook never has one scale for a tensor.
+  int scale_block() const { return block == kPerTensor && has_codebook() ? kCodebookBlock : block; }
 };
 
 struct Precision {
@@ -40,26 +47,19 @@ struct Precision {
   Fp8Recipe fp8 = {};  // of an FP8 parameter
 };
 
-// A block's values are divided by their largest magnitude, and each becomes one of the codes.
-struct Codebook {
-  std::vector<float> codes;  // ascending, within [-1, 1]
-  double least_scale = 0;
-  // The spacing of a table that values are looked up in, in place of a search.
-  double resolution = 0;
-
-  bool operator==(const Codebook&) const = default;
-};
-
 struct SlotFormat {
   DType dtype = DType::fp32;
   bool scaled = false;
   int block = kPerTensor;
   Rounding rounding = Rounding::nearest;
-  bool split = false;  // a remainder master: fp32 in value, 16 bits in memory
+  // A master that is the bf16 parameter and 16 bits of its own: a remainder, whose dtype is fp32,
+  // or a Kahan compensation.
+  bool split = false;
   std::shared_ptr<const Codebook> codebook = nullptr;  // set exactly if `dtype` is codebook
 
+  bool is_remainder() const { return split && lossless(); }
   // As traces and checkpoints name it.
-  std::string_view name() const { return split ? "remainder" : traits(dtype).name; }
+  std::string_view name() const { return is_remainder() ? "remainder" : traits(dtype).name; }
   bool lossless() const { return dtype == DType::fp32; }
   bool scaled_per_tensor() const { return scaled && block == kPerTensor; }
   int64_t scale_count(int64_t length) const;

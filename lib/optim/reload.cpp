@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "kernels/codecs.h"
 #include "lib/core/errors.h"
 #include "lib/core/host/ieee_mode.h"
 #include "lib/core/text.h"
@@ -66,6 +67,11 @@ void Optimizer::reload_model_params(const ModelStateDict& model) {
       StateAccess(engine_->backend(), tensor).adopt_master(source_of(sources[index]->values));
     } else {
       tensor.pending_weights = sources[index]->values;
+      // Until the next update stores them, they read as the master, so they must be its values.
+      if (const kernels::Codec codec = tensor.work.formats.master; codec == kernels::Codec::kahan) {
+        for (float& weight : tensor.pending_weights)
+          weight = join_master(codec, split_master(codec, weight));
+      }
     }
   }
 }

@@ -54,6 +54,33 @@ uint32_t amax_bits(int64_t length, const ValueSource& source) {
   return amax;
 }
 
+void read_split(const CodedArray& master, int64_t begin, std::span<float> values) {
+  const auto params = staging<uint16_t>(values.size());
+  const auto rests = staging<uint16_t>(values.size());
+  const size_t bytes = bytes_of(master.codec, std::ssize(values));
+  master.backend.download(master.param + begin, bytes, params.get());
+  master.backend.download(master.code_at(begin), bytes, rests.get());
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = kernels::join_master(master.codec, {params[i], rests[i]});
+}
+
+void write_split(const CodedArray& master, const ValueSource& source) {
+  std::vector<uint16_t> params;
+  std::vector<uint16_t> rests;
+  for_each_piece(master.length, source, [&](int64_t begin, std::span<const float> values) {
+    params.resize(values.size());
+    rests.resize(values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      const kernels::SplitMaster split = kernels::split_master(master.codec, values[i]);
+      params[i] = static_cast<uint16_t>(split.param);
+      rests[i] = static_cast<uint16_t>(split.rest);
+    }
+    const size_t bytes = bytes_of(master.codec, std::ssize(values));
+    master.backend.upload(params.data(), bytes, master.param + begin);
+    master.backend.upload(rests.data(), bytes, master.code_at(begin));
+  });
+}
+
 }  // namespace
 
 ValueSource source_of(std::span<const float> values) {
@@ -63,6 +90,7 @@ ValueSource source_of(std::span<const float> values) {
 }
 
 void CodedArray::read(int64_t begin, std::span<float> values) const {
+  if (is_split(codec)) return read_split(*this, begin, values);
   const int64_t end = begin + std::ssize(values);
   if (codec == Codec::fp32)
     return backend.download(code_at(begin), values.size_bytes(), values.data());
@@ -83,6 +111,7 @@ void CodedArray::read(int64_t begin, std::span<float> values) const {
 }
 
 void CodedArray::write(const ValueSource& source) const {
+  if (is_split(codec)) return write_split(*this, source);
   const bool scaled = is_scaled(codec);
   const int64_t covered = scale_length();
   const bool spans_pieces = scaled && covered > kPieceLength;
@@ -114,8 +143,8 @@ CodedArray StateAccess::array_of(Slot slot) const {
   if (slot == Slot::param)
     return {backend_, tensor_.formats.param, {tensor_.param, nullptr}, tensor_.length, kPerTensor};
   const int state = state_index(managed_.storage, slot);
-  return {backend_, state_codec(tensor_.formats, state), tensor_.state[state], tensor_.length,
-          tensor_.block};
+  return {backend_,      state_codec(tensor_.formats, state),  tensor_.state[state], tensor_.length,
+          tensor_.block, static_cast<uint16_t*>(tensor_.param)};
 }
 
 void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const {
@@ -124,9 +153,7 @@ void StateAccess::read(Slot slot, int64_t begin, std::span<float> values) const 
     const auto piece =
         values.subspan(static_cast<size_t>(done),
                        static_cast<size_t>(std::min(kPieceLength, std::ssize(values) - done)));
-    if (array.codec == Codec::remainder) {
-      read_split(begin + done, piece);
-    } else if (managed_.storage.is_factored(slot)) {
+    if (managed_.storage.is_factored(slot)) {
       read_factored(slot, begin + done, piece);
     } else if (slot == Slot::param && managed_.cast) {
       const int64_t first = begin + done;
@@ -152,20 +179,6 @@ void StateAccess::read_factored(Slot slot, int64_t begin, std::span<float> value
   backend_.download(array_of(slot).code_at(first), kept.size() * sizeof(float), kept.data());
   for (size_t i = 0; i < values.size(); ++i)
     values[i] = kept[static_cast<size_t>(lines[i] - first)];
-}
-
-void StateAccess::read_split(int64_t begin, std::span<float> values) const {
-  const auto download = [&](Slot slot) {
-    auto halves = staging<uint16_t>(values.size());
-    backend_.download(array_of(slot).code_at(begin), bytes_of(Codec::remainder, std::ssize(values)),
-                      halves.get());
-    return halves;
-  };
-  const auto params = download(Slot::param);
-  const auto remainders = download(Slot::master);
-  for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = kernels::join_master({params[i], remainders[i]});
-  }
 }
 
 void StateAccess::read_fp8_param(int64_t element, int64_t begin, std::span<float> values) const {
@@ -208,9 +221,9 @@ void StateAccess::write(Slot slot, const ValueSource& source) const {
     if (!managed_.piece) backend_.cast(*managed_.cast);
     return;
   }
-  if (array_of(slot).codec == Codec::remainder) return write_split(source);
   array_of(slot).write(source);
-  if (slot == Slot::master) array_of(Slot::param).write(source);
+  if (slot == Slot::master && !is_split(tensor_.formats.master))
+    array_of(Slot::param).write(source);
   if (slot == Slot::param) adopt_param();
 }
 
@@ -218,11 +231,7 @@ void StateAccess::adopt_param() const {
   const auto params = [&](int64_t begin, std::span<float> values) {
     read(Slot::param, begin, values);
   };
-  if (tensor_.formats.master == Codec::remainder) {
-    write_split(params);
-  } else if (managed_.storage.has(Slot::master)) {
-    adopt_master(params);
-  }
+  if (managed_.storage.has(Slot::master)) adopt_master(params);
 }
 
 void StateAccess::adopt_master(const ValueSource& source) const {
@@ -235,23 +244,6 @@ void StateAccess::adopt_master(const ValueSource& source) const {
   backend_.download(managed_.cast->delayed_state, state.size() * sizeof(float), state.data());
   kernels::advance_delayed_scale(on_host, amax_bits(tensor_.length, source));
   backend_.upload(state.data(), state.size() * sizeof(float), managed_.cast->delayed_state);
-}
-
-void StateAccess::write_split(const ValueSource& source) const {
-  std::vector<uint16_t> params;
-  std::vector<uint16_t> remainders;
-  for_each_piece(tensor_.length, source, [&](int64_t begin, std::span<const float> values) {
-    params.resize(values.size());
-    remainders.resize(values.size());
-    for (size_t i = 0; i < values.size(); ++i) {
-      const kernels::SplitMaster split = kernels::split_master(values[i]);
-      params[i] = static_cast<uint16_t>(split.param);
-      remainders[i] = static_cast<uint16_t>(split.remainder);
-    }
-    const size_t bytes = bytes_of(Codec::remainder, std::ssize(values));
-    backend_.upload(params.data(), bytes, array_of(Slot::param).code_at(begin));
-    backend_.upload(remainders.data(), bytes, array_of(Slot::master).code_at(begin));
-  });
 }
 
 }  // namespace optbench::optim

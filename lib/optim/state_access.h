@@ -20,7 +20,8 @@ struct CodedArray {
   kernels::Codec codec;
   kernels::StateArray place;
   int64_t length;
-  int block;  // how many elements share a scale, or kPerTensor
+  int block;                  // how many elements share a scale, or kPerTensor
+  uint16_t* param = nullptr;  // the bf16 parameter, which a split master reads and writes too
 
   // `values` must not be empty.
   void read(int64_t begin, std::span<float> values) const;
@@ -46,15 +47,13 @@ class StateAccess {
   // adopt_param and adopt_master set the master, and leave the parameter alone. A delayed FP8 scale
   // records the new maximum, or the next cast would use a scale that fits the old weights.
   void adopt_param() const;
-  void adopt_master(const ValueSource& source) const;  // not for a master stored as a remainder
+  void adopt_master(const ValueSource& source) const;  // writes the parameter of a split master
 
  private:
   CodedArray array_of(Slot slot) const;
   void read_factored(Slot slot, int64_t begin, std::span<float> values) const;
-  void read_split(int64_t begin, std::span<float> values) const;
   // `element` indexes this tensor's codes, and `begin` is the same element's index in the matrix.
   void read_fp8_param(int64_t element, int64_t begin, std::span<float> values) const;
-  void write_split(const ValueSource& source) const;
 
   backend::Backend& backend_;
   const ManagedTensor& managed_;

@@ -14,7 +14,7 @@ std::vector<ArraySpec> arrays_of(const Storage& storage, const Shape& shape, int
     const SlotFormat& format = storage.format(slot);
     const std::string key(name_of(slot));
     arrays.push_back({key, slot, Content::codes,
-                      format.split ? "I16" : safetensors_name(format.dtype),
+                      format.is_remainder() ? "I16" : safetensors_name(format.dtype),
                       stored_length(storage, slot, shape, length)});
     if (format.scaled)
       arrays.push_back({key + ".scales", slot, Content::scales, "F32", format.scale_count(length)});

@@ -108,7 +108,9 @@ void place(backend::Backend& backend, std::vector<ManagedTensor>& tensors, std::
 
 Codec codec_of(const std::optional<SlotFormat>& format) {
   if (!format) return Codec::none;
-  if (format->split) return Codec::remainder;
+  if (format->split) return format->is_remainder() ? Codec::remainder : Codec::kahan;
+  if (format->codebook)
+    return format->codebook->is_signed() ? Codec::signed_codebook : Codec::unsigned_codebook;
   if (format->scaled) return format->dtype == DType::fp16 ? Codec::scaled_fp16 : Codec::scaled_fp8;
   if (format->dtype == DType::fp32) return Codec::fp32;
   if (format->dtype == DType::bf16) return Codec::bf16;
@@ -172,7 +174,7 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
     tensor.work.length = element_count(parameter.shape);
     tensor.work.param = parameter.data;
     tensor.work.formats = formats_of(tensor.storage);
-    tensor.work.block = formats.block;
+    tensor.work.block = formats.scale_block();
     tensor.work.is_staged = is_staged(tensor.storage.rule());
     if (tensor.work.is_staged)
       tensor.share =

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "lib/core/host/vectorised.h"
 
@@ -85,6 +86,34 @@ OPTBENCH_VECTORISED int32_t largest_finite_bits(std::span<const float> values) {
   return largest;
 }
 
+// The parameter takes the value's nearest bf16, and the compensation the nearest to what is left.
+OPTBENCH_VECTORISED void round_all_compensated(const Grid bf16, std::span<float> values) {
+  for (float& value : values) {
+    const float param = bf16.nearest(value);
+    const float sum = param + bf16.nearest(value - param);
+    value = std::fabs(param) <= std::numeric_limits<float>::max() ? sum : param;
+  }
+}
+
+// As torchao has it: a search for the codes on either side, and a tie goes up.
+float nearest_in(const std::vector<float>& codes, float share) {
+  size_t low = 0;
+  for (size_t step = std::bit_floor(codes.size() - 1); step > 0; step /= 2)
+    low += codes[std::min(low + step, codes.size() - 1)] <= share ? step : 0;
+  low = std::min(low, codes.size() - 2);
+  const bool goes_up = share - codes[low] >= (codes[low + 1] - codes[low]) / 2;
+  return codes[low + (goes_up ? 1 : 0)];
+}
+
+// No code is a NaN, so a NaN becomes zero.
+void round_to_codes(const Codebook& book, float amax, std::span<float> block) {
+  const float scale = std::max(amax, static_cast<float>(book.least_scale));
+  for (float& value : block) {
+    const float share = value / scale;
+    value = nearest_in(book.codes, std::isnan(share) ? 0 : share) * scale;
+  }
+}
+
 void round_as(const SlotFormat& format, const RandomStream& stream, int64_t first,
               std::span<float> values) {
   if (format.rounding == Rounding::stochastic) {
@@ -97,6 +126,7 @@ void round_as(const SlotFormat& format, const RandomStream& stream, int64_t firs
 }  // namespace
 
 void round_nearest(DType dtype, std::span<float> values) {
+  if (dtype == DType::kahan) return round_all_compensated(Grid(DType::bf16), values);
   if (dtype != DType::fp32) round_all(Grid(dtype), values);
 }
 
@@ -137,6 +167,10 @@ void store(const SlotFormat& format, const RandomStream& stream, int64_t first, 
   for (size_t begin = 0; begin < values.size(); begin += length) {
     const std::span<float> block = values.subspan(begin, std::min(length, values.size() - begin));
     const float amax = format.block == kPerTensor ? tensor_amax : largest_finite_magnitude(block);
+    if (format.codebook) {
+      round_to_codes(*format.codebook, amax, block);
+      continue;
+    }
     const float scale =
         std::max(amax / traits(format.dtype).scaled_max, std::numeric_limits<float>::min());
     const float reciprocal = 1 / scale;
@@ -148,7 +182,7 @@ void store(const SlotFormat& format, const RandomStream& stream, int64_t first, 
 
 void cast_to_param(const Storage& storage, std::span<const float> master, std::span<float> param) {
   std::copy(master.begin(), master.end(), param.begin());
-  if (storage.format(Slot::master).split) {
+  if (storage.format(Slot::master).is_remainder()) {
     round_ties_away(storage.format(Slot::param).dtype, param);
   } else {
     round_nearest(storage.format(Slot::param).dtype, param);

@@ -17,7 +17,7 @@ inline double binade(double magnitude) {
   return std::bit_cast<double>(std::bit_cast<uint64_t>(magnitude) & 0x7FF0000000000000);
 }
 
-// fp8 saturates; the others overflow to infinity.
+// fp8 saturates; the others overflow to infinity. A codebook needs its table, and so `store`.
 void round_nearest(DType dtype, std::span<float> values);
 inline float nearest(DType dtype, float value) {
   round_nearest(dtype, {&value, 1});

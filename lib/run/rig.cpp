@@ -45,23 +45,37 @@ std::string format_text(const subject::TensorRecord& tensor, Slot slot) {
   const SlotFormat& format = tensor.storage.format(slot);
   if (const auto& book = format.codebook)
     return fmt::format("{} codes in blocks of {}", book->codes.size(), format.block);
-  return fmt::format(
-      "{}{}{}{}", format.rounding == Rounding::stochastic ? "stochastic " : "",
-      format.scaled ? "scaled " : "", format.split ? "a remainder" : traits(format.dtype).name,
-      format.scaled && format.block != kPerTensor ? fmt::format(" in blocks of {}", format.block)
-                                                  : "");
+  return fmt::format("{}{}{}{}", format.rounding == Rounding::stochastic ? "stochastic " : "",
+                     format.scaled ? "scaled " : "",
+                     format.is_remainder() ? "a remainder" : traits(format.dtype).name,
+                     format.scaled && format.block != kPerTensor
+                         ? fmt::format(" in blocks of {}", format.block)
+                         : "");
 }
 
 // A subject may replace a default of fp32, with a warning, but not a format that the case asks for.
+// The exception is a codebook, which its packages leave out for small and ragged tensors.
 void compare_formats(const std::vector<subject::TensorRecord>& asked,
                      const std::vector<subject::TensorRecord>& own,
                      std::vector<std::string>& warnings) {
   std::set<std::string> differences;
+  const auto has_codebook = [](const subject::TensorRecord& tensor, Slot slot) {
+    return tensor.storage.has(slot) && tensor.storage.format(slot).codebook != nullptr;
+  };
+  PerSlot<bool> quantises_some;
+  for (const Slot slot : kSlots)
+    quantises_some[slot] =
+        std::ranges::any_of(own, [&](const auto& tensor) { return has_codebook(tensor, slot); });
   for (size_t index = 0; index < asked.size(); ++index) {
     for (const Slot slot : kSlots) {
       const std::string wanted = format_text(asked[index], slot);
       const std::string kept = format_text(own[index], slot);
       if (wanted == kept) continue;
+      if (has_codebook(asked[index], slot) && !has_codebook(own[index], slot) &&
+          quantises_some[slot]) {
+        differences.insert(fmt::format("it keeps some tensors' {} as {}", name_of(slot), kept));
+        continue;
+      }
       const std::string text =
           fmt::format("it keeps {} as {}, not as {}", name_of(slot), kept, wanted);
       if (wanted != "fp32") throw subject::Unsupported(text);

@@ -44,6 +44,10 @@ void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tenso
   const std::string dtype = lowercase(entry.value("dtype", std::string(traits(saved).name)));
   if (dtype == "remainder") {
     format.split = true;
+  } else if (dtype == "kahan") {
+    if (slot != Slot::master) throw InputError("only a master can have Kahan compensation");
+    format.dtype = DType::kahan;
+    format.split = true;
   } else if (dtype == "codebook") {
     format.dtype = DType::codebook;
     format.codebook = codebook_of(entry);

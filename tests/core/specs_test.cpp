@@ -69,8 +69,36 @@ TEST(FormatSpecs, ACodebookIsNoOtherFormatAndEqualsOnlyTheSameCodes) {
   EXPECT_EQ(book(-1), book(-1));
   EXPECT_NE(book(-1), book(-0.5));
   EXPECT_NE(book(-1), declared({{"dtype", "fp8"}, {"block", 256}}));
-  EXPECT_THAT(refusal([] { storage_of({.state = {.exp_avg = DType::codebook}}); }),
-              testing::HasSubstr("no kernel"));
+}
+
+TEST(FormatSpecs, ACodebookBringsItsBlockAndTakesItsSignFromTheMoment) {
+  const Storage storage =
+      storage_of({.state = {MasterFormat::fp16, DType::codebook, DType::codebook}});
+  for (const Slot slot : {Slot::master, Slot::exp_avg, Slot::exp_avg_sq})
+    EXPECT_EQ(storage.format(slot).block, 256);
+  EXPECT_TRUE(storage.format(Slot::exp_avg).codebook->is_signed());
+  EXPECT_FALSE(storage.format(Slot::exp_avg_sq).codebook->is_signed());
+  EXPECT_EQ(
+      storage_of({.state = {.exp_avg = DType::codebook, .block = 32}}).format(Slot::exp_avg).block,
+      32);
+}
+
+TEST(FormatSpecs, ACodebookOrKahanCompensationIsRefusedWhereItIsNotBuilt) {
+  const auto refused = [](const Precision& precision) {
+    return refusal([&] { storage_of(precision); });
+  };
+  StateFormats stochastic{.exp_avg = DType::codebook, .rounding = Rounding::stochastic};
+  EXPECT_THAT(refused({.state = stochastic}), testing::HasSubstr("only to nearest"));
+  stochastic.master = MasterFormat::none;
+  const Storage masterless = storage_of({.state = stochastic});
+  EXPECT_EQ(masterless.format(Slot::param).rounding, Rounding::stochastic);
+  EXPECT_EQ(masterless.format(Slot::exp_avg).rounding, Rounding::nearest);
+  EXPECT_THAT(refused({.param = DType::fp16, .state = {MasterFormat::kahan}}),
+              testing::HasSubstr("needs bf16"));
+  EXPECT_THAT(refused({.state = {.exp_avg = DType::kahan}}),
+              testing::HasSubstr("not for a moment"));
+  EXPECT_THAT(refused({.param = DType::codebook, .state = {}}),
+              testing::HasSubstr("parameters must be"));
 }
 
 }  // namespace

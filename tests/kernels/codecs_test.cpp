@@ -156,11 +156,32 @@ INSTANTIATE_TEST_SUITE_P(Formats, FileConversion, testing::Values(DType::bf16, D
 TEST(Remainder, LosesNothingAndRoundsTiesAway) {
   const FormatTable bf16(DType::bf16);
   for (const float value : bf16.boundaries()) {
-    const kernels::SplitMaster split = kernels::split_master(value);
-    ASSERT_EQ(bits_by_class(kernels::join_master(split)), bits_by_class(value));
+    const kernels::SplitMaster split = kernels::split_master(Codec::remainder, value);
+    ASSERT_EQ(bits_by_class(kernels::join_master(Codec::remainder, split)), bits_by_class(value));
     ASSERT_EQ(bits_by_class(bf16.decode(split.param)),
               bits_by_class(bf16.stochastic(value, 0x80000)))
         << value;
+  }
+}
+
+TEST(Kahan, IsTwoNearestRoundingsWithinTheErrorOfItsSpec) {
+  const FormatTable bf16(DType::bf16);
+  const FormatSpec& spec = traits(DType::kahan);
+  std::vector<float> values = bf16.boundaries();
+  // Every error of the parameter in one of its spacings.
+  for (uint32_t low = 0; low <= 0xFFFF; ++low)
+    values.push_back(kernels::float_of(0x3F800000 + low));
+  for (const float value : values) {
+    const kernels::SplitMaster split = kernels::split_master(Codec::kahan, value);
+    const float param = bf16.nearest(value);
+    const float joined = kernels::join_master(Codec::kahan, split);
+    ASSERT_EQ(bits_by_class(bf16.decode(split.param)), bits_by_class(param)) << value;
+    ASSERT_EQ(bf16.decode(split.rest), std::isfinite(param) ? bf16.nearest(value - param) : 0);
+    ASSERT_EQ(bits_by_class(joined), bits_by_class(reference::nearest(DType::kahan, value)));
+    if (!std::isfinite(param)) continue;
+    const double binade =
+        std::max(reference::binade(std::fabs(value)), std::ldexp(1.0, spec.min_exponent));
+    ASSERT_LE(std::fabs(double{joined} - value), std::ldexp(binade, -spec.mantissa_bits - 1));
   }
 }
 

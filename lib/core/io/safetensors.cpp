@@ -108,10 +108,7 @@ uint64_t element_bytes(const std::string& dtype) {
   throw InputError(fmt::format("unknown dtype {}; {}", quote(dtype), suggest(dtype, names)));
 }
 
-std::string safetensors_name(DType dtype) {
-  constexpr std::array kNames{"F32", "BF16", "F16", "F8_E4M3"};
-  return kNames.at(static_cast<size_t>(dtype));
-}
+std::string safetensors_name(DType dtype) { return std::string(traits(dtype).safetensors); }
 
 SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path) {
   const std::string origin = printable(path.string());

@@ -19,7 +19,7 @@ int64_t state_block_of(const StateFormats& formats) {
   const auto is_scaled = [](DType dtype) { return traits(dtype).scaled_max > 0; };
   const bool any_scaled = formats.master == MasterFormat::fp16 || is_scaled(formats.exp_avg) ||
                           is_scaled(formats.exp_avg_sq);
-  return any_scaled && formats.block != kPerTensor ? formats.block : 1;
+  return any_scaled && formats.scale_block() != kPerTensor ? formats.scale_block() : 1;
 }
 
 // It depends on the logical tensor alone, so all ranks of a tp group deal alike.

@@ -27,7 +27,8 @@ std::string state_key(std::string_view when, Slot slot, const std::string& name)
 
 // A scaled state is saved decoded, as fp32.
 inline DType saved_dtype(const SlotFormat& format) {
-  return format.scaled || traits(format.dtype).needs_scale ? DType::fp32 : format.dtype;
+  return format.scaled || format.split || traits(format.dtype).needs_scale ? DType::fp32
+                                                                           : format.dtype;
 }
 
 Metadata trace_metadata(const RunLayout& layout, const StepHeader& header,

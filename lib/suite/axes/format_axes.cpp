@@ -7,10 +7,18 @@ namespace {
 
 bool with_delayed(const CaseConfig& c) { return c.precision.fp8.scaling == Fp8Scaling::delayed; }
 
+Domain moment_domain(Setter<DType> set) {
+  return choice_domain<DType>({{"fp32", DType::fp32},
+                               {"bf16", DType::bf16},
+                               {"fp16", DType::fp16},
+                               {"fp8", DType::fp8},
+                               {"8bit", DType::codebook}},
+                              std::move(set), {{"8-bit", "8bit"}, {"codebook", "8bit"}});
+}
+
 }  // namespace
 
 std::vector<Axis> format_axes() {
-  const std::vector moments{DType::fp32, DType::bf16, DType::fp16, DType::fp8};
   Domain blocks = choice_domain<int>(
       {{"tensor", kPerTensor}, {"32", 32}, {"64", 64}, {"128", 128}, {"256", 256}},
       STORE_IN(precision.state.block));
@@ -22,6 +30,7 @@ std::vector<Axis> format_axes() {
        choice_domain<MasterFormat>({{"fp32", MasterFormat::fp32},
                                     {"fp16", MasterFormat::fp16},
                                     {"remainder", MasterFormat::remainder},
+                                    {"kahan", MasterFormat::kahan},
                                     {"none", MasterFormat::none}},
                                    STORE_IN(precision.state.master))},
       {"main_grads_dtype", "grad", "fp32", "the gradients",
@@ -30,15 +39,17 @@ std::vector<Axis> format_axes() {
        "",
        "",
        "sets both moments",
-       dtype_domain(moments, nullptr),
+       moment_domain(nullptr),
        nullptr,
        {},
        {"exp_avg_dtype", "exp_avg_sq_dtype"}},
-      {"exp_avg_dtype", "m", "fp32", "the first moment, or SGD's buffer; fp16 and fp8 are scaled",
-       dtype_domain(moments, STORE_IN(precision.state.exp_avg))},
-      {"exp_avg_sq_dtype", "v", "fp32", "the second moment; fp16 and fp8 are scaled",
-       dtype_domain(moments, STORE_IN(precision.state.exp_avg_sq))},
-      {"state_block", "block", "tensor", "elements that share a scale", blocks},
+      {"exp_avg_dtype", "m", "fp32",
+       "the first moment, or SGD's buffer; fp16, fp8 and 8bit are scaled",
+       moment_domain(STORE_IN(precision.state.exp_avg))},
+      {"exp_avg_sq_dtype", "v", "fp32", "the second moment; fp16, fp8 and 8bit are scaled",
+       moment_domain(STORE_IN(precision.state.exp_avg_sq))},
+      {"state_block", "block", "tensor", "elements that share a scale; with 8bit, tensor means 256",
+       blocks},
       {"rounding", "rounding", "nearest", "of moments, fp16 masters and weights with no master",
        choice_domain<Rounding>(
            {{"nearest", Rounding::nearest}, {"stochastic", Rounding::stochastic}},

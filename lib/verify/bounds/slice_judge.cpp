@@ -175,6 +175,8 @@ class TileJudge {
     if (!std::isfinite(expected)) {
       // Honest orders of operations disagree on infinity against NaN, but never give a number.
       if (saturates && std::isinf(expected)) return std::nullopt;
+      // A codebook has no NaN. The weight still shows one, since it is computed before the store.
+      if (format.codebook && std::isfinite(actual)) return std::nullopt;
       return std::isfinite(actual) ? kInfinity : 0;
     }
     if (!std::isfinite(estimates.bound[i])) {

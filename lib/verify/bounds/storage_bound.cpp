@@ -84,7 +84,39 @@ void allow_for_codes(const Codebook& book, Rounding rounding, size_t begin, size
   }
 }
 
+// Half the gap between two codes, times the largest scale that puts `value` between them. A signed
+// table mirrors its positive codes, but lacks -1, so there the whole of the last gap counts.
+double worst_code_error(const Codebook& book, double value, double amax) {
+  const std::vector<float>& codes = book.codes;
+  const double most = std::max(amax, book.least_scale);
+  const double magnitude = std::fabs(value);
+  double worst = 0;
+  for (size_t high = codes.size() - 1; high > 0 && codes[high] * most >= magnitude; --high) {
+    const double low = codes[high - 1];
+    const double scale = low > 0 ? std::min(most, magnitude / low) : most;
+    const double share = value < 0 && high + 1 == codes.size() ? 1 : 0.5;
+    worst = std::max(worst, share * (codes[high] - low) * scale);
+    if (low <= 0) break;
+  }
+  return worst;
+}
+
+// Half a unit in the last place, or half the least code.
+double worst_minifloat_error(const FormatSpec& format, double value, float amax) {
+  const double scale = std::max<double>(amax / format.scaled_max, 0x1p-126);
+  return std::max(std::ldexp(std::fabs(value), -format.mantissa_bits - 1),
+                  std::ldexp(scale, format.min_exponent - format.mantissa_bits - 1));
+}
+
 }  // namespace
+
+double rescaling_bound(const SlotFormat& format, float value, float amax) {
+  const double rounding = format.codebook
+                              ? worst_code_error(*format.codebook, value, amax)
+                              : worst_minifloat_error(traits(format.dtype), value, amax);
+  // The fp32 roundings of the scale, its inverse and the two products.
+  return rounding + 5 * kFp32Roundoff * (std::fabs(value) + rounding) + 0x1p-149;
+}
 
 void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arithmetic, Slot slot,
                        std::span<const float> stored, float tensor_amax, Estimates& estimates) {

@@ -14,4 +14,8 @@ namespace optbench::verify {
 void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arithmetic, Slot slot,
                        std::span<const float> stored, float tensor_amax, Estimates& estimates);
 
+// How far storing `value` again may move it, to nearest, under a scale that no maximum above `amax`
+// chose.
+double rescaling_bound(const SlotFormat& format, float value, float amax);
+
 }  // namespace optbench::verify

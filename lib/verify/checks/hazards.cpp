@@ -32,8 +32,12 @@ class HazardWarnings final : public Check {
                           name_of(slot), book->resolution));
       }
       const SlotFormat& weight = tensor.storage.format(tensor.storage.accumulator());
+      if (weight.dtype == DType::kahan)
+        warnings_.emplace(
+            "the weights' Kahan compensation is bf16: an update under 2^-17 of its weight may be "
+            "lost");
       if (tensor.storage.has_known_rule() && !weight.lossless() && !weight.scaled &&
-          weight.rounding == Rounding::nearest)
+          !weight.split && weight.rounding == Rounding::nearest)
         warnings_.insert(fmt::format(
             "the weights are {} with no wider master: an update under half their spacing is lost",
             traits(weight.dtype).name));

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "lib/reference/rounding.h"
+#include "lib/verify/bounds/storage_bound.h"
 #include "lib/verify/checks/replicas_check.h"
 #include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/verifier.h"
@@ -59,18 +60,6 @@ class ResumeCheck final : public Check {
 };
 
 constexpr int64_t kStretch = 1 << 18;
-
-// Rounding a value to nearest under a scale that no maximum above `amax` chose: half a unit in the
-// last place, or half the least code; and the fp32 roundings of the scale, its inverse and the two
-// products.
-double rescaling_bound(DType dtype, float value, float amax) {
-  const FormatSpec& format = traits(dtype);
-  const double scale = std::max<double>(amax / traits(dtype).scaled_max, 0x1p-126);
-  const double rounding =
-      std::max(std::ldexp(std::fabs(double{value}), -format.mantissa_bits - 1),
-               std::ldexp(scale, format.min_exponent - format.mantissa_bits - 1));
-  return rounding + 5 * 0x1p-24 * (std::fabs(value) + rounding) + 0x1p-149;
-}
 
 // Over ranks: halfway, a copy is loaded and goes on beside the subject. Their logical states are
 // compared then, and at the end.
@@ -163,7 +152,7 @@ class ReshardCheck final : public Check {
     for_each_stretch(
         tensor, slot, [&](int64_t begin, std::vector<float>& own, std::vector<float>& copied) {
           const auto bound_at = [&](size_t i) {
-            return rescaling_bound(record.storage.format(slot).dtype, own[i], *amax);
+            return rescaling_bound(record.storage.format(slot), own[i], *amax);
           };
           for (size_t i = 0; amax && i < own.size(); ++i) {
             if (std::isfinite(own[i]) && std::fabs(double{copied[i]} - own[i]) <= bound_at(i))

@@ -102,6 +102,6 @@ VARIANTS = tuple(json.loads((_FOLDER / "variants.json").read_bytes()))
 DTYPES: dict[str, torch.dtype] = {
     entry["name"]: getattr(torch, entry["torch"])
     for entry in json.loads((_FOLDER / "formats.json").read_bytes())
-    if not entry.get("needs_scale")
+    if "torch" in entry and not entry.get("needs_scale")
 }
 DTYPE_NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in DTYPES.items()}
