@@ -9,6 +9,12 @@ from torch import Tensor
 
 # The wrappers of torch.compile and of activation checkpointing are no part of a name.
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
+# A saved name may also have those of FSDP1, of Lightning's DeepSpeed strategy and of DDP.
+_SAVED_WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|^(module\.|_forward_module\.)+")
+
+
+def unwrapped_name(saved: str) -> str:
+    return _SAVED_WRAPPERS.sub("", _WRAPPERS.sub("", saved))
 
 
 def named_parameters(model: Any) -> list[tuple[str, Tensor]]:

@@ -1,23 +1,19 @@
 """torchao and bitsandbytes, whose moments are codes under a scale for each block."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from optbench.adapters.adapter import Adapter, Declaration
 from optbench.adapters.lookup import UnknownOptimizerError
+from optbench.codebooks import (
+    BITSANDBYTES_BLOCK,
+    BITSANDBYTES_RESOLUTIONS,
+    TORCHAO_LEAST_SCALE,
+    codebook,
+    minifloat_codes,
+)
 from optbench.placement import local
 from optbench.specs import Group
-
-BITSANDBYTES_BLOCK = 256
-# Its CPU kernel looks codes up in a table of 65,536 values from -1 to 1. Its CUDA kernel searches,
-# and then moves a first moment off zero by one code, to keep its sign.
-BITSANDBYTES_RESOLUTIONS = {"cpu": 2 / 65535, "cuda": 5.5e-7}
-
-
-def codebook(codes: Tensor, block: int, **more: Any) -> Declaration:
-    return {"dtype": "codebook", "codes": codes.tolist(), "block": block, **more}
 
 
 class TorchaoAdapter(Adapter):
@@ -33,7 +29,7 @@ class TorchaoAdapter(Adapter):
 
     def storage(self, param: Tensor) -> dict[str, Declaration]:
         formats = {
-            slot: codebook(self._codes(values), values.block_size, least_scale=1e-12)
+            slot: codebook(self._codes(values), values.block_size, least_scale=TORCHAO_LEAST_SCALE)
             for slot, values in super().state(param).items()
             if hasattr(values, "codes")
         }
@@ -43,11 +39,7 @@ class TorchaoAdapter(Adapter):
 
     @staticmethod
     def _codes(values: Tensor) -> Tensor:
-        if hasattr(values, "qmap"):
-            return values.qmap
-        every = torch.arange(256, dtype=torch.uint8).view(values.codes.dtype).float()
-        finite = every[every.isfinite()]
-        return finite / finite.max()
+        return values.qmap if hasattr(values, "qmap") else minifloat_codes(values.codes.dtype)
 
 
 class BitsandbytesAdapter(Adapter):

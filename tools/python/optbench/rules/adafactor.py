@@ -43,19 +43,22 @@ class PyTorchAdapter(TorchAdapter):
         return _renamed(super().own_state(param), {"variance": "row_var"})
 
 
+def transformers_settings(group: Group) -> Group:
+    """The settings that a group of transformers' Adafactor has under other names."""
+    return {
+        "form": "transformers",
+        "lr": RELATIVE_LR[bool(group["warmup_init"])] if group["relative_step"] else group["lr"],
+        "beta2_decay": group["decay_rate"],
+        "d": group["clip_threshold"],
+        "beta1": group["beta1"] or 0,
+    }
+
+
 class TransformersAdapter(Adapter):
     """It computes in fp32, and keeps its state so, whatever the weights' dtype."""
 
     def settings(self, group: Group, param: Tensor) -> Group:
-        is_relative = group["relative_step"]
-        values = {
-            "form": "transformers",
-            "lr": RELATIVE_LR[bool(group["warmup_init"])] if is_relative else group["lr"],
-            "beta2_decay": group["decay_rate"],
-            "d": group["clip_threshold"],
-            "beta1": group["beta1"] or 0,
-        }
-        return super().settings(group | values, param)
+        return super().settings(group | transformers_settings(group), param)
 
     def own_state(self, param: Tensor) -> dict[str, Any]:
         names = {"exp_avg_sq": "row_var", "exp_avg_sq_row": "row_var", "exp_avg_sq_col": "col_var"}

@@ -12,20 +12,27 @@ from optbench.placement import local
 from optbench.specs import Group
 
 
+def optimi_settings(group: Group) -> Group:
+    """The settings that a group of optimi's Adam has under other names."""
+    decay = group["weight_decay"]
+    # A decay that is decoupled from the lr is one that is relative to the largest lr.
+    if decay and group["decouple_lr"]:
+        decay /= group["max_lr"]
+    return {
+        "betas": (group["beta1"], group["beta2"]),
+        "weight_decay": decay,
+        "decoupled_weight_decay": bool(group["decouple_wd"] or group["decouple_lr"]),
+    }
+
+
 class OptimiAdapter(EagerAdapter):
     def is_decoupled(self, group: Group) -> bool:
-        return bool(group["decouple_wd"] or group["decouple_lr"])
+        return bool(optimi_settings(group)["decoupled_weight_decay"])
 
     def settings(self, group: Group, param: Tensor) -> Group:
-        # A decay that is decoupled from the lr is one that is relative to the largest lr.
-        decay = group["weight_decay"]
-        if decay and group["decouple_lr"]:
-            decay /= group["max_lr"]
         # Unless it is turned off, the first step turns Kahan summation on for 16-bit weights.
         is_kahan = group["kahan_sum"] is not False and param.itemsize == 2
-        betas = (group["beta1"], group["beta2"])
-        own = {"betas": betas, "weight_decay": decay, "kahan_sum": is_kahan}
-        return super().settings(group | own, param)
+        return super().settings(group | optimi_settings(group) | {"kahan_sum": is_kahan}, param)
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
         """The compensation depends on which way the weight was rounded. Their sum does not."""

@@ -1,0 +1,134 @@
+"""Finds the optimizers' state_dicts and the models' weights in whatever a job saved."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from optbench.checkpoints.arrays import Array, Stored
+from optbench.checkpoints.index import Index, SavedTensor
+from optbench.checkpoints.inert import Inert, fields_of
+from optbench.checkpoints.low_bit import unwrapped
+from optbench.checkpoints.optimizer_state import Groups, Member, add_optimizer, is_floating
+from optbench.naming import unwrapped_name
+
+Weights = dict[str, Array]
+Keys = tuple[str, ...]  # those that lead to a place in the saved object
+
+_MOST_DEPTH = 8
+_MODEL_KEYS = ("", "model", "state_dict", "model_state_dict", "model_state", "module", "net")
+
+
+def _is_optimizer(value: Any) -> bool:
+    fields = fields_of(value)
+    return isinstance(fields.get("param_groups"), list | tuple) and isinstance(
+        fields.get("state", {}), dict
+    )
+
+
+def _places(value: Any, keys: Keys, seen: set[int]) -> Iterator[tuple[Keys, Any]]:
+    """Each dict and each optimizer, but nothing inside an optimizer."""
+    if not isinstance(value, dict | list | tuple | Inert) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, dict) or _is_optimizer(value):
+        yield keys, value
+    if not isinstance(value, Inert) and not _is_optimizer(value) and len(keys) < _MOST_DEPTH:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _places(item, (*keys, str(key)), seen)
+
+
+def optimizers_in(saved: Any) -> list[dict[str, Any]]:
+    return [fields_of(value) for _, value in _places(saved, (), set()) if _is_optimizer(value)]
+
+
+def scheduler_positions(saved: Any) -> list[Any]:
+    places = _places(saved, (), set())
+    return [value["last_epoch"] for _, value in places if "last_epoch" in fields_of(value)]
+
+
+def groups_of(index: Index, state_dict: dict[str, Any]) -> Groups:
+    """A parameter is listed by its index, by its name, or, if the optimizer itself was pickled, as
+    the tensor that it is."""
+    state, groups, position = dict(state_dict.get("state", {})), [], 0
+    for group in state_dict["param_groups"]:
+        members, keys = [], group.get("params", ())
+        names = group.get("param_names", ())
+        for key, name in zip(keys, names if len(names) == len(keys) else keys, strict=True):
+            is_exact = isinstance(name, str)
+            label = unwrapped_name(name) if is_exact else f"#{position}"
+            param = key if is_floating(key) else None
+            members.append(Member(label, is_exact, dict(state.pop(key, {})), param))
+            position += 1
+        groups.append(({k: v for k, v in group.items() if k != "params"}, members))
+    for key, own in state.items():
+        if isinstance(own, dict) and any(isinstance(value, Array) for value in own.values()):
+            index.unread.append((f"the state under the key {key!r:.80}", "no group lists that key"))
+    return groups
+
+
+def weights_of(state_dict: dict[Any, Any]) -> Weights:
+    found = {name: unwrapped(value) for name, value in state_dict.items() if isinstance(name, str)}
+    return {unwrapped_name(name): value for name, value in found.items() if is_floating(value)}
+
+
+def models_in(saved: Any, optimizers: list[Groups]) -> dict[str, Weights]:
+    """By the prefix that their names get, which is empty for the only model or the plain one."""
+    known = {member.name for groups in optimizers for _, own in groups for member in own}
+    found = {}
+    for keys, value in _places(saved, (), set()):
+        if _is_optimizer(value):
+            continue
+        weights = weights_of(value)
+        # A tensor beside other things, such as the best loss so far, is no weight.
+        if not all(isinstance(item, Array | Inert) for item in value.values()):
+            weights = {k: v for k, v in weights.items() if "." in k or k in known}
+        if any(array.shape for array in weights.values()):
+            found[keys] = weights
+    plain = [keys for keys in found if all(key in _MODEL_KEYS for key in keys)]
+    main = next(iter(found)) if len(found) == 1 else plain[0] if len(plain) == 1 else None
+    return {"" if keys == main else "".join(f"{k}." for k in keys): found[keys] for keys in found}
+
+
+def _prefix_of(members: list[Member], models: dict[str, Weights], is_alone: bool) -> str | None:
+    """That of the model whose parameters these are, if their names leave no doubt."""
+    names = {member.name for member in members if member.is_exact}
+    holders = [prefix for prefix, weights in models.items() if names and names <= weights.keys()]
+    if len(holders) == 1:
+        return holders[0]
+    return "" if is_alone and "" in models else None
+
+
+def _identity(array: Array) -> Any:
+    if isinstance(array, Stored) and array.length:
+        return array.file, array.offset, array.shape, array.strides
+    return array
+
+
+def add_weights(index: Index, weights: Weights) -> None:
+    """Adds those that no tensor of the index has already."""
+    names = {tensor.name for tensor in index.tensors}
+    seen = {_identity(t.arrays["param"]) for t in index.tensors if "param" in t.arrays}
+    for name, array in weights.items():
+        if name not in names and _identity(array) not in seen:
+            seen.add(_identity(array))
+            index.tensors.append(SavedTensor(name, True, array.shape, {"param": array}))
+
+
+def add_all(index: Index, optimizers: list[Groups], models: dict[str, Weights]) -> None:
+    flat = [[member for _, own in groups for member in own] for groups in optimizers]
+    prefixes = [_prefix_of(members, models, len(flat) == 1) for members in flat]
+    uses = Counter(
+        (prefix or "") + member.name
+        for prefix, members in zip(prefixes, flat, strict=True)
+        for member in members
+    )
+    for number, (prefix, members) in enumerate(zip(prefixes, flat, strict=True)):
+        for member in members:
+            if member.is_exact and prefix is not None:
+                member.param = member.param or models[prefix].get(member.name)
+                member.name = prefix + member.name
+            if len(flat) > 1 and (uses[member.name] > 1 or not member.is_exact):
+                member.name = f"optimizer {number} {member.name}"
+        add_optimizer(index, optimizers[number])
+    for prefix, weights in models.items():
+        add_weights(index, {prefix + name: array for name, array in weights.items()})

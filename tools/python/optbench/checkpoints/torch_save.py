@@ -1,0 +1,42 @@
+"""A file of torch.save in the job's own layout, or a folder of them, as Accelerate writes."""
+
+from pathlib import Path
+from typing import Any
+
+from optbench.checkpoints.index import Index
+from optbench.checkpoints.state_dicts import (
+    add_all,
+    groups_of,
+    models_in,
+    optimizers_in,
+    scheduler_positions,
+)
+from optbench.checkpoints.torch_file import number_in
+
+SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar")
+
+
+def note_indices(index: Index) -> None:
+    if any(not tensor.is_exact for tensor in index.tensors):
+        index.notes.append(
+            "The optimizer saved no names, so tensors go by their indices. It saves them if it is"
+            " given model.named_parameters()."
+        )
+
+
+def read(index: Index, saved: Any) -> None:
+    optimizers = [groups_of(index, state_dict) for state_dict in optimizers_in(saved)]
+    add_all(index, optimizers, models_in(saved, optimizers))
+    note_indices(index)
+    counts = {tensor.count for tensor in index.tensors} - {None}
+    # A job may step its scheduler each epoch, each pass or, under Accelerate, once for each rank.
+    for position in map(number_in, scheduler_positions(saved)):
+        if counts and position not in counts and isinstance(position, int):
+            index.notes.append(
+                f"A scheduler is at {position}, and the optimizer has counted to {max(counts)}."
+                " If the job steps them together, one of them has lost its place."
+            )
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix in SUFFIXES and path.is_file())

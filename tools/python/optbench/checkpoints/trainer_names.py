@@ -1,0 +1,157 @@
+"""The names of a Trainer's parameters, which optimizer.pt knows only by their indices.
+
+The model is built on the meta device from config.json, by transformers' own class of that name,
+and its parameters are grouped as Trainer groups them.
+"""
+
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optbench.checkpoints.arrays import Shape
+from optbench.checkpoints.index import Index
+from optbench.checkpoints.low_bit import UnreadableError, decoded
+from optbench.checkpoints.optimizer_state import Groups, shape_implied
+from optbench.checkpoints.state_dicts import Weights
+
+_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
+_MOST_MODULES = 500_000
+# These name code to import or to fetch.
+_UNSAFE = re.compile(r"auto_map|quantization_config|custom_pipelines|_.*|.*_implementation")
+# What decides which tensors an adapter has. Others of PEFT's keys name modules to import.
+_LORA_KEYS = (
+    "r target_modules exclude_modules modules_to_save bias use_dora lora_bias rank_pattern"
+    " layers_to_transform layers_pattern fan_in_fan_out task_type"
+)
+
+
+class NoNamesError(Exception):
+    """The message says why the names cannot be proved."""
+
+
+def _harmless(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _harmless(item) for key, item in value.items() if not _UNSAFE.fullmatch(key)}
+
+
+def _built(config: dict[str, Any], adapter: dict[str, Any] | None) -> torch.nn.Module:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    name = config["architectures"][0]
+    kind = getattr(transformers, name) if name in dir(transformers) and name[0].isupper() else None
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise NoNamesError(f"transformers has no {name!s:.80}, and a model's own code is not run")
+    if "auto_map" in config:
+        raise NoNamesError("the model may have been built by its own code, which is not run")
+    with torch.device("meta"):
+        model = kind(kind.config_class.from_dict(_harmless(config), attn_implementation="eager"))
+        if adapter is None:
+            return model
+        import peft
+
+        settings = {key: adapter[key] for key in _LORA_KEYS.split() if key in adapter}
+        return peft.get_peft_model(model, peft.LoraConfig(**settings))
+
+
+def _model(config: dict[str, Any], adapter: dict[str, Any] | None) -> torch.nn.Module:
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    budget = iter(range(_MOST_MODULES))
+
+    def count(*_arguments: Any) -> None:
+        if next(budget, None) is None:
+            raise NoNamesError(f"config.json asks for over {_MOST_MODULES} modules")
+
+    hook = torch.nn.modules.module.register_module_module_registration_hook(count)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _built(config, adapter)
+    except NoNamesError:
+        raise
+    except Exception as error:
+        why = " ".join(str(error).split())
+        raise NoNamesError(
+            f"the model cannot be built ({type(error).__name__}: {why:.200})"
+        ) from None
+    finally:
+        hook.remove()
+
+
+def _grouped(model: torch.nn.Module) -> list[list[tuple[str, Shape]]]:
+    """The parameters that decay, and the others."""
+    modules = model.named_modules(remove_duplicate=False)
+    norms = tuple(f"{name}." for name, part in modules if isinstance(part, torch.nn.LayerNorm))
+    groups: list[list[tuple[str, Shape]]] = [[], []]
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            is_spared = name.startswith(norms) or bool(_NO_DECAY.search(name.lower()))
+            groups[is_spared].append((name, tuple(param.shape)))
+    return groups
+
+
+def _cached_config(adapter: dict[str, Any]) -> Path | None:
+    """The base model's, if the adapter names a model of the Hub that is in the local cache. A path
+    that the adapter gives is not followed."""
+    name = adapter.get("base_model_name_or_path")
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+        return None
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(name, "config.json")
+    except (ImportError, ValueError):
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def _configurations(index: Index, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    path, adapter = folder / "config.json", None
+    if (folder / "adapter_config.json").exists():
+        adapter = index.open(folder / "adapter_config.json").json()
+        if adapter.get("peft_type") != "LORA":
+            raise NoNamesError("its adapter is not a LoRA")
+        path = path if path.exists() else _cached_config(adapter) or path
+    if not path.exists():
+        raise NoNamesError(f"the folder lacks the {'base ' * bool(adapter)}model's config.json")
+    return index.open(path).json(), adapter
+
+
+def saved_name(name: str, weights: Weights) -> str:
+    """PEFT saves a parameter without the adapter's name."""
+    return name if name in weights else re.sub(r"(\.modules_to_save)?\.default\b", "", name)
+
+
+def _shape_in(state: dict[str, Any]) -> Shape | None:
+    try:
+        return shape_implied(decoded(state))
+    except UnreadableError:
+        return None
+
+
+def name_members(index: Index, folder: Path, groups: Groups, weights: Weights) -> None:
+    """Changes nothing unless every group's length and every shape agree with the model's."""
+    config, adapter = _configurations(index, folder)
+    if len(groups) != 2:
+        raise NoNamesError(f"Trainer makes 2 groups, and this optimizer has {len(groups)}")
+    expected = _grouped(_model(config, adapter))
+    pairs = []
+    for number, ((_, members), own) in enumerate(zip(groups, expected, strict=True)):
+        if len(members) != len(own):
+            raise NoNamesError(
+                f"group {number} has {len(members)} parameters, where Trainer would give it"
+                f" {len(own)}; some may have been frozen"
+            )
+        pairs += zip(members, own, strict=True)
+    for member, (name, shape) in pairs:
+        if _shape_in(member.state) not in (None, shape):
+            raise NoNamesError(f"the state of {member.name} does not have the shape of {name}")
+    for member, (name, shape) in pairs:
+        member.name, member.is_exact, member.shape = name, True, shape
+        if (saved := saved_name(name, weights)) in weights:
+            weights[name] = weights.pop(saved)
