@@ -156,22 +156,27 @@ class Tiled(Array):
         rest = floats(out)
         for index, sizes in _boxes(self.shape, first, len(rest)):
             box, rest = rest[: math.prod(sizes)].view(sizes), rest[math.prod(sizes) :]
-            for corner, tile in self.tiles:
+            copied = sum(
                 self._copy_overlap(tile, [i - c for i, c in zip(index, corner, strict=True)], box)
+                for corner, tile in self.tiles
+            )
+            if copied != box.numel():
+                raise ValueError(f"the chunks of a tensor of shape {list(self.shape)} overlap")
 
     @staticmethod
-    def _copy_overlap(tile: Array, index: list[int], box: Tensor) -> None:
-        """`index` is where the box begins, counted from the tile's corner."""
+    def _copy_overlap(tile: Array, index: list[int], box: Tensor) -> int:
+        """`index` is where the box begins, counted from the tile's corner. Gives a count."""
         low = [max(i, 0) for i in index]
         axes = zip(index, box.shape, tile.shape, low, strict=True)
         sizes = [min(i + size, limit) - start for i, size, limit, start in axes]
         if min(sizes) <= 0:
-            return
+            return 0
         strides = strides_of(tile.shape)
         values = tile.values(_dot(low, strides), _span(sizes, strides))
         place = zip(low, index, sizes, strict=True)
         target = box[tuple(slice(start - i, start - i + size) for start, i, size in place)]
         target.copy_(values.as_strided(sizes, strides))
+        return target.numel()
 
 
 def tiled(shape: Shape, tiles: list[tuple[Shape, Array]]) -> Array:
@@ -180,6 +185,10 @@ def tiled(shape: Shape, tiles: list[tuple[Shape, Array]]) -> Array:
     if len(tiles) == 1 and tiles[0][1].shape == shape:
         return tiles[0][1]
     strides = strides_of(shape)
-    if all(_span(tile.shape, strides) == tile.length for _, tile in tiles):
+    starts = itertools.accumulate((tile.length for _, tile in tiles), initial=0)
+    if all(
+        _span(tile.shape, strides) == tile.length and _dot(corner, strides) == start
+        for (corner, tile), start in zip(tiles, starts, strict=False)
+    ):
         return Joined(shape, [(tile, 0, tile.length) for _, tile in tiles])
     return Tiled(shape, tiles)

@@ -7,6 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 _MOST_OPEN = 128
+# What the readers raise where a file has a value of the wrong type, or lacks one.
+MISREAD = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
 class RefusedError(Exception):

@@ -1,16 +1,19 @@
-"""The folders of Hugging Face's Trainer, and of Accelerate's save_state."""
+"""The folders of Hugging Face's Trainer."""
 
 from pathlib import Path
 from typing import Any
 
-from optbench.checkpoints import trainer_names
+from optbench.checkpoints import dcp, deepspeed, trainer_names
+from optbench.checkpoints.dcp_folder import is_dcp
 from optbench.checkpoints.index import Index
 from optbench.checkpoints.inert import fields_of
 from optbench.checkpoints.state_dicts import Weights, add_all, groups_of, optimizers_in, weights_of
 from optbench.checkpoints.weight_files import load_file, load_weights
 
 STATE = "trainer_state.json"
-WEIGHT_FILES = (
+_STATE_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")
+_BESIDE_STATE = ("scheduler.pt", "latest", "rng_state*.pth")
+_WEIGHT_FILES = (
     "model.safetensors",
     "pytorch_model.bin",
     "adapter_model.safetensors",
@@ -19,17 +22,24 @@ WEIGHT_FILES = (
 )
 
 
+def load_model(index: Index, folder: Path) -> dict[str, Any]:
+    if is_dcp(shards := folder / "pytorch_model_fsdp_0"):
+        return dict(dcp.load(index, shards).get("model", {}))
+    return load_weights(index, folder, *_WEIGHT_FILES)
+
+
 def _saved(index: Index, path: Path) -> dict[str, Any]:
     return fields_of(load_file(index, path)) if path.exists() else {}
 
 
 def _read_state(index: Index, folder: Path, weights: Weights, path: Path) -> None:
-    optimizers = [groups_of(index, found) for found in optimizers_in(load_file(index, path))]
+    saved = dcp.load(index, path) if path.is_dir() else load_file(index, path)
+    optimizers = [groups_of(index, found) for found in optimizers_in(saved)]
     if len(optimizers) == 1 and not all(m.is_exact for _, own in optimizers[0] for m in own):
         try:
             trainer_names.name_members(index, folder, optimizers[0], weights)
         except trainer_names.NoNamesError as error:
-            index.notes.append(f"Tensors go by their indices in {path.name}, since {error}.")
+            index.notes.append(f"tensors go by their indices in {path.name}, since {error}")
     if not optimizers:
         index.unread.append((path.name, "it holds no optimizer's state_dict"))
     add_all(index, optimizers, {"": weights})
@@ -47,18 +57,21 @@ def read_trainer(index: Index, folder: Path) -> None:
     state = index.open(folder / STATE).json()
     arguments = _saved(index, folder / "training_args.bin")
     may_skip = bool(arguments.get("fp16")) or (folder / "scaler.pt").exists()
-    weights = weights_of(load_weights(index, folder, *WEIGHT_FILES))
-    whole = [path for name in ("optimizer.pt", "optimizer.bin") if (path := folder / name).exists()]
+    weights = weights_of(load_model(index, folder))
+    whole = [path for name in _STATE_FILES if (path := folder / name).exists()]
+    engines = [path for path in folder.glob("global_step*/") if deepspeed.is_deepspeed(path)]
     index.kind = "Hugging Face Trainer"
     index.ranks = max(len(list(folder.glob("rng_state_*.pth"))), 1)
     if whole:
         _read_state(index, folder, weights, whole[0])
+    elif engines:
+        deepspeed.read(index, max(engines), weights)
+        index.kind, may_skip = f"Hugging Face Trainer with {index.kind}", True
     else:
         add_all(index, [], {"": weights})
         # Trainer writes these only together with the optimizer's state.
-        if beside := [*folder.glob("scheduler.pt"), *folder.glob("rng_state*.pth")]:
+        if beside := [path for name in _BESIDE_STATE for path in sorted(folder.glob(name))]:
             index.missing.append(f"{beside[0].name} is there, and the optimizer's state is not")
-    if index.optimizers:
-        _add_counts(index, folder, state, may_skip)
+    _add_counts(index, folder, state, may_skip)
     index.planned_steps = state.get("max_steps")
     index.max_norm = index.max_norm or arguments.get("max_grad_norm")

@@ -40,6 +40,8 @@ class Index:
     ranks: int = 1
     is_state_sharded: bool = False
     optimizers: int = 0
+    # Whether its writer may have stepped the optimizer once with zero gradients, to make its state.
+    may_have_dummy_step: bool = False
     files: dict[Path, File] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)
     tensors: list[SavedTensor] = field(default_factory=list)
@@ -56,7 +58,11 @@ class Index:
         return self.files[path]
 
     def add_count(self, source: str, value: Any, relation: str) -> None:
-        if is_count(value):
+        """Call it once the tensors are there."""
+        if is_count(value) and self.optimizers:
+            largest = max((tensor.count or 0 for tensor in self.tensors), default=0)
+            if self.may_have_dummy_step and largest == value + 1:
+                source, value = f"{source}, with the step that made the state,", largest
             self.counts.append({"source": source, "value": int(value), "relation": relation})
 
     def arrays(self) -> list[Array]:

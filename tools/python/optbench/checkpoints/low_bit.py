@@ -14,7 +14,7 @@ from optbench.codebooks import (
     minifloat_codes,
 )
 
-_NESTED = "__bnb_optimizer_quant_state__"
+NESTED = "__bnb_optimizer_quant_state__"
 
 
 class UnreadableError(Exception):
@@ -102,6 +102,6 @@ def _bitsandbytes(state: dict[str, Any]) -> dict[str, Any]:
 
 def decoded(state: dict[Any, Any]) -> dict[str, Any]:
     """One tensor's state, with each moment as one Array, and without the entries that are None."""
-    flat = {**state, **state.get(_NESTED, {}), _NESTED: None}
+    flat = {**state, **state.get(NESTED, {}), NESTED: None}
     flat = {str(key): unwrapped(value) for key, value in flat.items() if value is not None}
     return _bitsandbytes(flat) if flat.keys() & {"state1", "state2"} else flat

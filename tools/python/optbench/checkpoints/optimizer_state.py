@@ -15,6 +15,9 @@ from optbench.checkpoints.rule_inference import UNKNOWN, Signature, infer
 from optbench.checkpoints.torch_file import number_in
 from optbench.specs import RULES, Group
 
+# The keys that a group with no parameters lacks.
+_VARYING = {"param_names", "step"}
+
 
 @dataclass
 class Member:
@@ -213,7 +216,3 @@ def add_optimizer(index: Index, groups: Groups) -> None:
         entry = {"optimizer": index.optimizers, "values": values, "foreign_keys": foreign}
         index.groups.append(entry | _schedule(group))
     index.optimizers += 1
-
-
-# A group with no parameters lacks these.
-_VARYING = {"param_names", "step"}

@@ -16,7 +16,7 @@ _BOOKKEEPING = frozenset(
             "initial_lr max_lr min_lr max_momentum base_momentum swa_lr lr_scale",
             # Megatron's.
             "wd_mult lr_mult is_expert_parallel is_decoupled_lr default_config start_wd end_wd",
-            "pre_mult_lr pre_mult_wd optimizer",
+            "pre_mult_lr pre_mult_wd is_dsa_indexer optimizer",
             # Muon's that hand some groups to Adam.
             "use_muon",
         )

@@ -15,14 +15,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optbench.checkpoints.files import RefusedError
+from optbench.checkpoints.files import MISREAD, RefusedError
 
 if TYPE_CHECKING:
     from optbench.checkpoints.arrays import Array
 
 SOCKET = 3
-# What the readers raise where a file has a value of the wrong type, or lacks one.
-_MISREAD = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 Message = dict[str, Any]
 
@@ -66,7 +64,7 @@ class Server:
             return {"refused": str(error)}
         except OSError as error:
             return {"refused": f"{error.filename or self.place} cannot be read: {error.strerror}"}
-        except _MISREAD as error:
+        except MISREAD as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             return {
                 "refused": f"{self.place} is damaged, or laid out in a way that optbench does not"

@@ -1,25 +1,53 @@
 """Finds the optimizers' state_dicts and the models' weights in whatever a job saved."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from optbench.checkpoints.arrays import Array, Stored
 from optbench.checkpoints.index import Index, SavedTensor
 from optbench.checkpoints.inert import Inert, fields_of
-from optbench.checkpoints.low_bit import unwrapped
+from optbench.checkpoints.low_bit import NESTED, unwrapped
 from optbench.checkpoints.optimizer_state import Groups, Member, add_optimizer, is_floating
+from optbench.checkpoints.torch_file import number_in
 from optbench.naming import unwrapped_name
 
 Weights = dict[str, Array]
 Keys = tuple[str, ...]  # those that lead to a place in the saved object
 
+_FLAT_GROUP = "param_groups."
 _MOST_DEPTH = 8
 _MODEL_KEYS = ("", "model", "state_dict", "model_state_dict", "model_state", "module", "net")
 
 
+def _is_flattened(fields: dict[Any, Any]) -> bool:
+    return any(isinstance(key, str) and key.startswith(_FLAT_GROUP) for key in fields)
+
+
+def _unflattened(flat: dict[str, Any]) -> dict[str, Any]:
+    """DCP's flattened form has the keys state.NAME.KEY and param_groups.NAME.KEY. Parameters whose
+    settings are the same become one group."""
+    settings: dict[str, dict[str, Any]] = defaultdict(dict)
+    state: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in flat.items():
+        name, _, setting = key.removeprefix(_FLAT_GROUP).rpartition(".")
+        if key.startswith(_FLAT_GROUP) and setting != "param_names":
+            settings[name][setting] = number_in(value)
+    for key in (key for key in flat if key.startswith("state.")):
+        parts = key.split(".")[1:]
+        # A key of the state has dots too, if its value was nested.
+        cuts = range(len(parts) - 1, 0, -1)
+        cut = next((cut for cut in cuts if ".".join(parts[:cut]) in settings), len(parts) - 1)
+        state[".".join(parts[:cut])][".".join(parts[cut:]).removeprefix(f"{NESTED}.")] = flat[key]
+    groups: dict[str, dict[str, Any]] = {}
+    for name, own in settings.items():
+        groups.setdefault(repr(sorted(own.items())), own | {"params": []})["params"].append(name)
+    return {"state": state, "param_groups": list(groups.values())}
+
+
 def _is_optimizer(value: Any) -> bool:
-    fields = fields_of(value)
+    if _is_flattened(fields := fields_of(value)):
+        return True
     return isinstance(fields.get("param_groups"), list | tuple) and isinstance(
         fields.get("state", {}), dict
     )
@@ -38,7 +66,8 @@ def _places(value: Any, keys: Keys, seen: set[int]) -> Iterator[tuple[Keys, Any]
 
 
 def optimizers_in(saved: Any) -> list[dict[str, Any]]:
-    return [fields_of(value) for _, value in _places(saved, (), set()) if _is_optimizer(value)]
+    found = [fields_of(value) for _, value in _places(saved, (), set()) if _is_optimizer(value)]
+    return [_unflattened(fields) if _is_flattened(fields) else fields for fields in found]
 
 
 def scheduler_positions(saved: Any) -> list[Any]:
@@ -51,13 +80,17 @@ def groups_of(index: Index, state_dict: dict[str, Any]) -> Groups:
     the tensor that it is."""
     state, groups, position = dict(state_dict.get("state", {})), [], 0
     for group in state_dict["param_groups"]:
-        members, keys = [], group.get("params", ())
-        names = group.get("param_names", ())
+        members, keys = [], group.get("params") or ()
+        names = group.get("param_names") or ()
         for key, name in zip(keys, names if len(names) == len(keys) else keys, strict=True):
-            is_exact = isinstance(name, str)
-            label = unwrapped_name(name) if is_exact else f"#{position}"
+            # A key that is a name is the model's own. `param_names` are what the job passed.
+            known = key if isinstance(key, str) else name
+            is_exact = isinstance(known, str)
+            label = unwrapped_name(known) if is_exact else f"#{position}"
+            # DCP makes every key of a dict a string.
+            own = state.pop(key if key in state else str(key), {})
             param = key if is_floating(key) else None
-            members.append(Member(label, is_exact, dict(state.pop(key, {})), param))
+            members.append(Member(label, is_exact, dict(own), param))
             position += 1
         groups.append(({k: v for k, v in group.items() if k != "params"}, members))
     for key, own in state.items():

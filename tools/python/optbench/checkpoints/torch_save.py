@@ -19,8 +19,8 @@ SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar")
 def note_indices(index: Index) -> None:
     if any(not tensor.is_exact for tensor in index.tensors):
         index.notes.append(
-            "The optimizer saved no names, so tensors go by their indices. It saves them if it is"
-            " given model.named_parameters()."
+            "the optimizer saved no names, so tensors go by their indices; it saves them if it is"
+            " given model.named_parameters()"
         )
 
 
@@ -33,9 +33,14 @@ def read(index: Index, saved: Any) -> None:
     for position in map(number_in, scheduler_positions(saved)):
         if counts and position not in counts and isinstance(position, int):
             index.notes.append(
-                f"A scheduler is at {position}, and the optimizer has counted to {max(counts)}."
-                " If the job steps them together, one of them has lost its place."
+                f"a scheduler is at {position}, and the optimizer has counted to {max(counts)};"
+                " if the job steps them together, one of them has lost its place"
             )
+
+
+def is_whole(saved: Any) -> bool:
+    """Whether it has both an optimizer and a model."""
+    return bool(optimizers_in(saved) and models_in(saved, []))
 
 
 def files_in(folder: Path) -> list[Path]:
