@@ -68,6 +68,8 @@ class DcpFolder:
         self.entries = {k: fields_of(v) for k, v in metadata["state_dict_metadata"].items()}
         # For each key, the keys that lead to it in the dict that was saved.
         self.paths: dict[str, tuple[Any, ...]] = metadata.get("planner_data") or {}
+        # The keys whose tensors older releases of Megatron saved in another shape than their own.
+        self.reshaped = set(metadata.get("mcore_data") or ())
         self._files: dict[str, File | None] = {}
         self._places: dict[tuple[str, Shape | None], Place | None] = {}
         for item, storage in metadata["storage_data"].items():

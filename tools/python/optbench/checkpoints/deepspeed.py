@@ -204,7 +204,10 @@ def _read_part(
     weights = {k: v for k, v in weights_of(model.get("module") or {}).items() if v.length}
     if not model.get("param_shapes"):
         return _unpartitioned(index, model) if model.get("optimizer") else [], weights
-    _note_absent(index, "its optimizer's state", ranks, world := model["dp_world_size"])
+    # MiCS partitions over fewer ranks than there are. Stages 1 and 2 give a count for each group.
+    count = next((saved["partition_count"] for saved in ranks.values()), model["dp_world_size"])
+    world = max(count) if isinstance(count, list) else count
+    _note_absent(index, "its optimizer's state", ranks, world)
     if not ranks:
         return [], weights
     stage = stage_of(next(iter(ranks.values())))
@@ -221,7 +224,7 @@ def add_run(index: Index, model: Saved) -> None:
     version = tuple(map(int, re.findall(r"\d+", str(model.get("ds_version")))[:2]))
     # The fp16 wrappers, and ZeRO in older releases, take a step to make the state.
     index.may_have_dummy_step = version < (0, 15) or not model.get("param_shapes")
-    index.ranks = max(min(model["dp_world_size"] * model["mp_world_size"], _MOST_RANKS), 1)
+    index.ranks = max(min(model["dp_world_size"] * _model_parts(model), _MOST_RANKS), 1)
     index.max_norm = config.get("gradient_clipping")
     steps = model["global_steps"] - model["skipped_steps"]
     index.add_count("DeepSpeed's global_steps less its skipped_steps", steps, "equal")
@@ -235,21 +238,38 @@ def add_run(index: Index, model: Saved) -> None:
         group |= {key: value for key, value in schedule.items() if isinstance(value, float)}
 
 
+def _model_parts(model: Saved) -> int:
+    """Sequence-parallel ranks name their files as model-parallel ones, and have the whole model."""
+    if degrees := model.get("checkpoint_parallel_dimensions"):
+        return int(degrees["pp_degree"] * degrees["tp_degree"])
+    is_by_sequence = model["ds_config"].get("sequence_parallel_size", 1) > 1
+    return 1 if is_by_sequence else int(model["mp_world_size"])
+
+
+def _as_one_part(files: dict[int, dict[int, Path]]) -> dict[int, dict[int, Path]]:
+    return {0: {rank: path for own in files.values() for rank, path in own.items()}}
+
+
 def read(index: Index, folder: Path, gathered: Weights | None = None) -> None:
     """`gathered` are the whole weights, if a trainer saved those too."""
     index.kind = "DeepSpeed"
     model_files, state_files = files_in(folder, "model"), files_in(folder, "optim")
-    for part in sorted(state_files.keys() - model_files.keys()):
-        index.missing.append(f"no mp_rank_{part:02}_model_states.pt names the optimizer's state")
     if not model_files:
+        index.missing.append("no file of the model's state names the optimizer's")
         return
     if (folder / "offloaded_tensors").exists() or any(folder.glob("expp_rank_*")):
         index.unread.append(("the optimizer's state", "it is on NVMe, or with the experts"))
         return
+    paths = [path for files in model_files.values() for path in files.values()]
+    saved = {path: load_file(index, path) for path in paths}
+    if (parts := _model_parts(model := saved[paths[0]])) == 1 and model["mp_world_size"] > 1:
+        model_files, state_files = _as_one_part(model_files), _as_one_part(state_files)
+    parts = max(parts, 1 + max(state_files, default=0))
+    _note_absent(index, "its part of the model", model_files, parts)
     groups: Groups = []
     weights: Weights = {}
     for part, files in sorted(model_files.items()):
-        models = {rank: load_file(index, path) for rank, path in files.items()}
+        models = {rank: saved[path] for rank, path in files.items()}
         own_groups, own_weights = _read_part(index, models, state_files.get(part, {}))
         if len(model_files) == 1 and index.kind.endswith("3"):
             own_weights = {k: v for k, v in (gathered or {}).items() if v.length} | own_weights
@@ -263,8 +283,4 @@ def read(index: Index, folder: Path, gathered: Weights | None = None) -> None:
     if groups:
         add_optimizer(index, groups)
     add_weights(index, weights)
-    model = next(iter(models.values()))
-    _note_absent(
-        index, "the model, among the model-parallel ones", model_files, model["mp_world_size"]
-    )
     add_run(index, model)

@@ -82,5 +82,5 @@ class File:
         return value
 
     def line(self) -> str:
-        """The text of a file that holds one name."""
+        """The text of a file that has one short line."""
         return self.read(0, min(self.size, 4096)).decode(errors="replace").strip()

@@ -12,6 +12,7 @@ from optbench.checkpoints.weight_files import load_file, load_weights
 
 STATE = "trainer_state.json"
 _STATE_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")
+# Trainer writes these only together with the optimizer's state.
 _BESIDE_STATE = ("scheduler.pt", "latest", "rng_state*.pth")
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -40,6 +41,8 @@ def _read_state(index: Index, folder: Path, weights: Weights, path: Path) -> Non
             trainer_names.name_members(index, folder, optimizers[0], weights)
         except trainer_names.NoNamesError as error:
             index.notes.append(f"tensors go by their indices in {path.name}, since {error}")
+    if not weights:
+        index.notes.append("the folder has no file of the model's weights")
     if not optimizers:
         index.unread.append((path.name, "it holds no optimizer's state_dict"))
     add_all(index, optimizers, {"": weights})
@@ -53,8 +56,23 @@ def _add_counts(index: Index, folder: Path, state: dict[str, Any], may_skip: boo
         index.add_count("scheduler.pt's last_epoch", scheduler.get("last_epoch"), relation)
 
 
+def _explain_absence(index: Index, folder: Path) -> None:
+    if others := sorted(folder.glob("*optimizer*")):
+        index.unread.append((others[0].name, "it has one rank's share, and can be checked alone"))
+    elif beside := [path for name in _BESIDE_STATE for path in sorted(folder.glob(name))]:
+        index.missing.append(f"{beside[0].name} is there, and the optimizer's state is not")
+
+
+def is_trainers(folder: Path) -> bool:
+    """Its output folder may have the last state and weights too, beside the checkpoints."""
+    is_unfinished = all((folder / name).exists() for name in ("training_args.bin", "optimizer.pt"))
+    return is_unfinished or (folder / STATE).exists() and not any(folder.glob("checkpoint-*/"))
+
+
 def read_trainer(index: Index, folder: Path) -> None:
-    state = index.open(folder / STATE).json()
+    state = index.open(folder / STATE).json() if (folder / STATE).exists() else {}
+    if not state:
+        index.missing.append(f"{STATE}, which Trainer writes last, is not there")
     arguments = _saved(index, folder / "training_args.bin")
     may_skip = bool(arguments.get("fp16")) or (folder / "scaler.pt").exists()
     weights = weights_of(load_model(index, folder))
@@ -69,9 +87,7 @@ def read_trainer(index: Index, folder: Path) -> None:
         index.kind, may_skip = f"Hugging Face Trainer with {index.kind}", True
     else:
         add_all(index, [], {"": weights})
-        # Trainer writes these only together with the optimizer's state.
-        if beside := [path for name in _BESIDE_STATE for path in sorted(folder.glob(name))]:
-            index.missing.append(f"{beside[0].name} is there, and the optimizer's state is not")
+        _explain_absence(index, folder)
     _add_counts(index, folder, state, may_skip)
     index.planned_steps = state.get("max_steps")
     index.max_norm = index.max_norm or arguments.get("max_grad_norm")

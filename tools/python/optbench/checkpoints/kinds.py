@@ -66,9 +66,7 @@ def _newest(index: Index, folder: Path) -> Path | None:
 
 def _read_folder(index: Index, folder: Path) -> None:
     index.place = folder
-    # A Trainer's output folder may have the last state and weights too, and no optimizer.
-    is_trainers = (folder / hugging_face.STATE).exists() and not any(folder.glob("checkpoint-*/"))
-    if is_trainers:
+    if hugging_face.is_trainers(folder):
         hugging_face.read_trainer(index, folder)
     elif (folder / deepspeed_universal.COMMON).exists():
         deepspeed_universal.read(index, folder)

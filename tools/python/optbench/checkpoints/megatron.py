@@ -10,13 +10,15 @@ import torch
 
 from optbench.checkpoints.arrays import Array
 from optbench.checkpoints.dcp_folder import Chunk, DcpFolder, joined
+from optbench.checkpoints.files import File, foreign
 from optbench.checkpoints.index import Index
 from optbench.checkpoints.inert import fields_of
 from optbench.checkpoints.megatron_buckets import MASTER, Bucket, Model, members_of
-from optbench.checkpoints.optimizer_state import Groups, Member, add_optimizer, is_floating
+from optbench.checkpoints.optimizer_state import RULES, Groups, Member, add_optimizer, is_floating
 from optbench.checkpoints.state_dicts import add_weights, optimizers_in
 from optbench.checkpoints.torch_file import number_in
 from optbench.checkpoints.weight_files import load_file
+from optbench.naming import unwrapped_name
 from optbench.specs import Group
 
 _CHAINED = r"(?:chained_(?P<chain>\d+)\.)*optimizer\."
@@ -32,7 +34,9 @@ _NARROW = {"exp_avg": "exp_avg_dtype", "exp_avg_sq": "exp_avg_sq_dtype"}
 
 
 def is_megatron(folder: Path) -> bool:
-    return (folder / "metadata.json").exists() or (folder / "common.pt").exists()
+    mark = folder / "metadata.json"
+    has_mark = mark.is_file() and "sharded_backend" in File(mark).line()
+    return has_mark or (folder / "common.pt").exists()
 
 
 def _in_order(name: str) -> list[Any]:
@@ -41,6 +45,7 @@ def _in_order(name: str) -> list[Any]:
 
 def _unstacked(saved: DcpFolder, key: str, name: str) -> Model:
     """Layers that are alike are saved as one tensor, with the layer as its first axis."""
+    name = unwrapped_name(name)
     shape, chunks, stacked = saved.shape(key), saved.chunks(key), _STACKED.fullmatch(name)
     if not chunks:
         return {}
@@ -118,6 +123,14 @@ def _groups_in(saved: Any) -> list[Group]:
     return groups
 
 
+def _with_muon_settings(group: Group, arguments: dict[str, Any]) -> Group:
+    """Muon's groups lack the settings of its iteration, and the job's arguments have them."""
+    if "betas" in group or "dampening" in group:
+        return group
+    fields = [field for field in RULES["muon"].spec["fields"] if "index" not in field]
+    return {f["name"]: arguments.get(f["axis"], f["default"]) for f in fields} | group
+
+
 def _place_in_groups(index: Index, groups: list[Group], members: list[Member]) -> Groups:
     """A checkpoint does not say which group has a parameter. This follows Megatron's defaults."""
     placed: Groups = [(group, []) for group in groups]
@@ -163,6 +176,8 @@ def read(index: Index, folder: Path) -> None:
     index.kind, saved = "Megatron", DcpFolder(index, folder)
     common, model = _common(index, saved), _model(saved)
     arguments = fields_of(common.get("args"))
+    if saved.reshaped:
+        raise foreign(folder, "its optimizer is of the older type fully_sharded_model_space")
     index.is_state_sharded = False
     groups, members = _groups_in(common.get("optimizer")), _named_members(saved)
     # Weights of 8 bits or fewer are saved in a wider dtype, and are not their masters' casts.
@@ -181,6 +196,7 @@ def read(index: Index, folder: Path) -> None:
         if arguments.get("use_precision_aware_optimizer"):
             _declare_formats(member, arguments)
     if members:
+        groups = [_with_muon_settings(group, arguments) for group in groups]
         add_optimizer(index, _place_in_groups(index, groups, members))
         index.add_count("Megatron's iteration", common.get("iteration"), "with_skips")
         index.is_state_sharded |= index.ranks > 1 and bool(

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from optbench.specs import RULES, Group
 
 # Keys of a group that say nothing about how its moments are averaged.
@@ -66,9 +68,7 @@ def _optimi(group: Group) -> Group:
 
 def _torch_adafactor(group: Group) -> Group:
     eps1, eps2 = group["eps"]
-    return {
-        "eps": (RULES["adafactor"].spec["fields"][2]["default"] if eps1 is None else eps1, eps2)
-    }
+    return {"eps": (torch.finfo(torch.float32).eps if eps1 is None else eps1, eps2)}
 
 
 def _torch_muon(group: Group) -> Group:
@@ -160,6 +160,7 @@ SIGNATURES = (
     ),
     Signature("muon", "momentum ns_steps ns_coefficients adjust_lr_fn", settings=_torch_muon),
     Signature("muon", "momentum use_muon", "ns_method"),
+    Signature("muon", "momentum wd_mult"),
 )
 UNKNOWN = Signature("unknown", "")
 

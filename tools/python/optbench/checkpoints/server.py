@@ -5,6 +5,7 @@
 memory. Either may be answered with {"refused": sentence}, or {"error": traceback} for our own bug.
 """
 
+import gc
 import json
 import mmap
 import os
@@ -77,6 +78,8 @@ class Server:
 def serve() -> None:
     # The judge has the other cores, and decoding is bound by memory.
     os.environ["OMP_NUM_THREADS"] = "1"
+    # An index is many small objects that live to the end, which each collection would visit.
+    gc.disable()
     server = Server()
     with socket.socket(fileno=SOCKET) as channel, channel.makefile("rb") as requests:
         for line in requests:

@@ -122,13 +122,10 @@ def models_in(saved: Any, optimizers: list[Groups]) -> dict[str, Weights]:
     return {"" if keys == main else "".join(f"{k}." for k in keys): found[keys] for keys in found}
 
 
-def _prefix_of(members: list[Member], models: dict[str, Weights], is_alone: bool) -> str | None:
-    """That of the model whose parameters these are, if their names leave no doubt."""
-    names = {member.name for member in members if member.is_exact}
+def _prefix_of(names: set[str], models: dict[str, Weights]) -> str | None:
+    """That of the only model that has these parameters, or else that of the plain model."""
     holders = [prefix for prefix, weights in models.items() if names and names <= weights.keys()]
-    if len(holders) == 1:
-        return holders[0]
-    return "" if is_alone and "" in models else None
+    return holders[0] if len(holders) == 1 else "" if "" in models else None
 
 
 def _identity(array: Array) -> Any:
@@ -149,19 +146,21 @@ def add_weights(index: Index, weights: Weights) -> None:
 
 def add_all(index: Index, optimizers: list[Groups], models: dict[str, Weights]) -> None:
     flat = [[member for _, own in groups for member in own] for groups in optimizers]
-    prefixes = [_prefix_of(members, models, len(flat) == 1) for members in flat]
-    uses = Counter(
-        (prefix or "") + member.name
-        for prefix, members in zip(prefixes, flat, strict=True)
-        for member in members
-    )
+    names = [{member.name for member in members if member.is_exact} for members in flat]
+    prefixes = [_prefix_of(own, models) for own in names]
+    full = [
+        {(prefix or "") + name for name in own} for prefix, own in zip(prefixes, names, strict=True)
+    ]
+    uses = Counter(name for own in full for name in own)
     for number, (prefix, members) in enumerate(zip(prefixes, flat, strict=True)):
+        # A name that two optimizers have may be that of two models' parameters.
+        is_ambiguous = any(uses[name] > 1 for name in full[number])
         for member in members:
-            if member.is_exact and prefix is not None:
+            if is_ambiguous or (len(flat) > 1 and not member.is_exact):
+                member.name = f"optimizer {number} {member.name}"
+            elif member.is_exact and prefix is not None:
                 member.param = member.param or models[prefix].get(member.name)
                 member.name = prefix + member.name
-            if len(flat) > 1 and (uses[member.name] > 1 or not member.is_exact):
-                member.name = f"optimizer {number} {member.name}"
         add_optimizer(index, optimizers[number])
     for prefix, weights in models.items():
         add_weights(index, {prefix + name: array for name, array in weights.items()})

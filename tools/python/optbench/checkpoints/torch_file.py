@@ -123,6 +123,9 @@ class _Converter:
         array = Stored(self.file, extent[0] + first * dtype.itemsize, dtype, shape, strides)
         if array.length and first * dtype.itemsize + array.bytes > extent[1]:
             raise damaged(self.file.path, "a tensor reaches past the end of its storage")
+        # A tensor may repeat an element with a stride of 0, but no honest one does so this often.
+        if array.length > 2**20 + 2**10 * self.file.size:
+            raise damaged(self.file.path, f"a tensor has the shape {list(shape)}")
         return array
 
     def _called(self, made: Inert, name: str, args: Any) -> Any:

@@ -7,6 +7,7 @@ and its parameters are grouped as Trainer groups them.
 import os
 import re
 import warnings
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +123,7 @@ def _configurations(index: Index, folder: Path) -> tuple[dict[str, Any], dict[st
     return index.open(path).json(), adapter
 
 
-def saved_name(name: str, weights: Weights) -> str:
+def _saved_name(name: str, weights: Weights) -> str:
     """PEFT saves a parameter without the adapter's name."""
     return name if name in weights else re.sub(r"(\.modules_to_save)?\.default\b", "", name)
 
@@ -153,5 +154,11 @@ def name_members(index: Index, folder: Path, groups: Groups, weights: Weights) -
             raise NoNamesError(f"the state of {member.name} does not have the shape of {name}")
     for member, (name, shape) in pairs:
         member.name, member.is_exact, member.shape = name, True, shape
-        if (saved := saved_name(name, weights)) in weights:
+        if (saved := _saved_name(name, weights)) in weights:
             weights[name] = weights.pop(saved)
+    theirs, ours = str(config.get("transformers_version")), metadata.version("transformers")
+    if theirs != ours and adapter is None:
+        index.notes.append(
+            f"the names follow the order of the model's parameters in transformers {ours}, and"
+            f" {theirs:.20} wrote the checkpoint"
+        )
