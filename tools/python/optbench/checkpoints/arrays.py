@@ -105,7 +105,8 @@ class Stored(Array):
 
     def item(self) -> float:
         # fp32 cannot hold every count, and would round a setting.
-        return self.raw(0, 1).item()
+        number: float = self.raw(0, 1).item()
+        return number
 
     def _read_strided(self, first: int, out: Tensor) -> None:
         """A range of a transposed tensor is scattered over all of it, so the tensor is mapped. The
@@ -176,7 +177,7 @@ class Tiled(Array):
         place = zip(low, index, sizes, strict=True)
         target = box[tuple(slice(start - i, start - i + size) for start, i, size in place)]
         target.copy_(values.as_strided(sizes, strides))
-        return target.numel()
+        return math.prod(sizes)
 
 
 def tiled(shape: Shape, tiles: list[tuple[Shape, Array]]) -> Array:

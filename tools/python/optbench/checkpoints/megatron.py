@@ -14,12 +14,12 @@ from optbench.checkpoints.files import File, foreign
 from optbench.checkpoints.index import Index
 from optbench.checkpoints.inert import fields_of
 from optbench.checkpoints.megatron_buckets import MASTER, Bucket, Model, members_of
-from optbench.checkpoints.optimizer_state import RULES, Groups, Member, add_optimizer, is_floating
+from optbench.checkpoints.optimizer_state import Groups, Member, add_optimizer, is_floating
 from optbench.checkpoints.state_dicts import add_weights, optimizers_in
 from optbench.checkpoints.torch_file import number_in
 from optbench.checkpoints.weight_files import load_file
 from optbench.naming import unwrapped_name
-from optbench.specs import Group
+from optbench.specs import RULES, Group
 
 _CHAINED = r"(?:chained_(?P<chain>\d+)\.)*optimizer\."
 _OF_OPTIMIZER = re.compile(_CHAINED)

@@ -118,7 +118,7 @@ class _Weights:
         count = min(weight.length, _PROBE)
         first = weight.length - count
         cast = master.values(start + first, count).to(weight.dtype)
-        return torch.equal(cast.float(), weight.values(first, count))
+        return bool(torch.equal(cast.float(), weight.values(first, count)))
 
 
 def _pieces(index: Index, bucket: Bucket, run: _Run, weights: _Weights) -> list[_Piece]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -58,7 +58,7 @@ class _Rejoined(Array):
         floats(out).view(torch.int32).add_(self.remainder.values(first, len(out) // FLOAT).int())
 
 
-def is_floating(value: Any) -> bool:
+def is_floating(value: Any) -> TypeGuard[Array]:
     """A float of 8 bits is a code, and means nothing without a scale."""
     return isinstance(value, Array) and value.dtype.is_floating_point and value.dtype.itemsize > 1
 
@@ -89,9 +89,8 @@ def _weights(index: Index, member: Member, signature: Signature) -> dict[str, Ar
     param, master = member.param, member.master
     own = member.state.get("master_param") if signature is not UNKNOWN else None
     # Transformer Engine gives an fp32 parameter a master too, and never updates it.
-    if master is None and is_floating(own) and not (param and param.dtype == torch.float32):
+    if master is None and isinstance(own, Array) and not (param and param.dtype == torch.float32):
         master = own
-    master = own if master is None and own and own.dtype == torch.int16 else master
     if master is not None and master.dtype == torch.int16:
         if param is not None and param.dtype == torch.bfloat16 and param.length == master.length:
             master = _Rejoined(param, master)
@@ -201,7 +200,7 @@ def add_optimizer(index: Index, groups: Groups) -> None:
     def family(group: Group) -> tuple[Any, ...]:
         return frozenset(group.keys() - _VARYING), bool(group.get("use_muon"))
 
-    kin = defaultdict(list)
+    kin: dict[Any, list[Member]] = defaultdict(list)
     for group, members in groups:
         kin[family(group)] += members
     keys = {name: {key for m in kin[name] for key in m.state} - {"step"} for name in kin}

@@ -28,7 +28,7 @@ def read(index: Index, saved: Any) -> None:
     optimizers = [groups_of(index, state_dict) for state_dict in optimizers_in(saved)]
     add_all(index, optimizers, models_in(saved, optimizers))
     note_indices(index)
-    counts = {tensor.count for tensor in index.tensors} - {None}
+    counts = {tensor.count for tensor in index.tensors if tensor.count is not None}
     # A job may step its scheduler each epoch, each pass or, under Accelerate, once for each rank.
     for position in map(number_in, scheduler_positions(saved)):
         if counts and position not in counts and isinstance(position, int):

@@ -16,7 +16,7 @@ import torch
 from optbench.checkpoints.arrays import Shape
 from optbench.checkpoints.index import Index
 from optbench.checkpoints.low_bit import UnreadableError, decoded
-from optbench.checkpoints.optimizer_state import Groups, shape_implied
+from optbench.checkpoints.optimizer_state import Groups, Member, shape_implied
 from optbench.checkpoints.state_dicts import Weights
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
@@ -45,8 +45,9 @@ def _built(config: dict[str, Any], adapter: dict[str, Any] | None) -> torch.nn.M
 
     transformers.logging.set_verbosity_error()
     name = config["architectures"][0]
-    kind = getattr(transformers, name) if name in dir(transformers) and name[0].isupper() else None
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    is_class = name in dir(transformers) and name[0].isupper()
+    kind: Any = getattr(transformers, name) if is_class else None
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise NoNamesError(f"transformers has no {name!s:.80}, and a model's own code is not run")
     if "auto_map" in config:
         raise NoNamesError("the model may have been built by its own code, which is not run")
@@ -141,7 +142,7 @@ def name_members(index: Index, folder: Path, groups: Groups, weights: Weights) -
     if len(groups) != 2:
         raise NoNamesError(f"Trainer makes 2 groups, and this optimizer has {len(groups)}")
     expected = _grouped(_model(config, adapter))
-    pairs = []
+    pairs: list[tuple[Member, tuple[str, Shape]]] = []
     for number, ((_, members), own) in enumerate(zip(groups, expected, strict=True)):
         if len(members) != len(own):
             raise NoNamesError(
