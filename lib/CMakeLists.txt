@@ -68,7 +68,7 @@ optimise_lightly(optbench_front)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
 add_library(optbench_harness STATIC $<TARGET_OBJECTS:optbench_front>)
-foreach(floor workload step subject)
+foreach(floor workload step subject advise)
   add_batch(optbench_harness ${floor})
 endforeach()
 add_batch(optbench_harness reference bench)

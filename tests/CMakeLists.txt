@@ -106,7 +106,7 @@ endfunction()
 
 # The sanitizers' build runs these only under --full.
 foreach(name commands reports check check_ranks check_input causes diff replay faults
-             from_script from_documents from_rules saved_files completion layers watch)
+             from_script from_documents from_rules saved_files completion layers watch advise)
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
@@ -156,7 +156,7 @@ if(OPTBENCH_TORCH_PYTHON)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
   foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages
-               muon_deepspeed muon_fine_tune)
+               advise_checkpoints muon_deepspeed muon_fine_tune)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

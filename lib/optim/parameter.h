@@ -49,6 +49,10 @@ struct Parameter {
   // The matrices that Muon orthogonalises, such as a fused weight's Q, K and V. By default, those
   // that the shape implies.
   std::optional<MatrixLayout> matrices = std::nullopt;
+
+  // Keeps fp32 moments and an fp32 master, whatever the optimizer's formats. A remainder master
+  // stays one, since it loses nothing.
+  bool keeps_fp32_state = false;
 };
 
 }  // namespace optbench::optim

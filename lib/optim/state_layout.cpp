@@ -144,6 +144,10 @@ size_t state_bytes(const Storage& storage, const Shape& shape, int64_t length) {
 Storage storage_for(const Parameter& parameter, const std::vector<ParamGroup>& groups,
                     const StateFormats& formats, const Fp8Recipe& fp8) {
   Precision precision{parameter.dtype, parameter.grad_dtype, formats, fp8};
+  if (parameter.keeps_fp32_state) {
+    precision.state = {};
+    if (formats.master == MasterFormat::remainder) precision.state.master = formats.master;
+  }
   // So that one optimizer can hold a model's 16-bit and fp32 tensors, whatever its master format.
   if (parameter.dtype == DType::fp32) precision.state.master = MasterFormat::none;
   try {

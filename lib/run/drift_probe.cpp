@@ -103,9 +103,9 @@ double weight_size(const TensorSpec& tensor) {
   return sum / static_cast<double>(first.size());
 }
 
-// One tensor for each group of the case, in the groups' proportions. Where the weights are `lossy`,
-// also a block of the group's tensor with the largest weights, whose updates are the first to be
-// lost.
+// One tensor for each group and format of the case, in the groups' proportions. Where the weights
+// are `lossy`, also a block of the group's tensor with the largest weights, whose updates are the
+// first to be lost.
 Model probe_model(const Model& model, const suite::CasePlan& plan, int64_t longest, bool lossy) {
   struct Group {
     const TensorSpec* largest = nullptr;
@@ -113,12 +113,13 @@ Model probe_model(const Model& model, const suite::CasePlan& plan, int64_t longe
     double weight = 0;
     int64_t elements = 0;
   };
-  std::map<std::tuple<size_t, bool>, Group> groups;
+  std::map<std::tuple<size_t, bool, bool>, Group> groups;
   int64_t most = 0;
   for (size_t index = 0; index < model.tensors.size(); ++index) {
     const int64_t size = element_count(model.tensors[index].shape);
     if (plan.tensors[index].frozen || size == 0) continue;
-    Group& group = groups[{plan.tensors[index].group, plan.recipe.intermittent[index]}];
+    Group& group = groups[{plan.tensors[index].group, plan.recipe.intermittent[index],
+                           plan.library.roles[index].keeps_fp32_state}];
     if (group.largest == nullptr || size > element_count(group.largest->shape))
       group.largest = &model.tensors[index];
     if (const double weight = lossy ? weight_size(model.tensors[index]) : 0; weight > group.weight)

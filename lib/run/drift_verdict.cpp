@@ -22,10 +22,6 @@ using verify::DriftRun;
 constexpr int kMostLongerProbes = 3;
 // Over fewer steps, a few small gradients' first updates would be most of the error.
 constexpr int64_t kFewestHeavyTailedSteps = 100;
-// Both are empirical; docs/checks.md has the trials. A few recorded steps that are drawn again and
-// again give each element a steadier gradient than it really has, which understates the error.
-constexpr int64_t kFewestStepsToResample = 3;
-constexpr double kResamplingMargin = 2;
 
 CheckResult unjudged_drift(const Case& test, std::string reason) {
   CheckResult check = verify::judge("drift", 0, test.config.checks.max_drift, 0);
@@ -180,14 +176,8 @@ class DriftJudge {
   void probe(const std::string& grads, int64_t steps) {
     const Case small = probe_of(test_, grads, steps, *options_.probes, keeps_lr_constant_);
     runs_.push_back(options_.probes->runs.get(small.id, [&] {
-      CaseResult result;
-      result.test = &small;
-      result.resolved = small.values;
-      judge(
-          *make_rig(small, options_, nullptr),
-          [&](int64_t /*step*/, double /*done*/) { progress_(test_.steps, 1); }, result);
-      if (!result.findings.drift) throw std::runtime_error("the drift probe ended early");
-      return drift_run_of(small, result.findings);
+      return run_probe(small, options_,
+                       [&](int64_t /*step*/, double /*done*/) { progress_(test_.steps, 1); });
     }));
     runs_.back().is_probe = true;
     runs_.back().has_constant_lr = keeps_lr_constant_;
@@ -236,6 +226,15 @@ CheckResult judge_drift(const RunOptions& options, const ProgressListener& progr
 }
 
 }  // namespace
+
+DriftRun run_probe(const Case& probe, const RunOptions& options, const ProgressListener& progress) {
+  CaseResult result;
+  result.test = &probe;
+  result.resolved = probe.values;
+  judge(*make_rig(probe, options, nullptr), progress, result);
+  if (!result.findings.drift) throw std::runtime_error("the drift probe ended early");
+  return drift_run_of(probe, result.findings);
+}
 
 void settle_drift(const RunOptions& options, const ProgressListener& progress, CaseResult& result) {
   const Case& test = *result.test;

@@ -6,6 +6,15 @@
 
 namespace optbench::run {
 
+// Both are empirical; docs/checks.md has the trials. A few recorded steps that are drawn again and
+// again give each element a steadier gradient than it really has, which understates the error.
+inline constexpr int64_t kFewestStepsToResample = 3;
+inline constexpr double kResamplingMargin = 2;
+
+// Runs a case of one rank that has the drift check, and gives what that check found.
+verify::DriftRun run_probe(const Case& probe, const RunOptions& options,
+                           const ProgressListener& progress);
+
 // Runs the probes that the result's case still needs. It lists every run in the findings, and gives
 // the drift check the result of the run that decided. Call it before settle_verdict.
 void settle_drift(const RunOptions& options, const ProgressListener& progress, CaseResult& result);

@@ -319,7 +319,9 @@ Rig::Rig(const Case& assembled, const RunOptions& how, comm::Group ranks, Purpos
 Rig::Driver::Driver(const Rig& rig, const subject::RunLayout& layout)
     : pool(rig.setup.threads), weights(rig.weights_) {
   const CaseConfig& config = rig.test.config;
-  if (config.replay) {
+  if (rig.test.make_gradients) {
+    gradients = rig.test.make_gradients();
+  } else if (config.replay) {
     gradients = config.replay->gradients(config.seed);
   } else if (config.grads) {
     gradients = std::make_unique<workload::Gradients>(*rig.test.model, *config.grads, config.seed,

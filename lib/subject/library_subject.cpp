@@ -203,6 +203,7 @@ class LibrarySubject final : public Subject {
                             .frozen = layout_.tensors[index].frozen || role.member != member,
                             .is_embedding_or_output = role.is_embedding_or_output});
       parameters.back().matrices = role.matrices;
+      parameters.back().keeps_fp32_state = role.keeps_fp32_state;
     }
     return parameters;
   }

@@ -17,6 +17,7 @@ struct TensorRole {
   bool is_embedding_or_output = false;
   size_t member = 0;
   std::optional<MatrixLayout> matrices = std::nullopt;  // before any blockwise cut
+  bool keeps_fp32_state = false;
 };
 
 // The library gets rules and not finished groups, so that its own grouping is checked too.

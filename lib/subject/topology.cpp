@@ -22,7 +22,8 @@ optim::Grouping parameters_of_rank(const std::vector<TensorRecord>& tensors,
                             .frozen = tensors[index].frozen,
                             .is_embedding_or_output = role.is_embedding_or_output,
                             .placement = std::move(*placement),
-                            .matrices = role.matrices});
+                            .matrices = role.matrices,
+                            .keeps_fp32_state = role.keeps_fp32_state});
     }
     optim::Grouping own =
         optim::group_parameters(std::move(parameters), setup.members[member], setup.rules);

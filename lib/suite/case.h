@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <set>
 #include <string>
@@ -30,6 +31,8 @@ struct Case {
   std::vector<ExpectedFailure> expected_failures;
   // A fault that a test plants by hand. One that --fault names is in `config` instead.
   subject::FaultHooks hooks;
+  // If set, it supplies the gradients, in place of the pattern that `config` names.
+  std::function<std::unique_ptr<workload::GradientSource>()> make_gradients;
 
   // The suite's expectation that this check fails; null if it has none.
   const ExpectedFailure* expected_failure(std::string_view check) const {

@@ -34,6 +34,11 @@ Algorithm CaseConfig::algorithm_for(const workload::TensorSpec& tensor) const {
                                                               : hyperparameters.algorithm;
 }
 
+bool CaseConfig::keeps_fp32_state(const workload::TensorSpec& tensor) const {
+  return matches_any(fp32_state, tensor.name) ||
+         (fp32_vectors && tensor.grouping_shape().size() < 2);
+}
+
 Hyperparameters CaseConfig::settings_of(Algorithm rule) const {
   if (rule == hyperparameters.algorithm) return hyperparameters;
   const auto given = rule_fields.find(rule);

@@ -72,6 +72,8 @@ struct CaseConfig {
   LossScaling loss_scaling;
   double initial_loss_scale = 0;
   Precision precision;
+  Patterns fp32_state;        // the tensors whose state stays in fp32, whatever `precision` says
+  bool fp32_vectors = false;  // so does that of each tensor with fewer than two dimensions
   bool fp8_param_gather = false;
   std::string model;
   int64_t layers = 0;  // 0: all
@@ -127,9 +129,10 @@ struct CaseConfig {
   std::vector<Algorithm> algorithms() const;
   bool uses(Algorithm rule) const;
   Algorithm algorithm_for(const workload::TensorSpec& tensor) const;
+  bool keeps_fp32_state(const workload::TensorSpec& tensor) const;
   // The rule's own fields, with the lr, weight decay and sign that all rules share.
   Hyperparameters settings_of(Algorithm rule) const;
-  // For each of algorithms(), the storage of a tensor that is not cast to FP8.
+  // For each of algorithms(), the storage of a tensor that is not cast to FP8 or kept in fp32.
   std::vector<Storage> storages() const;
   // The storage of a tensor that takes the main optimizer and is not cast to FP8.
   Storage usual_storage() const { return storage_of(precision, hyperparameters); }

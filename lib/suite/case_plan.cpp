@@ -267,6 +267,11 @@ class Planner {
                                   plan_.library.members[role.member], plan_.library.rules);
       validate(group, plan_.recipe.schedule);
       Precision precision = config_.precision;
+      role.keeps_fp32_state = config_.keeps_fp32_state(tensor);
+      if (role.keeps_fp32_state) {
+        const bool has_remainder = precision.state.master == MasterFormat::remainder;
+        precision.state = {.master = has_remainder ? MasterFormat::remainder : MasterFormat::fp32};
+      }
       // As in Transformer Engine, only the linear layers' weights.
       if (config_.fp8_param_gather && role.shape.size() == 2 && !role.is_embedding_or_output)
         precision.param = DType::fp8;
@@ -306,6 +311,7 @@ class Planner {
          {std::pair{"--no-weight-decay-cond", &config_.no_weight_decay_cond},
           {"--scale-lr-cond", &config_.scale_lr_cond},
           {"--missing-grads", &config_.missing_grads},
+          {"--fp32-state", &config_.fp32_state},
           {"--frozen-params", &config_.frozen_params}}) {
       for (const NamePattern& pattern : *patterns) {
         warn_unless_any(fmt::format("{} {} matches no tensor", flag, quote(pattern.text())),

@@ -5,7 +5,6 @@
 #include "lib/core/errors.h"
 
 namespace optbench::suite {
-namespace {
 
 AxisValues recorded_values(const Hyperparameters& h) {
   const auto text = [](auto value) { return fmt::format("{}", value); };
@@ -19,8 +18,6 @@ AxisValues recorded_values(const Hyperparameters& h) {
   for (const FieldSpec& field : rule_of(h).fields) values[field.axis] = field.text_of(field.of(h));
   return values;
 }
-
-}  // namespace
 
 AxisValues with_recorded_defaults(AxisValues given, const subject::Replay& replay) {
   const std::vector<Hyperparameters>& rules = replay.settings();

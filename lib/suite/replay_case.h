@@ -6,6 +6,9 @@
 
 namespace optbench::suite {
 
+// The axis values that replay a group with these settings.
+AxisValues recorded_values(const Hyperparameters& h);
+
 // The trace's model and hyperparameters, under `given`. Throws InputError if that names a model.
 AxisValues with_recorded_defaults(AxisValues given, const subject::Replay& replay);
 

@@ -92,6 +92,14 @@ struct PlanArguments {
   std::optional<std::string> json;
 };
 
+struct AdviseArguments {
+  std::optional<std::string> evidence;  // a trace or a checkpoint
+  suite::Request request;
+  importer::RecipeSource from;
+  std::optional<std::string> json;
+  std::string subject_python = "python3";
+};
+
 struct ListArguments {
   suite::Request request;
   importer::RecipeSource from;
@@ -113,6 +121,7 @@ run::ExitStatus diff(const DiffArguments& arguments);
 run::ExitStatus compare(const CompareArguments& arguments);
 run::ExitStatus merge(const ReportArguments& arguments);
 run::ExitStatus plan(const PlanArguments& arguments);
+run::ExitStatus recommend(const AdviseArguments& arguments);
 run::ExitStatus list(const ListArguments& arguments);
 run::ExitStatus info();
 run::ExitStatus complete(const CompletionArguments& arguments, const FlagsByCommand& flags);

@@ -40,17 +40,14 @@ void add_required(CLI::App& command, const char* name, const char* type, auto& v
   command.add_option(name, value, help)->type_name(type)->required();
 }
 
-void add_selection(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
-  command.add_option("suites", request.suites, "built-in suites, or suite files")
-      ->type_name("SUITE|FILE");
+// The options that describe a case: a recipe, and the axes.
+void add_settings(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
   CLI::Option* from = add_value(
       command, "--from", "FILE", source.file,
       "takes settings from a Megatron script, a NeMo or Megatron-Bridge YAML, or a DeepSpeed JSON");
   add_value(command, "--set", "NAME=VALUE", source.answers,
             "gives a variable or a key of that file")
       ->needs(from);
-  add_value(command, "--filter", "GLOB", request.filters, "keeps the cases whose id matches");
-  add_value(command, "--shard", "I/N", request.shard, "keeps every Nth case, from the Ith on");
   for (const suite::Axis& axis : suite::axes()) {
     std::string names = suite::flag_of(axis.name);
     for (const std::string& alias : axis.aliases) names += "," + suite::flag_of(alias);
@@ -64,6 +61,14 @@ void add_selection(CLI::App& command, suite::Request& request, importer::RecipeS
   command.footer(
       "optbench list shows each flag's values, and the flags of the rules that only a --subject "
       "runs,\nsuch as --radam-beta1.");
+}
+
+void add_selection(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
+  command.add_option("suites", request.suites, "built-in suites, or suite files")
+      ->type_name("SUITE|FILE");
+  add_value(command, "--filter", "GLOB", request.filters, "keeps the cases whose id matches");
+  add_value(command, "--shard", "I/N", request.shard, "keeps every Nth case, from the Ith on");
+  add_settings(command, request, source);
 }
 
 std::array<CLI::Option*, 2> add_gate_options(CLI::App& command, GateArguments& arguments) {
@@ -202,6 +207,16 @@ void add_plan_options(CLI::App& command, PlanArguments& arguments) {
   add_optional_json(command, arguments.json, "also writes the plan, with every rank");
 }
 
+void add_advise_options(CLI::App& command, AdviseArguments& arguments) {
+  add_value(command, "evidence", "TRACE|CHECKPOINT", arguments.evidence,
+            "the job's gradients or state; without either, synthetic gradients stand in");
+  add_optional_json(command, arguments.json, "also writes the advice, with every candidate");
+  add_value(command, "--subject-python", "[python3]", arguments.subject_python,
+            "the interpreter that reads a PyTorch checkpoint")
+      ->check(not_empty);
+  add_settings(command, arguments.request, arguments.from);
+}
+
 void add_list_options(CLI::App& command, ListArguments& arguments) {
   add_selection(command, arguments.request, arguments.from);
   command.add_flag("--markdown", arguments.markdown, "prints the axes as a Markdown table");
@@ -306,6 +321,8 @@ ExitStatus dispatch(int argc, char** argv) {
       "judges a checkpoint, or steps that were recorded from any optimizer");
   add("diff", &add_diff_options, &diff,
       "compares two checkpoints, or shows where two recorded runs part");
+  add("advise", &add_advise_options, &recommend,
+      "recommends the cheapest safe formats, from a trace, a checkpoint or a recipe");
   add("bench", &add_bench_options, &run,
       "checks cases, then times them against the roofline; speed by default");
   add("compare", &add_compare_options, &compare,

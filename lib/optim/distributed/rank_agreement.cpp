@@ -63,7 +63,7 @@ bool is_alike_over(comm::Communicator& group, const RankBuffers& rank, Picks pic
         std::tuple(matrices.count, matrices.rows, matrices.column_blocks), matrices.row_kinds,
         std::tuple(to_text(parameter.shape), parameter.id.value_or(index), parameter.group,
                    traits(parameter.dtype).name, traits(parameter.grad_dtype).name,
-                   parameter.placement.is_partial_over_tp),
+                   parameter.placement.is_partial_over_tp, parameter.keeps_fp32_state),
         std::tuple(place.shard.room, place.shard.elements.stride,
                    shards_differ ? 0 : place.shard.elements.base),
         std::tuple(place.range.begin - bucket.begin, bucket.length));
@@ -146,7 +146,7 @@ void require_matching_ranks(const RankBuffers& rank, const std::vector<ParamGrou
     if (unlike.empty()) return;
     throw InputError(
         fmt::format("the ranks of {} were not given the same parameters: their names, shapes, ids, "
-                    "dtypes, groups or shards differ",
+                    "dtypes, formats, groups or shards differ",
                     unlike));
   });
   const std::vector<std::string> claims =

@@ -129,7 +129,9 @@ std::string ranking_text(const FormatRanking& ranking) {
     text += paragraph(
         "  ", fmt::format("{}: {} ({})", label, counted(count, "tensor"), fmt::join(names, ", ")));
   }
-  return text;
+  return text +
+         paragraph("", fmt::format("For one recommendation, with a margin: optbench advise {}",
+                                   suite::shell_word(ranking.trace)));
 }
 
 }  // namespace optbench::report

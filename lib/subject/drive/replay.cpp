@@ -131,18 +131,18 @@ Replay::Replay(const std::filesystem::path& folder) : trace_(folder) {
 }
 
 // A format drifts most under the longest memory, and with the least eps to hide an underflow.
-void Replay::take_hardest_settings(const Hyperparameters& group) {
-  auto known = std::ranges::find(settings_, group.algorithm, &Hyperparameters::algorithm);
-  if (known == settings_.end())
+void take_hardest_settings(const Hyperparameters& group, std::vector<Hyperparameters>& settings) {
+  auto known = std::ranges::find(settings, group.algorithm, &Hyperparameters::algorithm);
+  if (known == settings.end())
     known =
-        settings_.insert(rule_of(group).reach == Reach::matrix ? settings_.begin() : known, group);
+        settings.insert(rule_of(group).reach == Reach::matrix ? settings.begin() : known, group);
   for (const FieldSpec& field : rule_of(group).fields) {
     const bool is_larger = field.of(group) > field.of(*known);
     if (field.hardest == (is_larger ? "largest" : "smallest")) field.set(*known, field.of(group));
   }
   // All rules share the first one's lr and decay.
-  Hyperparameters& first = settings_.front();
-  for (const Hyperparameters& other : settings_) {
+  Hyperparameters& first = settings.front();
+  for (const Hyperparameters& other : settings) {
     first.lr = std::max({first.lr, other.lr, group.lr});
     first.weight_decay = std::max({first.weight_decay, other.weight_decay, group.weight_decay});
   }
@@ -174,7 +174,7 @@ void Replay::find_steps() {
     }
     iterations_.push_back(entry.first);
     if (!has_gap) ++unbroken_steps_;
-    for (const Hyperparameters& group : header.groups) take_hardest_settings(group);
+    for (const Hyperparameters& group : header.groups) take_hardest_settings(group, settings_);
   }
   if (iterations_.empty())
     throw InputError(fmt::format("{} has no applied step", quote(trace_.place().string())));
@@ -264,20 +264,29 @@ void Replay::note_coverage() {
         100 * static_cast<double>(model_->elements()) / static_cast<double>(logical)));
 }
 
-Replay::StepValues Replay::read_step(size_t step) const {
+std::vector<std::vector<float>> Replay::read(size_t step,
+                                             std::span<const Stretch> stretches) const {
   StepValues gradients;
   std::shared_ptr<const TraceFile> file;
-  for (const Tensor& tensor : tensors_) {
+  for (const Stretch& stretch : stretches) {
+    const Tensor& tensor = tensors_.at(stretch.tensor);
     if (!file || file->header.rank != tensor.rank)
       file = trace_.open(iterations_.at(step), tensor.rank);
     const size_t index = file->find(tensor.name).value();
     std::vector<float>& values = gradients.emplace_back();
     if (file->tensors[index].frozen) continue;
-    values.resize(static_cast<size_t>(tensor.extent->saved()));
-    part_reader(file, index, TraceArray{}, *tensor.extent)(0, values);
+    values.resize(static_cast<size_t>(stretch.length));
+    part_reader(file, index, TraceArray{}, *tensor.extent)(stretch.first, values);
     for (float& value : values) value *= file->header.grad_scale;
   }
   return gradients;
+}
+
+Replay::StepValues Replay::read_step(size_t step) const {
+  std::vector<Stretch> all;
+  all.reserve(tensors_.size());
+  for (const Tensor& tensor : tensors_) all.push_back({all.size(), 0, tensor.extent->saved()});
+  return read(step, all);
 }
 
 // For each tensor, the place among its saved values of the largest gradient of any step.

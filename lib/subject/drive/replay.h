@@ -9,13 +9,33 @@
 
 namespace optbench::subject {
 
+// Folds a group into `settings`, which has for each rule the values that are hardest on a format.
+// The first is a rule that takes matrices, if there is one, and has the largest lr and decay.
+void take_hardest_settings(const Hyperparameters& group, std::vector<Hyperparameters>& settings);
+
 // A replay takes the recorded steps that were applied, and of each tensor the elements that all of
 // those steps hold. Each distinct shard becomes a tensor of its own.
 class Replay {
  public:
+  // One of model()'s tensors, by its name in the trace.
+  struct Tensor {
+    std::string name;
+    int rank;
+    std::shared_ptr<const Extent> extent;
+  };
+
+  // Elements of one of model()'s tensors.
+  struct Stretch {
+    size_t tensor = 0;
+    int64_t first = 0;
+    int64_t length = 0;
+  };
+
   // Throws InputError.
   explicit Replay(const std::filesystem::path& folder);
 
+  const Trace& trace() const { return trace_; }
+  const std::vector<Tensor>& tensors() const { return tensors_; }
   // The recorded tensors, with the weights that the first step began from.
   const std::shared_ptr<const workload::Model>& model() const { return model_; }
   // Each recorded rule, with the values of any group that are hardest on a format. The first is a
@@ -26,6 +46,7 @@ class Replay {
   // The recorded steps that it takes, and how many of them come before the first gap.
   int64_t steps() const { return std::ssize(iterations_); }
   int64_t unbroken_steps() const { return unbroken_steps_; }
+  int64_t iteration_of(size_t step) const { return iterations_.at(step); }
   // Whether the recorder left out elements of some tensor.
   bool is_sampled() const { return is_sampled_; }
   // Whether a hidden matrix is only a sample or a shard, and so is replayed as one row.
@@ -35,21 +56,19 @@ class Replay {
   // then steps that are drawn at random from those. The source must not outlive this replay.
   std::unique_ptr<workload::GradientSource> gradients(uint64_t seed) const;
 
+  // Those gradients for some stretches, in the recorded step at that position from 0. A stretch
+  // whose tensor had no gradient is empty.
+  std::vector<std::vector<float>> read(size_t step, std::span<const Stretch> stretches) const;
+
   // A replay that is cheap to resample. It has every tensor, and about `elements` elements in all.
   Replay thinned(int64_t elements) const;
 
  private:
   class Gradients;
-  struct Tensor {
-    std::string name;
-    int rank;
-    std::shared_ptr<const Extent> extent;
-  };
 
   // For each tensor, its gradient in one step; empty if it had none.
   using StepValues = std::vector<std::vector<float>>;
 
-  void take_hardest_settings(const Hyperparameters& group);
   void find_steps();
   void drop_smaller_samples(int64_t first_elements);
   void find_tensors();

@@ -54,6 +54,10 @@ std::vector<Axis> format_axes() {
        choice_domain<Rounding>(
            {{"nearest", Rounding::nearest}, {"stochastic", Rounding::stochastic}},
            STORE_IN(precision.state.rounding))},
+      {"fp32_state", "in_fp32", "none", "tensors whose moments and master stay in fp32",
+       patterns_domain(STORE_IN(fp32_state))},
+      {"fp32_vectors", "vectors_fp32", "false", "the same for all norms, biases and other vectors",
+       boolean_domain(STORE_IN(fp32_vectors))},
   };
 }
 
