@@ -163,11 +163,18 @@ Storage storage_described(const std::string& formats, Algorithm algorithm) {
     // The words on an FP8 parameter's recipe have commas of their own.
     if (slot == kSlots.end()) continue;
     SlotFormat& format = storage.slots[*slot].emplace();
-    format.split = words.at(1) == "remainder";
-    format.dtype = dtype_spelt(words.at(1)).value_or(DType::fp32);
+    for (const DType dtype :
+         {DType::bf16, DType::fp16, DType::fp8, DType::codebook, DType::kahan}) {
+      if (words.at(1) == traits(dtype).name) format.dtype = dtype;
+    }
+    format.split = words.at(1) == "remainder" || format.dtype == DType::kahan;
     format.scaled = words.size() > 3 && words[2] == "per";
-    if (format.scaled)
-      format.block = static_cast<int>(parse_unsigned(words[3]).value_or(kPerTensor));
+    if (format.scaled && words[3] != "tensor")
+      format.block = static_cast<int>(
+          std::clamp<uint64_t>(parse_unsigned(words[3]).value_or(0), 1, kCodebookBlock));
+    if (format.dtype == DType::codebook)
+      format.codebook =
+          dynamic_codebook(storage.rule().slots[storage.rule().position_of(*slot)].order == 1);
   }
   return storage;
 }

@@ -15,7 +15,9 @@
 #include "lib/report/gate/comparison.h"
 #include "lib/report/terminal/recipe_report.h"
 #include "lib/run/trace_case.h"
+#include "lib/subject/checkpoint/own_checkpoint.h"
 #include "lib/suite/selection.h"
+#include "lib/verify/checkpoint/health.h"
 #include "lib/workload/weights.h"
 #include "tests/support/rank_model.h"
 
@@ -157,6 +159,9 @@ void read_manifest(const std::string& input) {
                                    {"checksum", hash.hex()},
                                    {"content", content}}
                                   .dump());
+  ThreadPool pool(1);
+  verify::Findings findings;
+  verify::check_health(*subject::open_own_checkpoint(scratch()), {}, pool, findings);
   with_optimizer([](RankModel& model) { model.optimizer.load_checkpoint(scratch()); });
 }
 

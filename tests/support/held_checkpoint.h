@@ -132,7 +132,10 @@ inline std::vector<Precision> some_precisions() {
                 .rounding = Rounding::stochastic}),
           with({.exp_avg = DType::fp16, .exp_avg_sq = DType::fp16}),
           with({.exp_avg = DType::fp8, .exp_avg_sq = DType::bf16, .block = 32}),
-          with({.exp_avg = DType::fp8, .exp_avg_sq = DType::fp8, .block = 128})};
+          with({.exp_avg = DType::fp8, .exp_avg_sq = DType::fp8, .block = 128}),
+          with({.master = MasterFormat::kahan,
+                .exp_avg = DType::codebook,
+                .exp_avg_sq = DType::codebook})};
 }
 
 // Noise; the gradients that bring |m|/sqrt(v) to its limit; and rare ones that fade to nothing.

@@ -2,20 +2,18 @@
 
 #include <fmt/format.h>
 
-#include "kernels/codecs.h"
 #include "lib/backend/cpu_backend.h"
 #include "lib/core/io/json.h"
 #include "lib/core/text.h"
 #include "lib/optim/checkpoint_file.h"
 #include "lib/optim/distributed/sharded_files.h"
 #include "lib/optim/state_access.h"
+#include "lib/optim/state_arrays.h"
 
 namespace optbench::subject {
 namespace {
 
 using optim::StoredPiece;
-
-constexpr int64_t kLongestBlock = 256;
 
 // A checkpoint of one file is read as one with a single piece for each tensor.
 std::vector<StoredPiece> whole_pieces(const SafetensorsReader& file,
@@ -42,6 +40,18 @@ std::vector<StoredPiece> whole_pieces(const SafetensorsReader& file,
     piece.saved.piece.length = element_count(piece.saved.shape);
   }
   return pieces;
+}
+
+// The arrays of a piece are read by its formats, so they must be those that the formats imply.
+void require_arrays(const Storage& storage, const Shape& shape, const StoredPiece& piece) {
+  for (const optim::ArraySpec& array : optim::arrays_of(storage, shape, piece.saved.piece.length)) {
+    const auto found = piece.arrays.find(array.key);
+    if (found == piece.arrays.end() && array.slot == Slot::param) continue;
+    if (found == piece.arrays.end() || found->second.dtype != array.dtype ||
+        found->second.bytes != array.bytes() || piece.saved.shape != shape)
+      throw InputError(fmt::format("{} lacks its {} values of {}", quote(piece.saved.name),
+                                   array.length, array.key));
+  }
 }
 
 class OwnCheckpoint final : public Checkpoint {
@@ -97,13 +107,16 @@ class OwnCheckpoint final : public Checkpoint {
         optim::storage_described(saved.formats, index_.groups.at(saved.group).values.algorithm);
     std::vector<Piece> parts;
     parts.reserve(pieces.size());
-    for (const StoredPiece& piece : pieces) parts.push_back(piece.saved.piece);
+    for (const StoredPiece& piece : pieces) {
+      require_arrays(storage, shape, piece);
+      parts.push_back(piece.saved.piece);
+    }
     if (const std::string gap = coverage_error(parts, element_count(shape)); !gap.empty()) {
       index_.missing.push_back(fmt::format("of {}, {}", name, gap));
       return;
     }
     const bool keeps_blocks = std::ranges::all_of(pieces, [](const StoredPiece& piece) {
-      return piece.saved.keeps_blocks && piece.saved.piece.elements.first % kLongestBlock == 0;
+      return piece.saved.keeps_blocks && piece.saved.piece.elements.first % kCodebookBlock == 0;
     });
     SavedTensor& tensor = index_.tensors.emplace_back(
         SavedTensor{name, true, shape, saved.group, optim::step_of(progress, name), {}});
@@ -161,7 +174,6 @@ class OwnCheckpoint final : public Checkpoint {
               std::span<float> values) {
     const std::string key(name_of(place.slot));
     const SlotFormat& format = place.format;
-    if (format.split) return join_remainder(piece, first, values);
     // The codes are read from the start of a block, so that each block meets its own scale.
     const int64_t block = format.scaled && format.block != kPerTensor ? format.block : 0;
     const int64_t lead = block == 0 ? 0 : first % block;
@@ -171,15 +183,12 @@ class OwnCheckpoint final : public Checkpoint {
     if (format.scaled)
       scales = stored<float>(piece, key + ".scales", block == 0 ? 0 : first / block,
                              format.scale_count(length));
-    optim::CodedArray{
-        *host_, optim::codec_of(format), {codes.data(), scales.data()}, length, format.block}
-        .read(lead, values);
-  }
-
-  void join_remainder(const StoredPiece& piece, int64_t first, std::span<float> values) {
-    const auto high = stored<uint16_t>(piece, "param", first, std::ssize(values));
-    const auto low = stored<uint16_t>(piece, "master", first, std::ssize(values));
-    for (size_t i = 0; i < values.size(); ++i) values[i] = kernels::join_master({high[i], low[i]});
+    std::vector<uint16_t> param;
+    if (format.split) param = stored<uint16_t>(piece, "param", first, length);
+    const optim::CodedArray array{
+        *host_,      optim::codec_of(format), {codes.data(), scales.data()}, length, format.block,
+        param.data()};
+    array.read(lead, values);
   }
 
   std::shared_ptr<backend::Backend> host_ = backend::make_cpu_backend({.threads = 1, .isa = ""});
