@@ -13,9 +13,9 @@ namespace optbench::verify {
 namespace {
 
 constexpr std::array kAllowableNames{
-    "untrained",      "skips",       "zero-gradients", "lost-updates", "clipping",
-    "edits",          "fresh-state", "new-settings",   "new-lr",       "discarded-passes",
-    "gradient-edits", "unshared",    "unused-settings"};
+    "untrained",      "skips",       "zero-gradients",  "lost-updates", "clipping",
+    "edits",          "fresh-state", "new-settings",    "new-lr",       "discarded-passes",
+    "gradient-edits", "unshared",    "unused-settings", "own-pace"};
 
 Allowable allowable_named(const std::string& name) {
   std::string word = lowercase(name);
@@ -32,7 +32,8 @@ Allowable allowable_named(const std::string& name) {
 bool is_of_whole_job(Allowable kind) {
   return kind == Allowable::skips || kind == Allowable::zero_gradients ||
          kind == Allowable::clipping || kind == Allowable::new_lr ||
-         kind == Allowable::discarded_passes || kind == Allowable::unused_settings;
+         kind == Allowable::discarded_passes || kind == Allowable::unused_settings ||
+         kind == Allowable::own_pace;
 }
 
 std::string_view name_of(Allowable kind) { return kAllowableNames.at(static_cast<size_t>(kind)); }

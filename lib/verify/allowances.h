@@ -22,6 +22,7 @@ enum class Allowable : uint8_t {
   gradient_edits,
   unshared,
   unused_settings,
+  own_pace,
 };
 
 std::string_view name_of(Allowable kind);

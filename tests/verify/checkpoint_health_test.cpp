@@ -138,6 +138,18 @@ TEST_F(CheckpointHealth, CountsMustAgreeAsFarAsTheTrainersCan) {
   }
 }
 
+TEST_F(CheckpointHealth, ASchedulerOfUnknownPaceMustBeAtAWholeFractionOrMultiple) {
+  const auto at = [&](int64_t value, const std::vector<std::string>& allowed = {}) {
+    saved_.listing().counts = {{"last_epoch", value, subject::OtherCount::Relation::any_pace, {}}};
+    const Health health(saved_, allowed);
+    return health.faults.empty() ? (health.findings.no_verdict.empty() ? "pass" : "open") : "fail";
+  };
+  for (const int64_t value : {8, 7, 2, 64}) EXPECT_STREQ(at(value), "pass") << value;
+  for (const int64_t value : {0, 3, 11}) EXPECT_STREQ(at(value), "open") << value;
+  EXPECT_STREQ(at(100), "fail");
+  for (const int64_t value : {3, 100}) EXPECT_STREQ(at(value, {"own-pace"}), "pass") << value;
+}
+
 TEST_F(CheckpointHealth, ACountThatWasResetShowsWithNoTrainer) {
   saved_.listing().counts.clear();
   set_counts(0);

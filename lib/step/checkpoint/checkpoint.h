@@ -62,7 +62,8 @@ struct OtherCount {
   enum class Relation : uint8_t {
     equal,       // it counts the optimizer's updates
     with_skips,  // it also counts the steps that were skipped for an overflow
-    at_least     // it is known only to be no less than the optimizer's
+    at_least,    // it is known only to be no less than the optimizer's
+    any_pace     // the job's own code advances it: at each step, each epoch or each pass
   };
 
   std::string source;  // as "trainer_state.json's global_step"

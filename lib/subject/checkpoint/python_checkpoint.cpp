@@ -72,6 +72,7 @@ OtherCount other_count(const Json& entry) {
                    optional_in<size_t>(entry, "optimizer")};
   if (entry.at("relation") == "equal") count.relation = OtherCount::Relation::equal;
   if (entry.at("relation") == "with_skips") count.relation = OtherCount::Relation::with_skips;
+  if (entry.at("relation") == "any_pace") count.relation = OtherCount::Relation::any_pace;
   return count;
 }
 

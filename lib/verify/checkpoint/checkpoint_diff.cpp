@@ -35,8 +35,8 @@ std::vector<std::pair<OtherCount, int64_t>> shared_counts(const CheckpointIndex&
 std::optional<int64_t> trainer_steps_apart(const CheckpointIndex& first,
                                            const CheckpointIndex& second) {
   for (const auto& [count, later] : shared_counts(first, second)) {
-    if (count.relation != OtherCount::Relation::at_least || !largest_count(first) ||
-        count.value == largest_count(first))
+    if (count.relation == OtherCount::Relation::equal ||
+        count.relation == OtherCount::Relation::with_skips || !largest_count(first))
       return later - count.value;
   }
   return std::nullopt;

@@ -176,8 +176,29 @@ class OptimizerState {
     }
   }
 
+  // A scheduler that is advanced each epoch, or for each pass or rank, counts a whole fraction or
+  // multiple of the steps. One that is saved before it is advanced is one behind.
+  void compare_pace(const OtherCount& other, int64_t count) {
+    if (other.value == count || other.value == count - 1) return;
+    const std::string both =
+        fmt::format("the optimizer has taken {}, and {} is {}", counted(count, "step"),
+                    other.source, with_commas(other.value));
+    const auto [low, high] = std::minmax(count, other.value);
+    if (low > 0 && high % low == 0) {
+      findings_.warnings.push_back(both + ", which is right only if it does not count steps");
+    } else if (other.value > count && are_too_many_skips(other.value - count, other.value)) {
+      blame("counts", Allowable::own_pace, "the counts of steps disagree",
+            both + ": the optimizer began anew, or its state is of an earlier step", "", "step");
+    } else if (!faults_.excuses(Allowable::own_pace, "")) {
+      findings_.no_verdict =
+          both + ": one has lost its place, unless steps were skipped or it counts epochs" +
+          how_to_allow(Allowable::own_pace, {});
+    }
+  }
+
   void compare_count(const OtherCount& other, int64_t count) {
     using Relation = OtherCount::Relation;
+    if (other.relation == Relation::any_pace) return compare_pace(other, count);
     const int64_t behind = other.value - count;
     const bool fits = behind == 0 || (behind > 0 && other.relation == Relation::at_least) ||
                       (behind > 0 && other.relation == Relation::with_skips &&
@@ -273,7 +294,7 @@ void check_completeness(const CheckpointIndex& index, std::span<const TensorSurv
   if (counts > 0) {
     findings.checks.push_back(judge("counts", 0, 0, counts));
   } else {
-    findings.add({"counts", largest_count(index) ? "it has no scheduler's or trainer's to compare"
+    findings.add({"counts", largest_count(index) ? "it has no other that must match the optimizer's"
                                                  : "its optimizer keeps none"});
   }
 }
