@@ -35,7 +35,7 @@ class Schema(CommandTest):
             "run faults --filter '*fault=B02*'",
             "run --model 281474976710656,300 --steps 2 --grads huge --main-grads-dtype fp16",
             "bench --model tiny --dp 1,2 --use-distributed-optimizer --rounds 3",
-            "check t",
+            f"check t {ROOT}/tests/data/sharded-checkpoint-v1",
             f"run --from {ROOT}/examples/recipes/nemo.yaml --steps 2",
             f"report {ROOT}/tests/data/killed-v1.json",
         )

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+from harness import ROOT
 from test_exports import hostile_run
 from test_timeline import long_job
 from trace_harness import TraceTest
@@ -23,6 +24,7 @@ const seen = {
   broken: /NaN|undefined/.test(document.querySelector("main").innerHTML),
   panels: texts("#timeline figcaption b"), skips: texts("#timeline rect"),
   marks: [...new Set(texts("#timeline line.restart, #timeline line.failure"))],
+  sizes: texts("#checkpoint figure:first-child circle title"),
   fetched: performance.getEntriesByType("resource").length,
 };
 document.querySelector("#matrix td button")?.click();
@@ -93,6 +95,12 @@ class Page(TraceTest):
         self.assertEqual(seen["panels"], panels)
         self.assertEqual(seen["marks"], ["a restart before step 50000", "step fails at step 3"])
         self.assertIn("12 of steps 70010 to 70021", seen["skips"])
+
+    def test_a_checkpoint_has_a_dot_for_each_tensor(self):
+        self.optbench("check", ROOT / "tests/data/sharded-checkpoint-v1", "--html", "r.html")
+        seen = self.seen(500)
+        self.assertEqual(seen["sections"], ["checkpoint", "cases"])
+        self.assertEqual([dot.partition(":")[0] for dot in seen["sizes"]], ["matrix", "norm"])
 
     def test_two_thousand_cases_are_paged_and_a_cell_filters_them(self):
         seeds = ",".join(map(str, range(100)))

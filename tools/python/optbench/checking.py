@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -94,12 +95,13 @@ def check(
     variants: str | Iterable[str] = (),
     strict: bool = False,
 ) -> CheckResult:
-    """Judges a recorded job as `optbench check` does, and writes no file.
+    """Judges a recorded job or a checkpoint as `optbench check` does, and writes no file.
 
     `allow` and `variants` take what --allow and --variant do. Bad input, such as a folder with no
     trace, raises ValueError.
     """
     flags = _repeated("--allow", allow) + _repeated("--variant", variants) + ["--strict"] * strict
+    flags.append(f"--subject-python={sys.executable}")
     done = subprocess.run(
         [find_program(), "check", "--json=-", *flags, "--", os.fspath(folder)],
         stdin=subprocess.DEVNULL,
