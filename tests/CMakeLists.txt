@@ -7,8 +7,11 @@ include(GoogleTest)
 add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
-            backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp)
+            backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp
+            backend/codebook_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
+set_property(SOURCE backend/codebook_test.cpp PROPERTY COMPILE_DEFINITIONS
+             OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 add_executable(optbench_tests
   backend/real_targets.cpp comm/groups_test.cpp comm/threads_test.cpp optim/distributed_test.cpp
@@ -147,7 +150,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages
+  foreach(name low_bit torchao_state new_rule fine_tune trainer_options deepspeed_options rule_packages
                muon_deepspeed muon_fine_tune)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()

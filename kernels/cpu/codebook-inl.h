@@ -29,13 +29,19 @@ HWY_INLINE Words nearest_codes(const CodeTable& table, Floats shares) {
 // Both directions take a whole number of Pairs, and one scale for every `span` elements.
 inline HWY_NOINLINE void widen_codebook(const CodeTable& table, const void* codes, int64_t count,
                                         const float* scales, int64_t span, float* values) {
+  // Plain loads, since a gather takes longer on AMD's processors, and most targets have none.
+  const auto* bytes = static_cast<const uint8_t*>(codes);
+  for (int64_t at = 0; at < count; at += 2) {
+    const float first = table.value[bytes[at]];
+    const float second = table.value[bytes[at + 1]];
+    values[at] = first;
+    values[at + 1] = second;
+  }
   for (int64_t at = 0; at < count;) {
     const Floats scale = floats(*scales++);
-    for (const int64_t end = at + span; at < end; at += lanes()) {
-      const Floats shares = hn::GatherIndex(FloatTag(), table.value,
-                                            hn::BitCast(IntTag(), load_codes<uint8_t>(codes, at)));
-      hn::StoreU(hn::Add(hn::Mul(shares, scale), floats(0)), FloatTag(), values + at);
-    }
+    for (const int64_t end = at + span; at < end; at += lanes())
+      hn::StoreU(hn::Add(hn::Mul(hn::LoadU(FloatTag(), values + at), scale), floats(0)), FloatTag(),
+                 values + at);
   }
 }
 

@@ -139,9 +139,9 @@ Storage storage_of(const Precision& precision, const Hyperparameters& values) {
   for (const SlotSpec& moment : storage.rule().slots) {
     if (const DType dtype = moment.order == 1 ? state.exp_avg : state.exp_avg_sq;
         moment.only_fp32 && dtype != DType::fp32)
-      throw InputError(
-          fmt::format("{}'s {} is kept only in fp32, not in {}: it is too short to gain",
-                      storage.rule().title, name_of(moment.slot), traits(dtype).name));
+      throw InputError(fmt::format(
+          "{}'s {} is kept only in fp32, not in {}: it is too short to gain", storage.rule().title,
+          name_of(moment.slot), dtype == DType::codebook ? "8-bit codes" : traits(dtype).name));
     if (storage.rule().keeps(moment, values))
       storage.slots[moment.slot] = moment_format(moment, state);
   }

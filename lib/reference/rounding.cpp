@@ -95,22 +95,22 @@ OPTBENCH_VECTORISED void round_all_compensated(const Grid bf16, std::span<float>
   }
 }
 
-// As torchao has it: a search for the codes on either side, and a tie goes up.
-float nearest_in(const std::vector<float>& codes, float share) {
-  size_t low = 0;
-  for (size_t step = std::bit_floor(codes.size() - 1); step > 0; step /= 2)
-    low += codes[std::min(low + step, codes.size() - 1)] <= share ? step : 0;
-  low = std::min(low, codes.size() - 2);
-  const bool goes_up = share - codes[low] >= (codes[low + 1] - codes[low]) / 2;
-  return codes[low + (goes_up ? 1 : 0)];
-}
-
-// No code is a NaN, so a NaN becomes zero.
+// As torchao has it: a search for the codes on either side, and a tie goes up. No code is a NaN, so
+// a NaN becomes zero. All values take each step of the search together, which hides its latency.
 void round_to_codes(const Codebook& book, float amax, std::span<float> block) {
+  const std::vector<float>& codes = book.codes;
   const float scale = std::max(amax, static_cast<float>(book.least_scale));
-  for (float& value : block) {
-    const float share = value / scale;
-    value = nearest_in(book.codes, std::isnan(share) ? 0 : share) * scale;
+  for (float& value : block) value = std::isnan(value) ? 0 : value / scale;
+  const size_t last = codes.size() - 2;
+  std::vector<size_t> below(block.size());
+  for (size_t step = std::bit_floor(last); step > 0; step /= 2) {
+    for (size_t i = 0; i < block.size(); ++i)
+      below[i] += step * static_cast<size_t>(codes[std::min(below[i] + step, last)] <= block[i]);
+  }
+  for (size_t i = 0; i < block.size(); ++i) {
+    const size_t low = std::min(below[i], last);
+    const bool goes_up = block[i] - codes[low] >= (codes[low + 1] - codes[low]) / 2;
+    block[i] = codes[low + static_cast<size_t>(goes_up)] * scale;
   }
 }
 

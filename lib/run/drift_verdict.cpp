@@ -116,7 +116,7 @@ class DriftJudge {
     for (const size_t answer : answers) {
       if (all_hold() && runs_[answer].check.value > runs_[worst].check.value) worst = answer;
     }
-    distrust_fp8_first_moment(runs_[worst]);
+    distrust_8_bit_first_moment(runs_[worst]);
     return decide(runs_[worst]);
   }
 
@@ -141,10 +141,10 @@ class DriftJudge {
     return true;
   }
 
-  void distrust_fp8_first_moment(DriftRun& run) const {
+  void distrust_8_bit_first_moment(DriftRun& run) const {
     const auto is_doubtful = [](const Storage& storage) {
       return storage.rule().steps_by_lr &&
-             storage.format(storage.first_moment()).dtype == DType::fp8;
+             traits(storage.format(storage.first_moment()).dtype).bits == 8;
     };
     const double safe = test_.config.checks.max_drift / kResamplingMargin;
     if (test_.chose_grads || std::ranges::none_of(test_.config.storages(), is_doubtful) ||
@@ -153,7 +153,8 @@ class DriftJudge {
     run.safe_up_to = safe;
     run.check.status = Status::skip;
     run.check.reason = fmt::format(
-        "an update error of {:.2g} is too near the limit for an FP8 first moment, whose error has "
+        "an update error of {:.2g} is too near the limit for an 8-bit first moment: FP8's error "
+        "has "
         "been twice as large on real gradients; replay your own with --grads TRACE",
         run.check.value);
   }

@@ -42,12 +42,13 @@ class Conformance : public testing::TestWithParam<Target> {
 };
 
 TEST_P(Conformance, EveryUnscaledFormatEqualsTheReference) {
-  EXPECT_EQ(problems_of(
-                kShortRun +
-                std::string(
-                    "model=2085 params_dtype=bf16,fp32,fp16 main_params_dtype=fp32,remainder,none "
-                    "main_grads_dtype=fp32,bf16,fp16 moment_dtype=fp32,bf16")),
-            "");
+  EXPECT_EQ(
+      problems_of(
+          kShortRun +
+          std::string(
+              "model=2085 params_dtype=bf16,fp32,fp16 main_params_dtype=fp32,remainder,kahan,none "
+              "main_grads_dtype=fp32,bf16,fp16 moment_dtype=fp32,bf16")),
+      "");
 }
 
 TEST_P(Conformance, EveryScaledFormatEqualsTheReference) {
@@ -55,14 +56,15 @@ TEST_P(Conformance, EveryScaledFormatEqualsTheReference) {
       problems_of(
           kShortRun +
           std::string("model=4133 grads=wide main_params_dtype=fp32,fp16 main_grads_dtype=bf16 "
-                      "moment_dtype=fp16,fp8 state_block=tensor,32,64,128,256")),
+                      "moment_dtype=fp16,fp8,8bit state_block=tensor,32,64,128,256")),
       "");
 }
 
 TEST_P(Conformance, RaggedAndUnalignedTensorsEqualTheReference) {
-  EXPECT_EQ(problems_of(kShortRun +
-                        std::string("steps=2 model=ragged view_offset=0,1 moment_dtype=fp32,fp8")),
-            "");
+  EXPECT_EQ(
+      problems_of(kShortRun +
+                  std::string("steps=2 model=ragged view_offset=0,1 moment_dtype=fp32,fp8,8bit")),
+      "");
 }
 
 TEST_P(Conformance, EdgeValuesEqualTheReference) {
@@ -73,7 +75,7 @@ TEST_P(Conformance, EdgeValuesEqualTheReference) {
 TEST_P(Conformance, ANanWithEveryBitSetStaysANanInBf16) {
   const auto nan = std::bit_cast<float>(0x7FFFFFFF);
   for (const MasterFormat master :
-       {MasterFormat::fp32, MasterFormat::remainder, MasterFormat::none}) {
+       {MasterFormat::fp32, MasterFormat::remainder, MasterFormat::kahan, MasterFormat::none}) {
     for (const DType grad : {DType::fp32, DType::bf16}) {
       // An fp32 gradient brings it; or else the master does, through a coupled decay.
       std::vector<float> values(100, 1);
@@ -134,12 +136,12 @@ TEST_P(Conformance, EveryFp8CastEqualsTheReference) {
 
 TEST_P(Conformance, AnyCaseEqualsTheReference) {
   check_property(80, [&] {
-    const std::vector<std::string> moments{"fp32", "bf16", "fp16", "fp8"};
+    const std::vector<std::string> moments{"fp32", "bf16", "fp16", "fp8", "8bit"};
     std::string words =
-        kShortRun +
-        pick({"params_dtype=fp32", "main_params_dtype=remainder", "main_params_dtype=none",
-              "main_params_dtype=fp16", "params_dtype=fp16 main_params_dtype=fp16",
-              "params_dtype=fp16 main_params_dtype=none", "params_dtype=bf16"});
+        kShortRun + pick({"params_dtype=fp32", "main_params_dtype=remainder",
+                          "main_params_dtype=none", "main_params_dtype=kahan",
+                          "main_params_dtype=fp16", "params_dtype=fp16 main_params_dtype=fp16",
+                          "params_dtype=fp16 main_params_dtype=none", "params_dtype=bf16"});
     words += fmt::format(" model={}", pick_int(50, 40'000));
     for (int count = pick_int(0, 3); count > 0; --count)
       words += fmt::format("+{}", pick_int(0, 600));
@@ -147,7 +149,8 @@ TEST_P(Conformance, AnyCaseEqualsTheReference) {
     words += " exp_avg_dtype=" + pick(moments);
     words += " exp_avg_sq_dtype=" + pick(moments);
     words += " state_block=" + pick({"tensor", "32", "64", "128", "256"});
-    words += " rounding=" + pick({"nearest", "stochastic"});
+    if (words.find("8bit") == std::string::npos || words.find("dtype=none") != std::string::npos)
+      words += " rounding=" + pick({"nearest", "stochastic"});
     words += " grads=" + pick({"gaussian", "uniform", "wide", "sparse", "ties", "nonfinite"});
     words += " decoupled_weight_decay=" + pick({"true", "false"});
     words += " adam_beta1=" + pick({"0", "0.3", "0.9"});

@@ -67,6 +67,7 @@ TEST_P(EveryRule, EqualsTheReferenceInEachFormat) {
       run +
       "params_dtype=fp16 main_params_dtype=fp16 main_grads_dtype=fp16 "
       "moment_dtype=fp16,fp8 state_block=tensor,32 rounding=nearest,stochastic");
+  expect_to_pass_everywhere(run + "main_params_dtype=kahan moment_dtype=8bit");
   expect_to_pass_everywhere(run + "model=33x40 fp8_param_gather=true fp8_recipe=blockwise");
 }
 

@@ -135,7 +135,7 @@ class Schedules(DriftTest):
 class OpenDrift(DriftTest):
     def test_an_fp8_first_moment_needs_a_margin_on_made_up_gradients(self):
         flags = (*QUICK, "--model", "2048", "--exp-avg-dtype", "fp8", "--state-block", "128")
-        self.assertIn("FP8 first moment", self.case(*flags, status=3)["reason"])
+        self.assertIn("8-bit first moment", self.case(*flags, status=3)["reason"])
         self.case(*flags, "--max-drift", "0.1")
 
 

@@ -123,6 +123,8 @@ TEST_F(Optimizer, AllocatesOnlyTheStateOfItsFormats) {
   EXPECT_EQ(bytes({}), 4096 * 12);
   EXPECT_EQ(bytes({MasterFormat::remainder, DType::bf16, DType::bf16}), 4096 * 6);
   EXPECT_EQ(bytes({MasterFormat::none, DType::fp8, DType::fp8, 128}), 2 * (4096 + 32 * 4));
+  EXPECT_EQ(bytes({MasterFormat::kahan, DType::codebook, DType::codebook}),
+            4096 * 2 + 2 * (4096 + 16 * 4));
 }
 
 // Only a model that no cache holds has its parameters written around the caches.

@@ -122,8 +122,8 @@ TEST(Reload, ADelayedScaleFollowsTheNewWeights) {
 
 TEST(Reload, TakesTheModelOrAStateDictForEveryMaster) {
   const Hyperparameters one_down{.lr = 1, .weight_decay = 0, .algorithm = Algorithm::sgd};
-  for (const MasterFormat master :
-       {MasterFormat::fp32, MasterFormat::fp16, MasterFormat::remainder, MasterFormat::none}) {
+  for (const MasterFormat master : {MasterFormat::fp32, MasterFormat::fp16, MasterFormat::remainder,
+                                    MasterFormat::kahan, MasterFormat::none}) {
     const std::shared_ptr<backend::Backend> cpu = backend::make_cpu_backend();
     DeviceModel model(cpu);
     model.add({1, 1}, {1, 1}, DType::bf16);
@@ -137,7 +137,7 @@ TEST(Reload, TakesTheModelOrAStateDictForEveryMaster) {
     optimizer.reload_model_params();
     EXPECT_THAT(state_of(optimizer, 0, weight), near(2));
 
-    const float given = master == MasterFormat::none ? 5 : 5.001F;
+    const float given = master == MasterFormat::none ? 5 : 5 + 0x1p-10F;
     optimizer.reload_model_params({{"module.net.p0", {{2}, {given, given}}}, {"unused", {}}});
     EXPECT_THAT(state_of(optimizer, 0, Slot::momentum_buffer), Each(9));
     if (weight == Slot::master) {

@@ -67,7 +67,7 @@ TEST(Trace, WhatARunRecordsIsJudgedAsTheRunWas) {
        {"params_dtype=fp32", "amsgrad=true missing_grads=weight2 loss_scale=64",
         "sgd_params=weight0 frozen_params=weight2 moment_dtype=bf16",
         "main_params_dtype=remainder main_grads_dtype=fp16",
-        "main_params_dtype=fp16 moment_dtype=fp8",
+        "main_params_dtype=fp16 moment_dtype=fp8", "main_params_dtype=kahan moment_dtype=8bit",
         "main_params_dtype=none moment_dtype=fp16 state_block=64 rounding=stochastic"}) {
     const TempFolder folder;
     const test::Run run("model=3000+0+7x5 steps=5 clip_grad=0.1 grads=nonfinite " + formats,

@@ -151,9 +151,10 @@ TEST(Checks, ReferenceFindsAFaultWithoutKeepingState) {
 }
 
 TEST(Checks, StepFindsAWrongNanOrInfiniteValueInEveryFormat) {
-  for (const char* formats : {"", "moment_dtype=bf16 main_params_dtype=remainder",
-                              "moment_dtype=fp16 main_params_dtype=fp16",
-                              "moment_dtype=fp8 state_block=32 rounding=stochastic"}) {
+  for (const char* formats :
+       {"", "moment_dtype=bf16 main_params_dtype=remainder",
+        "moment_dtype=fp16 main_params_dtype=fp16", "moment_dtype=8bit main_params_dtype=kahan",
+        "moment_dtype=fp8 state_block=32 rounding=stochastic"}) {
     for (const Slot slot : kAdamSlots) {
       for (const auto change : {&half_more, &not_a_number, &infinite}) {
         const verify::CheckResult result =

@@ -47,9 +47,17 @@ void allow_for_storage(const SlotFormat& format, DType math, float amax, size_t 
             std::span(estimates.bound).subspan(begin, end - begin));
 }
 
+// std::lower_bound with no branch, since one on random values is mispredicted at every step.
+ptrdiff_t count_below(const std::vector<float>& codes, double share) {
+  size_t first = 0;
+  for (size_t count = codes.size(); count > 1; count -= count / 2)
+    first += count / 2 * static_cast<size_t>(codes[first + count / 2 - 1] < share);
+  return static_cast<ptrdiff_t>(first) + static_cast<ptrdiff_t>(codes[first] < share);
+}
+
 // How far from `share` of a block's scale its code may be.
 double code_error(const std::vector<float>& codes, double share, Rounding rounding) {
-  const auto above = std::lower_bound(codes.begin(), codes.end(), share) - codes.begin();
+  const ptrdiff_t above = count_below(codes, share);
   const auto gap_below = [&](ptrdiff_t code) {
     const auto at = static_cast<size_t>(std::clamp<ptrdiff_t>(code, 1, std::ssize(codes) - 1));
     return double{codes[at]} - codes[at - 1];
@@ -61,14 +69,16 @@ double code_error(const std::vector<float>& codes, double share, Rounding roundi
 
 // The scale is the block's largest unrounded magnitude, known to within that value's bound. The
 // distance to a code moves no faster than the value or the scale does.
-void allow_for_codes(const Codebook& book, Rounding rounding, size_t begin, size_t end,
+void allow_for_codes(const Codebook& book, Rounding rounding, DType math, size_t begin, size_t end,
                      Estimates& estimates) {
+  const double math_max = traits(math).max;
   double least = book.least_scale;
   double most = book.least_scale;
   for (size_t i = begin; i < end; ++i) {
     const double magnitude = std::fabs(estimates.value[i]);
     if (!std::isfinite(magnitude + estimates.bound[i])) continue;
-    least = std::max(least, magnitude - estimates.bound[i]);
+    // A value that overflows on its way may be left out of the scale.
+    if (estimates.peak[i] <= math_max) least = std::max(least, magnitude - estimates.bound[i]);
     most = std::max(most, magnitude + estimates.bound[i]);
   }
   for (size_t i = begin; i < end && most > 0; ++i) {
@@ -125,7 +135,7 @@ void widen_for_storage(const SlotFormat& format, const subject::Arithmetic& arit
   for (size_t first = 0; first < stored.size(); first += length) {
     const size_t end = std::min(first + length, stored.size());
     if (format.codebook) {
-      allow_for_codes(*format.codebook, format.rounding, first, end, estimates);
+      allow_for_codes(*format.codebook, format.rounding, arithmetic.math, first, end, estimates);
       continue;
     }
     const float amax = by_block
