@@ -21,7 +21,8 @@ add_executable(optbench_tests
   optim/muon_test.cpp optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
   workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp
-  bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp core/matrix_layout_test.cpp)
+  bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp core/matrix_layout_test.cpp
+  verify/checkpoint_health_test.cpp verify/checkpoint_diff_test.cpp subject/own_checkpoint_test.cpp)
 target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
 compile_in_batches(optbench_tests 6)
 target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data"
@@ -142,10 +143,17 @@ if(OPTBENCH_TORCH_PYTHON)
   else()
     add_test_in(${OPTBENCH_TORCH_PYTHON} megatron LABELS suite)
     add_test_in(${OPTBENCH_TORCH_PYTHON} muon_megatron LABELS suite)
-    foreach(name megatron_layouts muon_layouts)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} saved_by_megatron LABELS suite)
+    foreach(name megatron_layouts muon_layouts saved_megatron_layouts)
       add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
     endforeach()
   endif()
+  foreach(name saved_by_torch saved_by_trainers saved_by_dcp saved_by_deepspeed rule_inference)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
+  endforeach()
+  foreach(name saved_low_bit saved_trainer_options saved_deepspeed_options)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
+  endforeach()
   # The longest start first, so that no core is left idle at the end.
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
