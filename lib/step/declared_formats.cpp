@@ -45,7 +45,6 @@ SlotFormat declared_format(DType saved, const Json& entry) {
   if (dtype == "remainder") {
     format.split = true;
   } else if (dtype == "kahan") {
-    if (slot != Slot::master) throw InputError("only a master can have Kahan compensation");
     format.dtype = DType::kahan;
     format.split = true;
   } else if (dtype == "codebook") {
@@ -74,6 +73,8 @@ SlotFormat declared_format(DType saved, const Json& entry) {
 void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor) {
   const SlotFormat format = declared_format(saved, entry);
   if (slot == Slot::param && format.scaled) throw InputError("a parameter cannot be scaled");
+  if (slot != Slot::master && format.dtype == DType::kahan)
+    throw InputError("only a master can have Kahan compensation");
   tensor.arithmetic.amax[slot] = entry.value("amax", 0.0F);
   tensor.storage.slots[slot] = format;
 }
