@@ -42,6 +42,8 @@ class Job:
         """The errors of those formats on every real gradient."""
         # A remainder master has the bits of an fp32 one.
         flags = flags.replace("bf16 --main-params-dtype remainder", "fp32")
+        # A tensor in fp32 only takes its own error away, so the unmixed formats give a bound.
+        flags = flags.partition(" --fp32-")[0]
         if flags not in self.replays:
             # A constant lr is the harder for moments, and the job's decay for narrow weights.
             decay = f"--lr-decay-style cosine --lr-warmup-fraction 0.05 --min-lr {self.lr / 10}"

@@ -43,6 +43,21 @@ std::vector<suite::AxisValues> parts_of(const Candidate& candidate) {
   return parts;
 }
 
+// Why the evidence can fail the candidate's moments but cannot pass them; empty if it can do both.
+std::string blind_spot_of(const Job& job, const Candidate& candidate) {
+  // A sample has a narrower range than its tensor.
+  if (run::has_tensor_scaled_moment(job.config_with(candidate.formats)))
+    return "a sample cannot pass one scale for a tensor";
+  // A checkpoint's moments are averages over many steps. They hide the single steps in which a
+  // block's range is wide enough for so few bits to underflow.
+  const std::string& second = candidate.formats.at("exp_avg_sq_dtype");
+  const bool is_from_moments = job.evidence.kind == "checkpoint" &&
+                               std::ranges::any_of(job.families, &Family::has_own_gradients);
+  if (is_from_moments && (second == "8bit" || second == "fp8"))
+    return "it takes a trace to pass 8 bits for v";
+  return "";
+}
+
 class Search {
  public:
   Search(const Job& job, Advice& advice)
@@ -75,12 +90,10 @@ class Search {
         combine(results[positions.at(part)], errors,
                 [](double a, double b) { return std::hypot(a, b); });
       apply(errors, candidate);
-      if (candidate.standing != Standing::open ||
-          !run::has_tensor_scaled_moment(job_.config_with(candidate.formats)))
-        continue;
-      // A sample has a narrower range than its tensor, so it can only fail such a scale.
+      const std::string blind_spot = blind_spot_of(job_, candidate);
+      if (candidate.standing != Standing::open || blind_spot.empty()) continue;
       if (candidate.reason.empty()) {
-        leave_unjudged("a sample cannot pass one scale for a tensor", candidate);
+        leave_unjudged(blind_spot, candidate);
       } else {
         candidate.standing = Standing::unsafe;
       }

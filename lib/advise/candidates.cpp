@@ -84,7 +84,7 @@ class Collector {
     }
     const auto same = std::ranges::find(storages_, storages);
     if (same != storages_.end()) {
-      candidates[static_cast<size_t>(same - storages_.begin())].is_present |= is_present;
+      if (is_present) candidates[static_cast<size_t>(same - storages_.begin())].is_present = true;
       return;
     }
     storages_.push_back(std::move(storages));

@@ -114,7 +114,10 @@ void invent_gradients(uint64_t position, SampledBlock& block) {
   constexpr float kSize = 1e-2F;
   block.deviation = log_normal_values(2 * position + 2, kBlock, kSigma);
   block.mean = normal_values(2 * position + 3, kBlock, kSignal);
-  for (size_t i = 0; i < block.mean.size(); ++i) block.mean[i] *= block.deviation[i] *= kSize;
+  for (size_t i = 0; i < block.mean.size(); ++i) {
+    block.deviation[i] *= kSize;
+    block.mean[i] *= block.deviation[i];
+  }
   block.gaps = {1};
   if (position % 4 != 3) return;
   block.gaps = {1, 10, 100, 300};

@@ -36,6 +36,11 @@ class FromACheckpoint(AdviceTest):
             self.assertEqual(self.candidate(advice, "--moment-dtype bf16")["status"], status)
             self.assertNotIn("#", advice["recommendation"]["flags"])
 
+    def test_it_cannot_pass_8_bits_for_the_second_moment_under_any_limit(self):
+        advice = self.advice_on(trained(0.95), "--max-drift", "1e6")
+        self.assertEqual(self.candidate(advice, "--moment-dtype 8bit")["status"], "unjudged")
+        self.assertIn("--exp-avg-dtype 8bit", advice["recommendation"]["flags"])
+
     def test_a_job_in_plain_bf16_is_told_to_spend_more(self):
         advice = self.advice_on(trained(0.95, named=False, dtype=torch.bfloat16))
         self.assertIn("--main-params-dtype remainder", advice["recommendation"]["flags"])
