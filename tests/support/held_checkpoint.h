@@ -123,7 +123,7 @@ class HeldCheckpoint final : public subject::Checkpoint {
 // Formats of the weights and of both moments, from the finest to the coarsest.
 inline std::vector<Precision> some_precisions() {
   const auto with = [](StateFormats state) { return Precision{.state = state}; };
-  return {{.param = DType::fp32},
+  return {{.param = DType::fp32, .state = {}},
           with({.master = MasterFormat::remainder}),
           with({.master = MasterFormat::fp16, .exp_avg = DType::bf16, .exp_avg_sq = DType::bf16}),
           with({.master = MasterFormat::none,

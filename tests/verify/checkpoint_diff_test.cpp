@@ -32,7 +32,7 @@ class CheckpointDiff : public testing::Test {
  protected:
   std::string converted() const { return diff_of(first_, second_); }
 
-  ShortRun run_{{}, {.param = DType::fp32}};
+  ShortRun run_{{}, {.param = DType::fp32, .state = {}}};
   HeldCheckpoint first_{run_.step(40)};
   HeldCheckpoint second_ = first_;
 };

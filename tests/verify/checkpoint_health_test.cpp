@@ -87,7 +87,7 @@ TEST_F(CheckpointHealth, NamesAValueThatIsNotFinite) {
 }
 
 TEST_F(CheckpointHealth, AMaskMayHoldInfinitiesAndAWeightMayNot) {
-  HeldCheckpoint saved(ShortRun({}, {.param = DType::fp32}).step(8));
+  HeldCheckpoint saved(ShortRun({}, {.param = DType::fp32, .state = {}}).step(8));
   saved.forget_names();
   saved.values(5, Slot::param)[3] = -INFINITY;
   EXPECT_THAT(Health(saved).faults, HasSubstr("param of p2[3]"));
@@ -229,7 +229,7 @@ TEST_F(CheckpointHealth, ReportsStateThatHasBeenThroughBf16AndCannotDecay) {
 
 TEST(CheckpointFigures, TheUpdateSizeIsThatOfTheLastStep) {
   for (const Algorithm rule : {Algorithm::adam, Algorithm::sgd, Algorithm::lion}) {
-    ShortRun run({.lr = 0.01, .weight_decay = 0, .algorithm = rule}, {.param = DType::fp32});
+    ShortRun run({.lr = 0.01, .weight_decay = 0, .algorithm = rule}, {.param = DType::fp32, .state = {}});
     const std::vector<float> before = HeldCheckpoint(run.step(5)).values(0, Slot::param);
     HeldCheckpoint saved(run.step(1));
     double squares = 0;

@@ -41,11 +41,12 @@ OPTBENCH_VECTORISED void count_kinds(std::span<const float> values, ArraySurvey&
   survey.largest = std::bit_cast<float>(largest);
 }
 
+// A power of two counts as the top of the binade below it, whose spacing it falls through.
 OPTBENCH_VECTORISED int64_t count_mantissas_below(std::span<const float> values, uint32_t limit) {
   uint32_t count = 0;
   for (const float value : values) {
     const auto bits = std::bit_cast<uint32_t>(value);
-    count += static_cast<uint32_t>((bits & kMantissaBits) < limit) &
+    count += static_cast<uint32_t>(((bits - 1) & kMantissaBits) < limit) &
              static_cast<uint32_t>((bits & kMagnitudeBits) != 0);
   }
   return count;

@@ -203,6 +203,9 @@ class OptimizerState {
     const bool fits = behind == 0 || (behind > 0 && other.relation == Relation::at_least) ||
                       (behind > 0 && other.relation == Relation::with_skips &&
                        !are_too_many_skips(behind, other.value));
+    if (fits && behind > 0 && other.relation == Relation::with_skips)
+      findings_.notes.push_back(fmt::format("{} is {} ahead of the optimizer, as after skipped steps",
+                                            other.source, with_commas(behind)));
     if (fits) return;
     const char* why = other.relation == Relation::with_skips
                           ? "the optimizer began anew, or most steps were skipped"

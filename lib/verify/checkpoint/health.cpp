@@ -41,7 +41,7 @@ class ValueChecks {
     findings_.checks.push_back(judge("finite", 0, 0, values_));
     if (moments_ > 0) findings_.checks.push_back(judge("moments", worst_, 1, moments_));
     if (ratios_ > 0) {
-      findings_.checked.emplace_back(has_maxima_ ? "|m|/sqrt(v), for the largest under each scale"
+      findings_.checked.emplace_back(has_maxima_ ? "|m|/sqrt(v) of the largest values under each scale"
                                                  : "|m|/sqrt(v) of every element");
     } else {
       findings_.add({"|m|/sqrt(v)", "its rule has no such pair of averages"});
@@ -197,7 +197,7 @@ void note_unjudged(const CheckpointIndex& index, Findings& findings) {
     findings.add(not_checked(what, why));
     findings.no_verdict = fmt::format("{} could not be read: {}", what, why);
   }
-  findings.notes = index.notes;
+  findings.notes.insert(findings.notes.begin(), index.notes.begin(), index.notes.end());
   if (std::ranges::any_of(index.tensors,
                           [](const SavedTensor& one) { return !one.has_exact_name; }))
     findings.notes.emplace_back("a name with # is a position: the checkpoint does not name it");

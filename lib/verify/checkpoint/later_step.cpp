@@ -16,6 +16,9 @@ using subject::SavedArray;
 using subject::Stretch;
 using Floats = std::span<const float>;
 
+// A v that was reset falls below its limit only where it is now under this share of what it was.
+constexpr float kLeastShareThatShows = 0.1F;
+
 // The element that is furthest past a limit.
 struct Breach {
   float excess = 0;
@@ -234,12 +237,14 @@ void check_later_step(subject::Checkpoint& earlier, subject::Checkpoint& later,
     judge_sequel(sequels[at], bundles[at], surveys[at], found);
     remembered = std::max(remembered, sequels[at].limits[0].second_decay);
   }
-  // What is left of the earlier v is then lost in the rounding of the later one.
-  if (remembered < 0x1p-24F)
-    found.doubts.emplace_back(sequels.empty()
-                                  ? "no limit ties this rule's state to an earlier step's"
-                                  : "they are so far apart that the later has forgotten "
-                                    "the earlier");
+  if (sequels.empty()) {
+    found.doubts.emplace_back("no limit ties this rule's state to an earlier step's");
+  } else if (remembered < kLeastShareThatShows) {
+    found.notes.push_back(fmt::format(
+        "the later second moments keep only {:.1g} of the earlier, so a reset or a swap that kept "
+        "the counts may not show; compare checkpoints that are nearer",
+        remembered));
+  }
 }
 
 }  // namespace optbench::verify
