@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import subprocess
 import sys
 import warnings
 from unittest import mock
@@ -12,7 +13,7 @@ import muon
 import optimi
 import torch
 import torch_optimizer
-import transformers
+from harness import PROGRAM
 from reader_harness import ReaderTest, live_state
 from torch import nn
 
@@ -82,11 +83,9 @@ class Rules(ReaderTest):
             (group,) = self.read(path).index["groups"]
             if (rule := group["values"]["optimizer"]) != "unknown" and not group["foreign_keys"]:
                 found[name] = rule
-            with self.subTest(name):
-                try:
-                    self.judged("check", path, status=3)
-                except AssertionError:
-                    self.judged("check", path)
+            command = [PROGRAM, "check", path, "--subject-python", self.python]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+            self.assertIn(done.returncode, (0, 3), f"{name}: {done.stdout}{done.stderr}")
         self.assertGreater(tried, 10)
         return found
 
@@ -106,14 +105,13 @@ class Rules(ReaderTest):
 
     def test_settings_and_optional_moments(self):
         optim, partial = torch.optim, functools.partial
-        relative = {"form": "transformers", "lr": 0.01, "beta1": 0.9}
         for make, rule, settings in (
             (partial(optim.Adam, amsgrad=True), "adam", {"decoupled_weight_decay": False}),
             (partial(optim.AdamW, lr=torch.tensor(0.5), betas=(0.8, 0.9)), "adam", {"lr": 0.5}),
             (partial(optim.RMSprop, momentum=0.5, centered=True), "rmsprop", {"centered": True}),
             (partial(optim.SGD, momentum=0.5, nesterov=True), "sgd", {"nesterov": True}),
             (lion_pytorch.Lion, "lion", {"betas": [0.9, 0.99]}),
-            (partial(transformers.Adafactor, beta1=0.9), "adafactor", relative),
+            (optim.Adafactor, "adafactor", {"form": "pytorch", "eps": [2**-23, 0.001]}),
         ):
             with self.subTest(make):
                 path = self.saved(lambda model, make=make: make(model.named_parameters()))

@@ -108,18 +108,28 @@ class TorchSave(ReaderTest):
 
     def test_nested_with_wrappers_a_scheduler_and_an_average(self):
         model, optimizer = trained()
-        torch.optim.lr_scheduler.OneCycleLR(optimizer, numpy.float64(0.02), 10)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, numpy.float64(0.02), 10)
         wrapped = {f"module._orig_mod.{k}": v for k, v in model.state_dict().items()}
         average = {name: value * 0.5 for name, value in model.state_dict().items()}
         run = collections.defaultdict(list, optimizers=[optimizer.state_dict()])
         saved = {"ema": average, "model": wrapped, "run": run, "best": torch.tensor(math.inf)}
-        reading = self.read_whole(self.saved(saved | {"scheduler": {"last_epoch": 2}}))
+        reading = self.read_whole(self.saved(saved | {"scheduler": scheduler.state_dict()}))
         others = {f"ema.{name}": {"param": value} for name, value in average.items()}
         self.assert_holds(reading, live_state(model, optimizer) | others)
         (group,) = reading.index["groups"]
         self.assertEqual((group["peak_lr"], group["largest_beta1"]), (0.02, 0.95))
-        self.assertEqual(reading.index["counts"], [])
-        self.assertIn("scheduler is at 2", "".join(reading.index["notes"]))
+        (count,) = reading.index["counts"]
+        self.assertEqual((count["value"], count["relation"]), (0, "any_pace"))
+
+    def test_a_scheduler_that_has_run_on_without_its_optimizer(self):
+        _, optimizer = trained()
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000)
+        for position, status in ((6, 0), (101, 1)):
+            while scheduler.last_epoch < position:
+                scheduler.step()
+            self.judged(
+                "check", self.saved([optimizer.state_dict(), scheduler.state_dict()]), status=status
+            )
 
     def test_two_optimizers_whose_names_collide(self):
         (first, adam), (second, sgd) = trained(), trained(lambda p: torch.optim.SGD(p, 0.1, 0.9))

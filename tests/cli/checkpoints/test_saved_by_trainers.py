@@ -74,6 +74,10 @@ class HuggingFace(ReaderTest):
             trainer_jobs.hugging_face(out := self.folder / str(number), **settings)
             self.assertTrue(all(tensor["exact"] for tensor in self.read(out).tensors.values()))
             self.judged("check", out)
+        reading = self.read_whole(self.folder / "0")
+        self.assertEqual(reading.index["groups"][0]["values"]["form"], "transformers")
+        shapes = {a["key"]: a["shape"] for a in reading.tensors["lm_head.weight"]["arrays"]}
+        self.assertEqual(shapes, {"param": [64, 16], "row_var": [64, 1], "col_var": [1, 16]})
 
     def test_weights_alone_have_no_verdict(self):
         trainer_jobs.hugging_face(self.folder, save_only_model=True)
@@ -124,9 +128,9 @@ class HuggingFace(ReaderTest):
         def job():
             accelerator, model = accelerate.Accelerator(cpu=True), network()
             optimizer = torch.optim.AdamW(model.named_parameters())
-            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
             accelerator.prepare(model, optimizer, scheduler)
-            train(model, optimizer, steps=6)
+            train(model, optimizer, steps=6, after=lambda _step: scheduler.step())
             accelerator.save_state(self.folder / "state")
             torch.save(live_state(model, optimizer), self.folder / "live")
 

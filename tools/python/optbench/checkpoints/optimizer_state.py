@@ -210,7 +210,9 @@ def add_optimizer(index: Index, groups: Groups) -> None:
             signature, values = infer(
                 {key: group.get(key) for key in ("lr", "weight_decay")}, set()
             )
-        index.tensors += [_tensor(index, member, group, signature) for member in members]
+        # LBFGS keeps the state of all its parameters under the first.
+        kept = members[:1] if "func_evals" in keys[family(group)] else members
+        index.tensors += [_tensor(index, member, group, signature) for member in kept]
         foreign = [] if signature is UNKNOWN else signature.foreign_keys(group)
         entry = {"optimizer": index.optimizers, "values": values, "foreign_keys": foreign}
         index.groups.append(entry | _schedule(group))

@@ -70,9 +70,11 @@ def optimizers_in(saved: Any) -> list[dict[str, Any]]:
     return [_unflattened(fields) if _is_flattened(fields) else fields for fields in found]
 
 
-def scheduler_positions(saved: Any) -> list[Any]:
-    places = _places(saved, (), set())
-    return [value["last_epoch"] for _, value in places if "last_epoch" in fields_of(value)]
+def scheduler_position(saved: Any) -> int | None:
+    """The largest, if several are composed. One that waits for a plateau counts evaluations."""
+    found = [fields_of(value) for _, value in _places(saved, (), set())]
+    own = [f for f in found if f.keys() & {"base_lrs", "_last_lr"} and "patience" not in f]
+    return max((f["last_epoch"] for f in own if type(f.get("last_epoch")) is int), default=None)
 
 
 def groups_of(index: Index, state_dict: dict[str, Any]) -> Groups:

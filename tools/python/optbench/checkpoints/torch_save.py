@@ -9,9 +9,8 @@ from optbench.checkpoints.state_dicts import (
     groups_of,
     models_in,
     optimizers_in,
-    scheduler_positions,
+    scheduler_position,
 )
-from optbench.checkpoints.torch_file import number_in
 
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar")
 
@@ -28,14 +27,9 @@ def read(index: Index, saved: Any) -> None:
     optimizers = [groups_of(index, state_dict) for state_dict in optimizers_in(saved)]
     add_all(index, optimizers, models_in(saved, optimizers))
     note_indices(index)
-    counts = {tensor.count for tensor in index.tensors if tensor.count is not None}
-    # A job may step its scheduler each epoch, each pass or, under Accelerate, once for each rank.
-    for position in map(number_in, scheduler_positions(saved)):
-        if counts and position not in counts and isinstance(position, int):
-            index.notes.append(
-                f"a scheduler is at {position}, and the optimizer has counted to {max(counts)};"
-                " if the job steps them together, one of them has lost its place"
-            )
+    # A file does not say which of several optimizers a scheduler belongs to.
+    if len(optimizers) == 1:
+        index.add_count("the scheduler's last_epoch", scheduler_position(saved), "any_pace")
 
 
 def is_whole(saved: Any) -> bool:
