@@ -6,6 +6,7 @@ import io
 import math
 import os
 import pickle
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -201,6 +202,22 @@ class TorchSave(ReaderTest):
             (path := self.folder / "bad.pt").write_bytes(data)
             self.assertRegex(self.judged("check", path, status=2), rf"bad\.pt (is )?{words}")
         self.assertFalse((self.folder / "ran").exists())
+
+    def test_memory_stays_near_one_tensor(self):
+        """The file has 256 MiB of holes, in tensors of 16 MiB of which half are transposed."""
+        tensors = {f"a.{n}": torch.empty(2048, 2048).transpose(0, n % 2) for n in range(16)}
+        with torch.serialization.skip_data():
+            reading = self.read(self.saved(tensors))
+
+        def kibibytes(key):
+            return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+        before = kibibytes("VmRSS")
+        for number in range(16):
+            ranges = [[number, first, 2**16, 0] for first in range(0, 2**22, 2**20)]
+            self.assertEqual(reading.ask(call="read", ranges=ranges), {})
+        self.assertLess(kibibytes("VmHWM") - before, 48 * 1024)
 
     def test_a_file_that_shrinks_while_it_is_read(self):
         reading = self.read(path := self.whole(*trained()))

@@ -179,15 +179,15 @@ class Lightning(ReaderTest):
         return path, live_state(kept[0].lightning_module, kept[0].optimizers[0])
 
     def test_it_passes_whole_and_fails_spoilt(self):
-        path, live = self.fitted(Named, steps=40)
+        path, live = self.fitted(Named)
         self.assert_holds(self.read_whole(path), live)
         self.passes_whole_and_fails_spoilt(path, "net.0.weight", live["net.0.weight"])
         self.runs_no_code(path, "*.ckpt")
-        with edited(path) as saved:
-            saved["optimizer_states"] = torch.load(self.fitted(trainer_jobs.Module, steps=6)[0])[
-                "optimizer_states"
-            ]
-        self.assertIn("global_step is 40", self.judged("check", path, status=1))
+        for change, status, words in ((-1, 3, "has lost its place"), (4, 1, "global_step is 12")):
+            with edited(path) as saved:
+                for state in saved["optimizer_states"][0]["state"].values():
+                    state["step"] += change
+            self.assertIn(words, self.judged("check", path, status=status))
 
     def test_a_skipped_step_and_two_optimizers_pass(self):
         scaler = torch.amp.GradScaler("cpu", init_scale=4)

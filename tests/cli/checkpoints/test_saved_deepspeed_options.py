@@ -51,9 +51,9 @@ class Options(zero.DeepSpeedTest):
         for job, ranks in (
             (Job(1), 3),
             (Job(3), 3),
-            (Job(2, "bf16", zero={"round_robin_gradients": True}), 2),
             (Job(1, "bf16, fp32 sums"), 2),
             (Job(3, "fp16", overflows=(2,)), 2),
+            (Job(2, "bf16", zero={"parameter_alignment": True}), 2),
             (Job(2), 1),
             (BySequence(1), 2),
             (BySequence(3), 2),
@@ -66,7 +66,32 @@ class Options(zero.DeepSpeedTest):
             with self.subTest(precision):
                 place, _ = self.saved(Job(0, precision), gather=lambda _engine: None)
                 self.assertEqual(self.read_whole(place).rules(), ["adam", "adam"])
-                self.judged("check", place)
+                # The optimizer is given the frozen bias too, which ZeRO would have left out.
+                self.judged("check", place, "--allow", "untrained")
+
+    def test_round_robin_is_read_right_and_its_universal_form_is_not_the_same(self):
+        """DeepSpeed's converter, like its functions that gather state, ignores the reordering."""
+        plain, live = self.saved(Job(2))
+        place, _ = self.saved(Job(2, zero={"round_robin_gradients": True}))
+        torch.testing.assert_close(self.read_whole(place).state(), live, rtol=1e-3, atol=1e-7)
+        self.judged("check", place)
+        self.judged("diff", plain, self.universal(plain))
+        self.judged("diff", place, self.universal(place), status=1)
+        self.assertIn(
+            "not its master's cast", self.judged("check", self.universal(place), status=1)
+        )
+
+    def test_two_ranks_resharded_to_three_are_the_same(self):
+        place, _ = self.saved(Job(1, "bf16"))
+        source = self.universal(place)
+        job = Job(2, "bf16", config={"checkpoint": {"load_universal": True}})
+
+        def reshard():
+            (engine := job.engine()).load_checkpoint(source)
+            engine.save_checkpoint(self.folder / "three")
+
+        run_forked(reshard, ranks=3)
+        self.judged("diff", place, self.folder / "three")
 
     def test_muon(self):
         place, live = self.saved(engine_job(1, clipping=0), gather=muon_momenta)

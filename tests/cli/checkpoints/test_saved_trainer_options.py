@@ -75,7 +75,7 @@ class Options(ReaderTest):
         place, live = self.folder / "last.ckpt", torch.load(self.folder / "live")
         reading = self.read_whole(place)
         self.assert_holds(reading, live)
-        self.assertEqual([count["value"] for count in reading.index["counts"]], [6])
+        self.assertEqual([count["value"] for count in reading.index["counts"]], [6, 6])
         self.passes_whole_and_fails_spoilt(place, "net.0.weight", live["net.0.weight"])
         self.runs_no_code(place, "meta.pt")
 

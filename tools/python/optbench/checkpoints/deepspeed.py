@@ -102,47 +102,62 @@ def _inner(saved: Saved) -> Saved:
     return dict(saved.get("base_optimizer_state") or saved["optimizer_state_dict"])
 
 
-def _take_whole_momenta(
-    members: dict[str, Member], ranks: dict[int, Saved], number: int, shapes: Saved
-) -> None:
+def _partition_length(saved: Saved, number: int) -> int:
+    """Stages 1 and 2 save a master without its padding, and BF16_Optimizer with it."""
+    padding = saved["group_paddings"][number] if "zero_stage" in saved else 0
+    return int(saved["single_partition_of_fp32_groups"][number].length + padding)
+
+
+def _places(ranks: dict[int, Saved], number: int, shapes: Saved) -> dict[str, Fragments]:
+    """The parameters lie in the order of `shapes`. The files' param_slice_mappings are not used:
+    with round_robin_gradients, they give the places that the parameters had before reordering."""
+    length = max(_partition_length(saved, number) for saved in ranks.values())
+    gaps = next(iter(ranks.values())).get("param_alignment_paddings")
+    places, start = {}, 0
+    for at, (name, shape) in enumerate(shapes.items()):
+        end = start + math.prod(shape)
+        holders = range(start // length, min(-(-end // length), _MOST_RANKS))
+        cuts = [
+            (rank, max(start - rank * length, 0), min(end - rank * length, length))
+            for rank in holders
+        ]
+        places[name] = [(rank, first, last - first) for rank, first, last in cuts]
+        start = end + (gaps[number][at] if gaps else 0)
+    return places
+
+
+def _whole_momenta(partitions: _Partitions, places: dict[str, Fragments], shapes: Saved) -> Weights:
     """Under stages 1 and 2, Muon's buffer holds the whole of each matrix that the rank touches."""
-    for saved in ranks.values():
-        inner = _inner(saved)
-        buffer = inner["state"].get(inner["param_groups"][number]["params"][0], {}).get(_MOMENTUM)
-        own = [name for name in shapes if name in saved["param_slice_mappings"][number]]
-        first = 0
-        for name in own if buffer else ():
-            if name in members:
-                members[name].state[_MOMENTUM] = buffer.part(first, shape_of(shapes[name]))
-            first += math.prod(shapes[name])
+    buffers = {
+        rank: own.pop(_MOMENTUM) for rank, own in partitions.ranks.items() if _MOMENTUM in own
+    }
+    found, taken = {}, dict.fromkeys(buffers, 0)
+    for name, fragments in places.items():
+        for rank in (rank for rank, _, _ in fragments if rank in buffers):
+            found[name] = buffers[rank].part(taken[rank], shape_of(shapes[name]))
+            taken[rank] += found[name].length
+    return found
 
 
 def _split_groups(index: Index, ranks: dict[int, Saved], model: Saved) -> Groups:
     """Stages 1 and 2 cut each flat group into one range for each rank."""
     first, groups = next(iter(ranks.values())), []
-    counts = first["partition_count"]
     offload = model["ds_config"].get("zero_optimization", {}).get("offload_optimizer") or {}
+    keeps_whole = "zero_stage" in first and offload.get("device") != "cpu"
     for number, group in enumerate(_inner(first)["param_groups"]):
-        if isinstance(counts, list) and counts[number] != max(counts) or group.get("moe"):
+        if group.get("moe"):
             index.unread.append((f"group {number}", "optbench does not put experts together"))
             continue
         partitions = _Partitions(index, ranks, number, group["params"][0])
-        keeps_whole = (
-            group.get("use_muon") and "zero_stage" in first and offload.get("device") != "cpu"
-        )
-        for own in partitions.ranks.values() if keeps_whole else ():
-            own.pop(_MOMENTUM, None)
-        places: dict[str, Fragments] = {}
-        for rank, saved in ranks.items():
-            for name, place in saved["param_slice_mappings"][number].items():
-                start, count = shape_of([place.fields["start"], place.fields["numel"]])
-                places.setdefault(name, []).append((rank, start, count))
-        shapes = model["param_shapes"][number]
-        found = {n: partitions.member(n, shape_of(s), places.get(n, [])) for n, s in shapes.items()}
-        members = {name: member for name, member in found.items() if member}
-        if keeps_whole:
-            _take_whole_momenta(members, ranks, number, shapes)
-        groups.append((group, list(members.values())))
+        places = _places(ranks, number, shapes := model["param_shapes"][number])
+        is_whole = keeps_whole and group.get("use_muon")
+        momenta = _whole_momenta(partitions, places, shapes) if is_whole else {}
+        members = []
+        for name, shape in shapes.items():
+            if member := partitions.member(name, shape_of(shape), places[name]):
+                member.state |= {_MOMENTUM: momenta[name]} if name in momenta else {}
+                members.append(member)
+        groups.append((group, members))
     return groups
 
 

@@ -22,9 +22,12 @@ def add_counts(index: Index, saved: dict[str, Any]) -> None:
         saved, "loops", "fit_loop", "epoch_loop.automatic_optimization.optim_progress"
     )
     steps = _entry(progress, "optimizer", "step", "total", "completed")
-    if steps and steps == saved.get("global_step") and index.optimizers == 1:
-        # It also counts an overflow, and a batch for which training_step returned None.
-        index.add_count("Lightning's global_step", steps, "with_skips")
+    if not steps or index.optimizers != 1:
+        return
+    index.add_count("Lightning's global_step", saved.get("global_step"), "with_skips")
+    # With no loss scaler, only a training_step that returns None makes it skip an update.
+    if not any(_entry(value, "_growth_tracker") is not None for value in saved.values()):
+        index.add_count("its loop's count of optimizer steps", steps, "any_pace")
 
 
 def read(index: Index, saved: dict[str, Any]) -> None:
