@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from harness import CommandTest
-from optbench.checkpoints import kinds, server  # noqa: F401
+from optbench.checkpoints import kinds, server  # noqa: F401 (forks inherit the readers)
 
 _REACHES = (200, 3000, 2**30)  # from either end of a file, within which a byte is changed
 # It stands for the reader's interpreter, and hands its socket to a fork that has PyTorch imported.
@@ -172,15 +172,13 @@ class ReaderTest(CommandTest):
         self.assertEqual({path: path.stat().st_mtime_ns for path in files_of(place)}, before)
         m, v = (state[key].flatten() for key in ("exp_avg", "exp_avg_sq"))
         at = slice(first := int(m[:-1].argmin()), first + 1)
-        for words, changes in (
-            ("not finite", [(m[at], m[at] * math.nan)]),
-            ("second moment is zero", [(v[at], v[at] * 0)]),
-            ("negative", [(v[at], m[at])]),
-            ("past what the betas allow", [(v[at], v[at] / 4096)]),
+        for words, old, new in (
+            ("not finite", m[at], m[at] * math.nan),
+            ("second moment is zero", v[at], v[at] * 0),
+            ("negative", v[at], m[at]),
+            ("past what the betas allow", v[at], v[at] / 4096),
         ):
-            copy = self.copy_of(place)
-            for old, new in changes:
-                overwrite(copy, old, new)
+            overwrite(copy := self.copy_of(place), old, new)
             text = self.judged("check", copy, *flags, status=1)
             self.assertIn(words, text)
             self.assertIn(name, text)
@@ -235,8 +233,8 @@ class ReaderTest(CommandTest):
 class Trap:
     """Unpickling it makes a folder, and does no harm."""
 
-    def __init__(self, marker, function=os.makedirs):
-        self.call = function, (str(marker), 0o755, True) if function is os.makedirs else (marker,)
+    def __init__(self, target, function=None):
+        self.call = (function, (target,)) if function else (os.makedirs, (str(target), 0o755, True))
 
     def __reduce__(self):
         return self.call

@@ -59,7 +59,8 @@ def classes_of(package):
 
 class Rules(ReaderTest):
     def saved(self, make, dtype=torch.float32):
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             self.model, self.optimizer = stepped(make, dtype)
         path = self.folder / "saved.pt"
         torch.save({"model": self.model.state_dict(), "opt": self.optimizer.state_dict()}, path)

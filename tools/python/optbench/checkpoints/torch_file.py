@@ -6,6 +6,7 @@ tensor's subclass, knows only pickle protocol 2, and would read all of a file in
 PyTorch 1.6. Such files go to the unpickler of inert.py, for which every global is a stand-in.
 """
 
+import contextlib
 import io
 import re
 import struct
@@ -223,10 +224,9 @@ def _load_archive(window: _Window) -> Any:
     # The meta device knows a storage by an offset that PyTorch works out and does not read. In an
     # archive that another tool has rewritten, no storage is there.
     by_offset = {f"at {extent[0] - window.start}": extent for extent in extents.values()}
-    try:
+    with contextlib.suppress(Exception):
         return _Converter(file, by_offset).convert(_load_weights_only(window, pickled))
-    except Exception:
-        return _Converter(file, extents).convert(unpickle(io.BytesIO(pickled), len(pickled)))
+    return _Converter(file, extents).convert(unpickle(io.BytesIO(pickled), len(pickled)))
 
 
 def _storages_in(tree: Any) -> dict[str, Inert]:
