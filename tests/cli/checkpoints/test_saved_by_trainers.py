@@ -74,6 +74,10 @@ class HuggingFace(ReaderTest):
             trainer_jobs.hugging_face(out := self.folder / str(number), **settings)
             self.assertTrue(all(tensor["exact"] for tensor in self.read(out).tensors.values()))
             self.judged("check", out)
+        reading = self.read_whole(self.folder / "0")
+        self.assertEqual(reading.index["groups"][0]["values"]["form"], "transformers")
+        shapes = {a["key"]: a["shape"] for a in reading.tensors["lm_head.weight"]["arrays"]}
+        self.assertEqual(shapes, {"param": [64, 16], "row_var": [64, 1], "col_var": [1, 16]})
 
     def test_weights_alone_have_no_verdict(self):
         trainer_jobs.hugging_face(self.folder, save_only_model=True)
@@ -124,9 +128,9 @@ class HuggingFace(ReaderTest):
         def job():
             accelerator, model = accelerate.Accelerator(cpu=True), network()
             optimizer = torch.optim.AdamW(model.named_parameters())
-            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
             accelerator.prepare(model, optimizer, scheduler)
-            train(model, optimizer, steps=6)
+            train(model, optimizer, steps=6, after=lambda _step: scheduler.step())
             accelerator.save_state(self.folder / "state")
             torch.save(live_state(model, optimizer), self.folder / "live")
 
@@ -175,15 +179,15 @@ class Lightning(ReaderTest):
         return path, live_state(kept[0].lightning_module, kept[0].optimizers[0])
 
     def test_it_passes_whole_and_fails_spoilt(self):
-        path, live = self.fitted(Named, steps=40)
+        path, live = self.fitted(Named)
         self.assert_holds(self.read_whole(path), live)
         self.passes_whole_and_fails_spoilt(path, "net.0.weight", live["net.0.weight"])
         self.runs_no_code(path, "*.ckpt")
-        with edited(path) as saved:
-            saved["optimizer_states"] = torch.load(self.fitted(trainer_jobs.Module, steps=6)[0])[
-                "optimizer_states"
-            ]
-        self.assertIn("global_step is 40", self.judged("check", path, status=1))
+        for change, status, words in ((-1, 3, "has lost its place"), (4, 1, "global_step is 12")):
+            with edited(path) as saved:
+                for state in saved["optimizer_states"][0]["state"].values():
+                    state["step"] += change
+            self.assertIn(words, self.judged("check", path, status=status))
 
     def test_a_skipped_step_and_two_optimizers_pass(self):
         scaler = torch.amp.GradScaler("cpu", init_scale=4)
