@@ -91,6 +91,9 @@ def _transformer_engine(case: Case, groups: Groups) -> Any:
     dtypes: dict[str | None, Any] = {None: torch.float32, "remainder": torch.float32}
     dtypes.update([*DTYPES.items(), ("fp8", torch.uint8)])
     tensor = case.first_trained
+    for slot in tensor.slots:
+        if tensor.dtype_of(slot) not in dtypes:
+            raise UnsupportedError(f"it cannot keep {slot} as {tensor.dtype_of(slot)}")
     return module.FusedAdam(
         groups,
         **arguments,
