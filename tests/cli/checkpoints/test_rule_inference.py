@@ -85,7 +85,9 @@ class Rules(ReaderTest):
             if (rule := group["values"]["optimizer"]) != "unknown" and not group["foreign_keys"]:
                 found[name] = rule
             command = [PROGRAM, "check", path, "--subject-python", self.python]
-            done = subprocess.run(command, capture_output=True, text=True, check=False)
+            done = subprocess.run(
+                command, cwd=self.folder, capture_output=True, text=True, check=False
+            )
             self.assertIn(done.returncode, (0, 3), f"{name}: {done.stdout}{done.stderr}")
         self.assertGreater(tried, 10)
         return found
