@@ -148,10 +148,11 @@ if(OPTBENCH_TORCH_PYTHON)
       add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
     endforeach()
   endif()
-  foreach(name saved_by_torch saved_by_trainers saved_by_dcp saved_by_deepspeed)
+  foreach(name saved_by_torch saved_by_trainers saved_by_dcp saved_by_deepspeed checkpoint_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
-  foreach(name rule_inference saved_low_bit saved_trainer_options saved_deepspeed_options)
+  foreach(name rule_inference saved_low_bit saved_trainer_options saved_deepspeed_options
+               real_runs)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   # The longest start first, so that no core is left idle at the end.

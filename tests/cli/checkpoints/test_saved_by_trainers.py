@@ -105,6 +105,14 @@ class HuggingFace(ReaderTest):
             self.assertEqual({t["exact"] for t in reading.tensors.values() if t["count"]}, {False})
         self.assertFalse((self.folder / "ran").exists())
 
+    def test_state_in_another_parameters_place_is_no_pass(self):
+        copy = self.copy_of(self.place)
+        with edited(copy / "optimizer.pt") as saved:
+            saved["state"][0], saved["state"][2] = saved["state"][2], saved["state"][0]
+        self.assertIn("transformer.wte.weight", self.judged("check", copy, status=1))
+        edit_json(copy / "config.json", transformers_version="4.40.0")
+        self.assertIn("had another order", self.judged("check", copy, status=3))
+
     def test_weights_in_shards(self):
         copy = self.copy_of(self.place)
         model = transformers.GPT2LMHeadModel.from_pretrained(self.place)

@@ -199,6 +199,9 @@ def read(index: Index, folder: Path) -> None:
         groups = [_with_muon_settings(group, arguments) for group in groups]
         add_optimizer(index, _place_in_groups(index, groups, members))
         index.add_count("Megatron's iteration", common.get("iteration"), "with_skips")
+        # With no loss scaler, Megatron skips a step only if it is told to.
+        if arguments and not arguments.get("fp16"):
+            index.add_count("Megatron's iteration", common.get("iteration"), "any_pace")
         index.is_state_sharded |= index.ranks > 1 and bool(
             arguments.get("use_distributed_optimizer")
         )

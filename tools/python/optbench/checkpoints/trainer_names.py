@@ -150,14 +150,23 @@ def name_members(index: Index, folder: Path, groups: Groups, weights: Weights) -
                 f" {len(own)}; some may have been frozen"
             )
         pairs += zip(members, own, strict=True)
+    theirs, ours = str(config.get("transformers_version")), metadata.version("transformers")
     for member, (name, shape) in pairs:
-        if _shape_in(member.state) not in (None, shape):
-            raise NoNamesError(f"the state of {member.name} does not have the shape of {name}")
+        if _shape_in(member.state) in (None, shape):
+            continue
+        misfit = f"the state of {member.name} does not have the shape of {name}"
+        # Where the saved weight bears the configuration out, a resume would give it that state.
+        if getattr(weights.get(_saved_name(name, weights)), "shape", None) == shape:
+            if theirs == ours:
+                index.missing.append(f"{misfit}, so that weight's own state is not in its place")
+            else:
+                why = f"{misfit}, unless transformers {theirs:.20} had another order than {ours}"
+                index.unread.append(("the order of the optimizer's state", why))
+        raise NoNamesError(misfit)
     for member, (name, shape) in pairs:
         member.name, member.is_exact, member.shape = name, True, shape
         if (saved := _saved_name(name, weights)) in weights:
             weights[name] = weights.pop(saved)
-    theirs, ours = str(config.get("transformers_version")), metadata.version("transformers")
     if theirs != ours and adapter is None:
         index.notes.append(
             f"the names follow the order of the model's parameters in transformers {ours}, and"
