@@ -23,7 +23,7 @@ class Training:
         self.adam.update_model()
 
     def steps(self, count: int) -> Iterator[float]:
-        """Takes the steps. It yields each one's lr when its gradient is ready, before the update."""
+        """Takes the steps, and yields each one's lr between its gradient and its update."""
         for done in range(count):
             self.flat.take_clipped_gradient(self.task.loss(self.flat.model, self.draws))
             lr = self.peak_lr * lr_factor(done, count)
