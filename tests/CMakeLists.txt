@@ -148,7 +148,7 @@ if(OPTBENCH_TORCH_PYTHON)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
   foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages
-               muon_deepspeed muon_fine_tune)
+               muon_deepspeed muon_fine_tune drift_study)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200
