@@ -7,8 +7,11 @@ include(GoogleTest)
 add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
-            backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp)
+            backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp
+            backend/codebook_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
+set_property(SOURCE backend/codebook_test.cpp PROPERTY COMPILE_DEFINITIONS
+             OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 add_executable(optbench_tests
   backend/real_targets.cpp comm/groups_test.cpp comm/threads_test.cpp optim/distributed_test.cpp
@@ -18,7 +21,8 @@ add_executable(optbench_tests
   optim/muon_test.cpp optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
   workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp
-  bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp core/matrix_layout_test.cpp)
+  bench/figures_test.cpp bench/slowdown_test.cpp suite/bench_test.cpp core/matrix_layout_test.cpp
+  verify/checkpoint_health_test.cpp verify/checkpoint_diff_test.cpp subject/own_checkpoint_test.cpp)
 target_link_libraries(optbench_tests PRIVATE optbench_test_support optbench::optim)
 compile_in_batches(optbench_tests 6)
 target_compile_definitions(optbench_tests PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data"
@@ -94,7 +98,7 @@ function(add_test_in interpreter name)
   add_test(NAME cli.${name} COMMAND ${interpreter} -B -m unittest test_${name}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set(modules ${PROJECT_SOURCE_DIR}/tools/python:${CMAKE_CURRENT_SOURCE_DIR}/cli/pytorch)
-  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules)
+  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules :${CMAKE_CURRENT_SOURCE_DIR}/cli/checkpoints)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
     "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${modules};OMP_NUM_THREADS=1")
 endfunction()
@@ -105,7 +109,7 @@ endfunction()
 
 # The sanitizers' build runs these only under --full.
 foreach(name commands reports check check_ranks check_input causes diff replay faults
-             from_script from_documents from_rules saved_files completion layers watch)
+             from_script from_documents from_rules saved_files completion layers watch advise)
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
@@ -139,16 +143,24 @@ if(OPTBENCH_TORCH_PYTHON)
   else()
     add_test_in(${OPTBENCH_TORCH_PYTHON} megatron LABELS suite)
     add_test_in(${OPTBENCH_TORCH_PYTHON} muon_megatron LABELS suite)
-    foreach(name megatron_layouts muon_layouts)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} saved_by_megatron LABELS suite)
+    foreach(name megatron_layouts muon_layouts saved_megatron_layouts)
       add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
     endforeach()
   endif()
+  foreach(name saved_by_torch saved_by_trainers saved_by_dcp saved_by_deepspeed checkpoint_commands)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
+  endforeach()
+  foreach(name rule_inference saved_low_bit saved_trainer_options saved_deepspeed_options
+               real_runs)
+    add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
+  endforeach()
   # The longest start first, so that no core is left idle at the end.
   foreach(name subjects doc_commands)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
-  foreach(name low_bit new_rule fine_tune trainer_options deepspeed_options rule_packages
-               muon_deepspeed muon_fine_tune drift_study)
+  foreach(name low_bit torchao_state new_rule fine_tune trainer_options deepspeed_options rule_packages
+               advise_checkpoints muon_deepspeed muon_fine_tune drift_study)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

@@ -22,10 +22,6 @@ using verify::DriftRun;
 constexpr int kMostLongerProbes = 3;
 // Over fewer steps, a few small gradients' first updates would be most of the error.
 constexpr int64_t kFewestHeavyTailedSteps = 100;
-// Both are empirical; docs/checks.md has the trials. A few recorded steps that are drawn again and
-// again give each element a steadier gradient than it really has, which understates the error.
-constexpr int64_t kFewestStepsToResample = 3;
-constexpr double kResamplingMargin = 2;
 
 CheckResult unjudged_drift(const Case& test, std::string reason) {
   CheckResult check = verify::judge("drift", 0, test.config.checks.max_drift, 0);
@@ -116,7 +112,7 @@ class DriftJudge {
     for (const size_t answer : answers) {
       if (all_hold() && runs_[answer].check.value > runs_[worst].check.value) worst = answer;
     }
-    distrust_fp8_first_moment(runs_[worst]);
+    distrust_8_bit_first_moment(runs_[worst]);
     return decide(runs_[worst]);
   }
 
@@ -141,10 +137,10 @@ class DriftJudge {
     return true;
   }
 
-  void distrust_fp8_first_moment(DriftRun& run) const {
+  void distrust_8_bit_first_moment(DriftRun& run) const {
     const auto is_doubtful = [](const Storage& storage) {
       return storage.rule().steps_by_lr &&
-             storage.format(storage.first_moment()).dtype == DType::fp8;
+             traits(storage.format(storage.first_moment()).dtype).bits == 8;
     };
     const double safe = test_.config.checks.max_drift / kResamplingMargin;
     if (test_.chose_grads || std::ranges::none_of(test_.config.storages(), is_doubtful) ||
@@ -153,7 +149,8 @@ class DriftJudge {
     run.safe_up_to = safe;
     run.check.status = Status::skip;
     run.check.reason = fmt::format(
-        "an update error of {:.2g} is too near the limit for an FP8 first moment, whose error has "
+        "an update error of {:.2g} is too near the limit for an 8-bit first moment: FP8's error "
+        "has "
         "been twice as large on real gradients; replay your own with --grads TRACE",
         run.check.value);
   }
@@ -180,14 +177,8 @@ class DriftJudge {
   void probe(const std::string& grads, int64_t steps) {
     const Case small = probe_of(test_, grads, steps, *options_.probes, keeps_lr_constant_);
     runs_.push_back(options_.probes->runs.get(small.id, [&] {
-      CaseResult result;
-      result.test = &small;
-      result.resolved = small.values;
-      judge(
-          *make_rig(small, options_, nullptr),
-          [&](int64_t /*step*/, double /*done*/) { progress_(test_.steps, 1); }, result);
-      if (!result.findings.drift) throw std::runtime_error("the drift probe ended early");
-      return drift_run_of(small, result.findings);
+      return run_probe(small, options_,
+                       [&](int64_t /*step*/, double /*done*/) { progress_(test_.steps, 1); });
     }));
     runs_.back().is_probe = true;
     runs_.back().has_constant_lr = keeps_lr_constant_;
@@ -236,6 +227,15 @@ CheckResult judge_drift(const RunOptions& options, const ProgressListener& progr
 }
 
 }  // namespace
+
+DriftRun run_probe(const Case& probe, const RunOptions& options, const ProgressListener& progress) {
+  CaseResult result;
+  result.test = &probe;
+  result.resolved = probe.values;
+  judge(*make_rig(probe, options, nullptr), progress, result);
+  if (!result.findings.drift) throw std::runtime_error("the drift probe ended early");
+  return drift_run_of(probe, result.findings);
+}
 
 void settle_drift(const RunOptions& options, const ProgressListener& progress, CaseResult& result) {
   const Case& test = *result.test;

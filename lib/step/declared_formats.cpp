@@ -35,7 +35,7 @@ DType dtype_named(const std::string& name) {
                                suggest(name, {"fp32", "bf16", "fp16", "fp8"})));
 }
 
-void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor) {
+SlotFormat declared_format(DType saved, const Json& entry) {
   if (!entry.is_object()) throw InputError("a slot's format must be an object");
   for (auto item = entry.begin(); item != entry.end(); ++item)
     require_among("key", item.key(),
@@ -45,7 +45,6 @@ void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tenso
   if (dtype == "remainder") {
     format.split = true;
   } else if (dtype == "kahan") {
-    if (slot != Slot::master) throw InputError("only a master can have Kahan compensation");
     format.dtype = DType::kahan;
     format.split = true;
   } else if (dtype == "codebook") {
@@ -68,7 +67,14 @@ void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tenso
   const std::string rounding = lowercase(entry.value("rounding", "nearest"));
   require_among("rounding", rounding, {"nearest", "stochastic"});
   if (rounding == "stochastic") format.rounding = Rounding::stochastic;
+  return format;
+}
+
+void declare_slot(Slot slot, DType saved, const Json& entry, TensorRecord& tensor) {
+  const SlotFormat format = declared_format(saved, entry);
   if (slot == Slot::param && format.scaled) throw InputError("a parameter cannot be scaled");
+  if (slot != Slot::master && format.dtype == DType::kahan)
+    throw InputError("only a master can have Kahan compensation");
   tensor.arithmetic.amax[slot] = entry.value("amax", 0.0F);
   tensor.storage.slots[slot] = format;
 }

@@ -40,17 +40,14 @@ void add_required(CLI::App& command, const char* name, const char* type, auto& v
   command.add_option(name, value, help)->type_name(type)->required();
 }
 
-void add_selection(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
-  command.add_option("suites", request.suites, "built-in suites, or suite files")
-      ->type_name("SUITE|FILE");
+// The options that describe a case: a recipe, and the axes.
+void add_settings(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
   CLI::Option* from = add_value(
       command, "--from", "FILE", source.file,
       "takes settings from a Megatron script, a NeMo or Megatron-Bridge YAML, or a DeepSpeed JSON");
   add_value(command, "--set", "NAME=VALUE", source.answers,
             "gives a variable or a key of that file")
       ->needs(from);
-  add_value(command, "--filter", "GLOB", request.filters, "keeps the cases whose id matches");
-  add_value(command, "--shard", "I/N", request.shard, "keeps every Nth case, from the Ith on");
   for (const suite::Axis& axis : suite::axes()) {
     std::string names = suite::flag_of(axis.name);
     for (const std::string& alias : axis.aliases) names += "," + suite::flag_of(alias);
@@ -64,6 +61,14 @@ void add_selection(CLI::App& command, suite::Request& request, importer::RecipeS
   command.footer(
       "optbench list shows each flag's values, and the flags of the rules that only a --subject "
       "runs,\nsuch as --radam-beta1.");
+}
+
+void add_selection(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
+  command.add_option("suites", request.suites, "built-in suites, or suite files")
+      ->type_name("SUITE|FILE");
+  add_value(command, "--filter", "GLOB", request.filters, "keeps the cases whose id matches");
+  add_value(command, "--shard", "I/N", request.shard, "keeps every Nth case, from the Ith on");
+  add_settings(command, request, source);
 }
 
 std::array<CLI::Option*, 2> add_gate_options(CLI::App& command, GateArguments& arguments) {
@@ -122,10 +127,17 @@ void add_verdict_options(CLI::App& command, CheckArguments& arguments) {
   add_output_options(command, arguments.output);
 }
 
+void add_reader_option(CLI::App& command, std::string& python) {
+  add_value(command, "--subject-python", "[python3]", python,
+            "an interpreter with PyTorch, which reads checkpoints")
+      ->check(not_empty);
+}
+
 void add_check_options(CLI::App& command, CheckArguments& arguments) {
-  add_required(command, "traces", "TRACE", arguments.traces,
-               "folders of step files, or of such folders");
+  add_required(command, "places", "TRACE|CHECKPOINT", arguments.places,
+               "a trace's folder or a folder of those; a checkpoint's file or folder");
   add_verdict_options(command, arguments);
+  add_reader_option(command, arguments.python);
 }
 
 void add_watch_options(CLI::App& command, WatchArguments& arguments) {
@@ -141,10 +153,11 @@ void add_watch_options(CLI::App& command, WatchArguments& arguments) {
 }
 
 void add_diff_options(CLI::App& command, DiffArguments& arguments) {
-  add_required(command, "first", "TRACE", arguments.first);
-  add_required(command, "second", "TRACE", arguments.second);
+  add_required(command, "first", "TRACE|CHECKPOINT", arguments.first);
+  add_required(command, "second", "TRACE|CHECKPOINT", arguments.second);
   add_variants(command, arguments.variants);
   add_optional_json(command, arguments.json, "also writes the result");
+  add_reader_option(command, arguments.python);
 }
 
 // The options that run and bench share.
@@ -192,6 +205,16 @@ void add_bench_options(CLI::App& command, RunArguments& arguments) {
 void add_plan_options(CLI::App& command, PlanArguments& arguments) {
   add_selection(command, arguments.request, arguments.from);
   add_optional_json(command, arguments.json, "also writes the plan, with every rank");
+}
+
+void add_advise_options(CLI::App& command, AdviseArguments& arguments) {
+  add_value(command, "evidence", "TRACE|CHECKPOINT", arguments.evidence,
+            "the job's gradients or state; without either, synthetic gradients stand in");
+  add_optional_json(command, arguments.json, "also writes the advice, with every candidate");
+  add_value(command, "--subject-python", "[python3]", arguments.subject_python,
+            "the interpreter that reads a PyTorch checkpoint")
+      ->check(not_empty);
+  add_settings(command, arguments.request, arguments.from);
 }
 
 void add_list_options(CLI::App& command, ListArguments& arguments) {
@@ -294,8 +317,12 @@ ExitStatus dispatch(int argc, char** argv) {
   const auto watching = [&](const WatchArguments& arguments) { return watch_job(arguments, job); };
   add("watch", &add_watch_options, watching,
       "runs a training job unchanged, records its steps and judges them");
-  add("check", &add_check_options, &check, "judges steps that were recorded from any optimizer");
-  add("diff", &add_diff_options, &diff, "shows where two recorded runs first part, and why");
+  add("check", &add_check_options, &check,
+      "judges a checkpoint, or steps that were recorded from any optimizer");
+  add("diff", &add_diff_options, &diff,
+      "compares two checkpoints, or shows where two recorded runs part");
+  add("advise", &add_advise_options, &recommend,
+      "recommends the cheapest safe formats, from a trace, a checkpoint or a recipe");
   add("bench", &add_bench_options, &run,
       "checks cases, then times them against the roofline; speed by default");
   add("compare", &add_compare_options, &compare,
