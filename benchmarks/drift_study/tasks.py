@@ -61,10 +61,10 @@ class Gpt:
         starts = torch.randint(len(windows), (self.ROWS,), generator=draws)
         return self._loss_on(model, windows[starts])
 
-    @torch.no_grad()
     def held_out_loss(self, model: Any) -> float:
         rows = self.held_out.unfold(0, self.LENGTH + 1, self.LENGTH)
-        total = sum(len(part) * float(self._loss_on(model, part)) for part in rows.split(32))
+        with torch.no_grad():
+            total = sum(len(part) * float(self._loss_on(model, part)) for part in rows.split(32))
         return total / len(rows)
 
 
@@ -126,9 +126,9 @@ class Bert:
     def loss(self, model: Any, draws: torch.Generator) -> Tensor:
         return self._loss_on(model, torch.randint(self.trained_on, (self.ROWS,), generator=draws))
 
-    @torch.no_grad()
     def held_out_loss(self, model: Any) -> float:
-        loss = self._loss_on(model.eval(), torch.arange(self.trained_on, len(self.ids)))
+        with torch.no_grad():
+            loss = self._loss_on(model.eval(), torch.arange(self.trained_on, len(self.ids)))
         model.train()
         return float(loss)
 
