@@ -6,8 +6,8 @@
 #include <map>
 #include <stdexcept>
 
-#include "lib/core/built_in_specs.h"
 #include "lib/core/host/vectorised.h"
+#include "lib/core/io/built_in_specs.h"
 #include "lib/core/text.h"
 
 namespace optbench {

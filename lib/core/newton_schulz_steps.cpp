@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/core/built_in_specs.h"
+#include "lib/core/io/built_in_specs.h"
 
 namespace optbench {
 

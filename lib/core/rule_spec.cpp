@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "lib/core/built_in_specs.h"
 #include "lib/core/errors.h"
+#include "lib/core/io/built_in_specs.h"
 #include "lib/core/text.h"
 
 namespace optbench {

@@ -47,7 +47,8 @@ Document checkpoint_diff_json(const subject::CheckpointIndex& first,
       {"compared", difference.compared},
       {"differences", Document::array()},
       {"doubts", difference.doubts},
-      {"notes", difference.notes}};
+      {"notes", difference.notes},
+      {"not_compared", difference.not_compared}};
   for (const subject::CheckpointIndex* index : {&first, &second})
     result["checkpoints"].push_back({{"checkpoint", index->place.string()}, {"kind", index->kind}});
   for (const verify::StateDifference& one : difference.differences)

@@ -42,7 +42,7 @@ TEST(OwnCheckpoint, AFileReadsAsTheOptimizerHeldItInEveryFormat) {
     run.step(6).optimizer->save_parameter_state(folder.path() / "state");
     HeldCheckpoint held(run);
     const auto saved = subject::open_own_checkpoint(folder.path() / "state");
-    EXPECT_EQ(verify::diff_checkpoints(held, *saved, pool).verdict(), Verdict::same);
+    EXPECT_EQ(verify::diff_checkpoints(*saved, held, pool).verdict(), Verdict::same);
     EXPECT_EQ(failures_in(folder.path() / "state"), "");
     const subject::ArrayRange inner{saved->index().tensors[0].find(Slot::exp_avg), 131, 150};
     EXPECT_THAT(

@@ -72,6 +72,7 @@ class HeldCheckpoint final : public subject::Checkpoint {
     for (size_t at = 0; at < 3; ++at) {
       const optim::Parameter& parameter = optimizer.parameter(at);
       index_.tensors.push_back({parameter.name, true, parameter.shape, 0, run.steps, {}});
+      index_.model_order.push_back(parameter.name);
       for (const Slot slot : kSlots) {
         if (!storage.has(slot)) continue;
         const SlotFormat& format = storage.format(slot);

@@ -49,9 +49,8 @@ TEST_F(CheckpointDiff, OrderAndFlatnessDoNotMatterAndOneBitDoes) {
 
 TEST_F(CheckpointDiff, NamesSwappedTensors) {
   swap_moments(second_);
-  EXPECT_THAT(
-      converted(),
-      HasSubstr("swapped: exp_avg of p0 is in the second what the first has as exp_avg of p1"));
+  EXPECT_THAT(converted(),
+              HasSubstr("swapped: exp_avg of p0 now has the values that exp_avg of p1 had"));
 }
 
 TEST_F(CheckpointDiff, NamesResetTruncatedAndReorderedTensors) {
@@ -104,6 +103,52 @@ TEST_F(CheckpointDiff, PositionsArePairedWithNamesByTheirValues) {
   EXPECT_THAT(diff_of(first_, spoilt), StartsWith("different"));
   swap_moments(second_);
   EXPECT_THAT(converted(), AllOf(StartsWith("undecided"), HasSubstr("tensors were swapped, or")));
+  // A converter that has the names in a wrong order lists its own tensors in that order too.
+  std::swap(second_.listing().tensors[0], second_.listing().tensors[1]);
+  EXPECT_THAT(converted(), StartsWith("undecided"));
+}
+
+TEST_F(CheckpointDiff, AWeightThatNoOptimizerTrainsMustBeKeptUnlessItIsACopy) {
+  subject::SavedTensor extra{"ema", true, {300}, {}, {}, {first_.array(0, Slot::param)}};
+  first_.listing().tensors.push_back(extra);
+  EXPECT_EQ(converted(), "same");
+  first_.listing().tensors.back().arrays[0].id = first_.array(0, Slot::exp_avg).id;
+  EXPECT_THAT(converted(), HasSubstr("missing: the weights of ema are only in the first"));
+}
+
+TEST_F(CheckpointDiff, APrefixOnEveryNameHidesNoSwap) {
+  for (subject::SavedTensor& tensor : second_.listing().tensors) tensor.name.insert(0, "net.");
+  EXPECT_EQ(converted(), "same");
+  std::swap(second_.values(0, Slot::param), second_.values(1, Slot::param));
+  EXPECT_THAT(converted(), HasSubstr("swapped: param of p0"));
+}
+
+TEST_F(CheckpointDiff, ALaterStepMustHaveLoadedTheWeightsAndTheScheduler) {
+  first_.listing().counts[0].relation = subject::OtherCount::Relation::any_pace;
+  const HeldCheckpoint later(run_.step(10));
+  EXPECT_EQ(diff_of(first_, later), "continues");
+  HeldCheckpoint spoilt = later;
+  std::ranges::reverse(spoilt.values(1, Slot::param));
+  EXPECT_THAT(diff_of(first_, spoilt), HasSubstr("changed: param of p1 has moved by"));
+  spoilt = later;
+  spoilt.listing().counts[0].value = 10;
+  EXPECT_THAT(diff_of(first_, spoilt), HasSubstr("count: global_step went from 40 to 10"));
+}
+
+TEST_F(CheckpointDiff, WhatNoLimitCanJudgeIsNoVerdict) {
+  HeldCheckpoint later(run_.step(10));
+  HeldCheckpoint stopped = later;
+  stopped.listing().tensors[2].count = 40;
+  for (const Slot slot : {Slot::param, Slot::exp_avg, Slot::exp_avg_sq})
+    stopped.values(2, slot) = first_.values(2, slot);
+  EXPECT_THAT(diff_of(first_, stopped), StartsWith("undecided\nnone of the 10 steps reached p2"));
+  swap_moments(later);
+  first_.listing().groups[0].foreign_keys = {"clip_exp"};
+  EXPECT_THAT(diff_of(first_, later), AllOf(StartsWith("undecided"), HasSubstr("another rule")));
+  ShortRun quick({.beta2 = 0.9});
+  const HeldCheckpoint early(quick.step(3));
+  EXPECT_THAT(diff_of(early, HeldCheckpoint(quick.step(70))),
+              AllOf(StartsWith("undecided"), HasSubstr("nearer")));
 }
 
 TEST(LaterCheckpoint, ContinuesInEveryFormatOnTheHardestGradients) {
@@ -151,6 +196,13 @@ TEST(LaterCheckpoint, WithNoSecondMomentThereIsNoVerdict) {
   ShortRun run({.algorithm = Algorithm::sgd});
   const HeldCheckpoint early(run.step(3));
   EXPECT_THAT(diff_of(early, HeldCheckpoint(run.step(3))), StartsWith("undecided\nno limit ties"));
+  std::array uncounted{early, HeldCheckpoint(run)};
+  for (HeldCheckpoint& saved : uncounted) {
+    saved.listing().counts.clear();
+    for (subject::SavedTensor& tensor : saved.listing().tensors) tensor.count.reset();
+  }
+  EXPECT_THAT(diff_of(uncounted[0], uncounted[1]),
+              StartsWith("undecided\nevery moment has changed"));
 }
 
 }  // namespace

@@ -93,6 +93,8 @@ TEST_F(CheckpointHealth, AMaskMayHoldInfinitiesAndAWeightMayNot) {
   EXPECT_THAT(Health(saved).faults, HasSubstr("param of p2[3]"));
   for (float& value : saved.values(5, Slot::param)) value = std::isinf(value) ? value : 0;
   EXPECT_EQ(Health(saved).faults, "");
+  std::ranges::fill(saved.values(5, Slot::param), INFINITY);
+  EXPECT_THAT(Health(saved).faults, HasSubstr("param of p2[0]"));
 }
 
 TEST_F(CheckpointHealth, NamesImpossibleSecondMoments) {
@@ -138,14 +140,14 @@ TEST_F(CheckpointHealth, CountsMustAgreeAsFarAsTheTrainersCan) {
   }
 }
 
-TEST_F(CheckpointHealth, ASchedulerOfUnknownPaceMustBeAtAWholeFractionOrMultiple) {
+TEST_F(CheckpointHealth, ASchedulerOfUnknownPaceMustBeAtAWholeFractionOfTheCount) {
   const auto at = [&](int64_t value, const std::vector<std::string>& allowed = {}) {
     saved_.listing().counts = {{"last_epoch", value, subject::OtherCount::Relation::any_pace, {}}};
     const Health health(saved_, allowed);
     return health.faults.empty() ? (health.findings.no_verdict.empty() ? "pass" : "open") : "fail";
   };
-  for (const int64_t value : {8, 7, 2, 64}) EXPECT_STREQ(at(value), "pass") << value;
-  for (const int64_t value : {0, 3, 11}) EXPECT_STREQ(at(value), "open") << value;
+  for (const int64_t value : {8, 7, 2}) EXPECT_STREQ(at(value), "pass") << value;
+  for (const int64_t value : {0, 3, 11, 16, 64}) EXPECT_STREQ(at(value), "open") << value;
   EXPECT_STREQ(at(100), "fail");
   for (const int64_t value : {3, 100}) EXPECT_STREQ(at(value, {"own-pace"}), "pass") << value;
 }
@@ -229,7 +231,8 @@ TEST_F(CheckpointHealth, ReportsStateThatHasBeenThroughBf16AndCannotDecay) {
 
 TEST(CheckpointFigures, TheUpdateSizeIsThatOfTheLastStep) {
   for (const Algorithm rule : {Algorithm::adam, Algorithm::sgd, Algorithm::lion}) {
-    ShortRun run({.lr = 0.01, .weight_decay = 0, .algorithm = rule}, {.param = DType::fp32, .state = {}});
+    ShortRun run({.lr = 0.01, .weight_decay = 0, .algorithm = rule},
+                 {.param = DType::fp32, .state = {}});
     const std::vector<float> before = HeldCheckpoint(run.step(5)).values(0, Slot::param);
     HeldCheckpoint saved(run.step(1));
     double squares = 0;

@@ -9,13 +9,12 @@
 namespace optbench::cli {
 namespace {
 
-// Whether the current folder is one that holds the checkpoint's files, or lies within it.
+// Whether the current folder holds the checkpoint, or lies within it.
 bool is_working_beside(const std::string& checkpoint) {
   namespace fs = std::filesystem;
   const fs::path place = fs::canonical(checkpoint);
   const fs::path here = fs::current_path();
-  if (!fs::is_directory(place)) return place.parent_path() == here;
-  return std::ranges::mismatch(place, here).in1 == place.end();
+  return place.parent_path() == here || std::ranges::mismatch(place, here).in1 == place.end();
 }
 
 }  // namespace
@@ -28,7 +27,7 @@ run::ExitStatus check(const CheckArguments& arguments) {
   if (traces.empty() && (arguments.reference || !arguments.variants.empty()))
     throw InputError(
         "--reference and --variant are for traces: a checkpoint has no steps to judge");
-  // Nothing that was not asked for is written among a checkpoint's files.
+  // Nothing that was not asked for is written beside a checkpoint.
   CheckArguments settled = arguments;
   if (arguments.output.json == kDefaultReport &&
       std::ranges::any_of(checkpoints, &is_working_beside))

@@ -72,8 +72,7 @@ std::string diff_verdict_text(const verify::CheckpointDifference& difference,
     case Verdict::undecided:
       break;
   }
-  return paragraph("NO VERDICT: ",
-                   difference.doubts.front() + "; nothing that was compared differs");
+  return paragraph("NO VERDICT: ", difference.doubts.front());
 }
 
 }  // namespace
@@ -119,7 +118,10 @@ std::string checkpoint_diff_text(const verify::CheckpointDifference& difference)
   // Without a difference, the first doubt is the verdict's own sentence.
   for (size_t at = kinds.empty() ? 1 : 0; at < difference.doubts.size(); ++at)
     text += paragraph("Warning: ", difference.doubts[at]);
-  return text + diff_verdict_text(difference, kinds);
+  text += diff_verdict_text(difference, kinds);
+  if (!kinds.empty() || !difference.doubts.empty()) return text;
+  return text +
+         paragraph("Not compared: ", fmt::format("{}.", fmt::join(difference.not_compared, "; ")));
 }
 
 }  // namespace optbench::report

@@ -63,7 +63,8 @@ struct OtherCount {
     equal,       // it counts the optimizer's updates
     with_skips,  // it also counts the steps that were skipped for an overflow
     at_least,    // it is known only to be no less than the optimizer's
-    any_pace     // the job's own code advances it: at each step, each epoch or each pass
+    any_pace,    // the job's own code advances it: at each step, each epoch or each pass
+    unrelated    // it can only be compared with itself, in another checkpoint
   };
 
   std::string source;  // as "trainer_state.json's global_step"
@@ -80,6 +81,8 @@ struct CheckpointIndex {
   bool is_state_sharded = false;  // over those ranks
   std::vector<SavedGroup> groups;
   std::vector<SavedTensor> tensors;
+  std::vector<SavedTensor> aliases;      // each tied weight again, under its other names
+  std::vector<std::string> model_order;  // the weights' names; empty if the files do not keep it
   std::vector<OtherCount> counts;
   std::optional<int64_t> planned_steps;  // of the whole run
   std::optional<double> max_norm;

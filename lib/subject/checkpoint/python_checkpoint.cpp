@@ -73,6 +73,7 @@ OtherCount other_count(const Json& entry) {
   if (entry.at("relation") == "equal") count.relation = OtherCount::Relation::equal;
   if (entry.at("relation") == "with_skips") count.relation = OtherCount::Relation::with_skips;
   if (entry.at("relation") == "any_pace") count.relation = OtherCount::Relation::any_pace;
+  if (entry.at("relation") == "unrelated") count.relation = OtherCount::Relation::unrelated;
   return count;
 }
 
@@ -90,6 +91,12 @@ CheckpointIndex index_in(const Json& answer) {
   for (const Json& entry : answer.at("unread")) index.unread.emplace_back(entry.at(0), entry.at(1));
   for (const Json& entry : answer.at("groups")) index.groups.push_back(saved_group(entry, index));
   for (const Json& entry : answer.at("tensors")) index.tensors.push_back(saved_tensor(entry));
+  for (const Json& entry : answer.at("aliases")) {
+    const SavedTensor& owner = index.tensors.at(entry.at(1));
+    if (const SavedArray* param = owner.find(Slot::param))
+      index.aliases.push_back({entry.at(0), true, owner.shape, {}, {}, {*param}});
+  }
+  index.model_order = answer.at("model_order");
   for (const Json& entry : answer.at("counts")) index.counts.push_back(other_count(entry));
   return index;
 }

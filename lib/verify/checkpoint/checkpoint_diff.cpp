@@ -7,9 +7,10 @@
 
 #include "lib/core/text.h"
 #include "lib/verify/checkpoint/completeness.h"
-#include "lib/verify/checkpoint/later_step.h"
+#include "lib/verify/checkpoint/later_moments.h"
+#include "lib/verify/checkpoint/later_weights.h"
 #include "lib/verify/checkpoint/same_step.h"
-#include "lib/verify/findings.h"
+#include "lib/verify/job_faults.h"
 
 namespace optbench::verify {
 namespace {
@@ -58,7 +59,11 @@ class CheckpointPair {
     } else {
       pair_and_compare(true);
       judge_as_same();
+      if (!before && !after && shared_counts(first_.index(), second_.index()).empty())
+        doubt_one_step();
     }
+    note_lost_counts();
+    found_.not_compared.emplace_back("integer buffers, random and data-loader state, any bits beyond fp32's");
     if (steps < 0)
       found_.notes.emplace_back(
           "the second has the lower count; if it is the earlier, give it first");
@@ -110,27 +115,75 @@ class CheckpointPair {
     }
   }
 
+  // With no count on either side, state that has all changed may as well be that of another step.
+  void doubt_one_step() {
+    const auto is_as_after_steps = [](const StateDifference& one) {
+      return one.kind == "changed" || one.kind == "settings";
+    };
+    const auto moment_has_moved = [&](const ArrayPair& pair) {
+      return !is_moment(*pair.first) ||
+             comparisons_[static_cast<size_t>(&pair - pairing_.arrays.data())].differing > 0;
+    };
+    if (pairing_.states.empty() || !has_trained() ||
+        !std::ranges::all_of(found_.differences, is_as_after_steps) ||
+        !std::ranges::all_of(pairing_.arrays, moment_has_moved))
+      return;
+    found_.differences.clear();
+    found_.doubts.emplace_back(
+        "every moment has changed, and neither has a count to say whether they are of one step; if "
+        "they are, the state was not kept");
+  }
+
+  // Another kind of checkpoint keeps other counts.
+  void note_lost_counts() {
+    const std::vector<OtherCount>& kept = second_.index().counts;
+    for (const OtherCount& count : first_.index().counts) {
+      if (std::ranges::count(kept, count.source, &OtherCount::source) > 0) continue;
+      if (first_.index().kind == second_.index().kind) {
+        found_.add({"missing", "", "", count.source + " is only in the first"});
+      } else {
+        add_once(count.source + " (the second has none)", found_.not_compared);
+      }
+    }
+  }
+
+  // `updates` are the most that any tensor took. A count that went with the optimizer's must go on
+  // doing so, and none may fall.
+  void judge_other_counts(int64_t updates) {
+    const std::optional<int64_t> before = largest_count(first_.index());
+    for (const auto& [count, other] : shared_counts(first_.index(), second_.index())) {
+      const int64_t rise = other - count.value;
+      const bool is_equal = count.relation == OtherCount::Relation::equal && before;
+      const bool went_along = before > 1 && count.value == before;
+      if (rise < (went_along ? updates : 0) || (is_equal && rise != updates))
+        found_.add({"count", "", "",
+                    fmt::format("{} went from {} to {}, while the optimizer took {}", count.source,
+                                count.value, other, counted(updates, "step"))});
+    }
+  }
+
   void judge_as_later(int64_t steps) {
     found_.steps_apart = steps;
     int64_t most = 0;
+    std::vector<std::string> idle;
     for (const TensorPair& pair : pairing_.states) {
       compare_settings(pair, true);
       if (!pair.first->count || !pair.second->count) continue;
       const int64_t updates = *pair.second->count - *pair.first->count;
       most = std::max(most, updates);
+      if (updates == 0) idle.push_back(pair.name());
       if (updates < 0 || updates > steps)
         add_count(pair, fmt::format("went from {} to {} in {}", *pair.first->count,
                                     *pair.second->count, counted(steps, "step")));
     }
-    for (const auto& [count, other] : shared_counts(first_.index(), second_.index())) {
-      if (count.relation == OtherCount::Relation::equal && largest_count(first_.index()) &&
-          other - count.value != most)
-        found_.add({"count", "", "",
-                    fmt::format("{} went from {} to {}, while the optimizer took {}", count.source,
-                                count.value, other, counted(most, "step"))});
-    }
+    if (!idle.empty() && most > 0)
+      found_.doubts.push_back(
+          fmt::format("none of the {} reached {}: it was frozen, or had no gradient",
+                      counted(most, "step"), tensors_in_words(idle)));
+    judge_other_counts(most);
     for (size_t at = 0; at < comparisons_.size(); ++at) judge_later_array(at);
-    check_later_step(first_, second_, pairing_, steps, pool_, found_);
+    check_later_moments(first_, second_, pairing_, steps, pool_, found_);
+    check_later_weights(first_.index(), second_.index(), pairing_, comparisons_, found_);
   }
 
   void judge_later_array(size_t at) {

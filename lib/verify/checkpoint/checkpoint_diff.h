@@ -30,6 +30,7 @@ struct CheckpointDifference {
   std::vector<StateDifference> differences;
   std::vector<std::string> doubts;  // each leaves it without a verdict, unless something differs
   std::vector<std::string> notes;
+  std::vector<std::string> not_compared;
 };
 
 std::string_view name_of(CheckpointDifference::Verdict verdict);

@@ -36,7 +36,9 @@ class OptimizerState {
       if (group && index.groups.at(*group).optimizer == optimizer) members_.push_back(at);
     }
     for (const OtherCount& other : index.counts) {
-      if (other.optimizer.value_or(optimizer) != optimizer) continue;
+      if (other.optimizer.value_or(optimizer) != optimizer ||
+          other.relation == OtherCount::Relation::unrelated)
+        continue;
       others_.push_back(&other);
       if (other.relation == OtherCount::Relation::equal ||
           are_too_many_skips(other.value, other.value))
@@ -105,9 +107,10 @@ class OptimizerState {
       return blame("state", Allowable::fresh_state, "the optimizer's state was lost",
                    fmt::format("after {}, no tensor has a moment that is not zero",
                                counted(steps_, "step")));
-    findings_.no_verdict = is_known_to_keep_none
-                               ? "its optimizer keeps no moments, so there are none to judge"
-                               : "its optimizer has no moments yet, as before the first step";
+    findings_.no_verdict =
+        fmt::format("the optimizer of {} {}", index_.tensors[members_.front()].name,
+                    is_known_to_keep_none ? "keeps no moments, so there are none to judge"
+                                          : "has no moments yet, as before the first step");
   }
 
   void check_tensor(size_t at) {
@@ -176,23 +179,26 @@ class OptimizerState {
     }
   }
 
-  // A scheduler that is advanced each epoch, or for each pass or rank, counts a whole fraction or
-  // multiple of the steps. One that is saved before it is advanced is one behind.
+  // A scheduler that is advanced each epoch counts a whole fraction of the steps, and one that is
+  // saved before it is advanced is one behind. A multiple is no excuse: a resume that loses the
+  // optimizer leaves one at the next save.
   void compare_pace(const OtherCount& other, int64_t count) {
     if (other.value == count || other.value == count - 1) return;
     const std::string both =
         fmt::format("the optimizer has taken {}, and {} is {}", counted(count, "step"),
                     other.source, with_commas(other.value));
-    const auto [low, high] = std::minmax(count, other.value);
-    if (low > 0 && high % low == 0) {
+    if (other.value > 0 && count % other.value == 0) {
       findings_.warnings.push_back(both + ", which is right only if it does not count steps");
-    } else if (other.value > count && are_too_many_skips(other.value - count, other.value)) {
+    } else if (other.value % std::max<int64_t>(count, 1) != 0 && other.value > count &&
+               are_too_many_skips(other.value - count, other.value)) {
       blame("counts", Allowable::own_pace, "the counts of steps disagree",
             both + ": the optimizer began anew, or its state is of an earlier step", "", "step");
     } else if (!faults_.excuses(Allowable::own_pace, "")) {
-      findings_.no_verdict =
-          both + ": one has lost its place, unless steps were skipped or it counts epochs" +
-          how_to_allow(Allowable::own_pace, {});
+      are_counts_open_ = true;
+      findings_.no_verdict = both +
+                             ": one has lost its place, unless steps were skipped or it counts "
+                             "epochs, passes or ranks" +
+                             how_to_allow(Allowable::own_pace, {});
     }
   }
 
@@ -204,8 +210,9 @@ class OptimizerState {
                       (behind > 0 && other.relation == Relation::with_skips &&
                        !are_too_many_skips(behind, other.value));
     if (fits && behind > 0 && other.relation == Relation::with_skips)
-      findings_.notes.push_back(fmt::format("{} is {} ahead of the optimizer, as after skipped steps",
-                                            other.source, with_commas(behind)));
+      findings_.notes.push_back(
+          fmt::format("{} is {} ahead of the optimizer, as after skipped steps", other.source,
+                      with_commas(behind)));
     if (fits) return;
     const char* why = other.relation == Relation::with_skips
                           ? "the optimizer began anew, or most steps were skipped"
@@ -235,13 +242,14 @@ class OptimizerState {
                       "at some steps",
                       counted(*count_, "step"), tensors_in_words(behind)));
     for (const OtherCount* other : others_) compare_count(*other, *count_);
-    return std::ssize(others_);
+    return are_counts_open_ ? 0 : std::ssize(others_);
   }
 
   const CheckpointIndex& index_;
   std::span<const TensorSurvey> surveys_;
   std::optional<int64_t> count_;
   int64_t steps_ = 0;  // the most that any count proves to have been taken
+  bool are_counts_open_ = false;
   std::vector<size_t> members_;
   std::vector<const OtherCount*> others_;
   JobFaults& faults_;

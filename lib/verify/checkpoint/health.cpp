@@ -41,8 +41,9 @@ class ValueChecks {
     findings_.checks.push_back(judge("finite", 0, 0, values_));
     if (moments_ > 0) findings_.checks.push_back(judge("moments", worst_, 1, moments_));
     if (ratios_ > 0) {
-      findings_.checked.emplace_back(has_maxima_ ? "|m|/sqrt(v) of the largest values under each scale"
-                                                 : "|m|/sqrt(v) of every element");
+      findings_.checked.emplace_back(has_maxima_
+                                         ? "|m|/sqrt(v) of the largest values under each scale"
+                                         : "|m|/sqrt(v) of every element");
     } else {
       findings_.add({"|m|/sqrt(v)", "its rule has no such pair of averages"});
     }
@@ -59,10 +60,15 @@ class ValueChecks {
     return {step_, 0, tensor.name, index, array.key, expected, actual};
   }
 
-  // A model's buffers may hold infinities on purpose, as an attention mask does.
-  bool may_be_buffer(const SavedTensor& tensor, const ArraySurvey& survey) const {
-    return !tensor.group && survey.nans == 0 &&
-           (knows_trained_weights_ || survey.zeros + survey.infinities == survey.count);
+  // A model's buffers may hold infinities on purpose: an attention mask has them among zeros, or
+  // negative ones among its biases, and an observer of ranges starts as a single one.
+  bool may_be_buffer(const SavedTensor& tensor, const ArraySurvey& survey, float first) const {
+    const bool is_mask =
+        survey.zeros + survey.infinities == survey.count && (survey.zeros > 0 || survey.count == 1);
+    const bool has_biases = knows_trained_weights_ && first < 0 &&
+                            4 * survey.infinities > survey.count &&
+                            survey.infinities < survey.count;
+    return !tensor.group && survey.nans == 0 && (is_mask || has_biases);
   }
 
   bool is_never_negative(const SavedTensor& tensor, const SavedArray& array) const {
@@ -77,7 +83,7 @@ class ValueChecks {
     values_ += survey.count;
     if (is_moment(array)) moments_ += survey.count;
     if (const std::optional<Element>& first = survey.first_non_finite;
-        first && !may_be_buffer(tensor, survey)) {
+        first && !may_be_buffer(tensor, survey, first->value)) {
       findings_.non_finite_weights += is_moment(array) ? 0 : survey.nans + survey.infinities;
       faults_.add({"finite", std::nullopt,
                    is_moment(array) ? "a moment is not finite" : "a weight is not finite",
@@ -198,9 +204,6 @@ void note_unjudged(const CheckpointIndex& index, Findings& findings) {
     findings.no_verdict = fmt::format("{} could not be read: {}", what, why);
   }
   findings.notes.insert(findings.notes.begin(), index.notes.begin(), index.notes.end());
-  if (std::ranges::any_of(index.tensors,
-                          [](const SavedTensor& one) { return !one.has_exact_name; }))
-    findings.notes.emplace_back("a name with # is a position: the checkpoint does not name it");
   findings.add({"the updates that led here", "optbench watch judges those"});
 }
 

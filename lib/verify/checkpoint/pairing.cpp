@@ -24,14 +24,23 @@ bool is_in_part(const SavedArray& array, Part part) {
 
 Tensors tensors_with(const Checkpoint& checkpoint, Part part) {
   Tensors tensors;
-  for (const SavedTensor& tensor : checkpoint.index().tensors) {
-    if (std::ranges::any_of(tensor.arrays, [&](const auto& one) { return is_in_part(one, part); }))
-      tensors.push_back(&tensor);
+  for (const auto* listed : {&checkpoint.index().tensors, &checkpoint.index().aliases}) {
+    for (const SavedTensor& tensor : *listed) {
+      if (std::ranges::any_of(tensor.arrays,
+                              [&](const auto& one) { return is_in_part(one, part); }))
+        tensors.push_back(&tensor);
+    }
   }
   return tensors;
 }
 
-// A trainer may put its own prefix, such as "model.", before the model's names.
+// As "model.", if every name begins with that; else empty.
+std::string shared_prefix(const Tensors& tensors) {
+  std::string prefix = tensors.front()->name.substr(0, tensors.front()->name.find('.') + 1);
+  const auto has_it = [&](const SavedTensor* tensor) { return tensor->name.starts_with(prefix); };
+  return std::ranges::all_of(tensors, has_it) ? prefix : "";
+}
+
 bool differ_by_prefix(const std::string& a, const std::string& b) {
   return a.ends_with("." + b) || b.ends_with("." + a);
 }
@@ -54,15 +63,16 @@ class PartPairing {
 
   std::vector<TensorPair> pair(bool are_of_one_step, ArrayPrints& prints) {
     if (part_ == Part::weights && (left_.empty() || right_.empty())) {
-      if (left_.size() + right_.size() > 0)
-        found_.notes.push_back(
-            fmt::format("only the {} has the weights", left_.empty() ? "second" : "first"));
+      if (!left_.empty()) found_.doubts.emplace_back("the second has none of the model's weights");
+      if (left_.empty()) found_.not_compared.emplace_back("the weights (the first has none)");
       return {};
     }
     pair_by_name();
+    pair_by_ending();
     const size_t named = pairs_.size();
     if (are_of_one_step && !left_.empty() && !right_.empty()) pair_by_values(prints);
     judge_pairs_by_values(std::span(pairs_).subspan(named));
+    if (part_ == Part::weights) excuse_copies(prints);
     report_leftovers(are_of_one_step);
     return pairs_;
   }
@@ -76,16 +86,48 @@ class PartPairing {
     std::erase_if(right_, is_paired);
   }
 
-  void pair_by_name() {
+  // The prefixes are those that each side's names have, and the other's lack.
+  void pair_by_name(const std::string& left_prefix = "", const std::string& right_prefix = "") {
     std::multimap<std::string, const SavedTensor*> by_name;
-    for (const SavedTensor* tensor : right_) by_name.emplace(tensor->name, tensor);
+    for (const SavedTensor* tensor : right_) by_name.emplace(left_prefix + tensor->name, tensor);
     for (const SavedTensor* tensor : left_) {
-      const auto partner = by_name.lower_bound(tensor->name);
-      if (partner == by_name.end() || partner->first != tensor->name) continue;
+      const std::string name = right_prefix + tensor->name;
+      const auto partner = by_name.lower_bound(name);
+      if (partner == by_name.end() || partner->first != name) continue;
       pairs_.push_back({tensor, partner->second});
       by_name.erase(partner);
     }
     drop_paired();
+  }
+
+  // A trainer may put its own prefix, such as "model.", before every one of the model's names.
+  void pair_by_ending() {
+    if (!pairs_.empty() || left_.empty() || right_.empty()) return;
+    pair_by_name(shared_prefix(left_), "");
+    if (pairs_.empty()) pair_by_name("", shared_prefix(right_));
+  }
+
+  // A file may list a tied weight once where another has a copy under each name.
+  void excuse_copies(ArrayPrints& prints) {
+    std::set<int64_t> lengths;
+    std::vector<subject::Lane> lanes;
+    for (const SavedTensor* tensor : left_) {
+      lengths.insert(tensor->weight()->length());
+      lanes.push_back({&first_, tensor->weight()});
+    }
+    std::vector<const SavedArray*> kept;
+    for (const TensorPair& pair : pairs_) {
+      if (!lengths.contains(pair.first->weight()->length())) continue;
+      kept.push_back(pair.first->weight());
+      lanes.push_back({&first_, kept.back()});
+    }
+    prints.take(lanes);
+    std::erase_if(left_, [&](const SavedTensor* tensor) {
+      const auto key = prints.key_of(*tensor->weight());
+      return key && !tensor->group && std::ranges::any_of(kept, [&](const SavedArray* other) {
+               return prints.key_of(*other) == key;
+             });
+    });
   }
 
   std::vector<subject::Lane> lanes_of(Checkpoint& checkpoint, const SavedTensor& tensor) const {
@@ -132,12 +174,12 @@ class PartPairing {
     drop_paired();
   }
 
-  // Whether the positions of each group meet the names in the order in which `model` lists them, as
-  // they do when an optimizer is made from a model's parameters.
+  // Whether the positions of each group meet the names in the order of that checkpoint's model, as
+  // they do when an optimizer is made from a model's parameters. A converted optimizer's own order
+  // is no evidence, since a converter that mixes the names up lists them in the same wrong order.
   static bool follow_order_of(const Checkpoint& model, std::vector<TensorPair> position_and_name) {
     std::map<std::string, size_t> places;
-    for (const SavedTensor& tensor : model.index().tensors)
-      places.emplace(tensor.name, places.size());
+    for (const std::string& name : model.index().model_order) places.emplace(name, places.size());
     std::ranges::sort(position_and_name, {}, &TensorPair::first);
     std::map<std::optional<size_t>, size_t> reached;  // by group
     return std::ranges::all_of(position_and_name, [&](const TensorPair& pair) {
@@ -158,12 +200,10 @@ class PartPairing {
         renamed.push_back(fmt::format("{} (in the second, {})", a->name, b->name));
       }
     }
-    // A tied weight is listed once, under either of its names.
     if (!renamed.empty())
-      (part_ == Part::weights ? found_.notes : found_.doubts)
-          .push_back(fmt::format("the {} of {} are under another name",
-                                 part_ == Part::weights ? "weights" : "moments",
-                                 tensors_in_words(renamed)));
+      found_.doubts.push_back(fmt::format("the {} of {} are under another name",
+                                          part_ == Part::weights ? "weights" : "moments",
+                                          tensors_in_words(renamed)));
     if (position_and_name.empty()) return;
     if (follow_order_of(first_, position_and_name) || follow_order_of(second_, position_and_name)) {
       add_once(
@@ -172,8 +212,8 @@ class PartPairing {
           found_.notes);
     } else {
       add_once(
-          "one of them has positions for names, and their values meet the names out of the model's "
-          "order: tensors were swapped, or the optimizer had them in another order",
+          "one of them has positions for names, and their values do not meet the names in a saved "
+          "model's order: tensors were swapped, or the optimizer had them in another order",
           found_.doubts);
     }
   }
@@ -197,17 +237,15 @@ class PartPairing {
                                           tensors_in_words(names_of(right_))));
       return;
     }
-    report_only_in(first_, left_, true);
+    report_only_in(left_, true);
     // A tensor gains its state at its first gradient, which may come at any step.
-    if (are_of_one_step) report_only_in(second_, right_, false);
+    if (are_of_one_step) report_only_in(right_, false);
   }
 
-  void report_only_in(const Checkpoint& holder, const Tensors& tensors, bool is_first) {
-    const bool knows_trained_weights = std::ranges::any_of(
-        holder.index().tensors, [](const SavedTensor& one) { return one.group && one.weight(); });
+  void report_only_in(const Tensors& tensors, bool is_first) {
     std::vector<std::string> untrained;
     for (const SavedTensor* tensor : tensors) {
-      if (part_ == Part::weights && !tensor->group && (knows_trained_weights || !is_first)) {
+      if (part_ == Part::weights && !tensor->group && !is_first) {
         untrained.push_back(tensor->name);
         continue;
       }
@@ -217,9 +255,7 @@ class PartPairing {
                               is_first ? "first" : "second")});
     }
     if (!untrained.empty())
-      found_.notes.push_back(fmt::format("only the {} has {}, which no optimizer is known to train",
-                                         is_first ? "first" : "second",
-                                         tensors_in_words(untrained)));
+      found_.notes.push_back("only the second has " + tensors_in_words(untrained));
   }
 
   Checkpoint& first_;

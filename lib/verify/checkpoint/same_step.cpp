@@ -42,7 +42,8 @@ std::optional<StateDifference> plain_cause(const ArrayPair& pair, const ArrayCom
   if (seen.cut_to_bf16 == seen.differing)
     return pair.difference("rounded", "was cut to bf16, with its low 16 bits dropped");
   if (seen.widened == seen.differing)
-    return pair.difference("rounded", "is in the first what the second's is when rounded to bf16");
+    return pair.difference("rounded",
+                           "has more bits in the second; the first's is its rounding to bf16");
   // Zeroing a tiny array is a rounding to fp16 too, but says less.
   if (seen.rounded_to_fp16 == seen.differing && seen.zeroed < seen.differing)
     return pair.difference(
@@ -62,7 +63,7 @@ class DifferenceNamer {
     std::vector<subject::Lane> lanes;
     std::set<int64_t> lengths;
     for (const ArrayPair* pair : unexplained) {
-      lanes.push_back({&second, pair->second});
+      lanes.insert(lanes.end(), {{&first, pair->first}, {&second, pair->second}});
       lengths.insert({pair->first->length(), pair->second->length()});
     }
     std::vector<std::pair<const SavedTensor*, const SavedArray*>> candidates;
@@ -89,7 +90,7 @@ class DifferenceNamer {
       return pair.difference("changed", "is all zero in the first, and not in the second");
     const bool is_near = key == prints_.key_of(*pair.first);
     if (const auto source = sources_.find(*key); source != sources_.end() && !is_near)
-      return pair.difference("swapped", "is in the second what the first has as " + source->second);
+      return pair.difference("swapped", "now has the values that " + source->second + " had");
     if (pair.first->length() != pair.second->length())
       return pair.difference(
           "changed", fmt::format("is {} in the first, and {} with other values in the second",

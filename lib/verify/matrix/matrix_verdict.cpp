@@ -26,7 +26,7 @@ std::vector<MuonFormula> honest_formulas(const MatrixStep& step, double least_no
   return formulas;
 }
 
-// The name of the test that a step fails worst, and what that means.
+// The name of the first test that a step fails, and what that means.
 std::pair<const char*, const char*> failed_test(const MatrixFit& fit) {
   if (fit.symmetry > 1)
     return {"the symmetry test", "the update's singular vectors are not its momentum's"};

@@ -54,8 +54,9 @@ class Commands(ReaderTest):
 
     def test_nothing_is_written_among_a_checkpoints_files(self):
         path = self.save("whole.pt", 3)
-        for place in ("whole.pt", "."):
-            self.shell(f"cd saves && optbench check {place} --subject-python {self.python}")
+        for folder, place in (("saves", path), ("saves", self.saves), (".", self.saves)):
+            self.shell(f"cd {folder} && optbench check {place} --subject-python {self.python}")
+        self.assertEqual(os.listdir(self.folder), ["saves"])
         self.assertEqual(os.listdir(self.saves), ["whole.pt"])
         for command in (("check", self.saves), ("diff", path, path)):
             self.assertIn("whole.pt", self.judged(*command, "--json", path, status=2))
@@ -64,16 +65,51 @@ class Commands(ReaderTest):
     def test_bf16_state_passes_with_a_warning_that_strict_counts(self):
         self.start(torch.bfloat16)
         path = self.save("narrow.pt", 6)
-        self.assertIn("100% of the second moments", self.judged("check", path))
+        self.assertIn("cannot decay", self.judged("check", path))
         self.judged("check", path, "--strict", status=3)
 
     def test_a_scheduler_that_has_lost_its_place_is_no_pass(self):
         train(self.model, self.optimizer, steps=6)
         scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1000).state_dict()
-        for position, status in ((6, 0), (2, 0), (0, 3), (101, 1)):
+        for position, status in ((6, 0), (2, 0), (0, 3), (12, 3), (101, 1)):
             path = self.save("saved.pt", scheduler=scheduler | {"last_epoch": position})
             self.judged("check", path, status=status)
         self.judged("check", path, "--allow", "own-pace")
+        scaler = torch.amp.GradScaler("cpu").state_dict()
+        self.judged(
+            "check", self.save("amp.pt", scheduler=scheduler | {"last_epoch": 9}, scaler=scaler)
+        )
+        self.assertIn(
+            "only in the first", self.judged("diff", path, self.save("bare.pt"), status=1)
+        )
+
+    def test_an_average_of_the_weights_is_state_and_a_metric_is_not(self):
+        shadow = [param.detach() / 2 for param in self.model.parameters()]
+        first = self.save(
+            "first.pt", 3, ema=shadow, metrics={"iou": torch.tensor([0.5, torch.nan])}
+        )
+        self.judged("check", first)
+        self.assertIn(
+            "missing: the weights of ema.0",
+            self.judged("diff", first, self.save("bare.pt"), status=1),
+        )
+        shadow[1][0] = torch.inf
+        self.assertIn("ema.1[0]", self.judged("check", self.save("inf.pt", ema=shadow), status=1))
+
+    def test_a_tied_weight_is_compared_under_each_of_its_names(self):
+        weights = self.model.state_dict()
+        tied = self.save("tied.pt", 3, model=weights | {"head.weight": weights["0.weight"]})
+        for factor, status in ((1, 0), (2, 1)):
+            untied = self.save(
+                "untied.pt", model=weights | {"head.weight": weights["0.weight"] * factor}
+            )
+            self.judged("diff", tied, untied, status=status)
+
+    def test_a_model_that_lacks_one_of_the_optimizers_weights_is_no_pass(self):
+        weights = {k: v for k, v in self.model.state_dict().items() if k != "0.bias"}
+        self.assertIn(
+            "0.bias", self.judged("check", self.save("part.pt", 3, model=weights), status=3)
+        )
 
     def test_a_resume_that_drops_the_moments_differs_from_one_that_keeps_them(self):
         early = self.save("early.pt", 20)
@@ -98,8 +134,8 @@ class Commands(ReaderTest):
         self.assertIn("two of a kind", self.judged("diff", trace, path, status=2))
         self.assertIn("does not exist", self.judged("diff", path, "absent", status=2))
         self.assertIn("are for traces", self.judged("check", path, "--reference", status=2))
-        self.assertIn("is no checkpoint", self.judged("check", Path(__file__), status=2))
-        self.assertIn("--subject-python", self.judged("check", path, python="absent", status=2))
+        self.assertIn("is foreign", self.judged("check", Path(__file__), status=2))
+        self.assertIn("--subject-python", self.judged("check", path, python="absent", status=3))
 
     def test_the_python_function_reads_with_its_own_interpreter(self):
         self.assertIn("finite", optbench.check(self.save("whole.pt", 2)).checked)

@@ -1,4 +1,4 @@
-"""False alarms and catches of `check` and `diff`, on a small GPT that real optimizers train on text."""
+"""False alarms and catches of `check` and `diff`, as real optimizers train a small GPT."""
 
 import copy
 import itertools
@@ -78,4 +78,6 @@ class RealRuns(ReaderTest):
                 job.lose_moments_of_largest()
                 self.judged("check", job.save_at(0, self.folder / "lost.pt"), status=1)
                 resumed = job.save_at(SAVED_STEPS[-1] + RESUMED_STEPS, self.folder / "resumed.pt")
-                self.assertIn("reset: exp_avg_sq", self.judged("diff", saves[-1], resumed, status=1))
+                self.assertIn(
+                    "reset: exp_avg_sq", self.judged("diff", saves[-1], resumed, status=1)
+                )

@@ -139,7 +139,7 @@ class TorchSave(ReaderTest):
         self.assertEqual(reading.rules(), ["adam", "sgd"])
         self.assertEqual([group["optimizer"] for group in reading.index["groups"]], [0, 1])
         state = reading.state()
-        self.assertEqual(state["optimizer 1 0.bias"].keys(), {"momentum_buffer"})
+        self.assertEqual(state["optimizer d 0.bias"].keys(), {"momentum_buffer"})
         self.assertTrue(torch.equal(state["D.0.bias"]["param"], second[0].bias))
 
     def test_a_pickled_optimizer_has_its_own_weights(self):

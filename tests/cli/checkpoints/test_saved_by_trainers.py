@@ -113,6 +113,10 @@ class HuggingFace(ReaderTest):
         edit_json(copy / "config.json", transformers_version="4.40.0")
         self.assertIn("had another order", self.judged("check", copy, status=3))
 
+    def test_a_folder_that_cannot_be_resumed_fails(self):
+        self.fails_without(self.place, "scheduler.pt", "would drop the optimizer")
+        self.fails_without(self.place, "model.safetensors", "no file of the model's weights")
+
     def test_weights_in_shards(self):
         copy = self.copy_of(self.place)
         model = transformers.GPT2LMHeadModel.from_pretrained(self.place)

@@ -67,6 +67,7 @@ class Options(ReaderTest):
                 self.assert_holds(self.read_whole(place), live)
                 state = trainer_jobs.transformers.TrainerState(global_step=6)
                 state.save_to_json(place / "trainer_state.json")
+                torch.save({"lr_lambdas": [None], "last_epoch": 6}, place / "scheduler.pt")
                 self.assert_holds(self.read_whole(place), live)
                 self.passes_whole_and_fails_spoilt(place, "lm_head.weight", live["lm_head.weight"])
 
@@ -75,7 +76,7 @@ class Options(ReaderTest):
         place, live = self.folder / "last.ckpt", torch.load(self.folder / "live")
         reading = self.read_whole(place)
         self.assert_holds(reading, live)
-        self.assertEqual([count["value"] for count in reading.index["counts"]], [6, 6])
+        self.assertEqual([count["value"] for count in reading.index["counts"]], [6, 6, 6])
         self.passes_whole_and_fails_spoilt(place, "net.0.weight", live["net.0.weight"])
         self.runs_no_code(place, "meta.pt")
 

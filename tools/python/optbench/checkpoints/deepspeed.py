@@ -186,7 +186,7 @@ def _interleaved_groups(index: Index, ranks: dict[int, Saved], model: Saved) -> 
     return groups
 
 
-def _frozen_weights(models: dict[int, Saved], world: int) -> Weights:
+def frozen_weights(models: dict[int, Saved], world: int) -> Weights:
     """Under stage 3, each rank's file has its share of each."""
     weights = {}
     shapes = next(iter(models.values())).get("frozen_param_shapes") or {}
@@ -230,7 +230,7 @@ def _read_part(
     if stage < 3:
         return _split_groups(index, ranks, model), weights
     _note_absent(index, "its model's state", models, world)
-    return _interleaved_groups(index, ranks, model), weights | _frozen_weights(models, world)
+    return _interleaved_groups(index, ranks, model), weights | frozen_weights(models, world)
 
 
 def add_run(index: Index, model: Saved) -> None:

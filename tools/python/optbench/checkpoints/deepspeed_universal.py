@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from optbench.checkpoints.arrays import Array, shape_of
-from optbench.checkpoints.deepspeed import Saved, add_run, files_in, stage_of
+from optbench.checkpoints.deepspeed import Saved, add_run, files_in, frozen_weights, stage_of
 from optbench.checkpoints.files import inside
 from optbench.checkpoints.index import Index
 from optbench.checkpoints.optimizer_state import Groups, Member, add_optimizer
@@ -61,6 +61,9 @@ def read(index: Index, folder: Path) -> None:
     # With model parallelism, the model's files have only parts of the weights.
     weights = weights_of(model.get("module") or {}) if len(parts) == 1 else {}
     weights = {name: array for name, array in weights.items() if array.length}
+    if stage_of(common) == 3 and len(parts) == 1 and model.get("frozen_param_shapes"):
+        models = {rank: load_file(index, path) for rank, path in parts[min(parts)].items()}
+        weights |= frozen_weights(models, model["dp_world_size"])
     groups: Groups = []
     listed = _listed(common, model["param_shapes"])
     for group, names in zip(common["param_groups"], listed, strict=True):

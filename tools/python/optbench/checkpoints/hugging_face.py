@@ -42,7 +42,9 @@ def _read_state(index: Index, folder: Path, weights: Weights, path: Path) -> Non
         except trainer_names.NoNamesError as error:
             index.notes.append(f"tensors go by their indices in {path.name}, since {error}")
     if not weights:
-        index.notes.append("the folder has no file of the model's weights")
+        index.missing.append("the folder has no file of the model's weights")
+    if not (folder / "scheduler.pt").exists():
+        index.missing.append("scheduler.pt is not there, so a resume would drop the optimizer too")
     if not optimizers:
         index.unread.append((path.name, "it holds no optimizer's state_dict"))
     add_all(index, optimizers, {"": weights})

@@ -45,6 +45,8 @@ class Index:
     files: dict[Path, File] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)
     tensors: list[SavedTensor] = field(default_factory=list)
+    aliases: list[tuple[str, int]] = field(default_factory=list)  # a name, and its tensor's number
+    model_order: list[str] = field(default_factory=list)
     counts: list[dict[str, Any]] = field(default_factory=list)
     planned_steps: Any = None
     max_norm: Any = None
@@ -95,6 +97,11 @@ class Index:
                 }
                 for tensor in self.tensors
             ],
+            "aliases": self.aliases,
+            # A safetensors file sorts its names.
+            "model_order": []
+            if any(p.suffix == ".safetensors" for p in self.files)
+            else self.model_order,
             "counts": self.counts,
             "missing": list(dict.fromkeys(self.missing)),
             "unread": list(dict.fromkeys(self.unread)),

@@ -47,7 +47,8 @@ def _read_parts(index: Index, folder: Path) -> None:
         raise foreign(folder, "it has no file of any kind of checkpoint")
     if wholes := [name for name, part in saved.items() if torch_save.is_whole(part)][1:]:
         raise RefusedError(f"{folder} holds several checkpoints; name one, such as {wholes[-1]}")
-    index.kind = "Accelerate" if any(folder.glob("random_states_*.pkl")) else "torch.save"
+    ranks = len(list(folder.glob("random_states_*.pkl")))
+    index.kind, index.ranks = "Accelerate" if ranks else "torch.save", max(ranks, index.ranks)
     torch_save.read(index, saved)
 
 
@@ -94,7 +95,7 @@ def read_index(place: Path) -> Index:
         # A missing file may have held what the rest is read by. That it is missing is the finding.
         if not index.missing:
             raise
-        index.groups, index.tensors, index.counts = [], [], []
+        index.groups, index.tensors, index.aliases, index.counts = [], [], [], []
     if not (index.tensors or index.missing or index.unread):
         raise RefusedError(f"{index.place} holds no optimizer state, and no model's weights")
     return index

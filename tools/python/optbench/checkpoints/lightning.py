@@ -3,7 +3,13 @@
 from typing import Any
 
 from optbench.checkpoints.index import Index
-from optbench.checkpoints.state_dicts import add_all, groups_of, optimizers_in, weights_of
+from optbench.checkpoints.state_dicts import (
+    add_all,
+    groups_of,
+    has_loss_scaler,
+    optimizers_in,
+    weights_of,
+)
 from optbench.checkpoints.torch_save import note_indices
 
 MARK = "pytorch-lightning_version"
@@ -26,7 +32,7 @@ def add_counts(index: Index, saved: dict[str, Any]) -> None:
         return
     index.add_count("Lightning's global_step", saved.get("global_step"), "with_skips")
     # With no loss scaler, only a training_step that returns None makes it skip an update.
-    if not any(_entry(value, "_growth_tracker") is not None for value in saved.values()):
+    if not has_loss_scaler(saved):
         index.add_count("its loop's count of optimizer steps", steps, "any_pace")
 
 
@@ -37,3 +43,8 @@ def read(index: Index, saved: dict[str, Any]) -> None:
     add_all(index, optimizers, {"": weights_of(saved.get("state_dict", saved.get("model", {})))})
     note_indices(index)
     add_counts(index, saved)
+    # A scheduler counts epochs unless the module says otherwise, which is not saved.
+    for number, scheduler in enumerate(saved.get("lr_schedulers") or ()):
+        index.add_count(
+            f"scheduler {number}'s last_epoch", _entry(scheduler, "last_epoch"), "unrelated"
+        )

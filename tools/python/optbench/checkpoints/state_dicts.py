@@ -1,7 +1,7 @@
 """Finds the optimizers' state_dicts and the models' weights in whatever a job saved."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from optbench.checkpoints.arrays import Array, Stored
@@ -54,12 +54,15 @@ def _is_optimizer(value: Any) -> bool:
 
 
 def _places(value: Any, keys: Keys, seen: set[int]) -> Iterator[tuple[Keys, Any]]:
-    """Each dict and each optimizer, but nothing inside an optimizer."""
+    """Each dict, list of tensors and optimizer, but nothing inside an optimizer."""
     if not isinstance(value, dict | list | tuple | Inert) or id(value) in seen:
         return
     seen.add(id(value))
     if isinstance(value, dict) or _is_optimizer(value):
         yield keys, value
+    elif isinstance(value, list | tuple) and value and all(map(is_floating, value)):
+        # An average of the weights may be kept as a list.
+        yield keys, {str(number): item for number, item in enumerate(value)}
     if not isinstance(value, Inert) and not _is_optimizer(value) and len(keys) < _MOST_DEPTH:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _places(item, (*keys, str(key)), seen)
@@ -75,6 +78,17 @@ def scheduler_position(saved: Any) -> int | None:
     found = [fields_of(value) for _, value in _places(saved, (), set())]
     own = [f for f in found if f.keys() & {"base_lrs", "_last_lr"} and "patience" not in f]
     return max((f["last_epoch"] for f in own if type(f.get("last_epoch")) is int), default=None)
+
+
+def optimizer_labels(saved: Any) -> list[str]:
+    """The keys that they were saved under, which do not depend on the order of a dict."""
+    paths = [keys for keys, value in _places(saved, (), set()) if _is_optimizer(value)]
+    last = [".".join(keys[-1:]) for keys in paths]
+    return last if len(set(last)) == len(last) else [".".join(keys) for keys in paths]
+
+
+def has_loss_scaler(saved: Any) -> bool:
+    return any("_growth_tracker" in fields_of(value) for _, value in _places(saved, (), set()))
 
 
 def groups_of(index: Index, state_dict: dict[str, Any]) -> Groups:
@@ -121,11 +135,18 @@ def models_in(saved: Any, optimizers: list[Groups]) -> dict[str, Weights]:
             found[keys] = weights
     plain = [keys for keys in found if all(key in _MODEL_KEYS for key in keys)]
     main = next(iter(found)) if len(found) == 1 else plain[0] if len(plain) == 1 else None
+    # Beside the model, a dict whose keys are not like its names holds such things as metrics.
+    if main is not None:
+        like = found[main].keys() | {"weight", "bias", "0"}
+        found = {k: own for k, own in found.items() if any("." in n or n in like for n in own)}
     return {"" if keys == main else "".join(f"{k}." for k in keys): found[keys] for keys in found}
 
 
 def _prefix_of(names: set[str], models: dict[str, Weights]) -> str | None:
-    """That of the only model that has these parameters, or else that of the plain model."""
+    """That of the plain model if it has most of these parameters, as its average has too. Else that
+    of the only model that has them all."""
+    if 2 * len(names & models.get("", {}).keys()) > len(names):
+        return ""
     holders = [prefix for prefix, weights in models.items() if names and names <= weights.keys()]
     return holders[0] if len(holders) == 1 else "" if "" in models else None
 
@@ -137,16 +158,33 @@ def _identity(array: Array) -> Any:
 
 
 def add_weights(index: Index, weights: Weights) -> None:
-    """Adds those that no tensor of the index has already."""
+    """Adds those that no tensor of the index has already. A tied one becomes an alias."""
     names = {tensor.name for tensor in index.tensors}
-    seen = {_identity(t.arrays["param"]) for t in index.tensors if "param" in t.arrays}
+    params = ((tensor.arrays.get("param"), number) for number, tensor in enumerate(index.tensors))
+    seen = {_identity(param): number for param, number in params if param is not None}
+    index.model_order += weights
     for name, array in weights.items():
-        if name not in names and _identity(array) not in seen:
-            seen.add(_identity(array))
+        if name in names:
+            continue
+        if (owner := seen.setdefault(_identity(array), len(index.tensors))) < len(index.tensors):
+            index.aliases.append((name, owner))
+        else:
             index.tensors.append(SavedTensor(name, True, array.shape, {"param": array}))
 
 
-def add_all(index: Index, optimizers: list[Groups], models: dict[str, Weights]) -> None:
+def _note_absent_weights(index: Index, names: set[str], weights: Weights) -> None:
+    """A job may save only a part of its model on purpose, but hardly all except a few weights."""
+    absent = sorted(names - weights.keys())
+    if 0 < len(absent) <= len(names) / 2:
+        index.unread.append(
+            (f"the weight {absent[0]}", "the optimizer has it, and the model does not")
+        )
+
+
+def add_all(
+    index: Index, optimizers: list[Groups], models: dict[str, Weights], labels: Sequence[str] = ()
+) -> None:
+    """`labels` tell several optimizers apart; by default they are numbered."""
     flat = [[member for _, own in groups for member in own] for groups in optimizers]
     names = [{member.name for member in members if member.is_exact} for members in flat]
     prefixes = [_prefix_of(own, models) for own in names]
@@ -159,10 +197,12 @@ def add_all(index: Index, optimizers: list[Groups], models: dict[str, Weights]) 
         is_ambiguous = any(uses[name] > 1 for name in full[number])
         for member in members:
             if is_ambiguous or (len(flat) > 1 and not member.is_exact):
-                member.name = f"optimizer {number} {member.name}"
+                member.name = f"optimizer {labels[number] if labels else number} {member.name}"
             elif member.is_exact and prefix is not None:
                 member.param = member.param or models[prefix].get(member.name)
                 member.name = prefix + member.name
+        if prefix is not None and not is_ambiguous:
+            _note_absent_weights(index, names[number], models[prefix])
         add_optimizer(index, optimizers[number])
     for prefix, weights in models.items():
         add_weights(index, {prefix + name: array for name, array in weights.items()})

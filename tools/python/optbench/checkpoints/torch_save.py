@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from optbench.checkpoints.index import Index
+from optbench.checkpoints.index import Index, is_count
 from optbench.checkpoints.state_dicts import (
     add_all,
     groups_of,
+    has_loss_scaler,
     models_in,
+    optimizer_labels,
     optimizers_in,
     scheduler_position,
 )
@@ -25,11 +27,19 @@ def note_indices(index: Index) -> None:
 
 def read(index: Index, saved: Any) -> None:
     optimizers = [groups_of(index, state_dict) for state_dict in optimizers_in(saved)]
-    add_all(index, optimizers, models_in(saved, optimizers))
+    add_all(index, optimizers, models_in(saved, optimizers), optimizer_labels(saved))
     note_indices(index)
-    # A file does not say which of several optimizers a scheduler belongs to.
-    if len(optimizers) == 1:
-        index.add_count("the scheduler's last_epoch", scheduler_position(saved), "any_pace")
+    position, relation = scheduler_position(saved), "any_pace"
+    count = max((tensor.count or 0 for tensor in index.tensors), default=0)
+    if len(optimizers) != 1:
+        relation = "unrelated"  # A file does not say which of them a scheduler belongs to.
+    elif is_count(position) and position > count:
+        # Accelerate advances a scheduler once for each rank.
+        if index.kind == "Accelerate" and position == count * index.ranks:
+            position = count
+        elif has_loss_scaler(saved):
+            relation = "with_skips"
+    index.add_count("the scheduler's last_epoch", position, relation)
 
 
 def is_whole(saved: Any) -> bool:

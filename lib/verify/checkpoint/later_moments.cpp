@@ -1,13 +1,15 @@
-#include "lib/verify/checkpoint/later_step.h"
+#include "lib/verify/checkpoint/later_moments.h"
 
 #include <fmt/format.h>
 
 #include <cmath>
+#include <set>
 
 #include "lib/core/host/vectorised.h"
 #include "lib/core/text.h"
 #include "lib/reference/rounding.h"
 #include "lib/verify/checkpoint/moment_limits.h"
+#include "lib/verify/job_faults.h"
 
 namespace optbench::verify {
 namespace {
@@ -18,6 +20,8 @@ using Floats = std::span<const float>;
 
 // A v that was reset falls below its limit only where it is now under this share of what it was.
 constexpr float kLeastShareThatShows = 0.1F;
+// Under this share, the limits would pass two runs that have nothing to do with each other.
+constexpr float kLeastShareThatTies = 1e-3F;
 
 // The element that is furthest past a limit.
 struct Breach {
@@ -48,6 +52,7 @@ struct Sequel {
   int64_t updates = 0;
   int cover = 1;
   ByGrid<StepLimits> limits = {};
+  bool may_be_another_rule = false;
 };
 
 struct SequelSurvey {
@@ -146,7 +151,7 @@ bool is_plain_pair(const ArrayPair& pair) {
 
 // Empty unless the array is a second moment that decays by a fixed beta, or never falls.
 std::optional<Sequel> sequel_of(const ArrayPair& arrays, const subject::SavedGroup& group,
-                                int64_t updates) {
+                                const subject::SavedGroup& later_group, int64_t updates) {
   const RuleSpec& rule = rule_of(group.values);
   const auto moment = std::ranges::find(rule.slots, arrays.first->slot, &SlotSpec::slot);
   if (moment == rule.slots.end() || moment->order != 2 || moment->span != SlotSpec::Span::weight)
@@ -161,7 +166,10 @@ std::optional<Sequel> sequel_of(const ArrayPair& arrays, const subject::SavedGro
   Sequel sequel{arrays, std::nullopt, updates,
                 cover_of(arrays.first->format, arrays.second->format)};
   const std::optional<MomentPair> pair = moment_pair(*arrays.tensors.first, group);
-  if (pair && pair->second == arrays.first && pair->has_fixed_beta1 && !pair->is_debiased) {
+  const std::optional<MomentPair> later_pair = moment_pair(*arrays.tensors.second, later_group);
+  sequel.may_be_another_rule = !group.foreign_keys.empty();
+  if (pair && later_pair && pair->second == arrays.first && pair->has_fixed_beta1 &&
+      pair->beta1 == later_pair->beta1 && !pair->is_debiased) {
     const ArrayPair first{arrays.tensors, pair->first,
                           arrays.tensors.second->find(pair->first->key)};
     if (is_plain_pair(arrays) && is_plain_pair(first)) sequel.first = first;
@@ -191,14 +199,19 @@ void judge_sequel(const Sequel& sequel, const subject::Bundle& bundle, const Seq
                           : largest_fall(limits, {&survey.arrays[0].largest, 1},
                                          {&survey.arrays[1].largest, 1}, 0, 1);
   const std::string span = counted(sequel.updates, "update");
+  const auto blame = [&](StateDifference difference) {
+    if (!sequel.may_be_another_rule) return found.add(std::move(difference));
+    add_once("the moments break their rule's limits, but their group's keys may mean another rule",
+             found.doubts);
+  };
   if (fall.excess > 0) {
-    found.add(sequel.second.difference(
+    blame(sequel.second.difference(
         "reset",
         fmt::format("fell from {:.4g} to {:.4g} at element {}, and {} cannot take it below "
                     "{:.4g}: it was reset, or is of another tensor or run",
                     fall.before, fall.after, fall.index, span, limits.second_decay * fall.before)));
   } else if (const Breach& jump = survey.jump.at(grid); jump.excess > 0 && sequel.first) {
-    found.add(sequel.first->difference(
+    blame(sequel.first->difference(
         "changed",
         fmt::format(
             "went from {:.4g} to {:.4g} at element {} in {}, which no gradients can do that "
@@ -207,20 +220,49 @@ void judge_sequel(const Sequel& sequel, const subject::Bundle& bundle, const Seq
   }
 }
 
+// Says where the limits could show nothing.
+void note_reach(const Pairing& pairing, std::span<const Sequel> sequels,
+                CheckpointDifference& found) {
+  float remembered = 1;
+  std::set<const subject::SavedTensor*> judged;
+  for (const Sequel& sequel : sequels) {
+    remembered = std::min(remembered, sequel.limits[0].second_decay);
+    judged.insert(sequel.second.tensors.first);
+  }
+  std::vector<std::string> unjudged;
+  for (const TensorPair& pair : pairing.states) {
+    if (!judged.contains(pair.first)) unjudged.push_back(pair.name());
+  }
+  if (sequels.empty()) {
+    found.doubts.emplace_back("no limit ties this rule's state to an earlier step's");
+  } else if (!unjudged.empty()) {
+    found.doubts.push_back("no limit ties the state of " + tensors_in_words(unjudged) +
+                           " to an earlier step's");
+  }
+  if (remembered >= kLeastShareThatShows) return;
+  (remembered < kLeastShareThatTies ? found.doubts : found.notes)
+      .push_back(
+          fmt::format("the later second moments need keep only {:.1g} of the earlier, so a reset "
+                      "or a swap may not show; compare checkpoints that are nearer",
+                      remembered));
+}
+
 }  // namespace
 
-void check_later_step(subject::Checkpoint& earlier, subject::Checkpoint& later,
-                      const Pairing& pairing, int64_t steps, ThreadPool& pool,
-                      CheckpointDifference& found) {
+void check_later_moments(subject::Checkpoint& earlier, subject::Checkpoint& later,
+                         const Pairing& pairing, int64_t steps, ThreadPool& pool,
+                         CheckpointDifference& found) {
   std::vector<Sequel> sequels;
   std::vector<subject::Bundle> bundles;
   for (const ArrayPair& arrays : pairing.arrays) {
     const auto& [before, after] = arrays.tensors;
     const int64_t updates = before->count && after->count ? *after->count - *before->count : steps;
-    if (!before->group || updates < 0 || arrays.first->length() != arrays.second->length())
+    if (!before->group || !after->group || updates < 0 ||
+        arrays.first->length() != arrays.second->length())
       continue;
     const std::optional<Sequel> sequel =
-        sequel_of(arrays, earlier.index().groups.at(*before->group), updates);
+        sequel_of(arrays, earlier.index().groups.at(*before->group),
+                  later.index().groups.at(*after->group), updates);
     if (!sequel) continue;
     sequels.push_back(*sequel);
     subject::Bundle& bundle =
@@ -232,19 +274,9 @@ void check_later_step(subject::Checkpoint& earlier, subject::Checkpoint& later,
   const auto surveys = subject::measure_bundles(bundles, pool, [&](const Stretch& stretch) {
     return survey_sequel(sequels[stretch.bundle], stretch);
   });
-  float remembered = 0;
-  for (size_t at = 0; at < sequels.size(); ++at) {
+  for (size_t at = 0; at < sequels.size(); ++at)
     judge_sequel(sequels[at], bundles[at], surveys[at], found);
-    remembered = std::max(remembered, sequels[at].limits[0].second_decay);
-  }
-  if (sequels.empty()) {
-    found.doubts.emplace_back("no limit ties this rule's state to an earlier step's");
-  } else if (remembered < kLeastShareThatShows) {
-    found.notes.push_back(fmt::format(
-        "the later second moments keep only {:.1g} of the earlier, so a reset or a swap that kept "
-        "the counts may not show; compare checkpoints that are nearer",
-        remembered));
-  }
+  note_reach(pairing, sequels, found);
 }
 
 }  // namespace optbench::verify
