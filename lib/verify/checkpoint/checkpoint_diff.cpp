@@ -63,7 +63,8 @@ class CheckpointPair {
         doubt_one_step();
     }
     note_lost_counts();
-    found_.not_compared.emplace_back("integer buffers, random and data-loader state, any bits beyond fp32's");
+    found_.not_compared.emplace_back(
+        "integer buffers, random and data-loader state, any bits beyond fp32's");
     if (steps < 0)
       found_.notes.emplace_back(
           "the second has the lower count; if it is the earlier, give it first");

@@ -19,7 +19,7 @@ struct TensorHealth {
   std::vector<std::pair<std::string, std::string>> formats;  // by array, as "fp32 (through bf16)"
   std::optional<double> weight_rms;
   std::optional<double> direction_rms;  // of an update, in units of the lr and without the decay
-  std::optional<double> update_rms;     // at the lr that the checkpoint has
+  std::optional<double> update_rms;     // at the saved lr, or at its peak if it has decayed to 0
   std::optional<double> ratio;          // the largest |m| / sqrt(v)
   std::optional<double> ratio_limit;
   std::optional<double> stalled;      // the share of v that cannot decay

@@ -51,7 +51,8 @@ class PrecisionNotes {
       health.weight_rms = survey.of(tensor, *weight).rms();
     if (survey.pair) describe_pair(tensor, *survey.pair, survey, health);
     health.direction_rms = direction_of(tensor, rule_of(group.values), survey);
-    if (health.direction_rms) health.update_rms = group.values.lr * *health.direction_rms;
+    const double lr = group.values.lr > 0 ? group.values.lr : group.peak_lr.value_or(0);
+    if (health.direction_rms) health.update_rms = lr * *health.direction_rms;
     return health;
   }
 

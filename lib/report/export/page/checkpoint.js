@@ -19,7 +19,7 @@ function checkpointPanels(tensors) {
   return [
     html("div", { class: "panels" },
       panel("Update size", "RMS, in units of the lr", [dotsOf("update size", "var(--s0)", (tensor) => tensor.direction_rms)], {}),
-      panel("Update over weight", "RMS of each, at the saved lr", [dotsOf("update over weight", "var(--s6)", relativeUpdate)], {}),
+      panel("Update over weight", "RMS of each, at the saved lr or, if that is 0, the peak", [dotsOf("update over weight", "var(--s6)", relativeUpdate)], {}),
       panel("Largest |m|/\u221av", "as a share of what the betas allow", [dotsOf("share of the limit", "var(--s4)", share)], { limit: 1 }),
       panel("Second moments that are too narrow", "share of each tensor's", [
         dotsOf("cannot decay", "var(--s1)", (tensor) => tensor.stalled),
