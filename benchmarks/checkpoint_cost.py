@@ -51,7 +51,9 @@ def write_checkpoint(path: Path, copies: int) -> None:
         optimizer.step()
     seed = path.with_name("one-copy.pt")
     torch.save((params, optimizer.state_dict()), seed)
-    model, state, groups = {}, {}, []
+    model: dict[str, torch.Tensor] = {}
+    state: dict[int, object] = {}
+    groups = []
     for copy in range(copies):
         weights, saved = torch.load(seed, mmap=True, weights_only=True)
         model |= {f"{copy}.{name}": weight for name, weight in weights.items()}

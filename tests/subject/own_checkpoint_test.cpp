@@ -124,9 +124,10 @@ TEST(SideBySide, EachElementComesOnceAndInOrderAcrossWindows) {
     return subject::SavedArray{"", {}, {length}, DType::fp32, {}, id};
   };
   const std::array arrays{array(0, 5), array(1, 6'000'001), array(2, 6'000'009), array(3, 0)};
-  const std::vector<subject::Bundle> bundles{{{&checkpoint, &arrays[0]}},
-                                             {{&checkpoint, &arrays[1]}, {&checkpoint, &arrays[2]}},
-                                             {{&checkpoint, &arrays[3]}}};
+  const std::vector<subject::Bundle> bundles{
+      {{&checkpoint, &arrays.at(0)}},
+      {{&checkpoint, &arrays.at(1)}, {&checkpoint, &arrays.at(2)}},
+      {{&checkpoint, &arrays.at(3)}}};
   ThreadPool pool(2);
   std::vector<int64_t> reached(3);
   subject::for_each_window(bundles, pool, [&](std::span<const subject::Stretch> stretches) {

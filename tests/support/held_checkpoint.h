@@ -111,7 +111,7 @@ class HeldCheckpoint final : public subject::Checkpoint {
   std::vector<std::span<const float>> read(std::span<const subject::ArrayRange> ranges) override {
     std::vector<std::span<const float>> parts;
     for (const subject::ArrayRange& range : ranges)
-      parts.push_back(
+      parts.emplace_back(
           std::span(arrays_.at(static_cast<size_t>(range.array->id)))
               .subspan(static_cast<size_t>(range.first), static_cast<size_t>(range.count)));
     return parts;

@@ -25,8 +25,9 @@ class ValueChecks {
         step_(largest_count(index).value_or(0)),
         faults_(faults),
         findings_(findings),
-        knows_trained_weights_(std::ranges::any_of(
-            index.tensors, [](const SavedTensor& one) { return one.group && one.weight(); })) {}
+        knows_trained_weights_(std::ranges::any_of(index.tensors, [](const SavedTensor& one) {
+          return one.group && one.weight() != nullptr;
+        })) {}
 
   void check(const SavedTensor& tensor, const TensorSurvey& survey) {
     bool is_sound = true;

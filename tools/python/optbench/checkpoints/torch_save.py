@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from optbench.checkpoints.index import Index, is_count
+from optbench.checkpoints.index import Index
 from optbench.checkpoints.state_dicts import (
     add_all,
     groups_of,
@@ -33,7 +33,7 @@ def read(index: Index, saved: Any) -> None:
     count = max((tensor.count or 0 for tensor in index.tensors), default=0)
     if len(optimizers) != 1:
         relation = "unrelated"  # A file does not say which of them a scheduler belongs to.
-    elif is_count(position) and position > count:
+    elif position is not None and position > count:
         # Accelerate advances a scheduler once for each rank.
         if index.kind == "Accelerate" and position == count * index.ranks:
             position = count
