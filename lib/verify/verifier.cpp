@@ -8,6 +8,7 @@
 namespace optbench::verify {
 
 // These are defined in recorded_job.cpp, checks/formula_match.cpp and checks/hazards.cpp.
+// NOLINTNEXTLINE(readability-redundant-declaration): a batch may hold a definition before this
 MakeCheck add_coverage_count, add_formula_match, add_hazard_warnings;
 
 CheckSet::CheckSet(subject::StepSource& steps, const CheckSelection& asked,
