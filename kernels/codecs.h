@@ -54,14 +54,22 @@ struct Minifloat {
                       : (magnitude - kRebias + increment) >> kDroppedBits);
   }
 
+  // A draw, in units of the last bit of an fp32 significand.
+  static OPTBENCH_INLINE uint32_t increment_of(uint32_t draw) {
+    if constexpr (kDroppedBits < kDrawBits) {
+      return draw >> (kDrawBits - kDroppedBits);
+    } else {
+      return draw << (kDroppedBits - kDrawBits);
+    }
+  }
+
   static OPTBENCH_INLINE uint32_t stochastic(float value, uint32_t draw) {
     const uint32_t magnitude = bits_of(value) & kMagnitudeMask;
-    const uint32_t increment = draw >> (kDrawBits - kDroppedBits);
     return finish(
         value,
         magnitude < kMinNormalBits
             ? (static_cast<uint32_t>(float_of(magnitude) * kDrawsPerUnit) + draw) >> kDrawBits
-            : (magnitude - kRebias + increment) >> kDroppedBits);
+            : (magnitude - kRebias + increment_of(draw)) >> kDroppedBits);
   }
 
  private:
@@ -136,7 +144,7 @@ OPTBENCH_INLINE uint32_t encode_nearest(Codec codec, float value) {
 OPTBENCH_INLINE uint32_t encode_stochastic(Codec codec, float value, uint32_t draw) {
   switch (codec) {
     case Codec::bf16:
-      return (bits_with_one_nan(value) + (draw >> (kDrawBits - 16))) >> 16;
+      return (bits_with_one_nan(value) + draw) >> 16;
     case Codec::fp16:
     case Codec::scaled_fp16:
       return Fp16::stochastic(value, draw);

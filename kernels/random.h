@@ -7,8 +7,7 @@
 
 namespace optbench::kernels {
 
-// A draw is wide enough to cover the 20 bits that FP8 drops from an fp32 significand.
-inline constexpr int kDrawBits = 20;
+inline constexpr int kDrawBits = 16;
 
 inline constexpr uint32_t kMixFirst = 0x7FEB352D;
 inline constexpr uint32_t kMixSecond = 0x846CA68B;
@@ -26,30 +25,30 @@ OPTBENCH_INLINE uint64_t rounding_key(uint64_t seed, int state, uint64_t tensor,
   return absorb(absorb(absorb(purpose, tensor), step), microbatch);
 }
 
-// A draw is the top bits of mix(mix(low) ^ high), with mix(x) = fold(scramble(fold(x))). fold is
-// linear and its own inverse, so the two folds in the middle reduce to one fold of `high`.
-OPTBENCH_INLINE uint32_t fold(uint32_t x) { return x ^ (x >> 16); }
-
-OPTBENCH_INLINE uint32_t scramble(uint32_t x) {
-  x *= kMixFirst;
-  return (x ^ (x >> 15)) * kMixSecond;
-}
-
-// The generator's input for one element; adding a lane's offset to `low` gives that of a later one.
-// The elements that share a Counter must not cross an index that is a multiple of 2^32.
+// The generator's input for the elements 2 x pair and 2 x pair + 1 of a logical tensor. Adding to
+// `low` gives that of a later pair, as long as no multiple of 2^32 pairs lies between.
 struct Counter {
   uint32_t low;
   uint32_t high;
 };
 
-OPTBENCH_INLINE Counter counter_at(uint64_t key, int64_t index) {
-  return {static_cast<uint32_t>(key) + static_cast<uint32_t>(index),
-          static_cast<uint32_t>(key >> 32) + static_cast<uint32_t>(index >> 32)};
+OPTBENCH_INLINE Counter counter_at(uint64_t key, int64_t pair) {
+  return {static_cast<uint32_t>(key) + static_cast<uint32_t>(pair),
+          static_cast<uint32_t>(key >> 32) + static_cast<uint32_t>(pair >> 32)};
 }
 
-OPTBENCH_INLINE uint32_t draw(Counter counter, uint32_t lane) {
-  return fold(scramble(scramble(fold(counter.low + lane)) ^ fold(counter.high))) >>
-         (32 - kDrawBits);
+// The draws of the pair that is `offset` after the counter's: the even element's in the low half,
+// and the odd one's in the high half.
+OPTBENCH_INLINE uint32_t draw_pair(Counter counter, uint32_t offset) {
+  uint32_t x = counter.low + offset;
+  x = (x ^ (x >> 16)) * kMixFirst;
+  x = (x ^ (x >> 15) ^ counter.high) * kMixSecond;
+  return x ^ (x >> 16);
+}
+
+OPTBENCH_INLINE uint32_t draw(uint64_t key, int64_t index) {
+  const uint32_t both = draw_pair(counter_at(key, index >> 1), 0);
+  return (index & 1) != 0 ? both >> kDrawBits : both & 0xFFFF;
 }
 
 }  // namespace optbench::kernels

@@ -49,7 +49,7 @@ inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t cou
 
 // The rounding is stochastic if `drawn`, one random draw for each element, is not null.
 inline HWY_NOINLINE void narrow_spans(Codec codec, const float* values, int64_t count,
-                                      const float* scales, int64_t span, const uint32_t* drawn,
+                                      const float* scales, int64_t span, const uint16_t* drawn,
                                       void* codes) {
   if (is_codebook(codec))
     return narrow_codebook(code_table(codec), values, count, scales, span, codes);

@@ -57,16 +57,10 @@ HWY_INLINE Words load_codes(const void* codes, int64_t at) {
   return hn::PromoteTo(WordTag(), hn::LoadU(tag, static_cast<const Code*>(codes) + at));
 }
 
-HWY_INLINE Words fold_lanes(Words x) { return hn::Xor(x, hn::ShiftRight<16>(x)); }
-
-HWY_INLINE Words scramble_lanes(Words x) {
-  x = hn::Mul(x, words(kMixFirst));
-  return hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), words(kMixSecond));
-}
-
-HWY_INLINE Words draws(Words low, uint32_t high) {
-  const Words inner = hn::Xor(scramble_lanes(fold_lanes(low)), words(fold(high)));
-  return hn::ShiftRight<32 - kDrawBits>(fold_lanes(scramble_lanes(inner)));
+HWY_INLINE Words draw_pairs(Words low, Words high) {
+  Words x = hn::Mul(hn::Xor(low, hn::ShiftRight<16>(low)), words(kMixFirst));
+  x = hn::Mul(hn::Xor(hn::Xor(x, high), hn::ShiftRight<15>(x)), words(kMixSecond));
+  return hn::Xor(x, hn::ShiftRight<16>(x));
 }
 
 template <class Format>
@@ -123,16 +117,12 @@ HWY_INLINE Words stochastic_minifloat(Floats value, Words draw) {
   const Words small = subnormal_part<Format>(value);
   const Words above = hn::Sub(magnitude_bits(value), small);
   const Floats units = hn::Mul(as_floats(small), floats(Format::kDrawsPerUnit));
-  if constexpr (Format::kDroppedBits == kDrawBits) {
-    // `above` and `units` are both in the draw's units, and `units` is at most 2^23.
-    const Floats anchor = floats(0x1p23F);
-    const Words fixed_point =
-        hn::Sub(as_words(hn::Add(hn::Floor(units), anchor)), as_words(anchor));
+  const Words fixed_point = hn::BitCast(WordTag(), hn::ConvertTo(IntTag(), units));
+  if constexpr (Format::kDroppedBits > kDrawBits) {
+    const Words excess = hn::ShiftRight<Format::kDroppedBits - kDrawBits>(above);
     return finish_minifloat<Format>(
-        value, hn::ShiftRight<kDrawBits>(hn::Add(hn::Add(above, draw), fixed_point)));
+        value, hn::ShiftRight<kDrawBits>(hn::Add(hn::Add(excess, draw), fixed_point)));
   } else {
-    // The part that the value does not end in is an exact code, which the draw cannot round up.
-    const Words fixed_point = hn::BitCast(WordTag(), hn::ConvertTo(IntTag(), units));
     const Words normal = hn::ShiftRight<Format::kDroppedBits>(
         hn::Add(above, hn::ShiftRight<kDrawBits - Format::kDroppedBits>(draw)));
     return finish_minifloat<Format>(

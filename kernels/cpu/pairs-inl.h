@@ -222,14 +222,13 @@ HWY_INLINE void store_nearest(Codec codec, Pair x, void* codes, int64_t at, bool
 }
 
 // `codec` must not be fp32, which has nothing to round.
-HWY_INLINE void store_stochastic(Codec codec, Pair x, const uint32_t* drawn, void* codes,
+HWY_INLINE void store_stochastic(Codec codec, Pair x, const uint16_t* drawn, void* codes,
                                  int64_t at) {
-  const Words low = hn::Load(WordTag(), drawn);
-  const Words high = hn::Load(WordTag(), drawn + lanes());
+  const Words low = load_codes<uint16_t>(drawn, 0);
+  const Words high = load_codes<uint16_t>(drawn, lanes());
   if (codec == Codec::bf16) {
-    store_upper_halves(hn::Add(with_one_nan(x.low), hn::ShiftRight<kDrawBits - 16>(low)),
-                       hn::Add(with_one_nan(x.high), hn::ShiftRight<kDrawBits - 16>(high)), codes,
-                       at);
+    store_upper_halves(hn::Add(with_one_nan(x.low), low), hn::Add(with_one_nan(x.high), high),
+                       codes, at);
   } else if (codec == Codec::scaled_fp8) {
     store_codes<uint8_t>(stochastic_minifloat<Fp8>(x.low, low),
                          stochastic_minifloat<Fp8>(x.high, high), codes, at);

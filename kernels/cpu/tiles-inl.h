@@ -26,7 +26,7 @@ struct Tile {
   // An fp32 array is used where it lies, unless the tile is only measured.
   float* state[kStateCount];
   HWY_ALIGN float buffer[kStateCount + 1][kTileLength];
-  HWY_ALIGN uint32_t drawn[kTileLength];
+  HWY_ALIGN uint16_t drawn[kTileLength];
 };
 
 // Where the weight is read from, and a stochastic rounding of it goes.
@@ -141,21 +141,10 @@ HWY_INLINE uint32_t largest_finite(const float* values, int64_t count) {
   return largest(amax);
 }
 
-// A run ends where a shard's does, or at a multiple of 2^32.
 inline HWY_NOINLINE void draw_for_tile(const Window& w, int state, Tile& tile) {
-  for (int64_t at = 0; at < tile.length;) {
-    const LogicalIndex place = locate(w.logical, tile.start + at);
-    const int64_t to_carry = (int64_t{1} << 32) - (place.index & 0xFFFFFFFF);
-    const int64_t end = at + lesser(tile.length - at, lesser(place.contiguous, to_carry));
-    const Counter counter = counter_at(w.key[state], place.index);
-    uint32_t lane = 0;
-    for (Words low = hn::Add(words(counter.low), hn::Iota(WordTag(), 0)); at + lanes() <= end;
-         at += lanes(), lane += static_cast<uint32_t>(lanes())) {
-      hn::StoreU(draws(low, counter.high), WordTag(), tile.drawn + at);
-      low = hn::Add(low, words(static_cast<uint32_t>(lanes())));
-    }
-    for (; at < end; ++at) tile.drawn[at] = draw(counter, lane++);
-  }
+  for (int64_t at = 0; at < tile.length; ++at)
+    tile.drawn[at] =
+        static_cast<uint16_t>(draw(w.key[state], locate(w.logical, tile.start + at).index));
 }
 
 HWY_INLINE void encode_state(const Window& w, const TensorMaxima& maxima, int state, Tile& tile) {

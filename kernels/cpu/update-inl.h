@@ -129,7 +129,8 @@ inline void update_in_tiles(const UpdateRange& range, const TensorMaxima& maxima
 template <int kVariant>
 void update_variant(const UpdateRange& range, const TensorMaxima& maxima) {
   static constexpr Variant kKnown = variant_at(kVariant);
-  if constexpr (!kKnown.is_hot || kKnown.formats.scaling != Scaling::none) {
+  if constexpr (!kKnown.is_hot || kKnown.formats.scaling != Scaling::none ||
+                kKnown.formats.stochastic) {
     update_in_tiles(range, maxima, &advance_and_cast<kKnown.formats.rule, kKnown.moments>);
   } else {
     const TensorWork& tensor = *range.tensor;

@@ -156,7 +156,7 @@ __device__ __forceinline__ void draw_for_run(uint64_t key, const IndexMap& map, 
       index += map.stride - map.run;
       contiguous += static_cast<int>(lesser<int64_t>(map.run, kWidth));
     }
-    draws[i] = draw(counter_at(key, index + i), 0);
+    draws[i] = draw(key, index + i);
   }
 }
 

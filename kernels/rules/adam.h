@@ -14,6 +14,8 @@ struct Kernel<Rule::adam> {
       {kB16, kB16, kF32, {kF32, kF32}},
       {kB16, kF32, kF32, {kB16, kB16}},
       {kB16, kB16, kF32, {kB16, kB16}},
+      {kB16, kB16, kF32, {kB16, kB16}, Scaling::none, true},
+      {kB16, kB16, Codec::none, {kB16, kB16}, Scaling::none, true},
       {kB16, kF32, Codec::remainder, {kF32, kF32}},
       {kB16, kB16, Codec::remainder, {kB16, kB16}},
       {kB16, kB16, kF32, {Codec::scaled_fp8, Codec::scaled_fp8}, Scaling::block},

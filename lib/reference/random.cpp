@@ -18,11 +18,12 @@ uint64_t scramble_64(uint64_t x) {
   return x;
 }
 
-// The "lowbias32" integer hash.
-uint32_t scramble_32(uint32_t x) {
+// The "lowbias32" integer hash, with `salt` mixed in before its second multiplication.
+uint32_t scramble_32(uint32_t x, uint32_t salt = 0) {
   x ^= x >> 16;
   x *= 0x7FEB352D;
   x ^= x >> 15;
+  x ^= salt;
   x *= 0x846CA68B;
   x ^= x >> 16;
   return x;
@@ -33,6 +34,16 @@ uint32_t high_half(uint64_t word) { return static_cast<uint32_t>(word >> 32); }
 
 OPTBENCH_VECTORISED void fill_run(uint32_t low, uint32_t high, std::span<uint32_t> bits) {
   for (uint32_t& word : bits) word = scramble_32(scramble_32(low++) ^ high);
+}
+
+OPTBENCH_VECTORISED void fill_run_of_draws(uint64_t key, uint64_t index,
+                                           std::span<uint16_t> draws) {
+  for (uint16_t& draw : draws) {
+    const uint64_t pair = index / 2;
+    const uint32_t word =
+        scramble_32(low_half(key) + low_half(pair), high_half(key) + high_half(pair));
+    draw = static_cast<uint16_t>(word >> (low_half(index++) % 2 * 16));
+  }
 }
 
 }  // namespace
@@ -66,6 +77,12 @@ void RandomStream::fill(int64_t first, std::span<uint32_t> bits) const {
       run = run.subspan(count);
       counter += count;
     }
+  });
+}
+
+void RandomStream::fill_draws(int64_t first, std::span<uint16_t> draws) const {
+  elements_.from(first).for_each_run(draws, [&](int64_t index, std::span<uint16_t> run) {
+    fill_run_of_draws(key_, static_cast<uint64_t>(index), run);
   });
 }
 

@@ -44,6 +44,9 @@ class RandomStream {
   uint32_t at(int64_t index) const;
   void fill(int64_t first, std::span<uint32_t> bits) const;
 
+  // The draws of stochastic rounding. They are another, cheaper function of the same key and index.
+  void fill_draws(int64_t first, std::span<uint16_t> draws) const;
+
  private:
   uint64_t key_ = 0;
   ElementMap elements_;

@@ -64,10 +64,10 @@ OPTBENCH_VECTORISED void round_all_away(const Grid grid, std::span<float> values
   for (float& value : values) value = grid.truncated_after(value, 0.5);
 }
 
-OPTBENCH_VECTORISED void round_all_by_draws(const Grid grid, const uint32_t* bits,
+OPTBENCH_VECTORISED void round_all_by_draws(const Grid grid, const uint16_t* draws,
                                             std::span<float> values) {
   for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = grid.truncated_after(values[i], static_cast<int32_t>(bits[i] >> 12) * 0x1p-20);
+    values[i] = grid.truncated_after(values[i], draws[i] * 0x1p-16);
   }
 }
 
@@ -144,11 +144,11 @@ void round_ties_away(DType dtype, std::span<float> values) { round_all_away(Grid
 void round_stochastic(DType dtype, const RandomStream& stream, int64_t first,
                       std::span<float> values) {
   const Grid grid(dtype);
-  std::array<uint32_t, 256> bits{};
-  for (size_t done = 0; done < values.size(); done += bits.size()) {
-    const size_t count = std::min(bits.size(), values.size() - done);
-    stream.fill(first + static_cast<int64_t>(done), std::span(bits).first(count));
-    round_all_by_draws(grid, bits.data(), values.subspan(done, count));
+  std::array<uint16_t, 256> draws{};
+  for (size_t done = 0; done < values.size(); done += draws.size()) {
+    const size_t count = std::min(draws.size(), values.size() - done);
+    stream.fill_draws(first + static_cast<int64_t>(done), std::span(draws).first(count));
+    round_all_by_draws(grid, draws.data(), values.subspan(done, count));
   }
 }
 

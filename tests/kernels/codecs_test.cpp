@@ -81,8 +81,7 @@ TEST_P(Conversion, ScalarKernelRoundsEveryBoundary) {
 }
 
 TEST_P(Conversion, ScalarKernelRoundsStochasticallyAtTheExactThreshold) {
-  for (const uint32_t draw :
-       {0x0U, 0x1U, 0x7FFFFU, 0x80000U, 0x80001U, 0xFFF80U, 0xFFFF0U, 0xFFFFFU}) {
+  for (const uint32_t draw : {0x0U, 0x1U, 0x7FFFU, 0x8000U, 0x8001U, 0xFFF0U, 0xFFF8U, 0xFFFFU}) {
     for (const float value : points_) {
       ASSERT_EQ(bits_by_class(table_.decode(kernels::encode_stochastic(codec(), value, draw))),
                 bits_by_class(table_.stochastic(value, draw)))
@@ -112,16 +111,16 @@ TEST_P(Conversion, ReferenceRoundsEveryBoundary) {
   values = points_;
   reference::round_ties_away(GetParam(), values);
   EXPECT_EQ(first_difference(values, rounded([&](float value, size_t) {
-                               return table_.stochastic(value, 0x80000);
+                               return table_.stochastic(value, 0x8000);
                              })),
             -1);
 
   const reference::RandomStream stream(1, reference::Purpose::first_moment_rounding, 2, 3);
   values = points_;
   reference::round_stochastic(GetParam(), stream, 0, values);
-  const auto by_draw = [&](float value, size_t i) {
-    return table_.stochastic(value, stream.at(static_cast<int64_t>(i)) >> 12);
-  };
+  std::vector<uint16_t> draws(values.size());
+  stream.fill_draws(0, draws);
+  const auto by_draw = [&](float value, size_t i) { return table_.stochastic(value, draws[i]); };
   EXPECT_EQ(first_difference(values, rounded(by_draw)), -1);
 }
 
@@ -225,17 +224,23 @@ TEST(Scale, OfAnySizeGivesTheScalarKernelsFp8OnEveryInstructionSet) {
   }
 }
 
-TEST(Draws, EqualTheReferenceBeyondTwoToThe32) {
+TEST(Draws, EqualTheReferenceBeyondTwoToThe32Pairs) {
   const reference::RandomStream stream(11, reference::Purpose{2}, 5, 9);
   const uint64_t key = kernels::rounding_key(11, kernels::kFirstMoment + 1, 5, 9);
+  constexpr int64_t kFirst = (int64_t{1} << 33) - 15;
+  std::vector<uint16_t> draws(32);
+  stream.fill_draws(kFirst, draws);
+  for (int64_t i = 0; i < std::ssize(draws); ++i)
+    EXPECT_EQ(kernels::draw(key, kFirst + i), draws[static_cast<size_t>(i)]);
+  EXPECT_NE(kernels::draw(key, kFirst + 15), kernels::draw(key, 0));
+}
+
+TEST(Draws, TheWorkloadsBitsAreTheSameOneByOneBeyondTwoToThe32) {
+  const reference::RandomStream stream(11, reference::Purpose::gradient_angle, 5, 9);
   constexpr int64_t kWrap = int64_t{1} << 32;
   std::vector<uint32_t> bits(32);
   stream.fill(kWrap - 16, bits);
-  for (uint32_t i = 0; i < bits.size(); ++i) {
-    EXPECT_EQ(kernels::draw(kernels::counter_at(key, kWrap - 16 + int64_t{i} / 16 * 16), i % 16),
-              bits[i] >> 12);
-    EXPECT_EQ(stream.at(kWrap - 16 + i), bits[i]);
-  }
+  for (uint32_t i = 0; i < bits.size(); ++i) EXPECT_EQ(stream.at(kWrap - 16 + i), bits[i]);
   EXPECT_NE(stream.at(kWrap), stream.at(0));
 }
 

@@ -61,7 +61,7 @@ class FormatTable {
   }
 
   float stochastic(float value, uint32_t draw) const {
-    return choose(value, [=](double fraction, size_t) { return fraction >= 1 - draw * 0x1p-20; });
+    return choose(value, [=](double fraction, size_t) { return fraction >= 1 - draw * 0x1p-16; });
   }
 
   // Every value and every midpoint, with the fp32 neighbours of each, in both signs; then the
