@@ -19,8 +19,8 @@ target_compile_definitions(optbench_cpu_kernels PRIVATE HWY_COMPILE_ALL_ATTAINAB
                            "HWY_DISABLED_TARGETS=(${left_out})")
 
 if(OPTBENCH_HAS_CUDA)
-  add_library(optbench_cuda_kernels OBJECT cuda/cast.cu cuda/lines.cu cuda/matrices.cu cuda/norm.cu
-              cuda/shards.cu cuda/update.cu)
+  add_library(optbench_cuda_kernels OBJECT cuda/cast.cu cuda/lines.cu cuda/matrices.cu
+              cuda/measure.cu cuda/norm.cu cuda/shards.cu cuda/update.cu)
   # ptxas reports any spill or local memory.
   target_compile_options(optbench_cuda_kernels PRIVATE
                          -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -lineinfo

@@ -19,7 +19,9 @@
 namespace optbench::kernels::cuda {
 
 inline constexpr int kThreads = 256;
-inline constexpr int64_t kChunkLength = 8192;
+// The update, its measuring pass and the norm give each chunk to one warp, so that a small tensor
+// does not occupy a whole thread block.
+inline constexpr int64_t kChunkLength = 1024;
 
 struct ChunkList {
   const TensorWork* tensors;
@@ -40,16 +42,26 @@ struct UpdateArguments {
   const Coefficients* rules;
   const StepOutcome* outcome;
   TensorMaxima* maxima;  // one per tensor, zeroed before the measuring pass
+  // Null, or CastArguments::amax_bits, which the update raises if update_measures_cast says so.
+  uint32_t* cast_amax_bits;
 };
+
+// Whether the update can find the maximum that an FP8 parameter's cast needs. That of a scaled
+// master is known only once the master has been rounded.
+OPTBENCH_INLINE constexpr bool update_measures_cast(const Formats& formats) {
+  return formats.param == Codec::none && formats.master == Codec::fp32;
+}
 
 struct CastArguments {
   const CastWork* casts;
   uint32_t cast_count;
+  Codec master_codec;  // of every cast
   const Chunk* patches;
   uint32_t patch_count;
-  bool any_tensorwise;
+  // The leading patches, which belong to the tensorwise casts whose maximum is not yet known.
+  uint32_t unmeasured_patches;
   bool any_delayed;
-  uint32_t* amax_bits;  // one per cast
+  uint32_t* amax_bits;  // by CastWork::tensor; zeroed before the update
   // `outcome` is null outside a step. Within a step, only the tensors that it updated are cast.
   const StepOutcome* outcome;
   const TensorInput* inputs;
@@ -66,9 +78,11 @@ cudaError_t launch_sum(const ChunkList& work, bool exact, NormScratch* scratch,
 int64_t depth_of_sum(const ChunkList& work);
 
 // Finds the new maxima of tensors under Scaling::tensor, which launch_update then scales by.
-cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaStream_t stream);
+// `any_coupled` says whether any of the rules adds its decay to the gradient.
+cudaError_t launch_measure(int variant, bool any_coupled, const UpdateArguments& arguments,
+                           cudaStream_t stream);
 
-// Every chunk's tensor must have formats of this variant (kernels/formats.h).
+// Every chunk's tensor must have formats of this variant (kernels/cuda/variants.h).
 cudaError_t launch_update(int variant, const UpdateArguments& arguments, cudaStream_t stream);
 
 cudaError_t launch_casts(const CastArguments& arguments, cudaStream_t stream);

@@ -1,347 +1,263 @@
-// The fused step: one thread block per chunk, any number of tensors per launch.
+// The fused step: one warp per chunk, any number of tensors per launch.
 #include <utility>
 
-#include "kernels/codebook.h"
-#include "kernels/cuda/grid.cuh"
-#include "kernels/cuda/launch.h"
-#include "kernels/cuda/packet.cuh"
+#include "kernels/cuda/draws.cuh"
+#include "kernels/cuda/tile.cuh"
 #include "kernels/scales.h"
-#include "kernels/variants.h"
 
 namespace optbench::kernels::cuda {
 namespace {
 
-// Elements per thread, where the formats are known only at run time.
-constexpr int kGeneralWidth = 16;
+// A tile holds whole blocks, so their new values wait in registers for their scales.
+constexpr int kUpdateRows = 2;
+using UpdateTile = Tile<kUpdateRows>;
+using RowValues = GroupValues[kUpdateRows];
+using RowPackets = Packet[kUpdateRows];
+static_assert(UpdateTile::kLength == kLargestBlock && kSmallestBlock == 8 * kGroupLength);
 
-// Elements per thread: as few as fill 16 bytes of the narrowest array.
-OPTBENCH_INLINE constexpr int width_of(const Variant& variant) {
-  if (!variant.is_hot) return kGeneralWidth;
-  const Formats& f = variant.formats;
-  int narrowest = lesser(code_bytes(f.param), code_bytes(f.grad));
-  for (int i = 0; i < variant.moments; ++i) narrowest = lesser(narrowest, code_bytes(f.moment[i]));
-  return 16 / narrowest;
-}
-
-// Two resident blocks leave a thread 128 registers, which is too few for three moments.
-OPTBENCH_INLINE constexpr int blocks_per_multiprocessor(int variant) {
-  return variant_at(variant).moments > 2 ? 1 : 2;
-}
-
-// Spelling out what the variant fixes lets the compiler fold the switches on it.
-template <int kVariant>
-__device__ __forceinline__ Formats formats_of_variant(const Formats& at_run_time) {
-  constexpr Variant kKnown = variant_at(kVariant);
-  if constexpr (kKnown.is_hot) return kKnown.formats;
-  Formats formats = at_run_time;
-  OPTBENCH_UNROLL
-  for (int i = kKnown.moments; i < kMostMoments; ++i) formats.moment[i] = Codec::none;
-  return formats;
-}
-
-template <int kWidth>
-struct Values {
-  float of[kStateCount][kWidth];
+// What encoding needs beside the values, and is the same for a whole chunk. A warp keeps it in
+// shared memory, as it does its ChunkPointers.
+struct Encoding {
+  uint64_t key[kStateCount];
+  float tensor_scale[kStateCount];  // the new ones, under Scaling::tensor
+  ChunkMap map;
 };
 
-// Turns a split master's codec into a constant, so that the choice is made once for a packet.
-template <class Action>
-__device__ __forceinline__ void with_split(Codec codec, Action action) {
-  codec == Codec::kahan ? action(Codec::kahan) : action(Codec::remainder);
+// Each of the warp's first lanes prepares one state.
+__device__ __forceinline__ void prepare_encoding(const TensorWork& tensor, const Formats& f,
+                                                 const Coefficients& c, const Chunk& chunk,
+                                                 const TensorMaxima& maxima, Encoding& encoding) {
+  const int state = lane_index();
+  if (f.stochastic && state < kStateCount) {
+    encoding.key[state] = rounding_key(c.seed, state, tensor.id, c.step);
+    if (state == 0) encoding.map = ChunkMap(tensor.logical, chunk.index * kChunkLength);
+  }
+  if (f.scaling == Scaling::tensor && state < kStateCount) {
+    const Codec codec = state_codec(tensor.formats, state);
+    const Scale scale = scale_for(codec, maxima.amax_bits[state]);
+    encoding.tensor_scale[state] = scale.encode;
+    if (chunk.index == 0 && is_scaled(codec)) *tensor.state[state].scales = scale.decode;
+  }
+  __syncwarp();
 }
 
-// Lanes past the run's end have code 0, which is not a codebook's zero, and must not raise a
-// maximum.
-template <int kWidth>
-__device__ __forceinline__ void decode_moment(Codec codec, const Packet<kWidth>& packet,
-                                              float scale, const Run& run,
-                                              float (&values)[kWidth]) {
-  if (!is_codebook(codec)) return decode_packet(codec, packet, scale, values);
-  const CodeTable& table = code_table(codec);
-  OPTBENCH_UNROLL
-  for (int i = 0; i < kWidth; ++i)
-    values[i] = value_of_code(table, packet.template get<uint8_t>(i), scale);
-  if (run.wide) return;
-  OPTBENCH_UNROLL
-  for (int i = 0; i < kWidth; ++i) values[i] = i < run.count ? values[i] : 0;
-}
+// The factors that encode each of a lane's groups.
+using TileScales = float[kStateCount][kUpdateRows];
 
-// The new weight and moments of a run, unrounded. Lanes past its end hold zero or NaN.
-template <int kVariant, int kWidth>
-__device__ __forceinline__ void advance(const TensorWork& tensor, const void* gradient,
-                                        const Formats& f, const Coefficients& c, float grad_scale,
-                                        const float (&scale)[kStateCount], const Run& run,
-                                        Values<kWidth>& x) {
-  const bool whole_master = is_whole_master(f.master);
-  const Codec weight_codec = whole_master ? f.master : f.param;
-  Packet<kWidth> stored[kStateCount] = {};
-  Packet<kWidth> grad{};
-  load_packet(f.grad, gradient, run, grad);
+// Publishes the new scales of a tile's blocks, for kStates states from kFirst on. Each lane derives
+// the scale of one row of one state, and then they exchange them.
+template <int kFirst, int kStates>
+__device__ __forceinline__ void rescale_blocks(const ChunkArrays& arrays, const UpdateTile& tile,
+                                               const TileValues<kUpdateRows>& x,
+                                               TileScales& scales) {
+  constexpr int kShares = kStates * kUpdateRows;
+  const int block = 1 << arrays.block_shift;
+  const int own_row = lane_index() % kUpdateRows;
+  const int own_state = kFirst + lane_index() % kShares / kUpdateRows;
+  CodecBit own_codec = Codec::none;
+  uint32_t maxima[kShares] = {};
   OPTBENCH_UNROLL
-  for (int state = kFirstMoment; state < kStateCount; ++state) {
-    if (state_codec(f, state) != Codec::none)
-      load_packet(state_codec(f, state), tensor.state[state].codes, run, stored[state]);
+  for (int state = kFirst; state < kFirst + kStates; ++state) {
+    if (state == own_state) own_codec = arrays.state[state];
+    if (!arrays.state[state].is_scaled()) continue;
+    const float upper = largest_finite_magnitude(x[state][0], 0);
+    const float lower = largest_finite_magnitude(x[state][1], block > kRowLength ? upper : 0);
+    maxima[(state - kFirst) * kUpdateRows] = bits_of(block > kRowLength ? lower : upper);
+    maxima[(state - kFirst) * kUpdateRows + 1] = bits_of(lower);
   }
-  const Packet<kWidth>& weight = stored[kWeight];
-  load_packet(weight_codec, whole_master ? tensor.state[kWeight].codes : tensor.param, run,
-              stored[kWeight]);
-
-  if (is_split(f.master)) {
-    Packet<kWidth> rest{};
-    rest.template load<uint16_t>(tensor.state[kWeight].codes, run);
-    with_split(f.master, [&](Codec as) {
-      OPTBENCH_UNROLL
-      for (int i = 0; i < kWidth; ++i) {
-        x.of[kWeight][i] =
-            join_master(as, {weight.template get<uint16_t>(i), rest.template get<uint16_t>(i)});
-      }
-    });
-  } else {
-    decode_packet(weight_codec, weight, scale[kWeight], x.of[kWeight]);
-  }
-  float g[kWidth];
-  decode_packet(f.grad, grad, 1, g);
-  OPTBENCH_UNROLL
-  for (int state = kFirstMoment; state < kStateCount; ++state) {
-    decode_moment(state_codec(f, state), stored[state], scale[state], run, x.of[state]);
-  }
-  const float signed_scale = grad_scale * c.sign;
-  OPTBENCH_UNROLL
-  for (int i = 0; i < kWidth; ++i) {
-    float moments[kMostMoments];
-    OPTBENCH_UNROLL
-    for (int k = 0; k < kMostMoments; ++k) moments[k] = x.of[kFirstMoment + k][i];
-    constexpr Variant kKnown = variant_at(kVariant);
-    update_element<kKnown.formats.rule, kKnown.moments>(c, g[i] * signed_scale, x.of[kWeight][i],
-                                                        moments);
-    OPTBENCH_UNROLL
-    for (int k = 0; k < kMostMoments; ++k) x.of[kFirstMoment + k][i] = moments[k];
-  }
-}
-
-template <int kWidth>
-__device__ __forceinline__ uint32_t largest(const float (&values)[kWidth]) {
-  uint32_t amax = 0;
-  OPTBENCH_UNROLL
-  for (int i = 0; i < kWidth; ++i) amax = greater(amax, finite_magnitude_bits(values[i]));
-  return amax;
-}
-
-// Publishes the new scale of `values`, and gives the one to encode them with.
-template <int kWidth>
-__device__ __forceinline__ float rescale(const TensorWork& tensor, const Formats& f, int state,
-                                         const TensorMaxima& maxima, const Run& run,
-                                         const float (&values)[kWidth]) {
-  const bool by_block = f.scaling == Scaling::block;
   // The new scale depends on every neighbour's load of the old one, so it cannot overtake them.
-  const uint32_t amax =
-      by_block ? max_over_lanes(largest(values), tensor.block / kWidth) : maxima.amax_bits[state];
-  const Scale scale = scale_for(state_codec(f, state), amax);
-  if (run.count > 0 && (by_block ? (run.first & (tensor.block - 1)) : run.first) == 0) {
-    tensor.state[state].scales[by_block ? run.first >> (__ffs(tensor.block) - 1) : 0] =
-        scale.decode;
-  }
-  return scale.encode;
-}
-
-template <int kWidth>
-__device__ __forceinline__ void draw_for_run(uint64_t key, const IndexMap& map, int64_t first,
-                                             uint32_t (&draws)[kWidth]) {
-  const LogicalIndex start = locate(map, first);
-  int64_t index = start.index;
-  auto contiguous = static_cast<int>(lesser<int64_t>(start.contiguous, kWidth));
+  const uint32_t amax = max_of_own_row(maxima, block / kGroupLength);
+  // A lane with no scale to derive divides 1, since a zero would take the division's slow path.
+  const Scale scale = scale_for(own_codec.codec(), own_codec.is_scaled() ? amax : bits_of(1));
+  const uint32_t offset =
+      tile.first + own_row * kRowLength + lane_index() / kShares * kShares * kGroupLength;
+  if (own_codec.is_scaled() && offset < arrays.length && (offset & (block - 1)) == 0)
+    arrays.at->scales[own_state][offset >> arrays.block_shift] = scale.decode;
   OPTBENCH_UNROLL
-  for (int i = 0; i < kWidth; ++i) {
-    if (i == contiguous) {
-      index += map.stride - map.run;
-      contiguous += static_cast<int>(lesser<int64_t>(map.run, kWidth));
-    }
-    draws[i] = draw(key, index + i);
+  for (int share = 0; share < kShares; ++share) {
+    const int state = kFirst + share / kUpdateRows;
+    if (arrays.state[state].is_scaled())
+      scales[state][share % kUpdateRows] = from_owner_of_row<kShares>(scale.encode, share);
   }
 }
 
-template <int kWidth>
-__device__ __forceinline__ void store_state(const TensorWork& tensor, const Formats& f,
-                                            const Coefficients& c, int state,
-                                            const TensorMaxima& maxima, const Run& run,
-                                            float (&values)[kWidth]) {
-  const bool in_param = state == kWeight && f.master == Codec::none;
-  const Codec codec = in_param ? f.param : state_codec(f, state);
-  void* codes = in_param ? tensor.param : tensor.state[state].codes;
-  if (is_scaled(codec)) {
-    const float scale = rescale(tensor, f, state, maxima, run, values);
-    if (state != kWeight && is_codebook(codec)) {
-      const CodeTable& table = code_table(codec);
-      store_packet_of<kWidth, uint8_t>(
-          codes, run, [&](int i) { return nearest_code(table, values[i], scale); });
-      return;
-    }
+template <int kVariant>
+__device__ __forceinline__ void find_scales(const ChunkArrays& arrays, const Encoding& encoding,
+                                            const UpdateTile& tile,
+                                            const TileValues<kUpdateRows>& x, TileScales& scales) {
+  if (arrays.by_block) {
+    // The states that may be scaled. Their number is rounded up to a power of two.
+    constexpr Variant kKnown = gpu_variant_at(kVariant);
+    constexpr bool kWeightMayBe = !kKnown.is_hot || is_scaled(kKnown.formats.master);
+    constexpr int kCount = greater(kKnown.moments + (kWeightMayBe ? 1 : 0), 1);
+    constexpr int kFirst = kWeightMayBe || kCount > 2 ? kWeight : kFirstMoment;
+    return rescale_blocks<kFirst, (kCount > 2 ? 4 : kCount)>(arrays, tile, x, scales);
+  }
+  OPTBENCH_UNROLL
+  for (int state = 0; state < kStateCount; ++state) {
+    if (arrays.state[state].is_scaled())
+      scales[state][0] = scales[state][1] = encoding.tensor_scale[state];
+  }
+}
+
+__device__ __forceinline__ void encode_rows(CodecBit codec, const RowValues& values,
+                                            RowPackets& packets) {
+  with_codec(codec, [&](auto tag) {
     OPTBENCH_UNROLL
-    for (int i = 0; i < kWidth; ++i) values[i] *= scale;
+    for (int row = 0; row < kUpdateRows; ++row)
+      encode_packet<decltype(tag)::value>(values[row], packets[row]);
+  });
+}
+
+__device__ __forceinline__ void encode_by_codebook(CodecBit codec,
+                                                   const float (&scales)[kUpdateRows],
+                                                   RowValues& values, RowPackets& packets) {
+  // A division has a branch that no load is moved across, so all of them precede the lookups.
+  for_each_slot<kUpdateRows>([&](int row, int i) { values[row][i] /= scales[row]; });
+  OPTBENCH_UNROLL
+  for (int row = 0; row < kUpdateRows; ++row)
+    encode_packet(table_of(codec), values[row], packets[row]);
+}
+
+__device__ __forceinline__ void encode_state(const ChunkArrays& arrays, bool is_stochastic,
+                                             const Encoding& encoding, int state,
+                                             const UpdateTile& tile,
+                                             const int64_t (&pairs)[kUpdateRows],
+                                             const float (&scales)[kUpdateRows], RowValues& values,
+                                             RowPackets& packets) {
+  const CodecBit codec = arrays.state[state];
+  if (codec.is_scaled()) {
+    if (state != kWeight && codec.is_codebook())
+      return encode_by_codebook(codec, scales, values, packets);
+    for_each_slot<kUpdateRows>([&](int row, int i) { values[row][i] *= scales[row]; });
   }
-  if (f.stochastic && codec != Codec::fp32) {
-    uint32_t draws[kWidth];
-    draw_for_run(rounding_key(c.seed, state, tensor.id, c.step), tensor.logical, run.first, draws);
-    store_packet<kWidth>(codec, codes, run, [&](Codec as, int i) {
-      return encode_stochastic(as, values[i], draws[i]);
-    });
+  if (!is_stochastic || codec.is(Codec::fp32) || codec.is(Codec::none))
+    return encode_rows(codec, values, packets);
+  RowPackets draws = {};
+  draw_rows(encoding.key[state], encoding.map, tile.groups, pairs, draws);
+  with_codec(codec, [&](auto tag) {
+    OPTBENCH_UNROLL
+    for (int row = 0; row < kUpdateRows; ++row)
+      encode_packet<decltype(tag)::value>(values[row], draws[row], packets[row]);
+  });
+}
+
+__device__ __forceinline__ void encode_split(CodecBit codec, const RowValues& weights,
+                                             TileCodes<kUpdateRows>& codes) {
+  with_split(codec, [&](Codec as) {
+    OPTBENCH_UNROLL
+    for (int row = 0; row < kUpdateRows; ++row) {
+      const auto split = [&](int i) { return split_master(as, weights[row][i]); };
+      codes.state[kWeight][row].fill<uint16_t>([&](int i) { return split(i).param; });
+      codes.beside[row].fill<uint16_t>([&](int i) { return split(i).rest; });
+    }
+  });
+}
+
+template <int kVariant>
+__device__ __forceinline__ void encode_tile(const ChunkArrays& arrays, bool is_stochastic,
+                                            const Encoding& encoding, const UpdateTile& tile,
+                                            TileValues<kUpdateRows>& x,
+                                            TileCodes<kUpdateRows>& codes) {
+  TileScales scales = {};
+  find_scales<kVariant>(arrays, encoding, tile, x, scales);
+  int64_t pairs[kUpdateRows] = {};
+  if (is_stochastic) locate_pairs(encoding.map, tile.groups, pairs);
+  const auto encode = [&](int state) {
+    encode_state(arrays, is_stochastic, encoding, state, tile, pairs, scales[state], x[state],
+                 codes.state[state]);
+  };
+  if (arrays.beside.is_split()) {
+    encode_split(arrays.beside, x[kWeight], codes);
   } else {
-    store_packet<kWidth>(codec, codes, run,
-                         [&](Codec as, int i) { return encode_nearest(as, values[i]); });
+    if (!arrays.beside.is(Codec::none)) {
+      encode_rows(arrays.beside.is(Codec::bf16) ? Codec::bf16 : Codec::fp16, x[kWeight],
+                  codes.beside);
+    }
+    encode(kWeight);
   }
-}
-
-template <int kWidth>
-__device__ __forceinline__ void store_weight(const TensorWork& tensor, const Formats& f,
-                                             const Coefficients& c, const TensorMaxima& maxima,
-                                             const Run& run, float (&p)[kWidth]) {
-  if (is_split(f.master)) {
-    with_split(f.master, [&](Codec as) {
-      store_packet_of<kWidth, uint16_t>(tensor.param, run,
-                                        [&](int i) { return split_master(as, p[i]).param; });
-      store_packet_of<kWidth, uint16_t>(tensor.state[kWeight].codes, run,
-                                        [&](int i) { return split_master(as, p[i]).rest; });
-    });
-    return;
-  }
-  if (f.master != Codec::none && f.param != Codec::none) {
-    store_packet<kWidth>(f.param, tensor.param, run,
-                         [&](Codec as, int i) { return encode_nearest(as, p[i]); });
-  }
-  store_state(tensor, f, c, kWeight, maxima, run, p);
-}
-
-__device__ __forceinline__ int64_t chunk_end(const TensorWork& tensor, const Chunk& chunk) {
-  return lesser(tensor.length, (chunk.index + int64_t{1}) * kChunkLength);
-}
-
-template <int kVariant, int kWidth>
-__device__ __forceinline__ void update_run(const TensorWork& tensor, const void* grad,
-                                           const Formats& f, const Coefficients& c,
-                                           float grad_scale, const TensorMaxima& maxima,
-                                           const Run& run) {
-  float scale[kStateCount] = {};
   OPTBENCH_UNROLL
-  for (int state = 0; state < kStateCount; ++state) {
-    if (!is_scaled(state_codec(f, state)) || run.count == 0) continue;
-    scale[state] = f.scaling == Scaling::block
-                       ? tensor.state[state].scales[run.first >> (__ffs(tensor.block) - 1)]
-                       : maxima.old_scale[state];
-  }
-  Values<kWidth> x{};
-  advance<kVariant>(tensor, grad, f, c, grad_scale, scale, run, x);
-  store_weight(tensor, f, c, maxima, run, x.of[kWeight]);
-  OPTBENCH_UNROLL
-  for (int state = kFirstMoment; state < kStateCount; ++state) {
-    if (state_codec(f, state) != Codec::none)
-      store_state(tensor, f, c, state, maxima, run, x.of[state]);
-  }
+  for (int state = kFirstMoment; state < kStateCount; ++state) encode(state);
 }
 
-template <int kVariant>
-__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
-    update_kernel(const UpdateArguments arguments) {
-  constexpr int kWidth = width_of(variant_at(kVariant));
-  constexpr int64_t kTile = int64_t{kThreads} * kWidth;
-  if (arguments.outcome->skipped) return;
-  const float grad_scale = arguments.outcome->grad_scale;
-  const Chunk chunk = arguments.work.chunks[blockIdx.x];
-  const TensorInput input = arguments.work.inputs[chunk.tensor];
-  if (input.grad == nullptr) return;
-  const TensorWork& tensor = arguments.work.tensors[chunk.tensor];
-  const TensorMaxima& maxima = arguments.maxima[chunk.tensor];
-  const Formats f = formats_of_variant<kVariant>(tensor.formats);
-  const Coefficients& c = arguments.rules[input.rule];
-  const bool aligned = is_aligned(tensor.param) && is_aligned(input.grad);
-  const int64_t end = chunk_end(tensor, chunk);
-  const int64_t own = int64_t{threadIdx.x} * kWidth;
-
-  int64_t tile = chunk.index * kChunkLength;
-  if constexpr (variant_at(kVariant).is_hot) {
-    // Whole, aligned tiles have a loop with no narrow access. Copies that no store can alias keep
-    // its loads from waiting for their addresses.
-    const TensorWork held = tensor;
-    const Coefficients rule = c;
-    OPTBENCH_KEEP_LOOP
-    for (; aligned && tile + kTile <= end; tile += kTile)
-      update_run<kVariant, kWidth>(held, input.grad, f, rule, grad_scale, maxima,
-                                   {tile + own, kWidth, true});
-  }
-  // The bounds are the same for the whole block: threads past the end still join the shuffles.
-  OPTBENCH_KEEP_LOOP
-  for (; tile < end; tile += kTile)
-    update_run<kVariant, kWidth>(tensor, input.grad, f, c, grad_scale, maxima,
-                                 run_at<kWidth>(tile + own, end, aligned));
-}
-
-template <int kVariant>
-__global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(kVariant))
-    measure_kernel(const UpdateArguments arguments) {
-  constexpr int kWidth = kGeneralWidth;
-  if (arguments.outcome->skipped) return;
-  const Chunk chunk = arguments.work.chunks[blockIdx.x];
-  const TensorInput input = arguments.work.inputs[chunk.tensor];
-  if (input.grad == nullptr) return;
-  const TensorWork& tensor = arguments.work.tensors[chunk.tensor];
-  TensorMaxima& maxima = arguments.maxima[chunk.tensor];
-  const Formats f = formats_of_variant<kVariant>(tensor.formats);
-  const bool aligned = is_aligned(tensor.param) && is_aligned(input.grad);
-  const int64_t end = chunk_end(tensor, chunk);
-
-  float scale[kStateCount] = {};
-  uint32_t amax[kStateCount] = {};
-  OPTBENCH_UNROLL
-  for (int state = 0; state < kStateCount; ++state) {
-    if (is_scaled(state_codec(f, state))) scale[state] = tensor.state[state].scales[0];
-  }
-  for (int64_t tile = chunk.index * kChunkLength; tile < end; tile += int64_t{kThreads} * kWidth) {
-    const Run run = run_at<kWidth>(tile + int64_t{threadIdx.x} * kWidth, end, aligned);
-    Values<kWidth> x{};
-    advance<kVariant>(tensor, input.grad, f, arguments.rules[input.rule],
-                      arguments.outcome->grad_scale, scale, run, x);
+// Padding lanes read other lanes' elements, so no store may precede the shuffles of rescale_blocks.
+__device__ __forceinline__ void store_tile(const ChunkArrays& arrays, const UpdateTile& tile,
+                                           const TileCodes<kUpdateRows>& codes) {
+  for_each_access(tile.has_whole_groups, [&](auto access) {
+    if (!arrays.beside.is(Codec::none))
+      store_rows(access, Codec::bf16, arrays.at->beside, tile.groups, codes.beside);
     OPTBENCH_UNROLL
     for (int state = 0; state < kStateCount; ++state) {
-      amax[state] = greater(amax[state], largest(x.of[state]));
+      store_rows(access, arrays.state[state], arrays.at->codes[state], tile.groups,
+                 codes.state[state]);
     }
-  }
-  OPTBENCH_UNROLL
-  for (int state = 0; state < kStateCount; ++state) {
-    if (!is_scaled(state_codec(f, state))) continue;
-    const uint32_t warp_amax = max_over_lanes(amax[state], kWarp);
-    if (threadIdx.x % kWarp == 0) atomicMax(&maxima.amax_bits[state], warp_amax);
-    if (chunk.index == 0 && threadIdx.x == 0) maxima.old_scale[state] = scale[state];
-  }
+  });
 }
 
-struct KernelPair {
-  void (*measure)(UpdateArguments);
-  void (*update)(UpdateArguments);
-};
+template <int kVariant>
+__global__ void __launch_bounds__(kTileThreads, resident_blocks(kVariant))
+    update_kernel(const UpdateArguments arguments) {
+  const uint32_t index = warp_index(kTileThreads);
+  if (index >= arguments.work.count) return;
+  const Chunk chunk = arguments.work.chunks[index];
+  const TensorInput input = arguments.work.inputs[chunk.tensor];
+  if (arguments.outcome->skipped || input.grad == nullptr) return;
+  const TensorWork& tensor = arguments.work.tensors[chunk.tensor];
+  const Formats f = formats_of_variant<kVariant>(tensor.formats);
+  const Coefficients rule = arguments.rules[input.rule];
+  const Coefficients& c = held_for<kVariant>(rule);
+  const float grad_scale = arguments.outcome->grad_scale * c.sign;
+  TensorMaxima& maxima = arguments.maxima[chunk.tensor];
+  const ChunkArrays opened = open_chunk(tensor, f, chunk, input.grad, maxima.old_scale);
+  __shared__ Encoding encodings[kTileThreads / kWarp];
+  Encoding& encoding = encodings[threadIdx.x / kWarp];
+  if (f.stochastic || f.scaling == Scaling::tensor)
+    prepare_encoding(tensor, f, c, chunk, maxima, encoding);
+
+  const bool measures_cast = update_measures_cast(f) && arguments.cast_amax_bits != nullptr;
+  float weight_amax = 0;
+  for_each_tile<kVariant, kUpdateRows>(
+      opened, [&](const ChunkArrays& arrays, const UpdateTile& tile) {
+        TileCodes<kUpdateRows> codes{};
+        load_tile(arrays, tile, codes);
+        TileValues<kUpdateRows> x = {};
+        advance_tile<kVariant>(arrays, c, grad_scale, true, codes, x);
+        if (measures_cast) {
+          OPTBENCH_UNROLL
+          for (int row = 0; row < kUpdateRows; ++row) {
+            // A padding lane may have read weights that their own lane had already updated.
+            if (!tile.groups[row].is_padding)
+              weight_amax = largest_magnitude(x[kWeight][row], weight_amax);
+          }
+        }
+        // A narrow format fills only some of a packet's words. Clearing frees the registers of the
+        // rest.
+        codes = {};
+        encode_tile<kVariant>(arrays, f.stochastic, encoding, tile, x, codes);
+        store_tile(arrays, tile, codes);
+      });
+  if (!measures_cast) return;
+  const uint32_t amax = __reduce_max_sync(kWholeWarp, bf16_magnitude_bits(weight_amax));
+  if (lane_index() == 0) raise_maximum(arguments.cast_amax_bits + chunk.tensor, amax);
+}
 
 template <int... kVariants>
-KernelPair kernels_of(int variant, std::integer_sequence<int, kVariants...> /*all*/) {
-  const KernelPair pairs[] = {
-      {&measure_kernel<general_variant(kVariants)>, &update_kernel<kVariants>}...};
-  return pairs[variant];
-}
-
-KernelPair kernels_of(int variant) {
-  return kernels_of(variant, std::make_integer_sequence<int, kVariantCount>());
+auto update_kernel_of(int variant, std::integer_sequence<int, kVariants...> /*all*/) {
+  void (*const kernels[])(UpdateArguments) = {&update_kernel<kVariants>...};
+  return kernels[variant];
 }
 
 }  // namespace
 
-cudaError_t launch_measure(int variant, const UpdateArguments& arguments, cudaStream_t stream) {
-  return launch(kernels_of(variant).measure, arguments.work.count, kThreads, stream, arguments);
-}
-
 cudaError_t launch_update(int variant, const UpdateArguments& arguments, cudaStream_t stream) {
-  return launch(kernels_of(variant).update, arguments.work.count, kThreads, stream, arguments);
+  return launch_on_chunks(
+      update_kernel_of(variant, std::make_integer_sequence<int, kGpuVariantCount>()), arguments,
+      stream);
 }
 
 cudaError_t probe_kernels() {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, kernels_of(0).measure);
+  return cudaFuncGetAttributes(&attributes, &update_kernel<0>);
 }
 
 }  // namespace optbench::kernels::cuda

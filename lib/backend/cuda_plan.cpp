@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "kernels/cuda/launch.h"
-#include "kernels/variants.h"
+#include "kernels/cuda/variants.h"
 #include "lib/backend/chunks.h"
 #include "lib/backend/cuda_calls.h"
 #include "lib/backend/cuda_casts.h"
@@ -31,12 +31,12 @@ Pinned<T> allocate_pinned(size_t count) {
 
 // Chunks are sorted into two runs for each variant: tensors that take one pass, then two passes.
 // A last run has the staged tensors, which only the norm reads.
-constexpr size_t kRunCount = size_t{2} * kernels::kVariantCount + 1;
+constexpr size_t kRunCount = size_t{2} * cuda::kGpuVariantCount + 1;
 
 size_t run_of(const TensorWork& tensor) {
   if (tensor.is_staged) return kRunCount - 1;
   const bool two_passes = tensor.formats.scaling == kernels::Scaling::tensor;
-  return 2 * static_cast<size_t>(kernels::variant_of(tensor.formats)) + (two_passes ? 1 : 0);
+  return 2 * static_cast<size_t>(cuda::gpu_variant_of(tensor.formats)) + (two_passes ? 1 : 0);
 }
 
 class CudaPlan final : public StepPlan {
@@ -51,7 +51,7 @@ class CudaPlan final : public StepPlan {
         host_rules_(allocate_pinned<kernels::Coefficients>(tensors.size())),
         host_outcome_(allocate_pinned<kernels::StepOutcome>(1)),
         finished_(create_event(cudaEventDisableTiming)),
-        casts_(owner, casts),
+        casts_(owner, casts, tensors),
         arrays_(owner),
         tensors_(arrays_.copy(tensors)),
         inputs_(arrays_.allocate<kernels::TensorInput>(tensors.size())),
@@ -59,9 +59,13 @@ class CudaPlan final : public StepPlan {
         maxima_(arrays_.allocate<kernels::TensorMaxima>(tensors.size())),
         norm_scratch_(arrays_.allocate<cuda::NormScratch>(1)),
         outcome_(arrays_.allocate<kernels::StepOutcome>(1)) {
+    std::vector<size_t> tensor_runs(tensors.size());
+    std::ranges::transform(tensors, tensor_runs.begin(), run_of);
     std::vector<kernels::Chunk> chunks;
     for (size_t run = 0; run < kRunCount; ++run) {
-      const auto in_run = [&](const TensorWork& tensor) { return run_of(tensor) == run; };
+      const auto in_run = [&](const TensorWork& tensor) {
+        return tensor_runs[static_cast<size_t>(&tensor - tensors.data())] == run;
+      };
       append_chunks(tensors, cuda::kChunkLength, in_run, chunks);
       run_starts_.at(run + 1) = static_cast<uint32_t>(chunks.size());
     }
@@ -78,10 +82,10 @@ class CudaPlan final : public StepPlan {
               const kernels::NormRequest& norm) override {
     const DeviceScope scope(device_);
     wait();  // the previous step's copies use the pinned buffers
-    queue_copy(inputs, host_inputs_.get(), inputs_);
+    queue_inputs(inputs);
     queue_copy(rules, host_rules_.get(), rules_);
     queue_norm(norm);
-    queue_update();
+    queue_update(std::ranges::count(rules, true, &kernels::Coefficients::coupled) > 0);
     queue_casts();
     check_cuda(cudaMemcpyAsync(host_outcome_.get(), outcome_, sizeof *outcome_,
                                cudaMemcpyDeviceToHost, stream_),
@@ -105,13 +109,18 @@ class CudaPlan final : public StepPlan {
     queue_copy({&outcome, 1}, lone_outcomes_.get() + tensor, outcome_);
 
     const TensorWork& work = host_tensors_[tensor];
-    const int variant = kernels::variant_of(work.formats);
+    const int variant = cuda::gpu_variant_of(work.formats);
     const auto count = static_cast<uint32_t>(ceil_div(work.length, cuda::kChunkLength));
     const cuda::UpdateArguments arguments{
-        {tensors_, inputs_, chunks_ + first_chunks_[tensor], count}, rules_, outcome_, maxima_};
+        {tensors_, inputs_, chunks_ + first_chunks_[tensor], count},
+        rules_,
+        outcome_,
+        maxima_,
+        nullptr};
     if (work.formats.scaling == kernels::Scaling::tensor) {
       owner_.clear(maxima_ + tensor, sizeof *maxima_);
-      check_cuda(cuda::launch_measure(variant, arguments, stream_), "launch the measuring pass");
+      check_cuda(cuda::launch_measure(variant, rule.coupled, arguments, stream_),
+                 "launch the measuring pass");
     }
     check_cuda(cuda::launch_update(variant, arguments, stream_), "launch the update");
     check_cuda(cudaEventRecord(finished_.get(), stream_), "record an event");
@@ -139,7 +148,7 @@ class CudaPlan final : public StepPlan {
   cuda::NormScratch summed(std::span<const kernels::TensorInput> inputs, bool exact) {
     const DeviceScope scope(device_);
     wait();
-    queue_copy(inputs, host_inputs_.get(), inputs_);
+    queue_inputs(inputs);
     check_cuda(cuda::launch_sum(runs(0, kRunCount), exact, norm_scratch_, stream_),
                "launch the norm");
     cuda::NormScratch sums{};
@@ -155,13 +164,25 @@ class CudaPlan final : public StepPlan {
                "copy a step's arguments");
   }
 
+  // The inputs seldom change, and for a tensor of 1,000 elements their copy over PCIe would take a
+  // tenth as long as the update. The pinned ones are always those that the device was last sent.
+  void queue_inputs(std::span<const kernels::TensorInput> inputs) {
+    const auto same = [](const kernels::TensorInput& a, const kernels::TensorInput& b) {
+      return a.grad == b.grad && a.rule == b.rule;
+    };
+    if (has_inputs_ && std::equal(inputs.begin(), inputs.end(), host_inputs_.get(), same)) return;
+    has_inputs_ = false;
+    queue_copy(inputs, host_inputs_.get(), inputs_);
+    has_inputs_ = true;
+  }
+
   cuda::ChunkList runs(size_t first, size_t end) const {
     return {tensors_, inputs_, chunks_ + run_starts_.at(first),
             run_starts_.at(end) - run_starts_.at(first)};
   }
 
   cuda::UpdateArguments arguments_for(size_t first_run, size_t end_run) const {
-    return {runs(first_run, end_run), rules_, outcome_, maxima_};
+    return {runs(first_run, end_run), rules_, outcome_, maxima_, casts_.maxima_for_update()};
   }
 
   void queue_norm(const kernels::NormRequest& norm) {
@@ -171,16 +192,18 @@ class CudaPlan final : public StepPlan {
                "launch the norm");
   }
 
-  void queue_update() {
+  void queue_update(bool any_coupled) {
     const ProfilerRange range(owner_, "optbench update");
+    casts_.clear_maxima();
     bool cleared = false;
-    for (int variant = 0; variant < kernels::kVariantCount; ++variant) {
+    for (int variant = 0; variant < cuda::kGpuVariantCount; ++variant) {
       const size_t run = 2 * static_cast<size_t>(variant);
       const cuda::UpdateArguments two_pass = arguments_for(run + 1, run + 2);
       if (two_pass.work.count > 0) {
         if (!std::exchange(cleared, true))
           owner_.clear(maxima_, host_tensors_.size() * sizeof *maxima_);
-        check_cuda(cuda::launch_measure(variant, two_pass, stream_), "launch the measuring pass");
+        check_cuda(cuda::launch_measure(variant, any_coupled, two_pass, stream_),
+                   "launch the measuring pass");
       }
       check_cuda(cuda::launch_update(variant, arguments_for(run, run + 2), stream_),
                  "launch the update");
@@ -204,6 +227,7 @@ class CudaPlan final : public StepPlan {
   Pinned<kernels::StepOutcome> lone_outcomes_{nullptr, &cudaFreeHost};  // made by update_one
   Event finished_;
   bool in_flight_ = false;
+  bool has_inputs_ = false;
   std::array<uint32_t, kRunCount + 1> run_starts_{};
   CudaCasts casts_;
   DeviceArrays arrays_;  // owns what the pointers below point to

@@ -4,7 +4,8 @@
 
 namespace optbench::bench {
 
-void Traffic::add_tensor(const Storage& storage, int64_t length, bool has_norm) {
+void Traffic::add_tensor(const Storage& storage, int64_t length, bool has_norm,
+                         bool update_measures_cast) {
   if (length == 0) return;
   const auto bytes_of = [&](Slot slot) {
     return static_cast<int>(storage.format(slot).code_bytes(1));
@@ -29,7 +30,8 @@ void Traffic::add_tensor(const Storage& storage, int64_t length, bool has_norm) 
   elements[update] += length;
   if (!storage.has_fp8_param()) return;
   const Stream master{bytes_of(Slot::master), Access::read};
-  if (storage.fp8.scaling == Fp8Scaling::tensorwise) elements[{master}] += length;
+  const bool is_measured = update_measures_cast && !storage.format(Slot::master).scaled;
+  if (storage.fp8.scaling == Fp8Scaling::tensorwise && !is_measured) elements[{master}] += length;
   elements[{master, {1, Access::write}}] += length;
 }
 

@@ -27,7 +27,10 @@ using Pass = std::vector<Stream>;
 struct Traffic {
   std::map<Pass, int64_t> elements;  // how many elements take each kind of pass
 
-  void add_tensor(const Storage& storage, int64_t length, bool has_norm);
+  // With `update_measures_cast`, the update finds an fp32 master's maximum, so that a tensorwise
+  // FP8 cast needs no pass for that.
+  void add_tensor(const Storage& storage, int64_t length, bool has_norm,
+                  bool update_measures_cast = false);
   void add(const Traffic& other);
   double bytes() const;
   // The bytes that the arrays of the largest pass occupy.

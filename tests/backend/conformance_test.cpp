@@ -134,6 +134,22 @@ TEST_P(Conformance, EveryFp8CastEqualsTheReference) {
             "");
 }
 
+// On CUDA each of these has a hot kernel, or finds the maximum for its FP8 cast in another way.
+TEST_P(Conformance, TheUsualNarrowFormatsEqualTheReference) {
+  const std::string words =
+      kShortRun + std::string("checks=reference steps=2 model=9x132+3x3 main_grads_dtype=bf16 ");
+  for (const char* formats :
+       {"fp8_param_gather=true fp8_recipe=tensorwise main_grads_dtype=fp32,bf16 "
+        "moment_dtype=fp32,bf16",
+        "fp8_param_gather=true fp8_recipe=tensorwise optimizer=muon muon_num_ns_steps=1",
+        "fp8_param_gather=true fp8_recipe=tensorwise main_params_dtype=fp16 fp32_state=weight1",
+        "moment_dtype=fp16,fp8 main_grads_dtype=fp32,bf16 decoupled_weight_decay=true,false",
+        "moment_dtype=fp8,8bit state_block=64 main_grads_dtype=fp32 params_dtype=fp32,bf16",
+        "moment_dtype=8bit main_params_dtype=kahan",
+        "moment_dtype=fp8,bf16 state_block=32 rounding=stochastic"})
+    EXPECT_EQ(problems_of(words + formats), "");
+}
+
 TEST_P(Conformance, AnyCaseEqualsTheReference) {
   check_property(80, [&] {
     const std::vector<std::string> moments{"fp32", "bf16", "fp16", "fp8", "8bit"};

@@ -3,11 +3,15 @@
 #include <cuda_runtime.h>
 #include <gmock/gmock.h>
 
+#include "kernels/cuda/conversions.cuh"
+#include "kernels/cuda/draws.cuh"
 #include "kernels/cuda/grid.cuh"
 #include "lib/backend/cuda_backend.h"
+#include "lib/bench/traffic.h"
 #include "lib/run/timing/bench_runner.h"
 #include "tests/backend/targets.h"
 #include "tests/support/device_model.h"
+#include "tests/support/format_table.h"
 #include "tests/support/refusal.h"
 #include "tests/support/run_case.h"
 
@@ -45,10 +49,11 @@ TEST(CudaBackend, TimesAStepAndItsPhasesWithEventsOnTheStream) {
   DeviceModel model(gpu);
   model.add({1, 2, 3}, {1, 1, 1});
   optim::Optimizer optimizer = model.optimizer({}, {.step = {.max_grad_norm = 1}});
-  for (int repeat = 0; repeat < 2; ++repeat) {
-    // Each piece of work takes the stand-in 1 ms: the norm has 4, the update 1, and the copies 3.
+  // Each piece of work takes the stand-in 1 ms: the norm has 4, the update 1, and the copies 3. A
+  // later step does not copy the gradients' addresses again.
+  for (const double seconds : {8e-3, 7e-3}) {
     const subject::StepTimes times = subject::time_on(*gpu, [&] { optimizer.queue_step(); });
-    EXPECT_DOUBLE_EQ(times.seconds, 8e-3);
+    EXPECT_DOUBLE_EQ(times.seconds, seconds);
     EXPECT_THAT(times.phases, ElementsAre(0, 0, 0, 4e-3, 0, 1e-3, 0, 0));
   }
 }
@@ -62,9 +67,9 @@ TEST(CudaBackend, IsBenchedAgainstACopy) {
   run::ResultSink silent;
   const run::CaseResult result = run::bench_cases(selection.cases, options, 1, silent).at(0);
   ASSERT_TRUE(result.timing) << result.reason;
-  // Three copies of arguments and results, the decision and the update, against one copy.
-  EXPECT_DOUBLE_EQ(result.timing->seconds().median, 5e-3);
-  EXPECT_DOUBLE_EQ(result.timing->roofline_fraction().value().median, 0.2);
+  // Two copies of arguments and results, the decision and the update, against one copy.
+  EXPECT_DOUBLE_EQ(result.timing->seconds().median, 4e-3);
+  EXPECT_DOUBLE_EQ(result.timing->roofline_fraction().value().median, 0.25);
 }
 
 TEST(CudaBackend, TakesASecondPassOnlyForPerTensorScales) {
@@ -78,6 +83,30 @@ TEST(CudaBackend, TakesASecondPassOnlyForPerTensorScales) {
     return std::count(call_log().begin(), call_log().end(), "launch");
   };
   EXPECT_EQ(launches(kPerTensor), launches(128) + 1);
+}
+
+TEST(CudaBackend, MovesTheBytesThatTheRooflineCountsInWholeSectors) {
+  for (const char* formats :
+       {"params_dtype=fp32", "main_params_dtype=remainder moment_dtype=bf16",
+        "params_dtype=fp16 main_params_dtype=none", "moment_dtype=8bit", "moment_dtype=fp8",
+        "exp_avg_dtype=fp16 main_params_dtype=kahan", "main_params_dtype=fp16 amsgrad=true",
+        "fp8_param_gather=true fp8_recipe=tensorwise",
+        "fp8_param_gather=true fp8_recipe=tensorwise main_params_dtype=fp16"}) {
+    const std::string words =
+        std::string("model=16x128 main_grads_dtype=bf16 checks=reference checkpoint=none ") +
+        formats;
+    run::RunOptions options;
+    options.make_backend = [](const suite::CaseConfig&) { return backend::make_cuda_backend(); };
+    const auto bytes_of = [&](const char* steps) {
+      return stand_in::sector_bytes_of(
+          [&] { EXPECT_EQ(test::Run(words + steps, options).problems(), ""); });
+    };
+    bench::Traffic traffic;
+    suite::CaseConfig config = select(words).cases.at(0).config;
+    if (words.find("fp8_param") != std::string::npos) config.precision.param = DType::fp8;
+    traffic.add_tensor(config.usual_storage(), 2048, true, true);
+    EXPECT_EQ(bytes_of(" steps=2") - bytes_of(" steps=1"), traffic.bytes()) << formats;
+  }
 }
 
 TEST(CudaBackend, TheHarnessWaitsAFewTimesForEachStepHoweverManyTheTensors) {
@@ -123,6 +152,37 @@ TEST(CudaBackend, RefusesAStepUnderGraphCaptureBeforeItQueuesOrWaits) {
   stand_in::captured_stream() = nullptr;
 }
 
+TEST(CudaKernels, RoundToFp8StochasticallyAsTheCodecDoes) {
+  std::vector<float> points = FormatTable(DType::fp8).boundaries();
+  points.push_back(kernels::float_of(0x7FFFFFFF));
+  for (const float point : points) {
+    for (const uint32_t draw : {0U, 1U, 0x7FFFU, 0x8000U, 0x8001U, 0xFFFEU, 0xFFFFU}) {
+      ASSERT_EQ(kernels::Fp8::nearest(kernels::cuda::round_to_fp8_grid(point, draw)),
+                kernels::Fp8::stochastic(point, draw))
+          << point << " " << draw;
+    }
+  }
+}
+
+TEST(CudaKernels, LocateAChunksElementsAsTheIndexMapDoes) {
+  for (const int64_t run : {1, 3, 4, 12, 1000, 1023, 1024, 1025, 1500, 4096}) {
+    for (const int64_t first : {int64_t{0}, run - 1, int64_t{1020}, int64_t{1} << 34}) {
+      const kernels::IndexMap map{3 * run, run, run, first};
+      const kernels::cuda::ChunkMap chunk(map, kernels::cuda::kChunkLength);
+      bool keeps_groups = true;
+      for (uint32_t offset = 0; offset < kernels::cuda::kChunkLength; ++offset) {
+        const int64_t index = locate(map, kernels::cuda::kChunkLength + offset).index;
+        ASSERT_EQ(chunk.index_of(offset), index) << run << " " << first;
+        keeps_groups = keeps_groups && index % 4 == offset % 4 &&
+                       index - offset % 4 == chunk.index_of(offset / 4 * 4);
+      }
+      EXPECT_TRUE(keeps_groups || !chunk.keeps_groups()) << run << " " << first;
+    }
+  }
+  EXPECT_TRUE(kernels::cuda::ChunkMap({}, 0).keeps_groups());
+  EXPECT_TRUE(kernels::cuda::ChunkMap({768, 384, 384, 64}, 0).keeps_groups());
+}
+
 void run_one_block(void (*kernel)()) {
   kernels::cuda::launch(kernel, 1, 64, nullptr);
   cudaStreamSynchronize(nullptr);
@@ -137,6 +197,21 @@ TEST(StandInDeathTest, CatchesABarrierOrShuffleThatSomeThreadsMiss) {
                  if (threadIdx.x > 0) kernels::cuda::sum_over_warp(1);
                }),
                "never reach");
+}
+
+TEST(StandIn, CountsASectorForEachInstructionThatFillsOnlyHalfOfIt) {
+  alignas(32) static std::array<uint4, 128> quads;
+  const auto bytes_of = [](void (*kernel)()) {
+    return stand_in::sector_bytes_of([&] { run_one_block(kernel); });
+  };
+  EXPECT_EQ(bytes_of([] {
+              for (const size_t i : {0, 1}) __stwb(&quads.at(64 * i + threadIdx.x), {});
+            }),
+            sizeof quads);
+  EXPECT_EQ(bytes_of([] {
+              for (const size_t i : {0, 1}) __stwb(&quads.at(i + size_t{2} * threadIdx.x), {});
+            }),
+            2 * sizeof quads);
 }
 
 TEST(StandIn, PoisonsFreshMemoryAndDefersCopies) {

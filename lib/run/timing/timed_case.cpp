@@ -2,6 +2,7 @@
 
 #include "lib/bench/memory_gauge.h"
 #include "lib/core/host/ieee_mode.h"
+#include "lib/optim/staged_rule.h"
 #include "lib/run/rig.h"
 
 namespace optbench::run {
@@ -88,11 +89,13 @@ class TimedRig final : public TimedCase {
   // rank's traffic.
   bench::Traffic count_updated(const subject::StepHeader& header) {
     bench::Traffic traffic;
+    const bool is_one_gpu = !rig_->world && setup.backend == "cuda";
     for (size_t index = 0; index < header.steps.size(); ++index) {
       if (header.steps[index] == 0) continue;
       const subject::TensorRecord& tensor = rig_->plan.tensors[index];
       const int64_t length = rig_->owned_length(index);
-      traffic.add_tensor(tensor.storage, length, rig_->test.config.skips_non_finite);
+      traffic.add_tensor(tensor.storage, length, rig_->test.config.skips_non_finite,
+                         is_one_gpu && !optim::is_staged(tensor.storage.rule()));
       setup.timing.elements += element_count(tensor.shape);
       if (length > sampled_length_) sampled_ = index;
       sampled_length_ = std::max(sampled_length_, length);

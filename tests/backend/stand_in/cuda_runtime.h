@@ -3,6 +3,8 @@
 // nvcc's code or speed.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <cstddef>
@@ -26,6 +28,10 @@
 struct dim3 {
   dim3(uint32_t length = 1) : x(length) {}  // NOLINT(google-explicit-constructor)
   uint32_t x;
+};
+
+struct alignas(8) uint2 {
+  uint32_t x, y;
 };
 
 struct alignas(16) uint4 {
@@ -79,7 +85,14 @@ namespace optbench::stand_in {
 // Work waits in a queue until the host synchronises, so a missing wait reads stale data.
 cudaError_t queue_kernel(const cudaLaunchConfig_t& config, std::function<void()> thread);
 void sync_block();
-uint64_t exchange_in_warp(uint32_t mask, uint64_t value, int lane_xor);
+// Waits for the whole warp, and gives each lane's value.
+const std::array<uint64_t, 32>& share_in_warp(uint32_t mask, uint64_t value);
+
+void note_access(const void* address, size_t bytes);
+// Runs `work`, and gives the bytes of the 32-byte sectors that its kernels moved by __ldca and
+// __stwb. The nth such access of each of a warp's lanes counts as one instruction, and a sector
+// counts once for each instruction that touches it.
+size_t sector_bytes_of(const std::function<void()>& work);
 
 // "launch", "wait", and each NVTX range's name and "end", in the order of the calls.
 std::vector<std::string>& call_log();
@@ -133,25 +146,50 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 }
 
 inline void __syncthreads() { optbench::stand_in::sync_block(); }
+inline void __syncwarp() { optbench::stand_in::share_in_warp(0xFFFFFFFF, 0); }
+
+// Each hexadecimal digit of `selector` picks one of the eight bytes, for one byte of the result.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= static_cast<uint32_t>(bytes >> (8 * (selector >> (4 * i) & 7)) & 0xFF) << (8 * i);
+  return result;
+}
+
 inline int __ffs(int value) { return __builtin_ffs(value); }
 
 template <class T>
 T __shfl_xor_sync(uint32_t mask, T value, int lane_xor) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
-  bits = optbench::stand_in::exchange_in_warp(mask, bits, lane_xor);
+  bits = optbench::stand_in::share_in_warp(mask, bits)
+             .at((threadIdx.x % 32) ^ static_cast<uint32_t>(lane_xor));
   std::memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
+  return static_cast<uint32_t>(std::ranges::max(optbench::stand_in::share_in_warp(mask, value)));
+}
+
+// The product of two floats is exact in double.
+inline float __fmul_rz(float a, float b) {
+  const double exact = double{a} * b;
+  const auto nearest = static_cast<float>(exact);
+  return std::fabs(nearest) > std::fabs(exact) ? std::nextafter(nearest, 0.0F) : nearest;
 }
 
 // UndefinedBehaviorSanitizer turns a misaligned access, which would fault on a GPU, into a failure.
 template <class T>
 T __ldca(const T* address) {
+  optbench::stand_in::note_access(address, sizeof *address);
   return *address;
 }
 
 template <class T>
 void __stwb(T* address, T value) {
+  optbench::stand_in::note_access(address, sizeof value);
   *address = value;
 }
 

@@ -9,13 +9,17 @@
 #include <cstdlib>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <random>
+#include <set>
+#include <utility>
 
 namespace optbench::stand_in {
 namespace {
 
 constexpr uint32_t kWarp = 32;
 constexpr uint32_t kMaxThreads = 1024;
+constexpr size_t kSectorBytes = 32;
 constexpr size_t kStackBytes = 32 << 10;
 
 [[noreturn]] void die(const char* message) {
@@ -34,12 +38,14 @@ struct Fiber {
   bool finished = false;
   const Barrier* barrier = nullptr;  // that it waits at
   uint64_t pass = 0;                 // of that barrier
+  uint32_t accesses = 0;
 };
 
 struct Warp {
   Barrier barrier;
   // Two sets, so that a lane can offer its next value while another still reads the last.
   std::array<std::array<uint64_t, kWarp>, 2> offered{};
+  std::set<std::pair<uint32_t, uintptr_t>> sectors;  // each with the access that touched it
 };
 
 struct Block {
@@ -49,6 +55,7 @@ struct Block {
   Barrier barrier;
   std::array<Warp, kMaxThreads / kWarp> warps;
   std::array<Fiber, kMaxThreads> fibers;
+  std::optional<size_t> sectors;  // of the blocks so far, while they are counted
 };
 
 Block& block() {
@@ -87,6 +94,7 @@ void prepare(Fiber& fiber) {
     getcontext(&fiber.context);
   }
   fiber.finished = false;
+  fiber.accesses = 0;
   fiber.barrier = nullptr;
   fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
   fiber.context.uc_link = &block().scheduler;
@@ -111,6 +119,9 @@ void run_block() {
     if (!progressed) die("some threads wait at a barrier or shuffle that others never reach");
     std::erase_if(unfinished, [](uint32_t index) { return block().fibers.at(index).finished; });
   }
+  if (std::optional<size_t>& sectors = block().sectors) {
+    for (Warp& warp : block().warps) *sectors += std::exchange(warp.sectors, {}).size();
+  }
 }
 
 }  // namespace
@@ -128,14 +139,29 @@ void run_grid(uint32_t blocks, uint32_t threads, const std::function<void()>& th
 
 void sync_block() { wait_at(block().barrier, block().size); }
 
-uint64_t exchange_in_warp(uint32_t mask, uint64_t value, int lane_xor) {
+const std::array<uint64_t, kWarp>& share_in_warp(uint32_t mask, uint64_t value) {
   if (mask != 0xFFFFFFFF) die("only shuffles of a whole warp are modelled");
   const uint32_t lane = threadIdx.x % kWarp;
   Warp& warp = block().warps.at(threadIdx.x / kWarp);
   std::array<uint64_t, kWarp>& offered = warp.offered.at(warp.barrier.passes % 2);
   offered.at(lane) = value;
   wait_at(warp.barrier, kWarp);
-  return offered.at(lane ^ static_cast<uint32_t>(lane_xor));
+  return offered;
+}
+
+void note_access(const void* address, size_t bytes) {
+  if (!block().sectors) return;
+  const uint32_t access = block().fibers.at(threadIdx.x).accesses++;
+  const auto first = reinterpret_cast<uintptr_t>(address);
+  for (const uintptr_t byte : {first, first + bytes - 1})
+    block().warps.at(threadIdx.x / kWarp).sectors.emplace(access, byte / kSectorBytes);
+}
+
+size_t sector_bytes_of(const std::function<void()>& work) {
+  block().sectors = 0;
+  work();
+  cudaStreamSynchronize(nullptr);
+  return std::exchange(block().sectors, std::nullopt).value_or(0) * kSectorBytes;
 }
 
 }  // namespace optbench::stand_in
