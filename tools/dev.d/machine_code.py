@@ -1,186 +1,254 @@
-"""Checks the compiled CUDA kernels, which needs no GPU: no local memory, 16-byte accesses, and
-few enough instructions for an H100's memory to be the limit. It counts; it measures no speed."""
+"""Holds every compiled CUDA kernel to what an H100's memory needs of it: the bytes of its formats
+and no more, few enough instructions, and few enough registers. It counts; it measures no speed."""
 
 import argparse
+import functools
 import json
+import math
 import re
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-# An H100 SXM: 132 multiprocessors at 1.755 GHz, and 3.35 TB/s. In a cycle, each issues for 128
-# threads, but does special functions and most conversions for only 16.
-CYCLES_PER_BYTE = 132 * 1.755e9 / 3.35e12
-INSTRUCTIONS_PER_BYTE = 128 * CYCLES_PER_BYTE
-SLOW_PER_BYTE = 16 * CYCLES_PER_BYTE
-SLOW = ("MUFU", "F2F.", "F2I", "I2F", "FRND")
-# The only inner loop is a block's maximum over up to 16 lanes.
-INNER_TRIPS = 4
+import sass
+from kernel_rows import BRIEF, PRODUCTS, ROWS, Row
+from sass import Code, Instruction
+
+WARP = 32
+# An H100 SXM: 132 multiprocessors at 1.755 GHz. A copy is taken to reach 3.0 of its 3.35 TB/s, and
+# a kernel's budget is what lets it keep up with one.
+CYCLES_PER_BYTE = 132 * 1.755e9 / 3.0e12
+# Each unit of a multiprocessor: the threads that it serves in a cycle, and its instructions.
+UNITS = {
+    "issue": (128, ".*"),
+    "logic": (64, "LOP3|SHF|PRMT|F?SEL|[IF]SETP|IADD3|VIADD.*|.*MNMX|LEA|F2FP|PLOP3|MOV|FCHK"),
+    "double": (64, "DADD|DMUL|DFMA"),
+    "shuffle": (32, "SHFL|REDUX"),
+    "special": (16, "MUFU|F2F|F2I|I2F|FRND|BREV|FLO"),
+}
+# Assumed latencies in cycles: of the memory under load (600 ns), of L2, of L1 and shared memory,
+# and between two instructions of a warp, each of which is taken to depend on the last.
+MEMORY_LATENCY, L2_LATENCY, L1_LATENCY, ISSUE_LATENCY = 1050, 270, 30, 6
+# A multiprocessor has four schedulers, each with its own registers.
+SCHEDULERS, REGISTERS_PER_SCHEDULER, MOST_WARPS = 4, 16384, 64
+# A kernel that moves next to nothing may take as long as a launch does, which is about 3 us.
+LAUNCH_CYCLES = 5300
 # The ordered product is bound by issue, so its share of the fp32 peak is at most that of the fused
 # multiply-adds among its main loop's instructions.
 LEAST_FUSED_SHARE = 2 / 3
-
-# The table of kernels/variants.h. A hot variant has its parameter, gradient, master and moments, a
-# thread's elements, and the bytes that each moves. A general one is None.
-VARIANTS = [
-    ("all fp32", 4, 28),
-    ("bf16, fp32, fp32, fp32", 8, 30),
-    ("bf16, bf16, fp32, fp32", 8, 28),
-    ("bf16, fp32, fp32, bf16", 8, 22),
-    ("bf16, bf16, fp32, bf16", 8, 20),
-    ("bf16, fp32, remainder, fp32", 8, 28),
-    ("bf16, bf16, remainder, bf16", 8, 18),
-    ("bf16, bf16, fp32, fp8 in blocks", 16, 16),
-    ("bf16, bf16, fp32, 8bit", 16, 16),
-    ("bf16, fp32, kahan, fp32", 8, 28),
-    ("bf16, bf16, kahan, bf16", 8, 18),
-    None,
-    None,
-    ("SGD, all fp32", 4, 20),
-    ("SGD, bf16, fp32, fp32, fp32", 8, 22),
-    None,
-    None,
-    ("Lion, all fp32", 4, 20),
-    ("Lion, bf16, fp32, fp32, fp32", 8, 22),
-    ("Lion, bf16, bf16, fp32, fp32", 8, 20),
-    ("Lion, bf16, bf16, fp32, bf16", 8, 16),
-    None,
-    ("Muon's first pass, all fp32", 4, 20),
-    ("Muon's second pass, bf16, fp32, fp32", 8, 14),
-    None,
-    None,
-    ("Adafactor's second pass, all fp32", 4, 12),
-    ("Adafactor's second pass, bf16, fp32, fp32", 8, 14),
-    None,
-    None,
-]
-
-
-@dataclass(frozen=True)
-class Instruction:
-    name: str
-    is_conditional: bool
-    target: int | None  # of a branch, as an index
-
-    @property
-    def is_wide(self) -> bool:
-        return self.name.startswith(("LDG", "STG")) and ".128" in self.name
+PRODUCT_THREADS = 256
+# Factors of the hashes in kernels/random.h, which mark the code of stochastic rounding.
+HASH_FACTORS = ("0x7feb352d", "0x1ce4e5b9")
 
 
 @dataclass(frozen=True)
 class Count:
-    formats: str
-    bytes_per_element: float
+    kernel: str
+    bytes_per_element: int
     instructions_per_element: float
-    share_of_issue_budget: float
-    share_of_slow_unit_budget: float
+    busiest_unit: str
+    share_of_its_cycles: float  # that it needs while the memory moves the bytes
+    registers: int
+    resident_warps: int
+    warps_needed: int  # on each multiprocessor, to keep the memory busy
+    share_of_budget: float  # the larger of the unit's share, and needed over resident warps
 
 
-def parse(listing: str) -> dict[str, list[Instruction]]:
-    kernels = {}
-    for part in listing.split("Function : ")[1:]:
-        lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([A-Z][\w.]*)([^;]*);", part)
-        kernels[part.split()[0]] = [
-            Instruction(
-                name,
-                bool(predicate) or "," in operands,
-                int(operands.split()[-1], 16) // 16 if name.split(".")[0] == "BRA" else None,
-            )
-            for predicate, name, operands in lines
-        ]
-    return kernels
+def resident_warps(registers: int, threads: int) -> int:
+    allotted = math.ceil(registers / 8) * 8 * WARP
+    warps = min(SCHEDULERS * (REGISTERS_PER_SCHEDULER // allotted), MOST_WARPS)
+    return warps - warps % (threads // WARP)
 
 
-def longest_path(code: list[Instruction], first: int, last: int) -> list[Instruction]:
-    """Through a loop's body, with no call: those are for a root or quotient at the range's edge."""
-    paths: dict[int, list[Instruction]] = {first: []}
-    for index in range(first, last):
-        instruction = code[index]
-        if index not in paths or instruction.name.startswith("CALL"):
-            continue
-        path, target = [*paths.pop(index), instruction], instruction.target
-        successors = [index + 1] if target is None or instruction.is_conditional else []
-        if target is not None and target > index:
-            successors.append(target)
-        elif target is not None:
-            path += code[target : index + 1] * (INNER_TRIPS - 1)
-        for successor in successors:
-            if len(path) > len(paths.get(successor, [])):
-                paths[successor] = path
-    return [*paths[last], code[last]] if last in paths else []
+def is_group_access(instruction: Instruction) -> bool:
+    """Whether it came from __ldca or __stwb; see kernels/cuda/packet.cuh."""
+    return instruction.name.endswith(".STRONG.SM")
 
 
-def main_loop(code: list[Instruction]) -> list[Instruction]:
-    """The first that has a wide access, which is the one for whole, aligned tiles."""
-    for last, instruction in enumerate(code):
-        first = instruction.target
-        if first is not None and first <= last and any(i.is_wide for i in code[first:last]):
-            return longest_path(code, first, last)
-    return []
+def is_access(instruction: Instruction) -> bool:
+    return instruction.is_load or instruction.is_store
 
 
-def count_variant(
-    code: list[Instruction], variant: tuple[str, int, int], problems: list[str]
-) -> Count:
-    formats, width, expected = variant
-    path = main_loop(code)
-    moved = 16 * sum(instruction.is_wide for instruction in path) / width
-    slow = sum(instruction.name.startswith(SLOW) for instruction in path)
-    count = Count(
-        formats,
-        moved,
-        round(len(path) / width, 1),
-        round(len(path) / width / (expected * INSTRUCTIONS_PER_BYTE), 2),
-        round(slow / width / (expected * SLOW_PER_BYTE), 2),
+def is_call(instruction: Instruction) -> bool:
+    """Calls are for a root or a quotient at the edge of the range."""
+    return instruction.opcode == "CALL"
+
+
+def latency(instruction: Instruction, loads_groups: bool) -> int:
+    if instruction.opcode in ("LDS", "SHFL", "REDUX") or "CONSTANT" in instruction.name:
+        return L1_LATENCY
+    if not instruction.is_load:
+        return 0
+    return L2_LATENCY if loads_groups and not is_group_access(instruction) else MEMORY_LATENCY
+
+
+def cycles_of(path: Code) -> int:
+    """How long one warp takes. It runs on past a load until it needs the value."""
+    loads_groups = any(map(is_group_access, path))
+    now = 0
+    ready: dict[int, int] = {}
+    for instruction in path:
+        written, read = instruction.registers
+        now = max([now + ISSUE_LATENCY, *(ready.get(register, 0) for register in read)])
+        ready.update(dict.fromkeys(written, now + latency(instruction, loads_groups)))
+    return now
+
+
+def splits_sectors(path: Code) -> bool:
+    """Whether a thread has two groups that lie closer than a warp's groups take. Its neighbours'
+    groups are then not adjacent to its own, and an instruction fills only part of each sector."""
+    offsets: dict[int, set[int]] = {}  # from each address register, since it was last written
+    for instruction in path:
+        if is_group_access(instruction):
+            base, offset = re.findall(r"\[R(\d+)\.64\+?(-?0x\w+)?\]", instruction.operands)[0]
+            own, seen = int(offset or "0", 16), offsets.setdefault(int(base), set())
+            if any(0 < abs(own - other) < WARP * instruction.width for other in seen):
+                return True
+            seen.add(own)
+        for register in instruction.registers[0]:
+            offsets.pop(register, None)
+    return False
+
+
+def path_of(row: Row, graph: sass.Graph) -> tuple[Code, int]:
+    """The longest path that moves the row's bytes, and a thread's elements on it."""
+
+    def avoids(instruction: Instruction) -> bool:
+        draws = any(factor in instruction.operands for factor in HASH_FACTORS)
+        return is_call(instruction) or (draws and row.rounds_to_nearest)
+
+    is_data = is_group_access if row.cached is None else is_access
+    paths = graph.longest_paths(is_data, row.trips, avoids)
+    if row.is_general:
+        whole = [path for (r, w), path in paths.items() if r > 0 and (w > 0) == (row.written > 0)]
+        return max(whole, key=len, default=[]), row.elements
+    most = max(paths, key=sum, default=(0, 0))
+    read, written = (size / row.elements for size in most)
+    if row.cached is not None:
+        # The compiler may have unrolled the loop.
+        unrolled = max(read // (row.read + row.cached), 1)
+        is_right = row.read <= read // unrolled <= row.read + row.cached
+        if is_right and round(written / unrolled) == row.written:
+            return max(paths.values(), key=len), int(row.elements * unrolled)
+    elif (read, written) in {(r.read, r.written) for r in ROWS if r.kernel == row.kernel}:
+        return paths.get((row.read * row.elements, row.written * row.elements), []), row.elements
+    raise ValueError(
+        f"it reads {read:g} bytes and writes {written:g} for an element, and not {row.read} and "
+        f"{row.written}"
     )
-    if moved != expected:
-        problems.append(f"{formats}: {moved:g} of an element's {expected} bytes move 16 at a time")
-    if max(count.share_of_issue_budget, count.share_of_slow_unit_budget) > 1:
-        problems.append(f"{formats}: its instructions would take longer than its memory traffic")
-    return count
 
 
-def fused_share(code: list[Instruction]) -> float:
-    """Of the instructions in a kernel's longest loop."""
-    loops = [code[i.target : last + 1] for last, i in enumerate(code) if i.target is not None]
-    body = max(loops, key=len, default=[])
-    return sum(instruction.name == "FFMA" for instruction in body) / max(len(body), 1)
+def count_row(row: Row, graph: sass.Graph, registers: int) -> Count:
+    path, elements = path_of(row, graph)
+    if not path:
+        raise ValueError("no path moves its bytes in whole groups")
+    if splits_sectors(path):
+        raise ValueError("an access fills only part of its sectors")
+    # The time that the memory takes for one thread's bytes, on its multiprocessor's share of it.
+    cycles = (row.read + row.written) * elements * CYCLES_PER_BYTE
+    opcodes = [instruction.opcode for instruction in path]
+    shares = {
+        unit: sum(opcodes.count(op) for op in set(opcodes) if re.fullmatch(pattern, op))
+        / (rate * cycles)
+        for unit, (rate, pattern) in UNITS.items()
+    }
+    busiest = max(shares, key=shares.__getitem__)
+    # Little's law: as many warps must be under way as the memory serves while one of them runs.
+    needed = math.ceil(cycles_of(path) / (WARP * cycles))
+    resident = min(resident_warps(registers, row.threads), row.most_warps)
+    return Count(
+        row.title,
+        row.read + row.written,
+        round(len(path) / elements, 1),
+        busiest,
+        round(shares[busiest], 2),
+        registers,
+        resident,
+        needed,
+        round(max(shares[busiest], needed / resident), 2),
+    )
 
 
-def product_problems(kernels: dict[str, list[Instruction]]) -> list[str]:
-    shares = {name: fused_share(code) for name, code in kernels.items() if "product_kernel" in name}
-    if not shares:
-        return ["there is no product kernel"]
-    return [
-        f"{name}: only {share:.0%} of its main loop is fused multiply-adds"
-        for name, share in shares.items()
-        if share < LEAST_FUSED_SHARE
-    ]
+def product_problems(graph: sass.Graph, registers: int) -> list[str]:
+    def is_fused(instruction: Instruction) -> bool:
+        return instruction.opcode == "FFMA"
+
+    loop = graph.main_loop(is_fused)
+    share = graph.count(loop, is_fused) / max(graph.count(loop, lambda _: True), 1)
+    problems = []
+    if share < LEAST_FUSED_SHARE:
+        problems.append(f"only {share:.0%} of its main loop is fused multiply-adds")
+    if resident_warps(registers, PRODUCT_THREADS) < SCHEDULERS * ISSUE_LATENCY:
+        problems.append("its registers leave too few warps to issue in every cycle")
+    return problems
+
+
+def brief_problems(graph: sass.Graph, registers: int) -> list[str]:
+    """Trips depend on the case, so an outer loop counts once, and an inner one not at all."""
+    loops = graph.loops.values()
+    inner = {block for body in loops if any(body < other for other in loops) for block in body}
+    longest = graph.count(graph.next.keys() - inner, lambda _: True)
+    problems = []
+    if longest * ISSUE_LATENCY > LAUNCH_CYCLES:
+        problems.append("its instructions would take longer than its launch")
+    if resident_warps(registers, WARP) < MOST_WARPS / 2:
+        problems.append("its registers would keep half of the warps from starting")
+    return problems
+
+
+@functools.cache
+def judge_kernel(name: str, part: str, registers: int) -> tuple[list[Count], list[str]]:
+    code = sass.parse(part)
+    problems = [f"{name} spills"] if any(each.opcode in ("LDL", "STL") for each in code) else []
+    graph = sass.Graph(code)
+    if name in PRODUCTS or name in BRIEF:
+        problems_of = product_problems if name in PRODUCTS else brief_problems
+        problems += [f"{name}: {problem}" for problem in problems_of(graph, registers)]
+    counts = []
+    for row in (row for row in ROWS if row.kernel == name):
+        try:
+            counts.append(count := count_row(row, graph, registers))
+        except ValueError as error:
+            problems.append(f"{row.title}: {error}")
+            continue
+        if count.share_of_its_cycles > row.limit:
+            problems.append(
+                f"{row.title}: its {count.busiest_unit} instructions would take "
+                f"{count.share_of_its_cycles} times as long as its memory traffic"
+            )
+        if count.warps_needed > row.limit * count.resident_warps:
+            problems.append(
+                f"{row.title}: it needs {count.warps_needed} warps to keep the memory busy, and "
+                f"its {registers} registers leave room for {count.resident_warps}"
+            )
+    return counts, problems
 
 
 def judge(listing: str, usage: str) -> tuple[list[Count], list[str]]:
     """`listing` is sm_90's code, and `usage` has the resources of every architecture's."""
-    kernels = parse(listing)
-    resources = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
-    problems = [f"{name} uses local memory" for name, *sizes in resources if sizes != ["0", "0"]]
-    problems += [
-        f"{name} has no resources listed" for name in kernels.keys() - {r[0] for r in resources}
-    ]
-    problems += product_problems(kernels)
-    updates = {}
-    for name, code in kernels.items():
-        if any(instruction.name.startswith(("LDL", "STL")) for instruction in code):
-            problems.append(f"{name} spills")
-        if re.search("(update|measure|rounded_sum)_kernel", name) and not any(
-            i.is_wide for i in code
-        ):
-            problems.append(f"{name} has no 16-byte access")
-        if match := re.search(r"update_kernelILi(\d+)E", name):
-            updates[int(match[1])] = code
-    if sorted(updates) != list(range(len(VARIANTS))):
-        return [], [*problems, f"the update kernels are {sorted(updates)}, not those of VARIANTS"]
-    return [count_variant(updates[i], v, problems) for i, v in enumerate(VARIANTS) if v], problems
+    problems: list[str] = []
+    registers = {}
+    for architecture in usage.split("arch = ")[1:]:
+        pattern = r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)"
+        for mangled, count, *sizes in re.findall(pattern, architecture):
+            problems += [f"{mangled} uses local memory"] if sizes != ["0", "0"] else []
+            if architecture.split(maxsplit=1)[0] == "sm_90":
+                registers[mangled] = int(count)
+    missing = {row.kernel for row in ROWS} | {*PRODUCTS, *BRIEF}
+    counts: list[Count] = []
+    for mangled, part in sass.split_kernels(listing).items():
+        name = next((name for name in missing if re.search(rf"\d{name}[EI]", mangled)), None)
+        if name is None or mangled not in registers:
+            problems.append(f"{mangled} has no row, or no resources listed")
+            continue
+        missing.remove(name)
+        own_counts, own_problems = judge_kernel(name, part, registers[mangled])
+        counts += own_counts
+        problems += own_problems
+    problems += [f"there is no {name}" for name in sorted(missing)]
+    titles = [row.title for row in ROWS]
+    return sorted(counts, key=lambda count: titles.index(count.kernel)), problems
 
 
 def dump(cuobjdump: Path, library: Path) -> tuple[str, str]:
