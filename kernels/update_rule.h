@@ -9,6 +9,7 @@
 //   kHot                           the formats that get a kernel of their own
 //   prepare(values, c)             on the host, fills in what is its own of the Coefficients
 //   advance<kMoments>(c, g, m)     updates the moments; g is scaled, and has any coupled decay
+//   kTakesRoot                     if it is there, direction gets the root of advance's denominator
 //   direction(c, quotient)         the division, which a CPU overlaps with other elements' stages
 //   descend(c, p, direction)       the new weight
 #pragma once
@@ -50,7 +51,10 @@ template <Rule kRule, int kMoments>
 OPTBENCH_INLINE void update_element(const Coefficients& c, float g, float& p, float* moments) {
   using K = Kernel<kRule>;
   if (c.coupled) g = g + c.l2 * p;
-  p = K::descend(c, p, K::direction(c, K::template advance<kMoments>(c, g, moments)));
+  Quotient quotient = K::template advance<kMoments>(c, g, moments);
+  if constexpr (requires { K::kTakesRoot; })
+    quotient.denominator = square_root(quotient.denominator);
+  p = K::descend(c, p, K::direction(c, quotient));
 }
 
 }  // namespace optbench::kernels

@@ -17,7 +17,7 @@ add_executable(optbench_tests
   backend/real_targets.cpp comm/groups_test.cpp comm/threads_test.cpp optim/distributed_test.cpp
   optim/sharded_checkpoint_test.cpp suite/layouts_test.cpp verify/rank_checks_test.cpp
   core/files_test.cpp core/host_test.cpp core/specs_test.cpp kernels/codecs_test.cpp
-  kernels/exact_sum_test.cpp optim/optimizer_test.cpp optim/peers_test.cpp optim/rules_test.cpp
+  kernels/draws_test.cpp kernels/exact_sum_test.cpp optim/optimizer_test.cpp optim/peers_test.cpp optim/rules_test.cpp
   optim/muon_test.cpp optim/state_test.cpp report/text_test.cpp subject/trace_test.cpp
   suite/selection_test.cpp verify/step_bound_test.cpp verify/checks_test.cpp
   workload/gradients_test.cpp workload/model_test.cpp workload/networks_test.cpp

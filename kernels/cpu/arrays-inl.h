@@ -28,9 +28,16 @@ inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t cou
                                      const float* scales, int64_t span, float* values) {
   if (is_codebook(codec))
     return widen_codebook(code_table(codec), codes, count, scales, span, values);
+  float factor = 1;
 #ifdef OPTBENCH_HARDWARE_FP16
-  if (codec == Codec::scaled_fp8 && have_headroom(scales, count, span))
-    return widen_through_fp16(codes, count, scales, span, values);
+  // Two short loops, since one loop with a long chain of latencies stalls.
+  HWY_ALIGN uint16_t halves[kTileLength];
+  if (codec == Codec::scaled_fp8 && have_headroom(scales, count, span)) {
+    fp8_to_fp16(codes, count, halves);
+    codes = halves;
+    codec = Codec::scaled_fp16;
+    factor = kFp8OverFp16;
+  }
 #endif
   with_codec(codec, [=](auto known) OPTBENCH_LAMBDA {
     if (scales == nullptr || known == Codec::fp32 || known == Codec::bf16) {
@@ -40,7 +47,7 @@ inline HWY_NOINLINE void widen_spans(Codec codec, const void* codes, int64_t cou
     }
     const float* next = scales;
     for (int64_t at = 0; at < count;) {
-      const Floats scale = floats(*next++);
+      const Floats scale = floats(*next++ * factor);
       for (const int64_t end = at + span; at < end; at += pair_lanes())
         store_nearest_canonical(Codec::fp32, times(load(known, codes, at), scale), values, at);
     }
@@ -53,10 +60,9 @@ inline HWY_NOINLINE void narrow_spans(Codec codec, const float* values, int64_t 
                                       void* codes) {
   if (is_codebook(codec))
     return narrow_codebook(code_table(codec), values, count, scales, span, codes);
-#ifdef OPTBENCH_HARDWARE_FP16
-  if (codec == Codec::scaled_fp8 && drawn == nullptr && have_headroom(scales, count, span))
-    return narrow_through_fp16(values, count, scales, span, codes);
-#endif
+  if (codec == Codec::scaled_fp8 && drawn == nullptr &&
+      narrow_to_fp8<false>(values, count, scales, span, codes))
+    return;
   with_codec(codec, [=](auto known) OPTBENCH_LAMBDA {
     const float* next = scales;
     for (int64_t at = 0; at < count;) {

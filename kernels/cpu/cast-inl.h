@@ -8,7 +8,6 @@
 
 #include <hwy/highway.h>
 
-#include <hwy/cache_control.h>
 #include <algorithm>
 
 #include "kernels/cpu/arrays-inl.h"
@@ -63,11 +62,8 @@ HWY_INLINE void prefetch_after(const CastWork& work, const Segment& segment) {
   const int64_t stride = work.scaling == CastScaling::tile_128 ? work.columns : kPatchSide;
   const int64_t first = segment.first(work) + 4 * stride;
   if (first + kPatchSide > work.rows * work.columns) return;
-  const int bytes = code_bytes(work.master_codec);
-  for (int64_t at = first * bytes; at < (first + kPatchSide) * bytes; at += 64)
-    hwy::Prefetch(static_cast<const std::byte*>(work.master.codes) + at);
-  hwy::Prefetch(work.codes + first);
-  hwy::Prefetch(work.codes + first + 64);
+  prefetch(work.master.codes, code_bytes(work.master_codec), first, kPatchSide);
+  prefetch(work.codes, 1, first, kPatchSide);
 }
 
 // Stores `count` values, and the rest of their last vector, rounded to bf16. Returns `amax` raised

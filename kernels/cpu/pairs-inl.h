@@ -7,11 +7,13 @@
 #define OPTBENCH_KERNELS_CPU_PAIRS_INL_H
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <cstddef>
 #include <type_traits>
 
-#include "kernels/cpu/codecs-inl.h"
+#include "kernels/cpu/packing-inl.h"
 
 // Highway's own conversions truncate bf16, and misround fp16 where F16C is missing.
 #undef OPTBENCH_HARDWARE_FP16
@@ -36,20 +38,34 @@ struct Pair {
 
 HWY_INLINE int64_t pair_lanes() { return 2 * lanes(); }
 
+// Asks memory for the `count` elements from `at` on. A prefetch past an array's end does no harm.
+HWY_INLINE void prefetch(const void* array, int64_t element_bytes, int64_t at, int64_t count) {
+  for (int64_t byte = 0; byte < count * element_bytes; byte += 64)
+    hwy::Prefetch(static_cast<const std::byte*>(array) + (at * element_bytes + byte));
+}
+
 HWY_INLINE Pair times(Pair x, Floats factor) {
   return {hn::Mul(x.low, factor), hn::Mul(x.high, factor)};
 }
 
 HWY_INLINE Pair plus(Pair a, Pair b) { return {hn::Add(a.low, b.low), hn::Add(a.high, b.high)}; }
 
-// True if `x` holds a NaN, but also if a lane of `low` and of `high` are opposite infinities.
+// True if `x` holds a NaN. It may also be true if a lane of `low` and of `high` are opposite
+// infinities.
 HWY_INLINE bool may_hold_nan(Pair x) {
+#if HWY_TARGET == HWY_AVX2
+  return _mm256_movemask_ps(_mm256_cmp_ps(x.low.raw, x.high.raw, _CMP_UNORD_Q)) != 0;
+#else
   return !hn::AllFalse(FloatTag(), hn::IsNaN(hn::Add(x.low, x.high)));
+#endif
 }
 
 HWY_INLINE Pair with_one_nan(Pair x) {
   return {as_floats(with_one_nan(x.low)), as_floats(with_one_nan(x.high))};
 }
+
+// with_one_nan, at less cost where there is none.
+HWY_INLINE Pair tamed(Pair x) { return HWY_UNLIKELY(may_hold_nan(x)) ? with_one_nan(x) : x; }
 
 // Turns a codec into a constant, so that the switch is taken once for a loop.
 template <class Action>
@@ -59,58 +75,6 @@ HWY_INLINE void with_codec(Codec codec, Action action) {
   if (codec == Codec::scaled_fp8) return action(std::integral_constant<Codec, Codec::scaled_fp8>());
   action(std::integral_constant<Codec, Codec::fp16>());
 }
-
-#if HWY_TARGET == HWY_SCALAR
-
-template <class Code>
-HWY_INLINE void store_codes(Words low, Words high, void* codes, int64_t at) {
-  static_cast<Code*>(codes)[at] = static_cast<Code>(hn::GetLane(low));
-  static_cast<Code*>(codes)[at + 1] = static_cast<Code>(hn::GetLane(high));
-}
-
-HWY_INLINE void store_upper_halves(Words low, Words high, void* codes, int64_t at, bool = false) {
-  store_codes<uint16_t>(hn::ShiftRight<16>(low), hn::ShiftRight<16>(high), codes, at);
-}
-
-#else
-
-using ShortTag = hn::Repartition<uint16_t, FloatTag>;
-using SignedShortTag = hn::RebindToSigned<ShortTag>;
-using Shorts = hn::Vec<ShortTag>;
-
-HWY_INLINE Shorts shorts(uint16_t value) { return hn::Set(ShortTag(), value); }
-
-// Every lane of `value` must be below 256.
-HWY_INLINE void store_bytes(Shorts value, void* codes, int64_t at) {
-  const hn::Rebind<uint8_t, ShortTag> tag;
-  hn::StoreU(hn::DemoteTo(tag, hn::BitCast(SignedShortTag(), value)), tag,
-             static_cast<uint8_t*>(codes) + at);
-}
-
-template <class Code>
-HWY_INLINE void store_codes(Words low, Words high, void* codes, int64_t at) {
-  const ShortTag tag;
-  const Shorts both = hn::ConcatEven(tag, hn::BitCast(tag, high), hn::BitCast(tag, low));
-  if constexpr (sizeof(Code) == 1) {
-    store_bytes(both, codes, at);
-  } else {
-    hn::StoreU(both, tag, static_cast<uint16_t*>(codes) + at);
-  }
-}
-
-HWY_INLINE void store_upper_halves(Words low, Words high, void* codes, int64_t at,
-                                   bool streams = false) {
-  const ShortTag tag;
-  const Shorts both = hn::ConcatOdd(tag, hn::BitCast(tag, high), hn::BitCast(tag, low));
-  uint16_t* first = static_cast<uint16_t*>(codes) + at;
-  if (streams) {
-    hn::Stream(hn::BitCast(WordTag(), both), WordTag(), reinterpret_cast<uint32_t*>(first));
-  } else {
-    hn::StoreU(both, tag, first);
-  }
-}
-
-#endif
 
 #ifdef OPTBENCH_HARDWARE_FP16
 
@@ -148,8 +112,8 @@ HWY_INLINE Pair load(Codec codec, const void* codes, int64_t at) {
     return {hn::LoadU(FloatTag(), first), hn::LoadU(FloatTag(), first + lanes())};
   }
   if (codec == Codec::bf16) {
-    return {as_floats(hn::ShiftLeft<16>(load_codes<uint16_t>(codes, at))),
-            as_floats(hn::ShiftLeft<16>(load_codes<uint16_t>(codes, at + lanes())))};
+    return {as_floats(load_upper_halves(codes, at)),
+            as_floats(load_upper_halves(codes, at + lanes()))};
   }
   if (codec != Codec::scaled_fp8) return load_fp16(codes, at);
   return {decode_minifloat<Fp8>(load_codes<uint8_t>(codes, at)),
@@ -165,11 +129,6 @@ HWY_INLINE Pair load_alternate(const void* codes, int64_t at) {
 }
 HWY_INLINE Pair to_alternate(Pair x) { return x; }
 HWY_INLINE Pair from_alternate(Pair x) { return x; }
-
-HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
-  store_upper_halves(toward_nearest_bf16(as_words(x.low)), toward_nearest_bf16(as_words(x.high)),
-                     codes, at);
-}
 
 #else
 
@@ -189,16 +148,13 @@ HWY_INLINE Pair from_alternate(Pair x) {
   return load(Codec::fp32, values, 0);
 }
 
+#endif
+
 // A NaN must have zeros in its lower 16 bits, or rounding could carry into its sign.
 HWY_INLINE void store_alternate(Pair x, void* codes, int64_t at) {
-  const ShortTag tag;
-  const Words even = hn::ShiftRight<16>(toward_nearest_bf16(as_words(x.low)));
-  const Words odd = toward_nearest_bf16(as_words(x.high));
-  hn::StoreU(hn::OddEven(hn::BitCast(tag, odd), hn::BitCast(tag, even)), tag,
-             static_cast<uint16_t*>(codes) + at);
+  store_alternate_halves(toward_nearest_bf16(as_words(x.low)),
+                         toward_nearest_bf16(as_words(x.high)), codes, at);
 }
-
-#endif
 
 // store_nearest for values whose NaNs, if the codec is bf16, have gone through with_one_nan.
 HWY_INLINE void store_nearest_canonical(Codec codec, Pair x, void* codes, int64_t at,
@@ -218,7 +174,21 @@ HWY_INLINE void store_nearest_canonical(Codec codec, Pair x, void* codes, int64_
 }
 
 HWY_INLINE void store_nearest(Codec codec, Pair x, void* codes, int64_t at, bool streams = false) {
-  store_nearest_canonical(codec, codec == Codec::bf16 ? with_one_nan(x) : x, codes, at, streams);
+  store_nearest_canonical(codec, codec == Codec::bf16 ? tamed(x) : x, codes, at, streams);
+}
+
+template <class Format>
+HWY_INLINE void store_stochastic_minifloat(Pair x, Words low_draws, Words high_draws, void* codes,
+                                           int64_t at) {
+  Words low = toward_stochastic_minifloat<Format>(x.low, low_draws);
+  Words high = toward_stochastic_minifloat<Format>(x.high, high_draws);
+  if (HWY_UNLIKELY(may_hold_nan(x))) {
+    const Words nan = words(Format::kNanCode << Format::kSignShift);
+    low = hn::IfThenElse(hn::RebindMask(WordTag(), hn::IsNaN(x.low)), nan, low);
+    high = hn::IfThenElse(hn::RebindMask(WordTag(), hn::IsNaN(x.high)), nan, high);
+  }
+  Format::kSignShift == 16 ? store_upper_halves(low, high, codes, at)
+                           : store_top_bytes(low, high, codes, at);
 }
 
 // `codec` must not be fp32, which has nothing to round.
@@ -227,14 +197,12 @@ HWY_INLINE void store_stochastic(Codec codec, Pair x, const uint16_t* drawn, voi
   const Words low = load_codes<uint16_t>(drawn, 0);
   const Words high = load_codes<uint16_t>(drawn, lanes());
   if (codec == Codec::bf16) {
-    store_upper_halves(hn::Add(with_one_nan(x.low), low), hn::Add(with_one_nan(x.high), high),
-                       codes, at);
+    x = tamed(x);
+    store_upper_halves(hn::Add(as_words(x.low), low), hn::Add(as_words(x.high), high), codes, at);
   } else if (codec == Codec::scaled_fp8) {
-    store_codes<uint8_t>(stochastic_minifloat<Fp8>(x.low, low),
-                         stochastic_minifloat<Fp8>(x.high, high), codes, at);
+    store_stochastic_minifloat<Fp8>(x, low, high, codes, at);
   } else {
-    store_codes<uint16_t>(stochastic_minifloat<Fp16>(x.low, low),
-                          stochastic_minifloat<Fp16>(x.high, high), codes, at);
+    store_stochastic_minifloat<Fp16>(x, low, high, codes, at);
   }
 }
 
@@ -245,8 +213,7 @@ HWY_INLINE Pair load_split(Codec codec, const void* params, const void* rests, i
     const hn::Rebind<int16_t, FloatTag> tag;
     const auto remainder =
         hn::PromoteTo(IntTag(), hn::LoadU(tag, static_cast<const int16_t*>(rests) + first));
-    return as_floats(hn::Add(hn::ShiftLeft<16>(load_codes<uint16_t>(params, first)),
-                             hn::BitCast(WordTag(), remainder)));
+    return as_floats(hn::Add(load_upper_halves(params, first), hn::BitCast(WordTag(), remainder)));
   };
   return {join(at), join(at + lanes())};
 }

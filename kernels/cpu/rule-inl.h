@@ -75,18 +75,21 @@ struct Kernel;
 #include "generated/kernel_rules.h"
 
 // One pair's root and division take some 70 cycles end to end, and what waits for them fills the
-// processor's queues. So three pairs are under way, a stage apart: start(at) gives a Quotient, and
-// finish(at, direction) moves the weight.
+// processor's queues. So four pairs are under way, a stage apart: start(at) gives a Quotient, then
+// come the root and the division, and finish(at, direction) moves the weight.
 template <Rule kRule, class Start, class Finish>
 HWY_INLINE void run_in_stages(const Constants& c, int64_t length, Start start, Finish finish) {
+  constexpr bool kTakesRoot = requires { Kernel<kRule>::kTakesRoot; };
   const Pair ones{floats(1), floats(1)};
-  Quotient quotient{ones, ones};
+  Quotient started{ones, ones};
+  Quotient rooted = started;
   Pair direction = ones;
-  const int64_t lag = 2 * pair_lanes();
+  const int64_t lag = (kTakesRoot ? 3 : 2) * pair_lanes();
   for (int64_t at = 0; at < length + lag; at += pair_lanes()) {
     if (HWY_LIKELY(at >= lag)) finish(at - lag, direction);
-    direction = Kernel<kRule>::direction(c, quotient);
-    if (HWY_LIKELY(at < length)) quotient = start(at);
+    direction = Kernel<kRule>::direction(c, kTakesRoot ? rooted : started);
+    if (kTakesRoot) rooted = {started.numerator, square_root(started.denominator)};
+    if (HWY_LIKELY(at < length)) started = start(at);
   }
 }
 

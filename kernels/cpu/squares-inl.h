@@ -6,7 +6,6 @@
 #define OPTBENCH_KERNELS_CPU_SQUARES_INL_H
 #endif
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "kernels/cpu/arrays-inl.h"
@@ -63,8 +62,8 @@ HWY_INLINE Words count_zeros(const void* codes, int64_t at, Words counts) {
 // Adds the squares and zeros of all whole Pairs to `sums`, and returns how many elements that was.
 template <Codec kCodec>
 int64_t add_pairs(const void* codes, int64_t count, GradientSums& sums) {
-  // One stream of loads keeps too few reads in flight. A prefetch past the end does no harm.
-  constexpr int64_t kBytesAhead = 3072;
+  // One stream of loads keeps too few reads in flight.
+  constexpr int64_t kAhead = 3072 / code_bytes(kCodec);
   Doubles sum0 = hn::Zero(DoubleTag());
   Doubles sum1 = sum0;
   Doubles sum2 = sum0;
@@ -72,7 +71,7 @@ int64_t add_pairs(const void* codes, int64_t count, GradientSums& sums) {
   Words counts = words(0);
   int64_t at = 0;
   for (; at + pair_lanes() <= count; at += pair_lanes()) {
-    hwy::Prefetch(static_cast<const std::byte*>(codes) + at * code_bytes(kCodec) + kBytesAhead);
+    prefetch(codes, code_bytes(kCodec), at + kAhead, pair_lanes());
     counts = count_zeros<kCodec>(codes, at, counts);
     add_squares<kCodec>(codes, at, sum0, sum1);
     add_squares<kCodec>(codes, at + lanes(), sum2, sum3);

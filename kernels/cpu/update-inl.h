@@ -39,6 +39,8 @@ struct Arrays {
   void* of[kArrayCount];
   int64_t length;  // whole pairs
   bool streams_param;
+  int64_t index;  // of the first element in the logical tensor; this and `key` give the draws
+  uint64_t key[kStateCount];
 };
 
 HWY_INLINE Pair load_weight(const Formats& f, const Arrays& w, int64_t at) {
@@ -47,20 +49,41 @@ HWY_INLINE Pair load_weight(const Formats& f, const Arrays& w, int64_t at) {
                                  : load(f.master, w.of[kWeight], at);
 }
 
-HWY_INLINE Pair tamed(Pair x) { return HWY_UNLIKELY(may_hold_nan(x)) ? with_one_nan(x) : x; }
-
 HWY_INLINE Pair load_in_order(bool alternates, Codec codec, const void* codes, int64_t at) {
   return alternates ? load_alternate(codes, at) : load(codec, codes, at);
 }
 
-HWY_INLINE void store_in_order(bool alternates, Codec codec, Pair x, void* codes, int64_t at) {
-  alternates ? store_alternate(x, codes, at) : store_nearest_canonical(codec, x, codes, at);
+// Stores `x`, whose NaNs must have no low bits. Stochastic rounding takes the next of `draws`.
+HWY_INLINE void store_in_order(const Formats& f, bool alternates, Codec codec, Pair x, Draws& draws,
+                               void* codes, int64_t at) {
+  if (!f.stochastic || codec == Codec::fp32) {
+    alternates ? store_alternate(x, codes, at) : store_nearest_canonical(codec, x, codes, at);
+  } else if (alternates) {
+    const Words both = draws.next();
+    store_alternate_halves(hn::Add(as_words(x.low), hn::And(both, words(0xFFFF))),
+                           hn::Add(as_words(x.high), hn::ShiftRight<16>(both)), codes, at);
+  } else {
+    HWY_ALIGN uint16_t drawn[2 * kMaxLanes];
+    draws.store_next(drawn);
+    store_stochastic(codec, x, drawn, codes, at);
+  }
+}
+
+// The processor's own prefetcher falls behind on this many streams.
+template <int kVariant>
+HWY_INLINE void prefetch_inputs(const Arrays& w, int64_t at) {
+  static constexpr Formats f = variant_at(kVariant).formats;
+  constexpr int64_t kElementsAhead = 192;
+  for (int array = 0; array < kArrayCount; ++array) {
+    if (array != kParamArray || !is_whole_master(f.master))
+      prefetch(w.of[array], array_bytes(f, array), at + kElementsAhead, pair_lanes());
+  }
 }
 
 // Loads, advances and stores the moments of one pair.
 template <int kVariant>
 HWY_INLINE Quotient advance_stored(const Arrays& w, const Constants& c, bool alternates, Pair g,
-                                   int64_t at) {
+                                   Draws* draws, int64_t at) {
   static constexpr Formats f = variant_at(kVariant).formats;
   constexpr int kMoments = moment_count(f);
   Pair m[kMostMoments];
@@ -68,19 +91,14 @@ HWY_INLINE Quotient advance_stored(const Arrays& w, const Constants& c, bool alt
     m[k] = load_in_order(alternates, f.moment[k], w.of[kFirstMoment + k], at);
   const Quotient quotient = Kernel<f.rule>::template advance<kMoments>(c, g, m);
   // A NaN that came from bf16 operands, or is new, has no low bits to carry.
-  if (bf16_moments(f) > 0 && !alternates) {
-    Pair sum = m[0];
-    for (int k = 1; k < kMoments; ++k) sum = sum + m[k];
-    if (HWY_UNLIKELY(may_hold_nan(sum))) {
-      for (int k = 0; k < kMoments; ++k) m[k] = with_one_nan(m[k]);
-    }
+  for (int k = 0, state = kFirstMoment; k < kMoments; ++k, ++state) {
+    const Pair x = f.moment[k] == Codec::bf16 && !alternates ? tamed(m[k]) : m[k];
+    store_in_order(f, alternates, f.moment[k], x, draws[state], w.of[state], at);
   }
-  for (int k = 0; k < kMoments; ++k)
-    store_in_order(alternates, f.moment[k], m[k], w.of[kFirstMoment + k], at);
   return quotient;
 }
 
-// Unscaled formats that round to nearest, from memory to memory through registers.
+// Unscaled formats, from memory to memory through registers.
 template <int kVariant>
 HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constants) {
   static constexpr Formats f = variant_at(kVariant).formats;
@@ -88,26 +106,41 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constan
   const Arrays w = arrays;
   const Constants c = constants;
   void* const master = w.of[kWeight];
-  const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA { return load_weight(f, w, at); };
-  const bool alternates = f.grad == Codec::bf16 && bf16_moments(f) == moment_count(f);
+  void* const param = w.of[kParamArray];
+  constexpr bool kAlternates = f.grad == Codec::bf16 && bf16_moments(f) == moment_count(f);
+  constexpr bool kWeightAlternates =
+      kAlternates && f.master == Codec::none && f.param == Codec::bf16;
+  const auto weight_at = [&](int64_t at) OPTBENCH_LAMBDA {
+    return kWeightAlternates ? load_alternate(param, at) : load_weight(f, w, at);
+  };
+  Draws draws[kStateCount];
+  for (int state = 0; f.stochastic && state < kStateCount; ++state)
+    draws[state] = Draws(w.key[state], w.index);
 
   const auto start = [&](int64_t at) OPTBENCH_LAMBDA {
-    Pair g = load_in_order(alternates, f.grad, w.of[kGradArray], at);
+    prefetch_inputs<kVariant>(w, at);
+    Pair g = load_in_order(kAlternates, f.grad, w.of[kGradArray], at);
     if (c.scales) g = c.grad_scale * g;
-    if (HWY_UNLIKELY(c.coupled))
-      g = with_one_nan(g + c.l2 * (alternates ? to_alternate(weight_at(at)) : weight_at(at)));
-    return advance_stored<kVariant>(w, c, alternates, g, at);
+    if (HWY_UNLIKELY(c.coupled)) {
+      const Pair p = weight_at(at);
+      g = with_one_nan(g + c.l2 * (kAlternates == kWeightAlternates ? p : to_alternate(p)));
+    }
+    return advance_stored<kVariant>(w, c, kAlternates, g, draws, at);
   };
   const auto cast = [&](int64_t at) OPTBENCH_LAMBDA {
-    store_nearest_canonical(f.param, tamed(weight_at(at)), w.of[kParamArray], at, w.streams_param);
+    store_nearest(f.param, weight_at(at), param, at, w.streams_param);
   };
-  // A fourth stage.
+  // The cast is one more stage, two pairs behind.
   const int64_t cast_lag = f.master == Codec::fp32 ? lesser(2 * pair_lanes(), w.length) : 0;
   const auto finish = [&](int64_t at, Pair direction) OPTBENCH_LAMBDA {
-    const Pair p = Kernel<f.rule>::descend(c, weight_at(at),
-                                           alternates ? from_alternate(direction) : direction);
-    if (is_split(f.master)) return store_split(f.master, tamed(p), w.of[kParamArray], master, at);
-    if (f.master == Codec::none) return store_nearest(f.param, p, w.of[kParamArray], at);
+    if (kAlternates != kWeightAlternates) direction = from_alternate(direction);
+    const Pair p = Kernel<f.rule>::descend(c, weight_at(at), direction);
+    if (is_split(f.master)) return store_split(f.master, tamed(p), param, master, at);
+    if (f.master == Codec::none) {
+      const bool may_carry = f.param == Codec::bf16 && !kWeightAlternates;
+      return store_in_order(f, kWeightAlternates, f.param, may_carry ? tamed(p) : p, draws[kWeight],
+                            param, at);
+    }
     store_nearest_canonical(f.master, p, master, at);
     if (HWY_LIKELY(at >= cast_lag)) cast(at - cast_lag);
   };
@@ -115,24 +148,39 @@ HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constan
   for (int64_t at = w.length - cast_lag; at < w.length; at += pair_lanes()) cast(at);
 }
 
-inline void update_in_tiles(const UpdateRange& range, const TensorMaxima& maxima, TileStep step) {
+inline void update_in_tiles(const UpdateRange& range, const TensorMaxima& maxima,
+                            const TileSteps& steps) {
   const Window body = whole_units(range, pair_lanes());
-  update_by_tiles(body, maxima, step);
+  update_by_tiles(body, maxima, steps);
   if (body.streams_param) hwy::FlushStream();
   if (body.length == range.end - range.begin) return;
   PaddedTail tail(range, body, pair_lanes());
-  update_by_tiles(tail.window(), maxima, step);
+  update_by_tiles(tail.window(), maxima, steps);
   tail.write_back();
+}
+
+// Whether update_directly can take these formats.
+constexpr bool is_direct(const Formats& f) {
+  return f.scaling == Scaling::none && f.param != Codec::none;
+}
+
+// Whether one Draws for each state serves the whole range.
+HWY_INLINE bool has_one_counter(const UpdateRange& range) {
+  const LogicalIndex place = locate(range.tensor->logical, range.begin);
+  return place.index % 2 == 0 &&
+         range.end - range.begin <= lesser(place.contiguous, reach_of_counter(place.index));
 }
 
 // With its formats known, it sets itself up in a fraction of the time, which small tensors notice.
 template <int kVariant>
 void update_variant(const UpdateRange& range, const TensorMaxima& maxima) {
   static constexpr Variant kKnown = variant_at(kVariant);
-  if constexpr (!kKnown.is_hot || kKnown.formats.scaling != Scaling::none ||
-                kKnown.formats.stochastic) {
-    update_in_tiles(range, maxima, &advance_and_cast<kKnown.formats.rule, kKnown.moments>);
+  static constexpr TileSteps kSteps = tile_steps<kKnown.formats.rule, kKnown.moments, true>();
+  if constexpr (!kKnown.is_hot || !is_direct(kKnown.formats)) {
+    update_in_tiles(range, maxima, kSteps);
   } else {
+    if (kKnown.formats.stochastic && !has_one_counter(range))
+      return update_in_tiles(range, maxima, kSteps);
     const TensorWork& tensor = *range.tensor;
     const void* starts[kArrayCount];
     for (int state = 0; state < kStateCount; ++state) starts[state] = tensor.state[state].codes;
@@ -144,7 +192,13 @@ void update_variant(const UpdateRange& range, const TensorMaxima& maxima) {
     };
     Constants constants;
     spread(*range.coefficients, range.grad_scale * range.coefficients->sign, constants);
-    Arrays arrays{{}, (range.end - range.begin) & -pair_lanes(), may_stream(range)};
+    Arrays arrays{{}, (range.end - range.begin) & -pair_lanes(), may_stream(range), 0, {}};
+    if (kKnown.formats.stochastic) {
+      const Coefficients& c = *range.coefficients;
+      arrays.index = locate(tensor.logical, range.begin).index;
+      for (int state = 0; state < kStateCount; ++state)
+        arrays.key[state] = rounding_key(c.seed, state, tensor.id, c.step);
+    }
     for (int array = 0; array < kArrayCount; ++array) arrays.of[array] = place(array, range.begin);
     update_directly<kVariant>(arrays, constants);
     if (arrays.streams_param) hwy::FlushStream();
@@ -155,7 +209,9 @@ void update_variant(const UpdateRange& range, const TensorMaxima& maxima) {
       return static_cast<size_t>((range.end - tail) * array_bytes(kKnown.formats, array));
     };
     HWY_ALIGN float padded[kArrayCount][2 * kMaxLanes];
-    arrays = {{}, pair_lanes(), false};
+    arrays.index += arrays.length;
+    arrays.length = pair_lanes();
+    arrays.streams_param = false;
     for (int array = 0; array < kArrayCount; ++array) {
       store_nearest_canonical(Codec::fp32, {floats(0), floats(0)}, arrays.of[array] = padded[array],
                               0);
@@ -172,12 +228,12 @@ template <int kVariant>
 void measure_variant(const UpdateRange& range, TensorMaxima& maxima) {
   static constexpr Variant kKnown = variant_at(kVariant);
   const bool moves = is_scaled(range.tensor->formats.master) || range.coefficients->coupled;
-  const TileStep step = moves ? &advance<kKnown.formats.rule, kKnown.moments, true>
-                              : &advance<kKnown.formats.rule, kKnown.moments, false>;
+  const TileSteps steps = moves ? tile_steps<kKnown.formats.rule, kKnown.moments, true>()
+                                : tile_steps<kKnown.formats.rule, kKnown.moments, false>();
   const Window body = whole_units(range, pair_lanes());
-  measure_by_tiles(body, maxima, moves, step);
+  measure_by_tiles(body, maxima, moves, steps);
   if (body.length < range.end - range.begin)
-    measure_by_tiles(PaddedTail(range, body, pair_lanes()).window(), maxima, moves, step);
+    measure_by_tiles(PaddedTail(range, body, pair_lanes()).window(), maxima, moves, steps);
 }
 
 struct KernelPair {

@@ -23,6 +23,8 @@ struct Kernel<Rule::adam> {
       {kB16, kF32, Codec::kahan, {kF32, kF32}},
       {kB16, kB16, Codec::kahan, {kB16, kB16}}};
 
+  static constexpr bool kTakesRoot = true;
+
   enum Own : uint8_t { old_m, new_m, old_v, new_v, root_correction, eps };
 
   static void prepare(const auto& values, Coefficients& c) {
@@ -43,7 +45,7 @@ struct Kernel<Rule::adam> {
     m[0] = c.own[old_m] * m[0] + c.own[new_m] * g;
     m[1] = c.own[old_v] * m[1] + c.own[new_v] * (g * g);
     if constexpr (kMoments == 3) m[2] = if_greater(m[1], m[2], m[1], if_nan(m[1], m[1], m[2]));
-    return {m[0], square_root(m[kMoments - 1])};
+    return {m[0], m[kMoments - 1]};
   }
 
   static OPTBENCH_INLINE Real direction(const Constants& c, const Quotient& q) {

@@ -224,25 +224,5 @@ TEST(Scale, OfAnySizeGivesTheScalarKernelsFp8OnEveryInstructionSet) {
   }
 }
 
-TEST(Draws, EqualTheReferenceBeyondTwoToThe32Pairs) {
-  const reference::RandomStream stream(11, reference::Purpose{2}, 5, 9);
-  const uint64_t key = kernels::rounding_key(11, kernels::kFirstMoment + 1, 5, 9);
-  constexpr int64_t kFirst = (int64_t{1} << 33) - 15;
-  std::vector<uint16_t> draws(32);
-  stream.fill_draws(kFirst, draws);
-  for (int64_t i = 0; i < std::ssize(draws); ++i)
-    EXPECT_EQ(kernels::draw(key, kFirst + i), draws[static_cast<size_t>(i)]);
-  EXPECT_NE(kernels::draw(key, kFirst + 15), kernels::draw(key, 0));
-}
-
-TEST(Draws, TheWorkloadsBitsAreTheSameOneByOneBeyondTwoToThe32) {
-  const reference::RandomStream stream(11, reference::Purpose::gradient_angle, 5, 9);
-  constexpr int64_t kWrap = int64_t{1} << 32;
-  std::vector<uint32_t> bits(32);
-  stream.fill(kWrap - 16, bits);
-  for (uint32_t i = 0; i < bits.size(); ++i) EXPECT_EQ(stream.at(kWrap - 16 + i), bits[i]);
-  EXPECT_NE(stream.at(kWrap), stream.at(0));
-}
-
 }  // namespace
 }  // namespace optbench::test
