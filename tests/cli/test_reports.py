@@ -51,6 +51,9 @@ class Reports(CommandTest):
         def outcomes(report):
             return [(case["id"], case["status"], case["digest"]) for case in report["cases"]]
 
+        # CHANGELOG.md declares that stochastic rounding has another stream than version 1 had.
+        (stochastic,) = (case for case in stored["cases"] if "rounding=stochastic" in case["id"])
+        stochastic["digest"] = "cbee6f3aa83b617bc0b5142b96ee13f9"
         self.assertEqual(outcomes(fresh), outcomes(stored))
 
     def test_a_comparison_keeps_the_fields_of_version_1(self):
