@@ -119,6 +119,13 @@ TEST_P(Conformance, RanksEqualOneRank) {
                       options)
                 .problems(),
             "");
+  // Rows of a multiple of four elements, which CUDA casts in groups.
+  EXPECT_EQ(
+      test::Run(words + " tp=1 sequence_parallel=false model=9x132 main_params_dtype=fp32,fp16 "
+                        "fp8_param_gather=true fp8_recipe=tensorwise,mxfp8",
+                options)
+          .problems(),
+      "");
 }
 
 TEST_P(Conformance, EveryFp8CastEqualsTheReference) {

@@ -68,9 +68,9 @@ class MachineCode(unittest.TestCase):
         self.assertIn("its 128 registers leave room for 16", self.problems(usage=usage))
 
     def test_loads_that_wait_for_one_another_are_found(self):
-        kernel = "measure_patch_kernelILNS0_5CodecE1E"
+        kernel = "measure_patch_kernelILNS0_5CodecE4E"
         chained = changed(kernel, r"(STRONG.SM) R\d+, \S+", r"\1 R100, [R100.64]")
-        self.assertIn("maximum of an fp32 master: it needs", self.problems(chained))
+        self.assertIn("maximum of an fp16 master: it needs", self.problems(chained))
 
     def test_a_product_that_does_not_fuse_is_found(self):
         unfused = changed("product_kernelILb0E", " FFMA ", " FMUL ")
