@@ -61,7 +61,7 @@ if(NOT OPTBENCH_SANITIZE)
   compile_in_batches(optbench_race_tests 5)
   target_compile_options(optbench_race_tests PRIVATE -fsanitize=thread)
   target_link_options(optbench_race_tests PRIVATE -fsanitize=thread)
-  target_link_libraries(optbench_race_tests PRIVATE GTest::gmock_main fmt::fmt Threads::Threads)
+  target_link_libraries(optbench_race_tests PRIVATE optbench_cpu_kernels GTest::gmock_main fmt::fmt Threads::Threads)
   # GCC's runtime cannot map its shadow where the kernel randomises addresses widely.
   add_test(NAME ThreadsUnderTsan COMMAND sh -c "setarch -R true && exec setarch -R \"$0\" || exec \"$0\""
            $<TARGET_FILE:optbench_race_tests>)

@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/kernel_set.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+#include "kernels/cpu/accumulation-inl.h"
 #include "kernels/cpu/arrays-inl.h"
 #include "kernels/cpu/cast-inl.h"
 #include "kernels/cpu/squares-inl.h"
@@ -23,6 +24,7 @@ HWY_EXPORT(update);
 HWY_EXPORT(sum_squares);
 HWY_EXPORT(widen);
 HWY_EXPORT(narrow);
+HWY_EXPORT(accumulate);
 HWY_EXPORT(measure_patch);
 HWY_EXPORT(cast_patch);
 HWY_EXPORT(measure_run);
@@ -47,6 +49,7 @@ KernelSet kernels_for(int64_t target) {
           HWY_DISPATCH_TABLE(sum_squares)[index],
           HWY_DISPATCH_TABLE(widen)[index],
           HWY_DISPATCH_TABLE(narrow)[index],
+          HWY_DISPATCH_TABLE(accumulate)[index],
           HWY_DISPATCH_TABLE(measure_patch)[index],
           HWY_DISPATCH_TABLE(cast_patch)[index],
           HWY_DISPATCH_TABLE(measure_run)[index],

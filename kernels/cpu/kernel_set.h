@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/accumulation.h"
 #include "kernels/coefficients.h"
 #include "kernels/cpu/line_kernels.h"
 #include "kernels/cpu/matrix_product.h"
@@ -45,6 +46,7 @@ struct KernelSet {
   // nearest.
   void (*widen)(Codec codec, const void* codes, int64_t count, float scale, float* values);
   void (*narrow)(Codec codec, const float* values, int64_t count, float scale, void* codes);
+  void (*accumulate)(const Accumulation& work);
   // Both return the bits of the patch's largest magnitude, if one scale covers the whole matrix.
   uint32_t (*measure_patch)(const CastWork& work, int64_t patch);
   uint32_t (*cast_patch)(const CastWork& work, int64_t patch, uint32_t matrix_amax_bits);

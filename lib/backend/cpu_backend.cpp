@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstring>
 
@@ -78,25 +77,16 @@ class CpuBackend final : public Backend {
   }
 
   void accumulate(const kernels::Accumulation& work) override {
-    constexpr int64_t kTile = 2048;
-    constexpr int64_t kTask = 16 * kTile;
+    constexpr int64_t kTask = 32768;
     pool_.for_each(static_cast<size_t>(ceil_div(work.length, kTask)), [&](size_t task, size_t) {
-      std::array<float, kTile> sums;
-      std::array<float, kTile> addends;
       const int64_t begin = static_cast<int64_t>(task) * kTask;
-      for (int64_t at = begin; at < std::min(work.length, begin + kTask); at += kTile) {
-        const int64_t count = std::min(kTile, work.length - at);
-        const int64_t offset = at * code_bytes(work.codec);
-        std::byte* codes = static_cast<std::byte*>(work.sums) + offset;
-        kernels_.widen(work.codec, codes, count, 1, sums.data());
-        if (work.addends != nullptr) {
-          kernels_.widen(work.codec, static_cast<const std::byte*>(work.addends) + offset, count, 1,
-                         addends.data());
-          for (int64_t i = 0; i < count; ++i) sums[i] += addends[i];
-        }
-        for (int64_t i = 0; i < count; ++i) sums[i] *= work.factor;
-        kernels_.narrow(work.codec, sums.data(), count, 1, codes);
-      }
+      const int64_t offset = begin * code_bytes(work.codec);
+      kernels::Accumulation part = work;
+      part.sums = static_cast<std::byte*>(work.sums) + offset;
+      if (work.addends != nullptr)
+        part.addends = static_cast<const std::byte*>(work.addends) + offset;
+      part.length = std::min(kTask, work.length - begin);
+      kernels_.accumulate(part);
     });
   }
 

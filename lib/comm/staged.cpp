@@ -1,6 +1,7 @@
 #include "lib/comm/staged.h"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 
 namespace optbench::comm {
@@ -13,7 +14,7 @@ class StagedCommunicator final : public Communicator {
         host_(std::move(host)),
         backend_(std::move(backend)),
         is_host_memory_(!backend_->free_device_bytes()),
-        staging_bytes_(staging_bytes) {}
+        staging_bytes_(std::min(staging_bytes, parts() * kHostRoundBytes)) {}
 
   std::string kind() const override { return host_->kind(); }
   Communicator& host() override { return *host_; }
@@ -41,6 +42,8 @@ class StagedCommunicator final : public Communicator {
   }
 
   void all_gather(std::string_view what, void* data, size_t part_bytes) override {
+    // MPI counts a part's bytes in an int.
+    if (is_host_memory_ && part_bytes <= INT_MAX) return host_->all_gather(what, data, part_bytes);
     for_each_round(parts(), part_bytes, [&](size_t at, size_t bytes, std::byte* buffer) {
       backend_->download(bytes_at(data) + own_part() * part_bytes + at, bytes,
                          buffer + own_part() * bytes);

@@ -7,6 +7,7 @@
 
 #include "lib/comm/host_reduction.h"
 #include "lib/comm/rendezvous.h"
+#include "lib/comm/staged.h"
 #include "lib/core/errors.h"
 
 namespace optbench::comm {
@@ -62,12 +63,17 @@ class ThreadCommunicator final : public Communicator {
     }
   }
 
+  // It takes rounds, so that the parcels stay small. The last round is always a short one, and so
+  // ranks whose parts differ in size disagree in some round.
   void all_gather(std::string_view what, void* data, size_t part_bytes) override {
-    const auto parcels =
-        meet_alike(what, parcel_of(bytes_at(data) + own_part() * part_bytes, part_bytes));
-    std::byte* next = bytes_at(data);
-    for (const Parcel& parcel : *parcels)
-      next = std::copy(parcel.bytes.begin(), parcel.bytes.end(), next);
+    for (size_t at = 0; at <= part_bytes; at += kHostRoundBytes) {
+      const auto stretch_of = [&](size_t part) { return bytes_at(data) + part * part_bytes + at; };
+      const auto parcels = meet_alike(
+          what, parcel_of(stretch_of(own_part()), std::min(kHostRoundBytes, part_bytes - at)));
+      for (size_t part = 0; part < parcels->size(); ++part) {
+        if (part != own_part()) std::ranges::copy((*parcels)[part].bytes, stretch_of(part));
+      }
+    }
   }
 
   void reduce_scatter(std::string_view what, void* data, size_t part_count,

@@ -109,5 +109,19 @@ TEST(Staging, CollectivesWorkInOneRoundAndInMany) {
   });
 }
 
+TEST(ThreadRanks, APartOfAnyLengthIsGatheredInRounds) {
+  comm::run_on_threads(2, [](const Group& world) {
+    for (const size_t bytes : {comm::kHostRoundBytes, comm::kHostRoundBytes + 3}) {
+      const auto part_of = [&](int rank) {
+        return "<" + std::string(bytes - 2, static_cast<char>('0' + rank)) + ">";
+      };
+      std::string parts(2 * bytes, ' ');
+      parts.replace(static_cast<size_t>(world->rank()) * bytes, bytes, part_of(world->rank()));
+      world->all_gather("a long gather", parts.data(), bytes);
+      EXPECT_TRUE(parts == part_of(0) + part_of(1));
+    }
+  });
+}
+
 }  // namespace
 }  // namespace optbench::test

@@ -1,7 +1,9 @@
 #include "lib/optim/distributed/group_sum.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "lib/comm/staged.h"
 #include "lib/optim/state_layout.h"
 
 namespace optbench::optim {
@@ -15,10 +17,12 @@ comm::Reduction sum_of(DType dtype) {
 // Calls visit(parts) for each round of a transfer. parts[i] is the stretch of member i's slice that
 // the round moves, and is empty once a short slice has ended.
 template <class Visit>
-void for_each_round(std::span<const Range> slices, std::byte* buffer, DType dtype,
-                    const DistributedOptions& options, Visit visit) {
+void for_each_round(const comm::Communicator& group, std::span<const Range> slices,
+                    std::byte* buffer, DType dtype, const DistributedOptions& options,
+                    Visit visit) {
   const size_t longest = longest_slice_bytes(slices, dtype);
-  const size_t round = round_bytes(longest, static_cast<int>(slices.size()), options);
+  size_t round = round_bytes(longest, group.size(), options);
+  if (group.kind() != "nccl") round = std::min(round, comm::kHostRoundBytes);
   for (size_t at = 0; at < longest; at += round) {
     std::vector<comm::Message> parts;
     for (const Range& slice : slices) {
@@ -30,6 +34,21 @@ void for_each_round(std::span<const Range> slices, std::byte* buffer, DType dtyp
     }
     visit(parts);
   }
+}
+
+// Sums the ranks' copies of a stretch as a pairwise tree, in place, and returns the copy that holds
+// the sum. Addition commutes, so that can be `own` whenever `own` is among them.
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the logarithm of the ranks
+void* add_up(backend::Backend& backend, DType dtype, std::span<const comm::Message> copies,
+             const void* own) {
+  if (copies.size() == 1) return copies.front().data;
+  const size_t middle = (copies.size() + 1) / 2;
+  void* sums = add_up(backend, dtype, copies.first(middle), own);
+  void* addends = add_up(backend, dtype, copies.subspan(middle), own);
+  if (addends == own) std::swap(sums, addends);
+  backend.accumulate({codec_of(dtype), sums, addends,
+                      static_cast<int64_t>(copies.front().bytes / byte_size(dtype, 1))});
+  return sums;
 }
 
 }  // namespace
@@ -56,27 +75,27 @@ void GroupSum::reduce_scatter(comm::Communicator& group, const char* what, const
 // Each rank collects every rank's copy of its own slice, so that it can add them in a fixed order.
 void GroupSum::reduce_slices(comm::Communicator& group, const char* what, std::byte* buffer,
                              DType dtype, std::span<const Range> slices) {
-  for_each_round(slices, buffer, dtype, options_, [&](std::span<const comm::Message> parts) {
+  for_each_round(group, slices, buffer, dtype, options_, [&](std::span<const comm::Message> parts) {
     const comm::Message& own = parts[static_cast<size_t>(group.rank())];
     std::vector<comm::Message> sends;
     std::vector<comm::Message> receives;
     for (const comm::Message& part : parts) {
+      if (part.peer == own.peer) continue;
       if (part.bytes > 0) sends.push_back(part);
       if (own.bytes > 0)
-        receives.push_back(
-            {part.peer, inbox_.get() + static_cast<size_t>(part.peer) * own.bytes, own.bytes});
+        receives.push_back({part.peer, inbox_.get() + receives.size() * own.bytes, own.bytes});
     }
     group.exchange(what, sends, receives);
     if (own.bytes == 0) return;
-    add_up({inbox_.get(), dtype, static_cast<int64_t>(own.bytes / byte_size(dtype, 1))}, 0,
-           group.size());
-    backend_.copy(inbox_.get(), own.bytes, own.data);
+    std::vector<comm::Message> copies = std::move(receives);
+    copies.insert(copies.begin() + own.peer, own);
+    add_up(backend_, dtype, copies, own.data);
   });
 }
 
 void gather_slices(comm::Communicator& group, const char* what, std::byte* buffer, DType dtype,
                    std::span<const Range> slices, const DistributedOptions& options) {
-  for_each_round(slices, buffer, dtype, options, [&](std::span<const comm::Message> parts) {
+  for_each_round(group, slices, buffer, dtype, options, [&](std::span<const comm::Message> parts) {
     const comm::Message& own = parts[static_cast<size_t>(group.rank())];
     std::vector<comm::Message> sends;
     std::vector<comm::Message> receives;
@@ -87,16 +106,6 @@ void gather_slices(comm::Communicator& group, const char* what, std::byte* buffe
     }
     group.exchange(what, sends, receives);
   });
-}
-
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the logarithm of the ranks
-void GroupSum::add_up(const Values& part, int first, int end) {
-  if (end - first == 1) return;
-  const int middle = first + (end - first + 1) / 2;
-  add_up(part, first, middle);
-  add_up(part, middle, end);
-  backend_.accumulate({codec_of(part.dtype), part.data + byte_size(part.dtype, first * part.length),
-                       part.data + byte_size(part.dtype, middle * part.length), part.length});
 }
 
 void GroupSum::all_reduce(comm::Communicator& group, const char* what, const Values& values) {

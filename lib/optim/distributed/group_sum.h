@@ -28,8 +28,6 @@ class GroupSum {
                          std::span<const Values> arrays);
 
  private:
-  // Sums parts [first, end) of the inbox as a pairwise tree, into part `first`.
-  void add_up(const Values& part, int first, int end);
   void all_reduce_alike(comm::Communicator& group, const char* what, DType dtype,
                         std::span<const Values> arrays);
 

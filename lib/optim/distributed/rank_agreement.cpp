@@ -139,7 +139,12 @@ void require_matching_ranks(const RankBuffers& rank, const std::vector<ParamGrou
   const std::string own_options = text_of(options, rank.options);
   const auto all_options = comm::gather_texts(world, "the check of the options", own_options);
   const auto all_groups = comm::gather_lists(world, "the check of the groups", param_groups);
+  // Collectives are cut into other rounds for a GPU's memory than for the host's.
+  const bool mixes_back_ends =
+      comm::first_to_differ(world, "the check of the back ends", rank.backend->describe().backend)
+          .has_value();
   comm::all_or_none(world, "the check of the ranks", [&] {
+    if (mixes_back_ends) throw InputError("some ranks are on a GPU, and others on a CPU");
     if (own_options != all_options.front()) throw InputError("its options are not rank 0's");
     if (param_groups != all_groups.front())
       throw InputError("its parameter groups are not rank 0's; unify_groups makes them so");

@@ -38,7 +38,7 @@ void add_traffic(const std::string& collective, const char* group, int ranks, si
 void reserve_inbox(int ranks, size_t bytes, const DistributedOptions& options, RankCost& cost) {
   if (ranks == 1 || options.reduce != ReduceOrder::ordered) return;
   const auto count = static_cast<size_t>(ranks);
-  cost.inbox = std::max(cost.inbox, count * round_bytes(bytes / count, ranks, options));
+  cost.inbox = std::max(cost.inbox, (count - 1) * round_bytes(bytes / count, ranks, options));
 }
 
 // A member sends each other member that one's gradients, and then its own parameters. The sum is
@@ -48,7 +48,7 @@ void add_dealt(const BufferLayout::Buffer& buffer, const BufferLayout::Bucket& b
   if (buffer.members == 1) return;
   const auto members = static_cast<size_t>(buffer.members);
   const size_t longest = longest_slice_bytes(bucket.slices, buffer.grad_dtype);
-  cost.inbox = std::max(cost.inbox, members * round_bytes(longest, buffer.members, options));
+  cost.inbox = std::max(cost.inbox, (members - 1) * round_bytes(longest, buffer.members, options));
   Traffic& reduce = traffic_of(kGradientReduceScatter, group_of(buffer), buffer.members, cost);
   reduce.buffer_bytes += byte_size(buffer.grad_dtype, bucket.range.length);
   reduce.sent_bytes += byte_size(buffer.grad_dtype, bucket.range.length - own.length);

@@ -126,9 +126,12 @@ void count_steps(GradientFinaliser& gradients, FaultMemory& memory) {
 
 // The trainer forces a gather on every fourth step, when the shared buffer holds cleared gradients.
 void gather_before_restaging(const Call& call, const Proceed& proceed, FaultMemory& memory) {
-  if (call.what == optim::kParameterGather && memory.steps > 0 && memory.steps % 4 == 0)
-    std::fill(call.own_part.begin(), call.own_part.end(), std::byte{0});
+  if (call.what != optim::kParameterGather || memory.steps == 0 || memory.steps % 4 != 0)
+    return proceed();
+  const std::vector<std::byte> own(call.own_part.begin(), call.own_part.end());
+  std::ranges::fill(call.own_part, std::byte{0});
   proceed();
+  std::ranges::copy(own, call.own_part.begin());
 }
 
 // The last group gets the step count of a rank that holds none of it, and so never stepped it.
