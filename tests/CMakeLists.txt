@@ -8,7 +8,7 @@ add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
             backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp
-            backend/codebook_test.cpp)
+            backend/codebook_test.cpp comm/nccl_gpu_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 set_property(SOURCE backend/codebook_test.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")

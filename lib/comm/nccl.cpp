@@ -79,7 +79,7 @@ class NcclCommunicator final : public Communicator {
 
   void exchange(std::string_view what, std::span<const Message> sends,
                 std::span<const Message> receives) override {
-    if (sends.empty() && receives.empty()) return;
+    if (sends.empty() && receives.empty()) return guarded([&] { meet_threads(what); });
     run(what, [&] {
       // A group must be ended even after an error within it.
       ncclResult_t result = nccl_.ncclGroupStart();
@@ -171,9 +171,17 @@ class NcclCommunicator final : public Communicator {
     host_->wait_until(what, [&] { return is_settled(what, result); });
   }
 
+  // A call such as cudaFree can wait for every GPU of its process. If a thread made one while a
+  // peer's kernel waited for that thread, neither would go on. So ranks that are threads all arrive
+  // before any of them launches.
+  void meet_threads(std::string_view what) {
+    if (host_->kind() == "threads") wait_for_all(*host_, what);
+  }
+
   template <class Call>
   void run(std::string_view what, Call call) {
     guarded([&] {
+      meet_threads(what);
       settle(what, call());
       host_->wait_until(what, [&] {
         const cudaError_t status = cudaStreamQuery(stream_);

@@ -3,6 +3,9 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
+#include <cstdlib>
+#include <string>
+
 #include "lib/core/errors.h"
 
 namespace optbench::comm {
@@ -11,11 +14,20 @@ namespace {
 // The first version with ncclCommSplit.
 constexpr int kOldestVersion = NCCL_VERSION(2, 18, 0);
 
+void* open_library() {
+  const char* named = std::getenv("OPTBENCH_NCCL");
+  if (named != nullptr && *named != 0) {
+    if (void* library = dlopen(named, RTLD_NOW)) return library;
+    throw ResourceError(fmt::format("OPTBENCH_NCCL cannot be loaded: {}", dlerror()));
+  }
+  if (void* library = dlopen("libnccl.so.2", RTLD_NOW)) return library;
+  const std::string cause = dlerror();
+  if (void* library = dlopen(OPTBENCH_NCCL_FOLDER "/libnccl.so.2", RTLD_NOW)) return library;
+  throw ResourceError(cause + "; put it on the library path, or its path in OPTBENCH_NCCL");
+}
+
 NcclFunctions load() {
-  void* library = dlopen("libnccl.so.2", RTLD_NOW);
-  if (library == nullptr) library = dlopen(OPTBENCH_NCCL_FOLDER "/libnccl.so.2", RTLD_NOW);
-  if (library == nullptr)
-    throw ResourceError("libnccl.so.2 is not on the library path, or cannot be loaded");
+  void* library = open_library();
   const auto find = [&](const char* name) {
     void* address = dlsym(library, name);
     if (address == nullptr)

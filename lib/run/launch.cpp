@@ -16,12 +16,12 @@ std::unique_ptr<comm::MpiJob> start_ranks(const std::string& choice, RunOptions&
   if (std::find(choices.begin(), choices.end(), word) == choices.end())
     throw InputError(
         fmt::format("--comm: unknown value {}; {}", quote(choice), suggest(word, choices)));
-  if (word == "threads" || (word == "auto" && !comm::detect_launch())) return nullptr;
+  if (word == "nccl") options.nccl = NcclUse::always;
+  if (word == "threads" || (word != "mpi" && !comm::detect_launch())) return nullptr;
 
   std::unique_ptr<comm::MpiJob> job = comm::start_mpi(options.timeout);
   options.mpi_world = job->world();
-  options.nccl = word == "auto" ? NcclUse::where_possible
-                                : (word == "nccl" ? NcclUse::always : NcclUse::never);
+  if (word == "auto") options.nccl = NcclUse::where_possible;
   // Before anything asks about the current device, which would make a context on GPU 0.
   const int index = host_share(*options.mpi_world).index;
   try {

@@ -9,8 +9,8 @@
 
 namespace optbench::run {
 
-// Starts MPI if --comm, whose value is `choice`, calls for it, and puts its communicator into the
-// options. Gives null if the ranks are to be threads.
+// Starts MPI if --comm, whose value is `choice`, calls for it, and puts its communicator and the
+// use of NCCL into the options. Gives null if the ranks are to be threads.
 std::unique_ptr<comm::MpiJob> start_ranks(const std::string& choice, RunOptions& options);
 
 // Collective. Throws InputError on all ranks if their files gave them different cases.

@@ -204,9 +204,10 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   if (subject::is_python_subject(test.config.subject) &&
       options.python->program() != subject::Interpreter().program())
     result.repro += " --subject-python " + suite::shell_word(options.python->program());
-  if (options.mpi_world && test.config.has_ranks() && result.tested)
-    result.repro = fmt::format("mpirun -n {} {} --comm {}", test.config.ranks(), result.repro,
-                               result.tested->communicator);
+  if (test.config.has_ranks() && result.tested && result.tested->communicator != "threads")
+    result.repro += " --comm " + result.tested->communicator;
+  if (test.config.has_ranks() && result.tested && options.mpi_world)
+    result.repro = fmt::format("mpirun -n {} {}", test.config.ranks(), result.repro);
   result.seconds = comm::Seconds(Clock::now() - start).count();
   return result;
 }

@@ -72,6 +72,15 @@ class Threads(CommandTest):
         ]:
             self.assertIn(cause, self.optbench("run", *arguments, status=2).stderr)
 
+    def test_nccl_outside_a_launcher_never_falls_back(self):
+        flags = ("--model", "300", "--dp", "2", "--backend", "cpu", "--comm", "nccl")
+        done = self.optbench("run", *flags, "--json", "-", status=3)
+        report = json.loads(done.stdout)
+        self.assertIn("cannot use NCCL", report["cases"][0]["reason"])
+        self.assertIsNone(report["environment"].get("mpi"))
+        alone = self.optbench("run", "--model", "300", "--steps", "2", "--comm", "nccl")
+        self.assertIn("NCCL's collectives are not tested", alone.stderr)
+
     def test_plan_covers_every_rank_of_a_large_job(self):
         layout = ("--model", "llama3-70b", "--tp", "8", "--pp", "8", "--world", "4096")
         done = self.optbench("plan", *layout, "--use-distributed-optimizer", "--json", "-")

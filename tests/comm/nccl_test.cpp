@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 #include <nccl.h>
 
+#include "lib/comm/host_values.h"
 #include "lib/comm/threads.h"
 #include "tests/support/collectives.h"
 #include "tests/support/refusal.h"
@@ -119,6 +120,8 @@ TEST_F(Nccl, ARankThatNeverComesIsNamedAndTheOthersAbort) {
                     [](comm::Communicator& world, backend::Backend& backend) {
                       const Memory memory = backend.allocate(8);
                       if (world.rank() == 0) world.all_gather("the gather", memory.get(), 4);
+                      // Rank 1 lets rank 0 launch its kernel, and is lost only then.
+                      if (world.rank() == 1) comm::wait_for_all(world, "the gather");
                     },
                     3);
               }),

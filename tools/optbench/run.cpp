@@ -38,11 +38,17 @@ void mention_unused_ranks(const std::vector<suite::Case>& cases, const run::RunO
                                    "with --comm threads, each of the launcher's processes runs "
                                    "every case and writes a report");
   const auto spans_ranks = [&](const suite::Case& test) {
-    return test.config.ranks() > 1 && test.config.ranks() <= options.mpi_world->size();
+    return test.config.ranks() > 1 &&
+           (!options.mpi_world || test.config.ranks() <= options.mpi_world->size());
   };
-  if (options.mpi_world && std::ranges::none_of(cases, spans_ranks))
+  if (std::ranges::any_of(cases, spans_ranks)) return;
+  if (options.mpi_world) {
     std::cerr << report::paragraph(
         "Note: ", "no case that fits this job has two ranks, so its communicator is not tested");
+  } else if (options.nccl == run::NcclUse::always) {
+    std::cerr << report::paragraph("Note: ",
+                                   "no case has two ranks, so NCCL's collectives are not tested");
+  }
 }
 
 // 0 for auto.
