@@ -43,7 +43,7 @@ endif()
 add_executable(optbench_stand_in_tests
   backend/stand_in_test.cpp backend/stand_in/fibers.cpp backend/stand_in/kernels.cpp
   backend/stand_in/runtime.cpp ../lib/backend/cuda_backend.cpp ../lib/backend/cuda_plan.cpp
-  comm/nccl_test.cpp backend/stand_in/nccl.cpp ../lib/comm/nccl.cpp)
+  backend/device_memory_test.cpp comm/nccl_test.cpp backend/stand_in/nccl.cpp ../lib/comm/nccl.cpp)
 target_include_directories(optbench_stand_in_tests BEFORE PRIVATE backend/stand_in)
 target_compile_definitions(optbench_stand_in_tests PRIVATE OPTBENCH_CUDA_TARGETS="the host")
 target_link_libraries(optbench_stand_in_tests PRIVATE optbench_test_support optbench_optim_objects

@@ -78,7 +78,7 @@ class Backend {
   virtual Description describe() const = 0;
   // Empty if the device's memory is the host's.
   virtual std::optional<uint64_t> free_device_bytes() const = 0;
-  // The memory is zeroed and 64-byte aligned.
+  // 64-byte aligned. A CPU's memory is zeroed, and a GPU's is not; see allocate_zeros.
   virtual Memory allocate(size_t bytes) = 0;
   virtual void upload(const void* host, size_t bytes, void* device) = 0;
   virtual void download(const void* device, size_t bytes, void* host) = 0;

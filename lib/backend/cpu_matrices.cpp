@@ -111,6 +111,7 @@ void CpuMatrices::cast(const MatrixCast& work, kernels::MatrixPass pass) {
   if (pass == kernels::MatrixPass::measure)
     return pool_.for_each(1, [&](size_t, size_t) { sum_matrix_squares(work); });
   if (pass == kernels::MatrixPass::widen) {
+    if (!work.is_transposed) return widen(work.codes, work.rows * work.columns, work.values);
     return for_each_in_blocks(pool_, work.rows, work.columns, [work](int64_t row, int64_t column) {
       work.values[row * work.columns + column] =
           decode(kernels::Codec::bf16, work.codes[code_index(work, row, column)]);

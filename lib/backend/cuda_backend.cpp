@@ -98,9 +98,7 @@ class CudaBackend final : public Backend {
     void* data = nullptr;
     check_cuda(cudaMalloc(&data, std::max<size_t>(bytes, 1)),
                "allocate " + with_byte_unit(static_cast<double>(bytes)));
-    Memory memory(static_cast<std::byte*>(data), [](void* block) { cudaFree(block); });
-    clear(data, bytes);
-    return memory;
+    return {static_cast<std::byte*>(data), [](void* block) { cudaFree(block); }};
   }
 
   void upload(const void* host, size_t bytes, void* device) override {
@@ -248,6 +246,17 @@ int cuda_device_count() {
 }
 
 void choose_cuda_device(int device) { check_cuda(cudaSetDevice(device), "select the device"); }
+
+int current_cuda_device() { return chosen_or_current(-1); }
+
+Memory pin_host_memory(size_t bytes, int device) {
+  const DeviceScope scope(device);
+  void* data = nullptr;
+  if (cudaMallocHost(&data, bytes) == cudaSuccess)
+    return {static_cast<std::byte*>(data), [](void* block) { cudaFreeHost(block); }};
+  cudaGetLastError();
+  return allocate_host(bytes);
+}
 
 std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& options) {
   const std::string problem = find_problem(options.device);

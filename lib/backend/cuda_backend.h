@@ -27,6 +27,11 @@ struct CudaOptions {
 int cuda_device_count();
 // Makes `device` the calling thread's current device.
 void choose_cuda_device(int device);
+int current_cuda_device();
+
+// Host memory that GPUs copy to and from at their link's full speed; or ordinary memory, if the
+// host will lock no more pages. Naming `device` keeps the thread from making a context on another.
+Memory pin_host_memory(size_t bytes, int device);
 
 // Throws ResourceError, with the reason, if CUDA cannot be used.
 std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& options = {});

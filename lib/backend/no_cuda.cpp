@@ -9,6 +9,10 @@ int cuda_device_count() { return 0; }
 
 void choose_cuda_device(int /*device*/) { make_cuda_backend(); }
 
+int current_cuda_device() { return 0; }
+
+Memory pin_host_memory(size_t bytes, int /*device*/) { return allocate_host(bytes); }
+
 std::shared_ptr<Backend> make_cuda_backend(const CudaOptions& /*options*/) {
   throw ResourceError("cannot use CUDA: " + cuda_status().problem);
 }

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/update_rule.h"
+#include "lib/backend/allocation.h"
 #include "lib/comm/host_values.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
@@ -116,7 +117,9 @@ class Muon final : public StagedRule {
       : backend_(backend),
         tp_mode_(options.muon_tp_mode),
         iteration_(backend, options.gemm, room.iteration),
-        memory_(backend.allocate(room.float_bytes())),
+        // The gather of tp's shards also moves the padding after a short one.
+        memory_(room.joined > 0 ? backend::allocate_zeros(backend, room.float_bytes())
+                                : backend.allocate(room.float_bytes())),
         directions_(reinterpret_cast<float*>(memory_.get())),
         joined_(directions_ + room.directions),
         packed_(joined_ + room.joined) {}

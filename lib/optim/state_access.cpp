@@ -81,6 +81,23 @@ void write_split(const CodedArray& master, const ValueSource& source) {
   });
 }
 
+// Fills an fp32 master from its bf16 parameter, which is cast as a matrix and a last short row.
+void widen_param(const CodedArray& master) {
+  // A GPU's block takes a square of this side, which is then one run of memory.
+  constexpr int64_t kColumns = 16;
+  const auto widen = [&](int64_t first, int64_t rows, int64_t columns) {
+    if (rows * columns == 0) return;
+    master.backend.cast_matrix({.rows = rows,
+                                .columns = columns,
+                                .values = static_cast<float*>(master.place.codes) + first,
+                                .codes = master.param + first},
+                               kernels::MatrixPass::widen);
+  };
+  const int64_t rest = master.length % kColumns;
+  widen(0, master.length / kColumns, kColumns);
+  widen(master.length - rest, 1, rest);
+}
+
 }  // namespace
 
 ValueSource source_of(std::span<const float> values) {
@@ -227,11 +244,16 @@ void StateAccess::write(Slot slot, const ValueSource& source) const {
   if (slot == Slot::param) adopt_param();
 }
 
+// A bf16 parameter's master is made in the back end's own memory. Other formats go by the host.
 void StateAccess::adopt_param() const {
-  const auto params = [&](int64_t begin, std::span<float> values) {
-    read(Slot::param, begin, values);
-  };
-  if (managed_.storage.has(Slot::master)) adopt_master(params);
+  if (!managed_.storage.has(Slot::master)) return;
+  const CodedArray master = array_of(Slot::master);
+  // The parameter is the whole of the master, so nothing is left over.
+  if (is_split(master.codec))
+    return backend_.clear(master.code_at(0), bytes_of(master.codec, master.length));
+  if (tensor_.formats.param == Codec::bf16 && master.codec == Codec::fp32)
+    return widen_param(master);
+  adopt_master([&](int64_t begin, std::span<float> values) { read(Slot::param, begin, values); });
 }
 
 void StateAccess::adopt_master(const ValueSource& source) const {

@@ -2,10 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
+#include <iterator>
 #include <utility>
 
+#include "lib/backend/allocation.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/optim/coefficients.h"
@@ -42,14 +46,22 @@ kernels::Formats formats_of(const Storage& storage) {
   return formats;
 }
 
-size_t delayed_state_bytes(const Storage& storage) {
-  return storage.fp8.scaling == Fp8Scaling::delayed
-             ? padded(byte_size(DType::fp32, 1 + storage.fp8.history_length))
-             : 0;
+backend::ArrayRequest request_for(size_t bytes, bool needs_zeros) {
+  return {bytes, padded(bytes), needs_zeros};
 }
 
-size_t scale_bytes(const SlotFormat& format, int64_t length) {
-  return padded(byte_size(DType::fp32, format.scale_count(length)));
+backend::ArrayRequest delayed_state_of(const Storage& storage) {
+  const bool is_delayed = storage.fp8.scaling == Fp8Scaling::delayed;
+  return request_for(is_delayed ? byte_size(DType::fp32, 1 + storage.fp8.history_length) : 0, true);
+}
+
+// A slot's codes and its scales. A master needs no zeros, since it is made from its parameter.
+std::array<backend::ArrayRequest, 2> requests_for(const Storage& storage, Slot slot,
+                                                  const Shape& shape, int64_t length) {
+  const SlotFormat& format = storage.format(slot);
+  const int64_t stored = stored_length(storage, slot, shape, length);
+  return {request_for(format.code_bytes(stored), slot != Slot::master),
+          request_for(byte_size(DType::fp32, format.scale_count(stored)), slot != Slot::master)};
 }
 
 kernels::CastScaling cast_scaling(const Fp8Recipe& recipe) {
@@ -80,28 +92,34 @@ kernels::CastWork cast_of(const ManagedTensor& tensor, float* delayed_state) {
 }
 
 // Each slot's arrays lie end to end, so that small tensors make one stream for the prefetcher.
-void place(backend::Backend& backend, std::vector<ManagedTensor>& tensors, std::byte* next) {
+Memory place(backend::Backend& backend, std::vector<ManagedTensor>& tensors) {
+  std::vector<backend::ArrayRequest> requests;
+  std::vector<kernels::StateArray*> states;
   for (const Slot slot : kStateSlots) {
     for (ManagedTensor& tensor : tensors) {
       if (!tensor.storage.has(slot)) continue;
-      const SlotFormat& format = tensor.storage.format(slot);
-      const int64_t length =
-          stored_length(tensor.storage, slot, tensor.logical_shape(), tensor.work.length);
-      std::byte* scales = next + padded(format.code_bytes(length));
-      tensor.work.state[state_index(tensor.storage, slot)] = {next,
-                                                              reinterpret_cast<float*>(scales)};
-      next = scales + scale_bytes(format, length);
+      std::ranges::copy(
+          requests_for(tensor.storage, slot, tensor.logical_shape(), tensor.work.length),
+          std::back_inserter(requests));
+      states.push_back(&tensor.work.state[state_index(tensor.storage, slot)]);
     }
   }
+  for (const ManagedTensor& tensor : tensors) requests.push_back(delayed_state_of(tensor.storage));
+  const backend::AllocatedArrays arrays = backend::allocate_arrays(backend, requests);
+  auto next = arrays.starts.begin();
+  for (kernels::StateArray* state : states) {
+    state->codes = *next++;
+    state->scales = reinterpret_cast<float*>(*next++);
+  }
   for (ManagedTensor& tensor : tensors) {
-    std::byte* const delayed_state =
-        std::exchange(next, next + delayed_state_bytes(tensor.storage));
+    std::byte* const delayed_state = *next++;
     if (!tensor.storage.has_fp8_param() || element_count(tensor.cast_shape()) == 0) continue;
     tensor.cast = cast_of(tensor, reinterpret_cast<float*>(delayed_state));
     const float first_scale = 1;
     if (tensor.storage.fp8.scaling == Fp8Scaling::delayed)
       backend.upload(&first_scale, sizeof first_scale, delayed_state);
   }
+  return arrays.owner;
 }
 
 }  // namespace
@@ -131,12 +149,11 @@ int64_t stored_length(const Storage& storage, Slot slot, const Shape& shape, int
 }
 
 size_t state_bytes(const Storage& storage, const Shape& shape, int64_t length) {
-  size_t bytes = delayed_state_bytes(storage);
+  size_t bytes = delayed_state_of(storage).room;
   for (const Slot slot : kStateSlots) {
     if (!storage.has(slot)) continue;
-    const int64_t stored = stored_length(storage, slot, shape, length);
-    bytes +=
-        padded(storage.format(slot).code_bytes(stored)) + scale_bytes(storage.format(slot), stored);
+    for (const backend::ArrayRequest& array : requests_for(storage, slot, shape, length))
+      bytes += array.room;
   }
   return bytes;
 }
@@ -186,8 +203,7 @@ StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter
     layout.bytes += state_bytes(tensor.storage, logical.shape, tensor.work.length);
     layout.tensors.push_back(std::move(tensor));
   }
-  layout.memory = backend.allocate(layout.bytes);
-  place(backend, layout.tensors, layout.memory.get());
+  layout.memory = place(backend, layout.tensors);
   return layout;
 }
 

@@ -88,7 +88,7 @@ struct StateLayout {
   std::vector<ManagedTensor> tensors;
 };
 
-// The state starts as zeros. Throws InputError, naming the parameter, before it allocates.
+// Moments start as zeros, and masters unwritten. Throws InputError, naming the parameter, first.
 // `pieces` is empty, or has one for each parameter.
 StateLayout lay_out_state(backend::Backend& backend, const std::vector<Parameter>& parameters,
                           const std::vector<ParamGroup>& groups, const StateFormats& formats,

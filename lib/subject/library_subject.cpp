@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "lib/backend/allocation.h"
 #include "lib/core/temporary_folder.h"
 #include "lib/optim/grouping.h"
 #include "lib/optim/optimizer.h"
@@ -38,21 +39,21 @@ Footprint scale_footprint(const Storage& storage, const Shape& shape) {
 class FlatBuffer {
  public:
   FlatBuffer(backend::Backend& backend, const RunLayout& layout, int view_offset,
-             Footprint (*footprint_of)(const Storage&, const Shape&))
+             Footprint (*footprint_of)(const Storage&, const Shape&), bool needs_zeros)
       : backend_(backend) {
-    size_t bytes = 0;
+    std::vector<backend::ArrayRequest> requests;
     for (const TensorRecord& tensor : layout.tensors) {
       const Footprint footprint = footprint_of(tensor.storage, tensor.shape);
-      views_.push_back(
-          {footprint.dtype,
-           bytes + byte_size(footprint.dtype, footprint.length == 0 ? 0 : view_offset)});
-      bytes += footprint.bytes(view_offset);
+      const int offset = footprint.length == 0 ? 0 : view_offset;
+      views_.push_back({footprint.dtype, byte_size(footprint.dtype, offset)});
+      requests.push_back({byte_size(footprint.dtype, offset + footprint.length),
+                          footprint.bytes(view_offset), needs_zeros});
     }
-    memory_ = backend.allocate(bytes);
+    arrays_ = backend::allocate_arrays(backend, requests);
   }
 
   DType dtype(size_t tensor) const { return views_[tensor].dtype; }
-  std::byte* data(size_t tensor) const { return memory_.get() + views_[tensor].offset; }
+  std::byte* data(size_t tensor) const { return arrays_.starts[tensor] + views_[tensor].offset; }
 
   void write(size_t tensor, int64_t begin, std::span<const float> values) const {
     upload_values(backend_, dtype(tensor), data(tensor), begin, values);
@@ -70,7 +71,7 @@ class FlatBuffer {
 
   backend::Backend& backend_;
   std::vector<View> views_;
-  Memory memory_;
+  backend::AllocatedArrays arrays_;
 };
 
 class LibrarySubject final : public Subject {
@@ -80,9 +81,10 @@ class LibrarySubject final : public Subject {
       : backend_(std::move(backend)),
         layout_(layout),
         setup_(std::move(setup)),
-        params_(*backend_, layout, setup_.view_offset, &param_footprint),
-        grads_(*backend_, layout, setup_.view_offset, &grad_footprint),
-        scales_(*backend_, layout, 0, &scale_footprint),
+        // A new optimizer reads FP8 parameters, and a resumed copy's, before they are written.
+        params_(*backend_, layout, setup_.view_offset, &param_footprint, /*needs_zeros=*/true),
+        grads_(*backend_, layout, setup_.view_offset, &grad_footprint, /*needs_zeros=*/false),
+        scales_(*backend_, layout, 0, &scale_footprint, /*needs_zeros=*/true),
         fp8_weights_(layout.tensors.size()),
         has_gradient_(layout.tensors.size()),
         positions_(layout.tensors.size()) {}

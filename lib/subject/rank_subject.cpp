@@ -2,6 +2,7 @@
 
 #include "lib/subject/device_values.h"
 #include "lib/subject/drive/live_run.h"
+#include "lib/subject/mirrored_backend.h"
 #include "lib/workload/gradient_tree.h"
 
 namespace optbench::subject {
@@ -9,7 +10,7 @@ namespace optbench::subject {
 RankSubject::RankSubject(std::shared_ptr<backend::Backend> backend, const comm::Group& world,
                          const std::vector<TensorRecord>& tensors, const LibrarySetup& setup,
                          const Topology& topology, const workload::Weights& weights)
-    : backend_(std::move(backend)),
+    : backend_(with_host_mirrors(std::move(backend))),
       tensors_(tensors),
       topology_(topology),
       weights_(weights),
@@ -18,8 +19,10 @@ RankSubject::RankSubject(std::shared_ptr<backend::Backend> backend, const comm::
   rank_ = world->rank();
   optim::Grouping grouping = parameters_of_rank(tensors, setup, topology.partition, rank_);
   optim::unify_groups(*world, grouping);
-  optimizer_.emplace(backend_, comm::make_process_groups(world, topology.partition.mesh()),
-                     grouping.parameters, grouping.groups, setup.options, topology.options);
+  optimizer_.emplace(
+      backend_,
+      comm::make_process_groups(past_host_mirrors(world, backend_), topology.partition.mesh()),
+      grouping.parameters, grouping.groups, setup.options, topology.options);
   for (size_t tensor = 0; tensor < tensors.size(); ++tensor) {
     if (const std::optional<optim::Placement> placement =
             topology.partition.placement(tensor, rank_))

@@ -22,6 +22,7 @@ class WatchedGroup final : public comm::Communicator {
       : Communicator(inner->membership()), inner_(std::move(inner)), watcher_(std::move(watcher)) {}
 
   std::string kind() const override { return inner_->kind(); }
+  Communicator& host() override { return &inner_->host() == inner_.get() ? *this : inner_->host(); }
 
   comm::Group split(const std::string& name, int color, int key) override {
     comm::Group part = inner_->split(name, color, key);

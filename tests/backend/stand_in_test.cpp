@@ -150,7 +150,7 @@ TEST(StandIn, PoisonsFreshMemoryAndDefersCopies) {
   EXPECT_EQ(value, 0);
   cudaStreamSynchronize(nullptr);
   EXPECT_TRUE(std::isnan(value));
-#if defined(__SANITIZE_ADDRESS__)
+#if defined(OPTBENCH_UNDER_ASAN)
   EXPECT_DEATH(*static_cast<volatile char*>(device) = 0, "AddressSanitizer");
 #endif
   cudaFree(device);

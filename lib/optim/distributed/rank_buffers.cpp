@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "lib/backend/allocation.h"
 #include "lib/comm/staged.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
@@ -61,14 +62,16 @@ RankBuffers::RankBuffers(std::shared_ptr<backend::Backend> on,
       storages(storages_of(parameters, groups, param_groups, optimizer_options)),
       layout(parameters, groups.mesh, optimizer_options.formats, options, storages),
       cost(cost_of(parameters, storages, layout, groups.mesh, position, options)),
-      scale_memory(backend->allocate(cost.fp8_scales)) {
+      scale_memory(backend::allocate_zeros(*backend, cost.fp8_scales)) {
   if (options.microbatches < 0 || options.bucket_size < 0)
     throw InputError("the microbatches and the bucket size cannot be negative");
   add_stages(staged_cost(shares_of(parameters, param_groups, layout, position), optimizer_options),
              groups.mesh.tp, options, cost);
   for (const BufferLayout::Buffer& buffer : layout.buffers) {
-    parameter_memory.push_back(backend->allocate(byte_size(buffer.dtype, buffer.length)));
-    gradient_memory.push_back(backend->allocate(byte_size(buffer.grad_dtype, buffer.length)));
+    parameter_memory.push_back(
+        backend::allocate_zeros(*backend, byte_size(buffer.dtype, buffer.length)));
+    gradient_memory.push_back(
+        backend::allocate_zeros(*backend, byte_size(buffer.grad_dtype, buffer.length)));
   }
   std::byte* scales = scale_memory.get();
   for (size_t index = 0; index < parameters.size(); ++index) {

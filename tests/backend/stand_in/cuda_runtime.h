@@ -13,6 +13,15 @@
 #include <string>
 #include <vector>
 
+// GCC and Clang announce AddressSanitizer in different ways.
+#if defined(__SANITIZE_ADDRESS__)
+#define OPTBENCH_UNDER_ASAN
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define OPTBENCH_UNDER_ASAN
+#endif
+#endif
+
 // The names are CUDA's.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 #define CUDART_VERSION 0
@@ -84,6 +93,16 @@ uint64_t exchange_in_warp(uint32_t mask, uint64_t value, int lane_xor);
 // "launch", "wait", and each NVTX range's name and "end", in the order of the calls.
 std::vector<std::string>& call_log();
 void log_call(const char* name);
+
+// Copies between the host and the device.
+struct CopyCounts {
+  int64_t pinned = 0;
+  int64_t pageable = 0;
+  size_t uploaded_bytes = 0;
+  size_t downloaded_bytes = 0;
+};
+// Those since the last call.
+CopyCounts take_copy_counts();
 
 // The devices share one memory and one queue, but each thread has its own current device.
 int& device_count();

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <new>
+#include <utility>
 
 #include "tests/backend/stand_in/fibers.h"
 
@@ -23,6 +24,16 @@ constexpr size_t kDeviceBytes = size_t{1} << 30;
 constexpr std::align_val_t kAlignment{256};
 
 thread_local int current_device = 0;
+
+using Allocations = std::map<const std::byte*, size_t>;
+
+bool holds(const Allocations& allocations, const void* data, size_t bytes) {
+  const auto* first = static_cast<const std::byte*>(data);
+  auto after = allocations.upper_bound(first);
+  if (after == allocations.begin()) return false;
+  --after;
+  return first + bytes <= after->first + after->second;
+}
 
 class Device {
  public:
@@ -48,11 +59,7 @@ class Device {
 
   bool owns(const void* data, size_t bytes) {
     const std::lock_guard lock(mutex_);
-    const auto* first = static_cast<const std::byte*>(data);
-    auto after = allocations_.upper_bound(first);
-    if (after == allocations_.begin()) return false;
-    --after;
-    return first + bytes <= after->first + after->second;
+    return holds(allocations_, data, bytes);
   }
 
   cudaError_t queue(std::function<void()> work) {
@@ -75,12 +82,52 @@ class Device {
 
  private:
   std::mutex mutex_;
-  std::map<const std::byte*, size_t> allocations_;
+  Allocations allocations_;
   std::deque<std::function<void()>> queue_;
   std::atomic<int64_t> queued_ = 0;
 };
 
+// Knows which host memory is pinned, and counts the copies.
+class Link {
+ public:
+  static Link& instance() {
+    static Link link;
+    return link;
+  }
+
+  void* pin(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    void* data = std::memset(::operator new(bytes), 0xFF, bytes);
+    pinned_[static_cast<const std::byte*>(data)] = bytes;
+    return data;
+  }
+
+  void release(void* data) {
+    const std::lock_guard lock(mutex_);
+    pinned_.erase(static_cast<const std::byte*>(data));
+    ::operator delete(data);
+  }
+
+  void count(const void* host, size_t bytes, bool is_upload) {
+    const std::lock_guard lock(mutex_);
+    ++(holds(pinned_, host, bytes) ? counts_.pinned : counts_.pageable);
+    (is_upload ? counts_.uploaded_bytes : counts_.downloaded_bytes) += bytes;
+  }
+
+  CopyCounts take_counts() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(counts_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  Allocations pinned_;
+  CopyCounts counts_;
+};
+
 }  // namespace
+
+CopyCounts take_copy_counts() { return Link::instance().take_counts(); }
 
 std::vector<std::string>& call_log() {
   static std::vector<std::string> log;
@@ -129,6 +176,7 @@ using optbench::stand_in::current_device;
 using optbench::stand_in::Device;
 using optbench::stand_in::device_count;
 using optbench::stand_in::kDeviceBytes;
+using optbench::stand_in::Link;
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
@@ -174,12 +222,12 @@ cudaError_t cudaFree(void* data) {
 }
 
 cudaError_t cudaMallocHost(void** data, size_t bytes) {
-  *data = std::memset(::operator new(bytes), 0xFF, bytes);
+  *data = Link::instance().pin(bytes);
   return cudaSuccess;
 }
 
 cudaError_t cudaFreeHost(void* data) {
-  ::operator delete(data);
+  Link::instance().release(data);
   return cudaSuccess;
 }
 
@@ -193,6 +241,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (Device::instance().owns(to, bytes) != (kind != cudaMemcpyDeviceToHost) ||
       Device::instance().owns(from, bytes) != (kind != cudaMemcpyHostToDevice))
     return cudaErrorInvalidValue;
+  if (kind == cudaMemcpyHostToDevice) Link::instance().count(from, bytes, true);
+  if (kind == cudaMemcpyDeviceToHost) Link::instance().count(to, bytes, false);
   return Device::instance().queue([=] { std::memcpy(to, from, bytes); });
 }
 
