@@ -45,6 +45,7 @@ struct Warp {
 struct Block {
   const std::function<void()>* thread = nullptr;
   uint32_t size = 0;
+  std::vector<uint32_t> unstarted;
   ucontext_t scheduler{};
   Barrier barrier;
   std::array<Warp, kMaxThreads / kWarp> warps;
@@ -56,9 +57,14 @@ Block& block() {
   return running;
 }
 
+// A switch of stacks takes a system call, so a thread that ends hands its stack to the next.
 void fiber_main() {
-  (*block().thread)();
-  block().fibers.at(threadIdx.x).finished = true;
+  while (!block().unstarted.empty()) {
+    threadIdx.x = block().unstarted.back();
+    block().unstarted.pop_back();
+    (*block().thread)();
+    block().fibers.at(threadIdx.x).finished = true;
+  }
 }
 
 void wait_at(Barrier& barrier, uint32_t members) {
@@ -88,16 +94,24 @@ void prepare(Fiber& fiber) {
   }
   fiber.finished = false;
   fiber.barrier = nullptr;
+}
+
+// Returns when a thread on this fiber's stack waits, or when no thread is left to start.
+void start(Fiber& fiber) {
   fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
   fiber.context.uc_link = &block().scheduler;
   makecontext(&fiber.context, &fiber_main, 0);
   // AddressSanitizer would otherwise forget this stack's red zones at every switch.
   fiber.context.uc_stack = {};
+  swapcontext(&block().scheduler, &fiber.context);
 }
 
 void run_block() {
   std::vector<uint32_t> unfinished = shuffled(block().size);
   for (const uint32_t index : unfinished) prepare(block().fibers.at(index));
+  block().unstarted = unfinished;
+  while (!block().unstarted.empty()) start(block().fibers.at(block().unstarted.back()));
+  std::erase_if(unfinished, [](uint32_t index) { return block().fibers.at(index).finished; });
   while (!unfinished.empty()) {
     bool progressed = false;
     for (const uint32_t index : unfinished) {
