@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "lib/core/host/vectorised.h"
+
 namespace optbench::reference {
 namespace {
 
@@ -29,20 +31,74 @@ double nearest_double(const Binary& number) {
   return std::ldexp(static_cast<double>(significand), static_cast<int>(last_kept) - 300);
 }
 
+// The sum of this many numbers of 48 bits fits in 64.
+constexpr size_t kMostSquaresAtOnce = 4096;
+// A square is split in two words if its value's exponent is at most this far below the largest.
+constexpr uint32_t kNearExponents = 24;
+
+uint32_t exponent_of(float value) { return (std::bit_cast<uint32_t>(value) >> 23) & 0xFF; }
+
+OPTBENCH_VECTORISED uint32_t largest_exponent(std::span<const float> values) {
+  uint32_t largest = 0;
+  for (const float value : values) largest = std::max(largest, exponent_of(value));
+  return largest;
+}
+
+struct NearSquares {
+  uint64_t high;      // in the units of the bin `top`
+  uint64_t low;       // in those of the bin kNearExponents below it
+  uint32_t left_out;  // not zero if some other value is not
+};
+
+// The exact sum of the squares of the values near the exponent `top`, which must all be normal.
+OPTBENCH_VECTORISED NearSquares sum_near_squares(std::span<const float> values, uint32_t top) {
+  constexpr uint64_t kLowBits = 2 * uint64_t{kNearExponents};
+  uint64_t high = 0;
+  uint64_t low = 0;
+  uint32_t left_out = 0;
+  for (const float value : values) {
+    const uint32_t magnitude = std::bit_cast<uint32_t>(value) & 0x7FFFFFFF;
+    const uint32_t below = top - (magnitude >> 23);
+    const uint32_t far = below > kNearExponents ? ~uint32_t{0} : 0;
+    const uint32_t significand = ((magnitude & 0x7FFFFF) | 0x800000) & ~far;
+    const uint64_t square = uint64_t{significand} * significand;
+    const uint64_t shift = (2 * below) & ~far;
+    high += square >> shift;
+    low += (square << (kLowBits - shift)) & ((uint64_t{1} << kLowBits) - 1);
+    left_out |= magnitude & far;
+  }
+  return {high, low, left_out};
+}
+
 }  // namespace
 
+void SumOfSquares::add_one(float value) {
+  const size_t exponent = exponent_of(value);
+  const uint64_t fraction = std::bit_cast<uint32_t>(value) & 0x7FFFFF;
+  if (exponent == kNonFinite) {
+    bins_[kNonFinite] += fraction == 0 ? Wide{1} : Wide{1} << 64;
+    return;
+  }
+  // value = significand * 2^(exponent - 150), which holds for a doubled subnormal too.
+  const uint64_t significand = exponent == 0 ? 2 * fraction : fraction + (1 << 23);
+  const uint64_t square = significand * significand;
+  bins_[exponent] += square;
+}
+
 void SumOfSquares::add(std::span<const float> values) {
-  for (const float value : values) {
-    const auto bits = std::bit_cast<uint32_t>(value);
-    const size_t exponent = (bits >> 23) & 0xFF;
-    const uint64_t fraction = bits & 0x7FFFFF;
-    if (exponent == kNonFinite) {
-      bins_[kNonFinite] += fraction == 0 ? Wide{1} : Wide{1} << 64;
-    } else {
-      // value = significand * 2^(exponent - 150), which holds for a doubled subnormal too.
-      const uint64_t significand = exponent == 0 ? 2 * fraction : fraction + (1 << 23);
-      const uint64_t square = significand * significand;
-      bins_[exponent] += square;
+  for (size_t done = 0; done < values.size(); done += kMostSquaresAtOnce) {
+    const auto part = values.subspan(done, std::min(kMostSquaresAtOnce, values.size() - done));
+    const uint32_t top = largest_exponent(part);
+    uint32_t least_added = kNonFinite + 1;
+    if (top > kNearExponents && top != kNonFinite) {
+      least_added = top - kNearExponents;
+      const NearSquares near = sum_near_squares(part, top);
+      bins_[top] += near.high;
+      bins_[least_added] += near.low;
+      if (near.left_out == 0) continue;
+    }
+    for (const float value : part) {
+      if (exponent_of(value) < least_added) add_one(value);
     }
   }
 }

@@ -16,8 +16,10 @@ class SumOfSquares {
  private:
   __extension__ using Wide = unsigned __int128;
 
-  // The sum of the squared significands that have each exponent. The last bin counts infinities
-  // in its low half and NaNs in its high half.
+  void add_one(float value);
+
+  // Bin e counts in units of 2^(2e - 300), the square of the last place at exponent e. The last bin
+  // counts infinities in its low half and NaNs in its high half.
   std::array<Wide, 256> bins_{};
 };
 

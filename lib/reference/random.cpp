@@ -18,22 +18,28 @@ uint64_t scramble_64(uint64_t x) {
   return x;
 }
 
-// The "lowbias32" integer hash, with `salt` mixed in before its second multiplication.
-uint32_t scramble_32(uint32_t x, uint32_t salt = 0) {
-  x ^= x >> 16;
+uint32_t fold_halves(uint32_t x) { return x ^ (x >> 16); }
+
+uint32_t mix_32(uint32_t x, uint32_t salt = 0) {
   x *= 0x7FEB352D;
   x ^= x >> 15;
   x ^= salt;
-  x *= 0x846CA68B;
-  x ^= x >> 16;
-  return x;
+  return x * 0x846CA68B;
+}
+
+// The "lowbias32" integer hash, with `salt` mixed in before its second multiplication.
+uint32_t scramble_32(uint32_t x, uint32_t salt = 0) {
+  return fold_halves(mix_32(fold_halves(x), salt));
 }
 
 uint32_t low_half(uint64_t word) { return static_cast<uint32_t>(word); }
 uint32_t high_half(uint64_t word) { return static_cast<uint32_t>(word >> 32); }
 
+// scramble_32(scramble_32(low) ^ high) for consecutive `low`. A fold is linear and its own inverse,
+// so the two in the middle cancel but for `high`. The chain is long, and is taken in two passes.
 OPTBENCH_VECTORISED void fill_run(uint32_t low, uint32_t high, std::span<uint32_t> bits) {
-  for (uint32_t& word : bits) word = scramble_32(scramble_32(low++) ^ high);
+  for (uint32_t& word : bits) word = mix_32(fold_halves(low++));
+  for (uint32_t& word : bits) word = fold_halves(mix_32(word ^ fold_halves(high)));
 }
 
 OPTBENCH_VECTORISED void fill_run_of_draws(uint64_t key, uint64_t index,

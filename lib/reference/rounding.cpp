@@ -16,16 +16,19 @@ class Grid {
   explicit Grid(DType dtype) : Grid(traits(dtype)) {}
 
   explicit Grid(const FormatSpec& format)
-      : min_normal_(std::ldexp(1.0, format.min_exponent)),
-        relative_spacing_(std::ldexp(1.0, -format.mantissa_bits)),
-        max_(format.max),
-        overflow_(format.saturates ? max_ : std::numeric_limits<double>::infinity()) {}
+      : min_normal_(std::ldexp(1.0F, format.min_exponent)),
+        relative_spacing_(std::ldexp(1.0F, -format.mantissa_bits)),
+        max_(static_cast<float>(format.max)),
+        overflow_(format.saturates ? max_ : std::numeric_limits<float>::infinity()) {}
 
-  // Doubles near 2^52 x spacing are one spacing apart, so adding that anchor rounds, ties to even.
+  // Floats near 2^23 x spacing are one spacing apart, so adding that anchor rounds, ties to even.
+  // A large value is rounded at 2^-32 of its size, where the anchor is finite. Infinity stays so.
   float nearest(float value) const {
-    const double magnitude = magnitude_of(value);
-    const double anchor = spacing(magnitude) * 0x1p52;
-    return finish((magnitude + anchor) - anchor, value);
+    const bool is_large = std::fabs(value) > 0x1p64F;
+    const float magnitude = std::fabs(value) * (is_large ? 0x1p-32F : 1);
+    const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(magnitude) & 0x7F800000);
+    const float anchor = std::clamp(power, min_normal_, 0x1p96F) * (relative_spacing_ * 0x1p23F);
+    return finish(((magnitude + anchor) - anchor) * (is_large ? 0x1p32F : 1), value);
   }
 
   // Rounds away from zero if the dropped fraction of a spacing, plus `offset`, reaches 1.
@@ -43,21 +46,32 @@ class Grid {
   }
 
   double spacing(double magnitude) const {
-    return std::max(binade(magnitude), min_normal_) * relative_spacing_;
+    return std::max<double>(binade(magnitude), min_normal_) * relative_spacing_;
   }
 
-  float finish(double rounded, float sign) const {
+  template <class Real>
+  float finish(Real rounded, float sign) const {
     return std::copysign(static_cast<float>(rounded > max_ ? overflow_ : rounded), sign);
   }
 
-  double min_normal_;
-  double relative_spacing_;
-  double max_;
-  double overflow_;
+  float min_normal_;
+  float relative_spacing_;
+  float max_;
+  float overflow_;
 };
 
 OPTBENCH_VECTORISED void round_all(const Grid grid, std::span<float> values) {
   for (float& value : values) value = grid.nearest(value);
+}
+
+OPTBENCH_VECTORISED void round_all_into(const Grid grid, std::span<const float> values,
+                                        float* rounded) {
+  for (size_t i = 0; i < values.size(); ++i) rounded[i] = grid.nearest(values[i]);
+}
+
+OPTBENCH_VECTORISED void round_all_scaled(const Grid grid, float encode, float decode,
+                                          std::span<float> values) {
+  for (float& value : values) value = grid.nearest(value * encode) * decode;
 }
 
 OPTBENCH_VECTORISED void round_all_away(const Grid grid, std::span<float> values) {
@@ -162,6 +176,7 @@ void store(const SlotFormat& format, const RandomStream& stream, int64_t first, 
     round_as(format, stream, first, values);
     return;
   }
+  const Grid grid(format.dtype);
   const size_t length =
       format.block == kPerTensor ? values.size() : static_cast<size_t>(format.block);
   for (size_t begin = 0; begin < values.size(); begin += length) {
@@ -174,19 +189,24 @@ void store(const SlotFormat& format, const RandomStream& stream, int64_t first, 
     const float scale =
         std::max(amax / traits(format.dtype).scaled_max, std::numeric_limits<float>::min());
     const float reciprocal = 1 / scale;
+    const float decode = format.dtype == DType::fp8 ? 1 / reciprocal : scale;
+    if (format.rounding == Rounding::nearest) {
+      round_all_scaled(grid, reciprocal, decode, block);
+      continue;
+    }
     multiply(reciprocal, block);
-    round_as(format, stream, first + static_cast<int64_t>(begin), block);
-    multiply(format.dtype == DType::fp8 ? 1 / reciprocal : scale, block);
+    round_stochastic(format.dtype, stream, first + static_cast<int64_t>(begin), block);
+    multiply(decode, block);
   }
 }
 
 void cast_to_param(const Storage& storage, std::span<const float> master, std::span<float> param) {
+  const DType dtype = storage.format(Slot::param).dtype;
+  const bool is_remainder = storage.format(Slot::master).is_remainder();
+  if (dtype != DType::fp32 && !is_remainder)
+    return round_all_into(Grid(dtype), master, param.data());
   std::copy(master.begin(), master.end(), param.begin());
-  if (storage.format(Slot::master).is_remainder()) {
-    round_ties_away(storage.format(Slot::param).dtype, param);
-  } else {
-    round_nearest(storage.format(Slot::param).dtype, param);
-  }
+  if (is_remainder) round_ties_away(dtype, param);
 }
 
 }  // namespace optbench::reference

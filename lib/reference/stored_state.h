@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
+#include "lib/core/host/float_buffer.h"
 #include "lib/core/precision.h"
 #include "lib/core/tensor_shard.h"
 #include "lib/reference/update_rules.h"
@@ -38,7 +38,7 @@ class StoredState {
 
  private:
   Storage storage_;
-  PerSlot<std::vector<float>> values_;
+  PerSlot<FloatBuffer> values_;
 };
 
 }  // namespace optbench::reference

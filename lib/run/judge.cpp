@@ -26,8 +26,13 @@ class ProgressObserver final : public subject::StepObserver {
 
  private:
   void tell(const subject::StepHeader& header, double of_step) const {
-    listener_(header.iteration, (static_cast<double>(header.iteration - 1) + of_step) /
-                                    static_cast<double>(layout_.iterations));
+    listener_(header.iteration, work_of(static_cast<double>(header.iteration - 1) + of_step) /
+                                    work_of(static_cast<double>(layout_.iterations)));
+  }
+
+  // A streamed step takes all earlier ones again, each for about a quarter of its own cost.
+  double work_of(double steps) const {
+    return layout_.is_streamed() ? steps + steps * (steps - 1) / 8 : steps;
   }
 
   const subject::RunLayout& layout_;
@@ -155,6 +160,10 @@ void judge(Rig& rig, const ProgressListener& progress, CaseResult& result) {
   findings.warnings.insert(findings.warnings.end(), rig.warnings.begin(), rig.warnings.end());
   findings.unchecked.insert(findings.unchecked.end(), rig.plan.unchecked.begin(),
                             rig.plan.unchecked.end());
+  if (layout.is_streamed() && !rig.test.config.low_memory)
+    findings.warnings.emplace_back(
+        "the host had no room for copies of the state, so the case was streamed: its checks are "
+        "the same, but its time grows with the square of the steps");
   if (rig.ranks() != nullptr) declare_exceptions(rig, *rig.ranks(), findings);
   if (const std::string_view reason = rig.test.config.inexact_products(); !reason.empty())
     findings.exceptions.push_back(fmt::format(

@@ -1,4 +1,4 @@
-// Refuses a case that cannot fit, before it allocates.
+// Fits a case to the memory that is free, or refuses it, before it allocates.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +19,8 @@ struct FreeMemory {
 // Whether the case can be checked and then timed, with room left for the roofline.
 bool has_room_to_time(const suite::Case& test, FreeMemory free);
 
-// If the case does not fit, throws ResourceError with its size and the flags that would make it
-// fit.
-void require_memory(const suite::Case& test, const FreeMemory& free);
+// The most copies that the case has room for; with --low-memory, none. If it cannot fit even with
+// the fewest that it can do with, throws ResourceError with its size and what would make it fit.
+subject::Copies copies_that_fit(const suite::Case& test, const FreeMemory& free);
 
 }  // namespace optbench::run

@@ -75,15 +75,18 @@ RankSetup set_up_rank(const Case& test, bool needs_folder, const RunOptions& opt
   const auto ranks_on_gpu =
       static_cast<int>(std::count(places.begin(), places.end(), device.place));
   std::string obstacle;
+  subject::Copies copies = options.most_copies;
   comm::all_or_none(world, "the set-up of a case", [&] {
     if (share.index == 0)
-      require_memory(test, {available_memory(), setup.backend->free_device_bytes(), share.ranks,
-                            ranks_on_gpu});
+      copies = std::min(
+          copies, copies_that_fit(test, {available_memory(), setup.backend->free_device_bytes(),
+                                         share.ranks, ranks_on_gpu}));
     obstacle =
         options.nccl == NcclUse::never ? "it is not wanted" : nccl_obstacle(device, ranks_on_gpu);
     if (options.nccl == NcclUse::always && !obstacle.empty())
       throw ResourceError("cannot use NCCL: " + obstacle);
   });
+  setup.copies = std::ranges::min(comm::gather_values(world, "the room for copies", copies));
   // A pass on a mix of devices would be reported under rank 0's alone.
   if (comm::first_to_differ(world, "the ranks' back ends", device.backend))
     throw ResourceError("only some ranks can use a GPU; choose with --backend");

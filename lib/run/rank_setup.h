@@ -18,6 +18,7 @@ HostShare host_share(comm::Communicator& group);
 struct RankSetup {
   std::shared_ptr<backend::Backend> backend;
   int threads = 1;
+  subject::Copies copies = subject::Copies::none;  // the same on all ranks
   bool uses_nccl = false;
   std::filesystem::path checkpoint_folder;
   std::shared_ptr<void> folder_owner;  // the folder is removed when this is released

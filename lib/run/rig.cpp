@@ -25,7 +25,6 @@ suite::CasePlan plan_for(const Case& test, Purpose purpose) {
   plan.library.options.step.schedule = plan.recipe.schedule = {};
   plan.recipe.intermittent.assign(plan.tensors.size(), false);
   plan.recipe.resumes = false;
-  plan.recipe.low_memory = true;
   return plan;
 }
 
@@ -35,8 +34,10 @@ RankSetup set_up_alone(const Case& test, const RunOptions& options, Purpose purp
   if (test.config.tests_library()) setup.backend = options.make_backend(test.config);
   // A case that is timed has just been judged, which takes more memory.
   if (purpose == Purpose::judging)
-    require_memory(test, {available_memory(),
-                          setup.backend ? setup.backend->free_device_bytes() : std::nullopt});
+    setup.copies = std::min(
+        options.most_copies,
+        copies_that_fit(test, {available_memory(),
+                               setup.backend ? setup.backend->free_device_bytes() : std::nullopt}));
   return setup;
 }
 
@@ -340,6 +341,7 @@ subject::RunLayout Rig::lay_out(std::vector<subject::TensorRecord> tensors) cons
   subject::RunLayout layout(std::move(tensors), test.steps, setup.threads,
                             promises.reference_bits ? 0 : subject::kLongSlice);
   layout.promises = promises;
+  layout.copies = purpose_ == Purpose::judging ? setup.copies : subject::Copies::none;
   layout.seed = test.config.seed;
   layout.microbatches = test.config.batching().microbatches;
   const LossScaling& scaling = plan.recipe.loss_scaling;

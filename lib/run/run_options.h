@@ -37,6 +37,8 @@ struct RunOptions {
   std::shared_ptr<ProbeCache> probes = std::make_shared<ProbeCache>();
   std::shared_ptr<subject::Interpreter> python = std::make_shared<subject::Interpreter>();
 
+  // Tests lower this, to run a small case as one that has little room.
+  subject::Copies most_copies = subject::Copies::state_and_gradients;
   // Tests put a stand-in for a GPU here.
   std::function<std::shared_ptr<backend::Backend>(const CaseConfig&)> make_backend =
       &run::make_backend;

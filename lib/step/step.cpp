@@ -54,6 +54,9 @@ reference::Update StepHeader::update_at(const TensorRecord& record, int64_t t, f
 }
 
 void replay(StepSource& source, const std::vector<StepObserver*>& observers) {
+  source.recall_with([observers](const StepHeader& earlier, const StepSlice& slice) {
+    for (StepObserver* observer : observers) observer->recall(earlier, slice);
+  });
   while (const StepHeader* header = source.next()) {
     std::vector<StepObserver*> surveyors;
     std::copy_if(observers.begin(), observers.end(), std::back_inserter(surveyors),

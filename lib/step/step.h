@@ -78,6 +78,11 @@ struct Promises {
   bool asked_formats = false;
 };
 
+// What a live run keeps a copy of on the host, from the least to the most. The rest it computes
+// again, so this changes its time and memory, and no result. A run with no copies is *streamed*:
+// for each slice and step, the reference takes all earlier steps again.
+enum class Copies : uint8_t { none, state, state_and_gradients };
+
 // What all steps of a live run share; in a trace, each has its own. The slices depend on the
 // tensors alone, so a sum that is taken slice by slice does not depend on the number of threads.
 struct RunLayout {
@@ -91,6 +96,8 @@ struct RunLayout {
       return !tensor.frozen && holds(tensor.storage);
     });
   }
+
+  bool is_streamed() const { return copies == Copies::none; }
 
   // Every rank's value, in rank order. Where there are peers, all of them must call this.
   template <class T>
@@ -108,6 +115,7 @@ struct RunLayout {
   Promises promises;                // a recorded optimizer has made none
   bool loss_scale_is_exact = true;  // a power of two, so scaling a gradient does not round it
   int microbatches = 1;
+  Copies copies = Copies::state;
 
   // The ranks that share the work, if any do. Each has the same tensors and steps, with its own
   // pieces.
@@ -209,6 +217,7 @@ struct StepSlice {
 StepSlice slice_at(const RunLayout& layout, size_t index, size_t thread);
 
 using SliceVisitor = std::function<void(const StepSlice&)>;
+using StepVisitor = std::function<void(const StepHeader&, const StepSlice&)>;
 
 // How often the settings in a driven optimizer's own groups were those that it had been given.
 struct SettingsAudit {
@@ -226,14 +235,18 @@ class StepSource {
   // Null after the last step. The header lives until the next call.
   virtual const StepHeader* next() = 0;
   // Visits each slice of the current step once, from several threads. After the sweep that is
-  // marked `last`, the step's `before` values are gone.
+  // marked `last`, the step's `before` values are gone. The sweeps before it are surveys, whose
+  // `after` may hold only the slots that set a scale beyond their slice.
   virtual void sweep(const SliceVisitor& visit, bool last) = 0;
+  // Call it before the first step. Just before a streamed source visits a slice in a last sweep,
+  // it then shows `recall` that slice in each earlier step, in order and with no `after`.
+  virtual void recall_with(const StepVisitor& /*recall*/) {}
   // The audit so far. No step holds it, since a wrong setting may be why a step never finished.
   virtual SettingsAudit settings_audit() const { return {}; }
 };
 
-// survey and observe are called from several threads. Each slice reaches a run's observers in
-// their order, on one thread.
+// survey, recall and observe are called from several threads. Each slice reaches a run's observers
+// in their order, on one thread.
 class StepObserver {
  public:
   virtual ~StepObserver() = default;
@@ -243,6 +256,8 @@ class StepObserver {
   virtual void begin_step(const StepHeader& /*header*/) {}
   virtual void survey(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
   virtual void end_survey(const StepHeader& /*header*/) {}
+  // In a streamed run, an observer that carries values from step to step makes them again here.
+  virtual void recall(const StepHeader& /*earlier*/, const StepSlice& /*slice*/) {}
   virtual void observe(const StepHeader& /*header*/, const StepSlice& /*slice*/) {}
   virtual void end_step(const StepHeader& /*header*/) {}
   virtual void end_run() {}

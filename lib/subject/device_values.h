@@ -13,17 +13,20 @@ namespace optbench::subject {
 inline void upload_values(backend::Backend& backend, DType dtype, void* array, int64_t begin,
                           std::span<const float> values) {
   const size_t bytes = byte_size(dtype, std::ssize(values));
+  std::byte* first = static_cast<std::byte*>(array) + byte_size(dtype, begin);
+  if (dtype == DType::fp32) return backend.upload(values.data(), bytes, first);
   const auto codes = std::make_unique_for_overwrite<std::byte[]>(bytes);
   pack_exact(dtype, values, codes.get());
-  backend.upload(codes.get(), bytes, static_cast<std::byte*>(array) + byte_size(dtype, begin));
+  backend.upload(codes.get(), bytes, first);
 }
 
 inline void download_values(backend::Backend& backend, DType dtype, const void* array,
                             int64_t begin, std::span<float> values) {
   const size_t bytes = byte_size(dtype, std::ssize(values));
+  const std::byte* first = static_cast<const std::byte*>(array) + byte_size(dtype, begin);
+  if (dtype == DType::fp32) return backend.download(first, bytes, values.data());
   const auto codes = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  backend.download(static_cast<const std::byte*>(array) + byte_size(dtype, begin), bytes,
-                   codes.get());
+  backend.download(first, bytes, codes.get());
   unpack(dtype, codes.get(), values);
 }
 

@@ -27,9 +27,6 @@ struct RunSettings {
   Reload reload = Reload::none;
   // Halfway, checkpoint the subject and run a copy beside it.
   bool resumes = false;
-  // Keep no copy of the state, and recompute each slice's `before` with the reference from step 1.
-  // Time then grows with the square of the steps, and no scale may cover more than a block.
-  bool low_memory = false;
 
   bool withholds(int64_t iteration, size_t tensor) const {
     return intermittent[tensor] && (static_cast<size_t>(iteration) + tensor) % 3 == 0;

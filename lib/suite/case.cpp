@@ -168,7 +168,7 @@ CaseConfig config_of(const AxisValues& values) {
   for (const Axis& axis : axes()) {
     if (axis.sets.empty()) axis.domain.apply(config, values.at(axis.name));
   }
-  const std::vector<Storage> storages = config.storages();
+  config.storages();  // throws if the formats do not go together
   require_possible_workload(config);
   require_possible_reload(config);
   require_possible_ranks(config);
@@ -185,8 +185,6 @@ CaseConfig config_of(const AxisValues& values) {
     }
     if (const std::string_view reason = config.inexact_products(); !reason.empty())
       throw InputError(fmt::format("--low-memory cannot replay Muon, since {}", reason));
-    if (std::ranges::any_of(storages, &Storage::has_tensor_scale))
-      throw InputError("--low-memory needs scales per block, not per tensor");
     if (config.checks.names.contains("fp32") && values.at("checks") != "all")
       throw InputError("--low-memory cannot run the fp32 check");
   }

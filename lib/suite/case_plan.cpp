@@ -115,7 +115,6 @@ subject::RunSettings recipe_of(const CaseConfig& config, const Model& model, int
                           model.elements() <= kMostElementsToResume;
   recipe.resumes = config.checks.names.contains("resume") &&
                    config.checkpoint != CheckpointKind::none && affordable;
-  recipe.low_memory = config.low_memory;
   return recipe;
 }
 

@@ -32,7 +32,7 @@ struct RunFacts {
   bool is_distributed = false;
   bool has_several_ranks = false;
   bool has_summation_bound = false;  // its ranks do not sum gradients in the reference's order
-  bool is_low_memory = false;        // there is no room for an FP32 run beside it
+  bool is_low_memory = false;        // --low-memory leaves out the FP32 run
 };
 
 // Only a trace's steps show whether it has restarts or replicas, so the checks of those apply.

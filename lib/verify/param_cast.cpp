@@ -17,7 +17,7 @@ ParamCast::ParamCast(const RunLayout& layout) : peers_(layout.peers), buffers_(l
 }
 
 std::span<float> ParamCast::as_bf16(const StepSlice& slice, std::span<const float> master) {
-  std::vector<float>& values = buffers_[slice.thread];
+  FloatBuffer& values = buffers_[slice.thread];
   values.assign(master.begin(), master.end());
   reference::round_nearest(DType::bf16, values);
   return values;

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "lib/core/host/float_buffer.h"
 #include "lib/reference/fp8.h"
 #include "lib/verify/check.h"
 
@@ -47,8 +48,8 @@ class ParamCast final : public subject::StepObserver {
 
   comm::Communicator* peers_;
   std::mutex mutex_;
-  std::map<size_t, Matrix> matrices_;        // by tensor
-  std::vector<std::vector<float>> buffers_;  // one per thread
+  std::map<size_t, Matrix> matrices_;  // by tensor
+  std::vector<FloatBuffer> buffers_;   // one per thread
 };
 
 }  // namespace optbench::verify

@@ -13,7 +13,12 @@ MakeCheck add_coverage_count, add_formula_match, add_hazard_warnings;
 
 CheckSet::CheckSet(subject::StepSource& steps, const CheckSelection& asked,
                    const CheckInputs& given)
-    : source(steps), layout(steps.layout()), selection(asked), inputs(given), cast(layout) {
+    : source(steps),
+      layout(steps.layout()),
+      selection(asked),
+      inputs(given),
+      cast(layout),
+      unrounded(layout) {
   for (const CheckSpec& spec : check_table()) {
     adding_ = spec.question;
     if (spec.runs(selection, inputs.facts)) spec.make(*this);
@@ -34,7 +39,7 @@ const Fp32Run& CheckSet::fp32_run() {
 }
 
 Findings CheckSet::run() {
-  std::vector<subject::StepObserver*> observers{&cast};
+  std::vector<subject::StepObserver*> observers{&cast, &unrounded};
   if (fp32_run_) observers.push_back(fp32_run_.get());
   for (const auto& entry : checks_) observers.push_back(entry.second.get());
   observers.insert(observers.end(), inputs.observers.begin(), inputs.observers.end());
@@ -70,7 +75,7 @@ Findings CheckSet::conclude(bool is_cut_short) const {
 int bytes_per_element(const CheckSelection& selection, const RunFacts& facts,
                       const Storage& storage) {
   if (check_named("drift").runs(selection, facts) && !facts.is_low_memory)
-    return Fp32Run::bytes_per_element(storage) + kDriftBytesPerElement;
+    return Fp32Run::bytes_per_element(storage) + drift_bytes_per_element(storage);
   return check_named("fp32").runs(selection, facts) ? Fp32Run::bytes_per_element(storage) : 0;
 }
 

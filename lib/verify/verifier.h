@@ -12,6 +12,7 @@
 #include "lib/verify/mismatches.h"
 #include "lib/verify/param_cast.h"
 #include "lib/verify/recorded_job.h"
+#include "lib/verify/unrounded_step.h"
 
 namespace optbench::verify {
 
@@ -60,6 +61,7 @@ class CheckSet {
   const CheckSelection& selection;
   const CheckInputs& inputs;
   ParamCast cast;
+  UnroundedStep unrounded;
   Mismatches from_reference;  // where the state differs from the reference's
 
  private:

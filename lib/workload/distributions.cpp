@@ -19,15 +19,22 @@ float open_unit(uint32_t bits) {
   return (static_cast<float>(static_cast<int32_t>(bits >> 9)) + 0.5F) * 0x1p-23F;
 }
 
-// x = m * 2^e with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)).
-float logarithm(float x) {
+// x = m * 2^e with m near 1, and ln x = e ln 2 + 2 atanh(y), where y = (m - 1) / (m + 1).
+struct ReducedLogarithm {
+  float of_power;
+  float y;
+};
+
+ReducedLogarithm reduce_logarithm(float x) {
   constexpr auto kRootHalf = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
   const int32_t exponent = (std::bit_cast<int32_t>(x) - kRootHalf) >> 23;
   const auto m = std::bit_cast<float>(std::bit_cast<int32_t>(x) - exponent * (1 << 23));
-  const float y = (m - 1) / (m + 1);
+  return {static_cast<float>(exponent) * kLn2, (m - 1) / (m + 1)};
+}
+
+float twice_atanh(float y) {
   const float y2 = y * y;
-  return static_cast<float>(exponent) * kLn2 +
-         y * (2 + y2 * (2.0F / 3 + y2 * (2.0F / 5 + y2 * (2.0F / 7))));
+  return y * (2 + y2 * (2.0F / 3 + y2 * (2.0F / 5 + y2 * (2.0F / 7))));
 }
 
 // For |x| <= pi / 2.
@@ -46,11 +53,37 @@ float exponential(float x) {
   return series * std::bit_cast<float>((static_cast<int32_t>(twos) + 127) << 23);
 }
 
+// For at most kTile values. One loop would wait on its division, series and root in turn.
 OPTBENCH_VECTORISED void box_muller(const uint32_t* radius, const uint32_t* angle, float deviation,
-                                    std::span<float> values) {
+                                    bool adds, std::span<float> values) {
+  alignas(64) std::array<float, kTile> of_power;
+  alignas(64) std::array<float, kTile> y;
+  alignas(64) std::array<float, kTile> squared_radius;
+  alignas(64) std::array<float, kTile> radians;
   for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = deviation * std::sqrt(-2 * logarithm(open_unit(radius[i]))) *
-                sine((open_unit(angle[i]) - 0.5F) * std::numbers::pi_v<float>);
+    const ReducedLogarithm reduced = reduce_logarithm(open_unit(radius[i]));
+    of_power[i] = reduced.of_power;
+    y[i] = reduced.y;
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    squared_radius[i] = -2 * (of_power[i] + twice_atanh(y[i]));
+    radians[i] = (open_unit(angle[i]) - 0.5F) * std::numbers::pi_v<float>;
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    const float normal = deviation * std::sqrt(squared_radius[i]) * sine(radians[i]);
+    values[i] = adds ? normal + values[i] : normal;
+  }
+}
+
+void make_normal(const reference::RandomStream& radius, const reference::RandomStream& angle,
+                 int64_t first, float deviation, bool adds, std::span<float> values) {
+  alignas(64) std::array<uint32_t, kTile> radius_bits{};
+  alignas(64) std::array<uint32_t, kTile> angle_bits{};
+  for (size_t done = 0; done < values.size(); done += kTile) {
+    const size_t count = std::min(kTile, values.size() - done);
+    radius.fill(first + static_cast<int64_t>(done), std::span(radius_bits).first(count));
+    angle.fill(first + static_cast<int64_t>(done), std::span(angle_bits).first(count));
+    box_muller(radius_bits.data(), angle_bits.data(), deviation, adds, values.subspan(done, count));
   }
 }
 
@@ -68,14 +101,12 @@ OPTBENCH_VECTORISED void multiply_all_by_exp(const float* exponents, std::span<f
 
 void fill_normal(const reference::RandomStream& radius, const reference::RandomStream& angle,
                  int64_t first, float deviation, std::span<float> values) {
-  std::array<uint32_t, kTile> radius_bits{};
-  std::array<uint32_t, kTile> angle_bits{};
-  for (size_t done = 0; done < values.size(); done += kTile) {
-    const size_t count = std::min(kTile, values.size() - done);
-    radius.fill(first + static_cast<int64_t>(done), std::span(radius_bits).first(count));
-    angle.fill(first + static_cast<int64_t>(done), std::span(angle_bits).first(count));
-    box_muller(radius_bits.data(), angle_bits.data(), deviation, values.subspan(done, count));
-  }
+  make_normal(radius, angle, first, deviation, false, values);
+}
+
+void add_normal(const reference::RandomStream& radius, const reference::RandomStream& angle,
+                float deviation, std::span<float> values) {
+  make_normal(radius, angle, 0, deviation, true, values);
 }
 
 void fill_uniform(const reference::RandomStream& stream, int64_t first, float limit,

@@ -12,6 +12,10 @@ namespace optbench::workload {
 void fill_normal(const reference::RandomStream& radius, const reference::RandomStream& angle,
                  int64_t first, float deviation, std::span<float> values);
 
+// Adds such values to those that are there.
+void add_normal(const reference::RandomStream& radius, const reference::RandomStream& angle,
+                float deviation, std::span<float> values);
+
 // Uniform in [0, limit); `first` is the index of values[0].
 void fill_uniform(const reference::RandomStream& stream, int64_t first, float limit,
                   std::span<float> values);

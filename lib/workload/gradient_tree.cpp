@@ -9,19 +9,19 @@
 namespace optbench::workload {
 namespace {
 
-void add(const std::vector<float>& addends, std::vector<float>& sums) {
+void add(const FloatBuffer& addends, FloatBuffer& sums) {
   std::transform(sums.begin(), sums.end(), addends.begin(), sums.begin(), std::plus());
 }
 
-template <class Number>
-void multiply(float factor, std::vector<Number>& values) {
-  for (Number& value : values) value *= factor;
+template <class Numbers>
+void multiply(float factor, Numbers& values) {
+  for (auto& value : values) value *= factor;
 }
 
 }  // namespace
 
 void GradientTree::start(const Request& request) {
-  is_narrowed_ = request.dtype != DType::fp32 || request.loss_scale != 1;
+  is_narrowed_ = request.is_narrowed();
   exact_.assign(request.keeps_exact_sums ? request.length : 0, 0.0);
   magnitude_.assign(exact_.size(), 0.0);
 }
@@ -68,7 +68,7 @@ void GradientTree::make_leaf(const Request& request, const Leaf& leaf, Node& nod
     multiply(static_cast<float>(request.loss_scale), node.stored);
     reference::round_nearest(request.dtype, node.stored);
   }
-  const std::vector<float>& values = is_narrowed_ ? node.stored : node.wide;
+  const FloatBuffer& values = is_narrowed_ ? node.stored : node.wide;
   for (size_t i = 0; i < exact_.size(); ++i) {
     exact_[i] += values[i];
     magnitude_[i] += std::fabs(values[i]);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "lib/core/dtype.h"
+#include "lib/core/host/float_buffer.h"
 #include "lib/workload/gradient_source.h"
 
 namespace optbench::workload {
@@ -21,6 +22,8 @@ class GradientTree {
     DType dtype = DType::fp32;
     double loss_scale = 1;
     bool keeps_exact_sums = false;
+
+    bool is_narrowed() const { return dtype != DType::fp32 || loss_scale != 1; }
   };
 
   explicit GradientTree(const GradientSource& source) : source_(&source) {}
@@ -45,8 +48,8 @@ class GradientTree {
 
  private:
   struct Node {
-    std::vector<float> wide;
-    std::vector<float> stored;
+    FloatBuffer wide;
+    FloatBuffer stored;
   };
 
   void start(const Request& request);

@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <functional>
 #include <limits>
 #include <numbers>
 #include <stdexcept>
@@ -167,12 +166,9 @@ void Gradients::fill_microbatch(const Request& request) const {
 void Gradients::fill_gaussian(const Request& request, float gain) const {
   const float noise_gain = gain / std::sqrt(1 + kSignal * kSignal);
   fill_noise(request, noise_gain);
-  std::vector<float> means(request.values.size());
-  fill_normal(lasting_stream(Purpose::signal_radius, request),
-              lasting_stream(Purpose::signal_angle, request), 0, deviation_ * noise_gain * kSignal,
-              means);
-  std::transform(means.begin(), means.end(), request.values.begin(), request.values.begin(),
-                 std::plus());
+  add_normal(lasting_stream(Purpose::signal_radius, request),
+             lasting_stream(Purpose::signal_angle, request), deviation_ * noise_gain * kSignal,
+             request.values);
 }
 
 void Gradients::fill_noise(const Request& request, float gain) const {

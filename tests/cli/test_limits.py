@@ -34,6 +34,17 @@ class Limits(CommandTest):
             "not a safetensors file", "run --model input", struct.pack("<Q", 1 << 40)
         )
 
+    def test_a_model_whose_copies_do_not_fit_is_streamed_and_not_refused(self):
+        line = "optbench run --model 7000000 --steps 2 --backend cpu --threads 2 --json -"
+        roomy, streamed = (
+            json.loads(self.shell(limit + line).stdout)["cases"][0]
+            for limit in ("", f"ulimit -v {MEBIBYTES << 10}; ")
+        )
+        self.assertIn("was streamed", streamed["warnings"][-1])
+        self.assertEqual(streamed["warnings"][:-1], roomy["warnings"])
+        for key in ("status", "checks", "digest"):
+            self.assertEqual(streamed[key], roomy[key])
+
     def test_nesting(self):
         self.assert_refused("64 deep", "run input", '{"a":' + "[" * 100_000)
         for opening in ("x=$(", "if a; then ", "( ", "x=${a:-"):

@@ -59,6 +59,14 @@ TEST(ExactSum, EqualsIntegerArithmetic) {
   });
 }
 
+TEST(ExactSum, ReferenceHoldsManyOfTheLargestSquares) {
+  const float value = std::nextafter(2.0F, 0.0F);
+  std::vector<float> values(1 << 17, value);
+  EXPECT_EQ(by_reference(values), 0x1p17 * value * value);
+  values.push_back(0x1p24F);
+  EXPECT_EQ(by_reference(values), by_kernel(values));
+}
+
 TEST(ExactSum, ReferenceTellsInfinityFromNan) {
   const float infinity = std::numeric_limits<float>::infinity();
   EXPECT_EQ(by_reference({1, -infinity}), infinity);

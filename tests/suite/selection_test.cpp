@@ -61,7 +61,7 @@ TEST(Selection, DropsImpossibleCombinationsUnlessNothingIsLeft) {
   EXPECT_EQ(selection.cases.size(), 1);
   EXPECT_THAT(selection.dropped, ElementsAre(testing::Pair(HasSubstr("needs bf16"), 2)));
   for (const char* words :
-       {"params_dtype=fp32 main_params_dtype=fp16", "layers=3", "low_memory=true moment_dtype=fp8",
+       {"params_dtype=fp32 main_params_dtype=fp16", "layers=3", "low_memory=true grads=backprop",
         "low_memory=true checks=fp32", "backend=cuda isa=scalar", "fp8_param_gather=true",
         "fp8_param_gather=true fp8_recipe=mxfp8 main_params_dtype=none",
         "grads=backprop model=tiny", "frozen_params=.", "lr_decay_style=cosine min_lr=1",
@@ -115,17 +115,32 @@ TEST(Selection, ABadFlagNamesItselfAndItsChoices) {
   EXPECT_THAT(message("quik"), HasSubstr("did you mean 'quick'"));
 }
 
-TEST(Selection, ACaseThatCannotFitIsRefusedWithAChangeThatWorks) {
-  constexpr uint64_t kGiB = uint64_t{1} << 30;
-  const auto message = [](const std::string& words, const run::FreeMemory& free) {
-    return refusal<ResourceError>([&] { require_memory(select(words).cases.at(0), free); });
+constexpr uint64_t kGiB = uint64_t{1} << 30;
+
+TEST(Selection, ACaseKeepsTheCopiesThatItHasRoomFor) {
+  using subject::Copies;
+  const auto copies = [](const std::string& words, const run::FreeMemory& free) {
+    return copies_that_fit(select(words).cases.at(0), free);
   };
-  EXPECT_THAT(message("model=gpt2", {4 * kGiB, {}}),
-              AllOf(HasSubstr("6.3 GiB of host memory"), HasSubstr("--layers 5,"),
-                    HasSubstr("--low-memory")));
-  EXPECT_EQ(message("model=gpt2 layers=5", {4 * kGiB, {}}), "(it was accepted)");
-  EXPECT_THAT(message("model=gpt2 layers=6", {4 * kGiB, {}}), HasSubstr("--layers 5"));
-  EXPECT_EQ(message("model=gpt2 low_memory=true", {4 * kGiB, {}}), "(it was accepted)");
+  EXPECT_EQ(copies("model=gpt2", {7 * kGiB, {}}), Copies::state_and_gradients);
+  EXPECT_EQ(copies("model=gpt2", {6 * kGiB, {}}), Copies::state);
+  EXPECT_EQ(copies("model=gpt2", {4 * kGiB, {}}), Copies::none);
+  EXPECT_EQ(copies("model=gpt2 low_memory=true", {7 * kGiB, {}}), Copies::none);
+  EXPECT_EQ(copies("model=llama3-8b moment_dtype=fp8", {4 * kGiB, 140 * kGiB}), Copies::none);
+}
+
+TEST(Selection, ACaseThatCannotFitIsRefusedWithAChangeThatWorks) {
+  const auto message = [](const std::string& words, const run::FreeMemory& free) {
+    return refusal<ResourceError>([&] { copies_that_fit(select(words).cases.at(0), free); });
+  };
+  EXPECT_THAT(message("model=gpt2", {2 * kGiB, {}}),
+              AllOf(HasSubstr("2.2 GiB of host memory"), HasSubstr("itself takes 2.1 GiB"),
+                    HasSubstr("--layers 10")));
+  EXPECT_EQ(message("model=gpt2 layers=10", {2 * kGiB, {}}), "(it was accepted)");
+  EXPECT_THAT(message("model=gpt2 layers=11", {2 * kGiB, {}}), HasSubstr("--layers 10"));
+  for (const char* words : {"subject=torch-fused", "reload_model_params=state_dict", "dp=3"})
+    EXPECT_THAT(message(std::string("model=gpt2 ") + words, {3 * kGiB, {}}),
+                HasSubstr("cannot be streamed, since"));
   EXPECT_THAT(message("model=gpt2", {64 * kGiB, kGiB}), HasSubstr("2.1 GiB of GPU memory"));
   EXPECT_THAT(message("model=llama3-70b", {4 * kGiB, {}}), HasSubstr("smaller --model"));
 }

@@ -76,12 +76,13 @@ class FaultySubject final : public Subject {
   int64_t step_ = 0;
 };
 
-Run run_with(const Fault& fault, const std::string& words = "") {
+Run run_with(const Fault& fault, const std::string& words = "",
+             const run::RunOptions& options = {}) {
   subject::FaultHooks hooks;
   hooks.wrap_subject = [&](std::unique_ptr<Subject> honest) {
     return std::make_unique<FaultySubject>(std::move(honest), fault);
   };
-  return {"model=5001 steps=6 clip_grad=0.25 backend=cpu " + words, hooks};
+  return {"model=5001 steps=6 clip_grad=0.25 backend=cpu " + words, hooks, options};
 }
 
 // Changes the last element of one slot at one step.
@@ -148,6 +149,49 @@ TEST(Checks, ReferenceFindsAFaultWithoutKeepingState) {
                 .failure.value()
                 .step,
             5);
+}
+
+run::RunOptions with_room_for(subject::Copies copies) {
+  run::RunOptions options;
+  options.most_copies = copies;
+  return options;
+}
+
+TEST(Checks, GiveTheSameReportWithAnyRoomForCopies) {
+  using subject::Copies;
+  for (const std::string words :
+       {"", "main_params_dtype=fp16 moment_dtype=fp8 rounding=stochastic grads=nonfinite",
+        "main_grads_dtype=fp16 loss_scale=dynamic initial_loss_scale=1e9 microbatches=2",
+        "main_params_dtype=none lr=1e-6", "optimizer=adafactor",
+        "dp=2 use_distributed_optimizer=true moment_dtype=fp16"}) {
+    const auto report_with = [&](Copies copies) {
+      const test::Run run(
+          "model=2100+9x7 steps=4 clip_grad=0.25 backend=cpu grads=gaussian " + words,
+          with_room_for(copies));
+      run::CaseResult result = run.result();
+      EXPECT_TRUE(result.digest) << words << result.reason;
+      const size_t notes = std::erase_if(result.findings.warnings, [](const std::string& warning) {
+        return warning.find("was streamed") != std::string::npos;
+      });
+      EXPECT_EQ(notes, copies == Copies::none ? 1 : 0);
+      result.seconds = 0;
+      return report::report_text(report::case_json(result));
+    };
+    const std::string roomy = report_with(Copies::state_and_gradients);
+    EXPECT_EQ(report_with(Copies::state), roomy) << words;
+    EXPECT_EQ(report_with(Copies::none), roomy) << words;
+  }
+}
+
+TEST(Checks, AStreamedRunFindsAWrongFirstStateAndAWrongStep) {
+  const run::RunOptions streamed = with_room_for(subject::Copies::none);
+  const test::Run first = run_with(at_last_element(0, Slot::master, &next_float),
+                                   "main_params_dtype=fp16 steps=2", streamed);
+  EXPECT_EQ(first.check("reference").failure.value().state, "initial master");
+  const test::Run later =
+      run_with(at_last_element(3, Slot::exp_avg, &half_more), "steps=3", streamed);
+  for (const char* name : {"reference", "fp32", "step"})
+    EXPECT_EQ(later.check(name).failure.value().step, 3) << name;
 }
 
 TEST(Checks, StepFindsAWrongNanOrInfiniteValueInEveryFormat) {

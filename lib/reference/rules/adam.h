@@ -25,9 +25,20 @@ struct Rule<Algorithm::adam, Real> {
     const Real larger = old[2] >= v || std::isnan(old[2]) ? old[2] : v;
     const Real v_used = amsgrad > 0 ? larger : v;
     const Real root = std::sqrt(v_used);
+    const Move move = moved(p, m, root);
+    return {g, {m, v, v_used}, root, move.d, move.ratio, move.p};
+  }
+
+  // The end of the update, from the new first moment and the root of the second.
+  struct Move {
+    Real d;
+    Real ratio;
+    Real p;
+  };
+  Move moved(Real p, Real m, Real root) const {
     const Real d = root * c + eps;
     const Real ratio = m / d;
-    return {g, {m, v, v_used}, root, d, ratio, p - (a * ratio + k * p)};
+    return {d, ratio, p - (a * ratio + k * p)};
   }
 
   GradientRule<Real> gradient;

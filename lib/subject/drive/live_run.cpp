@@ -2,10 +2,30 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "lib/reference/rounding.h"
 
 namespace optbench::subject {
+namespace {
+
+// Equal bits, or both NaN.
+bool are_alike(std::span<const float> a, std::span<const float> b) {
+  if (a.size() != b.size()) return false;
+  return a.empty() || std::memcmp(a.data(), b.data(), a.size_bytes()) == 0 ||
+         std::ranges::equal(a, b, [](float x, float y) {
+           return (x == y && std::signbit(x) == std::signbit(y)) ||
+                  (std::isnan(x) && std::isnan(y));
+         });
+}
+
+// Whether a slot's values set a scale that covers more than their slice.
+bool is_surveyed(const Storage& storage, Slot slot) {
+  return storage.has(slot) && (storage.format(slot).scaled_per_tensor() ||
+                               (slot == Slot::master && storage.has_fp8_param()));
+}
+
+}  // namespace
 
 void make_weights(const workload::Weights& weights, size_t tensor, const Storage& storage,
                   const ElementMap& elements, bool negated, std::span<float> values) {
@@ -24,21 +44,51 @@ LiveRun::LiveRun(const RunLayout& layout, RunSettings recipe, const Workload& wo
       gradients_(layout, recipe_, workload.gradients, std::move(read_reduced)),
       state_(state),
       controller_(recipe_.loss_scaling, layout.tensors.size()),
-      workspaces_(layout.threads) {
+      workspaces_(layout.threads),
+      first_maxima_(layout) {
   header_.rank = layout.peers == nullptr ? 0 : layout.peers->rank();
+}
+
+void LiveRun::for_each_slice(const std::function<void(StepSlice&)>& visit) {
+  pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
+    StepSlice slice = slice_at(layout_, index, thread);
+    visit(slice);
+  });
 }
 
 void LiveRun::keep_first_state() {
   for (const Slot slot : kSlots) {
     if (layout_.any_storage([&](const Storage& storage) { return storage.has(slot); }))
-      previous_[slot] = FloatArray(layout_.elements);
+      previous_[slot] = SliceValues(layout_);
   }
-  pool_.for_each(layout_.slices.size(), [&](size_t index, size_t /*thread*/) {
-    const SliceRange& range = layout_.slices[index];
+  for_each_slice([&](const StepSlice& slice) {
     for (const Slot slot : kSlots) {
-      if (layout_.tensors[range.tensor].storage.has(slot))
-        state_.read_state(range.tensor, slot, range.begin, kept(slot, range));
+      if (slice.tensor->storage.has(slot))
+        state_.read_state(slice.range.tensor, slot, slice.range.begin, previous_[slot].of(slice));
     }
+  });
+}
+
+// The reference's first state stands in for the subject's. Where they differ, one slice of the
+// subject's is kept, so that the checks see the difference.
+void LiveRun::begin_streaming() {
+  for_each_slice([&](const StepSlice& slice) {
+    if (!is_surveyed(slice.tensor->storage, Slot::master)) return;
+    StateView first;
+    first[Slot::master] = first_weights(slice, false);
+    first_maxima_.raise(slice, first);
+  });
+  std::mutex mutex;
+  for_each_slice([&](const StepSlice& slice) {
+    const StateView expected = first_state(slice, first_weights(slice, false)).view();
+    const StateView actual = state_of(state_, slice, false, workspaces_[slice.thread].after);
+    if (std::ranges::all_of(kSlots,
+                            [&](Slot slot) { return are_alike(expected[slot], actual[slot]); }))
+      return;
+    const std::lock_guard lock(mutex);
+    if (wrong_slice_ && *wrong_slice_ < slice.index) return;
+    wrong_slice_ = slice.index;
+    wrong_start_.assign(slice.tensor->storage, actual);
   });
 }
 
@@ -68,8 +118,9 @@ void LiveRun::plan_step() {
 
 const StepHeader* LiveRun::next() {
   if (header_.iteration == layout_.iterations) return nullptr;
-  if (!recipe_.low_memory && header_.iteration == 0) keep_first_state();
-  if (recipe_.low_memory && header_.iteration > 0) earlier_.push_back(header_);
+  if (header_.iteration == 0 && !layout_.is_streamed()) keep_first_state();
+  // A run that is only timed has no observers, and is never swept.
+  if (header_.iteration == 0 && layout_.is_streamed() && recall_) begin_streaming();
   plan_step();
   take_step(header_);
   if (!header_.norms) throw std::runtime_error("the subject stepped without calling its closure");
@@ -80,6 +131,7 @@ const StepHeader* LiveRun::next() {
   if (workload_.baselines != nullptr)
     header_.losses = workload_.baselines->advance(header_, recipe_);
   controller_.record(header_.skipped, header_.steps);
+  if (layout_.is_streamed()) steps_.emplace_back(header_, layout_);
   return &header_;
 }
 
@@ -95,8 +147,7 @@ void LiveRun::follow_reported_norm() {
 }
 
 void LiveRun::for_each_gradient(const SliceVisitor& visit) {
-  pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
-    StepSlice slice = slice_at(layout_, index, thread);
+  for_each_slice([&](StepSlice& slice) {
     gradients_.make(header_, slice);
     visit(slice);
   });
@@ -104,72 +155,90 @@ void LiveRun::for_each_gradient(const SliceVisitor& visit) {
 
 std::span<const float> LiveRun::first_weights(const StepSlice& slice, bool negated) {
   Workspace& space = workspaces_[slice.thread];
-  std::vector<float>& values = negated ? space.negated_weights : space.weights;
+  FloatBuffer& values = negated ? space.negated_weights : space.weights;
   values.resize(slice.range.length);
   make_weights(workload_.weights, slice.range.tensor, slice.tensor->storage, slice.elements(),
                negated, values);
   return values;
 }
 
-std::span<float> LiveRun::kept(Slot slot, const SliceRange& range) const {
-  return previous_[slot].span(layout_.tensors[range.tensor].offset + range.begin, range.length);
+reference::StoredState& LiveRun::first_state(const StepSlice& slice,
+                                             std::span<const float> weights) {
+  reference::StoredState& state = workspaces_[slice.thread].replayed;
+  state.start(slice.tensor->storage, weights, first_maxima_.of(slice)[Slot::master]);
+  return state;
 }
 
-StateView LiveRun::state_before(const StepSlice& slice) {
-  const SliceRange& range = slice.range;
-  const TensorRecord& tensor = *slice.tensor;
-  if (!recipe_.low_memory) {
-    StateView state;
-    for (const Slot slot : kSlots) {
-      if (tensor.storage.has(slot)) state[slot] = kept(slot, range);
-    }
-    return state;
-  }
-  reference::StoredState& replayed = workspaces_[slice.thread].replayed;
-  replayed.start(tensor.storage, first_weights(slice, false), 0);
-  for (const StepHeader& header : earlier_) {
-    if (!header.updates(range.tensor)) continue;
+StateView LiveRun::replayed_state(const StepSlice& slice, bool recalls) {
+  const size_t tensor = slice.range.tensor;
+  const std::span<const float> weights = first_weights(slice, false);
+  reference::StoredState& state = first_state(slice, weights);
+  if (wrong_slice_ == slice.index) state = wrong_start_;
+  for (size_t index = 0; index + 1 < steps_.size(); ++index) {
+    const auto& [header, maxima] = steps_[index];
     StepSlice then = slice;
+    then.before = state.view();
+    if (index == 0) then.initial_weights = weights;
     gradients_.make(header, then);
-    replayed.advance(header.update(tensor, range.tensor), then.grad);
-    replayed.store({layout_.seed, range.tensor, header.steps[range.tensor], slice.elements()}, {});
+    if (recalls) recall_(header, then);
+    if (!header.updates(tensor)) continue;
+    state.advance(header.update(*slice.tensor, tensor), then.grad);
+    state.store({layout_.seed, tensor, header.steps[tensor], slice.elements()}, maxima.of(slice));
   }
-  return replayed.view();
+  return state.view();
 }
 
-StateView LiveRun::state_of(const StateReader& state, const SliceRange& range,
-                            PerSlot<std::vector<float>>& buffers) const {
+StateView LiveRun::kept_state(const StepSlice& slice) const {
+  StateView state;
+  for (const Slot slot : kSlots) {
+    if (slice.tensor->storage.has(slot)) state[slot] = previous_[slot].of(slice);
+  }
+  return state;
+}
+
+// Keeps what the next step's `before` is made from. It overwrites this step's.
+void LiveRun::carry_over(const StepSlice& slice) {
+  const size_t tensor = slice.range.tensor;
+  if (!layout_.is_streamed()) {
+    for (const Slot slot : kSlots) {
+      if (!slice.after[slot].empty())
+        std::ranges::copy(slice.after[slot], previous_[slot].of(slice).begin());
+    }
+  } else if (slice.tensor->storage.has_tensor_scale() && header_.updates(tensor)) {
+    reference::StoredState& state = workspaces_[slice.thread].replayed;
+    state.advance(header_.update(*slice.tensor, tensor), slice.grad);
+    steps_.back().maxima.raise(slice, state.view());
+  }
+}
+
+StateView LiveRun::state_of(const StateReader& state, const StepSlice& slice, bool is_survey,
+                            PerSlot<FloatBuffer>& buffers) {
+  const Storage& storage = slice.tensor->storage;
   StateView view;
   for (const Slot slot : kSlots) {
-    if (!layout_.tensors[range.tensor].storage.has(slot)) continue;
-    buffers[slot].resize(range.length);
-    state.read_state(range.tensor, slot, range.begin, buffers[slot]);
+    if (!storage.has(slot) || (is_survey && !is_surveyed(storage, slot))) continue;
+    buffers[slot].resize(slice.range.length);
+    state.read_state(slice.range.tensor, slot, slice.range.begin, buffers[slot]);
     view[slot] = buffers[slot];
   }
   return view;
 }
 
 void LiveRun::sweep(const SliceVisitor& visit, bool last) {
-  pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
-    Workspace& space = workspaces_[thread];
-    StepSlice slice = slice_at(layout_, index, thread);
-    slice.before = state_before(slice);
+  for_each_slice([&](StepSlice& slice) {
+    Workspace& space = workspaces_[slice.thread];
+    slice.before = layout_.is_streamed() ? replayed_state(slice, last) : kept_state(slice);
     gradients_.make(header_, slice);
-    if (header_.iteration == 1) {
+    if (header_.iteration == 1 && (last || is_surveyed(slice.tensor->storage, Slot::master))) {
       if (recipe_.reload == Reload::state_dict && !slice.tensor->frozen)
         slice.initial_model = first_weights(slice, true);
       slice.initial_weights = first_weights(slice, false);
     }
-    slice.after = state_of(state_, slice.range, space.after);
+    slice.after = state_of(state_, slice, !last, space.after);
     if (resumed() != nullptr && last)
-      slice.resumed = state_of(*resumed(), slice.range, space.resumed);
+      slice.resumed = state_of(*resumed(), slice, false, space.resumed);
     visit(slice);
-    if (!last || recipe_.low_memory) return;
-    for (const Slot slot : kSlots) {
-      if (!slice.after[slot].empty())
-        std::copy(slice.after[slot].begin(), slice.after[slot].end(),
-                  kept(slot, slice.range).begin());
-    }
+    if (last && header_.iteration < layout_.iterations) carry_over(slice);
   });
 }
 

@@ -1,11 +1,14 @@
 // Hands out the steps of a subject that is driven through a workload.
 #pragma once
 
+#include <deque>
+#include <mutex>
 #include <vector>
 
-#include "lib/core/host/host_memory.h"
 #include "lib/core/host/thread_pool.h"
 #include "lib/reference/controller.h"
+#include "lib/step/slice_values.h"
+#include "lib/step/tensor_maxima.h"
 #include "lib/subject/drive/step_gradients.h"
 #include "lib/subject/drive/training_baselines.h"
 #include "lib/subject/subject.h"
@@ -30,6 +33,7 @@ class LiveRun : public StepSource {
   const RunLayout& layout() const final { return layout_; }
   const StepHeader* next() final;
   void sweep(const SliceVisitor& visit, bool last) final;
+  void recall_with(const StepVisitor& recall) final { recall_ = recall; }
 
  protected:
   LiveRun(const RunLayout& layout, RunSettings recipe, const Workload& workload,
@@ -51,28 +55,48 @@ class LiveRun : public StepSource {
 
  private:
   struct Workspace {
-    std::vector<float> weights;
-    std::vector<float> negated_weights;
-    PerSlot<std::vector<float>> after;
-    PerSlot<std::vector<float>> resumed;
+    FloatBuffer weights;
+    FloatBuffer negated_weights;
+    PerSlot<FloatBuffer> after;
+    PerSlot<FloatBuffer> resumed;
     reference::StoredState replayed;
   };
 
+  // A step that a streamed run takes again, with the maxima that its tensors' scales come from.
+  struct ReplayedStep {
+    ReplayedStep(StepHeader planned, const RunLayout& layout)
+        : header(std::move(planned)), maxima(layout) {}
+
+    StepHeader header;
+    TensorMaxima maxima;
+  };
+
+  void for_each_slice(const std::function<void(StepSlice&)>& visit);
   void keep_first_state();
+  void begin_streaming();
   void plan_step();
   void follow_reported_norm();
   std::span<const float> first_weights(const StepSlice& slice, bool negated);
-  std::span<float> kept(Slot slot, const SliceRange& range) const;
-  StateView state_before(const StepSlice& slice);
-  StateView state_of(const StateReader& state, const SliceRange& range,
-                     PerSlot<std::vector<float>>& buffers) const;
+  reference::StoredState& first_state(const StepSlice& slice, std::span<const float> weights);
+  StateView replayed_state(const StepSlice& slice, bool recalls);
+  StateView kept_state(const StepSlice& slice) const;
+  void carry_over(const StepSlice& slice);
+  static StateView state_of(const StateReader& state, const StepSlice& slice, bool is_survey,
+                            PerSlot<FloatBuffer>& buffers);
 
   const StateReader& state_;
   reference::Controller controller_;
   std::vector<Workspace> workspaces_;
-  PerSlot<FloatArray> previous_;
-  std::vector<StepHeader> earlier_;  // the steps that low_memory replays; otherwise empty
   StepHeader header_;
+  PerSlot<SliceValues> previous_;  // unless the run is streamed
+
+  // The rest is for a streamed run.
+  StepVisitor recall_;
+  std::deque<ReplayedStep> steps_;  // the current one is last
+  TensorMaxima first_maxima_;
+  // The first slice in which the subject did not start as the reference does, and what it held.
+  std::optional<size_t> wrong_slice_;
+  reference::StoredState wrong_start_;
 };
 
 }  // namespace optbench::subject

@@ -25,7 +25,7 @@ OneRankRun::OneRankRun(const RunLayout& layout, RunSettings recipe, const Worklo
 }
 
 void OneRankRun::write_weights(bool negated) {
-  std::vector<std::vector<float>> buffers(layout_.threads);
+  std::vector<FloatBuffer> buffers(layout_.threads);
   pool_.for_each(layout_.slices.size(), [&](size_t index, size_t thread) {
     const SliceRange& range = layout_.slices[index];
     const TensorRecord& tensor = layout_.tensors[range.tensor];

@@ -3,14 +3,67 @@
 #include <algorithm>
 #include <utility>
 
+#include "lib/core/host/vectorised.h"
+
 namespace optbench::subject {
+namespace {
+
+bool may_be_narrowed(const RunSettings& recipe, const Storage& storage) {
+  return storage.grad != DType::fp32 || recipe.loss_scaling.dynamic ||
+         recipe.loss_scaling.scale != 1;
+}
+
+OPTBENCH_VECTORISED int64_t count_zeros(std::span<const float> values) {
+  return std::count(values.begin(), values.end(), 0.0F);
+}
+
+}  // namespace
+
+int StepGradients::kept_bytes(const RunSettings& recipe, const Storage& storage) {
+  return may_be_narrowed(recipe, storage) ? 8 : 4;
+}
 
 StepGradients::StepGradients(const RunLayout& layout, const RunSettings& recipe,
                              const workload::GradientSource& source, GradientReader read_reduced)
     : layout_(layout),
       recipe_(recipe),
       read_reduced_(std::move(read_reduced)),
-      workspaces_(layout.threads, {workload::GradientTree(source)}) {}
+      workspaces_(layout.threads, {workload::GradientTree(source)}) {
+  // A network holds its own gradients, and a summation bound needs the tree's exact sums too.
+  if (layout.copies != Copies::state_and_gradients || source.is_trained() || layout.summation_depth)
+    return;
+  kept_iterations_.resize(layout.slices.size());
+  kept_unnarrowed_ = SliceValues(layout);
+  if (layout.any_storage(std::bind_front(&may_be_narrowed, std::cref(recipe))))
+    kept_stored_ = SliceValues(layout);
+}
+
+void StepGradients::make_from_source(const StepHeader& header, StepSlice& slice) {
+  const workload::GradientTree::Request request{header.iteration,
+                                                slice.range.tensor,
+                                                slice.elements(),
+                                                slice.range.length,
+                                                slice.tensor->storage.grad,
+                                                header.loss_scale,
+                                                layout_.summation_depth.has_value()};
+  const bool keeps = !kept_iterations_.empty();
+  if (keeps && kept_iterations_[slice.index] == header.iteration) {
+    slice.unnarrowed_grad = kept_unnarrowed_.of(slice);
+    slice.grad = request.is_narrowed() ? kept_stored_.of(slice) : slice.unnarrowed_grad;
+    return;
+  }
+  workload::GradientTree& tree = workspaces_[slice.thread].tree;
+  tree.sum_all(request);
+  slice.grad = tree.stored();
+  slice.unnarrowed_grad = tree.unnarrowed();
+  slice.reduction.exact = tree.exact();
+  slice.reduction.magnitude = tree.magnitude();
+  slice.reduction.divisor = tree.divisor();
+  if (!keeps) return;
+  std::ranges::copy(slice.unnarrowed_grad, kept_unnarrowed_.of(slice).begin());
+  if (request.is_narrowed()) std::ranges::copy(slice.grad, kept_stored_.of(slice).begin());
+  kept_iterations_[slice.index] = header.iteration;
+}
 
 void StepGradients::make(const StepHeader& header, StepSlice& slice) {
   const SliceRange& range = slice.range;
@@ -21,14 +74,7 @@ void StepGradients::make(const StepHeader& header, StepSlice& slice) {
     space.zeros.resize(range.length);
     slice.grad = slice.unnarrowed_grad = space.zeros;
   } else {
-    space.tree.sum_all({header.iteration, range.tensor, tensor.elements().from(range.begin),
-                        range.length, tensor.storage.grad, header.loss_scale,
-                        layout_.summation_depth.has_value()});
-    slice.grad = space.tree.stored();
-    slice.unnarrowed_grad = space.tree.unnarrowed();
-    slice.reduction.exact = space.tree.exact();
-    slice.reduction.magnitude = space.tree.magnitude();
-    slice.reduction.divisor = space.tree.divisor();
+    make_from_source(header, slice);
   }
   if (!read_reduced_) return;
   space.reduced.resize(range.length);
@@ -51,7 +97,7 @@ void StepGradients::make(const StepHeader& header, StepSlice& slice) {
 void StepGradients::count(const StepSlice& slice) {
   Sums& sums = workspaces_[slice.thread].sums;
   sums.stored.add(slice.grad);
-  sums.zeros += std::count(slice.grad.begin(), slice.grad.end(), 0.0F);
+  sums.zeros += count_zeros(slice.grad);
   if (slice.grad.data() != slice.unnarrowed_grad.data()) sums.unnarrowed.add(slice.unnarrowed_grad);
 }
 

@@ -113,7 +113,8 @@ std::vector<Axis> harness_axes() {
        or_word("none", non_negative_domain(STORE_IN(checks.max_loss_gap))),
        [](const CaseConfig& c) { return !c.grads; }},
       {"low_memory", "low_memory", "false",
-       "replay the reference instead of keeping its state; no fp32 check, and drift on a probe",
+       "stream even a case that fits, and leave out the FP32 run: no fp32 check, and drift on a "
+       "probe",
        boolean_domain(STORE_IN(low_memory))},
       {"backend", "backend", "auto", "auto takes a GPU if it can use one",
        word_domain({"auto", "cpu", "cuda"}, STORE_IN(backend))},

@@ -39,7 +39,7 @@ inline double unit_roundoff(DType dtype) {
   return std::ldexp(1.0, -traits(dtype).mantissa_bits - 1);
 }
 
-struct Estimates {
+struct alignas(64) Estimates {
   std::array<double, kTileLength> value;
   std::array<double, kTileLength> bound;  // NaN or infinite where there is none
   // The largest magnitude that an implementation may form on the way to the value.

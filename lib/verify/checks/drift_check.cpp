@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
+#include "lib/core/host/vectorised.h"
 #include "lib/core/text.h"
 #include "lib/verify/diagnosis/drift_causes.h"
 #include "lib/verify/mismatches.h"
@@ -62,17 +64,66 @@ struct WorstElement {
   float actual = 0;
 };
 
+// A slice's weights in both runs. Each run's update is taken from its own start: a lossy master
+// begins a rounding away.
+struct WeightPaths {
+  std::span<const float> start;
+  std::span<const float> now;
+  std::span<const float> fp32_start;
+  std::span<const float> fp32_now;
+
+  double update(size_t i) const { return static_cast<double>(fp32_now[i]) - fp32_start[i]; }
+  double error(size_t i) const { return static_cast<double>(now[i]) - start[i] - update(i); }
+};
+
+struct UpdateSquares {
+  double error = 0;
+  double update = 0;
+  int64_t compared = 0;
+};
+
+// The error is not finite if any weight is not, and the sums are then of no use.
+OPTBENCH_VECTORISED UpdateSquares sum_finite_updates(const WeightPaths weights) {
+  double errors = 0;
+  double updates = 0;
+  for (size_t i = 0; i < weights.now.size(); ++i) {
+    errors += weights.error(i) * weights.error(i);
+    updates += weights.update(i) * weights.update(i);
+  }
+  return {errors, updates, std::ssize(weights.now)};
+}
+
+// The same sums for any weights, and the worst element.
+std::pair<UpdateSquares, WorstElement> sum_any_updates(const WeightPaths weights) {
+  UpdateSquares sums;
+  WorstElement worst;
+  for (size_t i = 0; i < weights.now.size(); ++i) {
+    const double update = weights.update(i);
+    double error = std::fabs(weights.error(i));
+    if (!std::isfinite(error)) {
+      if (!std::isfinite(weights.now[i]) && !std::isfinite(weights.fp32_now[i])) continue;
+      error = std::numeric_limits<double>::infinity();
+    }
+    ++sums.compared;
+    sums.error += error * error;
+    if (std::isfinite(update)) sums.update += update * update;
+    if (error > worst.error) worst = {error, i, weights.fp32_now[i], weights.now[i]};
+  }
+  return {sums, worst};
+}
+
 class DriftCheck final : public Check {
  public:
-  DriftCheck(const RunLayout& layout, const Fp32Run& run, double max_drift)
+  DriftCheck(const RunLayout& layout, const Fp32Run& run, UnroundedStep& unrounded,
+             double max_drift)
       : layout_(layout),
         run_(run),
+        unrounded_(unrounded),
         max_drift_(max_drift),
-        start_(layout.elements),
-        fp32_start_(layout.elements),
+        fp32_start_(layout),
+        other_starts_(layout.is_streamed() ? layout.threads : layout.slices.size()),
         sums_(layout.slices.size()),
-        worst_(layout.slices.size()),
-        unrounded_(layout.threads) {}
+        worst_(layout.slices.size()) {}
 
   void begin_step(const StepHeader& header) override {
     // Evenly spaced, and always the last.
@@ -89,6 +140,10 @@ class DriftCheck final : public Check {
     }
   }
 
+  void recall(const StepHeader& earlier, const StepSlice& slice) override {
+    if (earlier.iteration == 1) keep_starts(slice);
+  }
+
   void observe(const StepHeader& header, const StepSlice& slice) override {
     const Storage& storage = slice.tensor->storage;
     // Two honest bf16 iterations can differ by more than the limit, and here no format loses a bit.
@@ -96,13 +151,11 @@ class DriftCheck final : public Check {
         should_equal_fp32(storage))
       return;
     const Slot weight = storage.weight();
-    if (header.iteration == 1) {
-      std::ranges::copy(slice.before[weight], part(start_, slice).begin());
-      std::ranges::copy(slice.initial_weights, part(fp32_start_, slice).begin());
-    }
+    if (header.iteration == 1) keep_starts(slice);
     Sums& sums = sums_[slice.index];
-    if (sampling_) {
-      compare_updates(slice, weight);
+    const bool is_last = header.iteration == layout_.iterations;
+    if (sampling_) compare_updates(slice, is_last);
+    if (is_last) {
       for (const Slot slot : kMoments) {
         if (slice.tensor->storage.has(slot))
           sum_magnitudes(slice.after[slot], run_.state(slice, slot), sums.states[slot]);
@@ -113,9 +166,7 @@ class DriftCheck final : public Check {
       count_causes(slice.unnarrowed_grad, slice.unnarrowed_grad, slice.grad, sums.grad);
     }
     if (!is_updated(header, slice)) return;
-    reference::StoredState& unrounded = unrounded_[slice.thread];
-    unrounded.assign(slice.tensor->storage, slice.before);
-    unrounded.advance(update_of(header, slice), slice.grad);
+    const subject::StateView unrounded = unrounded_.of(header, slice);
     for (const Slot slot : kSlots) {
       if (slot == Slot::param && slot != weight) continue;
       count_causes(slice.before[slot], unrounded[slot], slice.after[slot], sums.states[slot]);
@@ -153,32 +204,33 @@ class DriftCheck final : public Check {
   }
 
  private:
-  static std::span<float> part(const FloatArray& array, const StepSlice& slice) {
-    return array.span(slice.flat_begin(), slice.range.length);
+  std::vector<float>& other_start(const StepSlice& slice) {
+    return other_starts_[layout_.is_streamed() ? slice.thread : slice.index];
   }
 
-  // Each run's update is taken from its own start: a lossy master begins a rounding away.
-  void compare_updates(const StepSlice& slice, Slot weight) {
-    const std::span<const float> start = part(start_, slice);
-    const std::span<const float> fp32_start = part(fp32_start_, slice);
-    const std::span<const float> now = slice.after[weight];
-    const std::span<const float> fp32_now = run_.state(slice, weight);
+  void keep_starts(const StepSlice& slice) {
+    std::ranges::copy(slice.initial_weights, fp32_start_.of(slice).begin());
+    const std::span<const float> own = slice.before[slice.tensor->storage.weight()];
+    other_start(slice).clear();
+    if (std::memcmp(own.data(), fp32_start_.of(slice).data(), own.size_bytes()) != 0)
+      other_start(slice).assign(own.begin(), own.end());
+  }
+
+  void compare_updates(const StepSlice& slice, bool finds_worst) {
+    const Slot weight = slice.tensor->storage.weight();
+    const std::span<const float> fp32_start = fp32_start_.of(slice);
+    const std::span<const float> other = other_start(slice);
+    const WeightPaths weights{other.empty() ? fp32_start : other, slice.after[weight], fp32_start,
+                              run_.state(slice, weight)};
+    UpdateSquares squares;
+    if (!finds_worst) squares = sum_finite_updates(weights);
+    if (finds_worst || !std::isfinite(squares.error))
+      std::tie(squares, worst_[slice.index]) = sum_any_updates(weights);
     Sums& sums = sums_[slice.index];
-    sums.compared = 0;
-    sums.squared_error = sums.squared_update = 0;
-    WorstElement worst;
-    for (size_t i = 0; i < now.size(); ++i) {
-      if (!std::isfinite(now[i]) && !std::isfinite(fp32_now[i])) continue;
-      const double update = static_cast<double>(fp32_now[i]) - fp32_start[i];
-      double error = std::fabs(static_cast<double>(now[i]) - start[i] - update);
-      if (std::isnan(error)) error = std::numeric_limits<double>::infinity();
-      ++sums.compared;
-      sums.squared_error += error * error;
-      if (std::isfinite(update)) sums.squared_update += update * update;
-      if (error > worst.error) worst = {error, i, fp32_now[i], now[i]};
-    }
-    sums.farthest = std::max(sums.farthest, sums.squared_update);
-    worst_[slice.index] = worst;
+    sums.compared = squares.compared;
+    sums.squared_error = squares.error;
+    sums.squared_update = squares.update;
+    sums.farthest = std::max(sums.farthest, squares.update);
   }
 
   Sums total() const {
@@ -298,12 +350,14 @@ class DriftCheck final : public Check {
 
   const RunLayout& layout_;
   const Fp32Run& run_;
+  UnroundedStep& unrounded_;
   double max_drift_;
-  FloatArray start_;
-  FloatArray fp32_start_;
+  subject::SliceValues fp32_start_;
+  // The subject's first weights, by slice or in a streamed run by thread. Empty where they are the
+  // FP32 run's.
+  std::vector<std::vector<float>> other_starts_;
   std::vector<Sums> sums_;  // one per slice, like worst_
   std::vector<WorstElement> worst_;
-  std::vector<reference::StoredState> unrounded_;  // one per thread
   std::vector<std::pair<int64_t, double>> curve_;
   std::vector<double> step_sizes_;  // each group's largest lr, if its rule steps by about that
   bool sampling_ = false;
@@ -336,9 +390,9 @@ std::string short_run_reason(int64_t steps, int64_t updates, int64_t horizon) {
 }
 
 void add_drift_check(CheckSet& set) {
-  // With no room for the FP32 run, the runner judges drift on a probe alone.
+  // --low-memory leaves out the FP32 run, so the runner judges drift on a probe alone.
   if (set.inputs.facts.is_low_memory) return;
-  set.add<DriftCheck>(set.layout, set.fp32_run(), set.selection.max_drift);
+  set.add<DriftCheck>(set.layout, set.fp32_run(), set.unrounded, set.selection.max_drift);
 }
 
 }  // namespace optbench::verify

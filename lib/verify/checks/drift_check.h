@@ -9,8 +9,10 @@
 
 namespace optbench::verify {
 
-// The check keeps the first weights of both runs, in fp32.
-inline constexpr int kDriftBytesPerElement = 8;
+// The check keeps the first weights, and the subject's too where a lossy master rounds them.
+inline int drift_bytes_per_element(const Storage& storage) {
+  return storage.has(Slot::master) && !storage.format(Slot::master).lossless() ? 8 : 4;
+}
 
 // The updates that a moment with this decay needs to show what its format does to it:
 // 5 / (1 - beta), after which less than 1% of its start is left.

@@ -1,7 +1,7 @@
 // The plain FP32 optimizer on the unnarrowed gradients, kept in step with the subject.
 #pragma once
 
-#include "lib/core/host/host_memory.h"
+#include "lib/step/slice_values.h"
 #include "lib/verify/check.h"
 
 namespace optbench::verify {
@@ -19,17 +19,26 @@ class Fp32Run final : public subject::StepObserver {
   explicit Fp32Run(const RunLayout& layout);
 
   void begin_step(const StepHeader& header) override;
+  void recall(const StepHeader& earlier, const StepSlice& slice) override {
+    observe(earlier, slice);
+  }
   void observe(const StepHeader& header, const StepSlice& slice) override;
 
   // An observed slice's values after the current step. `param` and `master` are the same weight.
   std::span<float> state(const StepSlice& slice, Slot slot) const;
 
  private:
-  PerSlot<FloatArray> arrays_;
   // The run counts, skips and clips for itself, since narrowing a gradient changes its norm.
-  std::vector<int64_t> steps_;
-  bool skipped_ = false;
-  float grad_scale_ = 1;
+  struct Plan {
+    std::vector<int64_t> steps;
+    bool skipped = false;
+    float grad_scale = 1;
+  };
+
+  PerSlot<subject::SliceValues> arrays_;
+  bool is_streamed_;
+  Plan plan_;
+  std::vector<Plan> all_plans_;  // by iteration, in a streamed run
 };
 
 }  // namespace optbench::verify

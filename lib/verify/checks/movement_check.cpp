@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "lib/core/host/vectorised.h"
 #include "lib/core/text.h"
 #include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/verifier.h"
@@ -16,6 +17,14 @@ namespace {
 
 bool any_nonzero(std::span<const float> values) {
   return std::any_of(values.begin(), values.end(), [](float value) { return value != 0; });
+}
+
+OPTBENCH_VECTORISED int64_t count_either_non_finite(std::span<const float> a,
+                                                    std::span<const float> b) {
+  int64_t count = 0;
+  for (size_t i = 0; i < a.size(); ++i)
+    count += (std::isfinite(a[i]) ? 0 : 1) | (std::isfinite(b[i]) ? 0 : 1);
+  return count;
 }
 
 class MovementCheck final : public Check {
@@ -103,11 +112,8 @@ class MovementCheck final : public Check {
 
  private:
   void count_non_finite(const StepSlice& slice) {
-    const std::span<const float> weights = slice.after[slice.tensor->storage.weight()];
-    int64_t count = 0;
-    for (size_t i = 0; i < weights.size(); ++i)
-      count += std::isfinite(weights[i]) && std::isfinite(slice.after[Slot::param][i]) ? 0 : 1;
-    non_finite_ += count;
+    non_finite_ += count_either_non_finite(slice.after[slice.tensor->storage.weight()],
+                                           slice.after[Slot::param]);
   }
 
   void fail(Findings& findings, std::string reason) const {

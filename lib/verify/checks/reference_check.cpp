@@ -1,8 +1,8 @@
 // `reference`: the first state is the reference's, and so is each step from the state before it. By
 // induction, the subject equals the reference at every step. `topology` reads what differs, so the
 // comparison may run without giving a result of its own.
+#include "lib/step/tensor_maxima.h"
 #include "lib/verify/mismatches.h"
-#include "lib/verify/tensor_maxima.h"
 #include "lib/verify/verifier.h"
 
 namespace optbench::verify {
@@ -10,9 +10,11 @@ namespace {
 
 class ReferenceCheck final : public Check {
  public:
-  ReferenceCheck(const RunLayout& layout, ParamCast& cast, Mismatches& mismatches, bool reports)
+  ReferenceCheck(const RunLayout& layout, ParamCast& cast, UnroundedStep& unrounded,
+                 Mismatches& mismatches, bool reports)
       : layout_(layout),
         cast_(cast),
+        unrounded_(unrounded),
         mismatches_(mismatches),
         reports_(reports),
         states_(layout.threads),
@@ -40,7 +42,7 @@ class ReferenceCheck final : public Check {
     subject::StateView initial;
     initial[Slot::master] = slice.initial_weights;
     if (!slice.initial_weights.empty()) initial_maxima_.raise(slice, initial);
-    if (is_updated(header, slice)) maxima_.raise(slice, advanced(header, slice).view());
+    if (is_updated(header, slice)) maxima_.raise(slice, unrounded_.of(header, slice));
   }
 
   void observe(const StepHeader& header, const StepSlice& slice) override {
@@ -57,14 +59,7 @@ class ReferenceCheck final : public Check {
       compare(header, slice, slice.before, slice.after, "");
       return;
     }
-    reference::StoredState& state = advanced(header, slice);
-    state.store(
-        {layout_.seed, slice.range.tensor, header.steps[slice.range.tensor], slice.elements()},
-        maxima_.of(slice));
-    subject::StateView expected = state.view();
-    if (slice.tensor->storage.has_fp8_param())
-      expected[Slot::param] = cast_.of(slice, expected[Slot::master]);
-    compare(header, slice, expected, slice.after, "");
+    compare(header, slice, stored_step(header, slice), slice.after, "");
   }
 
   void conclude(Findings& findings) const override {
@@ -72,11 +67,29 @@ class ReferenceCheck final : public Check {
   }
 
  private:
-  reference::StoredState& advanced(const StepHeader& header, const StepSlice& slice) {
+  // Storing changes nothing in a lossless slot, so only the others are copied to be rounded.
+  subject::StateView stored_step(const StepHeader& header, const StepSlice& slice) {
+    const Storage& storage = slice.tensor->storage;
+    const bool has_master = storage.has(Slot::master);
+    const bool has_exact_master = has_master && storage.format(Slot::master).lossless();
+    subject::StateView expected = unrounded_.of(header, slice);
+    subject::StateView lossy = expected;
+    for (const Slot slot : kSlots) {
+      if (storage.has(slot) &&
+          (slot == Slot::param && has_master ? has_exact_master : storage.format(slot).lossless()))
+        lossy[slot] = {};
+    }
     reference::StoredState& state = states_[slice.thread];
-    state.assign(slice.tensor->storage, slice.before);
-    state.advance(update_of(header, slice), slice.grad);
-    return state;
+    state.assign(storage, lossy);
+    state.store(
+        {layout_.seed, slice.range.tensor, header.steps[slice.range.tensor], slice.elements()},
+        maxima_.of(slice));
+    for (const Slot slot : kSlots) {
+      if (!lossy[slot].empty()) expected[slot] = state[slot];
+    }
+    if (has_exact_master || storage.has_fp8_param())
+      expected[Slot::param] = cast_.of(slice, expected[Slot::master]);
+    return expected;
   }
 
   void compare(const StepHeader& header, const StepSlice& slice, const subject::StateView& expected,
@@ -88,17 +101,19 @@ class ReferenceCheck final : public Check {
 
   const RunLayout& layout_;
   ParamCast& cast_;
+  UnroundedStep& unrounded_;
   Mismatches& mismatches_;
   bool reports_;
   std::vector<reference::StoredState> states_;  // one per thread
-  TensorMaxima initial_maxima_;
-  TensorMaxima maxima_;
+  subject::TensorMaxima initial_maxima_;
+  subject::TensorMaxima maxima_;
 };
 
 }  // namespace
 
 void add_reference_check(CheckSet& set) {
-  set.add<ReferenceCheck>(set.layout, set.cast, set.from_reference, set.runs("reference"));
+  set.add<ReferenceCheck>(set.layout, set.cast, set.unrounded, set.from_reference,
+                          set.runs("reference"));
 }
 
 }  // namespace optbench::verify

@@ -5,12 +5,12 @@
 #include <fmt/ranges.h>
 
 #include "lib/core/text.h"
+#include "lib/step/tensor_maxima.h"
 #include "lib/verify/bounds/slice_judge.h"
 #include "lib/verify/checks/trace/job_checks.h"
 #include "lib/verify/diagnosis/evidence.h"
 #include "lib/verify/diagnosis/implementations.h"
 #include "lib/verify/matrix/matrix_check.h"
-#include "lib/verify/tensor_maxima.h"
 #include "lib/verify/verifier.h"
 
 namespace optbench::verify {
@@ -245,7 +245,7 @@ class StepCheck final : public Check {
 
   const RunLayout& layout_;
   ParamCast& cast_;
-  TensorMaxima maxima_;
+  subject::TensorMaxima maxima_;
   std::vector<ThreadTally> tallies_;
   std::vector<std::string> variants_;  // of the rules that have several, in words
   bool decay_asked_ = false;

@@ -43,12 +43,15 @@ void count_causes(std::span<const float> before, std::span<const float> unrounde
 }
 
 void sum_magnitudes(std::span<const float> values, std::span<const float> fp32, StateSums& sums) {
-  sums.magnitude = sums.fp32_magnitude = 0;
+  double magnitude = 0;
+  double fp32_magnitude = 0;
   for (size_t i = 0; i < values.size(); ++i) {
     if (!std::isfinite(values[i]) || !std::isfinite(fp32[i])) continue;
-    sums.magnitude += std::fabs(values[i]);
-    sums.fp32_magnitude += std::fabs(fp32[i]);
+    magnitude += std::fabs(values[i]);
+    fp32_magnitude += std::fabs(fp32[i]);
   }
+  sums.magnitude = magnitude;
+  sums.fp32_magnitude = fp32_magnitude;
 }
 
 std::string describe_causes(const DriftMetrics& metrics) {

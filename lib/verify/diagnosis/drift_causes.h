@@ -8,7 +8,7 @@
 
 namespace optbench::verify {
 
-// The counts are over all steps, and the sums of magnitudes are those of the latest sampled step.
+// The counts are over all steps, and the sums of magnitudes are those of the last.
 struct StateSums {
   int64_t updates = 0;
   int64_t stalled = 0;

@@ -33,52 +33,98 @@ struct AdamTerms {
   double decay;        // what |p| adds when the decay is decoupled
 };
 
-OPTBENCH_VECTORISED void estimate_adam(const AdamTerms t, const TileInputs in,
-                                       TileEstimates* __restrict out) {
+// What one of estimate_adam's loops leaves for a later one.
+struct alignas(64) AdamTile {
+  std::array<double, kTileLength> g;
+  std::array<double, kTileLength> g_error;
+  std::array<double, kTileLength> root;
+  std::array<double, kTileLength> root_error;
+  std::array<double, kTileLength> ratio;
+  // The update's error, before its own roundings, is the first of these over the second.
+  std::array<double, kTileLength> numerator;
+  std::array<double, kTileLength> least_d;
+};
+
+// The new moments, and the errors of the gradient and of the second moment.
+void begin_adam_tile(const AdamTerms& t, const TileInputs& in, AdamTile& tile,
+                     TileEstimates* __restrict out) {
+  const auto& adam = t.adam;
+  const double u = t.roundoff.rounding;
+  const double tiny = t.roundoff.underflow;
+  for (size_t i = 0; i < in.grad.size(); ++i) {
+    const auto next = adam(in.grad[i], in.weight[i], in.moments_at(i));
+    tile.g[i] = std::fabs(next.g);
+    for (size_t k = 0; k < 3; ++k) out->moments[k].value[i] = next.moments[k];
+  }
+  for (size_t i = 0; i < in.grad.size(); ++i) {
+    const double old_v = in.moments[1][i];
+    const double v = out->moments[1].value[i];
+    const double v_used = out->moments[2].value[i];
+    tile.root[i] = std::sqrt(v_used);
+    const double g = tile.g[i];
+    const double g_error = tile.g_error[i] =
+        t.roundoff.of_gradient(adam.gradient, in.grad[i], std::fabs(in.weight[i]), g);
+    const double square_error = g_error * (2 * g + g_error) + u * g * g + tiny;
+    const double v_error = t.second.old_value * std::fabs(old_v) + t.second.new_value * g * g +
+                           u * v + adam.w2 * square_error + 4 * tiny;
+    // A maximum is no further off than its operands.
+    out->moments[1].bound[i] = out->moments[2].bound[i] = v_error;
+    out->moments[1].peak[i] = out->moments[2].peak[i] =
+        std::max(g * g + square_error, v_used + v_error);
+  }
+}
+
+// The error of the first moment, and the new weight with its own.
+void finish_adam_tile(const AdamTerms& t, const TileInputs& in, AdamTile& tile,
+                      TileEstimates* __restrict out) {
   const auto& adam = t.adam;
   const double u = t.roundoff.rounding;
   const double tiny = t.roundoff.underflow;
   const double least_eps = std::max(adam.eps * (1 - 4 * u) - tiny, 0.0);
   for (size_t i = 0; i < in.grad.size(); ++i) {
-    const PerMoment<double> old = in.moments_at(i);
-    const auto next = adam(in.grad[i], in.weight[i], old);
-    const double m = next.moments[0];
-    const double v = next.moments[1];
-    const double v_used = next.moments[2];
-    const double g = std::fabs(next.g);
-    const double g_error =
-        t.roundoff.of_gradient(adam.gradient, in.grad[i], std::fabs(in.weight[i]), g);
-    const double square_error = g_error * (2 * g + g_error) + u * g * g + tiny;
-    const double m_error = t.first.old_value * std::fabs(old[0]) + t.first.new_value * g +
-                           u * std::fabs(m) + adam.w1 * g_error + 4 * tiny;
-    const double v_error = t.second.old_value * std::fabs(old[1]) + t.second.new_value * g * g +
-                           u * v + adam.w2 * square_error + 4 * tiny;
-    const double v_peak = std::max(g * g + square_error, v_used + v_error);
-
-    // A maximum is no further off than its operands.
     // The root is concave, so it moves further down than up; near zero, sqrt(e) <= root + gap.
-    const double gap = std::sqrt(std::fabs(v_used - v_error));
-    const double root_error = next.root - std::copysign(gap, v_used - v_error);
-    const double d_error = adam.c * (root_error + (next.root + root_error) * t.denominator) +
-                           u * (3 * adam.eps + next.d) + 3 * tiny;
-    const double least_d = std::max(next.d - d_error, least_eps);
-    const double ratio = std::fabs(next.ratio);
-    const double update_error =
-        (adam.a * (m_error + ratio * d_error) + tiny * (1 + adam.a)) / least_d;
-    const double with_roundings = update_error + (adam.a * ratio + update_error) * t.update;
+    const double least_v = out->moments[2].value[i] - out->moments[2].bound[i];
+    const double gap = std::sqrt(std::fabs(least_v));
+    tile.root_error[i] = tile.root[i] - std::copysign(gap, least_v);
 
-    out->weight.value[i] = next.p;
-    // An infinite second moment leaves only the decay.
-    out->weight.bound[i] = (v_peak == kInfinity ? 0 : with_roundings) +
-                           t.decay_error(in.weight[i]) + u * std::fabs(next.p);
-    out->weight.peak[i] = out->moments[0].peak[i] = g + g_error + std::fabs(old[0]);
-    out->moments[0].value[i] = m;
-    out->moments[0].bound[i] = m_error;
-    out->moments[1].value[i] = v;
-    out->moments[2].value[i] = v_used;
-    out->moments[1].bound[i] = out->moments[2].bound[i] = v_error;
-    out->moments[1].peak[i] = out->moments[2].peak[i] = v_peak;
+    const double old_m = std::fabs(in.moments[0][i]);
+    out->moments[0].bound[i] = t.first.old_value * old_m + t.first.new_value * tile.g[i] +
+                               u * std::fabs(out->moments[0].value[i]) + adam.w1 * tile.g_error[i] +
+                               4 * tiny;
+    out->weight.peak[i] = out->moments[0].peak[i] = tile.g[i] + tile.g_error[i] + old_m;
   }
+  for (size_t i = 0; i < in.grad.size(); ++i) {
+    const auto move = adam.moved(in.weight[i], out->moments[0].value[i], tile.root[i]);
+    out->weight.value[i] = move.p;
+    const double ratio = tile.ratio[i] = std::fabs(move.ratio);
+    const double root_error = tile.root_error[i];
+    const double d_error = adam.c * (root_error + (tile.root[i] + root_error) * t.denominator) +
+                           u * (3 * adam.eps + move.d) + 3 * tiny;
+    tile.least_d[i] = std::max(move.d - d_error, least_eps);
+    tile.numerator[i] = adam.a * (out->moments[0].bound[i] + ratio * d_error) + tiny * (1 + adam.a);
+  }
+  for (size_t i = 0; i < in.grad.size(); ++i) {
+    const double update_error = tile.numerator[i] / tile.least_d[i];
+    const double with_roundings = update_error + (adam.a * tile.ratio[i] + update_error) * t.update;
+    // An infinite second moment leaves only the decay.
+    out->weight.bound[i] = (out->moments[1].peak[i] == kInfinity ? 0 : with_roundings) +
+                           t.decay_error(in.weight[i]) + u * std::fabs(out->weight.value[i]);
+  }
+}
+
+// One loop would wait on two roots and two divisions in turn. Here each has a loop of its own, with
+// other work beside it.
+OPTBENCH_VECTORISED void estimate_adam(AdamTerms t, const TileInputs in,
+                                       TileEstimates* __restrict out) {
+  AdamTile tile;
+  if (t.adam.amsgrad > 0 || t.adam.gradient.coupled > 0) {
+    begin_adam_tile(t, in, tile, out);
+  } else {
+    // Once it knows these, the compiler leaves amsgrad and the coupled decay out of this copy.
+    t.adam.amsgrad = t.adam.gradient.coupled = t.adam.gradient.wd = 0;
+    begin_adam_tile(t, in, tile, out);
+  }
+  finish_adam_tile(t, in, tile, out);
 }
 
 class AdamBound final : public StepBound {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "lib/reference/rounding.h"
-#include "lib/verify/check.h"
+#include "lib/step/step.h"
 
-namespace optbench::verify {
+namespace optbench::subject {
 
 // The largest finite magnitude in each slot that has one scale for its tensor. A survey raises
 // them, and the sweep after it reads them.
@@ -22,7 +22,7 @@ class TensorMaxima {
   void reset() { maxima_.assign(layout_.tensors.size(), {}); }
   const PerSlot<float>& of(const StepSlice& slice) const { return maxima_[slice.range.tensor]; }
 
-  void raise(const StepSlice& slice, const subject::StateView& values) {
+  void raise(const StepSlice& slice, const StateView& values) {
     const Storage& storage = slice.tensor->storage;
     for (const Slot slot : kSlots) {
       if (!storage.has(slot) || !storage.format(slot).scaled_per_tensor()) continue;
@@ -39,4 +39,4 @@ class TensorMaxima {
   std::vector<PerSlot<float>> maxima_;
 };
 
-}  // namespace optbench::verify
+}  // namespace optbench::subject
