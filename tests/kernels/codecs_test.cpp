@@ -158,7 +158,7 @@ TEST(Remainder, LosesNothingAndRoundsTiesAway) {
     const kernels::SplitMaster split = kernels::split_master(Codec::remainder, value);
     ASSERT_EQ(bits_by_class(kernels::join_master(Codec::remainder, split)), bits_by_class(value));
     ASSERT_EQ(bits_by_class(bf16.decode(split.param)),
-              bits_by_class(bf16.stochastic(value, 0x80000)))
+              bits_by_class(bf16.stochastic(value, 0x8000)))
         << value;
   }
 }

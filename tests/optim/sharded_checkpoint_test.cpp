@@ -3,6 +3,7 @@
 #include <csignal>
 #include <fstream>
 
+#include "lib/core/hasher.h"
 #include "lib/core/io/file.h"
 #include "lib/subject/watched_group.h"
 #include "tests/support/rank_model.h"
@@ -72,8 +73,20 @@ std::vector<fs::path> shard_files(const fs::path& folder) {
   return files;
 }
 
+// The sample's moments were rounded by version 1's random stream, so no run of today has them. The
+// next weights do not depend on the stream, and the hash is of those of the run that saved it.
 TEST(ShardedCheckpoint, VersionOneStillLoads) {
-  expect_resumes_from(2, fs::path(OPTBENCH_TEST_DATA) / "sharded-checkpoint-v1");
+  comm::run_on_threads(3, [&](const Group& world) {
+    RankModel resumed(world, {.dp = 3}, kOptions,
+                      {.sharded = true, .finalize_gradients = [](optim::GradientFinaliser&) {}});
+    resumed.optimizer.load_checkpoint(fs::path(OPTBENCH_TEST_DATA) / "sharded-checkpoint-v1");
+    EXPECT_EQ(resumed.optimizer.local().applied_steps(), 2);
+    resumed.step();
+    Hasher hasher;
+    for (const std::vector<float>& weights : {resumed.weights(0), resumed.weights(1)})
+      hasher.add(std::as_bytes(std::span(weights)));
+    EXPECT_EQ(hasher.hex(), "4a1469d808ec5d96efd77717b1627018");
+  });
 }
 
 TEST(ShardedCheckpoint, ASaveReplacesTheLastAndLeavesOtherFilesAlone) {

@@ -252,14 +252,21 @@ TEST_F(Checkpoint, KeepsEveryBitAndSavingChangesNone) {
   EXPECT_DOUBLE_EQ(fresh.values_in_force(0).lr, 0.07 * 0.3);
 }
 
-TEST_F(Checkpoint, AVersion1FileStillLoadsAndGoesOn) {
-  optim::Optimizer uninterrupted = after(4);
-  const std::string expected = saved(uninterrupted);
+// The sample's state was rounded by version 1's random stream, so a run of today has other arrays.
+TEST_F(Checkpoint, AVersion1FileStillLoadsWholeAndGoesOn) {
+  const auto all_but_arrays = [&](const optim::Optimizer& optimizer) {
+    saved(optimizer);
+    Metadata metadata = SafetensorsReader(path_).metadata();
+    metadata.erase("checksum");
+    return metadata;
+  };
+  const Metadata expected = all_but_arrays(after(4));
+  const auto sample = std::filesystem::path(OPTBENCH_TEST_DATA) / "checkpoint-v1.safetensors";
   optim::Optimizer resumed = after(0);
-  resumed.load_parameter_state(std::filesystem::path(OPTBENCH_TEST_DATA) /
-                               "checkpoint-v1.safetensors");
+  resumed.load_parameter_state(sample);
+  EXPECT_EQ(saved(resumed), contents(sample));
   resumed.step();
-  EXPECT_EQ(saved(resumed), expected);
+  EXPECT_EQ(all_but_arrays(resumed), expected);
 }
 
 TEST_F(Checkpoint, ANullCommonStepIsNeverWrittenAndIsTolerated) {
