@@ -49,7 +49,8 @@ include(${PROJECT_SOURCE_DIR}/cmake/embed_suites.cmake)
 embed_suites(${CMAKE_CURRENT_BINARY_DIR}/built_in_suites.cpp
              quick bitwise precision drift shapes edge-values groups schedules scaling chained
              checkpoint fp8 convergence topology reshard formats faults faults-large large
-             speed speed-peers speed-rules speed-sizes speed-many-tensors speed-topology)
+             speed speed-peers speed-rules speed-sizes speed-many-tensors speed-topology
+             speed-vs-torch speed-vs-torchao speed-vs-bitsandbytes speed-vs-deepspeed speed-vs-flashoptim)
 
 include(${PROJECT_SOURCE_DIR}/cmake/embed_page.cmake)
 embed_page(${CMAKE_CURRENT_BINARY_DIR}/page.cpp)

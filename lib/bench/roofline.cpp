@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
+#include <cmath>
 
 #include "kernels/random.h"
 #include "lib/bench/stream_walk.h"
 #include "lib/core/host/host.h"
 #include "lib/core/shape.h"
+#include "lib/subject/head_start.h"
 #include "lib/subject/step_times.h"
 
 namespace optbench::bench {
@@ -55,6 +57,14 @@ Roofline::Roofline(std::shared_ptr<backend::Backend> backend, double most_bytes)
     backend_->upload(noise.data(), std::min(piece, bytes_ - index * piece),
                      memory_.get() + index * piece);
   });
+  if (!is_gpu_) return;
+  // The first round makes the events. In each, the first copy hides the launch of the second.
+  double seconds = 0;
+  for (int round = 0; round < 2; ++round) {
+    copy_spare_memory();
+    seconds = subject::time_on(*backend_, [&] { copy_spare_memory(); }).seconds;
+  }
+  delay_copies_ = static_cast<int>(std::ceil(subject::kHeadStartSeconds / seconds));
 }
 
 bool Roofline::needs_flush(const Traffic& traffic) const {
@@ -64,7 +74,7 @@ bool Roofline::needs_flush(const Traffic& traffic) const {
 void Roofline::flush_caches() {
   std::byte* const last = memory_.get() + bytes_ - flush_bytes_;
   if (is_gpu_) {
-    subject::time_on(*backend_, [&] { delay_device(); });
+    subject::time_on(*backend_, [&] { copy_spare_memory(); });
   } else {
     walk_on(all_cores_, {{4, Access::read}}, std::span(&last, 1),
             static_cast<int64_t>(flush_bytes_ / 4));
@@ -72,8 +82,12 @@ void Roofline::flush_caches() {
 }
 
 void Roofline::delay_device() {
+  for (int copy = 0; copy < delay_copies_; ++copy) copy_spare_memory();
+}
+
+void Roofline::copy_spare_memory() {
   std::byte* const last = memory_.get() + bytes_ - flush_bytes_;
-  if (is_gpu_) backend_->copy(last - flush_bytes_, flush_bytes_, last);
+  backend_->copy(last - flush_bytes_, flush_bytes_, last);
 }
 
 double Roofline::seconds_for(const Traffic& traffic, ThreadPool& pool) {

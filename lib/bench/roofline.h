@@ -21,7 +21,7 @@ class Roofline {
   // Whether a step of that traffic would find much of its data in the caches.
   bool needs_flush(const Traffic& traffic) const;
   void flush_caches();
-  // Keeps a GPU busy for a moment, so that the host can queue a step before the GPU gets to it.
+  // Keeps a GPU busy for kHeadStartSeconds, so that the host can queue a step meanwhile.
   void delay_device();
 
   // A CPU walks the same streams on the pool's threads; a GPU copies half as many bytes as are
@@ -29,6 +29,7 @@ class Roofline {
   double seconds_for(const Traffic& traffic, ThreadPool& pool);
 
  private:
+  void copy_spare_memory();
   double seconds_of_pass(const Pass& pass, int64_t elements, ThreadPool& pool);
 
   std::shared_ptr<backend::Backend> backend_;
@@ -37,6 +38,7 @@ class Roofline {
   size_t bytes_;
   Memory memory_;
   ThreadPool all_cores_;
+  int delay_copies_ = 0;  // how many calls of copy_spare_memory make a head start
 };
 
 }  // namespace optbench::bench

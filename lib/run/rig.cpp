@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <bit>
+#include <cmath>
+
 #include "lib/comm/nccl.h"
 #include "lib/core/host/host.h"
 #include "lib/core/host/ieee_mode.h"
@@ -40,11 +43,26 @@ RankSetup set_up_alone(const Case& test, const RunOptions& options, Purpose purp
   return setup;
 }
 
+// torchao's FP8 has a least scale, and so is declared as a table of FP8's values over their
+// largest.
+bool is_fp8_table(const Codebook& book) {
+  constexpr size_t kFiniteValues = 253;
+  return book.codes.size() == kFiniteValues && std::ranges::all_of(book.codes, [](float code) {
+           const auto value = static_cast<float>(code * traits(DType::fp8).max);
+           return std::fabs(reference::nearest(DType::fp8, value) - value) <=
+                  0x1p-22F * std::fabs(value);
+         });
+}
+
 std::string format_text(const subject::TensorRecord& tensor, Slot slot) {
   if (!tensor.storage.has(slot)) return "nothing";
-  const SlotFormat& format = tensor.storage.format(slot);
-  if (const auto& book = format.codebook)
-    return fmt::format("{} codes in blocks of {}", book->codes.size(), format.block);
+  SlotFormat format = tensor.storage.format(slot);
+  if (const auto& book = format.codebook) {
+    if (!is_fp8_table(*book))
+      return fmt::format("{}-bit codes in blocks of {}", std::bit_width(book->codes.size() - 1),
+                         format.block);
+    format.dtype = DType::fp8;
+  }
   return fmt::format("{}{}{}{}", format.rounding == Rounding::stochastic ? "stochastic " : "",
                      format.scaled ? "scaled " : "",
                      format.is_remainder() ? "a remainder" : traits(format.dtype).name,
@@ -53,8 +71,17 @@ std::string format_text(const subject::TensorRecord& tensor, Slot slot) {
                          : "");
 }
 
+// Whether the subject rounds a moment to nearest, and its weights stochastically as it is asked to.
+bool draws_only_for_weights(const Storage& asked, const Storage& own, Slot slot) {
+  if (is_weight(slot) || !asked.has(slot) || !own.has(slot)) return false;
+  SlotFormat nearest = asked.format(slot);
+  nearest.rounding = Rounding::nearest;
+  return own.format(slot) == nearest && own.format(own.weight()).rounding == Rounding::stochastic;
+}
+
 // A subject may replace a default of fp32, with a warning, but not a format that the case asks for.
-// The exception is a codebook, which its packages leave out for small and ragged tensors.
+// The exceptions are a codebook, which its packages leave out for small and ragged tensors, and
+// moments that round to nearest beside stochastic weights, as torchao's do.
 void compare_formats(const std::vector<subject::TensorRecord>& asked,
                      const std::vector<subject::TensorRecord>& own,
                      std::vector<std::string>& warnings) {
@@ -71,14 +98,15 @@ void compare_formats(const std::vector<subject::TensorRecord>& asked,
       const std::string wanted = format_text(asked[index], slot);
       const std::string kept = format_text(own[index], slot);
       if (wanted == kept) continue;
-      if (has_codebook(asked[index], slot) && !has_codebook(own[index], slot) &&
-          quantises_some[slot]) {
+      if (!has_codebook(own[index], slot) && quantises_some[slot] && wanted != "fp32") {
         differences.insert(fmt::format("it keeps some tensors' {} as {}", name_of(slot), kept));
         continue;
       }
       const std::string text =
           fmt::format("it keeps {} as {}, not as {}", name_of(slot), kept, wanted);
-      if (wanted != "fp32") throw subject::Unsupported(text);
+      if (wanted != "fp32" &&
+          !draws_only_for_weights(asked[index].storage, own[index].storage, slot))
+        throw subject::Unsupported(text);
       differences.insert(text);
     }
   }

@@ -156,10 +156,17 @@ class SuiteBench {
         result.timing->relative.push_back(
             {first_ + static_cast<size_t>(&other - results_.data()), other.test->id, *ratio});
     };
-    for (const CaseResult& other : results_) {
-      if (!is_peer_of(*other.test, *result.test) || !other.timing) continue;
-      if (other.resolved.at("backend") == result.resolved.at("backend")) relate_to(other);
-    }
+    const auto relate_to_peers = [&](bool of_same_formats) {
+      for (const CaseResult& other : results_) {
+        if (!is_peer_of(*other.test, *result.test) || !other.timing) continue;
+        const bool is_alike = other.test->config.storages() == result.test->config.storages();
+        if (is_alike == of_same_formats &&
+            other.resolved.at("backend") == result.resolved.at("backend"))
+          relate_to(other);
+      }
+    };
+    relate_to_peers(true);
+    if (result.timing->relative.empty()) relate_to_peers(false);
     if (result.timing->relative.empty() &&
         result.test->config.tests_library() == results_.front().test->config.tests_library())
       relate_to(results_.front());

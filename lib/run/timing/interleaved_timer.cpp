@@ -114,7 +114,7 @@ subject::StepTimes InterleavedTimer::step_of(Entry& entry, Device* device, bool 
   };
   is_throttled();  // forgets what came before
   on_all_processes(true);
-  // Another process's work would share the GPU with the delay, not follow it.
+  // A Python subject makes the same delay itself: its work would share the GPU with this one.
   if (device != nullptr && entry.test.config.tests_library()) device->roofline.delay_device();
   if (entry.timed) attempt(entry, [&] { times = entry.timed->step(); });
   throttled = !on_all_processes(!is_throttled()) || throttled;

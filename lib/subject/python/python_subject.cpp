@@ -8,13 +8,14 @@
 
 #include "lib/core/group_json.h"
 #include "lib/step/declared_formats.h"
+#include "lib/subject/head_start.h"
 #include "lib/subject/python/package_command.h"
 #include "lib/subject/python/shared_floats.h"
 
 namespace optbench::subject {
 namespace {
 
-constexpr int kProtocol = 4;
+constexpr int kProtocol = 5;
 
 constexpr const char* kLauncher =
     "from optbench.peer.keeper import fork_keeper\n"
@@ -79,6 +80,7 @@ Json case_of(const std::string& name, const SubjectRequest& request) {
           {"memory_format", request.memory_format},
           {"is_for_speed", request.is_for_speed},
           {"is_timed", request.is_timed},
+          {"head_start_seconds", kHeadStartSeconds},
           {"max_norm", request.recipe.max_norm},
           {"scales_loss", scaling.dynamic || scaling.scale != 1}};
 }
@@ -263,9 +265,11 @@ class Interpreter::Peer final : public Subject {
 
 const std::vector<std::string>& python_subject_names() {
   static const std::vector<std::string> names{
-      "torch",        "torch-foreach",     "torch-fused",   "torch-mixed",
-      "torchao-8bit", "bitsandbytes-8bit", "deepspeed-cpu", "te",
-      "optimi",       "transformers"};
+      "torch",          "torch-foreach", "torch-fused",
+      "torch-compiled", "torch-mixed",   "torchao-8bit",
+      "torchao-fp8",    "torchao-bf16",  "bitsandbytes-8bit",
+      "deepspeed-cpu",  "flashoptim",    "te",
+      "optimi",         "transformers"};
   return names;
 }
 

@@ -28,6 +28,10 @@ class UnsupportedError(Exception):
     """The case is skipped, with this reason."""
 
 
+class MissingPackageError(Exception):
+    """The case is an error, with this reason and no traceback."""
+
+
 @dataclass(frozen=True)
 class TensorCase:
     name: str
@@ -53,6 +57,7 @@ class Case:
     memory_format: str
     is_for_speed: bool
     is_timed: bool
+    head_start_seconds: float
     max_norm: float
     scales_loss: bool
 

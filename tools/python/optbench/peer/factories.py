@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from optbench.peer.case import Case, Groups, UnsupportedError
+from optbench.peer.case import Case, Groups, MissingPackageError, UnsupportedError
 from optbench.specs import RULES
 
 
@@ -54,7 +54,15 @@ def make_optimizer(case: Case, groups: Groups) -> Any:
         return _users_own(case, groups)
     if case.subject not in case.rule.code.SUBJECTS:
         raise UnsupportedError(f"it has no {case.rule.spec['title']}")
-    return case.rule.code.SUBJECTS[case.subject](case, groups)
+    try:
+        return case.rule.code.SUBJECTS[case.subject](case, groups)
+    except ModuleNotFoundError as error:
+        if error.name is None or "." in error.name:
+            raise  # The package is there, but of another version.
+        raise MissingPackageError(
+            f"{case.subject} needs the package {error.name}, which {sys.executable} does not "
+            "have; install it, or name another interpreter with --subject-python"
+        ) from error
 
 
 def _passes_settings_on(function: Callable[..., Any]) -> bool:
@@ -89,5 +97,11 @@ def is_users_own(case: Case) -> bool:
     return not any(case.subject in rule.code.SUBJECTS for rule in RULES.values())
 
 
-def keeps_own_masters(case: Case) -> bool:
+def takes_decoupled_gradients(case: Case) -> bool:
+    """Whether the optimizer reads `decoupled_grad`, whose dtype need not be the weight's."""
     return case.subject == "te"
+
+
+def keeps_own_master(case: Case, master: str | None) -> bool:
+    """Whether an optimizer that reads `grad` holds such a master, so that the trainer need not."""
+    return case.subject == "flashoptim" and master == "kahan"

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
+import math
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,17 +13,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# About 10 ms, in which the host queues the step, as it would during a backward pass.
-HEAD_START_CYCLES = 20_000_000
+HEAD_START_COPY_BYTES = 2**28
+
+
+class HeadStart:
+    """Keeps a GPU busy with copies while the host queues a step, as `Roofline::delay_device` does
+    for the library. So both find the caches and the clocks in the same state."""
+
+    def __init__(self) -> None:
+        self.source, self.target = torch.randint(
+            256, (2, HEAD_START_COPY_BYTES), dtype=torch.uint8, device="cuda"
+        )
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The first round loads the kernel. In each, the first copy hides the launch of the second.
+        for _ in range(2):
+            for event in (start, end):
+                self.target.copy_(self.source)
+                event.record()
+            end.synchronize()
+        self.copy_seconds = start.elapsed_time(end) / 1e3
+
+    def queue(self, seconds: float) -> None:
+        for _ in range(math.ceil(seconds / self.copy_seconds)):
+            self.target.copy_(self.source)
+
+
+@functools.cache
+def _head_start() -> HeadStart:
+    return HeadStart()
 
 
 class Stopwatch:
     """It starts when it is made."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, head_start_seconds: float) -> None:
         self.on_gpu = device == "cuda"
         if self.on_gpu:
-            torch.cuda._sleep(HEAD_START_CYCLES)
+            _head_start().queue(head_start_seconds)
         self.marks: list[tuple[str, Any]] = []
         self.lap("")
 
@@ -60,6 +88,8 @@ class MemoryGauge:
 
     def __init__(self, device: str) -> None:
         self.on_gpu = device == "cuda"
+        if self.on_gpu:
+            _head_start()  # Its buffers are not the subject's.
         _release_free_memory()
         self.start = torch.cuda.memory_allocated() if self.on_gpu else _status_bytes("VmRSS:")
         self.is_reset = False

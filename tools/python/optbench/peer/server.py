@@ -18,14 +18,15 @@ import torch
 from torch import Tensor
 
 from optbench.adapters.lookup import producer_of
-from optbench.peer.case import Case, TensorCase, UnsupportedError
+from optbench.peer.case import Case, MissingPackageError, TensorCase, UnsupportedError
+from optbench.peer.compiled import graphs_compiled
 from optbench.peer.keeper import SOCKET
 from optbench.peer.loaded_code import LoadedCode
 from optbench.peer.meters import MemoryGauge
 from optbench.peer.settings import Audit
 from optbench.peer.trainer import Trainer
 
-PROTOCOL = 4
+PROTOCOL = 5
 MOST_FRAMES = 8
 
 Message = dict[str, Any]
@@ -38,6 +39,9 @@ class Instance:
         self.trainer = trainer
         self.gauge = gauge
         self.repeats = 0
+        self.graphs_when_warm: int | None = None
+        # By tensor, since the last step. Decoding a large one takes longer than our whole step.
+        self.decoded: dict[int, dict[str, Tensor]] = {}
         with open(path, "r+b") as file:
             memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32)
         names = trainer.case.arrays
@@ -59,15 +63,23 @@ class Instance:
 def _answer_timed(instance: Instance, gauge: MemoryGauge, request: Message) -> Message:
     trainer = instance.trainer
     if request["call"] == "memory":
+        # The harness asks for this once, when the warm-up is over.
+        instance.graphs_when_warm = graphs_compiled()
         return {"resting": trainer.resting_bytes(), "peak": gauge.peak()}
     if request["call"] == "repeat":
         if instance.repeats == 0:
             gauge.reset_peak()
         instance.repeats += 1
-        return trainer.repeat_step()
+        instance.decoded.clear()
+        times = trainer.repeat_step()
+        if instance.graphs_when_warm not in (None, graphs_compiled()):
+            raise RuntimeError("torch.compile compiled again after the warm-up")
+        return times
     index, slot = request["tensor"], request["slot"]
     part = slice(request["begin"], request["begin"] + request["count"])
-    state = trainer.state(trainer.weights[index])
+    if index not in instance.decoded:
+        instance.decoded[index] = trainer.state(trainer.weights[index])
+    state = instance.decoded[index]
     state.setdefault("master", state["param"])
     shown = instance.arrays[index][slot].view(-1)[part]
     shape = trainer.case.tensors[index].shape
@@ -80,6 +92,23 @@ class Server:
         self.instances: dict[str, Instance] = {}  # by the paths of their memory
         self.audit = Audit()
         self.code = LoadedCode()
+        self.probed: tuple[Case, Message] | None = None
+
+    def probe(self, case: Case) -> Message:
+        """The formats show only once the state exists, so a trainer of its own takes a step."""
+        probe = Trainer(case, case.memory_format, self.audit)
+        grads = [None if t.group is None else torch.full(t.shape, 2**-10) for t in case.tensors]
+        probe.step(case.groups, grads, 1.0)
+        on_gpu = probe.device == "cuda"
+        return {
+            "subject": f"{case.subject} ({producer_of(probe.optimizer)})",
+            "backend": probe.device,
+            "device": torch.cuda.get_device_name() if on_gpu else platform.machine(),
+            "isa": "sm_{}{}".format(*torch.cuda.get_device_capability())
+            if on_gpu
+            else torch.backends.cpu.get_cpu_capability().lower(),
+            "tensors": probe.declarations(),
+        }
 
     def open(self, request: Message) -> Message:
         if request["protocol"] != PROTOCOL:
@@ -94,26 +123,14 @@ class Server:
         torch.set_num_threads(case.threads)
         # Memory that was never initialised then holds NaN, not zeros by luck; that takes time.
         torch.use_deterministic_algorithms(not case.is_for_speed, warn_only=True)
-        # The formats show only once the state exists, so a trainer of its own takes a step.
-        probe = Trainer(case, case.memory_format, self.audit)
-        grads = [None if t.group is None else torch.full(t.shape, 2**-10) for t in case.tensors]
-        probe.step(case.groups, grads, 1.0)
-        on_gpu = probe.device == "cuda"
-        answer = {
-            "subject": f"{case.subject} ({producer_of(probe.optimizer)})",
-            "backend": probe.device,
-            "device": torch.cuda.get_device_name() if on_gpu else platform.machine(),
-            "isa": "sm_{}{}".format(*torch.cuda.get_device_capability())
-            if on_gpu
-            else torch.backends.cpu.get_cpu_capability().lower(),
-            "tensors": probe.declarations(),
-        }
-        del probe, grads
+        # A case that is timed has just been probed for its check.
+        if self.probed is None or self.probed[0] != case:
+            self.probed = dataclasses.replace(case, is_timed=True), self.probe(case)
         gauge = MemoryGauge(case.device) if case.is_timed else None
         self.instances[request["memory"]] = Instance(
             Trainer(case, case.memory_format, self.audit), request["memory"], gauge
         )
-        return answer
+        return dict(self.probed[1])
 
     def answer(self, request: Message) -> Message:
         call = request["call"]
@@ -122,6 +139,7 @@ class Server:
         instance = self.instances[request["memory"]]
         if instance.gauge and call in ("memory", "repeat", "show"):
             return _answer_timed(instance, instance.gauge, request)
+        instance.decoded.clear()
         trainer = instance.trainer
         answer: Message = {}
         if call == "start":
@@ -162,7 +180,8 @@ def _answer_or_refusal(server: Server, request: Message) -> Message:
         # Opening takes a first step. An optimizer that got through it has taken on the case.
         if request["call"] == "open" and isinstance(error, UnsupportedError | NotImplementedError):
             return {"unsupported": str(error).partition("\n")[0] or "it is not implemented"}
-        return {"error": _traceback_of(error)}
+        is_explained = isinstance(error, MissingPackageError)
+        return {"error": str(error) if is_explained else _traceback_of(error)}
 
 
 def _reply(server: Server, line: str) -> bytes:

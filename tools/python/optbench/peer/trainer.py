@@ -15,7 +15,13 @@ from optbench.adapters.lookup import UnknownOptimizerError, adapter_for, is_inst
 from optbench.adapters.unknown import UnknownAdapter
 from optbench.peer.case import Case, TensorCase, UnsupportedError
 from optbench.peer.chain import Chain
-from optbench.peer.factories import is_users_own, keeps_own_masters, make_optimizer, takes_setting
+from optbench.peer.factories import (
+    is_users_own,
+    keeps_own_master,
+    make_optimizer,
+    takes_decoupled_gradients,
+    takes_setting,
+)
 from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_margins
 from optbench.peer.meters import Stopwatch, bytes_held
 from optbench.peer.settings import Audit, GroupSettings, agree
@@ -123,8 +129,10 @@ class Trainer:
 
         param = make(DTYPES[tensor.slots["param"]["dtype"]])
         master = tensor.dtype_of("master")
-        if keeps_own_masters(self.case) or tensor.group is None:
+        if takes_decoupled_gradients(self.case) or tensor.group is None:
             return Weight(tensor, param, param, DTYPES[tensor.grad])
+        if keeps_own_master(self.case, master):
+            master = None
         if master not in (None, "fp32"):
             raise UnsupportedError(f"it has no {master} masters")
         stepped = make(torch.float32) if master else param
@@ -225,7 +233,7 @@ class Trainer:
                 grad = self._widen(index, given)
                 sources.append(given)
                 targets.append(grad)
-            if keeps_own_masters(self.case):
+            if takes_decoupled_gradients(self.case):
                 weight.stepped.decoupled_grad = grad
                 holder = holder if grad is None else grad.detach()
             if grad is not None:
@@ -250,7 +258,7 @@ class Trainer:
     ) -> Tensor | None:
         """Gives the norm, if it clips."""
         # GradScaler looks only at `.grad`, so decoupled gradients need a stand-in.
-        is_decoupled = keeps_own_masters(self.case) and bool(holders)
+        is_decoupled = takes_decoupled_gradients(self.case) and bool(holders)
         if scaler.is_enabled() and (self.case.max_norm > 0 or is_decoupled):
             scaler.unscale_(torch.optim.SGD(holders, lr=0) if is_decoupled else self.optimizer)
         norm = None
@@ -313,9 +321,9 @@ class Trainer:
             grad is not None and grad.dtype != weight.grad_dtype
             for weight, grad in zip(self.weights, self.grads, strict=True)
         )
-        hands_over = widens or keeps_own_masters(self.case)
+        hands_over = widens or takes_decoupled_gradients(self.case)
         holders = [] if hands_over else self._hand_over()
-        stopwatch = Stopwatch(self.device)
+        stopwatch = Stopwatch(self.device, self.case.head_start_seconds)
         if hands_over:
             holders = self._hand_over()
             stopwatch.lap("cast")
@@ -324,11 +332,19 @@ class Trainer:
 
     def resting_bytes(self) -> int:
         states = getattr(self.optimizer, "state", {}).values()
+        values = [value for state in states for value in state.values()]
         held = [
             *(tensor for weight in self.weights for tensor in (weight.param, weight.stepped)),
             *self.grads,
             *self.widened.values(),
-            *(value for state in states for value in state.values()),
+            *values,
+            # flashoptim keeps a moment's tensors in an object of its own.
+            *(
+                inner
+                for value in values
+                if not isinstance(value, Tensor)
+                for inner in getattr(value, "__dict__", {}).values()
+            ),
         ]
         return bytes_held(tensor for tensor in held if isinstance(tensor, Tensor))
 

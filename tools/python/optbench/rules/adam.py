@@ -11,7 +11,9 @@ from optbench.adapters.adapter import ApexStyleAdapter, TorchAdapter
 from optbench.adapters.low_bit import BitsandbytesAdapter, TorchaoAdapter
 from optbench.adapters.nvidia import ApexAdapter, TransformerEngineAdapter
 from optbench.block_sums import BlockSums, Identities, Sums, summed, weight_slot
+from optbench.peer import flash
 from optbench.peer.case import TORCH_MODES, Case, Groups, UnsupportedError
+from optbench.peer.compiled import compile_step, keep_vector_code
 from optbench.specs import DTYPES
 
 CLASSES = {
@@ -23,6 +25,13 @@ CLASSES = {
     ("deepspeed", "FusedAdam"): ApexStyleAdapter,
     ("apex", "FusedAdam"): ApexAdapter,
     ("transformer_engine", "FusedAdam"): TransformerEngineAdapter,
+}
+
+# Each of torchao's subjects, with its classes for a decoupled and for a coupled decay.
+TORCHAO_CLASSES = {
+    "torchao-8bit": ("AdamW8bit", "Adam8bit"),
+    "torchao-fp8": ("AdamWFp8", "AdamFp8"),
+    "torchao-bf16": ("_AdamW", None),
 }
 
 
@@ -54,14 +63,20 @@ class Blocks(BlockSums):
 def _torch(case: Case, groups: Groups) -> Any:
     arguments = case.arguments({"amsgrad", "maximize", "decoupled_weight_decay"})
     kind = torch.optim.AdamW if arguments.pop("decoupled_weight_decay", True) else torch.optim.Adam
+    if case.subject == "torch-compiled":
+        return compile_step(kind(groups, **arguments), case.device)
     return kind(groups, **arguments, **TORCH_MODES[case.subject])
 
 
 def _torchao(case: Case, groups: Groups) -> Any:
     module = import_module("torchao.optim")
     arguments = case.arguments({"amsgrad", "decoupled_weight_decay"})
-    kind = module.AdamW8bit if arguments.pop("decoupled_weight_decay", True) else module.Adam8bit
-    return kind(
+    decoupled, coupled = TORCHAO_CLASSES[case.subject]
+    name = decoupled if arguments.pop("decoupled_weight_decay", True) else coupled
+    if name is None:
+        raise UnsupportedError("it has no decoupled_weight_decay=False")
+    keep_vector_code(case.device)
+    return getattr(module, name)(
         groups, **arguments, bf16_stochastic_round=case.first_trained.slots["param"]["stochastic"]
     )
 
@@ -109,8 +124,10 @@ def _transformer_engine(case: Case, groups: Groups) -> Any:
 
 SUBJECTS = {
     **dict.fromkeys(TORCH_MODES, _torch),
-    "torchao-8bit": _torchao,
+    "torch-compiled": _torch,
+    **dict.fromkeys(TORCHAO_CLASSES, _torchao),
     "bitsandbytes-8bit": _bitsandbytes,
     "deepspeed-cpu": _deepspeed,
+    "flashoptim": flash.make,
     "te": _transformer_engine,
 }
