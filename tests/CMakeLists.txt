@@ -113,7 +113,7 @@ foreach(name commands reports check check_ranks check_input causes diff replay f
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
-foreach(name bench compare drift sweeps exports limits timeline)
+foreach(name bench compare drift sweeps exports limits timeline gpu_kit)
   add_python_test(${name} LABELS suite)
 endforeach()
 add_python_test(page LABELS full)
@@ -160,7 +160,7 @@ if(OPTBENCH_TORCH_PYTHON)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
   foreach(name low_bit torchao_state new_rule fine_tune trainer_options deepspeed_options rule_packages
-               advise_checkpoints muon_deepspeed muon_fine_tune drift_study)
+               advise_checkpoints muon_deepspeed muon_fine_tune drift_study compiled_peers)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200

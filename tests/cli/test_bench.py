@@ -60,6 +60,19 @@ class Bench(BenchTest):
         self.assertEqual(ours["metrics"]["relative_speed"][0]["to"], theirs["id"])
         self.assertIn(("step", "pass"), [(c["name"], c["status"]) for c in theirs["checks"]])
 
+    def test_a_speed_is_relative_to_the_peers_of_the_same_formats_or_else_to_all(self):
+        entries = [{"params_dtype": ["fp32", "bf16"], "subject": ["optbench", "scalar"]}]
+        entries += [{"moment_dtype": "bf16"}]
+        (self.folder / "pairs.json").write_text(json.dumps({"cases": entries}))
+        cases = self.cases("pairs.json", *SMALL)
+        wide, narrow = (case["id"] for case in cases if case["config"]["subject"] == "scalar")
+        self.assertIn("params_dtype=fp32", wide)
+        ours = (case for case in cases if case["config"]["subject"] == "optbench")
+        self.assertEqual(
+            [[ratio["to"] for ratio in case["metrics"]["relative_speed"]] for case in ours],
+            [[wide], [narrow], [wide, narrow]],
+        )
+
     def test_collectives_have_their_bus_bandwidth(self):
         (case,) = self.cases(*SHARDED, "--checks", "step")
         names = [check["name"] for check in case["checks"]]
@@ -107,6 +120,7 @@ class Bench(BenchTest):
     def test_the_speed_suites_have_no_impossible_case(self):
         suites = ("speed", "speed-peers", "speed-sizes", "speed-many-tensors", "speed-topology")
         suites += ("speed-rules", ROOT / "benchmarks/rule_peers.jsonc")
+        suites += tuple(path.stem for path in ROOT.glob("suites/speed-vs-*.jsonc"))
         self.assertNotIn("Dropped", self.optbench("list", *suites).stderr)
 
 

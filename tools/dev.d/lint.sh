@@ -38,7 +38,7 @@ lint() {
   install_python_packages tools/dev.d/requirements.txt
 
   files_named '*.h' '*.cpp' '*.cu' '*.cuh' | xargs clang-format --dry-run --Werror
-  files_named '*.sh' tools/dev tools/portable .ci/run | xargs shellcheck --external-sources
+  files_named '*.sh' tools/dev tools/portable tools/gpu-kit/run .ci/run | xargs shellcheck --external-sources
   lint_workflow
   "$venv/bin/ruff" check --quiet --no-cache .
   "$venv/bin/ruff" format --quiet --no-cache --diff .

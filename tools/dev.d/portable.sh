@@ -42,14 +42,33 @@ make_tarball() {
   echo "$root/build/$name.tar.gz"
 }
 
+# pack_peers FOLDER: one archive for each package, since a rented machine may have no network.
+pack_peers() {
+  local requirement files=$1/files
+  make_venv "$venv"
+  while read -r requirement; do
+    if "$venv/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile \
+      --target "$files" "$requirement"; then
+      # bitsandbytes has a library for each CUDA and ROCm, and all of those would not fit.
+      find "$files" -name 'libbitsandbytes_*' ! -name '*_cpu.so' ! -name '*_cuda130.so' -delete
+      tar -C "$files" -czf "$1/${requirement%%==*}.tar.gz" .
+    else
+      echo "tools/dev: the GPU kit will not carry $requirement" >&2
+    fi
+    rm -rf "$files"
+  done <"$root/tools/gpu-kit/peers.txt"
+}
+
 make_gpu_kit() {
   local kit=$root/build/gpu-kit mebibytes
   configure_with_tests release
   grep -q optbench_cuda_kernels "$root/build/build.ninja" || fail "the GPU kit needs the CUDA toolkit"
   cmake --build "$root/build" -j "$jobs" --target optbench optbench_tests
   lay_out_portable "$kit" optbench_tests
-  cp "$root/tools/portable/gpu-kit" "$kit/run"
+  cp "$root"/tools/gpu-kit/{run,parts.sh,job.py} "$kit"
+  pack_peers "$kit/peers"
   mebibytes=$(du -sm --apparent-size "$kit" | cut -f1)
-  ((mebibytes < 40)) || fail "the GPU kit is $mebibytes MiB, and must stay under 40"
+  # With the sources beside it, it then fits an upload of 64 MiB.
+  ((mebibytes < 54)) || fail "the GPU kit is $mebibytes MiB, and must stay under 54"
   echo "Copy build/gpu-kit ($mebibytes MiB) to a machine with a GPU, and there run: gpu-kit/run"
 }

@@ -1,6 +1,8 @@
 """`optbench bench --subject`, on real PyTorch."""
 
+import os
 import sys
+from unittest import mock
 
 import test_bench
 
@@ -26,6 +28,21 @@ class Tires(torch.optim.AdamW):
 
 def tires(params, lr):
     return Tires(params, lr=lr)
+
+class Compiles(torch.optim.AdamW):
+    count = 0
+    double = staticmethod(torch.compile(lambda x: 2 * x, backend="eager", dynamic=False))
+
+    def step(self):
+        self.count += 1
+        self.double(torch.ones(min(self.count, self.graphs)))
+        super().step()
+
+def settles(params, lr):
+    return type("Settles", (Compiles,), {"graphs": 3})(params, lr=lr)
+
+def recompiles(params, lr):
+    return type("Recompiles", (Compiles,), {"graphs": 4})(params, lr=lr)
 """
 
 
@@ -50,3 +67,16 @@ class Peers(test_bench.BenchTest):
         self.assertEqual((wrong["status"], tires["status"]), ("fail", "error"))
         self.assertIn("changed no weight", tires["reason"])
         self.assertNotIn("seconds_per_step", wrong["metrics"] | tires["metrics"])
+
+    def test_a_peer_may_compile_while_it_warms_up_and_not_after(self):
+        (self.folder / "mine.py").write_text(FACTORIES)
+        subjects = ("--subject", "mine.py:settles,mine.py:recompiles")
+        settles, recompiles = self.cases("--model", "3000", *subjects, *PYTHON, status=3)
+        self.assertIn("seconds_per_step", settles["metrics"])
+        self.assertIn("compiled again after the warm-up", recompiles["reason"])
+
+    def test_a_package_that_is_not_installed_is_named(self):
+        (self.folder / "torchao.py").write_text("raise ModuleNotFoundError(name='torchao')")
+        with mock.patch.dict(os.environ, PYTHONPATH=str(self.folder)):
+            (case,) = self.cases("--model", "3000", "--subject", "torchao-fp8", *PYTHON, status=3)
+        self.assertRegex(case["reason"], "torchao-fp8 needs the package torchao, .*-python$")

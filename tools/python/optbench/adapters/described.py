@@ -83,9 +83,10 @@ class DescribedAdapter(Adapter):
         return values
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
-        slots = super().state(param)
-        own = self.own_state(param)
-        for slot, source in self.description.state.items() if own else ():
+        slots, own = {"param": local(param)}, self.own_state(param)
+        # A described slot may be under PyTorch's name too, as an object that is no tensor.
+        sources = {slot: slot for slot in self.rule.moments} | dict(self.description.state)
+        for slot, source in sources.items() if own else ():
             values = source(self.optimizer, param) if callable(source) else own.get(source)
             if values is not None:
                 slots[slot] = self.rule.shaped(slot, local(values), local(param))
