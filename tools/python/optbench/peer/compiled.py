@@ -56,7 +56,7 @@ def compile_step(optimizer: Any, device: str) -> Any:
     for group in optimizer.param_groups:
         # A number would be a constant of the graph, which each step of a schedule would recompile.
         group["lr"] = torch.tensor(group["lr"], dtype=torch.float32, device=device)
-    compiled = _compiled_step(type(optimizer), device)
+    compiled = _compiled_step(optimizer.__class__, device)
     # With a strong reference, the state would stay in memory until the next garbage collection.
     owner = weakref.ref(optimizer)
 

@@ -40,7 +40,8 @@ class Instance:
         self.gauge = gauge
         self.repeats = 0
         self.graphs_when_warm: int | None = None
-        # By tensor, since the last step. Decoding a large one takes longer than our whole step.
+        # The tensor that was last shown, by its index. Each of its slots is asked for in turn,
+        # and decoding quantised ones is slow.
         self.decoded: dict[int, dict[str, Tensor]] = {}
         with open(path, "r+b") as file:
             memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32)
@@ -67,10 +68,10 @@ def _answer_timed(instance: Instance, gauge: MemoryGauge, request: Message) -> M
         instance.graphs_when_warm = graphs_compiled()
         return {"resting": trainer.resting_bytes(), "peak": gauge.peak()}
     if request["call"] == "repeat":
+        instance.decoded.clear()
         if instance.repeats == 0:
             gauge.reset_peak()
         instance.repeats += 1
-        instance.decoded.clear()
         times = trainer.repeat_step()
         if instance.graphs_when_warm not in (None, graphs_compiled()):
             raise RuntimeError("torch.compile compiled again after the warm-up")
@@ -78,7 +79,7 @@ def _answer_timed(instance: Instance, gauge: MemoryGauge, request: Message) -> M
     index, slot = request["tensor"], request["slot"]
     part = slice(request["begin"], request["begin"] + request["count"])
     if index not in instance.decoded:
-        instance.decoded[index] = trainer.state(trainer.weights[index])
+        instance.decoded = {index: trainer.state(trainer.weights[index])}
     state = instance.decoded[index]
     state.setdefault("master", state["param"])
     shown = instance.arrays[index][slot].view(-1)[part]
