@@ -67,8 +67,9 @@ make_gpu_kit() {
   lay_out_portable "$kit" optbench_tests
   cp "$root"/tools/gpu-kit/{run,parts.sh,job.py} "$kit"
   pack_peers "$kit/peers"
-  mebibytes=$(du -sm --apparent-size "$kit" | cut -f1)
+  tar -C "$root/build" --owner 0 --group 0 -czf "$kit.tar.gz" gpu-kit
+  mebibytes=$(du -sm --apparent-size "$kit.tar.gz" | cut -f1)
   # With the sources beside it, it then fits an upload of 64 MiB.
   ((mebibytes < 54)) || fail "the GPU kit is $mebibytes MiB, and must stay under 54"
-  echo "Copy build/gpu-kit ($mebibytes MiB) to a machine with a GPU, and there run: gpu-kit/run"
+  echo "Unpack build/gpu-kit.tar.gz ($mebibytes MiB) on a machine with a GPU, and see: gpu-kit/run --help"
 }

@@ -52,7 +52,7 @@ speeds_in() {
        /^Speed per parameter/, /^$/ { print }' "$1" | grep -Ev ': (checking case|round) [0-9]+$'
 }
 
-summary_line() { printf '%-11s %-20s %5s  %s\n' "$@" | sed 's/ *$//'; }
+summary_line() { printf '%-11s %-21s %5s  %s\n' "$@" | sed 's/ *$//'; }
 
 # The archive is replaced whole, so that a kill at any moment leaves one that opens.
 refresh_archive() {

@@ -11,6 +11,14 @@ from harness import PROGRAM, ROOT, CommandTest
 
 SCRIPTS = ROOT / "tools/gpu-kit"
 BENCH = f"{PROGRAM} bench --model 4096 --moment-dtype fp32,bf16 --rounds 3 --backend cpu"
+# In place of a program, it says how it was called. Its `info` has NCCL only where that is named.
+ECHO = """#!/bin/sh
+if [ "$1" = info ]; then
+  echo "gpu   none at all (sm_0)"
+  echo "nccl  ${OPTBENCH_NCCL:-none: no library}"
+fi
+echo "$* nccl=$OPTBENCH_NCCL separate=$OPTBENCH_SEPARATE_ARRAYS gpu=$OPTBENCH_REQUIRE_GPU"
+"""
 
 
 def script_with(stages):
@@ -110,6 +118,26 @@ class Kit(KitTest):
         for part in "12":
             verdicts = self.verdicts(f"gpu-reports/part-{part}/summary.txt", "all.tgz")
             self.assertEqual(set(verdicts.values()), {"SKIPPED", "UNFINISHED"})
+
+    def test_nccl_is_found_in_a_wheel_and_only_the_sanitizers_get_separate_arrays(self):
+        shutil.copytree(SCRIPTS, self.folder / "kit")
+        files = {f"kit/bin/{name}": ECHO for name in ("optbench", "optbench_tests")}
+        files |= {"kit/bin/compute-sanitizer": ECHO, "site/nvidia/nccl/lib/libnccl.so.2": ""}
+        files |= {"site/nvidia/__init__.py": "", "site/torch.py": "raise ImportError"}
+        for name, text in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(text)
+            (self.folder / name).chmod(0o755)
+        done = self.shell("PATH=$PWD/kit/bin:$PATH PYTHONPATH=$PWD/site kit/run 3", 3)
+        self.assertRegex(done.stdout, "SKIPPED +pytorch .* python3 has no PyTorch")
+        for stage, call in (
+            ("nccl", "nccl=/.*/site/nvidia/nccl/lib/libnccl.so.2 separate= gpu=1"),
+            ("nccl-sharded", "--comm nccl .* nccl=/.*/libnccl.so.2"),
+            ("racecheck", "--tool racecheck .*/gpu: nccl= separate=1 gpu=1"),
+            ("speed-sizes", "--backend cuda .* separate= "),
+        ):
+            log = self.archived(f"gpu-reports/part-3/{stage}.log", "gpu-reports.tar.gz")
+            self.assertRegex(log, call)
 
     def test_bad_arguments_are_refused(self):
         for arguments in (["4"], ["--archive"], ["--archive", "."]):
