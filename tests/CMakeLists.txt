@@ -8,7 +8,7 @@ add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
             backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp
-            backend/codebook_test.cpp)
+            backend/codebook_test.cpp comm/nccl_gpu_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 set_property(SOURCE backend/codebook_test.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
@@ -43,7 +43,7 @@ endif()
 add_executable(optbench_stand_in_tests
   backend/stand_in_test.cpp backend/stand_in/fibers.cpp backend/stand_in/kernels.cpp
   backend/stand_in/runtime.cpp ../lib/backend/cuda_backend.cpp ../lib/backend/cuda_plan.cpp
-  comm/nccl_test.cpp backend/stand_in/nccl.cpp ../lib/comm/nccl.cpp)
+  backend/device_memory_test.cpp comm/nccl_test.cpp backend/stand_in/nccl.cpp ../lib/comm/nccl.cpp)
 target_include_directories(optbench_stand_in_tests BEFORE PRIVATE backend/stand_in)
 target_compile_definitions(optbench_stand_in_tests PRIVATE OPTBENCH_CUDA_TARGETS="the host")
 target_link_libraries(optbench_stand_in_tests PRIVATE optbench_test_support optbench_optim_objects
@@ -61,7 +61,7 @@ if(NOT OPTBENCH_SANITIZE)
   compile_in_batches(optbench_race_tests 5)
   target_compile_options(optbench_race_tests PRIVATE -fsanitize=thread)
   target_link_options(optbench_race_tests PRIVATE -fsanitize=thread)
-  target_link_libraries(optbench_race_tests PRIVATE GTest::gmock_main fmt::fmt Threads::Threads)
+  target_link_libraries(optbench_race_tests PRIVATE optbench_cpu_kernels GTest::gmock_main fmt::fmt Threads::Threads)
   # GCC's runtime cannot map its shadow where the kernel randomises addresses widely.
   add_test(NAME ThreadsUnderTsan COMMAND sh -c "setarch -R true && exec setarch -R \"$0\" || exec \"$0\""
            $<TARGET_FILE:optbench_race_tests>)
