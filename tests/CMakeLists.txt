@@ -8,7 +8,7 @@ add_compile_options(-O0)
 
 add_library(optbench_test_support OBJECT support/run_case.cpp backend/conformance_test.cpp
             backend/every_rule_test.cpp backend/matrices_test.cpp backend/adafactor_test.cpp
-            backend/codebook_test.cpp)
+            backend/codebook_test.cpp comm/nccl_gpu_test.cpp)
 target_link_libraries(optbench_test_support PUBLIC optbench_harness GTest::gmock_main rapidcheck)
 set_property(SOURCE backend/codebook_test.cpp PROPERTY COMPILE_DEFINITIONS
              OPTBENCH_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
@@ -43,7 +43,7 @@ endif()
 add_executable(optbench_stand_in_tests
   backend/stand_in_test.cpp backend/stand_in/fibers.cpp backend/stand_in/kernels.cpp
   backend/stand_in/runtime.cpp ../lib/backend/cuda_backend.cpp ../lib/backend/cuda_plan.cpp
-  comm/nccl_test.cpp backend/stand_in/nccl.cpp ../lib/comm/nccl.cpp)
+  backend/device_memory_test.cpp comm/nccl_test.cpp backend/stand_in/nccl.cpp ../lib/comm/nccl.cpp)
 target_include_directories(optbench_stand_in_tests BEFORE PRIVATE backend/stand_in)
 target_compile_definitions(optbench_stand_in_tests PRIVATE OPTBENCH_CUDA_TARGETS="the host")
 target_link_libraries(optbench_stand_in_tests PRIVATE optbench_test_support optbench_optim_objects
@@ -61,7 +61,7 @@ if(NOT OPTBENCH_SANITIZE)
   compile_in_batches(optbench_race_tests 5)
   target_compile_options(optbench_race_tests PRIVATE -fsanitize=thread)
   target_link_options(optbench_race_tests PRIVATE -fsanitize=thread)
-  target_link_libraries(optbench_race_tests PRIVATE GTest::gmock_main fmt::fmt Threads::Threads)
+  target_link_libraries(optbench_race_tests PRIVATE optbench_cpu_kernels GTest::gmock_main fmt::fmt Threads::Threads)
   # GCC's runtime cannot map its shadow where the kernel randomises addresses widely.
   add_test(NAME ThreadsUnderTsan COMMAND sh -c "setarch -R true && exec setarch -R \"$0\" || exec \"$0\""
            $<TARGET_FILE:optbench_race_tests>)
@@ -99,6 +99,7 @@ function(add_test_in interpreter name)
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set(modules ${PROJECT_SOURCE_DIR}/tools/python:${CMAKE_CURRENT_SOURCE_DIR}/cli/pytorch)
   string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules :${CMAKE_CURRENT_SOURCE_DIR}/cli/checkpoints)
+  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/kit)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
     "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${modules};OMP_NUM_THREADS=1")
 endfunction()
@@ -113,7 +114,7 @@ foreach(name commands reports check check_ranks check_input causes diff replay f
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
-foreach(name bench compare drift sweeps exports limits timeline)
+foreach(name bench compare drift sweeps exports limits timeline gpu_kit)
   add_python_test(${name} LABELS suite)
 endforeach()
 add_python_test(page LABELS full)
@@ -160,7 +161,7 @@ if(OPTBENCH_TORCH_PYTHON)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite COST 2000)
   endforeach()
   foreach(name low_bit torchao_state new_rule fine_tune trainer_options deepspeed_options rule_packages
-               advise_checkpoints muon_deepspeed muon_fine_tune drift_study)
+               advise_checkpoints muon_deepspeed muon_fine_tune drift_study compiled_peers)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   add_python_test(install LABELS full RUN_SERIAL ON TIMEOUT 7200
