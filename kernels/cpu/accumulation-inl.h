@@ -28,7 +28,7 @@ HWY_INLINE void accumulate_pairs(const Accumulation work, int64_t count) {
     if (work.addends != nullptr) sum = plus(sum, load_pair(work.addends, at));
     sum = times(sum, factor);
     if constexpr (kCodec == Codec::bf16) {
-      store_alternate(may_hold_nan(sum) ? with_one_nan(sum) : sum, work.sums, at);
+      store_alternate(tamed(sum), work.sums, at);
     } else {
       store_nearest(kCodec, sum, work.sums, at);
     }

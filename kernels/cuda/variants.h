@@ -25,7 +25,6 @@ inline constexpr Formats kHotOnGpu[] = {
     {kB16, kF32, kF32, {kS8, kS8}, Scaling::tensor},
     {kB16, kB16, kF32, {kS8, kS8}, Scaling::tensor},
     // Formats that move too few bytes to hide the general kernel's instructions.
-    {kB16, kB16, Codec::none, {kB16, kB16}},
     {kF32, kF32, Codec::none, {kS8, kS8}, Scaling::block},
     {kB16, kF32, kF32, {kS8, kS8}, Scaling::block},
     {kB16, kB16, kF32, {kS8, kS8}, Scaling::block, true},

@@ -14,6 +14,7 @@ struct Kernel<Rule::adam> {
       {kB16, kB16, kF32, {kF32, kF32}},
       {kB16, kF32, kF32, {kB16, kB16}},
       {kB16, kB16, kF32, {kB16, kB16}},
+      {kB16, kB16, Codec::none, {kB16, kB16}},
       {kB16, kB16, kF32, {kB16, kB16}, Scaling::none, true},
       {kB16, kB16, Codec::none, {kB16, kB16}, Scaling::none, true},
       {kB16, kF32, Codec::remainder, {kF32, kF32}},
