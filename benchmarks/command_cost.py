@@ -18,7 +18,6 @@ SHARDED = "--use-distributed-optimizer"
 COMMANDS = (
     "run",
     "run --model gpt2 --moment-dtype fp32,bf16,fp16,fp8 --grads gaussian --steps 5",
-    "run large",
     "run --model 20000000 --params-dtype fp32 --steps 2 --trace t",
     "check t",
     "run topology",

@@ -104,7 +104,7 @@ HWY_NOINLINE void advance_tile(const Window& w, Tile& tile) {
     Pair g = grad_is_bf16 ? load(Codec::bf16, grad, at) : load(Codec::fp32, grad, at);
     if (c.scales) g = c.grad_scale * g;
     if (kMoves && HWY_UNLIKELY(c.coupled)) g = g + c.l2 * load(Codec::fp32, weight, at);
-    Pair m[kMostMoments];
+    Pair m[kMostMoments] = {};
     for (int k = 0; k < kMoments; ++k)
       m[k] = read_moment<kReads>(old_moments[k], *tables[k], tile.scales[k][span], at);
     const Quotient quotient = Kernel<kRule>::template advance<kMoments>(c, g, m);

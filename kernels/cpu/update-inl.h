@@ -86,7 +86,7 @@ HWY_INLINE Quotient advance_stored(const Arrays& w, const Constants& c, bool alt
                                    Draws* draws, int64_t at) {
   static constexpr Formats f = variant_at(kVariant).formats;
   constexpr int kMoments = moment_count(f);
-  Pair m[kMostMoments];
+  Pair m[kMostMoments] = {};
   for (int k = 0; k < kMoments; ++k)
     m[k] = load_in_order(alternates, f.moment[k], w.of[kFirstMoment + k], at);
   const Quotient quotient = Kernel<f.rule>::template advance<kMoments>(c, g, m);

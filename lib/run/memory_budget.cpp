@@ -166,11 +166,17 @@ std::string refusal_for_memory(const suite::Case& test, Copies fewest, const Fre
       with_byte_unit(on_device ? device_bytes(need, free) : host_bytes(need, free)),
       on_device ? "GPU" : "host",
       with_byte_unit(static_cast<double>(on_device ? free.device.value_or(0) : free.host)));
+  suite::CaseConfig unresumed = test.config;
+  unresumed.checkpoint = suite::CheckpointKind::none;
+  if (fits(*test.model, unresumed, test.steps, fewest, free))
+    return text + "it would fit with --checkpoint none, which leaves out the check of resume";
   if (!on_device && fewest != Copies::none) {
     text += fmt::format("it cannot be streamed, since {}; ", why_not_streamed(test));
   } else if (!free.device) {
-    text += fmt::format("the checks can be streamed, but the optimizer itself takes {}; ",
-                        with_byte_unit(need.subject * free.ranks_on_host));
+    text +=
+        fmt::format("the checks can be streamed, but the optimizer itself takes {}; ",
+                    with_byte_unit(memory_need(*test.model, unresumed, test.steps, fewest).subject *
+                                   free.ranks_on_host));
   }
   const int64_t layers = most_layers(*test.model, test.config, test.steps, fewest, free);
   return text + (layers > 0 ? fmt::format("it would fit with --layers {}", layers)

@@ -72,46 +72,58 @@ std::string format_text(const subject::TensorRecord& tensor, Slot slot) {
                          : "");
 }
 
-// Whether the subject rounds a moment to nearest, and its weights stochastically as it is asked to.
-bool draws_only_for_weights(const Storage& asked, const Storage& own, Slot slot) {
-  if (is_weight(slot) || !asked.has(slot) || !own.has(slot)) return false;
-  SlotFormat nearest = asked.format(slot);
-  nearest.rounding = Rounding::nearest;
-  return own.format(slot) == nearest && own.format(own.weight()).rounding == Rounding::stochastic;
-}
-
 // A subject may replace a default of fp32, with a warning, but not a format that the case asks for.
-// The exceptions are a codebook, which its packages leave out for small and ragged tensors, and
-// moments that round to nearest beside stochastic weights, as torchao's do.
+// The exception is a quantised format, which its packages leave out for small and ragged tensors.
 void compare_formats(const std::vector<subject::TensorRecord>& asked,
                      const std::vector<subject::TensorRecord>& own,
                      std::vector<std::string>& warnings) {
   std::set<std::string> differences;
-  const auto has_codebook = [](const subject::TensorRecord& tensor, Slot slot) {
-    return tensor.storage.has(slot) && tensor.storage.format(slot).codebook != nullptr;
+  const auto is_quantised = [](const subject::TensorRecord& tensor, Slot slot) {
+    if (!tensor.storage.has(slot)) return false;
+    const SlotFormat& format = tensor.storage.format(slot);
+    return format.codebook != nullptr || format.dtype == DType::fp8;
   };
-  PerSlot<bool> quantises_some;
-  for (const Slot slot : kSlots)
-    quantises_some[slot] =
-        std::ranges::any_of(own, [&](const auto& tensor) { return has_codebook(tensor, slot); });
+  PerSlot<bool> quantises_some{};
+  for (size_t index = 0; index < asked.size(); ++index) {
+    for (const Slot slot : kMoments) {
+      quantises_some[slot] = quantises_some[slot] ||
+                             (is_quantised(own[index], slot) && is_quantised(asked[index], slot));
+    }
+  }
   for (size_t index = 0; index < asked.size(); ++index) {
     for (const Slot slot : kSlots) {
       const std::string wanted = format_text(asked[index], slot);
       const std::string kept = format_text(own[index], slot);
       if (wanted == kept) continue;
-      if (!has_codebook(own[index], slot) && quantises_some[slot] && wanted != "fp32") {
+      if (is_quantised(asked[index], slot) && !is_quantised(own[index], slot) &&
+          quantises_some[slot]) {
         differences.insert(fmt::format("it keeps some tensors' {} as {}", name_of(slot), kept));
         continue;
       }
       const std::string text =
           fmt::format("it keeps {} as {}, not as {}", name_of(slot), kept, wanted);
-      if (wanted != "fp32" &&
-          !draws_only_for_weights(asked[index].storage, own[index].storage, slot))
-        throw subject::Unsupported(text);
+      if (wanted != "fp32") throw subject::Unsupported(text);
       differences.insert(text);
     }
   }
   warnings.insert(warnings.end(), differences.begin(), differences.end());
+}
+
+// For the built-in torchao subjects, --rounding stochastic stands for torchao's own option, which
+// reaches only weights with no master. Returns whether that leaves out a moment's rounding.
+bool round_moments_to_nearest(std::vector<subject::TensorRecord>& asked) {
+  bool any = false;
+  for (subject::TensorRecord& tensor : asked) {
+    Storage& storage = tensor.storage;
+    if (storage.format(storage.weight()).rounding != Rounding::stochastic) continue;
+    for (const Slot slot : kMoments) {
+      std::optional<SlotFormat>& format = storage.slots[slot];
+      if (!format || format->rounding != Rounding::stochastic) continue;
+      format->rounding = Rounding::nearest;
+      any = true;
+    }
+  }
+  return any;
 }
 
 // A subject that holds the whole model, and is given the logical gradient.
@@ -167,7 +179,7 @@ class WholeRig final : public Rig {
  private:
   void make_other_subject() {
     const CaseConfig& config = test.config;
-    const std::vector<subject::TensorRecord> asked = plan.tensors;
+    std::vector<subject::TensorRecord> asked = plan.tensors;
     const subject::SubjectRequest request{plan.tensors,
                                           plan.recipe,
                                           test.steps,
@@ -187,6 +199,10 @@ class WholeRig final : public Rig {
     } else {
       subject_ = options.python->make_subject(config.subject, request);
     }
+    if (config.subject.starts_with("torchao-") && config.subject.find(':') == std::string::npos &&
+        round_moments_to_nearest(asked))
+      plan.unchecked.push_back(
+          {"stochastic rounding of the moments", "torchao rounds them to nearest"});
     compare_formats(asked, plan.tensors, warnings);
     for (subject::TensorRecord& tensor : plan.tensors) config.variants.apply_to(tensor.storage);
   }

@@ -204,8 +204,11 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   if (subject::is_python_subject(test.config.subject) &&
       options.python->program() != subject::Interpreter().program())
     result.repro += " --subject-python " + suite::shell_word(options.python->program());
-  if (test.config.has_ranks() && result.tested && result.tested->communicator != "threads")
+  if (test.config.has_ranks() && options.nccl == NcclUse::always) {
+    result.repro += " --comm nccl";
+  } else if (test.config.has_ranks() && result.tested && result.tested->communicator != "threads") {
     result.repro += " --comm " + result.tested->communicator;
+  }
   if (test.config.has_ranks() && result.tested && options.mpi_world)
     result.repro = fmt::format("mpirun -n {} {}", test.config.ranks(), result.repro);
   result.seconds = comm::Seconds(Clock::now() - start).count();

@@ -45,6 +45,12 @@ class Limits(CommandTest):
         for key in ("status", "checks", "digest"):
             self.assertEqual(streamed[key], roomy[key])
 
+    def test_a_case_with_no_room_for_its_resumed_copy_names_the_flag_that_drops_it(self):
+        line = "ulimit -v 200000; optbench run --model 3000000 --steps 2 --threads 1 --backend cpu"
+        (case,) = json.loads(self.shell(f"{line} --json -", status=3).stdout)["cases"]
+        self.assertIn("fit with --checkpoint none", case["reason"])
+        self.shell(f"{line} --checkpoint none --checks step")
+
     def test_nesting(self):
         self.assert_refused("64 deep", "run input", '{"a":' + "[" * 100_000)
         for opening in ("x=$(", "if a; then ", "( ", "x=${a:-"):

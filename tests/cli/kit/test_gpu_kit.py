@@ -128,11 +128,12 @@ class Kit(KitTest):
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(text)
             (self.folder / name).chmod(0o755)
-        done = self.shell("PATH=$PWD/kit/bin:$PATH PYTHONPATH=$PWD/site kit/run 3", 3)
+        settings = "CUDA_VISIBLE_DEVICES=0 PATH=$PWD/kit/bin:$PATH PYTHONPATH=$PWD/site"
+        done = self.shell(f"{settings} kit/run 3", 3)
         self.assertRegex(done.stdout, "SKIPPED +pytorch .* python3 has no PyTorch")
         for stage, call in (
             ("nccl", "nccl=/.*/site/nvidia/nccl/lib/libnccl.so.2 separate= gpu=1"),
-            ("nccl-sharded", "--comm nccl .* nccl=/.*/libnccl.so.2"),
+            ("nccl-dp-1", "--comm nccl .* nccl=/.*/libnccl.so.2"),
             ("racecheck", "--tool racecheck .*/gpu: nccl= separate=1 gpu=1"),
             ("speed-sizes", "--backend cuda .* separate= "),
         ):

@@ -51,3 +51,26 @@ class CompiledPeers(test_bench.BenchTest):
         self.assertEqual([case["status"] for case in cases].count("skip"), 3)
         (ran,) = (case["config"] for case in cases if case["status"] == "pass")
         self.assertEqual((ran["exp_avg_dtype"], str(ran["state_block"])), ("fp8", "256"))
+
+    def test_only_the_built_in_torchao_may_round_its_moments_to_nearest_when_asked_not_to(self):
+        (self.folder / "mine.py").write_text(
+            "from torchao.optim import _AdamW\n"
+            "def make(groups, **settings):\n"
+            "    return _AdamW(groups, **settings, bf16_stochastic_round=True)\n"
+        )
+        flags = ("--model", "64x64", "--main-params-dtype", "none", "--main-grads-dtype", "bf16")
+        flags += ("--moment-dtype", "bf16", "--rounding", "stochastic", "--checks", "step")
+        flags += ("--steps", "2", *PYTHON)
+        (own,) = self.report("--subject", "mine.py:make", *flags, status=3)["cases"]
+        self.assertIn("not as stochastic bf16", own["reason"])
+        (built_in,) = self.report("--subject", "torchao-bf16", *flags)["cases"]
+        self.assertIn("stochastic rounding of the moments", str(built_in["not_checked"]))
+
+    def test_a_quantised_tensor_excuses_no_other_tensors_format(self):
+        flags = ("--subject", "torchao-8bit", "--model", "64x64+7", "--params-dtype", "fp32")
+        flags += ("--checks", "step", "--steps", "2", *PYTHON)
+        (case,) = self.report(*flags, "--moment-dtype", "bf16", "--fp32-state", "0", status=3)[
+            "cases"
+        ]
+        self.assertIn("as fp32, not as bf16", case["reason"])
+        self.report(*flags, "--moment-dtype", "8bit")
