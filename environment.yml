@@ -18,5 +18,6 @@ dependencies:
   - pugixml
   - rapidjson
   - re2
+  - tomlplusplus
   - xxhash
   - yaml

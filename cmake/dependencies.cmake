@@ -99,6 +99,11 @@ fetch_library(re2 optbench::re2 BUILT re2 OFF RE2_BUILD_TESTING
   URL https://github.com/google/re2/archive/refs/tags/2022-06-01.tar.gz
   SHA256 f89c61410a072e5cbcf8c27e3a778da7d6fd2f2b5b1445cd4f4508bee946ab0f)
 
+find_system_library(tomlplusplus tomlplusplus::tomlplusplus PACKAGE tomlplusplus 3.3)
+fetch_library(tomlplusplus tomlplusplus::tomlplusplus HEADERS include
+  URL https://github.com/marzer/tomlplusplus/archive/refs/tags/v3.4.0.tar.gz
+  SHA256 8517f65938a4faae9ccf8ebb36631a38c1cadfb5efa85d9a72e15b9e97d25155)
+
 find_system_library(utf8proc optbench::utf8proc MODULE libutf8proc)
 fetch_library(utf8proc optbench::utf8proc BUILT utf8proc OFF UTF8PROC_INSTALL
   URL https://github.com/JuliaStrings/utf8proc/archive/v2.8.0.tar.gz

@@ -64,7 +64,7 @@ endforeach()
 add_batch(optbench_front report EXCEPT "/(terminal|export)/")
 add_batch(optbench_front report/terminal report/export)
 target_link_libraries(optbench_front PRIVATE fmt::fmt nlohmann_json::nlohmann_json optbench::re2 optbench::yaml
-                      optbench::utf8proc pugixml::pugixml)
+                      optbench::utf8proc pugixml::pugixml tomlplusplus::tomlplusplus)
 optimise_lightly(optbench_front)
 
 # Whoever links it supplies the optimizer library; the tests have one with a stand-in for CUDA.
@@ -81,7 +81,7 @@ add_batch(optbench_harness verify/checks EXCEPT /trace/)
 add_batch(optbench_harness verify/checks/trace)
 target_link_libraries(optbench_harness PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(optbench_harness PRIVATE Eigen3::Eigen optbench::re2 hwy::hwy benchmark::benchmark
-                      optbench::yaml optbench::utf8proc pugixml::pugixml)
+                      optbench::yaml optbench::utf8proc pugixml::pugixml tomlplusplus::tomlplusplus)
 # Highway includes it once for each target.
 set_property(SOURCE bench/stream_walk.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 set_property(SOURCE report/environment.cpp PROPERTY COMPILE_DEFINITIONS

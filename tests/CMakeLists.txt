@@ -82,7 +82,7 @@ target_compile_definitions(optbench_fuzz PRIVATE OPTBENCH_TEST_DATA="${CMAKE_CUR
 if(OPTBENCH_HAS_FUZZER)
   set_target_properties(optbench_fuzz PROPERTIES EXCLUDE_FROM_ALL OFF)
   target_link_options(optbench_fuzz PRIVATE -fsanitize=fuzzer)
-  foreach(reader safetensors config trace log passes checkpoint manifest suite script recipe report)
+  foreach(reader safetensors config trace log passes checkpoint manifest suite script recipe toml report)
     # Each input of these three is a whole trace, which takes ten times as long to judge.
     set(runs 2000)
     if(reader MATCHES "^(trace|log|passes)$")
@@ -110,7 +110,7 @@ endfunction()
 
 # The sanitizers' build runs these only under --full.
 foreach(name commands reports check check_ranks check_input causes diff replay faults
-             from_script from_documents from_rules saved_files completion layers watch advise)
+             from_script from_documents from_rules from_frameworks saved_files completion layers watch advise)
   add_python_test(${name} LABELS cli)
 endforeach()
 add_python_test(docs LABELS suite)
@@ -145,7 +145,7 @@ if(OPTBENCH_TORCH_PYTHON)
     add_test_in(${OPTBENCH_TORCH_PYTHON} megatron LABELS suite)
     add_test_in(${OPTBENCH_TORCH_PYTHON} muon_megatron LABELS suite)
     add_test_in(${OPTBENCH_TORCH_PYTHON} saved_by_megatron LABELS suite)
-    foreach(name megatron_layouts muon_layouts saved_megatron_layouts)
+    foreach(name megatron_layouts muon_layouts saved_megatron_layouts from_packages)
       add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
     endforeach()
   endif()

@@ -10,6 +10,7 @@ optimizer:
   min_lr: 3.0e-5
   weight_decay: 0.1
   adam_beta2: 0.95
+  adam_eps: 1.0e-8
   use_distributed_optimizer: true
   use_precision_aware_optimizer: true
   exp_avg_dtype: torch.bfloat16

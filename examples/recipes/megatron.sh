@@ -8,7 +8,7 @@ MODEL_ARGS=(
   --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --swiglu
   --num-attention-heads 32 --group-query-attention --num-query-groups 8
   --position-embedding-type rope --untie-embeddings-and-output-weights
-  --vocab-size 128256 --seq-length 8192
+  --disable-bias-linear --normalization RMSNorm --vocab-size 128256 --seq-length 8192
 )
 OPTIMIZER_ARGS=(
   --lr "$LR" --min-lr 3e-5 --lr-decay-style cosine --lr-warmup-iters 50 --train-iters 20000

@@ -10,7 +10,11 @@ trainer:
 optim:
   config:
     lr: 3.0e-4
+    weight_decay: 0.1
+    adam_beta2: 0.95
+    adam_eps: 1.0e-5
   lr_scheduler:
+    _target_: nemo.lightning.pytorch.optim.CosineAnnealingScheduler
     warmup_steps: 50
     constant_steps: 1000
     min_lr: 3.0e-5

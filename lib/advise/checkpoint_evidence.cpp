@@ -8,6 +8,7 @@
 #include "lib/advise/evidence.h"
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/import/recorded_formats.h"
 #include "lib/subject/checkpoint/open_checkpoint.h"
 #include "lib/subject/drive/replay.h"
 
@@ -110,26 +111,6 @@ std::vector<SampledBlock> read_saved_blocks(subject::Checkpoint& checkpoint,
   return blocks;
 }
 
-// `holder` has the tensor's weight, or is null.
-Storage saved_storage(const SavedTensor& tensor, const SavedTensor* holder, Algorithm rule) {
-  Storage storage;
-  storage.algorithm = rule;
-  for (const SavedTensor* source : {holder, &tensor}) {
-    if (source == nullptr) continue;
-    for (const SavedArray& array : source->arrays) {
-      if (array.slot) storage.slots[*array.slot] = array.format;
-    }
-  }
-  if (storage.has(Slot::param)) return storage;
-  // A master implies a 16-bit parameter, and PyTorch keeps moments in their parameter's dtype.
-  const bool is_narrow =
-      storage.has(Slot::master) || std::ranges::any_of(tensor.arrays, [](const auto& array) {
-        return array.format.dtype == DType::bf16;
-      });
-  storage.slots[Slot::param] = SlotFormat{.dtype = is_narrow ? DType::bf16 : DType::fp32};
-  return storage;
-}
-
 void take_groups(const CheckpointIndex& index, Evidence& evidence) {
   for (const auto& group : index.groups) {
     subject::take_hardest_settings(group.values, evidence.settings);
@@ -184,8 +165,8 @@ std::vector<Sources> take_tensors(const CheckpointIndex& index, Evidence& eviden
     evidence.has_exact_name.push_back(tensor.has_exact_name);
     if (length <= largest) continue;
     largest = length;
-    evidence.storage =
-        saved_storage(tensor, holder, has_state ? evidence.rules.back() : Algorithm::unknown);
+    evidence.storage = importer::saved_storage(
+        tensor, holder, has_state ? evidence.rules.back() : Algorithm::unknown);
   }
   return all;
 }

@@ -7,6 +7,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/import/recorded_formats.h"
 #include "lib/optim/state_layout.h"
 #include "lib/run/layout_cost.h"
 #include "lib/suite/replay_case.h"
@@ -49,40 +50,6 @@ AxisValues flagged_values(const suite::Request& request) {
   return values;
 }
 
-std::string dtype_word(const SlotFormat& format) {
-  return format.dtype == DType::codebook ? "8bit" : std::string(format.name());
-}
-
-// The values of the format axes that come nearest to a storage.
-AxisValues formats_of(const Storage& storage) {
-  AxisValues values{{"params_dtype", std::string(traits(storage.model_dtype()).name)}};
-  if (storage.has(Slot::master) && storage.model_dtype() != DType::fp32) {
-    values["main_params_dtype"] = dtype_word(storage.format(Slot::master));
-  } else if (storage.model_dtype() != DType::fp32 && storage.has_known_rule()) {
-    values["main_params_dtype"] = storage.has(Slot::compensated_weight) ? "kahan" : "none";
-  }
-  for (const auto& [order, axis] : {std::pair{1, "exp_avg_dtype"}, {2, "exp_avg_sq_dtype"}}) {
-    const std::optional<Slot> slot = storage.average(order);
-    if (!slot || storage.is_factored(*slot)) continue;
-    values[axis] = dtype_word(storage.format(*slot));
-    if (const int block = storage.format(*slot).block; block != kPerTensor)
-      values["state_block"] = std::to_string(block);
-  }
-  const auto is_stochastic = [](const std::optional<SlotFormat>& format) {
-    return format && format->rounding == Rounding::stochastic;
-  };
-  if (std::ranges::any_of(storage.slots.items, is_stochastic)) values["rounding"] = "stochastic";
-  if (storage.has_fp8_param() || values.at("params_dtype") == "fp8") {
-    values["params_dtype"] = "bf16";
-    values.insert({{"fp8_param_gather", "true"}, {"fp8_recipe", "tensorwise"}});
-  }
-  // A job may keep a format that optbench has no word for.
-  std::erase_if(values, [](const auto& entry) {
-    return std::ranges::count(suite::find_axis(entry.first)->domain.choices, entry.second) == 0;
-  });
-  return values;
-}
-
 // Adds what the evidence says, where `given` says nothing.
 void add_evidence(const Evidence& evidence, AxisValues& given) {
   if (evidence.lr > 0) given.emplace("lr", number_text(evidence.lr));
@@ -93,7 +60,7 @@ void add_evidence(const Evidence& evidence, AxisValues& given) {
     given.merge(recorded);
   }
   if (evidence.storage) {
-    AxisValues formats = formats_of(*evidence.storage);
+    AxisValues formats = importer::formats_of(*evidence.storage);
     // The master that went with the job's own parameters may be impossible for others.
     if (given.contains("params_dtype") && given["params_dtype"] != formats["params_dtype"])
       formats.erase("main_params_dtype");

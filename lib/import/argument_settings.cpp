@@ -28,9 +28,9 @@ bool may_hold_flags(const std::vector<Argument>& arguments, size_t flag, size_t 
   static const RE2 list_name("(?i).*(args|arguments|opts|options|flags|params|extra).*",
                              RE2::Latin1);
   const std::string& name = arguments[flag].text;
-  if (is_megatron_flag(name) && index > flag + 1) return true;
+  if (is_training_flag(name) && index > flag + 1) return true;
   return is_switch(plain_key(name)) || name.find('=') != std::string::npos ||
-         (!is_megatron_flag(name) && RE2::FullMatch(arguments[index].variable, list_name));
+         (!is_training_flag(name) && RE2::FullMatch(arguments[index].variable, list_name));
 }
 
 // The program's own arguments start at `own`. Throws if an unknown one may hold flags, and notes
@@ -47,7 +47,7 @@ void account_for_unknown_words(const std::vector<Argument>& arguments, size_t ow
       open.insert(word.variable.empty()
                       ? word.why_unknown
                       : fmt::format("{} (--set {}=FLAGS)", word.why_unknown, word.variable));
-    } else if (!is_megatron_flag(arguments[flag].text)) {
+    } else if (!is_training_flag(arguments[flag].text)) {
       passed_over.insert(word.variable.empty() ? "that of " + arguments[flag].text
                                                : "$" + word.variable);
     }
@@ -64,9 +64,10 @@ void account_for_unknown_words(const std::vector<Argument>& arguments, size_t ow
 
 }  // namespace
 
-bool is_megatron_flag(const std::string& word) {
+bool is_training_flag(const std::string& word) {
   static const RE2 known(
-      "lr|min_lr|lr_(decay|warmup|wsd)_.*|weight_decay|clip_grad|optimizer|(adam|muon)_.*|bf16|"
+      "lr|learning_rate|min_lr|lr_(decay|warmup|wsd)_.*|weight_decay|clip_grad|optimizer|(adam|"
+      "muon)_.*|bf16|"
       "fp16|fp8_.*"
       "|.*loss_scale.*|"
       "(exp_avg|exp_avg_sq|main_params|main_grads)_dtype|.*_parallel_size|use_(distributed|"
@@ -75,12 +76,12 @@ bool is_megatron_flag(const std::string& word) {
   return is_flag(word) && RE2::FullMatch(plain_key(word.substr(0, word.find('='))), known);
 }
 
-void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
+void add_arguments(const std::vector<Argument>& arguments, bool is_ordered, Settings& settings,
                    std::vector<std::string>& notes) {
   // Before the program's name, they are the launcher's.
   const auto is_program = [](const Argument& word) { return word.text.ends_with(".py"); };
   const auto program = std::min(std::ranges::find_if(arguments, is_program),
-                                std::ranges::find_if(arguments, is_megatron_flag, &Argument::text));
+                                std::ranges::find_if(arguments, is_training_flag, &Argument::text));
   account_for_unknown_words(arguments, static_cast<size_t>(program - arguments.begin()), notes);
 
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
@@ -99,7 +100,8 @@ void add_arguments(const std::vector<Argument>& arguments, Settings& settings,
             std::tie(next->why_unknown, next->variable);
     }
     if (!values.empty()) setting.value = fmt::format("{}", fmt::join(values, " "));
-    settings.add(std::move(setting));
+    if (settings.add(setting, is_ordered))
+      notes.push_back(fmt::format("{} is given twice, and the last value counts", setting.key));
   }
 }
 

@@ -35,7 +35,7 @@ MaybeText deepspeed_lr(Settings& settings, const std::string& usual,
     if (settings.word("scheduler.type", "") == "warmupdecaylr") return "0.001";
   }
   settings.used_keys();
-  if (!settings.has_section("optimizer."))
+  if (!settings.has_section(settings.key_of("optimizer.")))
     throw Unresolved("it has no optimizer, so the program makes its own");
   if (MaybeText own = settings.text(own_key)) return own;
   return settings.word("optimizer.params.lr", usual);
@@ -97,16 +97,88 @@ void take_deepspeed_muon(Draft& draft) {
                                     {"muon_eps", "1e-7"},
                                     {"muon_split_qkv", "false"}})
     draft.take(axis, [value = fixed] { return value; });
-  draft.warn_if_on("optimizer.params.per_head_muon");
+  draft.leave_if_on("optimizer.params.per_head_muon", Effect::update);
   if (settings.word("optimizer.params.ns_method", "gram") != "standard")
-    draft.warnings.emplace_back(
-        "unless ns_method is standard, DeepSpeed iterates on the Gram matrix in fp16; here it is "
-        "the standard iteration, in bf16");
+    draft.leave(settings.key_of("optimizer.params.ns_method"), Effect::update,
+                "unless it is standard, DeepSpeed iterates on the Gram matrix in fp16; here it is "
+                "the standard iteration, in bf16");
   if (draft.find("decoupled_lr") != nullptr)
-    draft.warnings.emplace_back(
-        "the lr of DeepSpeed's Adam goes to the embeddings and the output layer; vectors take "
-        "Muon's here");
+    draft.leave(settings.key_of("optimizer.params.adam_lr"), Effect::update,
+                "here it goes only to the embeddings and the output layer; vectors take Muon's lr",
+                {"lr_overrides"});
 }
+
+void take_deepspeed_formats(Draft& draft) {
+  Settings& settings = draft.settings;
+  settings.alias("bf16.enabled", {settings.key_of("bfloat16.enabled")});
+  draft.take("params_dtype", [&]() -> std::string {
+    const bool is_bf16 = settings.flag("bf16.enabled");
+    if (is_bf16 && settings.flag("fp16.enabled"))
+      throw Unresolved("it asks for both bf16 and fp16");
+    if (is_bf16) return "bf16";
+    return settings.flag("fp16.enabled") ? "fp16" : "fp32";
+  });
+  const auto holds = [&](const std::string& option) {
+    const std::string dtype = draft.value_of("params_dtype");
+    return settings.flag(fmt::format("{0}.{0}_{1}", dtype, option));
+  };
+  draft.take("main_params_dtype",
+             [&] { return holds("master_weights_and_grads") ? "none" : "fp32"; });
+  draft.take("main_grads_dtype", [&] {
+    return settings.word("data_types.grad_accum_dtype", draft.value_of("params_dtype"));
+  });
+  for (const char* axis : {"exp_avg_dtype", "exp_avg_sq_dtype"})
+    draft.take(axis, [&]() -> std::string {
+      // The Trainer's own optimizer may keep 8-bit state under DeepSpeed too.
+      if (settings.word("optimizer", "").ends_with("8bit") && !draft.is_flagged("optimizer") &&
+          !settings.has_section(settings.key_of("optimizer.")))
+        return "8bit";
+      settings.used_keys();
+      const bool is_narrow = holds("optimizer_states") ||
+                             !settings.flag("optimizer.params.fp32_optimizer_states", true);
+      return is_narrow ? draft.value_of("params_dtype") : "fp32";
+    });
+  draft.take("loss_scale", [&]() -> MaybeText {
+    if (draft.value_of("params_dtype") != "fp16") return std::nullopt;
+    const double constant = settings.real("fp16.loss_scale").value_or(0);
+    return constant == 0 ? "dynamic" : number_text(constant);
+  });
+  const auto is_dynamic = [&] { return draft.value_of("loss_scale") == "dynamic"; };
+  draft.take("initial_loss_scale", [&]() -> MaybeText {
+    if (!is_dynamic()) return std::nullopt;
+    return number_text(std::exp2(settings.count("fp16.initial_scale_power").value_or(16)));
+  });
+  take_key(draft, "min_loss_scale", "fp16.min_loss_scale", "1", is_dynamic);
+  take_key(draft, "loss_scale_window", "fp16.loss_scale_window", "1000", is_dynamic);
+  take_key(draft, "hysteresis", "fp16.hysteresis", "2", is_dynamic);
+}
+
+void take_deepspeed_layout(Draft& draft) {
+  Settings& settings = draft.settings;
+  draft.take("use_distributed_optimizer", [&] {
+    const int64_t stage = settings.count("zero_optimization.stage").value_or(0);
+    if (stage > 1) draft.note_only_state_is_sharded(fmt::format("ZeRO stage {}", stage));
+    const std::string key = settings.key_of("zero_optimization.stage");
+    if (stage > 0 && draft.uses("adafactor"))
+      draft.leave(
+          key, Effect::update,
+          "ZeRO gives Adafactor flat partitions, which it does not factor; here it takes the "
+          "tensors");
+    if ((stage == 1 || stage == 2) && draft.uses("muon") && draft.value_of("clip_grad") != "0")
+      draft.leave(key, Effect::update,
+                  "at stages 1 and 2, DeepSpeed clips Muon's update; here the gradient is clipped",
+                  {"clip_grad"});
+    return stage > 0 || settings.flag("zero_optimization") ? "true" : "false";
+  });
+  draft.take("tp", [&] {
+    return number_text(std::max(1.0, settings.real("tensor_parallel.autotp_size").value_or(1)));
+  });
+  // Each rank orthogonalises the shard that AutoTP leaves it.
+  if (draft.uses("muon") && draft.size_of("tp") != 1)
+    draft.take("muon_tp_mode", [] { return "blockwise"; });
+}
+
+}  // namespace
 
 void take_deepspeed_optimizer(Draft& draft) {
   Settings& settings = draft.settings;
@@ -124,7 +196,6 @@ void take_deepspeed_optimizer(Draft& draft) {
                                 settings.flag("optimizer.params.adam_w_mode", true);
     return std::string(is_torch_adamw ? "0.01" : "0");
   });
-  take_key(draft, "clip_grad", "gradient_clipping", "1");
   draft.take("decay_policy", [] { return "all"; });
   // The type AdamW decouples the decay, whatever the mode says.
   take_key(draft, "decoupled_weight_decay", "optimizer.params.adam_w_mode", {},
@@ -135,12 +206,15 @@ void take_deepspeed_optimizer(Draft& draft) {
     take_key(draft, "maximize", "optimizer.params.maximize", {});
     take_deepspeed_fields(draft, named);
   }
-  if (!settings.has_section("optimizer."))
-    draft.warnings.emplace_back(
-        "the recipe has no optimizer, so DeepSpeed's Adam stands in for the program's own");
-  if (const DraftValue* clip = draft.find("clip_grad"); clip->keys.empty() && !clip->problem)
-    draft.notes.emplace_back(
-        "older releases of DeepSpeed do not clip by default; for those, add --clip-grad 0");
+  if (!settings.has_section(settings.key_of("optimizer.")))
+    draft.leave("optimizer", Effect::update,
+                "the file has none, so DeepSpeed's Adam stands in for the program's own",
+                {"optimizer"});
+  for (const char* key : {"params.lr", "params.torch_adam", "params.set_grad_none", "params.fused",
+                          "params.foreach", "params.fp32_optimizer_states", "legacy_fusion"})
+    settings.is_on(fmt::format("optimizer.{}", key));
+  // Another optimizer has keys of its own, and is refused by its name.
+  if (!named.empty()) draft.closed_sections.push_back(settings.key_of("optimizer."));
 }
 
 void take_deepspeed_schedule(Draft& draft) {
@@ -175,116 +249,54 @@ void take_deepspeed_schedule(Draft& draft) {
     if (draft.find("decoupled_lr") == nullptr || !is_type("warmupcosinelr")) return std::nullopt;
     return share_of_lr("scheduler.params.cos_min_ratio", 1e-4, "decoupled_lr");
   });
-  if (!has_warm_up(settings)) return draft.warn_if_on("scheduler.type");
+  if (!has_warm_up(settings))
+    return draft.leave_if_on("scheduler.type", Effect::schedule, "lr_decay_style");
+  settings.is_on("scheduler.params.warmup_max_lr");
   if (settings.word("scheduler.params.warmup_type", "log") != "linear")
-    draft.notes.emplace_back("its warm-up is logarithmic, and here it is linear");
+    draft.leave(settings.key_of("scheduler.params.warmup_type"), Effect::schedule,
+                "its warm-up is logarithmic, and here it is linear", {"lr_warmup_iters"});
 }
 
-void take_deepspeed_formats(Draft& draft) {
+void take_deepspeed_engine(Draft& draft) {
   Settings& settings = draft.settings;
-  settings.alias("bf16.enabled", {"bfloat16.enabled"});
-  draft.take("params_dtype", [&]() -> std::string {
-    const bool is_bf16 = settings.flag("bf16.enabled");
-    if (is_bf16 && settings.flag("fp16.enabled"))
-      throw Unresolved("it asks for both bf16 and fp16");
-    if (is_bf16) return "bf16";
-    return settings.flag("fp16.enabled") ? "fp16" : "fp32";
-  });
-  const auto holds = [&](const std::string& option) {
-    const std::string dtype = draft.value_of("params_dtype");
-    return settings.flag(fmt::format("{0}.{0}_{1}", dtype, option));
-  };
-  draft.take("main_params_dtype",
-             [&] { return holds("master_weights_and_grads") ? "none" : "fp32"; });
-  draft.take("main_grads_dtype", [&] {
-    return settings.word("data_types.grad_accum_dtype", draft.value_of("params_dtype"));
-  });
-  for (const char* axis : {"exp_avg_dtype", "exp_avg_sq_dtype"})
-    draft.take(axis, [&] {
-      const bool is_narrow = holds("optimizer_states") ||
-                             !settings.flag("optimizer.params.fp32_optimizer_states", true);
-      return is_narrow ? draft.value_of("params_dtype") : "fp32";
-    });
-  draft.take("loss_scale", [&]() -> MaybeText {
-    if (draft.value_of("params_dtype") != "fp16") return std::nullopt;
-    const double constant = settings.real("fp16.loss_scale").value_or(0);
-    return constant == 0 ? "dynamic" : number_text(constant);
-  });
-  const auto is_dynamic = [&] { return draft.value_of("loss_scale") == "dynamic"; };
-  draft.take("initial_loss_scale", [&]() -> MaybeText {
-    if (!is_dynamic()) return std::nullopt;
-    return number_text(std::exp2(settings.count("fp16.initial_scale_power").value_or(16)));
-  });
-  take_key(draft, "min_loss_scale", "fp16.min_loss_scale", "1", is_dynamic);
-  take_key(draft, "loss_scale_window", "fp16.loss_scale_window", "1000", is_dynamic);
-  take_key(draft, "hysteresis", "fp16.hysteresis", "2", is_dynamic);
+  take_key(draft, "clip_grad", "gradient_clipping", "1");
+  if (const DraftValue* clip = draft.find("clip_grad");
+      clip->keys.empty() && settings.at(settings.key_of("gradient_clipping")) == nullptr)
+    draft.notes.emplace_back(
+        "older releases of DeepSpeed do not clip by default; for those, add --clip-grad 0");
+  take_deepspeed_formats(draft);
+  take_deepspeed_layout(draft);
+  draft.leave_if_on("fp16.consecutive_hysteresis", Effect::update);
+  // The rest of the keys of the sections that are known whole.
+  for (const char* key :
+       {"fp16.enabled", "fp16.auto_cast", "fp16.loss_scale", "fp16.initial_scale_power",
+        "fp16.fp16_master_weights_and_grads", "bf16.immediate_grad_update", "bf16.loss_scale",
+        "bf16.loss_scale_window", "bf16.initial_scale_power", "bf16.hysteresis",
+        "bf16.min_loss_scale", "bf16.auto_cast", "bf16.check_grad_overflow",
+        "bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"})
+    settings.is_on(key);
+  for (const char* section : {"fp16.", "bf16."})
+    draft.closed_sections.push_back(settings.key_of(section));
+  static const KeyRules rules{
+      {R"((?:amp|torch_autocast|quantize_training)\.enabled|zenflow|compression_training)",
+       Effect::update},
+      {R"(offload_optimizer\.device|cpu_offload|zero_quantized_weights)", Effect::state},
+      {"communication_data_type|zero_quantized_gradients|prescale_gradients|sparse_gradients",
+       Effect::layout},
+      {"mics_shard_size|zero_hpz_partition_size|gradient_predivide_factor", Effect::layout, "",
+       R"(-1|[01](\.0)?)"},
+      {R"(scheduler\.params\.last_batch_iteration)", Effect::schedule, "", "-1"},
+      // The parameters of another scheduler count with its type.
+      {R"(offload_optimizer|zero_allow_untested_optimizer|zero_force_ds_cpu_optimizer|amp|)"
+       R"(scheduler\.params\.(?:cycle|decay|lr_range)_[^.]*)",
+       kHarmless}};
+  draft.key_rules.push_back(&rules);
 }
-
-void take_deepspeed_layout(Draft& draft) {
-  Settings& settings = draft.settings;
-  draft.take("use_distributed_optimizer", [&] {
-    const int64_t stage = settings.count("zero_optimization.stage").value_or(0);
-    if (stage > 1)
-      draft.warnings.push_back(fmt::format(
-          "ZeRO stage {} is taken as stage 1: only the optimizer's state is sharded", stage));
-    if (stage > 0 && draft.uses("adafactor"))
-      draft.warnings.emplace_back(
-          "ZeRO gives Adafactor flat partitions, which it does not factor; here it takes the "
-          "tensors");
-    if ((stage == 1 || stage == 2) && draft.uses("muon") && draft.value_of("clip_grad") != "0")
-      draft.warnings.emplace_back(
-          "at ZeRO stages 1 and 2, DeepSpeed clips Muon's update; here the gradient is clipped");
-    return stage > 0 || settings.flag("zero_optimization") ? "true" : "false";
-  });
-  draft.take("tp", [&] {
-    return number_text(std::max(1.0, settings.real("tensor_parallel.autotp_size").value_or(1)));
-  });
-  // Each rank orthogonalises the shard that AutoTP leaves it.
-  if (draft.uses("muon") && draft.size_of("tp") != 1)
-    draft.take("muon_tp_mode", [] { return "blockwise"; });
-}
-
-}  // namespace
 
 void draft_from_deepspeed(Draft& draft) {
   take_deepspeed_optimizer(draft);
   take_deepspeed_schedule(draft);
-  take_deepspeed_formats(draft);
-  take_deepspeed_layout(draft);
-  for (const char* key :
-       {"fp16.consecutive_hysteresis", "amp.enabled", "torch_autocast.enabled",
-        "communication_data_type", "zero_optimization.offload_optimizer.device",
-        "zero_optimization.zenflow.topk_ratio", "zero_optimization.zero_quantized_gradients",
-        "zero_optimization.zero_quantized_weights"})
-    draft.warn_if_on(key);
-  // The rest of the keys of the sections that are known whole.
-  for (const char* key : {"optimizer.params.lr",
-                          "optimizer.params.torch_adam",
-                          "optimizer.params.set_grad_none",
-                          "optimizer.params.fused",
-                          "optimizer.params.foreach",
-                          "optimizer.params.fp32_optimizer_states",
-                          "optimizer.legacy_fusion",
-                          "fp16.enabled",
-                          "fp16.auto_cast",
-                          "fp16.loss_scale",
-                          "fp16.initial_scale_power",
-                          "fp16.fp16_master_weights_and_grads",
-                          "bf16.immediate_grad_update",
-                          "bf16.loss_scale",
-                          "bf16.loss_scale_window",
-                          "bf16.initial_scale_power",
-                          "bf16.hysteresis",
-                          "bf16.min_loss_scale",
-                          "bf16.auto_cast",
-                          "bf16.check_grad_overflow",
-                          "bf16.bf16_master_weights_and_grads",
-                          "bf16.bf16_optimizer_states",
-                          "data_types.grad_accum_dtype"})
-    draft.settings.is_on(key);
-  draft.closed_sections = {"fp16.", "bf16."};
-  // Another optimizer has keys of its own, and is refused by its name.
-  if (!draft.find("optimizer")->problem) draft.closed_sections.emplace_back("optimizer.");
+  take_deepspeed_engine(draft);
 }
 
 }  // namespace optbench::importer

@@ -49,22 +49,43 @@ void Draft::take_rule(const std::vector<std::string>& readable,
                                     fmt::join(readable, ", "), taken.value));
 }
 
-void Draft::warn_if_on(const std::string& field) {
-  settings.used_keys();
-  if (!settings.is_on(field)) return;
-  for (const std::string& key : settings.used_keys())
-    warnings.push_back(
-        fmt::format("the recipe's {}{} has no counterpart here, and is not checked", printable(key),
-                    plain_key(key).ends_with(field) ? "" : fmt::format(" ({})", field)));
+void Draft::take_world(const std::string& per_node, const std::string& nodes) {
+  take("world", [&]() -> MaybeText {
+    const std::optional<int64_t> each = settings.count(per_node);
+    if (!each) return std::nullopt;
+    return number_text(static_cast<double>(*each) *
+                       static_cast<double>(settings.count(nodes).value_or(1)));
+  });
 }
 
-void Draft::warn_unless(const std::string& field, const std::string& usual) {
+void Draft::leave(const std::string& key, Effect effect, const std::string& reason,
+                  std::vector<std::string> axes) {
+  unapplied.push_back({key, effect, reason, std::move(axes)});
+}
+
+void Draft::leave_if_on(const std::string& field, Effect effect, const std::string& axis) {
+  if (settings.is_on(field)) leave_unless(field, "none", effect, axis);
+}
+
+void Draft::leave_unless(const std::string& field, const std::string& usual, Effect effect,
+                         const std::string& axis) {
+  settings.used_keys();
+  std::string reason = reason_of(effect);
   try {
-    if (settings.word(field, usual) == usual) return;
+    const std::string value = settings.word(field, usual);
+    if (value == usual || (parse_number(value) && parse_number(value) == parse_number(usual)))
+      return;
+    if (value != "true") reason = fmt::format("as {}, {}", quote(value), reason);
   } catch (const Unresolved&) {
     // It may then be another.
   }
-  warn_if_on(field);
+  const std::vector<std::string> keys = settings.used_keys();
+  leave(keys.empty() || keys[0].starts_with("--set ") ? field : keys[0], effect, reason,
+        axis.empty() ? std::vector<std::string>{} : std::vector{axis});
+}
+
+void Draft::note_only_state_is_sharded(const std::string& method) {
+  warnings.push_back(fmt::format("{} is taken as sharding only the optimizer's state", method));
 }
 
 bool Draft::is_flagged(const std::string& axis) const {
@@ -103,7 +124,7 @@ int64_t Draft::size_of(const std::string& axis) const {
     return static_cast<int64_t>(multiple);
   }
   try {
-    return static_cast<int64_t>(parse_unsigned(value_of(axis)).value_or(0));
+    return count_of(axis);
   } catch (const Unresolved&) {
     return 0;
   }
@@ -114,7 +135,21 @@ DraftValue* Draft::find(const std::string& axis) {
   return found == values.end() ? nullptr : &*found;
 }
 
+int64_t Draft::count_of(const std::string& axis) const {
+  return static_cast<int64_t>(parse_unsigned(value_of(axis)).value_or(0));
+}
+
+std::optional<uint64_t> Draft::least_flagged(const std::string& axis) const {
+  const auto flag = flags_.find(axis);
+  if (flag == flags_.end()) return std::nullopt;
+  std::vector<std::optional<uint64_t>> counts;
+  for (const std::string& value : flag->second) counts.push_back(parse_unsigned(value));
+  return std::ranges::min(counts);
+}
+
 void Draft::drop(const std::string& axis) {
+  if (const DraftValue* taken = find(axis))
+    settings.replaced.insert(taken->keys.begin(), taken->keys.end());
   std::erase_if(values, [&](const DraftValue& taken) { return taken.axis == axis; });
 }
 

@@ -9,6 +9,7 @@
 
 #include "lib/core/text.h"
 #include "lib/import/settings.h"
+#include "lib/import/unapplied.h"
 #include "lib/suite/axes/axis.h"
 
 namespace optbench::importer {
@@ -37,10 +38,20 @@ class Draft {
   // framework's keys and defaults for it may not be those of optbench's rule of that name.
   void take_rule(const std::vector<std::string>& readable,
                  const std::function<std::string()>& derive);
-  // Warns if the recipe turns on a field that changes the real optimizer, and that optbench lacks.
-  void warn_if_on(const std::string& field);
-  // The same, if the recipe gives the field any value but that word.
-  void warn_unless(const std::string& field, const std::string& usual);
+  // Adds the number of ranks, if the recipe gives the first of these two fields.
+  void take_world(const std::string& per_node, const std::string& nodes);
+
+  // Records a setting that is not applied. Flags for all of `axes` take its place.
+  void leave(const std::string& key, Effect effect, const std::string& reason,
+             std::vector<std::string> axes = {});
+  // Leaves a field's key unapplied, if the recipe turns the field on.
+  void leave_if_on(const std::string& field, Effect effect, const std::string& axis = "");
+  // The same, if the recipe gives the field any value but that one.
+  void leave_unless(const std::string& field, const std::string& usual, Effect effect,
+                    const std::string& axis = "");
+  // Warns that a framework's way to shard the weights or gradients too is not reproduced. It does
+  // not change the optimizer's arithmetic.
+  void note_only_state_is_sharded(const std::string& method);
 
   bool is_flagged(const std::string& axis) const;
   // An axis's value, for deriving others: its flag's single value, or else the recipe's. Throws
@@ -51,6 +62,11 @@ class Draft {
   // The least common multiple of a flag's counts, or the recipe's count; 0 if that is not known.
   int64_t size_of(const std::string& axis) const;
   DraftValue* find(const std::string& axis);
+  // The axis's value as a whole number; 0 if it is a word. Throws Unresolved.
+  int64_t count_of(const std::string& axis) const;
+  // The smallest of a flag's counts; none if there is no flag, or it has a word.
+  std::optional<uint64_t> least_flagged(const std::string& axis) const;
+  // Takes an axis's value out, and counts its keys as replaced.
   void drop(const std::string& axis);
 
   Settings& settings;
@@ -59,6 +75,9 @@ class Draft {
   std::vector<std::string> warnings;  // added to each case
   // Key prefixes, such as "fp16.", under which an unknown key is an error.
   std::vector<std::string> closed_sections;
+  std::vector<const KeyRules*> key_rules;  // for the keys that are not looked up, in this order
+  std::vector<suite::UnappliedSetting> unapplied;
+  std::vector<std::filesystem::path> inputs;  // the recipe's file, then those that it refers to
 
  private:
   const suite::AxisLists& flags_;

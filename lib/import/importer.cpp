@@ -11,8 +11,10 @@
 #include "lib/import/argument_settings.h"
 #include "lib/import/frameworks.h"
 #include "lib/import/nested_settings.h"
+#include "lib/import/recorded_job.h"
 #include "lib/import/shell/variables.h"
 #include "lib/import/stand_ins.h"
+#include "lib/import/toml.h"
 #include "lib/import/yaml.h"
 
 namespace optbench::importer {
@@ -20,30 +22,6 @@ namespace {
 
 // A script's syntax tree takes many times the script's size.
 constexpr size_t kMaxRecipeBytes = size_t{2} << 20;
-
-struct Framework {
-  const char* name;
-  void (*draft)(Draft&);
-};
-
-Framework framework_of(const Settings& settings) {
-  const auto has_any = [&](std::initializer_list<const char*> prefixes) {
-    return std::ranges::any_of(prefixes,
-                               [&](const char* prefix) { return settings.has_section(prefix); });
-  };
-  if (has_any({"model.optim."})) return {"NeMo 1", &draft_from_nemo_1};
-  if (has_any({"optim.", "trainer.strategy."})) return {"NeMo 2", &draft_from_nemo_2};
-  if (has_any({"zero_optimization", "optimizer.type", "optimizer.params.", "train_batch_size",
-               "train_micro_batch_size_per_gpu", "fp16.", "bf16.", "bfloat16.",
-               "gradient_clipping"}))
-    return {"DeepSpeed", &draft_from_deepspeed};
-  if (has_any({"optimizer.", "mixed_precision", "ddp.", "scheduler.", "train.train_iters"}))
-    return {"Megatron-Bridge", &draft_from_bridge};
-  throw InputError(
-      "it is not a recipe that is known: it has no optimizer (Megatron-Bridge, DeepSpeed), optim "
-      "(NeMo 2) or model.optim (NeMo 1). "
-      "A suite file needs no --from");
-}
 
 // Collects the keys that are flags, such as --lr, at any depth, each followed by its value.
 // NOLINTNEXTLINE(misc-no-recursion): the JSON and YAML readers limit the depth
@@ -65,41 +43,73 @@ void gather_arguments(const Json& value, std::vector<shell::Argument>& arguments
   }
 }
 
-Framework read_arguments(const std::vector<shell::Argument>& arguments, Draft& draft) {
-  add_arguments(arguments, draft.settings, draft.notes);
-  if (std::ranges::none_of(arguments, is_megatron_flag, &shell::Argument::text))
-    throw InputError(
-        "it has none of Megatron's flags, such as --lr. A file is read as YAML or JSON only if its "
-        "name ends in .yaml, .yml or .json");
-  return {"Megatron", &draft_from_megatron_arguments};
+// Whether the arguments are for one of Megatron's own programs, or for none that they name.
+bool names_no_other_program(const std::vector<shell::Argument>& arguments) {
+  const auto program = std::ranges::find_if(
+      arguments, [](const shell::Argument& word) { return word.text.ends_with(".py"); });
+  return program == arguments.end() ||
+         program->text.substr(program->text.rfind('/') + 1).starts_with("pretrain_");
 }
 
-Framework read_settings(suite::ImportedRecipe& recipe, const std::string& text, Answers& answers,
-                        Draft& draft) {
-  const std::string suffix = lowercase(recipe.file.extension().string());
-  if (suffix == ".py")
+const Framework& read_arguments(const std::vector<shell::Argument>& arguments, bool is_ordered,
+                                const RecipeSource& source, Draft& draft) {
+  add_arguments(arguments, is_ordered, draft.settings, draft.notes);
+  if (std::ranges::none_of(arguments, is_training_flag, &shell::Argument::text))
     throw InputError(
-        "a Python recipe is never run; give the YAML that it saves, such as run_config.yaml");
-  const bool is_yaml = suffix == ".yaml" || suffix == ".yml";
-  if (!is_yaml && !suffix.starts_with(".json")) {
-    shell::Launch launch =
-        shell::find_launch(text, recipe.file.parent_path(), answers, &is_megatron_flag);
-    recipe.inputs.insert(recipe.inputs.end(), launch.sourced.begin(), launch.sourced.end());
-    draft.notes = std::move(launch.notes);
-    return read_arguments(launch.arguments, draft);
-  }
-  const Json root = is_yaml ? parse_yaml(text) : parse_user_json(text, "not JSON");
+        "it has none of a trainer's flags, such as --lr. A file is read as YAML, JSON or TOML only "
+        "if its name ends in .yaml, .yml, .json or .toml");
+  if (source.framework) return framework_named(*source.framework);
+  return framework_of(draft.settings, Syntax::arguments, names_no_other_program(arguments));
+}
+
+// Megatron's tests keep a job's flags or keys under MODEL_ARGS, and those of a restart beside it.
+Json first_run_of(Json root, Draft& draft) {
+  if (!root.is_object() || !root.contains("MODEL_ARGS")) return root;
+  if (root.contains("MODEL_ARGS_2"))
+    draft.notes.emplace_back("it has several runs, and the first, MODEL_ARGS, is read");
+  return std::move(root["MODEL_ARGS"]);
+}
+
+const Framework& read_document(const Json& root, Syntax syntax, const RecipeSource& source,
+                               Draft& draft) {
   std::vector<shell::Argument> arguments;
   gather_arguments(root, arguments);
   for (const Json& words : root.is_array() ? root : Json::array()) {
     for (const std::string& word : shell::split_at_blanks(scalar_text(words)))
       arguments.push_back({word, "", ""});
   }
-  if (!arguments.empty()) return read_arguments(arguments, draft);
-  add_nested(root, answers, draft.settings);
-  if (draft.settings.has_section("defaults"))
-    draft.warnings.emplace_back("the recipe's Hydra defaults are other files, which are not read");
-  return framework_of(draft.settings);
+  if (!arguments.empty()) return read_arguments(arguments, root.is_array(), source, draft);
+  add_nested(root, draft.settings.answers(), draft.settings);
+  if (source.framework) return framework_named(*source.framework);
+  return framework_of(draft.settings, syntax, /*is_bare_list=*/false);
+}
+
+const Framework& read_settings(const std::filesystem::path& file, const std::string& text,
+                               const RecipeSource& source, Draft& draft) {
+  const std::string suffix = lowercase(file.extension().string());
+  if (suffix == ".py")
+    throw InputError(
+        "a Python recipe is never run. Record the job with optbench watch --trace DIR, and give "
+        "--from DIR; or give its checkpoint, or the YAML that it saves");
+  if (suffix == ".toml") return read_document(parse_toml(text), Syntax::toml, source, draft);
+  const bool is_yaml = suffix == ".yaml" || suffix == ".yml";
+  if (!is_yaml && !suffix.starts_with(".json")) {
+    shell::Launch launch =
+        shell::find_launch(text, file.parent_path(), draft.settings.answers(), &is_training_flag);
+    draft.inputs.insert(draft.inputs.end(), launch.sourced.begin(), launch.sourced.end());
+    draft.notes = std::move(launch.notes);
+    return read_arguments(launch.arguments, /*is_ordered=*/true, source, draft);
+  }
+  std::vector<std::string> repeats;
+  const Json root =
+      first_run_of(is_yaml ? parse_yaml(text, repeats) : parse_user_json(text, "not JSON"), draft);
+  const Framework& framework = read_document(root, Syntax::yaml_or_json, source, draft);
+  if (repeats.empty()) return framework;
+  if (!framework.takes_repeated_keys)
+    throw InputError(fmt::format("{}, which {} refuses", repeats.front(), framework.name));
+  draft.notes.push_back(
+      fmt::format("{}; of each such key, the last value counts", repeats.front()));
+  return framework;
 }
 
 std::string question_about(const Unresolved& problem, const std::vector<std::string>& flags) {
@@ -136,7 +146,22 @@ void require_resolved(const Draft& draft) {
   if (!questions.empty()) throw InputError(fmt::format("{}", fmt::join(questions, "; ")));
 }
 
-void list_values(const Draft& draft, const std::set<std::string>& replaced,
+// Takes out the unapplied settings that flags or stand-ins have replaced. Gives the plain key of
+// each that there was, and whether it was replaced.
+std::map<std::string, bool> drop_replaced_settings(Draft& draft, RecipeUse use, bool has_layout) {
+  std::map<std::string, bool> all;
+  const auto is_given = [&](const std::string& axis) {
+    return draft.is_flagged(axis) || (axis == "model" && use != RecipeUse::plan);
+  };
+  std::erase_if(draft.unapplied, [&](const suite::UnappliedSetting& setting) {
+    return all[plain_key(setting.key)] =
+               (setting.effect == Effect::layout && !has_layout) ||
+               (!setting.axes.empty() && std::ranges::all_of(setting.axes, is_given));
+  });
+  return all;
+}
+
+void list_values(const Draft& draft, const std::map<std::string, bool>& unapplied,
                  suite::ImportedRecipe& recipe) {
   using Source = suite::ImportedValue::Source;
   std::set<std::string> used;
@@ -147,11 +172,20 @@ void list_values(const Draft& draft, const std::set<std::string>& replaced,
     for (const std::string& key : taken.keys) used.insert(plain_key(key));
   }
   for (const std::string& key : draft.settings.keys()) {
-    if (!used.contains(plain_key(key)))
-      (replaced.contains(key) ? recipe.replaced : recipe.ignored).push_back(key);
+    // The key itself may be unapplied, or the section or list that it is in.
+    std::string part = plain_key(key);
+    if (used.contains(part)) continue;
+    while (!unapplied.contains(part) && part.find('.') != std::string::npos)
+      part.resize(part.rfind('.'));
+    const auto found = unapplied.find(part);
+    if (found != unapplied.end() && !found->second) continue;
+    const bool is_replaced = found != unapplied.end() || draft.settings.replaced.contains(key);
+    (is_replaced ? recipe.replaced : recipe.ignored).push_back(key);
   }
   recipe.notes = draft.notes;
   recipe.warnings = draft.warnings;
+  recipe.unapplied = draft.unapplied;
+  recipe.inputs = draft.inputs;
 }
 
 RecipeUse use_of(const suite::Request& request, const suite::AxisLists& flags) {
@@ -170,34 +204,40 @@ RecipeUse use_of(const suite::Request& request, const suite::AxisLists& flags) {
   return request.is_timed ? RecipeUse::bench : RecipeUse::run;
 }
 
-suite::ImportedRecipe import_recipe(const std::filesystem::path& file,
-                                    const std::vector<std::string>& answers,
-                                    const suite::AxisLists& flags, RecipeUse use) {
-  const std::string text = read_user_text(file, kMaxRecipeBytes);
-  suite::ImportedRecipe recipe{.file = file, .framework = "", .inputs = {file}};
-  Answers given(answers);
+suite::ImportedRecipe import_recipe(const std::filesystem::path& file, const RecipeSource& source,
+                                    const std::string& python, const suite::AxisLists& flags,
+                                    RecipeUse use) {
+  const bool is_recorded = is_recorded_job(file);
+  const std::string text = is_recorded ? "" : read_user_text(file, kMaxRecipeBytes);
+  suite::ImportedRecipe recipe{.file = file, .framework = ""};
+  Answers given(source.answers);
   Settings settings(given);
   Draft draft(settings, flags);
+  draft.inputs = {file};
   try {
-    const Framework framework = read_settings(recipe, text, given, draft);
-    recipe.framework = framework.name;
-    framework.draft(draft);
-    settings.refuse_unknown(draft.closed_sections);
-    given.require_all_used();
-    fit_draft(use, draft);
-    for (const DraftValue& taken : draft.values) {
-      if (draft.is_flagged(taken.axis))
-        settings.replaced.insert(taken.keys.begin(), taken.keys.end());
+    if (is_recorded) {
+      recipe.framework = draft_from_recorded_job(file, python, draft);
+    } else {
+      const Framework& framework = read_settings(file, text, source, draft);
+      recipe.framework = framework.name;
+      framework.draft(draft);
     }
-    std::erase_if(draft.values,
-                  [&](const DraftValue& taken) { return draft.is_flagged(taken.axis); });
+    settings.refuse_unknown(draft.closed_sections);
+    find_unapplied(draft);
+    given.require_all_used();
+    const bool has_layout = fit_draft(use, draft);
+    for (const suite::Axis& axis : suite::axes()) {
+      if (draft.is_flagged(axis.name)) draft.drop(axis.name);
+    }
     require_resolved(draft);
+    allow_unapplied(source.allowed, draft);
+    const std::map<std::string, bool> unapplied = drop_replaced_settings(draft, use, has_layout);
+    list_values(draft, unapplied, recipe);
   } catch (const Unresolved& problem) {
     throw InputError(fmt::format("{}: {}", printable(file.string()), question_about(problem, {})));
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: {}", printable(file.string()), error.what()));
   }
-  list_values(draft, settings.replaced, recipe);
   return recipe;
 }
 
@@ -207,7 +247,7 @@ suite::Request with_imported_recipe(suite::Request request, const RecipeSource& 
                                     bool is_planned) {
   if (!source.file) return request;
   const suite::AxisLists flags = suite::parse_flags(request);
-  request.recipe = import_recipe(*source.file, source.answers, flags,
+  request.recipe = import_recipe(*source.file, source, request.python, flags,
                                  is_planned ? RecipeUse::plan : use_of(request, flags));
   return request;
 }

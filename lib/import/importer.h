@@ -1,4 +1,4 @@
-// --from: reads axis values out of a training job's own script or configuration file.
+// --from: reads axis values out of a training job's own script, configuration, trace or checkpoint.
 #pragma once
 
 #include <optional>
@@ -12,6 +12,8 @@ namespace optbench::importer {
 struct RecipeSource {
   std::optional<std::string> file = std::nullopt;  // from --from; its extension gives its syntax
   std::vector<std::string> answers = {};           // from --set, each as NAME=VALUE
+  std::vector<std::string> allowed = {};           // from --allow, each a comma list of keys
+  std::optional<std::string> framework = std::nullopt;  // from --framework
 };
 
 // The request with its `recipe` filled in, if `source` names a file. An axis that the request has a

@@ -15,61 +15,21 @@
 namespace optbench::importer {
 namespace {
 
-void take_world(Draft& draft, const std::string& per_node, const std::string& nodes) {
-  draft.take("world", [&]() -> MaybeText {
-    const std::optional<int64_t> each = draft.settings.count(per_node);
-    if (!each) return std::nullopt;
-    return number_text(static_cast<double>(*each) *
-                       static_cast<double>(draft.settings.count(nodes).value_or(1)));
-  });
-}
-
-// Has fields looked up in these sections, under their own names and those that configs give them.
-void look_in_configs(Settings& settings, const std::vector<std::string>& sections) {
-  settings.look_in(sections);
-  std::map<std::string, std::vector<std::string>> others{
-      {"fp8_format", {"fp8"}},
-      {"fp8_param_gather", {"fp8_param", "fp8_params"}},
-      {"ddp_bucket_size", {"bucket_size"}},
-      {"num_experts", {"num_moe_experts"}},
-      {"swiglu", {"gated_linear_unit"}},
-      {"initial_loss_scale", {"fp16_initial_loss_scale"}},
-      {"min_loss_scale", {"fp16_min_loss_scale"}},
-      {"loss_scale", {"fp16_loss_scale"}},
-      {"loss_scale_window", {"fp16_loss_scale_window"}},
-      {"hysteresis", {"fp16_hysteresis"}}};
-  for (const Algorithm algorithm : kPlainRules) {
-    for (const FieldSpec& field : rule_of(algorithm).fields) {
-      if (field.index)
-        others[field.axis] = {field.name, fmt::format("{}.{}", field.key, *field.index)};
-      if (!field.index && field.axis != field.key) others[field.axis] = {field.key};
-    }
-  }
-  for (const auto& [field, names] : others) {
-    std::vector<std::string> keys;
-    for (const std::string& section : sections) {
-      keys.push_back(section + field);
-      for (const std::string& name : names) keys.push_back(section + name);
-    }
-    settings.alias(field, keys);
-  }
-}
-
-// A whole configuration names its classes. Any other is laid over a recipe in Python.
-void warn_if_partial(Draft& draft, const std::string& class_key) {
+// A whole configuration names its classes. Any other is laid over a recipe in Python, whose values
+// are not known.
+void leave_python_defaults(Draft& draft, const std::string& class_key) {
   if (draft.settings.at(class_key) != nullptr) return;
   std::vector<std::string> assumed;
   for (const char* axis :
        {"params_dtype", "adam_beta2", "adam_eps", "weight_decay", "lr_decay_style"}) {
     const DraftValue* taken = draft.find(axis);
-    if (taken != nullptr && taken->keys.empty() && !draft.is_flagged(axis))
-      assumed.emplace_back(axis);
+    if (taken != nullptr && taken->keys.empty()) assumed.emplace_back(axis);
   }
   if (!assumed.empty())
-    draft.warnings.push_back(
-        fmt::format("the file may only change a recipe in Python, which may set {} otherwise; the "
-                    "YAML that a run saves has every value",
-                    fmt::join(assumed, ", ")));
+    draft.leave("recipe", Effect::update,
+                "the file only changes a recipe in Python, which may set other defaults; the YAML "
+                "that a run saves has every value",
+                assumed);
 }
 
 // From Lightning's bf16-mixed, 16 or 32-true. Gives the dtype of the parameters, if it says.
@@ -88,44 +48,6 @@ void imply_precision(Settings& settings, const std::string& key) {
   settings.imply("fp16", bits == "16" || bits == "fp16" ? "true" : "false", source);
 }
 
-void imply_bridge_preset(Settings& settings) {
-  settings.alias("preset", {"mixed_precision"});
-  const std::string name = plain_key(settings.word("preset", ""));
-  if (name.empty()) return;
-  static const RE2 known(
-      R"((?:\w+_)??(bf16|fp16)_(?:with_(mxfp8|nvfp4|fp8_(?:delayed|current|subchannel)_scaling)_)?mixed)");
-  std::string dtype;
-  std::string fp8;
-  if (!RE2::FullMatch(name, known, &dtype, &fp8))
-    throw Unresolved(fmt::format("mixed_precision: unknown preset {}; {}", quote(name),
-                                 suggest(name, {"bf16_mixed", "fp16_mixed", "bf16_with_mxfp8_mixed",
-                                                "bf16_with_fp8_delayed_scaling_mixed",
-                                                "bf16_with_fp8_current_scaling_mixed",
-                                                "bf16_with_fp8_subchannel_scaling_mixed"})),
-                     "mixed_precision");
-  if (fp8 == "nvfp4") settings.imply("fp4", std::exchange(fp8, ""), "mixed_precision");
-  if (fp8 == "fp8_current_scaling")
-    settings.imply("first_last_layers_bf16", "true", "mixed_precision");
-  static const std::map<std::string, std::string> recipes{{"", "tensorwise"},
-                                                          {"mxfp8", "mxfp8"},
-                                                          {"fp8_delayed_scaling", "delayed"},
-                                                          {"fp8_current_scaling", "tensorwise"},
-                                                          {"fp8_subchannel_scaling", "blockwise"}};
-  const std::string& recipe = recipes.at(fp8);
-  const auto truth = [](bool holds) { return holds ? "true" : "false"; };
-  const std::string format = fp8 == "mxfp8" ? "e4m3" : "hybrid";
-  const std::map<std::string, std::string> implied{
-      {"bf16", truth(dtype == "bf16")},
-      {"fp16", truth(dtype == "fp16")},
-      {"grad_reduce_in_fp32", truth(dtype == "bf16")},
-      {"fp8_format", fp8.empty() ? "false" : format},
-      {"fp8_recipe", recipe},
-      {"fp8_param_gather", truth(recipe != "blockwise")},
-      {"fp8_amax_history_len", "1024"},
-      {"fp8_amax_compute_algo", "max"}};
-  for (const auto& [field, value] : implied) settings.imply(field, value, "mixed_precision");
-}
-
 // NeMo's schedulers are classes, whose names end as NeMo 1 spells them.
 void take_nemo_scheduler(Draft& draft, const std::string& section, const std::string& name_key) {
   Settings& settings = draft.settings;
@@ -135,6 +57,8 @@ void take_nemo_scheduler(Draft& draft, const std::string& section, const std::st
   settings.alias("min_lr", {section + "min_lr"});
   settings.alias("constant_steps", {section + "constant_steps"});
   settings.alias("train_iters", {"trainer.max_steps", section + "max_steps"});
+  // NeMo also runs a job that ends within its warm-up, where Megatron refuses one.
+  settings.assume("constant_steps", "0");
   const std::string name =
       settings.word("scheduler", settings.has_section(section) ? "cosineannealing" : "");
   std::string style = "constant";
@@ -143,10 +67,7 @@ void take_nemo_scheduler(Draft& draft, const std::string& section, const std::st
   } else if (name.find("warmupannealing") != std::string::npos) {
     style = "linear";
   } else if (!name.empty() && name.find("warmuppolicy") == std::string::npos) {
-    draft.warnings.push_back(
-        fmt::format("the recipe's scheduler {} has no counterpart here, so the lr is constant "
-                    "after its warm-up",
-                    quote(name)));
+    draft.leave_if_on("scheduler", Effect::schedule, "lr_decay_style");
   }
   if (const Setting* named = settings.at(section + name_key)) {
     settings.imply("lr_decay_style", style, named->key);
@@ -174,8 +95,9 @@ void imply_nemo_1_formats(Draft& draft) {
   settings.assume("use_precision_aware_optimizer", "true");
   settings.assume("store_param_remainders", "false");
   if (state == DType::fp16 && !settings.flag("with_scaled_states"))
-    draft.warnings.emplace_back(
-        "the recipe's fp16 state is not scaled, and here it is, which is more precise");
+    draft.leave("model.optim.dtype", Effect::state,
+                "its fp16 state is not scaled, and here it is, which is more precise",
+                {"exp_avg_dtype", "exp_avg_sq_dtype"});
 }
 
 // NeMo 1 has fairseq's Adafactor, as transformers does. With relative steps it takes no lr, and
@@ -210,6 +132,79 @@ void take_nemo_1_adafactor(Draft& draft) {
 
 }  // namespace
 
+void look_in_configs(Settings& settings, const std::vector<std::string>& sections) {
+  settings.look_in(sections);
+  std::map<std::string, std::vector<std::string>> others{
+      {"fp8_format", {"fp8"}},
+      {"fp8_param_gather", {"fp8_param", "fp8_params"}},
+      {"ddp_bucket_size", {"bucket_size"}},
+      {"num_experts", {"num_moe_experts"}},
+      {"swiglu", {"gated_linear_unit"}},
+      {"initial_loss_scale", {"fp16_initial_loss_scale"}},
+      {"min_loss_scale", {"fp16_min_loss_scale"}},
+      {"loss_scale", {"fp16_loss_scale"}},
+      {"loss_scale_window", {"fp16_loss_scale_window"}},
+      {"hysteresis", {"fp16_hysteresis"}}};
+  for (const Algorithm algorithm : kPlainRules) {
+    for (const FieldSpec& field : rule_of(algorithm).fields) {
+      if (field.index)
+        others[field.axis] = {field.name, fmt::format("{}.{}", field.key, *field.index)};
+      if (!field.index && field.axis != field.key) others[field.axis] = {field.key};
+    }
+  }
+  for (const auto& [field, names] : others) {
+    std::vector<std::string> keys;
+    for (const std::string& section : sections) {
+      keys.push_back(section + field);
+      for (const std::string& name : names) keys.push_back(section + name);
+    }
+    settings.alias(field, keys);
+  }
+}
+
+void imply_bridge_preset(Draft& draft) {
+  Settings& settings = draft.settings;
+  settings.alias("preset", {"mixed_precision"});
+  const std::string name = plain_key(settings.word("preset", ""));
+  if (name.empty()) return;
+  static const RE2 known(
+      R"((?:\w+_)??(bf16|fp16)_(?:with_(mxfp8|nvfp4|fp8_(?:delayed|current|subchannel)_scaling)_)?mixed)");
+  std::string dtype;
+  std::string fp8;
+  if (!RE2::FullMatch(name, known, &dtype, &fp8))
+    throw Unresolved(fmt::format("mixed_precision: unknown preset {}; {}", quote(name),
+                                 suggest(name, {"bf16_mixed", "fp16_mixed", "bf16_with_mxfp8_mixed",
+                                                "bf16_with_fp8_delayed_scaling_mixed",
+                                                "bf16_with_fp8_current_scaling_mixed",
+                                                "bf16_with_fp8_subchannel_scaling_mixed"})),
+                     "mixed_precision");
+  if (fp8 == "nvfp4") {
+    draft.leave("fp4", Effect::state, "its preset keeps the weights in FP4");
+    fp8.clear();
+  }
+  if (fp8 == "fp8_current_scaling")
+    draft.leave("first_last_layers_bf16", Effect::state, "its preset keeps some layers out of FP8");
+  static const std::map<std::string, std::string> recipes{{"", "tensorwise"},
+                                                          {"mxfp8", "mxfp8"},
+                                                          {"fp8_delayed_scaling", "delayed"},
+                                                          {"fp8_current_scaling", "tensorwise"},
+                                                          {"fp8_subchannel_scaling", "blockwise"}};
+  // Whatever its name says, this preset is blockwise.
+  const std::string recipe = name.starts_with("nanov2_") ? "blockwise" : recipes.at(fp8);
+  const auto truth = [](bool holds) { return holds ? "true" : "false"; };
+  const std::string format = fp8 == "mxfp8" ? "e4m3" : "hybrid";
+  const std::map<std::string, std::string> implied{
+      {"bf16", truth(dtype == "bf16")},
+      {"fp16", truth(dtype == "fp16")},
+      {"grad_reduce_in_fp32", truth(dtype == "bf16")},
+      {"fp8_format", fp8.empty() ? "false" : format},
+      {"fp8_recipe", recipe},
+      {"fp8_param_gather", truth(fp8 != "fp8_subchannel_scaling")},
+      {"fp8_amax_history_len", "1024"},
+      {"fp8_amax_compute_algo", "max"}};
+  for (const auto& [field, value] : implied) settings.imply_from(field, value, "preset");
+}
+
 void draft_from_megatron_arguments(Draft& draft) {
   Settings& settings = draft.settings;
   // On the command line it is off until asked for, whatever the number of groups.
@@ -224,20 +219,19 @@ void draft_from_megatron_arguments(Draft& draft) {
   settings.alias("nnodes", {"nnodes", "nodes", "num_nodes"});
   settings.alias("nproc_per_node", {"nproc_per_node", "num_gpus"});
   draft_from_megatron_core(draft, [&] {
-    return settings.flag("accumulate_allreduce_grads_in_fp32") ||
-           (!settings.flag("grad_reduce_in_bf16") && draft.value_of("params_dtype") == "bf16");
+    if (draft.value_of("params_dtype") == "bf16") return !settings.flag("grad_reduce_in_bf16");
+    return settings.flag("accumulate_allreduce_grads_in_fp32");
   });
-  take_world(draft, "nproc_per_node", "nnodes");
+  draft.take_world("nproc_per_node", "nnodes");
 }
 
 void draft_from_bridge(Draft& draft) {
   Settings& settings = draft.settings;
   look_in_configs(settings, {"mixed_precision.", "optimizer.", "ddp.", "scheduler.", "model.",
                              "train.", "tokenizer.", "comm_overlap.", "dist."});
-  settings.alias("peft._target_", {"peft._target_"});
-  // Bridge works this one out from the others.
-  settings.is_on("lr_warmup_steps");
-  imply_bridge_preset(settings);
+  static const KeyRules rules{{R"(^optimizer\.finetune_lr)", Effect::update, "lr"}};
+  draft.key_rules.push_back(&rules);
+  imply_bridge_preset(draft);
   if (settings.has_section("mixed_precision.")) {
     settings.assume("fp8_recipe", "tensorwise");
     settings.alias("sums_in_fp32", {"mixed_precision.grad_reduce_in_fp32"});
@@ -246,7 +240,7 @@ void draft_from_bridge(Draft& draft) {
     return settings.has_section("mixed_precision.") ? settings.flag("sums_in_fp32", true)
                                                     : settings.flag("grad_reduce_in_fp32");
   });
-  warn_if_partial(draft, "optimizer._target_");
+  leave_python_defaults(draft, "optimizer._target_");
 }
 
 void draft_from_nemo_2(Draft& draft) {
@@ -268,10 +262,16 @@ void draft_from_nemo_2(Draft& draft) {
   for (const char* key :
        {"trainer.precision", "trainer.plugins.0.precision", "trainer.plugins.precision"})
     imply_precision(settings, key);
+  static const KeyRules rules{
+      {R"(^optim\.lr_scheduler\.interval)", Effect::schedule, "", "step"},
+      {R"(^optim\.lr_scheduler\.frequency)", Effect::schedule, "", "1"},
+      {R"(^optim\.lr_scheduler\.monitor|^trainer\.callbacks|^resume|setup_optimizers|store_optimizer_states)",
+       kHarmless}};
+  draft.key_rules.push_back(&rules);
   take_nemo_scheduler(draft, "optim.lr_scheduler.", "_target_");
   draft_from_megatron_core(draft, [&] { return settings.flag("grad_reduce_in_fp32", true); });
-  warn_if_partial(draft, "optim.config._target_");
-  take_world(draft, "devices", "num_nodes");
+  leave_python_defaults(draft, "optim.config._target_");
+  draft.take_world("devices", "num_nodes");
 }
 
 void draft_from_nemo_1(Draft& draft) {
@@ -286,6 +286,8 @@ void draft_from_nemo_1(Draft& draft) {
                                    {"initial_loss_scale", "model.native_amp_init_scale"},
                                    {"loss_scale_window", "model.native_amp_growth_interval"},
                                    {"vocab_size", "model.override_vocab_size"},
+                                   {"tokenizer_type", "model.tokenizer.type"},
+                                   {"add_bias_linear", "model.bias"},
                                    {"overlap_param_gather", "model.optim.overlap_param_sync"}})
     settings.alias(field, {key});
   const std::string name = settings.word("optimizer", "");
@@ -297,13 +299,20 @@ void draft_from_nemo_1(Draft& draft) {
     settings.imply("use_distributed_optimizer", "true", "model.optim.name");
   if (settings.flag("do_layer_norm_weight_decay"))
     settings.imply("decay_policy", "all", "model.do_layer_norm_weight_decay");
+  static const KeyRules rules{
+      {R"(^model\.peft\.peft_scheme)", Effect::tensors, "frozen_params"},
+      {R"(^model\.peft|^model\.optim\.sched\.(?:monitor|reduce_on_plateau))", kHarmless},
+      {R"(^model\.optim\.sched\.last_epoch)", Effect::schedule, "", "-1"},
+      {R"(^trainer\.gradient_clip_algorithm)", Effect::update, "clip_grad", "norm"}};
+  draft.key_rules.push_back(&rules);
+  for (const char* field : {"with_scaled_states", "grad_sync_dtype"}) settings.is_on(field);
   imply_nemo_1_formats(draft);
   take_nemo_scheduler(draft, "model.optim.sched.", "name");
   draft_from_megatron_core(
       draft, [&] { return dtype_spelt(settings.word("grad_sync_dtype", "fp32")) == DType::fp32; },
       "adafactor");
   if (name == "adafactor" && draft.uses(name)) take_nemo_1_adafactor(draft);
-  take_world(draft, "devices", "num_nodes");
+  draft.take_world("devices", "num_nodes");
 }
 
 }  // namespace optbench::importer

@@ -24,6 +24,10 @@ int64_t megatron_vocabulary(Settings& settings) {
 
 MaybeText megatron_model(Settings& settings) {
   if (!settings.is_on("num_layers") && !settings.is_on("hidden_size")) return std::nullopt;
+  // So that these count as the model's keys, even if it cannot be made.
+  for (const char* field : {"hidden_size", "num_attention_heads", "num_key_value_heads",
+                            "num_query_groups", "ffn_hidden_size", "num_experts"})
+    settings.is_on(field);
   for (const char* field :
        {"multi_latent_attention", "moe_shared_expert_intermediate_size", "mtp_num_layers",
         "hybrid_override_pattern", "hybrid_layer_pattern", "hybrid_attention_ratio",
@@ -41,9 +45,11 @@ MaybeText megatron_model(Settings& settings) {
   int64_t inner =
       settings.count("ffn_hidden_size").value_or(is_gated ? 8 * hidden / 3 / 64 * 64 : 4 * hidden);
   if (experts > 0) inner = settings.count("moe_ffn_hidden_size").value_or(inner);
-  const int64_t groups = settings.flag("group_query_attention", true)
-                             ? settings.count("num_query_groups").value_or(heads)
-                             : heads;
+  // The first key is Megatron-DeepSpeed's.
+  const int64_t groups = settings.count("num_key_value_heads")
+                             .value_or(settings.flag("group_query_attention", true)
+                                           ? settings.count("num_query_groups").value_or(heads)
+                                           : heads);
   const bool is_tied = settings.flag("share_embeddings_and_output_weights",
                                      !settings.flag("untie_embeddings_and_output_weights"));
   const std::string sizes = fmt::format("layers={}+hidden={}+ffn={}+heads={}+vocab={}+tied={}",

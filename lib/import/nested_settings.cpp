@@ -17,7 +17,10 @@ class Flattening {
   Flattening(const Json& root, Answers& answers) : answers_(answers) { flatten(root, ""); }
 
   void add_to(Settings& settings) {
-    for (const auto& [key, setting] : flat_) settings.add(resolved(setting));
+    for (const auto& [key, setting] : flat_) {
+      int hops = 0;
+      settings.add(resolved(setting, hops));
+    }
   }
 
  private:
@@ -51,31 +54,90 @@ class Flattening {
     return plain_key(fmt::format("{}{}{}", key, key.empty() ? "" : ".", reference));
   }
 
-  Setting resolved(Setting setting) {
+  // The text's parts between the commas that are outside any ${...}.
+  static std::vector<std::string> arguments_in(std::string_view text) {
+    std::vector<std::string> parts(1);
+    int depth = 0;
+    for (const char letter : text) {
+      if (letter == '{') ++depth;
+      if (letter == '}') --depth;
+      if (letter == ',' && depth == 0) {
+        parts.emplace_back();
+      } else if (letter != ' ') {
+        parts.back() += letter;
+      }
+    }
+    return parts;
+  }
+
+  // The key that a reference names, or null. NeMo's launcher puts its files under `training`.
+  const Setting* referent(const std::string& place, std::string_view reference) const {
+    constexpr std::string_view kLaunched = "training.";
+    auto found = flat_.find(target_of(place, reference));
+    if (found == flat_.end() && reference.starts_with(kLaunched))
+      found = flat_.find(plain_key(reference.substr(kLaunched.size())));
+    return found == flat_.end() ? nullptr : &found->second;
+  }
+
+  // NOLINTBEGIN(misc-no-recursion): `hops` limits the depth
+  // NeMo's ${multiply:A,B}; none if a factor is not known.
+  std::optional<std::string> product_of(const std::string& place, std::string_view factors,
+                                        int& hops) {
+    double product = 1;
+    for (const std::string& text : arguments_in(factors)) {
+      const Setting factor = resolved({place, text}, hops);
+      const std::optional<double> number = parse_number(factor.value.value_or(""));
+      if (!number || !factor.why_unknown.empty()) return std::nullopt;
+      product *= *number;
+    }
+    return number_text(product);
+  }
+
+  // Replaces the setting's value, which is ${reference}, and moves `place` to the key that has the
+  // new value. Returns false if it cannot.
+  bool follow(std::string reference, std::string& place, Setting& setting, int& hops) {
+    const size_t colon = reference.find(':');
+    const std::string resolver = colon == std::string::npos ? "" : reference.substr(0, colon);
+    reference.erase(0, colon + 1);
+    if (resolver == "oc.env" || resolver == "env") {
+      from_environment(reference, setting);
+      return true;
+    }
+    std::optional<std::string> value;
+    if (resolver == "multiply") value = product_of(place, reference, hops);
+    if (resolver.empty()) value = answers_.for_variable(reference);
+    const std::vector<std::string> parts = arguments_in(reference);
+    const bool selects = resolver == "oc.select";
+    const Setting* target = resolver.empty() || selects ? referent(place, parts[0]) : nullptr;
+    if (!value && target != nullptr) {
+      // Many references to one long value would take far more memory than the file.
+      if (target->value && target->value->size() > kLongestKey) return false;
+      place = target->key;
+      setting.value = target->value;
+      return true;
+    }
+    if (selects && parts.size() == 2) value = parts[1];
+    if (value) setting.value = value;
+    return value.has_value();
+  }
+
+  Setting resolved(Setting setting, int& hops) {
     std::string place = setting.key;
-    for (int hops = 0; setting.value && setting.why_unknown.empty(); ++hops) {
-      const std::string value = *setting.value;
+    while (setting.value && setting.why_unknown.empty()) {
+      const std::string value = setting.value.value_or("");
       if (value == "???" || lowercase(value) == "auto")
         setting.why_unknown = fmt::format("it is {}, for the trainer to fill in", quote(value));
       if (value.find("${") == std::string::npos) break;
-      const bool is_whole = value.starts_with("${") && value.find('}') == value.size() - 1;
-      const std::string reference = is_whole ? value.substr(2, value.size() - 3) : ":";
-      const auto target = flat_.find(target_of(place, reference));
-      if (reference.starts_with("oc.env:") || reference.starts_with("env:")) {
-        from_environment(reference.substr(reference.find(':') + 1), setting);
-      } else if (const auto answer = is_whole ? answers_.for_variable(reference) : std::nullopt;
-                 answer && hops < kMostReferences) {
-        setting.value = answer;
-      } else if (target == flat_.end() || hops >= kMostReferences ||
-                 target->second.value.value_or("").size() > kLongestKey) {
+      const bool is_whole =
+          value.starts_with("${") && value.ends_with('}') && value.size() <= kLongestKey &&
+          (value.find('}') == value.size() - 1 || value.find(':') < value.find('}'));
+      if (!is_whole || ++hops > kMostReferences ||
+          !follow(value.substr(2, value.size() - 3), place, setting, hops))
         setting.why_unknown = fmt::format("{} cannot be worked out", quote(value));
-      } else {
-        place = target->first;
-        setting.value = target->second.value;
-      }
     }
     return setting;
   }
+  // NOLINTEND(misc-no-recursion)
 
   void from_environment(const std::string& arguments, Setting& setting) {
     const std::vector<std::string> parts = split(arguments, ',');

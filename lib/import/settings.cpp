@@ -8,28 +8,37 @@
 #include "lib/core/text.h"
 
 namespace optbench::importer {
-namespace {
 
 bool is_null(const std::string& value) {
   return lowercase(value) == "null" || value == "None" || value == "~";
 }
 
-}  // namespace
+bool is_off(const std::string& value) {
+  const std::string word = lowercase(value);
+  return word.empty() || word == "none" || word == "inf" || word == ".inf" ||
+         parse_number(word) == 0 || !parse_boolean(word).value_or(true);
+}
 
-void Settings::add(Setting setting) {
+bool Settings::add(Setting setting, bool overrides) {
   if (settings_.size() == kMaxSettings)
     throw InputError(fmt::format("it has more than {} keys", with_commas(kMaxSettings)));
   const auto [place, is_new] = settings_.emplace(plain_key(setting.key), setting);
   Setting& earlier = place->second;
   if (is_new) order_.push_back(place->first);
-  if (is_new || !earlier.why_unknown.empty()) return;
+  if (is_new || !earlier.why_unknown.empty()) return false;
   if (!setting.why_unknown.empty()) {
     earlier = std::move(setting);
-  } else if (earlier.value != setting.value) {
+    return false;
+  }
+  if (earlier.value == setting.value) return false;
+  if (overrides) {
+    earlier = std::move(setting);
+  } else {
     earlier.why_unknown =
         fmt::format("it is given twice, as {} and as {}", quote(earlier.value.value_or("null")),
                     quote(setting.value.value_or("null")));
   }
+  return overrides;
 }
 
 const Setting* Settings::at(const std::string& key) const {
@@ -40,6 +49,27 @@ const Setting* Settings::at(const std::string& key) const {
 bool Settings::has_section(const std::string& prefix) const {
   const auto next = settings_.lower_bound(prefix);
   return next != settings_.end() && next->first.starts_with(prefix);
+}
+
+bool Settings::is_auto(const std::string& key) const {
+  const Setting* setting = at(key);
+  return setting != nullptr && lowercase(setting->value.value_or("")) == "auto";
+}
+
+void Settings::define(const std::vector<FieldKeys>& table) {
+  for (const FieldKeys& row : table) {
+    if (!row.keys.empty()) alias(row.field, split(row.keys, ' '));
+    assumed_.erase(row.field);
+    if (row.fallback != nullptr) assume(row.field, row.fallback);
+  }
+}
+
+void Settings::imply_from(const std::string& field, const std::string& value,
+                          const std::string& cause) {
+  used_keys();
+  is_on(cause);
+  const std::vector<std::string> keys = used_keys();
+  imply(field, value, keys.empty() ? "" : keys.front());
 }
 
 void Settings::imply(const std::string& field, const std::string& value,
@@ -65,8 +95,9 @@ std::optional<std::string> Settings::text(const std::string& field) {
     if (found != nullptr) replaced.insert(found->key);
     if (!is_null(*answer)) return answer;
   } else if (found != nullptr) {
-    used_.push_back(found->key);
-    if (found->why_unknown.empty()) return std::string(trimmed(found->value.value_or("")));
+    if (!found->key.empty()) used_.push_back(found->key);
+    const std::string value(trimmed(found->value.value_or("")));
+    if (found->why_unknown.empty()) return is_null(value) ? std::nullopt : std::optional(value);
     throw Unresolved(fmt::format("{}: {}", printable(found->key), found->why_unknown),
                      found->variable.empty() ? plain_key(found->key) : found->variable);
   }
@@ -74,7 +105,9 @@ std::optional<std::string> Settings::text(const std::string& field) {
 }
 
 void Settings::refuse(const std::string& value, const char* kind) const {
-  throw Unresolved(fmt::format("{}: {} is not {}", printable(used_.back()), quote(value), kind));
+  throw Unresolved(fmt::format("{}: {} is not {}",
+                               printable(used_.empty() ? "a default" : used_.back()), quote(value),
+                               kind));
 }
 
 std::string Settings::word(const std::string& field, const std::string& fallback) {
@@ -103,9 +136,7 @@ std::optional<int64_t> Settings::count(const std::string& field) {
 
 bool Settings::is_on(const std::string& field) {
   try {
-    const std::string value = word(field, "none");
-    return value != "none" && !value.ends_with("inf") && parse_number(value) != 0 &&
-           parse_boolean(value).value_or(true);
+    return !is_off(word(field, "none"));
   } catch (const Unresolved&) {
     return true;
   }
@@ -123,6 +154,14 @@ std::vector<std::string> Settings::keys() const {
   std::vector<std::string> all;
   all.reserve(order_.size());
   for (const std::string& key : order_) all.push_back(settings_.at(key).key);
+  return all;
+}
+
+std::vector<Setting> Settings::unread() const {
+  std::vector<Setting> all;
+  for (const std::string& key : order_) {
+    if (!asked_.contains(key)) all.push_back(settings_.at(key));
+  }
   return all;
 }
 

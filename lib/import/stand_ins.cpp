@@ -20,9 +20,22 @@ void stand_in(Draft& draft, const std::string& axis, const std::string& value) {
 }
 
 void drop_layout(Draft& draft) {
-  std::erase_if(draft.values, [](const DraftValue& taken) {
-    return suite::find_axis(taken.axis)->section == "Topology";
-  });
+  for (const suite::Axis& axis : suite::axes()) {
+    if (axis.section == "Topology") draft.drop(axis.name);
+  }
+}
+
+// Megatron's dynamic scale starts at 2^32 and halves once a step, so a short run would end before
+// its first update.
+void settle_loss_scale(RecipeUse use, Draft& draft) {
+  constexpr uint64_t kStepsToSettle = 40;
+  constexpr double kSettledScale = 65536;
+  const DraftValue* initial = draft.find("initial_loss_scale");
+  if (initial == nullptr || parse_real(initial->value).value_or(0) <= kSettledScale) return;
+  // `--steps auto` is short only for a model that is larger than the stand-in.
+  const bool is_small = use == RecipeUse::run && !draft.is_flagged("model");
+  if (draft.least_flagged("steps").value_or(is_small ? kStepsToSettle : 0) < kStepsToSettle)
+    stand_in(draft, "initial_loss_scale", number_text(kSettledScale));
 }
 
 bool names_layout(const Draft& draft) {
@@ -99,7 +112,7 @@ std::string small_model(const Draft& draft) {
 
 }  // namespace
 
-void fit_draft(RecipeUse use, Draft& draft) {
+bool fit_draft(RecipeUse use, Draft& draft) {
   if (use == RecipeUse::plan) {
     const bool has_size = draft.is_flagged("world") || draft.is_flagged("dp");
     if (draft.is_flagged("dp")) draft.drop("world");
@@ -109,17 +122,20 @@ void fit_draft(RecipeUse use, Draft& draft) {
     }
     if (!draft.is_flagged("model") && draft.find("model") == nullptr)
       draft.notes.emplace_back("it has no model's sizes; --model gives them");
-    return;
+    return true;
   }
+  settle_loss_scale(use, draft);
   draft.drop("model");
   const bool is_timed = use == RecipeUse::bench;
-  if (use == RecipeUse::settings_only || (is_timed && !names_layout(draft))) {
-    drop_layout(draft);
-  } else {
+  const bool has_layout = use != RecipeUse::settings_only && (!is_timed || names_layout(draft));
+  if (has_layout) {
     shrink_layout(draft);
+  } else {
+    drop_layout(draft);
   }
-  if (use == RecipeUse::settings_only || draft.is_flagged("model")) return;
-  stand_in(draft, "model", is_timed ? "gpt2" : small_model(draft));
+  if (use != RecipeUse::settings_only && !draft.is_flagged("model"))
+    stand_in(draft, "model", is_timed ? "gpt2" : small_model(draft));
+  return has_layout;
 }
 
 }  // namespace optbench::importer

@@ -13,6 +13,7 @@ namespace optbench::importer {
 enum class RecipeUse : uint8_t { run, bench, plan, settings_only };
 
 // Keeps, shrinks or drops the draft's model and layout, as docs/from.md tabulates for each use.
-void fit_draft(RecipeUse use, Draft& draft);
+// Returns whether the draft still has a layout.
+bool fit_draft(RecipeUse use, Draft& draft);
 
 }  // namespace optbench::importer

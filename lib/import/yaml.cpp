@@ -18,7 +18,7 @@ constexpr size_t kBytesOfANode = 128;
 
 class YamlReader {
  public:
-  explicit YamlReader(std::string_view text) {
+  YamlReader(std::string_view text, std::vector<std::string>& repeats) : repeats_(repeats) {
     if (yaml_parser_initialize(&parser_) == 0) throw std::bad_alloc();
     yaml_parser_set_input_string(&parser_, reinterpret_cast<const unsigned char*>(text.data()),
                                  text.size());
@@ -116,7 +116,9 @@ class YamlReader {
       const Json key = child(depth, result);
       if (!key.is_string()) fail("a key must be a word");
       const auto& name = key.get_ref<const std::string&>();
-      if (object.contains(name)) fail(fmt::format("key {} appears twice", quote(name)));
+      if (object.contains(name))
+        repeats_.push_back(
+            fmt::format("line {}: key {} appears twice", event_.start_mark.line + 1, quote(name)));
       next();
       object[name] = child(depth, result);
     }
@@ -131,6 +133,7 @@ class YamlReader {
   }
   // NOLINTEND(misc-no-recursion)
 
+  std::vector<std::string>& repeats_;
   yaml_parser_t parser_{};
   yaml_event_t event_{};
   std::map<std::string, Sized> anchors_;
@@ -139,6 +142,8 @@ class YamlReader {
 
 }  // namespace
 
-Json parse_yaml(std::string_view text) { return YamlReader(text).document(); }
+Json parse_yaml(std::string_view text, std::vector<std::string>& repeats) {
+  return YamlReader(text, repeats).document();
+}
 
 }  // namespace optbench::importer

@@ -106,6 +106,8 @@ void settle_verdict(CaseResult& result) {
     note_absent_checks(result);
     note_open_question(result);
   }
+  if (!result.test->why_no_verdict.empty())
+    result.findings.no_verdict = result.test->why_no_verdict;
   status_from_checks(result);
 }
 

@@ -28,6 +28,7 @@ struct Case {
   bool is_timed = false;     // it is a case of `bench`
   bool chose_grads = false;  // a flag or its suite names the gradients, even if as the default
   std::vector<std::string> warnings;  // about settings that have no effect
+  std::string why_no_verdict;  // set if the case lacks a setting of its recipe, and so cannot pass
   std::vector<ExpectedFailure> expected_failures;
   // A fault that a test plants by hand. One that --fault names is in `config` instead.
   subject::FaultHooks hooks;

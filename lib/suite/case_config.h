@@ -38,6 +38,7 @@ struct ScheduleRequest {
   std::optional<double> start_weight_decay;
   std::optional<double> end_weight_decay;
   WeightDecayStyle weight_decay_style{};
+  int64_t weight_decay_steps = 0;  // 0: the whole run
 };
 
 enum class CheckpointKind : uint8_t { automatic, none, file, state_dict };

@@ -57,7 +57,8 @@ Schedule schedule_of(const CaseConfig& config, int64_t steps) {
   if (request.start_weight_decay || request.end_weight_decay) {
     const double usual = config.hyperparameters.weight_decay;
     schedule.weight_decay = {request.weight_decay_style, request.start_weight_decay.value_or(usual),
-                             request.end_weight_decay.value_or(usual), steps};
+                             request.end_weight_decay.value_or(usual),
+                             request.weight_decay_steps > 0 ? request.weight_decay_steps : steps};
   }
   validate(schedule);
   return schedule;

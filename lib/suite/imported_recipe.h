@@ -22,15 +22,31 @@ struct ImportedValue {
   std::vector<std::string> keys;  // the keys that it comes from, as the file spells them
 };
 
+// A setting that changes the job's optimizer, and that optbench cannot reproduce.
+struct UnappliedSetting {
+  enum class Effect : uint8_t { update, schedule, tensors, state, layout };
+
+  std::string key;  // as the file spells it
+  Effect effect;
+  std::string reason;
+  std::vector<std::string> axes;  // flags for all of these replace it, if there are any
+  bool is_allowed = false;        // --allow names it
+};
+
 struct ImportedRecipe {
   std::filesystem::path file;
   std::string framework;
   std::vector<ImportedValue> taken = {};
-  std::vector<std::string> replaced = {};  // keys that a flag or --set overrides
-  std::vector<std::string> ignored = {};   // every other key that gave no value
+  std::vector<std::string> replaced = {};  // keys that a flag, --set or a stand-in overrides
+  std::vector<std::string> ignored = {};   // keys that have no bearing on the optimizer
   std::vector<std::string> notes = {};
   std::vector<std::string> warnings = {};  // added to each case: what the case cannot reproduce
-  std::vector<std::filesystem::path> inputs = {};  // the file, and the scripts that it sources
+  std::vector<std::filesystem::path> inputs = {};  // the file, and those that it refers to
+  std::vector<UnappliedSetting> unapplied = {};
+
+  // Empty unless a setting is unapplied and not allowed. Those with an `irrelevant` effect do not
+  // count.
+  std::string why_no_verdict(std::initializer_list<UnappliedSetting::Effect> irrelevant = {}) const;
 };
 
 }  // namespace optbench::suite

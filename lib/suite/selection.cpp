@@ -210,8 +210,10 @@ class Selector {
     if (replay && next.steps > replay->steps())
       next.warnings.push_back(fmt::format("the gradients are resampled from {}",
                                           counted(replay->steps(), "recorded step")));
-    if (const std::optional<ImportedRecipe>& recipe = selection_.recipe)
+    if (const std::optional<ImportedRecipe>& recipe = selection_.recipe) {
       next.warnings.insert(next.warnings.end(), recipe->warnings.begin(), recipe->warnings.end());
+      next.why_no_verdict = recipe->why_no_verdict();
+    }
     if (const auto file = subject::factory_file(next.config.subject); !file.empty())
       selection_.inputs.push_back(file);
     for (const Axis& axis : axes()) {

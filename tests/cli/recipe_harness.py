@@ -1,6 +1,7 @@
 """Reads a recipe with --from, and runs nothing."""
 
 import json
+import re
 
 from harness import ROOT, CommandTest
 
@@ -26,6 +27,11 @@ class RecipeTest(CommandTest):
         """None stands for the axis's default."""
         (values,) = self.listed(file, *flags)
         self.assertEqual({axis: values.get(axis) for axis in expected}, expected)
+
+    def unapplied(self, file, *flags):
+        """The keys that would leave a run with no verdict."""
+        said = self.optbench("list", "--from", file, *flags).stderr
+        return re.findall(r"^  Unapplied: (\S+):", said, re.MULTILINE)
 
     def refusal(self, file, *flags, command="list"):
         return self.optbench(command, "--from", file, *flags, status=2).stderr

@@ -64,6 +64,9 @@ class Examples(RecipeTest):
         )
 
 
+BRIDGE = "--framework=megatron-bridge"
+
+
 class Yaml(RecipeTest):
     def yaml(self, text):
         return self.write(text, "recipe.yaml")
@@ -102,14 +105,41 @@ class Yaml(RecipeTest):
             "recipe.yaml", params_dtype="fp32", loss_scale="dynamic", weight_decay=None
         )
 
-    def test_what_it_cannot_see_is_a_warning(self):
-        for text, words in [
-            ("optimizer: {lr: 1}", "may only change a recipe in Python"),
-            ("optimizer: {lr: 1, _target_: Config}", "no 16-bit weights"),
-            ("optimizer: {lr: 1}\nmixed_precision: bf16_with_nvfp4_mixed", "(fp4) has no"),
-            ("optim: {config: {lr: 1}}\ntrainer: {strategy: {fsdp: megatron}}", "fsdp has no"),
+    def test_nemo_1s_resolvers_and_tokenizer(self):
+        self.yaml(
+            "model:\n  optim: {name: adamw, lr: 1}\n  tokenizer: {type: GPT2BPETokenizer}\n"
+            "  num_layers: 2\n  hidden_size: 16\n  num_attention_heads: 2\n"
+            "  max_position_embeddings: ${training.model.hidden_size}\n"
+            "  ffn_hidden_size: ${multiply:3, ${.hidden_size}}"
+        )
+        model = self.planned("recipe.yaml")["cases"][0]["config"]["model"]
+        for size in ("ffn=48", "vocab=50257", "positions=16"):
+            self.assertIn(size, model)
+
+    def test_nemo_drops_to_its_floor_if_no_steps_are_left_for_a_decay(self):
+        self.yaml(
+            "trainer: {max_steps: 100}\nmodel: {optim: {name: adamw, lr: 1,\n"
+            "  sched: {name: CosineAnnealing, warmup_steps: 5, constant_steps: 5000}}}"
+        )
+        self.assert_takes("recipe.yaml", lr_warmup_iters="5", lr_decay_iters="6")
+
+    def test_what_it_cannot_see_or_do_is_unapplied(self):
+        whole = "optimizer: {lr: 1, _target_: megatron.OptimizerConfig}\n"
+        for text, keys in [
+            ("optimizer: {lr: 1}\ntrain: {train_iters: 5}", ["recipe"]),
+            (whole + "defaults: [_self_]\npeft: null", []),
+            (whole + "defaults: [base, _self_]", ["defaults"]),
+            (whole + "peft: {_target_: LoRA, dim: 8}", ["peft"]),
+            (whole + "mixed_precision: bf16_with_nvfp4_mixed", ["fp4"]),
+            (whole.replace("lr: 1", "lr: 1, adam_bta2: 0.9"), ["optimizer.adam_bta2"]),
+            (
+                "optim: {config: {lr: 1, _target_: a}}\ntrainer: {strategy: {fsdp: megatron}}",
+                ["trainer.strategy.fsdp"],
+            ),
         ]:
-            self.assertIn(words, str(self.planned(self.yaml(text))["cases"][0]["warnings"]))
+            self.assertEqual(self.unapplied(self.yaml(text)), keys, text)
+        warnings = self.planned(self.yaml(whole))["cases"][0]["warnings"]
+        self.assertIn("no 16-bit weights", str(warnings))
 
     def test_a_saved_configuration(self):
         self.yaml(
@@ -134,6 +164,8 @@ class Yaml(RecipeTest):
         self.assert_takes(
             "recipe.yaml", params_dtype=None, fp8_recipe="mxfp8", fp8_param_gather="true"
         )
+        self.yaml("mixed_precision: nanov2_bf16_with_fp8_current_scaling_mixed\noptimizer: {lr: 1}")
+        self.assert_takes("recipe.yaml", fp8_recipe="blockwise", fp8_param_gather="true")
 
     def test_what_is_open_is_asked_for(self):
         for value, answer in [
@@ -142,8 +174,8 @@ class Yaml(RecipeTest):
             ("${mul:1,2}", "lr"),
             ("${optimizer.lr}", "lr"),
         ]:
-            self.assertIn("--lr", self.refusal(self.yaml(f"optimizer:\n  lr: {value}")))
-            self.assert_takes("recipe.yaml", "--set", f"{answer}=0.5", lr="0.5")
+            self.assertIn("--lr", self.refusal(self.yaml(f"optimizer:\n  lr: {value}"), BRIDGE))
+            self.assert_takes("recipe.yaml", BRIDGE, "--set", f"{answer}=0.5", lr="0.5")
 
     def test_refusals(self):
         for text, words in [
@@ -154,19 +186,14 @@ class Yaml(RecipeTest):
             ("optimizer: {lr: 1}\nmixed_precision: bf16_mixd", "did you mean 'bf16_mixed'"),
             ("optimizer: {lr: 1}\n---\noptimizer: {lr: 2}", "second document"),
             ("optimizer:\n\tlr: 1", "line 2: not YAML"),
-            ("lr: 1", "not a recipe"),
         ]:
-            self.assertIn(words, self.refusal(self.yaml(text)), text)
+            self.assertIn(words, self.refusal(self.yaml(text), BRIDGE), text)
         self.assertIn("never run", self.refusal(self.write("import nemo", "recipe.py")))
 
     def test_the_extension_gives_the_syntax(self):
         for text in ("optimizer:\n  lr: 1", '{\n  "optimizer": {"lr": 1}\n}'):
             self.assertIn("name ends in .yaml", self.refusal(self.write(text, "recipe.txt")))
-            self.assert_takes(self.write(text, "recipe.YML"), lr="1")
-
-    def test_a_key_that_is_not_read_is_listed(self):
-        plan = self.planned(self.yaml("optimizer: {lr: 1, adam_bta2: 0.9}"))
-        self.assertEqual(plan["from"]["ignored"], ["optimizer.adam_bta2"])
+            self.assert_takes(self.write(text, "recipe.YML"), BRIDGE, lr="1")
 
 
 class DeepSpeed(RecipeTest):

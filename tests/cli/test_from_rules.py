@@ -7,15 +7,10 @@ from recipe_harness import RecipeTest
 MUON = "pretrain_gpt.py --lr 1e-3 --bf16 --optimizer muon "
 
 
-class RuleTest(RecipeTest):
-    def warnings(self, file, *flags):
-        return str(self.planned(file, "--model", "tiny", *flags)["cases"][0]["warnings"])
-
-
-class MegatronMuon(RuleTest):
+class MegatronMuon(RecipeTest):
     def test_the_flags_and_the_class_have_different_momenta(self):
         self.assert_takes(self.write(MUON), optimizer="muon", muon_momentum="0.9", muon_eps=None)
-        for text in ("optimizer: {%s}", "optim: {config: {%s}}"):
+        for text in ("optimizer: {%s, adam_eps: 1}", "optim: {config: {%s}}"):
             recipe = self.write(text % "lr: 1, optimizer: muon", "a.yaml")
             self.assert_takes(recipe, optimizer="muon", muon_momentum=None, muon_nesterov=None)
 
@@ -71,24 +66,24 @@ class MegatronMuon(RuleTest):
             self.assertIn(words, self.refusal(self.write(MUON + flags)))
             self.assert_takes("train.sh", answer, optimizer="muon")
 
-    def test_what_changes_the_rule_is_a_warning(self):
+    def test_what_changes_the_rule_is_unapplied(self):
         for flags in ("--muon-fp32-matmul-prec high", "--muon-split-qkv-per-head"):
-            self.assertIn(f"{flags.split()[0]} has no", self.warnings(self.write(MUON + flags)))
+            self.assertEqual(self.unapplied(self.write(MUON + flags)), flags.split()[:1])
         usual = self.write(MUON + "--muon-fp32-matmul-prec medium")
-        self.assertNotIn("no counterpart", self.warnings(usual))
+        self.assertEqual(self.unapplied(usual), [])
 
     def test_muons_settings_mean_nothing_to_adam(self):
         text = "optimizer: {lr: 1, muon_future: 1, muon_tp_mode: auto, muon_split_mla_qkv: true}"
-        self.assertNotIn("muon", self.warnings(self.write(text, "a.yaml")))
+        self.assertEqual(self.unapplied(self.write(text, "a.yaml")), ["recipe"])
 
     def test_a_bare_key_is_not_muons(self):
-        text = "optimizer: {lr: 1, optimizer: muon, momentum: 0.5, ns_steps: 2, a: 1, eps: 1e-3}"
+        text = "optimizer: {lr: 1, optimizer: muon, momentum: 0.5, ns_steps: 2, adam_eps: 1, eps: 1e-3}"
         self.assert_takes(
             self.write(text, "a.yaml"), muon_momentum=None, muon_num_ns_steps=None, muon_eps=None
         )
 
 
-class DeepSpeed(RuleTest):
+class DeepSpeed(RecipeTest):
     def config(self, kind, sections=None, **params):
         optimizer = {"type": kind, "params": params}
         return self.write(json.dumps({"optimizer": optimizer, **(sections or {})}), "ds.json")
@@ -126,13 +121,12 @@ class DeepSpeed(RuleTest):
         warm_up = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.25}}}
         self.assert_takes(self.config("Muon", warm_up, adam_lr=2), lr="0.25", decoupled_lr=None)
 
-    def test_where_its_muon_differs_is_a_warning(self):
-        said = self.warnings(self.config("Muon", {"zero_optimization": {"stage": 1}}))
-        for words in ("Gram matrix", "vectors take", "clips Muon's update"):
-            self.assertIn(words, said)
-        self.assertNotIn(
-            "DeepSpeed", self.warnings(self.config("Muon", lr=1, ns_method="standard"))
+    def test_where_its_muon_differs_is_unapplied(self):
+        self.assertEqual(
+            self.unapplied(self.config("Muon", {"zero_optimization": {"stage": 1}})),
+            ["optimizer.params.ns_method", "optimizer.params.adam_lr", "zero_optimization.stage"],
         )
+        self.assertEqual(self.unapplied(self.config("Muon", lr=1, ns_method="standard")), [])
 
     def test_a_key_of_another_rule_is_an_error(self):
         for kind, key in [
@@ -166,10 +160,10 @@ class DeepSpeed(RuleTest):
             adafactor_d="2",
         )
         sharded = self.config("Adafactor", {"zero_optimization": {"stage": 1}})
-        self.assertIn("does not factor", self.warnings(sharded))
+        self.assertEqual(self.unapplied(sharded), ["zero_optimization.stage"])
 
 
-class Nemo1(RuleTest):
+class Nemo1(RecipeTest):
     def optim(self, keys):
         return self.write(f"model: {{optim: {{{keys}}}}}", "a.yaml")
 

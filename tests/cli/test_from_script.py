@@ -34,7 +34,7 @@ class Scripts(RecipeTest):
     def test_scopes_and_inner_commands_are_bashs(self):
         (self.folder / "torchrun").write_text('#!/bin/sh\necho "$*" >passed')
         (self.folder / "torchrun").chmod(0o755)
-        start = "torchrun p.py --lr 1"
+        start = "torchrun pretrain_p.py --lr 1"
         uses = f"; {start} --weight-decay $N"
         for text in [
             "N=4; f() { local N=1; }; f" + uses,
@@ -50,7 +50,9 @@ class Scripts(RecipeTest):
             f"A=$(cat <<END\n--weight-decay 4\nEND\n); {start} --seed 1 $(echo --bf16) $A",
         ]:
             with self.subTest(text):
-                self.shell(f"PATH=.:$PATH bash {self.write(text)}; sed -i s/^p.py// passed")
+                self.shell(
+                    f"PATH=.:$PATH bash {self.write(text)}; sed -i s/^pretrain_p.py// passed"
+                )
                 self.assertEqual(self.listed("train.sh"), self.listed("passed"))
                 self.assert_takes("train.sh", weight_decay="4")
 
@@ -76,7 +78,6 @@ class Scripts(RecipeTest):
             (f"{START} --lr 1; {START} --lr 2", "several trainings", "lr=0.5"),
             (f"{START} $MORE", "may hold any setting", "MORE=--lr 0.5"),
             (f"{START} --lr 0.5 --seed 1 $EXTRA_ARGS", "may hold any setting", "EXTRA_ARGS="),
-            (f"{START} --lr 1 --lr 2", "given twice, as '1' and as '2'", "lr=0.5"),
             (f"{START} --lr fast", "'fast' is not a number", "lr=0.5"),
             (START, "it has no lr", "lr=0.5"),
         ]:
@@ -97,7 +98,7 @@ class Scripts(RecipeTest):
     def test_the_launch_is_found_however_it_is_wrapped(self):
         (self.folder / "conf.sh").write_text("R=0.5")
         for text in [
-            'cmd="python x.py --bf16 --lr 0.5"\necho $cmd --lr 1\nsrun -l sh -c "${cmd}"',
+            'cmd="python pretrain_x.py --bf16 --lr 0.5"\necho $cmd --lr 1\nsrun -l sh -c "${cmd}"',
             f'source "$(dirname "$0")/conf.sh"\n{START} --lr $R',
             f"sbatch <<END\n# --fp16\n{START} \\\n --lr 0.5\nEND",
             f"if [ $# -lt 1 ]; then exit 1; fi\n{START} --lr 0.5",
@@ -115,6 +116,15 @@ class Scripts(RecipeTest):
             ("job.yaml", "MODEL_ARGS:\n  --bf16: true\n  --lr: 0.5\n"),
         ]:
             self.assert_takes(self.write(text, name), lr="0.5", params_dtype=None)
+
+    def test_the_last_value_of_a_flag_counts(self):
+        for name, text in [
+            ("job.sh", f"{START} --lr 1 --lr 0.5"),
+            ("job.yaml", "MODEL_ARGS:\n  --lr: 1\n  --lr: 0.5\nMODEL_ARGS_2: {--lr: 2}"),
+        ]:
+            self.assert_takes(self.write(text, name), lr="0.5")
+        unordered = self.write("b: {--lr: 1}\na: {--lr: 2}", "job.yaml")
+        self.assertIn("given twice", self.refusal(unordered))
 
     def test_megatrons_rules_and_defaults(self):
         aware = "--bf16 --use-precision-aware-optimizer"
@@ -141,6 +151,20 @@ class Scripts(RecipeTest):
                 "lr_warmup_iters": "10",
             },
             f"{aware} --fp8-recipe mxfp8": {"main_params_dtype": None},
+            "--bf16 --grad-reduce-in-bf16 --accumulate-allreduce-grads-in-fp32": {
+                "main_grads_dtype": "bf16"
+            },
+            "--bf16 --use-megatron-fsdp --megatron-fsdp-main-grads-dtype bf16": {
+                "main_grads_dtype": "bf16",
+                "use_distributed_optimizer": "true",
+            },
+            "--lr-warmup-tokens 640 --lr-decay-tokens 6400 --global-batch-size 8 --seq-length 8": {
+                "lr_decay_iters": "100",
+                "lr_warmup_iters": "10",
+            },
+            "--train-iters 900 --weight-decay-incr-style linear --end-weight-decay 0.5": {
+                "weight_decay_incr_iters": "900"
+            },
             "--num-rollout 9": {"params_dtype": None, "use_distributed_optimizer": "true"},
             "--optimizer sgd": {"optimizer": "sgd", "sgd_momentum": None},
         }.items():
@@ -153,14 +177,10 @@ class Scripts(RecipeTest):
         self.write("MODEL_ARGS:\n  --lr: 0.5\n  --vocab-file: ${DATA}/vocab.json", "test.yaml")
         self.assert_takes("test.yaml", lr="0.5")
 
-    def test_flags_that_are_not_read_are_listed(self):
-        self.write("--lr 0.5 --bf16 --weight-decy 0.3 --fp4-format e2m1 --seq-length 8")
-        self.assertIn(
-            "Ignored:   --weight-decy", self.optbench("list", "--from", "train.sh").stderr
-        )
-        plan = self.planned("train.sh")
-        self.assertEqual(plan["from"]["ignored"], ["--weight-decy", "--fp4-format", "--seq-length"])
-        self.assertIn("--fp4-format has no counterpart", plan["cases"][0]["warnings"][0])
+    def test_flags_with_no_bearing_are_counted_and_the_report_lists_them(self):
+        self.write("--lr 0.5 --bf16 --seed 3 --seq-length 8")
+        self.assertIn("Ignored:   2 keys", self.optbench("list", "--from", "train.sh").stderr)
+        self.assertEqual(self.planned("train.sh")["from"]["ignored"], ["--seed", "--seq-length"])
 
     def test_bad_syntax_names_its_line(self):
         for text, words in [
@@ -181,7 +201,7 @@ class Commands(RecipeTest):
 
     def test_run_prints_its_sources_and_its_repro_needs_no_file(self):
         done = self.optbench("run", "--from", self.script, "--steps", "3", "--json", "report.json")
-        for words in ("Took:      lr=0.0003", "adam_eps=1e-08", "dp=2", "--seq-length", "$LR"):
+        for words in ("Took:      lr=0.0003", "adam_eps=1e-08", "dp=2", "--num-layers", "$LR"):
             self.assertIn(words, done.stdout)
         (case,) = self.report("--from", self.script, "--steps", "3")["cases"]
         self.assertIn("--world 32 asks for all", " ".join(case["warnings"]))

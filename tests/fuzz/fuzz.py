@@ -22,7 +22,8 @@ SAMPLES = {
     "config": ["tests/data/configs/*"],
     "suite": ["suites/*", "tests/data/suite-v1.jsonc"],
     "script": ["examples/recipes/*.sh", "tests/data/recipes/*.bash"],
-    "recipe": ["examples/recipes/*.yaml", "examples/recipes/*.json"],
+    "recipe": ["examples/recipes/*.yaml", "examples/recipes/*.json", "tests/data/recipes/*.yaml"],
+    "toml": ["examples/recipes/*.toml"],
     "report": ["results/baselines/quick.json", "tests/data/report-v1.json"],
 }
 

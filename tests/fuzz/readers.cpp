@@ -207,6 +207,7 @@ void read(const std::string& input) {
       {"suite", &read_suite},
       {"report", &read_report},
       {"script", [](const std::string& text) { read_recipe("train.sh", text); }},
+      {"toml", [](const std::string& text) { read_recipe("recipe.toml", text); }},
       {"recipe", [](const std::string& text) {
          read_recipe(text.starts_with('{') ? "recipe.json" : "recipe.yaml", text);
        }}};

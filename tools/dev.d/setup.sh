@@ -2,7 +2,8 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 
 library_packages=(libhwy-dev libfmt-dev libcli11-dev nlohmann-json3-dev libxxhash-dev libre2-dev
-  libeigen3-dev libbenchmark-dev libyaml-dev rapidjson-dev libpugixml-dev libutf8proc-dev)
+  libeigen3-dev libbenchmark-dev libyaml-dev rapidjson-dev libpugixml-dev libutf8proc-dev
+  libtomlplusplus-dev)
 build_packages=(g++ cmake ninja-build pkgconf "${library_packages[@]}")
 # A site's own MPI wins.
 command -v mpicxx >/dev/null || build_packages+=(libopenmpi-dev openmpi-bin)

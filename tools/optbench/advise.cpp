@@ -6,6 +6,8 @@
 #include "lib/core/host/ieee_mode.h"
 #include "lib/core/text.h"
 #include "lib/report/terminal/advice_report.h"
+#include "lib/report/terminal/recipe_report.h"
+#include "lib/report/terminal/text_layout.h"
 #include "lib/subject/checkpoint/open_checkpoint.h"
 #include "tools/optbench/commands.h"
 #include "tools/optbench/output.h"
@@ -31,6 +33,7 @@ advise::Evidence evidence_for(const AdviseArguments& arguments) {
 
 suite::Request request_for(const AdviseArguments& arguments) {
   suite::Request request = arguments.request;
+  request.python = arguments.subject_python;
   // The evidence has the tensors, so the recipe need not give a model that optbench can build.
   if (arguments.evidence) request.flags.emplace("model", std::vector<std::string>{"tiny"});
   request = with_imported_recipe(request, arguments.from, /*is_planned=*/true);
@@ -54,9 +57,14 @@ run::ExitStatus recommend(const AdviseArguments& arguments) {
 
   std::optional<advise::Advice> advice;
   if (!job.families.empty()) advice = advise::advice_for(job);
+  const std::string open =
+      request.recipe ? request.recipe->why_no_verdict({suite::UnappliedSetting::Effect::schedule})
+                     : "";
   (destination ? text_stream(*destination) : std::cout)
-      << report::advice_text(job, advice) << std::flush;
-  const auto status = advice ? run::ExitStatus::passed : run::ExitStatus::no_verdict;
+      << (open.empty() ? "" : report::recipe_text(selection)) << report::advice_text(job, advice)
+      << (open.empty() ? "" : report::paragraph("NO VERDICT: ", open)) << std::flush;
+  const auto status =
+      advice && open.empty() ? run::ExitStatus::passed : run::ExitStatus::no_verdict;
   if (!destination) return status;
   return save_result(*destination, report::advice_json(job, advice, selection), status);
 }

@@ -42,11 +42,17 @@ void add_required(CLI::App& command, const char* name, const char* type, auto& v
 
 // The options that describe a case: a recipe, and the axes.
 void add_settings(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
-  CLI::Option* from = add_value(
-      command, "--from", "FILE", source.file,
-      "takes settings from a Megatron script, a NeMo or Megatron-Bridge YAML, or a DeepSpeed JSON");
+  CLI::Option* from =
+      add_value(command, "--from", "FILE", source.file,
+                "takes settings from a job's launch script, configuration, trace or checkpoint");
   add_value(command, "--set", "NAME=VALUE", source.answers,
             "gives a variable or a key of that file")
+      ->needs(from);
+  add_value(command, "--allow", "KEY", source.allowed,
+            "gives a verdict although this setting of the file is not applied")
+      ->needs(from);
+  add_value(command, "--framework", "NAME", source.framework,
+            "whose file it is, if its keys do not show that")
       ->needs(from);
   for (const suite::Axis& axis : suite::axes()) {
     std::string names = suite::flag_of(axis.name);

@@ -4,6 +4,7 @@
 #include "lib/report/terminal/plan_report.h"
 #include "lib/report/terminal/recipe_report.h"
 #include "lib/report/terminal/terminal.h"
+#include "lib/report/terminal/text_layout.h"
 #include "tools/optbench/commands.h"
 #include "tools/optbench/output.h"
 
@@ -25,6 +26,13 @@ run::ExitStatus plan(const PlanArguments& arguments) {
   }
   out << report::dropped_text(selection) << (plans.empty() ? "No case was planned.\n" : "");
   auto status = plans.empty() ? run::ExitStatus::no_verdict : run::ExitStatus::passed;
+  using Effect = suite::UnappliedSetting::Effect;
+  const std::string open =
+      selection.recipe ? selection.recipe->why_no_verdict({Effect::update, Effect::schedule}) : "";
+  if (!open.empty()) {
+    out << report::paragraph("NO VERDICT: ", open);
+    status = run::ExitStatus::no_verdict;
+  }
   for (const report::PlannedCase& planned : plans) {
     if (!planned.cost.fault.empty()) status = run::ExitStatus::failed;
   }

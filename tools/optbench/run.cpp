@@ -155,7 +155,9 @@ class Session {
 
  private:
   void prepare(const comm::MpiJob* job) {
-    selection_ = suite::select_cases(with_imported_recipe(arguments_.request, arguments_.from));
+    suite::Request request = arguments_.request;
+    request.python = arguments_.subject_python;
+    selection_ = suite::select_cases(with_imported_recipe(request, arguments_.from));
     if (options_.mpi_world && options_.mpi_world->rank() != 0) return;
     Outputs& outputs = outputs_.emplace(arguments_.output, selection_.inputs);
     if (arguments_.benchmark_json)
@@ -174,8 +176,9 @@ class Session {
     });
     head_["run_key"] =
         report::run_key(head_.at("environment"), selection_,
-                        fmt::format("{} {} {} {}", is_timed, rounds_, arguments_.comm,
-                                    runs_python ? options_.python->search_paths() : ""));
+                        fmt::format("{} {} {} {}{}", is_timed, rounds_, arguments_.comm,
+                                    runs_python ? options_.python->search_paths() : "",
+                                    selection_.recipe ? selection_.recipe->why_no_verdict() : ""));
     if (selection_.shard) head_["shard"]["sweep"] = report::sweep_key(selection_, is_timed);
     std::set<std::string> ids;
     for (const suite::Case& test : selection_.cases) {

@@ -43,8 +43,10 @@ void Interpreter::consider(const Node& node, const Words& words) {
   ++launches_;
   const Words earlier = launched();
   const auto trains = [](const Words& list) {
-    return std::ranges::any_of(
-        list, [](const std::string& word) { return word == "--lr" || word.starts_with("--lr="); });
+    return std::ranges::any_of(list, [](const std::string& word) {
+      const std::string flag = word.substr(0, word.find('='));
+      return flag == "--lr" || flag == "--learning_rate";
+    });
   };
   const auto take = [&] {
     variables_.set(kLaunch, Words{joined(words)});
@@ -56,7 +58,7 @@ void Interpreter::consider(const Node& node, const Words& words) {
     return variables_.take_either([] { return true; }, take, variables_.mark({cause, swept_}));
   }
   if (!earlier.empty())
-    notes.insert("several commands have Megatron's flags, and the first with the most is read");
+    notes.insert("several commands have a trainer's flags, and the first with the most is read");
   if (own > settings_in(earlier)) take();
 }
 

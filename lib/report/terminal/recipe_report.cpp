@@ -6,6 +6,7 @@
 #include <array>
 #include <span>
 
+#include "lib/core/text.h"
 #include "lib/import/answers.h"
 #include "lib/report/terminal/text_layout.h"
 
@@ -28,15 +29,21 @@ std::string values_text(const suite::ImportedRecipe& recipe, Source source,
   return items.empty() ? "" : paragraph(lead, fmt::format("{}", fmt::join(items, ", ")));
 }
 
-std::string ignored_text(std::span<const std::string> keys) {
-  constexpr size_t kMostShown = 60;
-  const size_t shown = std::min(keys.size(), kMostShown);
-  const std::string rest =
-      keys.size() > shown ? fmt::format(", and {} more that the JSON lists", keys.size() - shown)
-                          : "";
-  return paragraph(
-      "  Ignored:   ",
-      keys.empty() ? "nothing" : fmt::format("{}{}", fmt::join(keys.first(shown), ", "), rest));
+std::string unapplied_text(const suite::ImportedRecipe& recipe) {
+  constexpr size_t kMostShown = 20;
+  std::string text;
+  for (const suite::UnappliedSetting& setting :
+       std::span(recipe.unapplied).first(std::min(recipe.unapplied.size(), kMostShown))) {
+    std::vector<std::string> flags;
+    flags.reserve(setting.axes.size());
+    for (const std::string& axis : setting.axes) flags.push_back(suite::flag_of(axis));
+    const std::string way = flags.empty() || setting.is_allowed
+                                ? ""
+                                : fmt::format(". Give {} in its place", fmt::join(flags, " and "));
+    text += paragraph(setting.is_allowed ? "  Allowed:   " : "  Unapplied: ",
+                      fmt::format("{}: {}{}", setting.key, setting.reason, way));
+  }
+  return text;
 }
 
 }  // namespace
@@ -44,14 +51,19 @@ std::string ignored_text(std::span<const std::string> keys) {
 std::string recipe_text(const suite::Selection& selection) {
   if (!selection.recipe) return "";
   const suite::ImportedRecipe& recipe = *selection.recipe;
-  std::string text =
-      paragraph("", fmt::format("From {}, read as {}'s:", recipe.file.string(), recipe.framework)) +
-      values_text(recipe, Source::file, "  Took:      ") +
-      values_text(recipe, Source::framework, "  Defaults:  ") +
-      values_text(recipe, Source::stand_in, "  Stand-ins: ");
+  const char* owner = recipe.framework.starts_with("a ") ? "" : "'s";
+  std::string text = paragraph("", fmt::format("From {}, read as {}{}:", recipe.file.string(),
+                                               recipe.framework, owner)) +
+                     values_text(recipe, Source::file, "  Took:      ") +
+                     values_text(recipe, Source::framework, "  Defaults:  ") +
+                     values_text(recipe, Source::stand_in, "  Stand-ins: ");
   if (!recipe.replaced.empty())
     text += paragraph("  Replaced:  ", fmt::format("{}", fmt::join(recipe.replaced, ", ")));
-  text += ignored_text(recipe.ignored);
+  if (!recipe.ignored.empty())
+    text += paragraph("  Ignored:   ",
+                      fmt::format("{} with no bearing on the optimizer; the JSON lists them",
+                                  counted(std::ssize(recipe.ignored), "key")));
+  text += unapplied_text(recipe);
   for (const auto* list : {&recipe.notes, &recipe.warnings}) {
     for (const std::string& note : *list) text += paragraph("  Note:      ", note);
   }
@@ -68,9 +80,14 @@ void add_recipe(const suite::Selection& selection, Document& into) {
                      {"value", value.value},
                      {"source", kSources.at(static_cast<size_t>(value.source))},
                      {"keys", value.keys}});
+  Document unapplied = Document::array();
+  for (const suite::UnappliedSetting& setting : recipe.unapplied)
+    unapplied.push_back(
+        {{"key", setting.key}, {"reason", setting.reason}, {"allowed", setting.is_allowed}});
   into["from"] = {
       {"file", recipe.file.string()}, {"framework", recipe.framework}, {"taken", taken},
-      {"replaced", recipe.replaced},  {"ignored", recipe.ignored},     {"notes", recipe.notes}};
+      {"replaced", recipe.replaced},  {"ignored", recipe.ignored},     {"notes", recipe.notes},
+      {"unapplied", unapplied}};
 }
 
 }  // namespace optbench::report

@@ -221,7 +221,7 @@ std::vector<Axis> schedule_axes() {
       {"start_weight_decay", "wd_start", "none",
        "weight decay at the first step, if not --weight-decay",
        or_word("none", non_negative_domain(STORE_IN(schedule.start_weight_decay)))},
-      {"end_weight_decay", "wd_end", "none", "and at the end of the run",
+      {"end_weight_decay", "wd_end", "none", "and at the end of its rise",
        or_word("none", non_negative_domain(STORE_IN(schedule.end_weight_decay)))},
       {"weight_decay_incr_style", "wd_style", "constant", "the shape between them",
        choice_domain<WeightDecayStyle>({{"constant", WeightDecayStyle::constant},
@@ -230,6 +230,12 @@ std::vector<Axis> schedule_axes() {
                                        STORE_IN(schedule.weight_decay_style)),
        [](const CaseConfig& c) {
          return c.schedule.start_weight_decay || c.schedule.end_weight_decay;
+       }},
+      {"weight_decay_incr_iters", "wd_steps", "auto",
+       "the steps that the rise takes; auto is the whole run",
+       count_domain(1, kMostScheduleSteps, STORE_IN(schedule.weight_decay_steps), "auto"),
+       [](const CaseConfig& c) {
+         return c.schedule.weight_decay_style != WeightDecayStyle::constant;
        }},
   };
 }
