@@ -99,7 +99,7 @@ function(add_test_in interpreter name)
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set(modules ${PROJECT_SOURCE_DIR}/tools/python:${CMAKE_CURRENT_SOURCE_DIR}/cli/pytorch)
   string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules :${CMAKE_CURRENT_SOURCE_DIR}/cli/checkpoints)
-  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/kit)
+  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/kit :${CMAKE_CURRENT_SOURCE_DIR}/cli/recipes)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
     "OPTBENCH=$<TARGET_FILE:optbench>;PYTHONPATH=${modules};OMP_NUM_THREADS=1")
 endfunction()

@@ -166,14 +166,8 @@ std::string megatron_master(Draft& draft) {
   return is_split ? "remainder" : dtype;
 }
 
-void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp32) {
+void take_megatron_fp8(Draft& draft) {
   Settings& settings = draft.settings;
-  draft.take("params_dtype", [&] { return megatron_params_dtype(settings); });
-  if (const DraftValue* dtype = draft.find("params_dtype");
-      dtype->value == "fp32" && dtype->keys.empty() && !draft.is_flagged("params_dtype"))
-    draft.warnings.emplace_back(
-        "the recipe asks for no 16-bit weights, so they are fp32; if the program does, give "
-        "--params-dtype");
   const auto has_fp8 = [&] {
     const std::string format = settings.word("fp8_format", "false");
     return format != "false" && format != "none";
@@ -195,10 +189,21 @@ void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp
   draft.take_field("fp8_margin", "0", is_delayed);
   draft.take_field("fp8_amax_history_len", "1", is_delayed);
   draft.take_field("fp8_amax_compute_algo", "most_recent", is_delayed);
+}
+
+void take_megatron_formats(Draft& draft, const std::function<bool()>& sums_in_fp32) {
+  Settings& settings = draft.settings;
+  draft.take("params_dtype", [&] { return megatron_params_dtype(settings); });
+  if (const DraftValue* dtype = draft.find("params_dtype");
+      dtype->value == "fp32" && dtype->keys.empty() && !draft.is_flagged("params_dtype"))
+    draft.warnings.emplace_back(
+        "the recipe asks for no 16-bit weights, so they are fp32; if the program does, give "
+        "--params-dtype");
+  take_megatron_fp8(draft);
   draft.take("main_params_dtype", [&] { return megatron_master(draft); });
   draft.take("main_grads_dtype", [&]() -> std::string {
     if (settings.flag("use_megatron_fsdp")) {
-      const std::string buffer = settings.word("megatron_fsdp_main_grads_dtype", "auto");
+      std::string buffer = settings.word("megatron_fsdp_main_grads_dtype", "auto");
       if (buffer != "auto") return buffer;
     }
     std::string own = settings.word("main_grads_dtype", "fp32");

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <re2/re2.h>
 
+#include <cmath>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -57,6 +58,14 @@ void take_nemo_scheduler(Draft& draft, const std::string& section, const std::st
   settings.alias("min_lr", {section + "min_lr"});
   settings.alias("constant_steps", {section + "constant_steps"});
   settings.alias("train_iters", {"trainer.max_steps", section + "max_steps"});
+  // Its ratio is of all the steps, and Megatron's fraction of those up to the end of the decay.
+  if (settings.is_on("constant_steps") && settings.is_on("lr_warmup_fraction") &&
+      settings.real("train_iters").value_or(0) > 0) {
+    const double steps =
+        settings.real("lr_warmup_fraction").value_or(0) * settings.real("train_iters").value_or(0);
+    settings.imply_from("lr_warmup_iters", number_text(std::floor(steps)), "lr_warmup_fraction");
+    settings.imply("lr_warmup_fraction", "null", "");
+  }
   // NeMo also runs a job that ends within its warm-up, where Megatron refuses one.
   settings.assume("constant_steps", "0");
   const std::string name =

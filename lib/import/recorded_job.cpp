@@ -27,6 +27,18 @@ void take_recorded(Draft& draft, const suite::AxisValues& values, const std::str
   }
 }
 
+// The policy that gives each tensor its group's decay; empty if none does.
+std::string recorded_decay_policy(const std::vector<Hyperparameters>& groups,
+                                  const std::vector<TrainedTensor>& tensors, double decay) {
+  const auto fits = [&](double of_vectors) {
+    return std::ranges::all_of(tensors, [&](const TrainedTensor& tensor) {
+      return groups.at(tensor.group).weight_decay == (tensor.shape.size() > 1 ? decay : of_vectors);
+    });
+  };
+  if (fits(decay)) return "all";
+  return fits(0) ? "matrices" : "";
+}
+
 // Of the groups' rules, lr and decay, optbench has one each, but for Muon's second rule.
 void take_recorded_groups(Draft& draft, const std::vector<Hyperparameters>& groups,
                           const TrainedTensor& largest, const std::vector<TrainedTensor>& tensors) {
@@ -44,14 +56,9 @@ void take_recorded_groups(Draft& draft, const std::vector<Hyperparameters>& grou
     return values;
   };
   suite::AxisValues values = settings_of(main);
-  bool decays_all = true;
-  bool decays_matrices = true;
   std::set<std::string> differing;
   for (const TrainedTensor& tensor : tensors) {
     const Hyperparameters& group = groups.at(tensor.group);
-    decays_all = decays_all && group.weight_decay == main.weight_decay;
-    decays_matrices =
-        decays_matrices && group.weight_decay == (tensor.shape.size() > 1 ? main.weight_decay : 0);
     if (group.lr != main.lr) differing.insert("lr");
     suite::AxisValues own = settings_of(group);
     if (is_chained && (group.algorithm == Algorithm::adam || group.algorithm == Algorithm::lion)) {
@@ -62,8 +69,9 @@ void take_recorded_groups(Draft& draft, const std::vector<Hyperparameters>& grou
       if (values.emplace(axis, value).first->second != value) differing.insert(axis);
     }
   }
-  values["decay_policy"] = decays_all ? "all" : "matrices";
-  if (!decays_all && !decays_matrices) differing.insert("decay_policy");
+  const std::string policy = recorded_decay_policy(groups, tensors, main.weight_decay);
+  values["decay_policy"] = policy.empty() ? "matrices" : policy;
+  if (policy.empty()) differing.insert("decay_policy");
   for (const std::string& axis : differing)
     draft.leave(axis, Effect::update, "it differs between the job's groups",
                 {axis == "lr" ? "lr_overrides" : axis});

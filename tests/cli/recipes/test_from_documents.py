@@ -122,6 +122,11 @@ class Yaml(RecipeTest):
             "  sched: {name: CosineAnnealing, warmup_steps: 5, constant_steps: 5000}}}"
         )
         self.assert_takes("recipe.yaml", lr_warmup_iters="5", lr_decay_iters="6")
+        self.yaml(
+            "trainer: {max_steps: 100}\nmodel: {optim: {name: adamw, lr: 1,\n"
+            "  sched: {name: CosineAnnealing, warmup_ratio: 0.25, constant_steps: 50}}}"
+        )
+        self.assert_takes("recipe.yaml", lr_warmup_iters="25", lr_decay_iters="50")
 
     def test_what_it_cannot_see_or_do_is_unapplied(self):
         whole = "optimizer: {lr: 1, _target_: megatron.OptimizerConfig}\n"

@@ -77,7 +77,9 @@ class MegatronMuon(RecipeTest):
         self.assertEqual(self.unapplied(self.write(text, "a.yaml")), ["recipe"])
 
     def test_a_bare_key_is_not_muons(self):
-        text = "optimizer: {lr: 1, optimizer: muon, momentum: 0.5, ns_steps: 2, adam_eps: 1, eps: 1e-3}"
+        text = (
+            "optimizer: {lr: 1, optimizer: muon, momentum: 0.5, ns_steps: 2, adam_eps: 1, eps: 2}"
+        )
         self.assert_takes(
             self.write(text, "a.yaml"), muon_momentum=None, muon_num_ns_steps=None, muon_eps=None
         )

@@ -85,7 +85,7 @@ class Unapplied(FrameworkTest):
             "--ddp-num-buckets 8",
             "--megatron-fsdp-main-grads-dtype bf16",
             "--step-batch-size-schedule '0:8 1B:16'",
-            "--expert-tensor-parallel-size 2",
+            "--expert-tensor-parallel-size 2 --num-experts 8",
             "--fp4-format e2m1",
             "--vision-lr-factor 0.1",
         ]:
