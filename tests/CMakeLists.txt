@@ -134,7 +134,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
                gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed
-               elementwise unknown_rules adafactor_and_lamb muon muon_subjects)
+               elementwise unknown_rules adafactor_and_lamb muon muon_subjects any_model)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"
@@ -153,7 +153,7 @@ if(OPTBENCH_TORCH_PYTHON)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   foreach(name rule_inference saved_low_bit saved_trainer_options saved_deepspeed_options
-               real_runs)
+               real_runs model_plans)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   # The longest start first, so that no core is left idle at the end.

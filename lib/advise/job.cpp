@@ -9,6 +9,7 @@
 #include "lib/core/text.h"
 #include "lib/optim/state_layout.h"
 #include "lib/run/layout_cost.h"
+#include "lib/subject/python/model_builder.h"
 #include "lib/suite/replay_case.h"
 #include "lib/verify/checks/drift_check.h"
 
@@ -111,8 +112,10 @@ void add_evidence(const Evidence& evidence, AxisValues& given) {
 }
 
 // With no trace or checkpoint, the tensors are --model's, and so are any stored weights.
-void take_model(const suite::CaseConfig& config, Evidence& evidence) {
-  evidence.model = workload::load_model(config.model);
+void take_model(const suite::CaseConfig& config, const std::string& python, Evidence& evidence) {
+  evidence.model = workload::load_model(config.model, subject::model_builder(python));
+  evidence.notes.insert(evidence.notes.end(), evidence.model.warnings.begin(),
+                        evidence.model.warnings.end());
   if (config.layers > 0) evidence.model = workload::first_layers(evidence.model, config.layers);
   const std::vector<workload::TensorSpec>& tensors = evidence.model.tensors;
   evidence.has_exact_name.assign(tensors.size(), true);
@@ -177,7 +180,7 @@ Job::Job(const suite::Request& request, Evidence given) : evidence(std::move(giv
     notes.emplace_back("GPT-2 stands in for the model; --model gives yours");
   values = suite::with_defaults(suite::with_world_applied(asked));
   config = config_for_any_rule(values);
-  if (!has_tensors) take_model(config, evidence);
+  if (!has_tensors) take_model(config, request.python, evidence);
   assign_rules(is_rule_given);
   // This plan also refuses a layout that does not fit, before any probe has taken time.
   const suite::CasePlan plan =

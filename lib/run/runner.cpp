@@ -201,8 +201,9 @@ CaseResult run_whole_case(const Case& test, fs::path trace, const RunOptions& op
   CaseResult result = blank_result(test);
   result.trace = std::move(trace);
   (test.config.fault == nullptr ? run_case : run_with_controls)(test, options, sink, result);
-  if (subject::is_python_subject(test.config.subject) &&
-      options.python->program() != subject::Interpreter().program())
+  const bool needs_python = subject::is_python_subject(test.config.subject) ||
+                            (test.model && !test.model->architecture.empty());
+  if (needs_python && options.python->program() != subject::Interpreter().program())
     result.repro += " --subject-python " + suite::shell_word(options.python->program());
   if (test.config.has_ranks() && result.tested && result.tested->communicator != "threads")
     result.repro += " --comm " + result.tested->communicator;

@@ -203,6 +203,7 @@ class Planner {
       return !tensor.frozen && element_count(tensor.shape) > 0;
     };
     if (std::ranges::none_of(plan_.tensors, is_trained)) throw InputError("every tensor is frozen");
+    plan_.warnings.insert(plan_.warnings.end(), model_.warnings.begin(), model_.warnings.end());
     warn_of_idle_rules();
     if (config_.has_ranks()) plan_ranks();
     if (!reaches_decay(plan_.recipe.schedule, steps_)) {
@@ -219,13 +220,32 @@ class Planner {
     if (config_.reshard_to) plan_.resharded = plan_topology(config_, model_, *config_.reshard_to);
     for (size_t index = 0; index < plan_.tensors.size(); ++index)
       plan_split_tensor(index, partition.first_shard(index));
-    if (config_.mesh.tp > 1 && !partition.splits_any())
-      plan_.warnings.emplace_back(
-          "tp splits no tensor: none has the name of a known layer, so every rank holds all");
+    if (config_.mesh.tp > 1) warn_of_whole_tensors(partition);
     if (config_.mesh.tp > 1 && config_.sequence_parallel && !partition.sums_any_over_tp())
       plan_.warnings.emplace_back(
           "--sequence-parallel applies to no tensor: it takes norms, routers and row-parallel "
           "biases");
+  }
+
+  void warn_of_whole_tensors(const workload::Partition& partition) {
+    const std::string& architecture = model_.architecture;
+    if (!partition.splits_any()) {
+      plan_.warnings.push_back(
+          fmt::format("tp splits no tensor: {}, so every rank holds all",
+                      architecture.empty() ? "none has the name of a known layer"
+                                           : "transformers' " + architecture + " has no tp plan"));
+      return;
+    }
+    if (architecture.empty()) return;
+    int64_t whole = 0;
+    for (size_t index = 0; index < model_.tensors.size(); ++index) {
+      const TensorShard shard = partition.first_shard(index);
+      if (!shard.is_split()) whole += shard.length();
+    }
+    if (const int64_t all = model_.elements(); 2 * whole > all)
+      plan_.warnings.push_back(fmt::format(
+          "the tp plan of transformers' {} leaves {}% of the elements whole on each tp rank",
+          architecture, 100 * whole / all));
   }
 
   // A tensor whose rule reaches beyond the element is judged whole, though tp splits it.

@@ -11,6 +11,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/hasher.h"
 #include "lib/core/text.h"
+#include "lib/subject/python/model_builder.h"
 #include "lib/subject/python/python_subject.h"
 #include "lib/suite/case_plan.h"
 #include "lib/suite/replay_case.h"
@@ -111,7 +112,10 @@ void keep_shard(const std::string& text, Selection& selection) {
 class Selector {
  public:
   explicit Selector(const Request& request)
-      : filters_(request.filters), flags_(parse_flags(request)), is_timed_(request.is_timed) {
+      : filters_(request.filters),
+        flags_(parse_flags(request)),
+        is_timed_(request.is_timed),
+        build_(subject::model_builder(request.python)) {
     if (!request.recipe) return;
     const ImportedRecipe& recipe = selection_.recipe.emplace(*request.recipe);
     selection_.inputs = recipe.inputs;
@@ -248,7 +252,7 @@ class Selector {
     ModelPointer& model = models_[{name, 0}];
     if (model) return model;
     try {
-      model = std::make_shared<workload::Model>(workload::load_model(name));
+      model = std::make_shared<workload::Model>(workload::load_model(name, build_));
     } catch (const InputError& error) {
       std::string origin = printable(suite.file.string()) + ": key 'model'";
       if (recipe_.contains("model")) origin = printable(selection_.recipe->file.string());
@@ -277,6 +281,7 @@ class Selector {
   AxisLists flags_;
   AxisLists recipe_;
   bool is_timed_;
+  workload::ModelBuilder build_;
   size_t count_ = 0;
   std::map<std::string, std::filesystem::path> files_;  // by suite name
   std::map<std::pair<std::string, int64_t>, ModelPointer> models_;

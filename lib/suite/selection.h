@@ -20,6 +20,7 @@ struct Request {
   bool is_timed = false;                                  // the command is bench
   std::optional<std::string> shard = std::nullopt;        // as typed, such as "2/5"
   std::optional<ImportedRecipe> recipe = std::nullopt;
+  std::string python = "python3";  // the interpreter of --subject-python
 };
 
 inline constexpr size_t kMostShards = 100'000;

@@ -117,13 +117,21 @@ class SuiteParser {
                                std::vector<std::string>& items) const {
     if (axis.name != "model" && axis.name != "grads" && axis.name != "subject")
       return items.push_back(std::move(text));
-    if (const char* home = std::getenv("HOME"); home != nullptr && text.starts_with("~/"))
-      text.replace(0, 1, home);
+    const auto path_start = [](const std::string& word) {
+      return word.starts_with(workload::kTransformersPrefix) ? workload::kTransformersPrefix.size()
+                                                             : 0;
+    };
+    const size_t start = path_start(text);
+    if (const char* home = std::getenv("HOME"); home != nullptr && text.substr(start, 2) == "~/")
+      text.replace(start, 1, home);
     std::error_code ignored;
-    const bool is_one_path = fs::exists(folder_ / text, ignored);
+    const bool is_one_path = fs::exists(folder_ / text.substr(start), ignored);
     if (!is_one_path) require_plain_list(axis, text);
-    for (const std::string& part : is_one_path ? std::vector{text} : split(text, ','))
-      items.push_back(is_path(axis, part) ? (folder_ / part).string() : part);
+    for (const std::string& part : is_one_path ? std::vector{text} : split(text, ',')) {
+      const size_t at = path_start(part);
+      items.push_back(
+          is_path(axis, part) ? part.substr(0, at) + (folder_ / part.substr(at)).string() : part);
+    }
   }
 
   std::vector<std::string> values_of(const Axis& axis, const Json& given) const {

@@ -1,8 +1,10 @@
 #include "lib/workload/hugging_face_config.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 
@@ -48,10 +50,6 @@ Model gpt2_from(const Json& config) {
   const int64_t inner = size_at(config, "n_inner", 4 * hidden);
   const bool is_tied = flag_at(config, "tie_word_embeddings", true);
   const int64_t positions = size_at(config, "n_positions");
-  if (flag_at(config, "add_cross_attention", false)) {
-    throw InputError(
-        "key 'add_cross_attention' must be false; give the model's safetensors instead");
-  }
   require_few_tensors(layers);
 
   Model model;
@@ -150,10 +148,13 @@ const std::vector<std::string>& known_types() {
   return types;
 }
 
+constexpr std::array kTowers{"vision_config", "audio_config"};
+constexpr std::array kLanguageParts{"text_config", "llm_config", "language_config"};
+
 // A nested config is saved without the values that are its class's defaults.
 Json language_config(const Json& given) {
   Json outer = with_lowercase_keys(given);
-  for (const char* key : {"text_config", "llm_config", "language_config"}) {
+  for (const char* key : kLanguageParts) {
     if (!outer.contains(key) || !outer[key].is_object()) continue;
     Json inner = with_lowercase_keys(outer[key]);
     const std::string type = type_of(inner);
@@ -176,18 +177,127 @@ Json language_config(const Json& given) {
 
 Model model_from(const Json& config) {
   const std::string type = type_of(config);
-  if (std::ranges::count(known_types(), type) == 0) {
-    throw InputError(fmt::format(
-        "key 'model_type' is {}; {}. For any other, give its safetensors or their folder",
-        type.empty() ? "missing" : quote(type), suggest(type, known_types())));
-  }
   Model model = type == "gpt2" ? gpt2_from(config) : llama_from(config, type);
   set_heads(config, model);
-  for (const char* tower : {"vision_config", "audio_config"}) {
-    if (config.contains(tower)) model.left_out.emplace_back(tower);
-  }
   model.elements();  // refuses a size past the limit while its origin is at hand
   return model;
+}
+
+// Whether the config is of a model with several parts, of which language_config picks one.
+bool has_other_parts(const Json& outer) {
+  const bool is_known =
+      outer.contains("model_type") &&
+      std::ranges::count(known_types(), lowercase(scalar_text(outer["model_type"]))) > 0;
+  const auto has = [&](const char* key) { return outer.contains(key); };
+  return !is_known || std::ranges::any_of(kTowers, has) || std::ranges::any_of(kLanguageParts, has);
+}
+
+// Whether the class `name` has the tensors that model_from makes. A class for another task has
+// another head, and a bare model has none, as if its head were tied.
+bool is_language_model(const std::string& name, const Json& config) {
+  const std::string type = type_of(config);
+  if (name == type + "model") return flag_at(config, "tie_word_embeddings", type == "gpt2");
+  if (type == "gpt2") return name == "gpt2lmheadmodel";
+  const bool is_like_llama = type == "llama" || type == "mistral";
+  return name == type + "forcausallm" ||
+         (is_like_llama && (name == "llamaforcausallm" || name == "mistralforcausallm"));
+}
+
+// Why model_from cannot read the config; empty if it can.
+std::string why_not_built_in(const Json& outer, const Json& config) {
+  if (std::ranges::count(known_types(), type_of(config)) == 0)
+    return fmt::format("key 'model_type' is {}",
+                       quote(scalar_text(outer.value("model_type", config["model_type"]))));
+  if (flag_at(config, "add_cross_attention", false)) return "key 'add_cross_attention' is true";
+  if (!config.value("per_layer_config", Json()).empty()) return "key 'per_layer_config' is set";
+  const Json classes = outer.value("architectures", Json());
+  if (classes.empty() || has_other_parts(outer)) return "";
+  const std::string name = scalar_text(classes.front());
+  return is_language_model(lowercase(name), config) ? "" : "key 'architectures' has " + quote(name);
+}
+
+// The keys that ask for experts or further norms, which a built-in type's class does not read.
+std::vector<std::string> unread_structure(const Json& config) {
+  const std::string type = type_of(config);
+  std::vector<std::string_view> marks{"sandwich", "post_norm", "lora_rank", "nextn",
+                                      "shared_expert"};
+  if (type != "mixtral") marks.insert(marks.end(), {"expert", "moe_"});
+  if (type != "qwen3") marks.insert(marks.end(), {"qk_norm", "qk_layernorm"});
+  std::vector<std::string> keys;
+  for (const auto& item : config.items()) {
+    const auto is_in_key = [&](std::string_view mark) {
+      return item.key().find(mark) != std::string::npos;
+    };
+    const bool is_on =
+        !item.value().empty() && parse_boolean(scalar_text(item.value())).value_or(true);
+    if (is_on && std::ranges::any_of(marks, is_in_key)) keys.push_back(quote(item.key()));
+  }
+  return keys;
+}
+
+void warn_of_own_code(const Json& config, const std::string& built, Model& model) {
+  if (!is_set(config, "auto_map")) return;
+  model.warnings.push_back(fmt::format(
+      "the code that the config's 'auto_map' names is not run: these are the tensors of "
+      "transformers' {}",
+      built));
+}
+
+Model built_in_config(const Json& outer, const Json& config) {
+  Model model = model_from(config);
+  const std::string type = type_of(config);
+  for (const char* tower : kTowers) {
+    if (config.contains(tower)) model.left_out.emplace_back(tower);
+  }
+  if (has_other_parts(outer))
+    model.warnings.push_back(fmt::format(
+        "this is only the config's language model; for all of its parts, write {} before the path",
+        quote(kTransformersPrefix)));
+  if (const std::vector<std::string> keys = unread_structure(config); !keys.empty())
+    model.warnings.push_back(
+        fmt::format("a {} gets no tensors from the config's {}, here or in transformers", type,
+                    fmt::join(keys, ", ")));
+  warn_of_own_code(config, type, model);
+  return model;
+}
+
+Model config_by_transformers(const Json& given, const ModelBuilder& build) {
+  if (!is_set(given, "model_type")) throw InputError("key 'model_type' is missing");
+  if (!build) throw InputError("no Python was given");
+  Model model = build(to_json_text(given));
+  if (given.value("architectures", Json()).empty())
+    model.warnings.push_back(fmt::format(
+        "the config has no 'architectures', so it is taken for a {}", model.architecture));
+  warn_of_own_code(given, model.architecture, model);
+  return model;
+}
+
+Model any_config(const Json& given, const ModelBuilder& build) {
+  const Json outer = with_lowercase_keys(given);
+  const Json config = language_config(outer);
+  if (!is_set(config, "model_type")) throw InputError("key 'model_type' is missing");
+  const std::string reason = why_not_built_in(outer, config);
+  if (reason.empty()) return built_in_config(outer, config);
+  try {
+    return config_by_transformers(given, build);
+  } catch (const InputError& error) {
+    throw InputError(fmt::format(
+        "{}, so transformers must build the model, but {}. Or give its safetensors or their folder",
+        reason, error.what()));
+  }
+}
+
+template <class Read>
+Model config_file(const std::filesystem::path& path, Read read) {
+  const Json given = read_json_object(path);
+  try {
+    Model model = read(given);
+    if (!model.architecture.empty()) read_heads(path, model);
+    model.inputs = {path};
+    return model;
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}: {}", printable(path.string()), error.what()));
+  }
 }
 
 // For each size of a sized model, its key in a config of that type.
@@ -217,15 +327,12 @@ void read_heads(const std::filesystem::path& path, Model& model) {
   }
 }
 
-Model load_config(const std::filesystem::path& path) {
-  const Json config = read_json_object(path);
-  try {
-    Model model = model_from(language_config(config));
-    model.inputs = {path};
-    return model;
-  } catch (const InputError& error) {
-    throw InputError(fmt::format("{}: {}", printable(path.string()), error.what()));
-  }
+Model load_config(const std::filesystem::path& path, const ModelBuilder& build) {
+  return config_file(path, [&](const Json& given) { return any_config(given, build); });
+}
+
+Model build_config(const std::filesystem::path& path, const ModelBuilder& build) {
+  return config_file(path, [&](const Json& given) { return config_by_transformers(given, build); });
 }
 
 bool is_sized_model(const std::string& text) {

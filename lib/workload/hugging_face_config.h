@@ -7,9 +7,12 @@
 
 namespace optbench::workload {
 
-// Keys that do not bear on shapes are ignored, and one that is missing has Transformers' default.
-// Throws InputError, naming the file and the key.
-Model load_config(const std::filesystem::path& path);
+// Reads the built-in types itself, and gives any other config to `build`. Keys that do not bear on
+// shapes are ignored, and one that is missing has Transformers' default. Throws InputError, naming
+// the file and the key.
+Model load_config(const std::filesystem::path& path, const ModelBuilder& build);
+// Gives the config to `build`, whatever its type.
+Model build_config(const std::filesystem::path& path, const ModelBuilder& build);
 
 // Sets the model's numbers of attention heads from a config.json, since the shapes of stored
 // weights do not tell them. They stay 0 if the file is missing or does not give them.

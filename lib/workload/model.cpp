@@ -12,6 +12,7 @@
 #include "lib/workload/built_in_models.h"
 #include "lib/workload/hugging_face_config.h"
 #include "lib/workload/stored_model.h"
+#include "lib/workload/transformers_model.h"
 
 namespace optbench::workload {
 namespace {
@@ -65,7 +66,7 @@ fs::path snapshot_in(const fs::path& folder) {
   return folder / "snapshots" / fs::path(trimmed(read_user_text(latest))).filename();
 }
 
-Model model_in_folder(const fs::path& folder) {
+Model model_in_folder(const fs::path& folder, const ModelBuilder& build) {
   if (const std::optional<fs::path> weights = find_weights(folder)) {
     Model model = load_stored_model(*weights);
     read_heads(folder / "config.json", model);
@@ -76,15 +77,16 @@ Model model_in_folder(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
     if (entry.path().filename() != "training_args.bin") refuse_pickle(entry.path());
   }
-  if (fs::exists(folder / "config.json", ignored)) return load_config(folder / "config.json");
+  if (fs::exists(folder / "config.json", ignored))
+    return load_config(folder / "config.json", build);
   throw InputError(
       fmt::format("folder {} has no safetensors file and no config.json", quote(folder.string())));
 }
 
-Model model_at(const fs::path& path) {
+Model model_at(const fs::path& path, const ModelBuilder& build) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
-  if (fs::is_directory(status)) return model_in_folder(snapshot_in(path));
+  if (fs::is_directory(status)) return model_in_folder(snapshot_in(path), build);
   if (!fs::exists(status)) {
     throw InputError(fmt::format("{} is not a file, a folder, a shape or a built-in model; {}",
                                  quote(path.string()),
@@ -93,7 +95,12 @@ Model model_at(const fs::path& path) {
   const std::string name = lowercase(path.filename().string());
   refuse_pickle(path);
   const bool is_config = name.ends_with(".json") && !name.ends_with(".index.json");
-  return is_config ? load_config(path) : load_stored_model(path);
+  return is_config ? load_config(path, build) : load_stored_model(path);
+}
+
+fs::path config_at(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored) ? snapshot_in(path) / "config.json" : path;
 }
 
 // The number after the first part of a name that says it holds layers.
@@ -126,14 +133,14 @@ std::string module_of_weight(const std::string& name) {
 bool TensorSpec::is_embedding_or_output() const {
   static const std::set<std::string> modules{"wte",       "embed_tokens", "word_embeddings",
                                              "embedding", "lm_head",      "output_layer"};
-  return modules.contains(module_of_weight(name));
+  return (declared && declared->is_embedding_or_output) || modules.contains(module_of_weight(name));
 }
 
 bool TensorSpec::is_hidden_matrix() const {
   static const std::set<std::string> embeddings{"wpe", "position_embeddings", "embed_positions",
                                                 "token_type_embeddings"};
   return shape.size() == 2 && !is_embedding_or_output() &&
-         !embeddings.contains(module_of_weight(name));
+         !(declared && declared->is_lookup_table) && !embeddings.contains(module_of_weight(name));
 }
 
 std::optional<MatrixLayout> Model::qkv_matrices(const TensorSpec& tensor) const {
@@ -172,14 +179,16 @@ bool is_literal_model(const std::string& text) {
          std::ranges::count(names, lowercase(text)) > 0;
 }
 
-Model load_model(const std::string& text) {
+Model load_model(const std::string& text, const ModelBuilder& build) {
   Model model;
   if (is_shape_list(text)) {
     model = model_of_shapes(text);
   } else if (is_sized_model(text)) {
     model = sized_model(text);
+  } else if (text.starts_with(kTransformersPrefix)) {
+    model = build_config(config_at(text.substr(kTransformersPrefix.size())), build);
   } else {
-    model = is_literal_model(text) ? built_in_model(lowercase(text)) : model_at(text);
+    model = is_literal_model(text) ? built_in_model(lowercase(text)) : model_at(text, build);
   }
   if (model.elements() == 0) {
     throw InputError(fmt::format("{} has no floating-point weights to update", quote(text)));
@@ -201,7 +210,8 @@ std::vector<std::optional<int64_t>> layer_positions(const Model& model) {
 }
 
 Model first_layers(const Model& model, int64_t count) {
-  Model trimmed{{}, model.left_out, model.inputs, model.query_heads, model.key_heads};
+  Model trimmed = model;
+  trimmed.tensors.clear();
   if (const int64_t layers = count_layers(model); layers < count)
     throw InputError(
         fmt::format("cannot keep {}: the model has {}", counted(count, "layer"), layers));

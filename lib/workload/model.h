@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "lib/core/io/safetensors.h"
@@ -16,6 +17,11 @@
 namespace optbench::workload {
 
 inline constexpr int64_t kMaxTensors = 1'000'000;
+
+// Before a config.json or its folder, this has transformers build even a type that is built in.
+inline constexpr std::string_view kTransformersPrefix = "transformers:";
+
+struct DeclaredRole;
 
 struct TensorSpec {
   std::string name;
@@ -33,6 +39,9 @@ struct TensorSpec {
   // If set, supplies the weights from index `first` on, in place of a file.
   std::function<void(int64_t first, std::span<float> values)> read = nullptr;
 
+  // Set if transformers built the model. It then decides the tensor's role, in place of its name.
+  std::shared_ptr<const DeclaredRole> declared = nullptr;
+
   bool is_embedding_or_output() const;
   // A weight of two dimensions that is no embedding, of tokens or of positions, and no output
   // layer.
@@ -47,6 +56,8 @@ struct Model {
   std::vector<std::filesystem::path> inputs = {};  // every file that it comes from
   int64_t query_heads = 0;                         // both counts are 0 if they are not known
   int64_t key_heads = 0;
+  std::string architecture = {};  // the class of transformers that built it; empty if none did
+  std::vector<std::string> warnings = {};  // where it may differ from the model that was meant
 
   int64_t elements() const;
   // The Q, K and V of a fused attention weight; empty if the tensor is none, or its heads are
@@ -62,9 +73,13 @@ struct Model {
 // Whether `text` is a built-in name, a list of shapes or a type with sizes, as opposed to a path.
 bool is_literal_model(const std::string& text);
 
+// Builds the model of a config.json, which it is given as one line. Throws InputError.
+using ModelBuilder = std::function<Model(const std::string& config)>;
+
 // A built-in name; shapes such as 278011, 100x100 or 0+7+1000*3x5; a config.json; a safetensors
-// file or index; or a folder with those. Throws InputError.
-Model load_model(const std::string& text);
+// file or index; or a folder with those. A config that is not built in goes to `build`. Throws
+// InputError.
+Model load_model(const std::string& text, const ModelBuilder& build = nullptr);
 
 int64_t count_layers(const Model& model);
 // For each tensor, the position of its layer among the model's layers, from 0; none outside them.

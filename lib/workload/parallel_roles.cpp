@@ -4,6 +4,7 @@
 #include <map>
 
 #include "lib/core/text.h"
+#include "lib/workload/transformers_model.h"
 
 namespace optbench::workload {
 namespace {
@@ -45,7 +46,20 @@ ParallelRole role_in_layer(const LinearLayer& layer, size_t dimensions) {
                               : ParallelRole{.partial = Partial::with_sequence_parallel};
 }
 
+// Under sequence parallelism, each tp rank applies a norm or a router to its own tokens only.
+Partial partial_by_name(const std::string& module) {
+  const bool is_norm = module.find("norm") != std::string::npos || module.starts_with("ln_");
+  const bool is_router = module == "gate" || module == "shared_expert_gate";
+  return is_norm || is_router ? Partial::with_sequence_parallel : Partial::never;
+}
+
 ParallelRole role_of(const TensorSpec& tensor, const std::string& module) {
+  if (tensor.declared) {
+    ParallelRole role = tensor.declared->parallel;
+    if (role.split == Split::none && role.partial == Partial::never)
+      role.partial = partial_by_name(module);
+    return role;
+  }
   if (tensor.flattened) return {Split::uneven, 1};
   if (tensor.shape.empty()) return {};
   if (tensor.is_bare_shape) return {Split::uneven};
@@ -53,9 +67,7 @@ ParallelRole role_of(const TensorSpec& tensor, const std::string& module) {
   if (const auto layer = linear_layers().find(module); layer != linear_layers().end())
     return role_in_layer(layer->second, tensor.shape.size());
   if (module == "q_norm" || module == "k_norm") return {.partial = Partial::always};
-  const bool is_norm = module.find("norm") != std::string::npos || module.starts_with("ln_");
-  const bool is_router = module == "gate" || module == "shared_expert_gate";
-  return {.partial = is_norm || is_router ? Partial::with_sequence_parallel : Partial::never};
+  return {.partial = partial_by_name(module)};
 }
 
 }  // namespace
@@ -70,7 +82,9 @@ std::vector<ParallelRole> parallel_roles(const Model& model) {
     const std::string module = parts.size() < 2 ? "" : parts[parts.size() - 2];
     ParallelRole& role = roles.emplace_back(role_of(tensor, module));
     role.layer = layers[roles.size() - 1];
-    role.is_input = module == "wte" || module == "wpe" || name.find("embed") != std::string::npos;
+    role.is_input = role.is_input || module == "wte" || module == "wpe" ||
+                    name.find("embed") != std::string::npos;
+    if (tensor.declared) continue;
     has_output = has_output || (role.split == Split::vocabulary && !role.is_input);
     const auto experts = std::find(parts.begin(), parts.end(), "experts");
     if (experts == parts.end() || experts + 1 == parts.end()) continue;
@@ -78,6 +92,7 @@ std::vector<ParallelRole> parallel_roles(const Model& model) {
         number && *number < kMaxTensors)
       role.expert = static_cast<int64_t>(*number);
   }
+  if (!model.architecture.empty()) return roles;
   for (ParallelRole& role : roles)
     role.is_tied = role.split == Split::vocabulary && !role.layer && !has_output;
   return roles;

@@ -7,6 +7,7 @@
 
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
+#include "lib/workload/transformers_model.h"
 
 namespace optbench::workload {
 namespace {
@@ -23,13 +24,16 @@ Cut cut_for(const Model& model, const TensorSpec& tensor, const ParallelRole& ro
   if (role.split == Split::vocabulary && !divides)
     return {0, ceil_div(extent, int64_t{128} * tp) * 128};
   if (!divides) {
+    const char* section = role.sections == 2 ? "each half of " : "each third of ";
     throw InputError(fmt::format("tp {} does not divide {}dimension {} of {}, which is {}", tp,
-                                 role.sections > 1 ? "each third of " : "", role.dimension,
+                                 role.sections > 1 ? section : "", role.dimension,
                                  quote(tensor.name), to_text(tensor.shape)));
   }
   const bool by_keys = role.split == Split::key_heads;
-  const int64_t heads = by_keys ? model.key_heads : model.query_heads;
-  if ((by_keys || role.split == Split::query_heads) && heads % tp != 0) {
+  int64_t heads = tensor.declared ? tensor.declared->heads : 0;
+  if (by_keys || role.split == Split::query_heads)
+    heads = by_keys ? model.key_heads : model.query_heads;
+  if (heads % tp != 0) {
     throw InputError(fmt::format("tp {} does not divide the {} of {}", tp,
                                  counted(heads, by_keys ? "key head" : "attention head"),
                                  quote(tensor.name)));
@@ -46,6 +50,21 @@ void require_divides(std::string_view factor, int size, int64_t count, std::stri
   if (count % size != 0)
     throw InputError(
         fmt::format("{} {} does not divide the model's {}", factor, size, counted(count, noun)));
+}
+
+// Refuses a layout for which the plans of a model that transformers built do not suffice.
+void require_plans(const Model& model, const comm::Mesh& mesh, int64_t experts) {
+  if (model.architecture.empty()) return;
+  if (mesh.ep > 1 && experts == 0)
+    throw InputError(
+        fmt::format("ep {} needs a plan for the experts, and transformers' {} has none", mesh.ep,
+                    model.architecture));
+  for (const TensorSpec& tensor : model.tensors) {
+    if (mesh.tp == 1 || !tensor.declared || tensor.declared->unknown_style.empty()) continue;
+    throw InputError(fmt::format("the tp plan of {} splits {} as {}, a style that optbench lacks",
+                                 model.architecture, quote(tensor.name),
+                                 quote(tensor.declared->unknown_style)));
+  }
 }
 
 // Cuts `count` leaves into `runs` consecutive runs, and returns [first, end) of the `index`th. If
@@ -72,6 +91,7 @@ Partition::Partition(const Model& model, const comm::Mesh& mesh, bool sequence_p
     layers = std::max(layers, role.layer.value_or(-1) + 1);
     experts = std::max(experts, role.expert.value_or(-1) + 1);
   }
+  require_plans(model, mesh, experts);
   require_divides("pp", mesh.pp, layers, "layer", "tiny");
   require_divides("ep", mesh.ep, experts, "expert", "tiny-moe");
   const int64_t layers_per_stage = std::max<int64_t>(layers / mesh.pp, 1);

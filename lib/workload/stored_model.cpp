@@ -30,7 +30,8 @@ bool is_buffer(const std::string& name, const StoredTensor& tensor) {
 void add_tensor(Model& model, const Reader& file, const std::string& name,
                 const StoredTensor& tensor) {
   const bool is_float = tensor.float_dtype() || tensor.dtype == "F64";
-  const bool is_packed = tensor.dtype.find('8') != std::string::npos || name.ends_with("weight");
+  const bool is_packed =
+      tensor.dtype.starts_with('F') || tensor.dtype.ends_with('8') || name.ends_with("weight");
   if (!is_float && is_packed && !is_buffer(name, tensor)) {
     throw InputError(
         fmt::format("{}: key {}: a quantised {} weight cannot be trained; the choices are "

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shlex
+import sys
 import zipfile
 
 from harness import ROOT, SMALL, CommandTest, safetensors_bytes
@@ -116,8 +118,19 @@ class ModelFolders(CommandTest):
             (cache / f"blobs/{number}").write_bytes(data)
             (snapshot / name).symlink_to(f"../../blobs/{number}")
         self.assertEqual([self.elements(path) for path in (cache, snapshot)], [8, 8])
-        refusal = self.optbench("list", "--model", snapshot / "config.json", status=2).stderr
-        self.assertIn("give its safetensors or their folder", refusal)
+
+    def test_a_config_that_is_not_built_in_says_what_to_install(self):
+        (self.folder / "config.json").write_text('{"model_type": "t5"}')
+        bare = self.folder / "bare"
+        bare.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -S "$@"\n')
+        bare.chmod(0o755)
+        for command in ("plan", "list", "run", "advise"):
+            for python, words in ((bare, "lacks torch and transformers"), ("./none", "cannot run")):
+                done = self.optbench(command, "--model", ".", "--subject-python", python, status=2)
+                refusal = " ".join(done.stderr.split())
+                self.assertIn(words, refusal)
+                self.assertIn("pip install torch transformers", refusal)
+                self.assertIn("give its safetensors or their folder", refusal)
 
     def test_an_index_stays_in_its_folder(self):
         (self.folder / "model").mkdir()

@@ -38,6 +38,19 @@ TEST(Safetensors, ReadsWhatItWrote) {
   EXPECT_THAT(values, ElementsAre(0.1F, 0.2F));
 }
 
+TEST(Safetensors, OpensTheFormatsOfAByteAndLess) {
+  const TempFolder folder;
+  for (const auto& [dtype, bytes] : {std::pair{"F4", 4U},
+                                     {"F6_E2M3", 6U},
+                                     {"F6_E3M2", 6U},
+                                     {"F8_E4M3FNUZ", 8U},
+                                     {"F8_E5M2FNUZ", 8U}}) {
+    const Json header{{"a", {{"dtype", dtype}, {"shape", {2, 4}}, {"data_offsets", {0, bytes}}}}};
+    const SafetensorsReader reader(folder.write("a.safetensors", container(header.dump(), bytes)));
+    EXPECT_EQ(reader.tensors().at("a").bytes, bytes) << dtype;
+  }
+}
+
 TEST(Safetensors, RefusesEachKindOfDamageByName) {
   const std::string two_floats = R"("a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})";
   const std::vector<std::pair<std::string, std::string>> files{
@@ -62,6 +75,8 @@ TEST(Safetensors, RefusesEachKindOfDamageByName) {
        "2^48"},
       {container(R"({"a": {"dtype": "F32", "shape": [3], "data_offsets": [0, 4]}})", 4),
        "span the 12 bytes"},
+      {container(R"({"a": {"dtype": "F4", "shape": [3], "data_offsets": [0, 2]}})", 2),
+       "whole bytes"},
       {container(R"({"__metadata__": {"a": 1}})", 0), "names to strings"}};
   const TempFolder folder;
   for (const auto& file : files) {

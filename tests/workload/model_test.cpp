@@ -94,14 +94,15 @@ TEST(Model, ReadsHuggingFaceConfigs) {
       596'049'920);  // Qwen3-0.6B
 }
 
-TEST(Model, ABadConfigNamesTheFileTheKeyAndTheChoices) {
+TEST(Model, ABadConfigNamesTheFileAndTheKey) {
   const TempFolder folder;
   const auto message = [&](const std::string& config) {
     return refused(folder.write("config.json", config));
   };
-  EXPECT_THAT(message(R"({"model_type": "lama"})"),
-              AllOf(HasSubstr("config.json: key 'model_type'"), HasSubstr("did you mean 'llama'"),
-                    HasSubstr("mixtral")));
+  EXPECT_THAT(
+      message(R"({"model_type": "lama"})"),
+      AllOf(HasSubstr("config.json: key 'model_type' is 'lama'"), HasSubstr("transformers")));
+  EXPECT_THAT(message("{}"), HasSubstr("key 'model_type' is missing"));
   EXPECT_THAT(message(R"({"model_type": "gpt2"})"), HasSubstr("key 'vocab_size' is missing"));
   EXPECT_THAT(message(R"({"model_type": "gpt2", "vocab_size": -3})"),
               HasSubstr("key 'vocab_size' must be a whole number"));
@@ -109,6 +110,28 @@ TEST(Model, ABadConfigNamesTheFileTheKeyAndTheChoices) {
       message(
           R"({"model_type": "gpt2", "vocab_size": 1, "n_embd": 1, "n_layer": 999999999, "n_positions": 1})"),
       HasSubstr("tensors"));
+}
+
+TEST(Model, AConfigThatOnlyResemblesABuiltInTypeIsNotTakenForOneInSilence) {
+  const TempFolder folder;
+  const auto llama = [&](const std::string& keys) {
+    return folder.write("config.json", R"({"model_type": "llama", "vocab_size": 8, "hidden_size": 4,
+        "num_hidden_layers": 1, "intermediate_size": 4, "num_attention_heads": 1, )" +
+                                           keys + "}");
+  };
+  for (const char* keys : {R"("architectures": ["LlamaForSequenceClassification"])",
+                           R"("architectures": ["LlamaModel"])",
+                           R"("per_layer_config": {"0": {"intermediate_size": 8}})"})
+    EXPECT_THAT(refused(llama(keys)), HasSubstr("transformers must build")) << keys;
+  for (const auto& [keys, words] : {std::pair{R"("num_local_experts": 8)", "'num_local_experts'"},
+                                    {R"("use_qk_norm": true)", "'use_qk_norm'"},
+                                    {R"("auto_map": {"AutoModel": "own.Model"})", "is not run"},
+                                    {R"("text_config": {})", "only the config's language model"}})
+    EXPECT_THAT(load_model(llama(keys)).warnings, ElementsAre(HasSubstr(words)));
+  for (const char* keys : {R"("architectures": ["LLaMAForCausalLM"], "per_layer_config": null)",
+                           R"("architectures": ["LlamaModel"], "tie_word_embeddings": true)",
+                           R"("num_experts": 0, "use_qk_norm": false, "moe_layers": [])"})
+    EXPECT_THAT(load_model(llama(keys)).warnings, ElementsAre()) << keys;
 }
 
 TEST(Model, ReadsShardsInNumericOrderAndLeavesOutBuffers) {

@@ -31,6 +31,7 @@ advise::Evidence evidence_for(const AdviseArguments& arguments) {
 
 suite::Request request_for(const AdviseArguments& arguments) {
   suite::Request request = arguments.request;
+  request.python = arguments.subject_python;
   // The evidence has the tensors, so the recipe need not give a model that optbench can build.
   if (arguments.evidence) request.flags.emplace("model", std::vector<std::string>{"tiny"});
   request = with_imported_recipe(request, arguments.from, /*is_planned=*/true);

@@ -202,8 +202,15 @@ void add_bench_options(CLI::App& command, RunArguments& arguments) {
       ->needs(json);
 }
 
+void add_builder_option(CLI::App& command, suite::Request& request) {
+  add_value(command, "--subject-python", "[python3]", request.python,
+            "an interpreter with transformers, for a --model that is not built in")
+      ->check(not_empty);
+}
+
 void add_plan_options(CLI::App& command, PlanArguments& arguments) {
   add_selection(command, arguments.request, arguments.from);
+  add_builder_option(command, arguments.request);
   add_optional_json(command, arguments.json, "also writes the plan, with every rank");
 }
 
@@ -219,6 +226,7 @@ void add_advise_options(CLI::App& command, AdviseArguments& arguments) {
 
 void add_list_options(CLI::App& command, ListArguments& arguments) {
   add_selection(command, arguments.request, arguments.from);
+  add_builder_option(command, arguments.request);
   command.add_flag("--markdown", arguments.markdown, "prints the axes as a Markdown table");
   command.add_flag("--groups", arguments.groups,
                    "prints each case's groups: tensors, count, lr and decay");

@@ -155,7 +155,9 @@ class Session {
 
  private:
   void prepare(const comm::MpiJob* job) {
-    selection_ = suite::select_cases(with_imported_recipe(arguments_.request, arguments_.from));
+    suite::Request request = arguments_.request;
+    request.python = arguments_.subject_python;
+    selection_ = suite::select_cases(with_imported_recipe(request, arguments_.from));
     if (options_.mpi_world && options_.mpi_world->rank() != 0) return;
     Outputs& outputs = outputs_.emplace(arguments_.output, selection_.inputs);
     if (arguments_.benchmark_json)

@@ -26,11 +26,34 @@ std::vector<int64_t> counts_at(const Json& entry, const char* key) {
   return list->get<std::vector<int64_t>>();
 }
 
+uint64_t element_bits(const std::string& dtype) {
+  static const std::map<std::string, uint64_t> sizes{
+      {"F4", 4},          {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},    {"U8", 8},
+      {"I8", 8},          {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8},
+      {"F8_E5M2FNUZ", 8}, {"I16", 16},    {"U16", 16},    {"F16", 16},    {"BF16", 16},
+      {"I32", 32},        {"U32", 32},    {"F32", 32},    {"I64", 64},    {"U64", 64},
+      {"F64", 64},        {"C64", 64}};
+  if (const auto found = sizes.find(dtype); found != sizes.end()) return found->second;
+  std::vector<std::string> names;
+  names.reserve(sizes.size());
+  for (const auto& known : sizes) names.push_back(known.first);
+  throw InputError(fmt::format("unknown dtype {}; {}", quote(dtype), suggest(dtype, names)));
+}
+
+// The formats below a byte are packed, and the container allows no padding after them.
+uint64_t packed_bytes(const std::string& dtype, int64_t elements) {
+  const uint64_t bits = static_cast<uint64_t>(elements) * element_bits(dtype);
+  if (bits % 8 != 0)
+    throw InputError(fmt::format("{} of {} cannot be stored in whole bytes",
+                                 counted(elements, "element"), dtype));
+  return bits / 8;
+}
+
 StoredTensor parse_entry(const Json& entry, uint64_t data_start) {
   if (!entry.contains("dtype") || !entry["dtype"].is_string())
     throw InputError("it has no 'dtype'");
   StoredTensor tensor{entry["dtype"].get<std::string>(), counts_at(entry, "shape")};
-  tensor.bytes = static_cast<uint64_t>(element_count(tensor.shape)) * element_bytes(tensor.dtype);
+  tensor.bytes = packed_bytes(tensor.dtype, element_count(tensor.shape));
   const std::vector<int64_t> range = counts_at(entry, "data_offsets");
   if (range.size() != 2 || range[1] - range[0] != static_cast<int64_t>(tensor.bytes)) {
     throw InputError(fmt::format("'data_offsets' must span the {} bytes of {} {}", tensor.bytes,
@@ -95,17 +118,7 @@ std::optional<DType> StoredTensor::float_dtype() const {
   return std::nullopt;
 }
 
-uint64_t element_bytes(const std::string& dtype) {
-  static const std::map<std::string, uint64_t> sizes{
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1},
-      {"I16", 2},  {"U16", 2}, {"F16", 2}, {"BF16", 2},    {"I32", 4},     {"U32", 4},
-      {"F32", 4},  {"I64", 8}, {"U64", 8}, {"F64", 8},     {"C64", 8}};
-  if (const auto found = sizes.find(dtype); found != sizes.end()) return found->second;
-  std::vector<std::string> names;
-  names.reserve(sizes.size());
-  for (const auto& known : sizes) names.push_back(known.first);
-  throw InputError(fmt::format("unknown dtype {}; {}", quote(dtype), suggest(dtype, names)));
-}
+uint64_t element_bytes(const std::string& dtype) { return packed_bytes(dtype, 1); }
 
 std::string safetensors_name(DType dtype) { return std::string(traits(dtype).safetensors); }
 

@@ -4,9 +4,7 @@ The model is built on the meta device from config.json, by transformers' own cla
 and its parameters are grouped as Trainer groups them.
 """
 
-import os
 import re
-import warnings
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,11 +16,9 @@ from optbench.checkpoints.index import Index
 from optbench.checkpoints.low_bit import UnreadableError, decoded
 from optbench.checkpoints.optimizer_state import Groups, Member, shape_implied
 from optbench.checkpoints.state_dicts import Weights
+from optbench.models.building import NotBuiltError, configuration, model_class, without_weights
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)")
-_MOST_MODULES = 500_000
-# These name code to import or to fetch.
-_UNSAFE = re.compile(r"auto_map|quantization_config|custom_pipelines|_.*|.*_implementation")
 # What decides which tensors an adapter has. Others of PEFT's keys name modules to import.
 _LORA_KEYS = (
     "r target_modules exclude_modules modules_to_save bias use_dora lora_bias rank_pattern"
@@ -34,55 +30,25 @@ class NoNamesError(Exception):
     """The message says why the names cannot be proved."""
 
 
-def _harmless(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _harmless(item) for key, item in value.items() if not _UNSAFE.fullmatch(key)}
-
-
 def _built(config: dict[str, Any], adapter: dict[str, Any] | None) -> torch.nn.Module:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    name = config["architectures"][0]
-    is_class = name in dir(transformers) and name[0].isupper()
-    kind: Any = getattr(transformers, name) if is_class else None
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        raise NoNamesError(f"transformers has no {name!s:.80}, and a model's own code is not run")
+    kind = model_class(config["architectures"][0])
     if "auto_map" in config:
-        raise NoNamesError("the model may have been built by its own code, which is not run")
-    with torch.device("meta"):
-        model = kind(kind.config_class.from_dict(_harmless(config), attn_implementation="eager"))
-        if adapter is None:
-            return model
-        import peft
+        raise NotBuiltError("the model may have been built by its own code, which is not run")
+    model = kind(configuration(kind.config_class, config))
+    if adapter is None:
+        return model
+    import peft
 
-        settings = {key: adapter[key] for key in _LORA_KEYS.split() if key in adapter}
-        return peft.get_peft_model(model, peft.LoraConfig(**settings))
+    settings = {key: adapter[key] for key in _LORA_KEYS.split() if key in adapter}
+    return peft.get_peft_model(model, peft.LoraConfig(**settings))
 
 
 def _model(config: dict[str, Any], adapter: dict[str, Any] | None) -> torch.nn.Module:
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    budget = iter(range(_MOST_MODULES))
-
-    def count(*_arguments: Any) -> None:
-        if next(budget, None) is None:
-            raise NoNamesError(f"config.json asks for over {_MOST_MODULES} modules")
-
-    hook = torch.nn.modules.module.register_module_module_registration_hook(count)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with without_weights():
             return _built(config, adapter)
-    except NoNamesError:
-        raise
-    except Exception as error:
-        why = " ".join(str(error).split())
-        raise NoNamesError(
-            f"the model cannot be built ({type(error).__name__}: {why:.200})"
-        ) from None
-    finally:
-        hook.remove()
+    except NotBuiltError as error:
+        raise NoNamesError(str(error)) from None
 
 
 def _grouped(model: torch.nn.Module) -> list[list[tuple[str, Shape]]]:
