@@ -98,6 +98,7 @@ function(add_test_in interpreter name)
   add_test(NAME cli.${name} COMMAND ${interpreter} -B -m unittest test_${name}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set(modules ${PROJECT_SOURCE_DIR}/tools/python:${CMAKE_CURRENT_SOURCE_DIR}/cli/pytorch)
+  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/models)
   string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules :${CMAKE_CURRENT_SOURCE_DIR}/cli/checkpoints)
   string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/kit)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT

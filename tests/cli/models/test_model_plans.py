@@ -31,6 +31,10 @@ def local(param):
     return param.to_local() if isinstance(param, DTensor) else param
 
 
+def padded(count, unit):
+    return count + -count % unit
+
+
 class Shards(ModelTest):
     def setUp(self):
         super().setUp()
@@ -49,8 +53,11 @@ class Shards(ModelTest):
             model = self.saved(name, PACKED.get(name))
             shard(model, model.tp_plan if tp > 1 else {}, self.mesh)
             shard(model, model.ep_plan if ep > 1 else {}, self.mesh)
-            held = sum(local(param).numel() for param in model.parameters())
-            self.assertEqual(case["ranks"]["parameters_bytes"][0], 4 * held, case["id"])
+            # As in Megatron's buffers, a parameter is padded to 64 elements and a bucket to 128.
+            held = sum(padded(local(param).numel(), 64) for param in model.parameters())
+            self.assertEqual(
+                case["ranks"]["parameters_bytes"][0], 4 * padded(held, 128), case["id"]
+            )
 
     def test_tp_cuts_the_dimensions_that_transformers_cuts(self):
         for name, sizes in (CONFIGS | PACKED).items():
@@ -80,7 +87,8 @@ class Runs(ModelTest):
 
     def test_embeddings_and_ties_need_no_usual_name(self):
         name = "T5ForConditionalGeneration"
-        model = self.saved(name)
+        # At this width, no buffer needs padding.
+        model = self.saved(name, CONFIGS[name] | {"d_model": 128})
         cases, _ = self.planned("--model", name, "--pp", "2", "--params-dtype", "fp32")
         self.assertEqual(
             sum(cases[name, 1, 1]["ranks"]["parameters_bytes"]),
@@ -89,7 +97,7 @@ class Runs(ModelTest):
         groups = self.optbench(
             "list", "--groups", "--model", name, "--decoupled-lr", "0.5", *PYTHON
         )
-        self.assertRegex(groups.stdout, r"shared\.weight.* 0\.5")
+        self.assertRegex(groups.stdout, r"lr 0\.5,.*: 1 tensor.*\n +shared\.weight\n")
 
 
 class Configs(ModelTest):
