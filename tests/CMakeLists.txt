@@ -98,6 +98,7 @@ function(add_test_in interpreter name)
   add_test(NAME cli.${name} COMMAND ${interpreter} -B -m unittest test_${name}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set(modules ${PROJECT_SOURCE_DIR}/tools/python:${CMAKE_CURRENT_SOURCE_DIR}/cli/pytorch)
+  string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/models)
   string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/rules :${CMAKE_CURRENT_SOURCE_DIR}/cli/checkpoints)
   string(APPEND modules :${CMAKE_CURRENT_SOURCE_DIR}/cli/kit :${CMAKE_CURRENT_SOURCE_DIR}/cli/recipes)
   set_tests_properties(cli.${name} PROPERTIES ${ARGN} ENVIRONMENT
@@ -134,7 +135,7 @@ if(OPTBENCH_TORCH_PYTHON)
   foreach(name recorder recorder_clipping recorder_faults recorder_restarts recorder_resumes
                recorder_ranks recorder_nvidia subject_endings subject_settings bench_peers lion
                gradient gradient_ranks attaching trainers watch_command diff_jobs deepspeed
-               elementwise unknown_rules adafactor_and_lamb muon muon_subjects)
+               elementwise unknown_rules adafactor_and_lamb muon muon_subjects any_model)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   execute_process(COMMAND ${OPTBENCH_TORCH_PYTHON} -c "import sys; sys.exit(sys.version_info < (3, 12))"
@@ -153,7 +154,7 @@ if(OPTBENCH_TORCH_PYTHON)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS suite)
   endforeach()
   foreach(name rule_inference saved_low_bit saved_trainer_options saved_deepspeed_options
-               real_runs)
+               real_runs model_plans)
     add_test_in(${OPTBENCH_TORCH_PYTHON} ${name} LABELS full RUN_SERIAL ON)
   endforeach()
   # The longest start first, so that no core is left idle at the end.
