@@ -65,7 +65,7 @@ make_gpu_kit() {
   grep -q optbench_cuda_kernels "$root/build/build.ninja" || fail "the GPU kit needs the CUDA toolkit"
   cmake --build "$root/build" -j "$jobs" --target optbench optbench_tests
   lay_out_portable "$kit" optbench_tests
-  cp "$root"/tools/gpu-kit/{run,parts.sh,job.py} "$kit"
+  cp "$root"/tools/gpu-kit/{run,parts.sh,small_job.py} "$kit"
   pack_peers "$kit/peers"
   tar -C "$root/build" --owner 0 --group 0 -czf "$kit.tar.gz" gpu-kit
   mebibytes=$(du -sm --apparent-size "$kit.tar.gz" | cut -f1)
