@@ -34,11 +34,29 @@ void define_training_arguments(Draft& draft) {
                          {"fsdp", "fsdp fsdp.0"}});
   static const KeyRules rules{
       {"^(?:adafactor|optim_args|optim_target_modules)", Effect::update},
-      {"^(?:use_peft|load_in_[48]bit|quantization_bit)", Effect::tensors, "frozen_params"},
-      {"^(?:fsdp_config\\.(?:fsdp_)?offload_params|parallelism_config|tp_size)", Effect::layout},
-      // An adapter's details count only with the key that turns it on.
-      {"^(?:lora|peft)_[^.]*|^(?:fsdp_config|accelerator_config|dataset[^.]*)", kHarmless}};
+      // TRL's and Accelerate's own files and flags, which are not read.
+      {"^(?:config|config_file|deepspeed_config_file|use_deepspeed|use_fsdp|zero_stage)",
+       Effect::update},
+      {"^(?:use_peft|lora_enable|load_in_[48]bit|quantization_bit)", Effect::tensors,
+       "frozen_params"},
+      {"^tune_[^.]*", Effect::tensors, "frozen_params", "true"},
+      {"^(?:fsdp_config\\.(?:fsdp_)?(?:offload_params|cpu_offload)|parallelism_config|tp_size)",
+       Effect::layout},
+      {"^(?:fsdp_config|accelerator_config|dataset[^.]*|fp16_opt_level)", kHarmless}};
   draft.key_rules.push_back(&rules);
+}
+
+// Call this only where a known key turns adapters on or off, since that key then decides.
+void ignore_adapter_details(Draft& draft) {
+  static const KeyRules rules{{"^(?:lora|peft)_[^.]*", kHarmless}};
+  draft.key_rules.push_back(&rules);
+}
+
+// The Trainer does not clip if max_grad_norm is there and null.
+void assume_null_clips_nothing(Settings& settings) {
+  if (const Setting* norm = settings.at("max_grad_norm");
+      norm && is_null(norm->value.value_or("null")))
+    settings.assume("clip_grad", "0");
 }
 
 // Gives the schedule's fields from the scheduler's name and its `lr_scheduler_kwargs`. Megatron's
@@ -189,6 +207,9 @@ void draft_from_trainer(Draft& draft, bool rounds_up, const std::function<void()
     draft.note_only_state_is_sharded("FSDP");
     return "true";
   });
+  if (const Setting* fsdp = settings.at("fsdp");
+      fsdp && lowercase(fsdp->value.value_or("")).find("offload") != std::string::npos)
+    draft.leave("fsdp", Effect::layout, "it offloads the weights and the step to the host");
 }
 
 // Whether FSDP updates an fp32 copy of 16-bit weights depends on its version and on Accelerate's.
@@ -234,6 +255,13 @@ void draft_from_llama_factory_on_megatron(Draft& draft) {
 void draft_from_training_arguments(Draft& draft) {
   Settings& settings = draft.settings;
   define_training_arguments(draft);
+  if (settings.at("use_peft") != nullptr || settings.at("lora_enable") != nullptr)
+    ignore_adapter_details(draft);
+  assume_null_clips_nothing(settings);
+  if (settings.at("dataset_name") != nullptr && settings.at("learning_rate") == nullptr &&
+      !settings.answers().for_key("learning_rate"))
+    draft.leave("learning_rate", Effect::schedule,
+                "it is not given, and each of TRL's trainers has a default of its own", {"lr"});
   // These are TRL's keys. TrainingArguments itself only chooses the dtype of autocast.
   settings.define({{"params_dtype",
                     "dtype torch_dtype model_init_kwargs.dtype model_init_kwargs.torch_dtype"}});
@@ -256,6 +284,8 @@ void draft_from_llama_factory(Draft& draft) {
       {"^(?:freeze_|loraplus_|badam_|(?:create_new_)?adapter|profiler_)[^.]*", kHarmless}};
   draft.key_rules.push_back(&rules);
   define_training_arguments(draft);
+  ignore_adapter_details(draft);
+  assume_null_clips_nothing(settings);
   settings.define({{"finetuning_type", "finetuning_type", "lora"}, {"pure_bf16", "pure_bf16"}});
   draft.leave_unless("finetuning_type", "full", Effect::tensors, "frozen_params");
   if (std::ranges::any_of(settings.keys(), [](const std::string& key) {
@@ -274,6 +304,9 @@ void draft_from_axolotl(Draft& draft) {
        Effect::tensors, "frozen_params"},
       {"^(?:embedding_lr|embedding_lr_scale|lr_groups|loraplus_lr_ratio)", Effect::update,
        "lr_overrides"},
+      // A plugin may freeze layers or filter gradients, unless it only replaces the model's
+      // kernels.
+      {"^plugins", Effect::update, "", R"(.*\.(?:liger|cut_cross_entropy|kernels|lm_eval)\..*)"},
       {"^(?:relora|jagged_restart_steps)", Effect::schedule},
       {"^(?:tensor_parallel_size|context_parallel_size|expert_parallel_size)", Effect::layout, "",
        "[01]"},
@@ -281,6 +314,7 @@ void draft_from_axolotl(Draft& draft) {
        kHarmless}};
   draft.key_rules.push_back(&rules);
   define_training_arguments(draft);
+  ignore_adapter_details(draft);
   settings.define({{"optimizer", "optimizer", "adamw_torch_fused"},
                    {"lr", "learning_rate"},
                    {"scheduler_name", "lr_scheduler", "cosine"},

@@ -47,8 +47,8 @@ void gather_arguments(const Json& value, std::vector<shell::Argument>& arguments
 bool names_no_other_program(const std::vector<shell::Argument>& arguments) {
   const auto program = std::ranges::find_if(
       arguments, [](const shell::Argument& word) { return word.text.ends_with(".py"); });
-  return program == arguments.end() ||
-         program->text.substr(program->text.rfind('/') + 1).starts_with("pretrain_");
+  if (program == arguments.end()) return arguments.front().text.starts_with("--");
+  return program->text.substr(program->text.rfind('/') + 1).starts_with("pretrain_");
 }
 
 const Framework& read_arguments(const std::vector<shell::Argument>& arguments, bool is_ordered,

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "lib/import/recorded_formats.h"
 #include "lib/import/schedule_fit.h"
+#include "lib/step/trace/ledger_file.h"
 #include "lib/step/trace/trace_search.h"
 #include "lib/subject/checkpoint/open_checkpoint.h"
 #include "lib/suite/replay_case.h"
@@ -136,6 +138,37 @@ void take_recorded_schedule(Draft& draft, const subject::Trace& trace, size_t gr
               {"lr_decay_style"});
 }
 
+// optbench schedules only the lr from a trace, so any other setting that moves is unapplied.
+void leave_moving_settings(Draft& draft, const subject::Trace& trace,
+                           const std::vector<Hyperparameters>& last) {
+  std::set<std::string> moving;
+  for (const auto& [iteration, ranks] : trace.files()) {
+    const auto file = trace.open(iteration, ranks.begin()->first);
+    for (size_t index = 0; index < std::min(last.size(), file->header.groups.size()); ++index) {
+      Hyperparameters group = file->header.groups[index];
+      group.lr = last[index].lr;
+      const suite::AxisValues then = suite::recorded_values(group);
+      for (const auto& [axis, value] : suite::recorded_values(last[index])) {
+        if (then.contains(axis) && then.at(axis) != value) moving.insert(axis);
+      }
+    }
+  }
+  for (const std::string& axis : moving)
+    draft.leave(axis, Effect::update, "it changes from step to step", {axis});
+}
+
+// Whether the last step's gradients were clamped, or scaled by a call that left no limit on a norm.
+bool has_other_clipping(const subject::Trace& trace, const subject::StepHeader& header) {
+  const std::filesystem::path path =
+      subject::ledger_path(trace.files().rbegin()->second.begin()->second);
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return false;
+  const subject::LedgerFile ledger(path);
+  return ledger.max_value || std::ranges::any_of(ledger.tensors, [&](const auto& named) {
+           return std::isfinite(named.second.clamp) ||
+                  (named.second.clipped_by != 1 && header.max_norm == 0);
+         });
+}
+
 void draft_from_trace(const std::filesystem::path& place, Draft& draft) {
   const std::vector<subject::Trace> traces = subject::find_traces({place.string()}, {});
   const subject::Trace& trace = traces.front();
@@ -162,6 +195,10 @@ void draft_from_trace(const std::filesystem::path& place, Draft& draft) {
     values["loss_scale"] = number_text(header.loss_scale);
   }
   take_recorded(draft, values, "steps");
+  leave_moving_settings(draft, trace, header.groups);
+  if (has_other_clipping(trace, header))
+    draft.leave("clipping", Effect::update, "the job clips in another way than by one norm",
+                {"clip_grad"});
   if (!trace.declared.declared().empty())
     draft.leave("variants", Effect::update, "the job departs from the rule's formula", {"variant"});
   if (trace.world_size > 1)

@@ -25,9 +25,14 @@ const KeyRules& rules_of_any_framework() {
       {with_word("trainable"), Effect::tensors, "frozen_params", "true"},
       {with_word("freeze|frozen|unfreeze|unfrozen|lora|qlora|peft|adapter"), Effect::tensors,
        "frozen_params"},
+      // An lr or a decay of 0 for a part of the model is a setting, where a floor of 0 is none.
+      {"[^.]*(?:min|end|init|start|warm|final)[^.]*_lr$", Effect::schedule},
+      {"[^.]+_lr$", Effect::schedule, "", "false|none"},
+      {"[^.]+_(?:weight_decay|wd)$", Effect::update, "", "false|none"},
       {with_word("lr|lrs|learning_rate|sched|scheduler|warmup|warm_up|cooldown"), Effect::schedule},
-      {with_word("optim|optimizer|opt|adam|adamw|momentum|betas|beta[123]|weight_decay|wd|mup|"
-                 "clip_grad|grad_clip|grad_norm|gradient_clip(?:ping)?|loss_scale"),
+      {with_word(
+           "optim|optimizer|opt|adam|adamw|momentum|betas|beta[123]|weight_decay|wd|mup|"
+           "clip_grad|clip_norm|max_norm|grad_clip|grad_norm|gradient_clip(?:ping)?|loss_scale"),
        Effect::update}};
   return rules;
 }

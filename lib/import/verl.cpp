@@ -77,7 +77,7 @@ void draft_from_verl_on_fsdp(Draft& draft, const std::string& optim, const std::
   settings.look_in({});
   settings.define(
       {{"optimizer", optim + "optimizer", "AdamW"},
-       {"weight_decay", optim + "weight_decay", "0.01"},
+       {"weight_decay", fmt::format("{}weight_decay {}weight_decay", over, optim), "0.01"},
        {"adam_beta1", optim + "betas.0"},
        {"adam_beta2", optim + "betas.1"},
        {"adam_eps", over + "eps"},

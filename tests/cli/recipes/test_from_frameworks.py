@@ -37,6 +37,8 @@ class Evidence(FrameworkTest):
             ("a.yaml", "optimizer: {lr: 1, clip_grad: 1}\nscheduler: {name: cosine}"),
             ("b.yaml", "train_batch_size: 8\ngradient_clipping: 1\nlearning_rate: 1"),
             ("c.toml", "[optimizer]\nlr = 1"),
+            ("e.sh", "python -m mine.train --lr 1"),
+            ("f.sh", "fairseq-train data --optimizer adam --lr 1 --clip-norm 0"),
             ("d.sh", "python train.py --lr 1 --weight-decay 0.1"),
         ]:
             self.assertIn("--framework", self.refusal(self.write(text, name)), name)
@@ -138,7 +140,8 @@ class HuggingFace(FrameworkTest):
             {"optim_args": "a=1"},
             {"lr_scheduler_type": "reduce_lr_on_plateau"},
         ]:
-            self.assertEqual(self.unapplied(self.arguments(**keys, lora_r=8)), list(keys))
+            file = self.arguments(**{"use_peft": False, "lora_r": 8, **keys})
+            self.assertEqual(self.unapplied(file), list(keys))
         self.assertIn("Give --optimizer", self.refusal(self.arguments(optim="galore_adamw")))
         self.assertIn("--set train_iters", self.refusal(self.arguments(warmup_steps=5)))
 
@@ -261,6 +264,47 @@ class Others(FrameworkTest):
         self.assertIn("veomni engine is not read", self.refusal("a.yaml"))
 
 
+class NothingLost(FrameworkTest):
+    def test_a_trainers_flag_is_unapplied_only_where_it_changes_something(self):
+        for flags, keys in {
+            "--lora_enable True --lora_r 8": ["--lora_enable"],
+            "--lora_enable False --lora_r 8": [],
+            "--lora_rank 8": ["--lora_rank"],
+            "--use_peft False --lora_rank 8": [],
+            "--config sft.yaml": ["--config"],
+            "--config_name gpt2": [],
+            "--vision_lr 0": ["--vision_lr"],
+            "--min_lr 0": [],
+            "--tune_mm_vision False": ["--tune_mm_vision"],
+            "--tune_mm_vision True": [],
+            "--fsdp 'full_shard,offload'": ["fsdp"],
+            "--fsdp full_shard": [],
+            "--fp16_opt_level O1": [],
+        }.items():
+            script = self.write(f"python a.py --num_train_epochs 1 --learning_rate 1 {flags}")
+            self.assertEqual(self.unapplied(script), keys, flags)
+
+    def test_a_null_norm_clips_nothing_and_trls_default_lr_is_not_guessed(self):
+        common = "output_dir: o\nnum_train_epochs: 1\n"
+        self.assert_takes(self.write(common + "max_grad_norm: null", "a.yaml"), clip_grad="0")
+        self.assertEqual(self.unapplied("a.yaml"), [])
+        self.write(common + "dataset_name: d", "a.yaml")
+        self.assertEqual(self.unapplied("a.yaml"), ["learning_rate"])
+        self.assertEqual(self.unapplied("a.yaml", "--set=learning_rate=1e-6"), [])
+
+    def test_only_axolotls_plugins_of_kernels_are_harmless(self):
+        sample = DATA / "recipes/axolotl.yaml"
+        for plugin, keys in {"liger.Liger": [], "spectrum.Spectrum": ["plugins"]}.items():
+            file = self.changed(sample, f"plugins: [axolotl.integrations.{plugin}Plugin]")
+            self.assertEqual(self.unapplied(file), keys)
+
+    def test_verls_override_of_the_decay_wins(self):
+        optim = "{lr: 1, weight_decay: 0.5, override_optimizer_config: {weight_decay: 0.0}}"
+        text = f"actor_rollout_ref: {{actor: {{strategy: fsdp, optim: {optim}}}}}"
+        self.assert_takes(self.write(text, "a.yaml"), weight_decay="0")
+        self.assertEqual(self.unapplied("a.yaml"), [])
+
+
 class RecordedJobs(FrameworkTest):
     def test_a_trace_gives_back_the_settings_of_its_run(self):
         settings = {
@@ -282,6 +326,11 @@ class RecordedJobs(FrameworkTest):
         flags = ("--lr-decay-style=inverse-square-root", "--lr-overrides=wte=0.5", "--steps=6")
         self.report(*flags, "--trace=trace")
         self.assertEqual(self.unapplied("trace"), ["lr", "schedule"])
+
+    def test_a_decay_that_rises_is_not_taken_for_a_constant(self):
+        flags = ("--weight-decay-incr-style=linear", "--start-weight-decay=0.1", "--steps=4")
+        self.report(*flags, "--end-weight-decay=0.5", "--trace=trace")
+        self.assertEqual(self.unapplied("trace"), ["weight_decay"])
 
     def test_the_recorders_log_gives_the_schedule(self):
         self.assert_takes(DATA / "traces/recorder-restart", lr="0.01", lr_decay_iters="10")

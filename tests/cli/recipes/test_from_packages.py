@@ -5,6 +5,7 @@ import json
 import sys
 
 import megatron_without_gpu  # noqa: F401
+import optbench
 import torch
 import transformers
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -184,3 +185,16 @@ class Checkpoints(PackageTest):
         expected = {"lr": 0.25, "adam_beta1": 0.5, "adam_beta2": 0.75, "weight_decay": 0.125}
         expected |= {"main_params_dtype": "none", "exp_avg_dtype": "bf16", "decay_policy": "all"}
         self.assertEqual({axis: config[axis] for axis in expected}, expected)
+
+    def test_a_trace_gives_clipping_by_norm_and_leaves_clipping_by_value(self):
+        for clip, keys in (("norm", []), ("value", ["clipping"])):
+            model = torch.nn.Linear(8, 8)
+            optimizer = torch.optim.AdamW(model.parameters())
+            with optbench.record(optimizer, self.folder / clip, model=model):
+                for _ in range(3):
+                    optimizer.zero_grad()
+                    model(torch.ones(8)).sum().backward()
+                    getattr(torch.nn.utils, f"clip_grad_{clip}_")(model.parameters(), 0.5)
+                    optimizer.step()
+            self.assertEqual(self.unapplied(clip), keys)
+        self.assert_takes("norm", clip_grad="0.5")
