@@ -190,7 +190,7 @@ class Checkpoints(PackageTest):
         for clip, keys in (("norm", []), ("value", ["clipping"])):
             model = torch.nn.Linear(8, 8)
             optimizer = torch.optim.AdamW(model.parameters())
-            with optbench.record(optimizer, self.folder / clip, model=model):
+            with optbench.record(optimizer, model, self.folder / clip):
                 for _ in range(3):
                     optimizer.zero_grad()
                     model(torch.ones(8)).sum().backward()
