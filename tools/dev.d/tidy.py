@@ -1,7 +1,8 @@
 """Runs clang-tidy on many files, and skips those that passed with the same inputs.
 
 Most of clang-tidy's time goes into library headers, so files with the same flags are checked in
-batches, as one translation unit. A batch whose private names collide is split.
+batches, as one translation unit. A batch keeps to one layer, within which private names seldom
+collide, and is split if they do.
 """
 
 import argparse
@@ -95,7 +96,8 @@ def passes(batch: list[Source]) -> bool:
         command += [*batch[0].flags, *EXTRA_FLAGS]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     if len(batch) > 1 and "[clang-diagnostic-error" in done.stdout:
-        return passes(batch[::2]) & passes(batch[1::2])
+        half = len(batch) // 2
+        return passes(batch[:half]) & passes(batch[half:])
     if done.returncode != 0:
         print(done.stdout + done.stderr, flush=True)
         return False
@@ -106,12 +108,12 @@ def passes(batch: list[Source]) -> bool:
 
 def batches_of(sources: list[Source]) -> list[list[Source]]:
     alike = defaultdict(list)
-    for source in sources:
-        alike[source.flags, source.config].append(source)
+    for source in sorted(sources, key=lambda source: source.path):
+        layer = Path(source.path).resolve().relative_to(Path.cwd()).parent.parts[:2]
+        alike[source.flags, source.config, layer].append(source)
     batches = []
     for group in alike.values():
-        count = -(-len(group) // BATCH_SIZE)
-        batches += [group[first::count] for first in range(count)]
+        batches += [group[first : first + BATCH_SIZE] for first in range(0, len(group), BATCH_SIZE)]
     return sorted(batches, key=len, reverse=True)
 
 
