@@ -11,6 +11,7 @@ from pathlib import Path
 from harness import PROGRAM, ROOT
 
 sys.path.insert(0, str(ROOT / "tools/dev.d"))
+import kernel_rows
 import machine_code
 import sass
 
@@ -60,7 +61,10 @@ class MachineCode(unittest.TestCase):
         self.assertIn("spills", self.problems(changed("update_kernelILi0E", " FMUL ", " STL ", 1)))
 
     def test_too_many_slow_instructions_are_found(self):
-        slow = changed("update_kernelILi9E", " (FMUL|FADD|FFMA) ", " MUFU.RCP ")
+        variant = kernel_rows.VARIANTS.index(
+            kernel_rows.Hot("bf16, bf16, fp32, fp8 in blocks", 8, 8)
+        )
+        slow = changed(f"update_kernelILi{variant}E", " (FMUL|FADD|FFMA) ", " MUFU.RCP ")
         self.assertIn("fp8 in blocks: its special instructions", self.problems(slow))
 
     def test_too_many_registers_are_found(self):
