@@ -1,6 +1,7 @@
 """Layouts give one rank's bits, on threads and under mpirun."""
 
 import json
+import operator
 from collections import defaultdict
 
 from harness import ROOT, SMALL, CommandTest
@@ -95,6 +96,12 @@ class Threads(CommandTest):
         (sample,) = json.loads((ROOT / "tests/data/plan-v1.json").read_text())["cases"]
         layout = ("--tp", "2", "--dp", "2", "--pp", "2", "--use-distributed-optimizer")
         (case,) = json.loads(self.optbench("plan", *layout, "--json", "-").stdout)["cases"]
+        # Version 1's ordered sum had room for a copy of the rank's own slice, which it now adds to
+        # in place. These are the bytes of that slice in each of the two stages.
+        own_slices = [12288] * 4 + [11008] * 4
+        for key in ("scratch_bytes", "peak_bytes"):
+            sample["metrics"][key] -= own_slices[0]
+            sample["ranks"][key] = list(map(operator.sub, sample["ranks"][key], own_slices))
         for key in sample.keys() - {"config"}:
             self.assertEqual(case[key], sample[key], key)
 
