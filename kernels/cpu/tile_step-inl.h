@@ -79,6 +79,7 @@ HWY_INLINE Pair read_moment(const void* moment, const CodeTable& table, float sc
 
 // Without kMoves, the weight is neither read nor changed.
 template <Rule kRule, int kMoments, bool kMoves, Reads kReads>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): its stages share registers
 HWY_NOINLINE void advance_tile(const Window& w, Tile& tile) {
   const Constants& c = tile.constants;
   // Copies that no store can alias.
@@ -149,6 +150,7 @@ struct TileSteps {
 
 template <Rule kRule>
 constexpr bool has_hot_scales(int moments) {
+  // NOLINTNEXTLINE(readability-use-anyofallof): a lambda would not inherit the instruction set
   for (const Formats& formats : Kernel<kRule>::kHot) {
     if (formats.scaling != Scaling::none && moment_count(formats) == moments) return true;
   }

@@ -100,6 +100,7 @@ HWY_INLINE Quotient advance_stored(const Arrays& w, const Constants& c, bool alt
 
 // Unscaled formats, from memory to memory through registers.
 template <int kVariant>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): its stages share registers
 HWY_NOINLINE void update_directly(const Arrays& arrays, const Constants& constants) {
   static constexpr Formats f = variant_at(kVariant).formats;
   // Copies that no store can alias, so that their fields stay in registers.
@@ -173,6 +174,7 @@ HWY_INLINE bool has_one_counter(const UpdateRange& range) {
 
 // With its formats known, it sets itself up in a fraction of the time, which small tensors notice.
 template <int kVariant>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): most branches are constant
 void update_variant(const UpdateRange& range, const TensorMaxima& maxima) {
   static constexpr Variant kKnown = variant_at(kVariant);
   static constexpr TileSteps kSteps = tile_steps<kKnown.formats.rule, kKnown.moments, true>();

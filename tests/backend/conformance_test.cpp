@@ -146,6 +146,7 @@ TEST_P(Conformance, TheUsualNarrowFormatsEqualTheReference) {
   const std::string words =
       kShortRun + std::string("checks=reference steps=2 model=9x132+3x3 main_grads_dtype=bf16 ");
   for (const char* formats :
+       // NOLINTNEXTLINE(bugprone-suspicious-missing-comma): one case takes two lines
        {"fp8_param_gather=true fp8_recipe=tensorwise main_grads_dtype=fp32,bf16 "
         "moment_dtype=fp32,bf16",
         "fp8_param_gather=true fp8_recipe=tensorwise optimizer=muon muon_num_ns_steps=1",

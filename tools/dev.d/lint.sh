@@ -25,7 +25,7 @@ lint_workflow() {
 
 lint() {
   cd "$root" || exit
-  # clang-tidy takes seconds for a file, and every file passed it at that commit.
+  # clang-tidy takes seconds for a file, and every change up to that commit has passed it.
   local scope=(--since "$(<tools/dev.d/linted)")
   case "$*" in
     "") ;;
