@@ -1,37 +1,59 @@
-"""The docs show what the program does."""
+"""The manual's figures are the program's, and its links lead somewhere."""
 
 import re
 
 from harness import ROOT, CommandTest
+from manual import PAGES, examples_in, shows
+
+CLUSTER_GUIDE = ROOT / "docs/guide/sweep-a-cluster.md"
 
 
-def without_times(text):
-    return re.sub(r" +[\d.]+s$", "", text, flags=re.MULTILINE)
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 class Docs(CommandTest):
-    def test_the_table_of_axes_is_the_programs(self):
-        table = self.optbench("list", "--markdown").stdout
-        self.assertIn(table, (ROOT / "docs/axes.md").read_text())
+    def test_each_link_leads_to_a_file_and_a_heading(self):
+        linked = {ROOT / "README.md"}
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+            for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+                with self.subTest(page=page.name, path=path, anchor=anchor):
+                    target = (page.parent / path).resolve() if path else page
+                    self.assertTrue(target.exists())
+                    if anchor:
+                        self.assertIn(anchor, anchors_of(target))
+                    linked.add(target)
+        self.assertLessEqual(set(PAGES), linked)
 
-    def test_the_readme_shows_real_output(self):
-        table = self.optbench("run").stdout.partition("Tested:")[0]
-        self.assertIn(without_times(table), without_times((ROOT / "README.md").read_text()))
+    def test_each_page_that_the_source_names_exists(self):
+        folders = ("lib", "tools", "kernels", "cmake", "examples", "suites", "benchmarks", "tests")
+        files = (path for name in folders for path in (ROOT / name).rglob("*") if path.is_file())
+        for file in (file for file in files if file.suffix != ".pyc"):
+            for name in re.findall(rb"\bdocs/[\w/.-]+\.(?:md|json)", file.read_bytes()):
+                self.assertTrue((ROOT / name.decode()).exists(), (file, name))
 
-    def test_the_cluster_page_shows_a_real_plan(self):
-        page = (ROOT / "docs/clusters.md").read_text()
-        self.assertIn(
-            self.shell(re.search("^optbench plan .*", page, re.MULTILINE)[0]).stdout, page
+    def test_the_guides_plan_has_real_figures(self):
+        ((line,), shown), *_ = (
+            example for example in examples_in(CLUSTER_GUIDE) if " plan " in example[0][0]
         )
+        printed = self.shell(line).stdout
+        self.assertTrue(shows(shown, printed), printed)
+        self.assertFalse(shows(shown.replace("GiB", "MiB"), printed))
 
     def test_every_layout_of_the_slurm_sweep_is_possible(self):
-        page = (ROOT / "docs/clusters.md").read_text()
+        page = CLUSTER_GUIDE.read_text()
         axes = re.search(r"optbench run (--model llama3-8b.*?)--backend", page, re.DOTALL)[1]
         listed = self.shell(f"for world in 8 16 32; do optbench list {axes} ; done")
         self.assertEqual((len(listed.stdout.split()), listed.stderr.count("Dropped")), (23, 1))
 
     def test_the_example_suite_runs(self):
-        example = re.search(r"```jsonc\n(.*?)```", (ROOT / "docs/suites.md").read_text(), re.DOTALL)
+        page = (ROOT / "docs/reference/suites.md").read_text()
+        example = re.search(r"```jsonc\n(.*?)```", page, re.DOTALL)
         (self.folder / "example.jsonc").write_text(example[1])
         summary = self.report("example.jsonc")["summary"]
         self.assertGreater(min(summary["pass"], summary["xfail"]), 0)

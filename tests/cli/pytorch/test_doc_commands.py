@@ -1,84 +1,67 @@
-"""Runs the optbench commands in the docs' sh blocks, with the files that they name."""
+"""Follows each page of the manual in an empty folder: its commands, and the output that it shows."""
 
 import re
 import sys
 from pathlib import Path
 
-from harness import ROOT, CommandTest, safetensors_bytes
+from harness import ROOT, CommandTest
+from manual import PAGES, examples_in, shows
 from mpi_jobs import LAUNCHER, ON_THIS_HOST
 
-FACTORY = """from torch.optim import SGD, AdamW
-
-def make(groups, **settings):
-    return (AdamW if "betas" in settings else SGD)(groups, **settings)
-"""
 GATE_VERDICTS = {
     "0": "PASS: no regression",
     "1": r"FAIL: \d+ regression",
     "3": r"NO VERDICT: \d+ inconclusive",
 }
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def commands_in(page):
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
-        if not block.startswith("#!"):
-            lines = block.replace("\\\n", " ").splitlines()
-            yield from (
-                line for line in lines if re.match(r"(mpirun .*|source <\()?optbench ", line)
-            )
+# The other commands build or install, which test_install.py covers.
+FOLLOWED = re.compile(r"(mpirun .*|source <\()?optbench |python |sed ")
 
 
 def cut_short(command):
     """The same command, with less to do where it would take minutes or many GiB."""
     command = command.replace("mpirun", " ".join(LAUNCHER + ON_THIS_HOST))
     if "optbench bench" in command:
-        command = re.sub(r" --model \S+", "", command) + " --model 4096 --rounds 3"
-        return command + (" --shard 1/4" if "speed" in command else "")
-    if "-large" in command:
-        return command.replace("optbench run", "optbench list")
-    if "quick precision" in command:
-        # A shard would make an incomplete baseline.
-        return command + " --filter 'quick/*'"
-    if re.search(
-        "optbench run (?=[a-z]).*(precision|drift|topology|--subject)|--steps 5000", command
-    ):
-        # This shard has none of the cases that find the defects of PyTorch's fused optimizers.
+        sweep = "" if "--model" in command else " --shard 1/4"
+        return re.sub(r" --model \S+", "", command) + " --model 4096 --rounds 3" + sweep
+    if re.search("optbench run [a-z].*--subject", command):
         return command + " --shard 3/30"
     return command
 
 
+def without_figures(text):
+    """A PyTorch job's values depend on the processor, so only the words are compared."""
+    return re.sub(r"0x[\da-f.p+-]+|-?\d[\d,]*(\.\d+)?(e[+-]\d+)?", "0", text)
+
+
 class DocCommands(CommandTest):
-    def setUp(self):
-        super().setUp()
-        (self.folder / "examples").symlink_to(ROOT / "examples")
-        (self.folder / "venv").symlink_to(sys.prefix)
-        (self.folder / "mine.py").write_text(FACTORY)
-        (self.folder / "models/gpt2").mkdir(parents=True)
-        weights = safetensors_bytes({"wte.weight": [n / 999 - 0.5 for n in range(999)]})
-        (self.folder / "models/gpt2/model.safetensors").write_bytes(weights)
-        for name in ("trace", "other"):
-            self.optbench("run", "--model", "32x32", "--steps", "20", "--trace", name)
-
-    def assert_gate_spoke(self, line):
-        """Real times may earn any verdict, but there must be one, and the status must be its."""
-        *output, status = self.shell(f"{line}; echo $?").stdout.splitlines()
-        self.assertIn(status, GATE_VERDICTS)
-        self.assertRegex("\n".join(output), GATE_VERDICTS[status])
-
-    def test_each_gives_the_status_that_its_comment_says(self):
+    def run_line(self, line):
+        command, _, comment = line.partition(" # ")
         start = f"export HOME=$PWD PATH={Path(sys.executable).parent}:$PATH; "
-        seen = set()
+        command = start + cut_short(command.strip())
+        if "bench --baseline" not in command:
+            return self.shell(command, int(comment.strip().startswith("exits 1"))).stdout
+        # Real times may earn any verdict, but there must be one, and the status must be its.
+        output, _, status = self.shell(f"{command}; echo -n $?").stdout.rpartition("\n")
+        self.assertIn(status, GATE_VERDICTS)
+        self.assertRegex(output, GATE_VERDICTS[status])
+        return output
+
+    def follow(self, page):
+        """Returns the number of commands that it ran."""
+        self.setUp()
+        (self.folder / "examples").symlink_to(ROOT / "examples")
+        count = 0
+        for lines, shown in examples_in(page):
+            outputs = [self.run_line(line) for line in lines if FOLLOWED.match(line)]
+            count += len(outputs)
+            if shown:
+                printed = without_figures(outputs[-1])
+                self.assertTrue(shows(without_figures(shown), printed), f"{shown}\n{outputs[-1]}")
+        return count
+
+    def test_each_command_gives_the_status_and_the_output_that_its_page_shows(self):
+        count = 0
         for page in PAGES:
-            for line in commands_in(page):
-                command, _, comment = line.partition(" # ")
-                if command.strip() in seen:
-                    continue
-                seen.add(command.strip())
-                with self.subTest(page=page.name, command=command):
-                    if "main.json" in command and "--json" not in command:
-                        self.assert_gate_spoke(start + cut_short(command))
-                    else:
-                        status = int(comment.strip().startswith("exits 1"))
-                        self.shell(start + cut_short(command), status)
-        self.assertGreater(len(seen), 30)
+            with self.subTest(page=page.name):
+                count += self.follow(page)
+        self.assertGreater(count, 25)
