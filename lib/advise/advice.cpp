@@ -1,3 +1,8 @@
+// The search has two rounds. Every format of the moments, and every lossy master, first runs on a
+// small probe. The cheapest candidate that is left then runs on larger probes, and if it fails
+// there the next is tried. A few recorded steps that are simply repeated would move each weight in
+// a straight line, beside which rounding noise looks small. So the larger probes take each Course
+// of stand_in_gradients.h, and for lossy weights a decaying lr too. The worst error counts.
 #include "lib/advise/advice.h"
 
 #include <fmt/format.h>

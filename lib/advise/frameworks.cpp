@@ -63,6 +63,7 @@ std::string labels_in_fp32(const Job& job, const Candidate& candidate) {
   return fmt::format("{}", fmt::join(labels, ", "));
 }
 
+// AdamWFp8 is not offered: its scales stop at 1e-12, so it is not the FP8 that the trials judge.
 std::string in_torchao(const Job& job, const Candidate& candidate) {
   if (!has_only(job, Algorithm::adam) || !is_plain_8bit(job, candidate)) return "";
   // It leaves a small or ragged tensor's moments in the weight's dtype, which no trial has judged.

@@ -30,7 +30,9 @@ constexpr int64_t kMostReplayedElements = int64_t{1} << 19;
 constexpr int64_t kUsualProbeWork = int64_t{1} << 28;
 constexpr int64_t kMostProbeWork = int64_t{1} << 31;
 
-// The case's values, without those that cannot change what its formats lose.
+// The case's values, without those that cannot change what its formats lose. A probe has one rank,
+// since a scale for a whole tensor covers at least the range that a rank's piece would. Cases that
+// differ only in their layout therefore share a probe.
 suite::AxisValues probe_values(const suite::Case& test, const std::string& grads, int64_t steps) {
   const suite::CaseConfig& config = test.config;
   suite::AxisValues values = test.values;

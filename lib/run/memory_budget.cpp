@@ -1,3 +1,6 @@
+// With plain Adam, the optimizer takes 18 bytes for each element and the checks' copies about 36.
+// Fewer copies change no check, verdict or digest. They change one figure: once a streamed subject
+// has left the reference, each step's error includes those of the steps before it.
 #include "lib/run/memory_budget.h"
 
 #include <fmt/format.h>

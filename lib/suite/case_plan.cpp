@@ -144,6 +144,8 @@ void note_inexact_sums(const CaseConfig& config, subject::Topology& topology) {
     reasons.emplace_back("a network's tokens are cut by both dp and sequence parallelism");
   if (reasons.empty()) return;
 
+  // A leaf meets the additions of its rank's own tree, and then those of the ranks' tree. A native
+  // sum may be a chain, with one addition for each other rank.
   // Adding a zero is exact, and of a synthetic microbatch's parts only one is not zero.
   const int microbatches = config.batching().microbatches;
   const int terms = microbatches * (has_row_parts ? workload::kSequenceParts : 1);

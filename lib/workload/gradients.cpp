@@ -1,3 +1,18 @@
+// The synthetic patterns. The first seven start at an expected norm of 0.5, so that the default
+// clipping at 1 does not hide them.
+//   gaussian   normal noise around a mean that each element keeps, of 0.3 times the deviation
+//   uniform    uniform and not negative
+//   wide       gaussian, times a log-normal scale of sigma 2 that each element keeps
+//   decaying   gaussian, shrinking 30-fold over the run
+//   sparse     gaussian; half of the rows are always zero, and 3 in 4 other elements at each step
+//   spiky      gaussian; on one step in 64, one element in 64 is 1,000 times larger
+//   noise      normal with no mean, so the weights only wander and rounding is a larger share of
+//              their update
+//   zeros      zeros of both signs
+//   subnormal  values that are subnormal, or whose squares are
+//   ties       midpoints between neighbouring values of bf16, fp16 or FP8
+//   huge       gaussian, with some values whose squares overflow
+//   nonfinite  gaussian, with an infinity or a NaN on every third step
 #include "lib/workload/gradients.h"
 
 #include <algorithm>

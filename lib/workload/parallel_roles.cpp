@@ -1,3 +1,8 @@
+// A tensor's role comes from the last part of its module's name, unless transformers built the
+// model. A tensor whose name is not known here is whole on every tp rank. pp deals out the layers
+// by their numbers, with the embeddings on the first stage and the rest on the last, and an
+// embedding with no separate head is tied and lies on both. ep deals out the tensors under
+// experts.N.
 #include "lib/workload/parallel_roles.h"
 
 #include <algorithm>

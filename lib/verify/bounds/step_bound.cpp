@@ -1,3 +1,22 @@
+// The terms that every rule's step bound is built from. A bound counts the roundings that an honest
+// step can make, and has no tuned constant. It admits fused multiply-adds, a lerp, multiplying by a
+// reciprocal, fast math, flushed subnormals, betas and bias corrections in fp32, and 16-bit
+// arithmetic where the optimizer declares it.
+//
+// The derivations here and in rules/ use these names:
+//   u     the arithmetic's unit roundoff (2^-24 in fp32) over 1 - 16u, so that the errors of up to
+//         16 roundings may simply be added
+//   e(x)  the bound on the error of x; a prime marks a value after the step
+//   F     kFastMath, which fast math may add to a division or a root
+// Each operation may also lose Roundoff::underflow, which the derivations leave out. The rounding
+// to a storage format is added afterwards, by storage_bound.cpp.
+//
+// The gradient g:
+//   e(g) = 3u |g| if it is scaled, since unscaling and clipping may be separate products;
+//          7u |g| if another trainer clips it, with the u of the dtype that it clips in;
+//          and u (2 wd |p| + |g|) more under a coupled weight decay wd of the weight p.
+// An average x' = beta x + w y, where w = 1 - beta and h is the error of beta in fp32:
+//   e(x') = u (max(2 beta, 3w) |x| + 3w |y| + |x'|) + h (|x| + |y|) + w e(y)
 #include "lib/verify/bounds/step_bound.h"
 
 #include <algorithm>
@@ -50,6 +69,8 @@ Roundoff::Average Roundoff::of_average(double beta) const {
           rounding * 3 * (1 - beta) + fp32_shift(beta)};
 }
 
+// The decay may be subtracted as k p, or applied as a factor 1 - k. That factor's own rounding is
+// at most u, and at most k, since 1 is exact.
 double Roundoff::of_decay(double k) const {
   return k == 0 ? 0 : rounding + std::min(rounding, k) + 4 * rounding * k;
 }

@@ -1,3 +1,6 @@
+// Storing a value adds half of the format's spacing at that value to its bound, or a whole spacing
+// under stochastic rounding. A scaled format adds the worst spacing that any scale gives, and a
+// codebook adds half the gap between the codes on either side.
 #include "lib/verify/bounds/storage_bound.h"
 
 #include <algorithm>

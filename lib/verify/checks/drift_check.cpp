@@ -1,3 +1,9 @@
+// The update error is |dp - dp_fp32| / |dp_fp32|, where dp is the final weight minus the initial
+// one. The weight is the master wherever there is one, so an FP8 parameter's rounding does not
+// enter it. Weights that are not finite in both runs are left out.
+//
+// A small tensor hardly shows in the overall error: a norm's gains can stand still in a model that
+// scores 0.01. So each tensor has a limit too.
 #include "lib/verify/checks/drift_check.h"
 
 #include <fmt/format.h>

@@ -1,3 +1,8 @@
+// The step bound allows a stochastically rounded value a whole spacing, which could hide a lost
+// decay. So this check sums the errors against FP64, in spacings, with weights that are known
+// before each draw: the value's sign, the side that its old value lies on, and the errors of its
+// neighbour, of the tensor before and of the step before. What the step's own arithmetic could add
+// to a sum is taken off first.
 #include "lib/verify/checks/rounding_check.h"
 
 #include <fmt/format.h>

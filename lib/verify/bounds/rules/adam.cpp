@@ -1,3 +1,19 @@
+// Adam's step bound, in the names that step_bound.cpp defines. The step is
+//   d = c sqrt(v') + eps          c = 1 / sqrt(1 - beta2^t)
+//   p' = p - a m' / d - k p       a = lr / (1 - beta1^t), and k = lr wd under a decoupled decay
+// m' and v' are averages of g and g^2. B1 and B2 are the relative errors of 1 - beta1^t and
+// 1 - beta2^t, from correction_error.
+//
+// e(sqrt(v')) = sqrt(v') - sqrt(v' - e(v')), because a root moves further down than up.
+//
+// e(d) = c e(sqrt(v')) + c sqrt(v') (5u + 2F + B2 / 2) + u (3 eps + d).
+// The five roundings are the correction's constant, its root and its reciprocal, the root of v',
+// and the product.
+//
+// e(a m' / d) = a (e(m') + |m' / d| e(d)) / (d - e(d)), plus 7u + 2F + B1 of the update's size.
+// The seven are two constants, two divisions, a reciprocal, the sum with the decay and the product.
+//
+// e(p') = e(a m' / d) + (u + min(u, k) + 4uk) |p| + u |p'|, with no second term if k is 0.
 #include "lib/reference/rules/adam.h"
 
 #include <algorithm>

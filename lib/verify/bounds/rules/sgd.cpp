@@ -1,3 +1,8 @@
+// SGD's step bound, in the names that step_bound.cpp defines. The step is b' = mu b + w g and
+// p' = p - lr x, where w = 1 - dampening, and x is b' or Nesterov's g + mu b'.
+//   e(b') = u (2 mu |b| + 2w |g| + |b'|) + h |g| + w e(g)     h is the dampening's error in fp32
+//   e(p') = lr (e(x) + 2u |x|) + u |p'|
+// Each product has its constant's rounding and its own, so Nesterov's x adds three roundings.
 #include "lib/reference/rules/sgd.h"
 
 #include "lib/core/host/vectorised.h"
