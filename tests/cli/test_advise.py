@@ -21,6 +21,16 @@ def keys_of(value):
     return set(value) | {f"{key}.{rest}" for key in value for rest in keys_of(value[key])}
 
 
+def hold_to_schema(advice):
+    """The published schema allows new keys. Here it does not, so that none goes undescribed."""
+    # The PyTorch tests import this module too, and their environment has no jsonschema.
+    import jsonschema
+
+    schema = (ROOT / "docs/advice.schema.json").read_text()
+    closed = schema.replace('"properties":', '"additionalProperties": false, "properties":')
+    jsonschema.validate(advice, json.loads(closed))
+
+
 class AdviceTest(TraceTest):
     def advice(self, *arguments, status=0):
         done = self.optbench("advise", *arguments, "--json", "-", status=status)
@@ -150,7 +160,9 @@ class FromATrace(AdviceTest):
             ]
             step.tensors = {key: v for key, v in step.tensors.items() if "exp_avg" not in key}
         trace = self.save(steps)
-        self.assertIsNone(self.advice(trace, status=3)["recommendation"])
+        refusal = self.advice(trace, status=3)
+        self.assertIsNone(refusal["recommendation"])
+        hold_to_schema(refusal)
         self.assertIn("NO VERDICT", self.text)
         self.assertIn(
             "bf16", self.advice(trace, "--optimizer", "adam", *FAST)["recommendation"]["flags"]
@@ -205,9 +217,8 @@ class FromSettings(AdviceTest):
 
         sample = json.loads((ROOT / "tests/data/advice-v1.json").read_text())
         self.assertLessEqual(keys_of(sample), keys_of(advice))
-        page = (ROOT / "docs/advise.md").read_text()
-        for key in {path.rpartition(".")[2] for path in keys_of(advice | {"from": None})}:
-            self.assertIn(f"`{key}`", page)
+        hold_to_schema(sample)
+        hold_to_schema(advice)
 
     def test_narrow_weights_need_real_ones(self):
         advice = self.advice("--model", "32x32", *FAST, "--lr", "0.1")
