@@ -1,3 +1,7 @@
+// Over n updates, a second moment keeps at least b2^n of its earlier value v0. What the gradients
+// add to the two moments, m - b1^n m0 and v - b2^n v0, are themselves the moments of n updates from
+// zero, so they obey the limit on |m| / sqrt(v) in moment_limits.cpp. A moment that was reset or
+// swapped breaks one of the two limits, until v has forgotten it.
 #include "lib/verify/checkpoint/later_moments.h"
 
 #include <fmt/format.h>

@@ -63,9 +63,15 @@ float MomentPair::second_floor() const {
 
 float MomentPair::first_floor() const { return least_scale_of(first->format); }
 
-// With m = sum of w1 b1^k g and v = sum of w2 b2^k g^2, Cauchy-Schwarz gives the limit for one
-// element. A block's maxima may come from other elements at each step, so there each term is
-// bounded alone: g^2 <= v / (w2 b2^k).
+// After t updates from zero, m is the sum of w1 b1^k g over the past gradients, and v is the sum of
+// w2 b2^k g^2, with w = 1 - b. So by Cauchy-Schwarz, whatever the gradients were,
+//
+//   |m| / sqrt(v) <= w1 / sqrt(w2) * sqrt(1 + q^2 + ... + q^(2t - 2)),  where q = b1 / sqrt(b2).
+//
+// Each update's roundings may enlarge m and shrink v, which widens q. Under a scale the limit is on
+// a block's maxima. Those may come from other elements at each step, so each term is bounded alone,
+// by g^2 <= v / (w2 b2^k), and 1 + q + ... + q^(t - 1) takes the root's place. In the long run that
+// gives 5.8 for betas of (0.9, 0.95), and 32 for (0.9, 0.999).
 double MomentPair::ratio_limit(int64_t count, DType grid) const {
   const bool both_are_scaled = first->format.scaled && second->format.scaled;
   const double error = error_of_update(grid, both_are_scaled);

@@ -1,3 +1,10 @@
+// Two runs are equivalent if all of these hold:
+// - their first shared step begins with the same weights and moments, bit for bit;
+// - they have the same settings, max_norm and formats at each recorded step, and the same lr and
+//   skips at each logged one;
+// - neither fails the step check, and no other check fails in only one of them;
+// - at each recorded step, their gradients, weights and moments are within the limits below.
+// A gradient beyond its limit leaves no verdict if the weights' distance alone could explain it.
 #include "lib/verify/diff/equivalence.h"
 
 #include <fmt/format.h>

@@ -8,6 +8,9 @@
 namespace optbench::verify {
 namespace {
 
+// The bound in multiple.h counts the roundings of one order of additions. A job that adds in
+// another order, or reduces its running sum again at every pass, has more roundings at worst. But
+// nearly all of them would have to go one way to reach the bound.
 constexpr int64_t kRoundingsOfTerms = 4;
 // A division by the ranks, a cast, unscaling and clipping; and the clipping's factor is measured on
 // rounded values.

@@ -1,3 +1,18 @@
+// Muon's update has no useful bound for each element. Five iterations multiply a rounding error by
+// up to 485, and an honest bf16 update of rank 8 is 30 to 70% away from the exact one. But the
+// update must keep the singular vectors of the iteration's input X, and take each singular value
+// through the iteration's polynomial. So X is decomposed in FP64, and the update O is recovered
+// from the weights. There are four tests. The first two look along each pair of singular vectors
+// u, v whose value stands clear of bf16's rounding.
+//
+//   band      Each u' O v lies in the interval to which rounding can take its singular value.
+//   symmetry  The rest of u' O and of O v is small; it is zero if O X' and X' O are symmetric. Its
+//             antisymmetric part, whose errors the iteration amplifies least, has a tighter limit.
+//   size      The norm of O is not too large. This covers the directions that the others leave out.
+//   decay     The errors of O hold no multiple of the weights.
+//
+// The limits of symmetry and size are relative to the twin (honest_twin.h), an honest step from the
+// same state, which shows how large the errors are for this very matrix.
 #include "lib/verify/matrix/matrix_test.h"
 
 #include <cmath>

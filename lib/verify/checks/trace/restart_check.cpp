@@ -1,3 +1,10 @@
+// What a restart must bring back depends on what it begins with; job_history.h finds that out.
+// - With the weights or the moments of a saved state, or those weights rounded to 16 bits, or a
+//   scheduler at a position that the earlier run reached, it must have all of that state.
+// - With other weights from along the earlier run's path, as from a checkpoint of the model alone,
+//   it must have moments, a count, unrounded weights, the settings that were constant, and an lr
+//   from that part of the schedule. The rest is listed as not checked.
+// - With the earlier run's initial weights, or unrelated ones, it is a new run and no restart.
 #include "lib/verify/checks/trace/job_checks.h"
 
 #include <fmt/format.h>

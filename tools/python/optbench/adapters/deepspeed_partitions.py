@@ -1,4 +1,11 @@
-"""Where each of a model's tensors lies in the flat partitions that DeepSpeed's wrappers update."""
+"""Where each of a model's tensors lies in the flat partitions that DeepSpeed's wrappers update.
+
+At stage 0, every rank holds every tensor; with 16-bit weights, FP16_Optimizer or
+FP16_UnfusedOptimizer keeps its master. At stages 1 and 2, DeepSpeedZeroOptimizer gives a rank an
+equal part of each flattened group, and so a span of some tensors. BF16_Optimizer does the same, for
+stage 1 with bf16 weights and an fp32 grad_accum_dtype. At stage 3, a rank has a span of every
+tensor. Padding is left out, and so is a tensor that was frozen at `initialize`.
+"""
 
 import itertools
 import math

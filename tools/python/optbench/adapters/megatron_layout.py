@@ -1,6 +1,12 @@
 """The logical name of each parameter of a Megatron model, and the ranks that share it.
 
 All of it is read from the model's own attributes and process groups, with no collective.
+
+A tensor has the name that it has in the same model on one rank: layers and experts are numbered
+through the whole model, and a tied output layer is a replica of the embedding. One tensor for all
+of a rank's experts gets a suffix such as @experts4-7, and one that only its pipeline stage
+identifies gets @stage1. The fused QKV weight keeps Megatron's order, by query group. A gated MLP's
+linear_fc1 has the shape [2, ffn, hidden]: the gate, and then the up projection.
 """
 
 import dataclasses

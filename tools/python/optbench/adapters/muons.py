@@ -1,4 +1,20 @@
-"""Each framework's Muon, as the settings of one rule. docs/muon.md has a table of them."""
+"""Each framework's Muon, as the settings of one rule.
+
+All iterate in bf16 with the `simple` coefficients and use Nesterov by default, except as noted.
+For a matrix of R rows and C columns:
+
+PyTorch's        scales by sqrt(max(1, R/C)), or under match_rms_adamw by 0.2 sqrt(max(R, C)).
+                 The job gives its other tensors to a second optimizer.
+Keller Jordan's  scales by sqrt(max(1, R/C)), and rounds each product and sum of the iteration.
+                 Groups in which use_muon is false take its own Adam.
+DeepSpeed's      is Keller Jordan's, but iterates on X X' in fp16, and can take each attention
+                 head as a matrix of its own.
+Moonlight's      scales by 0.2 sqrt(max(R, C)), and its momentum is a sum: m = mu m + g. Its other
+                 tensors take its own Adam, with TensorFlow's eps.
+Megatron's       is Emerging-Optimizers'. By default it has no Nesterov, the `quintic` coefficients
+                 and a scale of sqrt(max(R, C)). Q, K and V are matrices of their own, and the
+                 other tensors take Adam or Lion.
+"""
 
 import inspect
 import math

@@ -1,4 +1,11 @@
-"""An optimizer whose rule is not known. Its job still gets the checks that need no rule."""
+"""An optimizer whose rule is not known. Its job still gets the checks that need no rule.
+
+Restarts and adjacent steps compare the weights, and a digest of each entry of `optimizer.state`
+that holds numbers. A digest is useless after a change of world size, or within DeepSpeed's
+partitions, so there only the first entry that has the weight's shape is compared. Replicas are
+compared by their gradients and weights alone. If only some groups' rule is unknown, the other
+groups' updates are judged as usual.
+"""
 
 import hashlib
 from collections.abc import Iterator

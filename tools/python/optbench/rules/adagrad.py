@@ -14,7 +14,8 @@ from optbench.specs import Group
 
 class TorchAdagradAdapter(TorchAdapter):
     def math(self, group: Group, param: Tensor) -> str:
-        # Even the fused CPU kernel rounds the lr and eps to the weights' dtype.
+        # Even the fused CPU kernel rounds the lr and eps to the weights' dtype. In fp16 the
+        # default eps is then zero, and a zero gradient gives NaN.
         return super().math(group | ({"fused": False} if param.is_cpu else {}), param)
 
 

@@ -1,4 +1,16 @@
-"""LAMB. The adapters of Apex's and DeepSpeed's follow their source: they need a GPU to run."""
+"""LAMB. The adapters of Apex's and DeepSpeed's follow their source: they need a GPU to run.
+
+LAMB has Adam's moments m and v, after its own clipping to max_grad_norm. With c1 = 1 - b1^t and
+c2 = sqrt(1 - b2^t), its three forms are:
+
+apex          u = (m / c1) / (sqrt(v) / c2 + eps) + wd p    p = p - lr ratio u
+deepspeed     u = m / (sqrt(v) + eps) + wd p                p = p - lr (c2 / c1) ratio u
+bitsandbytes  u = m / (sqrt(v) + eps c2)                    p = p (1 - lr wd) - lr (c2 / c1) ratio u
+
+The trust ratio is norm(p) / norm(u), held between min_ratio and max_ratio. It is 1 for a tensor
+with no decay, unless always_adapt is set. timm's Lamb has the form apex, and torch-optimizer's has
+the form deepspeed.
+"""
 
 import math
 from typing import Any

@@ -1,4 +1,9 @@
-"""Adam and AdamW as the package optimi keeps them."""
+"""Adam and AdamW as the package optimi keeps them.
+
+The slot compensated_weight is the weight plus its Kahan compensation, so it must follow the update
+even where the 16-bit weight does not move. optimi does not compensate the decay, so a decay below
+half of the weight's spacing cannot be verified.
+"""
 
 from importlib import import_module
 from typing import Any
