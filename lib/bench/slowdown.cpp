@@ -1,3 +1,15 @@
+// Each round of `bench` times two calibrations beside a step: its roofline and, on a CPU, a fixed
+// loop of arithmetic. Both are needed, since a shared machine's memory and arithmetic change speed
+// independently. The slowdown between two runs is then found as follows:
+//
+// 1. Throttled rounds are dropped. If both runs have enough rounds in which the machine was in one
+//    state, only those rounds are kept.
+// 2. Each baseline round is paired with each new one, and its time is corrected by the ratios of
+//    their calibrations. Each pair gives a least and a greatest slowdown.
+// 3. Mann and Whitney's test turns the pairs into a range. Bonferroni's correction spreads the
+//    chance that its lower end is wrong over all the cases.
+//
+// No calibration covers a network, so a step that waits for one is taken to follow the arithmetic.
 #include "lib/bench/slowdown.h"
 
 #include <algorithm>

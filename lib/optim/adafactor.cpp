@@ -1,3 +1,18 @@
+// Adafactor takes a tensor's last two dimensions as matrices of R rows and C columns. With the
+// scaled gradient g, and w = t^beta2_decay:
+//
+//   r = (1 - w) r + w (the mean of g^2 over each row + e)        c likewise, over each column
+//   u = g / max(sqrt(r / max(the mean of r, l)) sqrt(c), l)
+//   alpha = rho max(RMS(p), eps2)                                or rho, without scale_parameter
+//   x = alpha u / max(RMS(u) / d, 1)                             or its average m, with momentum
+//   p = p - (x + k p)
+//
+// PyTorch's form has e = 0, l = eps1 and k = lr wd. That of transformers has e = eps1, l = 0 and
+// k = wd alpha. rho is the lr; relative_step caps it at 1 / sqrt(t), and warmup_init first
+// multiplies it by t. A vector has an r for each element, and u = g / max(sqrt(r), l).
+// lib/reference/rules/adafactor.h fixes the roundings.
+//
+// The scratch memory is one fp32 copy of the largest tensor, and the host waits twice for each.
 #include "lib/optim/adafactor.h"
 
 #include <fmt/format.h>

@@ -1,4 +1,23 @@
-// Saves and loads an Optimizer's whole state as a safetensors file; docs/library.md describes it.
+// Saves and loads an Optimizer's whole state as a safetensors file. These are its arrays:
+//
+//   SLOT/NAME              the codes of parameter NAME, in their own dtype. A remainder master is
+//                          I16, a Kahan compensation BF16, and 8-bit codes are U8.
+//   SLOT.scales/NAME       the scales of those codes, if they have any
+//   param.delayed/NAME     under delayed FP8 scaling, the next scale and then the amax history
+//   pending_weights/NAME   reloaded weights that no step has used yet
+//
+// And these are the keys of its metadata:
+//
+//   optbench_checkpoint    the format's version, 1
+//   param_groups           each group's settings
+//   params                 by name, each parameter's `group`, `formats` and `step`
+//   common_step            the step of all parameters, if they share one above 0. A null is
+//                          accepted, but is never written.
+//   applied_steps          the schedule's position
+//   seeds                  the stochastic rounding seed of each member of a chain
+//   grad_scaler            the state of a dynamic loss scale
+//   checksum               XXH3-128 of the other metadata except common_step, and then of each
+//                          array's name, dtype, shape and bytes
 #include "lib/optim/checkpoint_file.h"
 
 #include <fmt/format.h>

@@ -1,3 +1,6 @@
+// Muon's scratch memory is one fp32 and two bf16 copies of the largest matrix, and two bf16 squares
+// of its shorter side. A fused weight adds one fp32 copy of its largest part. For GPT-2, that is
+// 22.5 MiB in all.
 #include "lib/optim/muon.h"
 
 #include <fmt/format.h>

@@ -66,6 +66,8 @@ void Optimizer::reload_model_params(const ModelStateDict& model) {
     if (tensor.storage.has(Slot::master) && !tensor.storage.format(Slot::master).split) {
       StateAccess(engine_->backend(), tensor).adopt_master(source_of(sources[index]->values));
     } else {
+      // With a split master or none, the parameter is the only place for the weights, and it must
+      // not change yet. So they wait on the host, at 4 bytes each, until a step updates them.
       tensor.pending_weights = sources[index]->values;
       // Until the next update stores them, they read as the master, so they must be its values.
       if (const kernels::Codec codec = tensor.work.formats.master; codec == kernels::Codec::kahan) {

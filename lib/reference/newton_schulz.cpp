@@ -1,3 +1,13 @@
+// The iteration, where bf16() rounds to nearest even and X is transposed if it is tall:
+//
+//   X = bf16(U / max(norm(U), eps))
+//   for each step's a, b and c:   A = bf16(X X');  B = bf16(c A A + b A);  X = bf16(B X + a X)
+//
+// Each element of a product starts at +0, and takes its terms in the order of their index, each by
+// one fused multiply-add in fp32. That is the only fused operation in any update. It means that a
+// term which underflows or overflows is not rounded on its own.
+//
+// A NaN or an infinity in U makes all of X NaN. A U of zeros gives zeros, or NaNs if eps is 0.
 #include "lib/reference/newton_schulz.h"
 
 #include <algorithm>

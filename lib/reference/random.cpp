@@ -42,6 +42,8 @@ OPTBENCH_VECTORISED void fill_run(uint32_t low, uint32_t high, std::span<uint32_
   for (uint32_t& word : bits) word = fold_halves(mix_32(word ^ fold_halves(high)));
 }
 
+// The elements 2k and 2k + 1 of a logical tensor share one hash. The first takes its low 16 bits,
+// and the second its high 16.
 OPTBENCH_VECTORISED void fill_run_of_draws(uint64_t key, uint64_t index,
                                            std::span<uint16_t> draws) {
   for (uint16_t& draw : draws) {

@@ -78,6 +78,8 @@ OPTBENCH_VECTORISED void round_all_away(const Grid grid, std::span<float> values
   for (float& value : values) value = grid.truncated_after(value, 0.5);
 }
 
+// A draw has 16 bits, so this is unbiased for bf16 and for normal fp16 values. FP8 and fp16's
+// subnormals drop more bits than that, which biases them toward zero by under 2^-16 of a spacing.
 OPTBENCH_VECTORISED void round_all_by_draws(const Grid grid, const uint16_t* draws,
                                             std::span<float> values) {
   for (size_t i = 0; i < values.size(); ++i) {
@@ -101,6 +103,9 @@ OPTBENCH_VECTORISED int32_t largest_finite_bits(std::span<const float> values) {
 }
 
 // The parameter takes the value's nearest bf16, and the compensation the nearest to what is left.
+// Their sum is exact in fp32, and is off by at most 2^-17 of the value, or 2^-134. optimi's bits
+// differ: it rounds to bf16 after each of c += update, q += c and c += old q - q, for the parameter
+// q and the compensation c, and it decays q alone.
 OPTBENCH_VECTORISED void round_all_compensated(const Grid bf16, std::span<float> values) {
   for (float& value : values) {
     const float param = bf16.nearest(value);
@@ -186,6 +191,8 @@ void store(const SlotFormat& format, const RandomStream& stream, int64_t first, 
       round_to_codes(*format.codebook, amax, block);
       continue;
     }
+    // This is Transformer Engine's scale, with two changes that keep NaNs from spreading. The floor
+    // keeps the reciprocal finite for a block of zeros, and amax ignores infinities and NaNs.
     const float scale =
         std::max(amax / traits(format.dtype).scaled_max, std::numeric_limits<float>::min());
     const float reciprocal = 1 / scale;

@@ -1,4 +1,18 @@
-// Each save writes into a folder of its own, and replacing the manifest is what commits it.
+// A sharded checkpoint is a folder with a manifest, checkpoint.json, and a `shards-*` folder. Each
+// save writes a new shards folder, commits it by replacing the manifest, and only then removes the
+// older one.
+//
+// The manifest has the `format` optbench-sharded-checkpoint, the `version` 1, a `content` and its
+// XXH3-128 `checksum`. The content has the `sharding_type`, the `mesh`, the name of the `shards`
+// folder, the `progress` (the metadata that checkpoint_file.cpp lists) and the `pieces`.
+//
+// A piece has its tensor's `name` and logical `shape`, the `rank` that wrote it, and the keys of
+// its `arrays` with their `checksum`. For i below `length` and j = `first` + i, its element i is
+// the logical element (j / `run`) * `stride` + `base` + j % `run`.
+//
+// The shards folder has rank-N.safetensors for each rank that wrote a piece. Its arrays are named
+// as in checkpoint_file.cpp, with "@" and the piece's `first` appended. A loading rank reads whole
+// pieces, so it needs host memory for all those that overlap its own.
 #include "lib/optim/distributed/sharded_files.h"
 
 #include <fmt/format.h>
