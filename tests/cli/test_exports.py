@@ -12,6 +12,10 @@ from harness import ROOT, SMALL, CommandTest, safetensors_bytes
 
 HOSTILE = "=</script><img src=x onerror=alert(1)>]]>&'\"`|*_@all $(touch hit)\x1b[31m\n\uffff"
 SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
+# As published, the schema allows new fields. This copy does not, so that none goes undescribed.
+CLOSED = json.loads(
+    json.dumps(SCHEMA).replace('"properties":', '"additionalProperties": false, "properties":')
+)
 
 
 def hostile_run(test, *flags):
@@ -47,16 +51,25 @@ class Schema(CommandTest):
             *ROOT.glob("results/speed*.json"),
             *ROOT.glob("results/baselines/*"),
         ]
-        # As published it allows new fields. Here it does not, so that none goes undescribed.
-        closed = json.loads(
-            json.dumps(SCHEMA).replace(
-                '"properties":', '"additionalProperties": false, "properties":'
-            )
-        )
         for report in [*reports, *(json.loads(path.read_text()) for path in stored)]:
-            jsonschema.validate(report, closed)
+            jsonschema.validate(report, CLOSED)
         reports[0]["cases"][0]["status"] = "fine"
         self.assertRaises(jsonschema.ValidationError, jsonschema.validate, reports[0], SCHEMA)
+
+    def test_plans_comparisons_and_journals_hold_to_their_parts_of_it(self):
+        data = ROOT / "tests/data"
+        recipe = ROOT / "examples/recipes/megatron.sh"
+        head, *cases = (data / "killed-v1.json.journal").read_text().splitlines()
+        for part, text in (
+            ("plan", (data / "plan-v1.json").read_text()),
+            ("plan", self.optbench("plan", "--from", recipe, "--json", "-").stdout),
+            ("comparison", (data / "comparison-v1.json").read_text()),
+            ("journal", head),
+            ("case", cases[0]),
+        ):
+            with self.subTest(part):
+                schema = {"$ref": f"#/$defs/{part}", "$defs": CLOSED["$defs"]}
+                jsonschema.validate(json.loads(text), schema)
 
 
 class Formats(CommandTest):
