@@ -1,8 +1,10 @@
 """Measures `optbench diff`: how often it cries wolf, cannot tell, or calls a fault equivalent.
 
-Each trial compares one batch on one rank with the same job in another form. The limits were fixed
-on seeds below 108, and docs/traces.md has the rates on the default ones. It needs transformers, and
-tools/python on PYTHONPATH.
+Each trial compares one batch on one rank with the same job in another form. The jobs are two MLPs,
+a tiny Llama and a tiny GPT-2, which take 12 clipped AdamW steps at an lr of 1e-3 or of 1e-2.
+
+The limits were fixed on seeds below 108, and results/diff-trials.csv has the verdicts on the
+default ones. It needs transformers, and tools/python on PYTHONPATH.
 """
 
 import argparse

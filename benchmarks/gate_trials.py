@@ -1,7 +1,10 @@
 """Measures the speed gate: how often it cries wolf, cannot tell, or misses a real slowdown.
 
-A trial is a baseline, an identical run, and a run whose kernel is slower. Build with
-`tools/dev test` first, and leave the machine alone meanwhile.
+A trial is a baseline, an identical run, and a run whose steps a preloaded library makes slower.
+Build with `tools/dev test` first, and leave the machine alone meanwhile.
+
+Of 20 trials, the aim is at most 1 regression and 4 inconclusive verdicts among the identical runs,
+and at least 18 regressions among the slower ones. results/gate-trials.json has each case's verdict.
 """
 
 import argparse

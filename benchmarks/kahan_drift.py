@@ -2,6 +2,9 @@
 
 Both take the same bf16 gradients and keep bf16 moments. Each weight is read with its compensation,
 and compared with PyTorch's AdamW in float64. Usage: kahan_drift.py OPTBENCH
+
+A remainder master loses nothing, so its error is that of the moments alone. results/kahan-drift.csv
+has the errors beside optimi 0.3.3.
 """
 
 import subprocess

@@ -3,7 +3,11 @@
 Each trial is one step of one matrix under a package's real Muon, which is the least that the check
 is ever given. It needs torch, transformers, muon-optimizer, emerging-optimizers and deepspeed:
 
-    PYTHONPATH=tools/python python benchmarks/muon_trials.py build/bin/optbench --seed 7
+    PYTHONPATH=tools/python python benchmarks/muon_trials.py build/bin/optbench --seed 8
+
+A quarter of the matrices are from training a small Llama. The others have chosen spectra, and sides
+from 1 to 512. The limits were fixed on other seeds than 8, whose results are in
+results/muon-trials.csv. The Llama trains on the manual, so its matrices change with that text.
 """
 
 import argparse

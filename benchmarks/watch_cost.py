@@ -3,7 +3,8 @@
 python benchmarks/watch_cost.py build/bin/optbench
 
 Two processes run the same job, one of them watched, and take their steps in turn. So each pair of
-times is from the same second of the machine.
+times is from the same second of the machine. The job has clipping and fused AdamW, and takes 2 rows
+of 64 tokens a step.
 """
 
 import hashlib

@@ -5,7 +5,12 @@ python advice_trials.py OPTBENCH RESULT.json JOB...
 Each JOB is a folder that job.py has filled: full/ has every step's gradient, default/ and short/
 are what `optbench watch` recorded of the whole job and of its first 100 steps, and checkpoint-N.pt
 is its state. Replays are kept in RESULT.json and are not repeated. It exits 1 if any advice was
-too bold, and prints the figures of docs/advise.md.
+too bold, and prints a row for each trial.
+
+results/advice-trials.json has four jobs. The Llama of tasks.py takes 1,000 steps at beta2 0.95, and
+the BERT layer of 4.9 million weights takes 600; both take 5,000 at 0.999. The BERT's replay has one
+block in 31 of each large tensor. The margin and the probes of `advise` were fixed before any advice
+or replay of the BERT was seen.
 """
 
 import argparse

@@ -3,6 +3,17 @@
 Some are from the report of `optbench run --grads`, which replays at the peak learning rate. The
 others follow the job's schedule: each format takes the fp32 run's gradients as they come, and its
 weights are never used.
+
+From the report:
+  update_error, worst_tensor_error   over the whole model, and in its worst tensor
+  v_bias, v_underflowed              the second moment's absolute bias, and its share of underflows
+  stalled                            the largest share of stalled updates in any state
+
+Under the job's schedule:
+  scheduled_error                    the update error
+  median_error                       the median error of a weight, over the median movement
+  norm_error, one_minus_cosine       how far the movement's length and direction are from fp32's
+  largest_step                       the largest change of one weight in one step, over the lr
 """
 
 import json

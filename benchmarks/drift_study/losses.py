@@ -1,4 +1,15 @@
-"""Trains the language model with each variant and seed, and records the final held-out loss."""
+"""Trains the language model with each variant and seed, and records the final held-out loss.
+
+    python benchmarks/drift_study/losses.py study/ --seeds 0 1 2
+    python benchmarks/drift_study/errors.py study/
+    python benchmarks/drift_study/summary.py study/
+
+The library's CPU kernels take every step. The forward and backward passes are always in fp32, on
+the weights as they are stored. tasks.py has the model and the schedule, and variants.py the flags.
+
+The scripts need PyTorch, NumPy, Debian's bible-kjv and a build with the tests in build/. A run of
+5,000 steps takes about 30 s on one core of an AMD EPYC.
+"""
 
 import itertools
 

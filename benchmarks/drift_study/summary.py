@@ -1,4 +1,20 @@
-"""Prints the tables of docs/drift-limit.md from the study's results."""
+"""Prints the study's tables: each format's loss gap, and how well each measure predicts that gap.
+
+    python benchmarks/drift_study/summary.py results/
+
+A gap is the final held-out loss, in nats a token, minus that of fp32 with the same seed. The last
+table has each measure's Spearman correlation with the mean gap. In the stored results, no measure
+did clearly better than the update error. Read them with these limits in mind:
+
+- Three seeds cannot resolve a gap under about 0.005, the deviation of fp32's loss over seeds. HARM
+  was chosen after the first results, and at beta2 0.999 two formats lie on either side of it by
+  chance.
+- With 18 points, correlations that differ by less than about 0.2 cannot be told apart.
+- A higher lr helps this job. So a format that shortens the steps may look worse than it would in a
+  tuned job, and one that lengthens them may look better.
+- The job is stable: one ulp changes its loss by 2e-6 at most. One that is prone to loss spikes may
+  not survive the steps of hundreds of times the lr that FP8 and 8-bit second moments took here.
+"""
 
 import argparse
 import math

@@ -1,5 +1,6 @@
-"""Runs the reproducers of docs/peers.md."""
+"""Runs the `optbench run` commands of examples/defects/reproducers.csv."""
 
+import csv
 import re
 import subprocess
 import sys
@@ -8,8 +9,12 @@ from harness import PROGRAM, ROOT
 
 
 def run_reproducers(test, of_pytorch):
-    page = (ROOT / "docs/peers.md").read_text()
-    rows = re.findall(r"\| `(--subject .*?)` \| (.*?) \|$", page, re.MULTILINE)
+    with (ROOT / "examples/defects/reproducers.csv").open() as file:
+        rows = [
+            (row["reproducer"].removeprefix("optbench run "), row["optbench_says"])
+            for row in csv.DictReader(file)
+            if row["reproducer"].startswith("optbench run ")
+        ]
     rows = [row for row in rows if bool(re.match("--subject torch[ -]", row[0])) == of_pytorch]
     test.assertGreater(len(rows), 4)
     for arguments, words in rows:

@@ -10,18 +10,19 @@ class Faults(CommandTest):
         self.assertNotIn("B06", listed.stdout)
         self.assertIn("B07", listed.stdout)
 
-    def test_all_are_caught_and_the_page_lists_what_was_seen(self):
+    def test_all_are_caught_and_the_page_counts_what_was_seen(self):
         report = self.report("faults", "--strict")
         faults = [case["fault"] for case in report["cases"] if "fault" in case]
         names = [f"B{n:02}" for n in range(2, 46)] + [f"M{n:02}" for n in range(1, 6)]
         self.assertEqual(sorted(fault["name"][:3] for fault in faults), names)
         self.assertEqual((report["summary"]["xfail"], report["summary"]["pass"]), (len(names), 4))
-        page = (ROOT / "docs/faults.md").read_text()
         for fault in faults:
-            link = "https://github.com/" + fault["recreated_from"].replace("#", "/issues/")
-            usual = "sees" if fault["usual_test_sees"] else "misses"
-            row = f"[{fault['name'][:3]}]({link}) | {fault['mechanism']} | `{fault['check']}`"
-            self.assertIn(f"| {row} | {usual} |", page)
+            self.assertRegex(fault["recreated_from"], r"^[\w.-]+/[\w.-]+#\d+$")
+        # The page also counts B01, which is in `faults-large` and which the usual test sees.
+        seen = 1 + sum(fault["usual_test_sees"] for fault in faults)
+        page = " ".join((ROOT / "docs/reference/findings.md").read_text().split())
+        self.assertIn(f"The checks catch all {1 + len(faults)}.", page)
+        self.assertIn(f"sees {seen} of them", page)
 
     def test_a_fault_that_is_not_triggered_fails_its_case(self):
         (case,) = self.report(

@@ -1,6 +1,7 @@
 """The scripts of benchmarks/drift_study, for a few steps, and the page that has their results."""
 
 import csv
+import re
 import sys
 
 from harness import PROGRAM, ROOT, CommandTest
@@ -45,6 +46,13 @@ class DriftStudy(CommandTest):
         self.assertEqual(ours["digest"], recorded["digest"])
 
     def test_the_page_has_the_stored_results(self):
-        page = (ROOT / "docs/drift-limit.md").read_text()
-        for part in self.script("summary", ROOT / "results").strip().split("\n\n"):
-            self.assertIn(part, page)
+        stored, beta2 = [], None
+        for line in self.script("summary", ROOT / "results").splitlines():
+            if line.startswith("gpt, beta2 "):
+                beta2 = line.split()[2].rstrip(",")
+            elif len(cells := line.strip("| ").split(" | ")) == 5:
+                stored.append(f"| {cells[0]} | {beta2} | {cells[1]} | {cells[3]} |")
+        page = (ROOT / "docs/reference/evidence.md").read_text()
+        shown = re.findall(r"^\| .* \| 0\.9\d+ \| .*$", page, re.MULTILINE)
+        self.assertIn(f"These are {len(shown)} of the", page)
+        self.assertLessEqual(set(shown), set(stored))
