@@ -59,7 +59,7 @@ def synthetic_momentum() -> Momentum:
 def real_momenta() -> list[Momentum]:
     """From training a small Llama on the bytes of this project's manual."""
     transformers = import_module("transformers")
-    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    pages = sorted(Path(__file__).parents[1].glob("docs/**/*.md"))
     tokens = torch.tensor(list(b"".join(map(Path.read_bytes, pages))))
     sizes = {"hidden_size": 64, "intermediate_size": 176, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)

@@ -1,4 +1,4 @@
-// The 8-bit codebook of bitsandbytes and torchao, one value at a time; docs/formats.md defines it.
+// The 8-bit codebook of bitsandbytes and torchao, one value at a time; see lib/core/codebook.cpp.
 //
 // Encoding needs no search. The floats that share their upper 16 bits are a bucket, and a bucket is
 // so narrow that the nearest code changes at most once within it. So one lookup and one addition,

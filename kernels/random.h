@@ -1,4 +1,4 @@
-// The counter-based draws behind stochastic rounding; docs/formats.md defines them.
+// The counter-based draws behind stochastic rounding; lib/reference/random.cpp defines them.
 #pragma once
 
 #include <cstdint>

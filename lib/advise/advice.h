@@ -1,5 +1,5 @@
 // Finds the cheapest formats whose update error is within the limit, with a margin, in every family
-// of a job's tensors. docs/advise.md describes the method.
+// of a job's tensors. docs/reference/advise.md describes the method.
 #pragma once
 
 #include "lib/advise/candidates.h"

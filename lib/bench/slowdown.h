@@ -1,5 +1,5 @@
 // How much slower a case is in one run than in another, on a machine whose own speed changed in
-// between. docs/ci.md gives the method.
+// between. slowdown.cpp gives the method.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// Transformer Engine's ways to choose the scales of an FP8 matrix; docs/formats.md gives each rule.
+// Transformer Engine's ways to choose the scales of an FP8 matrix; lib/reference/fp8.cpp has each.
 #pragma once
 
 #include <cstdint>

@@ -32,6 +32,7 @@ NamePattern::NamePattern(std::string pattern, std::string_view match_type)
                                  with_commas(kLongestPattern)));
   type_ = static_cast<Type>(found - type_names().begin());
   if (type_ != Type::regex) return;
+  // RE2 has no look-ahead, unlike Python's regexes, but it matches in linear time.
   RE2::Options options(RE2::Quiet);
   options.set_max_mem(1 << 20);
   regex_ = std::make_shared<RE2>(pattern_, options);

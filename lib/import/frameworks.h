@@ -1,4 +1,4 @@
-// What each framework's settings mean, with its defaults. docs/from.md lists them.
+// What each framework's settings mean, with its defaults. docs/reference/recipes.md lists them.
 #pragma once
 
 #include <array>

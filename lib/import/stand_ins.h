@@ -12,7 +12,7 @@ namespace optbench::importer {
 // chooses the model and the layout, and the recipe gives only the optimizer's settings.
 enum class RecipeUse : uint8_t { run, bench, plan, settings_only };
 
-// Keeps, shrinks or drops the draft's model and layout, as docs/from.md tabulates for each use.
+// Keeps, shrinks or drops the draft's model and layout, as docs/reference/recipes.md describes.
 // Returns whether the draft still has a layout.
 bool fit_draft(RecipeUse use, Draft& draft);
 

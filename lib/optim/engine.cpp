@@ -224,6 +224,8 @@ void Engine::measure_alone(kernels::NormRequest& norm) const {
   const backend::ProfilerRange range(backend(), "optbench norm");
   const kernels::PartialNorm sum = plan_->sum_squares(inputs_);
   norm.sum_of_squares = sum.sum_of_squares;
+  // Megatron counts zeros after clipping. These are the stored gradients', which needs no further
+  // pass.
   norm.zeros = sum.zeros;
   if (!kernels::needs_exact_sum(sum.sum_of_squares, sum.depth, norm.loss_scale)) return;
   kernels::ExactSum digits = plan_->sum_squares_exactly(inputs_);

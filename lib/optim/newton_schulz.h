@@ -1,4 +1,4 @@
-// Muon's orthogonalisation of one matrix, on a back end. docs/formats.md gives its arithmetic.
+// Muon's orthogonalisation of one matrix, on a back end. lib/reference defines its arithmetic.
 #pragma once
 
 #include <cstddef>

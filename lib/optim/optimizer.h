@@ -1,5 +1,5 @@
 // A fused, multi-tensor optimizer: each rule that has a kernel, with groups, schedules, loss
-// scaling and global-norm clipping. docs/formats.md gives the arithmetic.
+// scaling and global-norm clipping. docs/reference/formats.md gives the arithmetic.
 #pragma once
 
 #include <cstdint>

@@ -21,6 +21,7 @@ std::string_view without_wrappers(std::string_view name) {
 }
 
 // Finds the key that equals the parameter's name, or else the only key that ends in ".NAME".
+// Megatron matches any substring, under which "1.w" would also take "h.11.w".
 ModelStateDict::const_iterator entry_for(const ModelStateDict& model, const Parameter& parameter) {
   const std::string name(without_wrappers(parameter.name));
   for (const std::string& key : {parameter.name, name}) {

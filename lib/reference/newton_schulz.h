@@ -1,4 +1,4 @@
-// Muon's orthogonalisation with `--gemm ordered`, bit for bit, as docs/formats.md writes it.
+// Muon's orthogonalisation with `--gemm ordered`, bit for bit; newton_schulz.cpp has the formula.
 #pragma once
 
 #include <cstdint>

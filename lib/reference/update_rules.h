@@ -1,6 +1,6 @@
-// What the reference's rules share. Each rule in rules/ is written as docs/formats.md writes it,
-// for any Real: fp32 fixes the bits, and double stands for the true value. Every constant is
-// computed in double, and rounded once.
+// What the reference's rules share. Each rule in rules/ is the definition of its arithmetic, and is
+// written for any Real: fp32 fixes the bits, and double stands for the true value. Every constant
+// is computed in double, and rounded once.
 #pragma once
 
 #include <algorithm>

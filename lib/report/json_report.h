@@ -1,4 +1,4 @@
-// The JSON report; docs/reports.md describes its fields.
+// The JSON report; docs/report.schema.json describes its fields.
 #pragma once
 
 #include <string>

@@ -6,8 +6,9 @@
 
 namespace optbench::run {
 
-// Both are empirical; docs/checks.md has the trials. A few recorded steps that are drawn again and
-// again give each element a steadier gradient than it really has, which understates the error.
+// Both are empirical; docs/reference/evidence.md has the trials. A few recorded steps that are
+// drawn again and again give each element a steadier gradient than it really has, which understates
+// the error.
 inline constexpr int64_t kFewestStepsToResample = 3;
 inline constexpr double kResamplingMargin = 2;
 

@@ -1,4 +1,4 @@
-// Suites, built in or read from a file. docs/suites.md describes the format.
+// Suites, built in or read from a file. docs/reference/suites.md describes the format.
 #pragma once
 
 #include <filesystem>

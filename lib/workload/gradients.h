@@ -1,4 +1,4 @@
-// Synthetic gradients. docs/suites.md describes each pattern.
+// Synthetic gradients. gradients.cpp defines each pattern.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What a tensor's name says about how real trainers spread it; docs/clusters.md has the table.
+// What a tensor's name says about how real trainers spread it.
 #pragma once
 
 #include "lib/workload/model.h"

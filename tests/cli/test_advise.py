@@ -253,12 +253,6 @@ class FromSettings(AdviceTest):
             flags = self.advice("--model", "16x16", "--optimizer", *rule)["recommendation"]["flags"]
             self.assertTrue(flags.endswith(ending), flags)
 
-    def test_the_guide_shows_real_output(self):
-        page = (ROOT / "docs/advise.md").read_text()
-        (self.folder / "examples").symlink_to(ROOT / "examples")
-        command = re.search("^optbench advise --from .*", page, re.MULTILINE)[0]
-        self.assertIn(self.shell(command).stdout, page)
-
 
 class Fp32State(CommandTest):
     def test_each_tensor_has_its_own_formats_on_one_rank_and_over_ranks(self):

@@ -5,8 +5,6 @@ import re
 from harness import ROOT, CommandTest
 from manual import PAGES, examples_in, shows
 
-CLUSTER_GUIDE = ROOT / "docs/guide/sweep-a-cluster.md"
-
 
 def prose_of(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
@@ -37,16 +35,22 @@ class Docs(CommandTest):
             for name in re.findall(rb"\bdocs/[\w/.-]+\.(?:md|json)", file.read_bytes()):
                 self.assertTrue((ROOT / name.decode()).exists(), (file, name))
 
-    def test_the_guides_plan_has_real_figures(self):
-        ((line,), shown), *_ = (
-            example for example in examples_in(CLUSTER_GUIDE) if " plan " in example[0][0]
-        )
-        printed = self.shell(line).stdout
-        self.assertTrue(shows(shown, printed), printed)
-        self.assertFalse(shows(shown.replace("GiB", "MiB"), printed))
+    def test_output_that_is_the_same_everywhere_is_shown_to_the_digit(self):
+        (self.folder / "examples").symlink_to(ROOT / "examples")
+        examples = [
+            (lines[0], shown)
+            for page in PAGES
+            for lines, shown in examples_in(page)
+            if shown and lines[0].startswith(("optbench plan", "optbench advise --from"))
+        ]
+        self.assertEqual(len(examples), 2)
+        for line, shown in examples:
+            printed = self.shell(line).stdout
+            self.assertTrue(shows(shown, printed), printed)
+            self.assertFalse(shows(shown.replace("2", "3"), printed))
 
     def test_every_layout_of_the_slurm_sweep_is_possible(self):
-        page = CLUSTER_GUIDE.read_text()
+        page = (ROOT / "docs/guide/sweep-a-cluster.md").read_text()
         axes = re.search(r"optbench run (--model llama3-8b.*?)--backend", page, re.DOTALL)[1]
         listed = self.shell(f"for world in 8 16 32; do optbench list {axes} ; done")
         self.assertEqual((len(listed.stdout.split()), listed.stderr.count("Dropped")), (23, 1))

@@ -102,10 +102,10 @@ TEST_F(CheckpointDiff, PositionsArePairedWithNamesByTheirValues) {
   std::ranges::fill(spoilt.values(1, Slot::exp_avg_sq), 0);
   EXPECT_THAT(diff_of(first_, spoilt), StartsWith("different"));
   swap_moments(second_);
-  EXPECT_THAT(converted(), AllOf(StartsWith("undecided"), HasSubstr("tensors were swapped, or")));
+  EXPECT_THAT(converted(), AllOf(StartsWith("no verdict"), HasSubstr("tensors were swapped, or")));
   // A converter that has the names in a wrong order lists its own tensors in that order too.
   std::swap(second_.listing().tensors[0], second_.listing().tensors[1]);
-  EXPECT_THAT(converted(), StartsWith("undecided"));
+  EXPECT_THAT(converted(), StartsWith("no verdict"));
 }
 
 TEST_F(CheckpointDiff, AWeightThatNoOptimizerTrainsMustBeKeptUnlessItIsACopy) {
@@ -144,11 +144,11 @@ TEST_F(CheckpointDiff, WhatNoLimitCanJudgeIsNoVerdict) {
   EXPECT_THAT(diff_of(first_, stopped), StartsWith("undecided\nnone of the 10 steps reached p2"));
   swap_moments(later);
   first_.listing().groups[0].foreign_keys = {"clip_exp"};
-  EXPECT_THAT(diff_of(first_, later), AllOf(StartsWith("undecided"), HasSubstr("another rule")));
+  EXPECT_THAT(diff_of(first_, later), AllOf(StartsWith("no verdict"), HasSubstr("another rule")));
   ShortRun quick({.beta2 = 0.9});
   const HeldCheckpoint early(quick.step(3));
   EXPECT_THAT(diff_of(early, HeldCheckpoint(quick.step(70))),
-              AllOf(StartsWith("undecided"), HasSubstr("nearer")));
+              AllOf(StartsWith("no verdict"), HasSubstr("nearer")));
 }
 
 TEST(LaterCheckpoint, ContinuesInEveryFormatOnTheHardestGradients) {

@@ -41,6 +41,8 @@ BufferLayout::BufferLayout(const std::vector<Parameter>& parameters, const comm:
                            const std::vector<Storage>& storages)
     : sharded(options.sharded), tp(mesh.tp), places(parameters.size()) {
   const int64_t block = sharded ? state_block_of(formats) : 1;
+  // Megatron uses buckets only with overlap, and pads only sharded buffers. Here both always apply,
+  // so that there is one layout.
   const int64_t bucket_size = options.bucket_size > 0
                                   ? options.bucket_size
                                   : std::max<int64_t>(40'000'000, int64_t{1'000'000} * mesh.dp);

@@ -91,6 +91,8 @@ void add_packed(const char* collective, const char* group, int ranks,
 
 }  // namespace
 
+// A rank's cost leaves out the kernels' tables, the communicator's own buffers, and the host
+// staging of each group (comm::kStagingBytes).
 RankCost cost_of(const std::vector<Parameter>& parameters, const std::vector<Storage>& storages,
                  const BufferLayout& layout, const comm::Mesh& mesh, const Position& position,
                  const DistributedOptions& options) {

@@ -1,4 +1,4 @@
-// A sharded state dict as a folder; docs/library.md describes it.
+// A sharded state dict as a folder; sharded_files.cpp describes it.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,4 @@
-// A report in other formats. docs/reports.md describes each.
+// A report in other formats. docs/reference/reports.md describes each.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// The regression gate. docs/ci.md gives its rules.
+// The regression gate. docs/reference/reports.md gives its rules.
 #pragma once
 
 #include "lib/report/saved_report.h"

@@ -1,4 +1,4 @@
-// What `optbench plan` prints and writes; docs/reports.md describes the file.
+// What `optbench plan` prints and writes; docs/report.schema.json describes the file.
 #pragma once
 
 #include <string>

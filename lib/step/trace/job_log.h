@@ -1,5 +1,5 @@
 // What the recorder writes beside its step files: a log of each launch, and fingerprints of the
-// state. docs/traces.md describes both.
+// state. docs/trace.schema.json describes both.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// One rank's account of the backward passes of a recorded step. docs/traces.md has the format.
+// One rank's account of the backward passes of a recorded step. See docs/trace.schema.json.
 #pragma once
 
 #include <filesystem>

@@ -1,4 +1,4 @@
-// The names and metadata of a trace file; docs/traces.md describes them.
+// The names and metadata of a trace file; docs/trace.schema.json describes them.
 #pragma once
 
 #include <cstdint>

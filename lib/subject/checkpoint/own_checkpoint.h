@@ -1,4 +1,4 @@
-// The two kinds of checkpoint that optbench::optim writes; docs/library.md describes them.
+// The two kinds of checkpoint that optbench::optim writes: a file, and a folder of shards.
 #pragma once
 
 #include <memory>

@@ -1,5 +1,5 @@
 // Tells a list from a number that was written with a decimal comma or a thousands separator.
-// docs/files.md gives the rules. A comma that is followed by a space always separates values.
+// comma_lists.cpp has the rules. A comma that is followed by a space always separates values.
 #pragma once
 
 #include <string>

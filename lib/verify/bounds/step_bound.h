@@ -1,5 +1,5 @@
 // How far an honest step may be from the FP64 step from the same state, element by element. Each
-// rule's bound is in rules/, and docs/checks.md derives their terms.
+// rule's bound is in rules/, and step_bound.cpp derives the terms that they share.
 #pragma once
 
 #include <array>

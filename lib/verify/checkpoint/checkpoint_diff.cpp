@@ -265,7 +265,7 @@ CheckpointDifference::Verdict CheckpointDifference::verdict() const {
 }
 
 std::string_view name_of(CheckpointDifference::Verdict verdict) {
-  constexpr std::array kNames{"same", "continues", "different", "undecided"};
+  constexpr std::array kNames{"same", "continues", "different", "no verdict"};
   return kNames.at(static_cast<size_t>(verdict));
 }
 

@@ -8,8 +8,8 @@
 namespace optbench::verify {
 
 struct StateDifference {
-  // One word: missing, added, swapped, reset, truncated, rounded, reordered, changed, count,
-  // settings or stale.
+  // One word: missing, added, swapped, reset, truncated, rounded, reordered, changed, count or
+  // settings.
   std::string kind;
   std::string tensor;  // empty if it is of the whole optimizer
   std::string array;

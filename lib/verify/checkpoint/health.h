@@ -1,5 +1,5 @@
-// Judges a checkpoint alone: it fails on what no honest run can hold. docs/checkpoints.md has the
-// checks.
+// Judges a checkpoint alone: it fails on what no honest run can hold. docs/reference/checkpoints.md
+// has the checks.
 #pragma once
 
 #include "lib/core/host/thread_pool.h"

@@ -1,4 +1,4 @@
-// What any sequence of gradients leaves true of a rule's moving averages. docs/checkpoints.md
+// What any sequence of gradients leaves true of a rule's moving averages. moment_limits.cpp
 // derives each limit.
 #pragma once
 

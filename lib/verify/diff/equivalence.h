@@ -1,5 +1,5 @@
 // Whether two runs whose bits differ are one job all the same, as under another layout or
-// accumulation count. docs/traces.md gives the limits, which are empirical, and their error rates.
+// accumulation count. The limits are empirical; docs/reference/evidence.md has their error rates.
 #pragma once
 
 #include "lib/core/host/thread_pool.h"

@@ -1,4 +1,4 @@
-// Where an iteration in bf16 may take one singular value. docs/muon.md gives the method.
+// Where an iteration in bf16 may take one singular value. matrix_test.cpp gives the method.
 #pragma once
 
 #include <span>

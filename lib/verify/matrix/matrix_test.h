@@ -1,5 +1,5 @@
-// Holds the change of a tensor's weights to a Muon formula, matrix by matrix. docs/muon.md gives
-// the tests and their error rates.
+// Holds the change of a tensor's weights to a Muon formula, matrix by matrix. matrix_test.cpp
+// describes the tests, and docs/reference/evidence.md has their error rates.
 #pragma once
 
 #include <algorithm>

@@ -65,3 +65,8 @@ class DocCommands(CommandTest):
             with self.subTest(page=page.name):
                 count += self.follow(page)
         self.assertGreater(count, 25)
+
+    def test_the_example_of_a_trace_passes(self):
+        page = (ROOT / "docs/reference/traces.md").read_text()
+        self.finish([sys.executable, "-c", page.partition("```python\n")[2].partition("```")[0]], 0)
+        self.assertIn("PASS", self.optbench("check", ".").stdout)

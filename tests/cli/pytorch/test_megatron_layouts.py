@@ -213,7 +213,7 @@ class LogicalTensors(MegatronTest):
 
 
 class Defects(MegatronTest):
-    """Megatron's own, which docs/peers.md lists."""
+    """Megatron's own, which docs/reference/findings.md lists."""
 
     def test_a_chains_loss_scales_part(self):
         job = replace(EP, dtype="fp16")
