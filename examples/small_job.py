@@ -1,4 +1,4 @@
-"""A small, ordinary training job for the guide. It needs only PyTorch, and knows nothing of optbench.
+"""A small, ordinary job for the guide. It needs only PyTorch, and knows nothing of optbench.
 
 optbench watch --trace trace -- python examples/small_job.py
 optbench watch --trace trace -- python examples/small_job.py --resume out/step-20.pt

@@ -8,7 +8,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples_in(page):
-    """The lines of each sh block but for whole scripts, and the text block right after it, if any."""
+    """The lines of each sh block that is no whole script, and any text block right after it."""
     pattern = r"```sh\n(?!#!)(.*?)```\n(?:\n```text\n(.*?)```)?"
     for commands, shown in re.findall(pattern, page.read_text(), re.DOTALL):
         yield commands.replace("\\\n", " ").splitlines(), shown

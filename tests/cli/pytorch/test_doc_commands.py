@@ -1,4 +1,4 @@
-"""Follows each page of the manual in an empty folder: its commands, and the output that it shows."""
+"""Follows each page of the manual in an empty folder, and holds it to the output that it shows."""
 
 import re
 import sys
