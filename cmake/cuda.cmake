@@ -54,3 +54,14 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 find_package(CUDAToolkit REQUIRED)
+
+# The CUDA runtime is linked statically, and NVTX is all headers. NVIDIA's installer puts their licence
+# at the toolkit's top, and pip in a .dist-info folder, which lies within the toolkit or above it.
+function(carry_toolkit_licence name file)
+  cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH top)
+  set(from_pip nvidia_${name}*.dist-info/licenses)
+  carry_licence(${name} ${file} ${top} ${top}/*/${from_pip} ${top}/../../${from_pip})
+endfunction()
+carry_toolkit_licence(cuda_runtime ${CUDA_cudart_static_LIBRARY})
+list(GET CUDAToolkit_INCLUDE_DIRS 0 cuda_headers)
+carry_toolkit_licence(nvtx ${cuda_headers}/nvtx3/nvToolsExt.h)

@@ -1,18 +1,35 @@
 # Each library is the system's if it has one. Otherwise a pinned release is downloaded, checked
-# against its hash and linked statically.
+# against its hash and linked statically. Either way, its licence is installed with the program.
 include(FetchContent)
 find_package(Threads REQUIRED)
 find_package(PkgConfig QUIET)
 
-# find_system_library(NAME TARGET PACKAGE name ... | MODULE name) defines TARGET, if it can.
-macro(find_system_library name target kind)
+install(SCRIPT ${CMAKE_CURRENT_LIST_DIR}/bundle.cmake ALL_COMPONENTS)
+
+# carry_licence(NAME PLACE... [COMPONENT name]) installs a library's licence with the program, or with
+# another component when that is named. install_licence, in bundle.cmake, says what a place is.
+function(carry_licence name)
+  cmake_parse_arguments(PARSE_ARGV 1 the "" COMPONENT "")
+  set(component program)
+  if(the_COMPONENT)
+    set(component ${the_COMPONENT} EXCLUDE_FROM_ALL)
+  endif()
+  install(CODE "install_licence(${name} [[${the_UNPARSED_ARGUMENTS}]])" COMPONENT ${component})
+endfunction()
+
+# find_system_library(NAME TARGET PACKAGE name [version] | MODULE name) defines TARGET, if it can, and
+# sets optbench_NAME_file to a file of the system's package.
+macro(find_system_library name target kind package)
   if(NOT OPTBENCH_FETCH STREQUAL "ON" AND NOT TARGET ${target})
     if(${kind} STREQUAL PACKAGE)
-      find_package(${ARGN} QUIET CONFIG)
+      find_package(${package} ${ARGN} QUIET CONFIG)
+      set(optbench_${name}_file ${${package}_CONFIG})
     elseif(PKG_CONFIG_FOUND)
-      pkg_check_modules(optbench_${name} QUIET IMPORTED_TARGET GLOBAL ${ARGN})
+      pkg_check_modules(optbench_${name} QUIET IMPORTED_TARGET GLOBAL ${package})
       if(optbench_${name}_FOUND)
         add_library(${target} ALIAS PkgConfig::optbench_${name})
+        pkg_get_variable(optbench_${name}_file ${optbench_${name}_MODULE_NAME} pcfiledir)
+        string(APPEND optbench_${name}_file /${optbench_${name}_MODULE_NAME}.pc)
       endif()
     endif()
   endif()
@@ -21,6 +38,7 @@ endmacro()
 # Unless TARGET exists: BUILT is the library's own target, and without one it is only HEADERS.
 function(fetch_library name target)
   if(TARGET ${target})
+    carry_licence(${name} ${optbench_${name}_file})
     return()
   elseif(NOT OPTBENCH_FETCH)
     message(FATAL_ERROR "optbench needs ${name}, which was not found; install it, or set OPTBENCH_FETCH=AUTO")
@@ -33,6 +51,7 @@ function(fetch_library name target)
   FetchContent_Declare(${name} URL ${the_URL} URL_HASH SHA256=${the_SHA256} DOWNLOAD_EXTRACT_TIMESTAMP OFF
                        SOURCE_SUBDIR none)
   FetchContent_MakeAvailable(${name})
+  carry_licence(${name} ${${name}_SOURCE_DIR})
   if(the_BUILT)
     foreach(switch BUILD_SHARED_LIBS BUILD_TESTING ${the_OFF})
       set(${switch} OFF)

@@ -1,5 +1,6 @@
 # Components: program (with its Python package) and development are installed by default, and
 # libraries, which copies the shared libraries that the program needs, only when it is named.
+# Each brings the licences of the code that it holds.
 include(CMakePackageConfigHelpers)
 
 set_target_properties(optbench PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
@@ -7,8 +8,13 @@ set_target_properties(optbench_optim PROPERTIES INSTALL_RPATH "$ORIGIN")
 # A site's libraries, such as a conda environment's or an MPI's, stay where they were found.
 set_target_properties(optbench optbench_optim PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
-install(TARGETS optbench RUNTIME_DEPENDENCY_SET needed RUNTIME DESTINATION bin COMPONENT program)
-install(TARGETS optbench_optim EXPORT optbench RUNTIME_DEPENDENCY_SET needed
+if(SKBUILD)
+  # A wheel has no links, and would store the library under both of its names.
+  set_property(TARGET optbench_optim PROPERTY VERSION)
+endif()
+
+install(TARGETS optbench RUNTIME DESTINATION bin COMPONENT program)
+install(TARGETS optbench_optim EXPORT optbench
         LIBRARY DESTINATION lib COMPONENT program NAMELINK_COMPONENT development
         INCLUDES DESTINATION include/optbench)
 if(OPTBENCH_HAS_MPI)
@@ -19,10 +25,8 @@ install(DIRECTORY tools/python/optbench DESTINATION lib/python COMPONENT program
         PATTERN __pycache__ EXCLUDE)
 install(FILES LICENSE DESTINATION share/doc/optbench COMPONENT program)
 
-# The C and C++ runtimes must be the host's, to suit its MPI and its driver.
-install(RUNTIME_DEPENDENCY_SET needed
-        PRE_EXCLUDE_REGEXES "^(ld-linux.*|lib(c|dl|m|pthread|rt|gcc_s|stdc\\+\\+))\\.so"
-        LIBRARY DESTINATION lib COMPONENT libraries EXCLUDE_FROM_ALL)
+install(CODE "install_needed_libraries([[$<TARGET_FILE:optbench>]] [[$<TARGET_FILE:optbench_optim>]])"
+        COMPONENT libraries EXCLUDE_FROM_ALL)
 
 install(DIRECTORY lib/backend lib/comm lib/core lib/optim DESTINATION include/optbench/lib
         COMPONENT development FILES_MATCHING PATTERN *.h PATTERN mpi EXCLUDE)

@@ -3,7 +3,7 @@
 
 # lay_out_portable FOLDER [ANOTHER PROGRAM OF THE BUILD ...]
 lay_out_portable() {
-  local top=$1 program library
+  local top=$1 program library name
   shift
   rm -rf "$top"
   cmake --install "$root/build" --prefix "$top" --component program --strip >/dev/null
@@ -14,22 +14,29 @@ lay_out_portable() {
     cp "$root/tools/portable/launcher" "$top/bin/$program"
     ldd "$root/build/bin/$program" | grep -o '/.* (' | sed 's/ ($//' | while read -r library; do
       case ${library##*/} in
-        ld-linux*) cp -L "$library" "$top/runtime/loader" ;;
-        libm.so* | libstdc++.so* | libgcc_s.so*) cp -L "$library" "$top/runtime" ;;
-        # The NVIDIA driver and MPI ask for the others, and they must match the C library.
-        libc.so*) cp -L "$library" "${library%/*}"/lib{dl.so.2,pthread.so.0,rt.so.1,util.so.1} "$top/runtime" ;;
+        ld-linux*) bundle "$top" runtime/loader "$library" ;;
+        libm.so* | libstdc++.so* | libgcc_s.so*) bundle "$top" "runtime/${library##*/}" "$library" ;;
+        libc.so*)
+          # The NVIDIA driver and MPI ask for the others, and they must match the C library.
+          for name in libc.so.6 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1; do
+            bundle "$top" "runtime/$name" "${library%/*}/$name"
+          done
+          ;;
         libdl.so* | libpthread.so* | librt.so* | liboptbench_*) ;;
-        *) strip -o "$top/lib/${library##*/}" "$library" ;;
+        *)
+          bundle "$top" "lib/${library##*/}" "$library"
+          strip "$top/lib/${library##*/}"
+          ;;
       esac
-      copy_licence_of "$library" "$top/share/doc"
     done
   done
 }
 
-copy_licence_of() {
-  local package
-  package=$(dpkg-query --search "*/${1##*/}" 2>/dev/null | grep -m 1 -v -- -cross | cut -d: -f1) || return 0
-  [[ ! -f /usr/share/doc/$package/copyright ]] || install -Dm644 {/usr/share/doc,"$2"}/"$package/copyright"
+# bundle FOLDER PATH LIBRARY copies another project's library to FOLDER/PATH, and adds its licence.
+bundle() {
+  local name=${2##*/}
+  install "$3" "$1/$2"
+  cmake "-DCMAKE_INSTALL_PREFIX=$1" "-DNAME=${name%%.*}" "-DPLACE=$3" -P "$root/cmake/bundle.cmake"
 }
 
 make_tarball() {
@@ -65,6 +72,7 @@ make_gpu_kit() {
   grep -q optbench_cuda_kernels "$root/build/build.ninja" || fail "the GPU kit needs the CUDA toolkit"
   cmake --build "$root/build" -j "$jobs" --target optbench optbench_tests
   lay_out_portable "$kit" optbench_tests
+  cmake --install "$root/build" --prefix "$kit" --component test_licences >/dev/null
   cp "$root"/tools/gpu-kit/{run,parts.sh,small_job.py} "$kit"
   pack_peers "$kit/peers"
   tar -C "$root/build" --owner 0 --group 0 -czf "$kit.tar.gz" gpu-kit
