@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -31,4 +32,8 @@ def main() -> None:
     program = _beside_package()
     if program is None:
         sys.exit("optbench: this package has only the recorder, and not the program")
+    # Python ignores these signals as it starts. The program would inherit that, and so would a
+    # watched job, whose pipelines would then not end when their reader does.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
     os.execv(program, [str(program), *sys.argv[1:]])
