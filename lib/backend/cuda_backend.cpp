@@ -5,6 +5,8 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <mutex>
 
 #include "kernels/cuda/launch.h"
@@ -80,8 +82,9 @@ class CudaBackend final : public Backend {
   Description describe() const override {
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, device_), "describe the device");
+    const auto uuid = std::bit_cast<std::array<uint8_t, sizeof properties.uuid>>(properties.uuid);
     return {"cuda", properties.name, fmt::format("sm_{}{}", properties.major, properties.minor),
-            fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(properties.uuid.bytes)), "")),
+            fmt::format("{:02x}", fmt::join(uuid, "")),
             static_cast<size_t>(properties.l2CacheSize)};
   }
 

@@ -69,10 +69,11 @@ double asymmetry(const MatrixStep& step, const MuonInput& input) {
       apart += norm_of(product - product.transpose());
       together += 2 * norm_of(product);
     };
+    using Eigen::indexing::all;  // The one spelling that both Eigen 3.4 and 5 accept.
     const auto rows = Eigen::seqN(0, count, x.rows() / count);
     const auto columns = Eigen::seqN(0, count, x.cols() / count);
-    add(update(rows, Eigen::all), Eigen::MatrixXf(x(rows, Eigen::all)).transpose());
-    add(Eigen::MatrixXf(update(Eigen::all, columns)).transpose(), x(Eigen::all, columns));
+    add(update(rows, all), Eigen::MatrixXf(x(rows, all)).transpose());
+    add(Eigen::MatrixXf(update(all, columns)).transpose(), x(all, columns));
   }
   return together > 0 ? apart / together : 1;
 }
