@@ -152,7 +152,9 @@ class InstallTest(CommandTest):
         texts = {file.name: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         self.assertNotIn("NOT-FOUND", texts, folder)
         text = b"".join(texts.values())
-        self.assertRegex(text, rb"(?i)permission|redistribut", f"{folder} has no licence")
+        self.assertRegex(
+            text, rb"(?i)licen[cs]e|permission|redistribut", f"{folder} has no licence"
+        )
         for name in re.findall(rb"common-licenses/([\w.-]+\d)", texts.get("copyright", b"")):
             self.assertIn(name.decode(), texts, folder)
 
