@@ -86,9 +86,10 @@ std::string run_key(const Document& environment, const suite::Selection& selecti
   for (const char* key : {"build", "processor", "isas", "gpu", "mpi", "processes"})
     add_text(hash, to_json_text(environment.at(key)));
   add_text(hash, options);
-  // An id leaves out gradients that are the default, but naming them spares a case the heavy tails.
+  // An id leaves out a default value. But naming the gradients spares a case the heavy tails, and
+  // naming the clipping makes it warn if no step is clipped.
   for (const suite::Case& test : selection.cases)
-    add_text(hash, fmt::format("{} {}", test.id, test.chose_grads));
+    add_text(hash, fmt::format("{} {} {}", test.id, test.chose_grads, test.chose_clipping));
   add_inputs(hash, selection, true);
   add_late_parts(hash);
   return hash.hex();

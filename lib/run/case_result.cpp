@@ -62,7 +62,9 @@ void note_open_question(CaseResult& result) {
   const bool has_diverged = findings.non_finite_weights > 0 ||
                             (findings.training && !std::isfinite(findings.training->final_loss));
   if (has_diverged && !suite::has_edge_values(test.config))
-    findings.no_verdict = "the run diverged, so the checks compared values that are not finite";
+    findings.no_verdict =
+        "the run diverged, so the checks compared values that are not finite; lower --lr, or widen "
+        "the formats";
   const bool are_named = test.values.at("checks") != "all";
   for (const verify::CheckResult& check : findings.checks) {
     const bool is_asked = (are_named && !verify::check_named(check.name).is_moot_elsewhere) ||

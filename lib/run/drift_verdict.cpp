@@ -150,8 +150,7 @@ class DriftJudge {
     run.check.status = Status::skip;
     run.check.reason = fmt::format(
         "an update error of {:.2g} is too near the limit for an 8-bit first moment: FP8's error "
-        "has "
-        "been twice as large on real gradients; replay your own with --grads TRACE",
+        "has been twice as large on real gradients; replay your own with --grads TRACE",
         run.check.value);
   }
 

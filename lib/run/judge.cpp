@@ -69,6 +69,7 @@ verify::RunFacts facts_of(const Rig& rig, const subject::RunLayout& layout) {
   facts.has_exact_loss_scale = layout.loss_scale_is_exact;
   facts.has_checkpoint = rig.plan.recipe.resumes && layout.iterations > 1;
   facts.has_summation_bound = layout.summation_depth.has_value();
+  facts.asks_for_clipping = rig.test.chose_clipping;
   return facts;
 }
 

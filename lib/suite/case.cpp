@@ -112,11 +112,11 @@ void require_possible_fault(const CaseConfig& config) {
   if (config.subject != (host == Host::scalar ? "scalar" : "optbench") ||
       config.backend == "cuda" || (host != Host::scalar && config.backend != "cpu") ||
       config.has_ranks() != (host == Host::ranks))
-    throw InputError(
-        host == Host::scalar
-            ? "that fault needs --subject scalar, on one rank"
-            : fmt::format("that fault needs --subject optbench and --backend cpu, with {} ranks",
-                          host == Host::ranks ? "several" : "no"));
+    throw InputError(fmt::format(
+        "that fault needs {}; optbench run faults plants each with the settings that show it",
+        host == Host::scalar ? "--subject scalar, on one rank"
+                             : fmt::format("--subject optbench and --backend cpu, with {} ranks",
+                                           host == Host::ranks ? "several" : "no")));
 }
 
 }  // namespace
@@ -223,10 +223,12 @@ std::string command_for(const Case& test, const AxisValues& resolved) {
   for (const Axis& axis : axes()) {
     if (!axis.sets.empty()) continue;
     const std::string& value = values.at(axis.name);
-    // A default must be named where the suite or the trace has something else. Gradients that
-    // were chosen must be too, or drift would be judged on heavy-tailed ones as well.
-    const bool is_overridden = (through_suite ? test.flagged.contains(axis.name)
-                                              : test.chose_grads && axis.name == "grads") ||
+    // A default must be named where the suite or the trace has something else. So must one that
+    // was chosen, where that matters: without --grads, drift is judged on heavy-tailed gradients as
+    // well, and without --clip-grad, nothing warns that no step was clipped.
+    const bool is_chosen = (test.chose_grads && axis.name == "grads") ||
+                           (test.chose_clipping && axis.name == "clip_grad");
+    const bool is_overridden = (through_suite ? test.flagged.contains(axis.name) : is_chosen) ||
                                (test.config.replay && is_recorded_axis(axis.name, test.config)) ||
                                subject_defaults(values).contains(axis.name);
     if (is_default(axis.name, value) && !is_overridden) continue;

@@ -25,8 +25,9 @@ struct Case {
   CaseConfig config;
   std::shared_ptr<const workload::Model> model;
   int64_t steps = 0;
-  bool is_timed = false;     // it is a case of `bench`
-  bool chose_grads = false;  // a flag or its suite names the gradients, even if as the default
+  bool is_timed = false;        // it is a case of `bench`
+  bool chose_grads = false;     // a flag or its suite names the gradients, even if as the default
+  bool chose_clipping = false;  // a flag, its suite or its recipe sets --clip-grad, to any value
   std::vector<std::string> warnings;  // about settings that have no effect
   std::string why_no_verdict;  // set if the case lacks a setting of its recipe, and so cannot pass
   std::vector<ExpectedFailure> expected_failures;

@@ -185,6 +185,7 @@ class Selector {
     const AxisValues values = with_defaults(given);
     Case next;
     next.chose_grads = given.contains("grads");
+    next.chose_clipping = given.contains("clip_grad");
     next.suite = suite.name;
     next.suite_argument = suite.file.empty() ? suite.name : suite.file.string();
     for (const auto& flag : flags_) {

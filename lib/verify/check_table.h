@@ -1,5 +1,6 @@
-// Every check, as one row. --checks, the terminal's columns, the "Checked" and "Not checked" lines
-// and the choice of checks for a run all follow from this table.
+// Every check, as one row. --checks, the terminal's columns and their legend, the "Checked" and
+// "Not checked" lines, the next step after a failure and the choice of checks for a run all follow
+// from this table.
 #pragma once
 
 #include <optional>
@@ -33,6 +34,7 @@ struct RunFacts {
   bool has_several_ranks = false;
   bool has_summation_bound = false;  // its ranks do not sum gradients in the reference's order
   bool is_low_memory = false;        // --low-memory leaves out the FP32 run
+  bool asks_for_clipping = true;     // false if its limit on the norm is only optbench's default
 };
 
 // Only a trace's steps show whether it has restarts or replicas, so the checks of those apply.
@@ -56,7 +58,16 @@ struct CheckColumn {
 
   std::string_view head = {};  // empty if the check has no column, and --checks cannot name it
   size_t width = 0;
+  std::string_view legend = {};  // what the column tells; up to 39 characters fit half a line
   Shows shows = Shows::verdict;  // `excess` is "ok", or else the error over its bound
+};
+
+// What to do after the check has failed, by what it looked at. Each text begins in lower case.
+// Where one is empty, the check cannot fail there or the one before it serves.
+struct CheckRemedy {
+  std::string_view for_run = {};  // a case that optbench ran
+  std::string_view for_trace = {};
+  std::string_view for_checkpoint = {};
 };
 
 class CheckSet;
@@ -67,6 +78,7 @@ struct CheckSpec {
   std::string_view name;
   CheckColumn column = {};
   std::string_view meaning;  // what the "Checked" line calls it
+  CheckRemedy remedy = {};
   CheckKind kind = CheckKind::bitwise;
   Question question = Question::other;
   MakeCheck* make = nullptr;

@@ -34,6 +34,13 @@ class Samples(TraceTest):
             self.assertIn(f"{formula} formula matches", self.checked(SAMPLES / name)["formula"])
         self.assertIn("no known formula", self.checked(self.save(train()))["formula"])
 
+    def test_a_pass_is_told_in_plain_words_and_names_only_a_formula_that_matches(self):
+        text = self.optbench("check", self.save(train())).stdout
+        self.assertRegex(text, r"\n +update ok, ")
+        self.assertNotIn("formula", text.lower())
+        known = self.optbench("check", SAMPLES / "ok-torch-fused").stdout
+        self.assertIn("PyTorch's formula matches", known)
+
     def test_faulty_ones_fail_with_their_cause(self):
         stuck = self.failure(SAMPLES / "bad-step-stuck-at-256")
         self.assertIn("behaves as step 256", stuck["cause"])
@@ -216,6 +223,11 @@ class Skips(TraceTest):
         folder = self.save([*steps[:2], skipped(steps[2])])
         self.assertIn("--allow skips", self.failure(folder, "movement")["cause"])
         self.assertEqual(self.checked(folder, "--allow", "skips")["allowed"], ["skips"])
+        # What to look at in the job comes first, also when the stored report is shown.
+        for command in (("check", folder), ("report", "results/latest.json")):
+            before, _, after = self.optbench(*command, status=1).stdout.partition("  next: ")
+            self.assertNotIn("--allow", before)
+            self.assertRegex(after, r"(?s)^look at the loss scaler.*or: [^\n]* --allow skips\n")
         steps[2].values("grad/fc.bias")[0] = math.inf
         self.assertNotIn("allowed", self.checked(self.save(steps), "--allow", "skips"))
 

@@ -1,8 +1,10 @@
 """Arguments, exit statuses and what a person sees."""
 
 import json
+import re
+import shutil
 
-from harness import SMALL, CommandTest, safetensors_bytes
+from harness import ROOT, SMALL, CommandTest, safetensors_bytes
 
 
 class OpenQuestions(CommandTest):
@@ -19,6 +21,100 @@ class OpenQuestions(CommandTest):
     def test_a_pass_names_what_it_did_not_check(self):
         words = " ".join(self.optbench("run", *SMALL, "--moment-dtype", "fp32,bf16").stdout.split())
         self.assertIn("drift in 1 case (", words.partition("Not checked: ")[2])
+
+
+class Help(CommandTest):
+    def commands(self):
+        return self.offers("", ".")
+
+    def offers(self, *words):
+        return self.optbench("completion", "--words", "\n".join(words)).stdout.split()
+
+    def test_each_page_fits_a_screen_and_the_long_one_has_every_flag(self):
+        overview = self.optbench("--help").stdout
+        self.assertEqual(self.optbench(status=2).stderr, overview)
+        for command in self.commands():
+            with self.subTest(command):
+                self.assertIn(f"\n  {command} ", overview)
+                page = self.optbench(command, "--help").stdout
+                whole = self.optbench(command, "--help-all").stdout
+                self.assertEqual(self.optbench("help", command).stdout, page)
+                self.assertIn(f"\n  optbench {command}", page.partition("\nExamples")[2])
+                self.assertLessEqual(len(page.splitlines()), 42)
+                self.assertLessEqual(max(map(len, (overview + page + whole).splitlines())), 100)
+                if command != "completion":
+                    offered = set(self.offers(command, "--", ".")) - {"--help", "--help-all"}
+                    self.assertEqual(set(re.findall(r"(?m)^  (--\S+)", whole)), offered)
+
+    def test_the_long_page_has_all_that_the_tables_of_axes_have(self):
+        whole = "".join(self.optbench("run", "--help-all").stdout.split())
+        rows = re.findall(
+            r"(?m)^\| `(.*)` \| (.*) \| (.*) \| (.*) \|$",
+            self.optbench("list", "--markdown").stdout,
+        )
+        self.assertGreater(len(rows), 150)
+        for flag, default, meaning, values in rows:
+            entry = f"{flag} {meaning} {default and f'Default: {default}.'} Values: {values}."
+            self.assertIn("".join(entry.split()), whole)
+
+    def test_the_examples_are_accepted(self):
+        shutil.copy(ROOT / "examples/recipes/megatron.sh", self.folder / "train.sh")
+        shutil.copy(ROOT / "examples/my_optimizer.py", self.folder)
+        self.optbench("run", *SMALL, "--trace", "trace-1-rank", "--json", "before.json")
+        examples = re.findall(r"(?m)^  (optbench .*)", self.optbench("--help-all").stdout)
+        self.assertGreater(len(examples), 25)
+        for example in examples:
+            # Their cases are selected but not run, and a job is replaced by one that does nothing.
+            line = re.sub(r" -- .*", " -- true", example)
+            line += " --filter none" if line.split()[1] in ("run", "bench") else ""
+            with self.subTest(example):
+                done = self.shell(f"({line}) >/dev/null; test $? != 2 || echo refused")
+                if done.stdout:
+                    self.assertRegex(done.stderr, "does not exist|No such file|has no step")
+
+
+class Explanations(CommandTest):
+    def test_every_column_and_mark_that_is_shown_has_a_legend_and_no_other(self):
+        layouts = ("--dp", "1,2", "--moment-dtype", "fp32,bf16")
+        table, legend = self.optbench("run", *SMALL, *layouts).stdout.split("\n\n")[:2]
+        heads = re.search(r"# status (.*) time", table)[1].split()
+        self.assertLessEqual({"m", "v", "ref", "update", "topo", "repl"}, set(heads))
+        self.assertCountEqual(re.findall(r"(?m)(?:^  |(?<=^.{52}))(\w+)  +\w", legend), heads)
+        self.assertCountEqual(
+            re.findall(r"(\S+): ", legend.splitlines()[-1]), ["equal", "ok", "-", "?"]
+        )
+
+    def test_clipping_that_never_happens_warns_only_whoever_asked_for_it(self):
+        run = ("run", "--model", "300", "--steps", "3", "--backend", "cpu", "--strict")
+        self.assertNotIn("clip", self.optbench(*run).stdout)
+        (plain,) = self.report(*run[1:])["cases"]
+        (asked,) = self.report(*run[1:], "--clip-grad", "1", status=3)["cases"]
+        self.assertEqual(asked["digest"], plain["digest"])
+        self.assertIn("clipping not checked", self.shell(asked["repro"]).stdout)
+        self.optbench(*run)
+        self.optbench(*run, "--clip-grad", "1", "--resume", status=3)
+
+    def test_whatever_does_not_pass_says_what_to_do_next(self):
+        for flags, status, words in (
+            (("--moment-dtype", "fp8", "--grads", "wide"), 1, "optbench advise"),
+            (("--moment-dtype", "fp8", "--grads", "wide", "--seed", "1,2"), 1, "as for #1"),
+            (("--fault", "B10", "--subject", "scalar"), 1, "optbench run faults"),
+            (("--lr", "0", "--weight-decay", "0"), 3, "change the setting"),
+            (("--subject", "torch", "--subject-python", "/bin/false"), 3, "--subject-python"),
+            (("--subject", "scalar", "--dp", "2"), 3, "every case was skipped"),
+            (("--lr", "1e-7", "--strict"), 3, "--strict gives no verdict"),
+            (("--filter", "none"), 3, "optbench list"),
+        ):
+            with self.subTest(flags):
+                text = self.optbench("run", *SMALL, *flags, status=status).stdout
+                steps = re.findall(r"(?m)^ *[Nn]ext: (.*(?:\n {6}.*)*)", text)
+                self.assertIn(words, " ".join(steps[-1].split()))
+
+    def test_the_exports_of_a_failure_say_it_too(self):
+        lossy = ("--moment-dtype", "fp8", "--grads", "wide")
+        self.optbench("run", *SMALL, *lossy, "--html", "r.html", "--junit", "r.xml", status=1)
+        for name in ("r.html", "r.xml"):
+            self.assertIn("next: give the state", (self.folder / name).read_text())
 
 
 class Commands(CommandTest):
@@ -44,7 +140,8 @@ class Commands(CommandTest):
             ((), "Subcommands"),
             (("rnu",), "bench, check, compare, completion, diff, info, list"),
             (("run", "--moment-dtyp", "bf16"), "did you mean '--moment-dtype'"),
-            (("run", "--lr"), "--lr"),
+            (("run", "--lr"), "--lr needs a value; see optbench run --help"),
+            (("diff", "one"), "optbench diff FIRST SECOND"),
             (("run", "--isa", "z80"), "scalar"),
             (("run", "--trace-steps", "1"), "--trace"),
             (("run", "--params-dtype", "fp16", "--main-params-dtype", "remainder"), "needs bf16"),

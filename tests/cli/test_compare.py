@@ -39,6 +39,7 @@ class Results(GateTest):
         gate = self.shell(line, 1).stdout.partition("Against old.json")[2]
         self.assertRegex(gate, r"REGRESSION +failure +custom/.*\n +a check now fails\. reference: ")
         self.assertIn("\n  repro: optbench run ", gate)
+        self.assertIn("\nNext: for a case that now fails", gate)
         saved = json.loads((self.folder / "results/latest.json").read_text())
         self.assertEqual((saved["exit_status"], saved["comparison"]["exit_status"]), (1, 1))
 
@@ -46,7 +47,9 @@ class Results(GateTest):
         def other_bits(case):
             case["digest"] = 32 * "0"
 
-        self.assertIn("but its checks still pass", self.verdict(other_bits, 1))
+        text = self.verdict(other_bits, 1)
+        self.assertIn("but its checks still pass", text)
+        self.assertIn("is meant, make the new report the baseline", text)
         self.verdict(other_bits, 0, "--allow-bit-changes")
         self.verdict(lambda case: case.update(digest=None), 1)
         self.verdict(lambda case: case.update(status="fail"), 1, "--allow-bit-changes")
@@ -89,7 +92,7 @@ class Results(GateTest):
         self.assertIn("vanished", done.stdout)
         self.assertIn("vanished", done.stderr)
         self.optbench("report", "red.json", "--baseline", "red.json")
-        self.optbench("run", "--model=300", "--steps=3", "--strict", "--json", "s.json", status=3)
+        self.optbench("run", *SMALL, "--lr", "1e-7", "--strict", "--json", "s.json", status=3)
         self.optbench("report", "s.json", status=3)
 
     def test_nothing_compared_is_no_pass(self):

@@ -313,7 +313,7 @@ class WhileRunning(WatchTest):
                 self.assertTrue(line, text)
             (self.folder / release).touch()
         self.assertEqual((text + process.stderr.read()).count("FAIL"), 2, text)
-        self.assertIn("FAIL at step 1 in t/optimizer-3: step:", text)
+        self.assertIn("FAIL at step 1 in t/optimizer-3: step check:", text)
         self.outcome(process, 1)
 
 

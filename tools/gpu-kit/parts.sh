@@ -48,7 +48,7 @@ verdict_of() {
 
 # speeds_in LOG: prints the table and the ratios, if the log is one of `optbench bench`.
 speeds_in() {
-  awk '/^ +# status.* par\/s /, /^step: the median/ { if (!/^step: /) print }
+  awk '/^ +# status.* par\/s /, /^Threads of this/ { if (!/^Threads /) print }
        /^Speed per parameter/, /^$/ { print }' "$1" | grep -Ev ': (checking case|round) [0-9]+$'
 }
 

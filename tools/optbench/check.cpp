@@ -4,7 +4,7 @@
 #include "lib/step/trace/trace_search.h"
 #include "lib/subject/checkpoint/open_checkpoint.h"
 #include "tools/optbench/commands.h"
-#include "tools/optbench/trace_judge.h"
+#include "tools/optbench/saved_run_checker.h"
 
 namespace optbench::cli {
 namespace {
@@ -32,8 +32,8 @@ run::ExitStatus check(const CheckArguments& arguments) {
   if (arguments.output.json == kDefaultReport &&
       std::ranges::any_of(checkpoints, &is_working_beside))
     settled.output.json.reset();
-  const TraceJudge judge(settled);
-  return judge.deliver(subject::find_traces(traces, judge.variants()), "", checkpoints).status;
+  const SavedRunChecker checker(settled);
+  return checker.deliver(subject::find_traces(traces, checker.variants()), {}, checkpoints).status;
 }
 
 }  // namespace optbench::cli

@@ -9,8 +9,10 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/core/version.h"
+#include "lib/report/terminal/catalogue.h"
 #include "lib/verify/allowances.h"
 #include "tools/optbench/commands.h"
+#include "tools/optbench/help.h"
 #include "tools/optbench/standard_output.h"
 #include "tools/optbench/watch/job_signals.h"
 
@@ -35,134 +37,157 @@ CLI::Option* add_value(CLI::App& command, const char* flag, const char* type,
   return command.add_option_function<std::string>(flag, set, help)->type_name(type);
 }
 
-void add_required(CLI::App& command, const char* name, const char* type, auto& value,
-                  const char* help = "") {
-  command.add_option(name, value, help)->type_name(type)->required();
+void add_required(CLI::App& command, const char* name, auto& value) {
+  command.add_option(name, value)->required();
+}
+
+// The options that are added after this stand under that heading in --help-all.
+void begin_group(CLI::App& command, const std::string& heading) {
+  command.option_defaults()->group(heading);
 }
 
 // The options that describe a case: a recipe, and the axes.
 void add_settings(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
+  begin_group(command, "Settings from your job");
   CLI::Option* from =
       add_value(command, "--from", "FILE", source.file,
-                "takes settings from a job's launch script, configuration, trace or checkpoint");
+                "takes settings from a job's launch script, config, trace or checkpoint");
   add_value(command, "--set", "NAME=VALUE", source.answers,
-            "gives a variable or a key of that file")
+            "gives a shell variable or a key of the --from file")
       ->needs(from);
   add_value(command, "--allow", "KEY", source.allowed,
-            "gives a verdict although this setting of the file is not applied")
+            "gives a verdict although optbench cannot apply this setting of the --from file")
       ->needs(from);
   add_value(command, "--framework", "NAME", source.framework,
-            "whose file it is, if its keys do not show that")
+            "the framework that the --from file is for, if its keys do not show that")
       ->needs(from);
   for (const suite::Axis& axis : suite::axes()) {
     std::string names = suite::flag_of(axis.name);
     for (const std::string& alias : axis.aliases) names += "," + suite::flag_of(alias);
     const auto set = [&request, &axis](const Words& items) { request.flags[axis.name] = items; };
-    const bool shows_default = !axis.fallback.empty() && axis.fallback.size() <= 16;
     command.add_option_function<Words>(names, set, axis.help)
-        ->type_name(shows_default ? "[" + axis.fallback + "]" : "")
+        ->type_name("")
+        ->default_str(axis.fallback)
         ->allow_extra_args(false)
-        ->group(axis.section == suite::kSubjectRules ? "" : axis.section);
+        ->group(axis.section);
   }
-  command.footer(
-      "optbench list shows each flag's values, and the flags of the rules that only a --subject "
-      "runs,\nsuch as --radam-beta1.");
 }
 
 void add_selection(CLI::App& command, suite::Request& request, importer::RecipeSource& source) {
-  command.add_option("suites", request.suites, "built-in suites, or suite files")
-      ->type_name("SUITE|FILE");
-  add_value(command, "--filter", "GLOB", request.filters, "keeps the cases whose id matches");
+  begin_group(command, "Choosing cases");
+  command.add_option("suites", request.suites);
+  add_value(command, "--filter", "GLOB", request.filters,
+            "keeps the cases whose id matches, such as '*bf16*'");
   add_value(command, "--shard", "I/N", request.shard, "keeps every Nth case, from the Ith on");
   add_settings(command, request, source);
 }
 
 std::array<CLI::Option*, 2> add_gate_options(CLI::App& command, GateArguments& arguments) {
-  return {add_value(command, "--max-slowdown", "[5%]", arguments.max_slowdown,
-                    "the most that a step may have slowed"),
+  return {add_value(command, "--max-slowdown", "PERCENT", arguments.max_slowdown,
+                    "the most that a step may be slower than the baseline's")
+              ->capture_default_str(),
           command.add_flag("--allow-bit-changes", arguments.allow_bit_changes,
-                           "accepts a changed digest")};
+                           "accepts results whose bits differ from the baseline's")};
 }
 
 void add_output_options(CLI::App& command, OutputArguments& arguments) {
+  begin_group(command, "Reports and the regression gate");
   add_value(command, "--json", "FILE", arguments.json,
-            "the report, or - for standard output" +
-                (arguments.json ? " [" + *arguments.json + "]" : ""));
-  add_value(command, "--html", "FILE", arguments.html, "also writes a page that needs no network");
-  add_value(command, "--junit", "FILE", arguments.junit, "also writes JUnit XML");
-  add_value(command, "--csv", "FILE", arguments.csv, "also writes a row for each case");
+            "writes the report as JSON; - is standard output")
+      ->default_str(arguments.json.value_or(""));
+  add_value(command, "--html", "FILE", arguments.html,
+            "writes the report as a page with charts, which needs no network");
+  add_value(command, "--junit", "FILE", arguments.junit, "writes the report as JUnit XML");
+  add_value(command, "--csv", "FILE", arguments.csv, "writes a CSV row for each case");
   CLI::Option* baseline = add_value(command, "--baseline", "FILE", arguments.baseline,
-                                    "also compares with this report");
+                                    "fails on any regression from this earlier JSON report");
   for (CLI::Option* option : add_gate_options(command, arguments.gate)) option->needs(baseline);
-  command.add_flag("--strict", arguments.strict, "exits 3 on a warning or a skip");
+  command.add_flag("--strict", arguments.strict,
+                   "gives no verdict (exit status 3) if a case warns or is skipped");
 }
 
 void add_optional_json(CLI::App& command, std::optional<std::string>& json,
-                       const std::string& help) {
-  add_value(command, "--json", "FILE", json, help + "; - is standard output");
+                       const std::string& what) {
+  add_value(command, "--json", "FILE", json, "writes " + what + " as JSON; - is standard output");
+}
+
+void add_python_option(CLI::App& command, std::string& python, const std::string& help) {
+  add_value(command, "--subject-python", "PATH", python, help)
+      ->check(not_empty)
+      ->capture_default_str();
+}
+
+void add_reader_option(CLI::App& command, std::string& python) {
+  add_python_option(command, python, "a Python with PyTorch, to read checkpoints");
+}
+
+void add_builder_option(CLI::App& command, suite::Request& request) {
+  add_python_option(command, request.python,
+                    "a Python with transformers, for a --model that is not built in");
 }
 
 void add_compare_options(CLI::App& command, CompareArguments& arguments) {
-  add_required(command, "baseline", "REPORT", arguments.baseline);
-  add_required(command, "new", "REPORT", arguments.fresh);
+  add_required(command, "baseline", arguments.baseline);
+  add_required(command, "new", arguments.fresh);
   add_gate_options(command, arguments.gate);
-  command.add_flag("--markdown", arguments.markdown, "prints it for a pull request");
-  add_optional_json(command, arguments.json, "also writes every difference");
+  command.add_flag("--markdown", arguments.markdown,
+                   "prints the comparison as Markdown, for a pull request");
+  add_optional_json(command, arguments.json, "every difference");
 }
 
 void add_report_options(CLI::App& command, ReportArguments& arguments) {
-  add_required(command, "reports", "REPORT", arguments.reports, "of shards, or of separate runs");
+  add_required(command, "reports", arguments.reports);
   add_output_options(command, arguments.output);
   add_value(command, "--brief", "FILE", arguments.brief,
-            "also writes a small report, to keep as a baseline");
+            "writes a small JSON report, to keep as a baseline");
 }
 
 void add_variants(CLI::App& command, Words& variants) {
   add_value(command, "--variant", "NAME", variants,
-            fmt::format("declares a deliberate departure: {}",
+            fmt::format("declares that the optimizer departs from the usual formula on purpose: {}",
                         fmt::join(subject::variant_names(), ", ")));
 }
 
 // The options that check and watch share.
 void add_verdict_options(CLI::App& command, CheckArguments& arguments) {
+  begin_group(command, "What is checked");
+  add_value(
+      command, "--allow", "KIND[:TENSORS]", arguments.allowed,
+      fmt::format("declares that the job does on purpose what would fail; a failure names the "
+                  "kind that it needs: {}",
+                  fmt::join(verify::allowable_names(), ", ")));
   add_variants(command, arguments.variants);
-  add_value(command, "--allow", "KIND[:TENSORS]", arguments.allowed,
-            fmt::format("declares that the job means to do this: {}",
-                        fmt::join(verify::allowable_names(), ", ")));
-  command.add_flag("--reference", arguments.reference, "also asks for the reference's bits");
+  command.add_flag("--reference", arguments.reference,
+                   "also requires the bits of optbench's reference, as few optimizers promise");
   add_output_options(command, arguments.output);
 }
 
-void add_reader_option(CLI::App& command, std::string& python) {
-  add_value(command, "--subject-python", "[python3]", python,
-            "an interpreter with PyTorch, which reads checkpoints")
-      ->check(not_empty);
-}
-
 void add_check_options(CLI::App& command, CheckArguments& arguments) {
-  add_required(command, "places", "TRACE|CHECKPOINT", arguments.places,
-               "a trace's folder or a folder of those; a checkpoint's file or folder");
-  add_verdict_options(command, arguments);
+  add_required(command, "places", arguments.places);
   add_reader_option(command, arguments.python);
+  add_verdict_options(command, arguments);
 }
 
 void add_watch_options(CLI::App& command, WatchArguments& arguments) {
-  command.add_option("command", arguments.command, "the job, as it is usually started")
-      ->type_name("-- COMMAND");
+  begin_group(command, "Recording");
+  command.add_option("command", arguments.command);
   add_value(command, "--trace", "DIR", arguments.trace,
-            "where to record; the same for a job's nodes and restarts [a fresh folder]")
-      ->check(not_empty);
-  add_value(command, "--steps", "LIST", arguments.steps, "records only these, such as 1-3,300");
+            "the folder to record into; give the same to all of a job's nodes and restarts")
+      ->check(not_empty)
+      ->default_str("a new one in optbench-traces");
+  add_value(command, "--steps", "LIST", arguments.steps,
+            "records only these steps, such as 1-3,300");
   add_value(command, "--matrix-elements", "N", arguments.matrix_elements,
-            "the most elements of Muon's matrices that a step saves whole [16777216]");
+            "the most elements of Muon's matrices that a step saves whole")
+      ->default_str("16777216");
   add_verdict_options(command, arguments.check);
 }
 
 void add_diff_options(CLI::App& command, DiffArguments& arguments) {
-  add_required(command, "first", "TRACE|CHECKPOINT", arguments.first);
-  add_required(command, "second", "TRACE|CHECKPOINT", arguments.second);
+  add_required(command, "first", arguments.first);
+  add_required(command, "second", arguments.second);
   add_variants(command, arguments.variants);
-  add_optional_json(command, arguments.json, "also writes the result");
+  add_optional_json(command, arguments.json, "the result");
   add_reader_option(command, arguments.python);
 }
 
@@ -170,77 +195,80 @@ void add_diff_options(CLI::App& command, DiffArguments& arguments) {
 void add_session_options(CLI::App& command, RunArguments& arguments) {
   add_selection(command, arguments.request, arguments.from);
   add_output_options(command, arguments.output);
-  command.add_flag("--resume", arguments.resume, "keeps the cases that the same run had finished");
-  add_value(command, "--subject-python", "[python3]", arguments.subject_python,
-            "the interpreter of a PyTorch subject")
-      ->check(not_empty);
-  add_value(command, "--comm,--communicator", "[auto]", arguments.comm,
-            "threads, mpi or nccl; auto is threads, but under mpirun or srun nccl or else mpi");
-  add_value(command, "--timeout", "[600]", arguments.timeout,
-            "the seconds within which a lost rank ends the run, and a hung subject its case");
+  begin_group(command, "Running");
+  command.add_flag("--resume", arguments.resume,
+                   "goes on from an interrupted run of this command, and keeps its finished cases");
+  add_python_option(command, arguments.subject_python,
+                    "the Python that runs a PyTorch --subject, and builds a --model that is not "
+                    "built in");
+  add_value(
+      command, "--comm,--communicator", "KIND", arguments.comm,
+      "how ranks communicate: threads, mpi or nccl; auto is threads, but under mpirun or srun "
+      "it is nccl or else mpi")
+      ->capture_default_str();
+  add_value(command, "--timeout", "SECONDS", arguments.timeout,
+            "how long to wait before a lost rank ends the run, or a hung subject its case")
+      ->default_str("600");
   add_value(command, "--checkpoint-dir", "DIR", arguments.checkpoint_dir,
-            "a folder that all ranks see, for the resume check")
+            "a folder that all ranks see, for the files of the resume check")
       ->check(not_empty);
 }
 
 void add_run_options(CLI::App& command, RunArguments& arguments) {
   add_session_options(command, arguments);
-  add_value(command, "--jobs", "[1]", arguments.jobs, "small cases at a time");
-  CLI::Option* trace =
-      add_value(command, "--trace", "DIR", arguments.trace, "records the steps in a folder")
-          ->check(not_empty)
-          ->excludes("--resume");
+  add_value(command, "--jobs", "N", arguments.jobs, "how many small cases run at a time")
+      ->capture_default_str();
+  CLI::Option* trace = add_value(command, "--trace", "DIR", arguments.trace,
+                                 "records the steps into this folder, as a trace")
+                           ->check(not_empty)
+                           ->excludes("--resume");
   add_value(command, "--trace-steps", "LIST", arguments.trace_steps,
-            "records only these, such as 1-3,300")
+            "the steps that --trace records, such as 1-3,300")
       ->needs(trace);
 }
 
 void add_bench_options(CLI::App& command, RunArguments& arguments) {
   arguments.request.is_timed = true;
   add_session_options(command, arguments);
-  add_value(command, "--rounds", "[auto]", arguments.rounds,
-            "the samples of each case; auto is 21 to 501");
+  begin_group(command, "Timing");
+  add_value(command, "--rounds", "N", arguments.rounds,
+            "how often each case is timed; auto is 21 to 501")
+      ->capture_default_str();
   CLI::Option* json = add_value(command, "--benchmark-json", "FILE", arguments.benchmark_json,
-                                "also writes Google Benchmark's JSON, with a row for each round");
+                                "writes Google Benchmark's JSON, with a row for each round");
   command
       .add_flag("--benchmark-medians", arguments.benchmark_medians,
-                "gives it one row for each case")
+                "gives the --benchmark-json file one row for each case")
       ->needs(json);
 }
 
-void add_builder_option(CLI::App& command, suite::Request& request) {
-  add_value(command, "--subject-python", "[python3]", request.python,
-            "an interpreter with transformers, for a --model that is not built in")
-      ->check(not_empty);
-}
-
 void add_plan_options(CLI::App& command, PlanArguments& arguments) {
-  add_selection(command, arguments.request, arguments.from);
   add_builder_option(command, arguments.request);
-  add_optional_json(command, arguments.json, "also writes the plan, with every rank");
+  add_optional_json(command, arguments.json, "the plan of every rank");
+  add_selection(command, arguments.request, arguments.from);
 }
 
 void add_advise_options(CLI::App& command, AdviseArguments& arguments) {
-  add_value(command, "evidence", "TRACE|CHECKPOINT", arguments.evidence,
-            "the job's gradients or state; without either, synthetic gradients stand in");
-  add_optional_json(command, arguments.json, "also writes the advice, with every candidate");
-  add_value(command, "--subject-python", "[python3]", arguments.subject_python,
-            "the interpreter that reads a PyTorch checkpoint")
-      ->check(not_empty);
+  add_value(command, "evidence", "", arguments.evidence, "");
+  add_optional_json(command, arguments.json, "the advice and every candidate");
+  add_reader_option(command, arguments.subject_python);
   add_settings(command, arguments.request, arguments.from);
+  // The evidence gives these, and advise does not fall back on the defaults of run.
+  for (const char* flag : {"--model", "--lr"}) command.get_option(flag)->default_str("");
 }
 
 void add_list_options(CLI::App& command, ListArguments& arguments) {
-  add_selection(command, arguments.request, arguments.from);
-  add_builder_option(command, arguments.request);
-  command.add_flag("--markdown", arguments.markdown, "prints the axes as a Markdown table");
   command.add_flag("--groups", arguments.groups,
-                   "prints each case's groups: tensors, count, lr and decay");
+                   "prints each case's parameter groups, with their tensors, lr and decay");
+  command.add_flag("--markdown", arguments.markdown, "prints the axes as Markdown tables");
+  add_builder_option(command, arguments.request);
+  add_selection(command, arguments.request, arguments.from);
 }
 
 void add_completion_options(CLI::App& command, CompletionArguments& arguments) {
-  command.add_option("shell", arguments.shell)->type_name("SHELL");
-  add_value(command, "--words", "TEXT", arguments.words, "how that script asks what may follow");
+  command.add_option("shell", arguments.shell);
+  add_value(command, "--words", "TEXT", arguments.words,
+            "prints what may follow these words; the completion script calls this");
 }
 
 // Lets a switch stand alone, as in Megatron, without taking the suite that follows it for its
@@ -288,81 +316,127 @@ FlagsByCommand flags_by_command(const CLI::App& app) {
   return flags;
 }
 
+// The command's own flags, without those that ask for help.
+std::vector<FlagHelp> flags_of(const CLI::App& command) {
+  std::vector<FlagHelp> flags;
+  for (const CLI::Option* option : command.get_options()) {
+    if (!option->nonpositional() || option == command.get_help_ptr() ||
+        option == command.get_help_all_ptr())
+      continue;
+    const Words& names = option->get_lnames();
+    // watch has a --steps of its own, which is no axis.
+    const suite::Axis* axis = suite::find_axis(names.front());
+    if (axis != nullptr && axis->section != option->get_group()) axis = nullptr;
+    const std::string type = option->get_expected_max() == 0 ? "" : option->get_type_name();
+    std::string meaning = option->get_description();
+    if (axis == nullptr && names.size() > 1) meaning += "; also spelt --" + names.back();
+    flags.push_back({"--" + names.front(), type, meaning, option->get_default_str(),
+                     option->get_group(), axis});
+  }
+  return flags;
+}
+
+std::string help_text(const CLI::App& app, bool with_all_flags) {
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  if (!with_all_flags)
+    return chosen.empty() ? overview_text()
+                          : short_help(page_of(chosen[0]->get_name()), flags_of(*chosen[0]));
+  Words parts;
+  if (chosen.empty()) parts.push_back(overview_text());
+  bool has_axes = false;
+  for (const CommandPage& page : command_pages()) {
+    if (!chosen.empty() && chosen[0]->get_name() != page.name) continue;
+    const std::vector<FlagHelp> flags = flags_of(*app.get_subcommand(std::string(page.name)));
+    parts.push_back(long_help(page, flags));
+    has_axes = has_axes || std::ranges::any_of(flags, &FlagHelp::axis);
+  }
+  if (has_axes) parts.push_back(report::axes_text());
+  return fmt::format("{}", fmt::join(parts, "\n"));
+}
+
+// Rewords CLI11's message where that names an option's internals, and says where to find help.
+std::string usage_problem(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  std::string text = error.what();
+  if (chosen.empty()) return text + "; see optbench --help";
+  const CommandPage& page = page_of(chosen[0]->get_name());
+  if (error.get_name() == "RequiredError")
+    text = "an argument is missing; the usage is: " + usage_of(page);
+  if (error.get_name() == "ArgumentMismatch" && text.ends_with(" missing"))
+    text = text.substr(0, text.find(':')) + " needs a value";
+  return fmt::format("{}; see optbench {} --help", text, page.name);
+}
+
 void refuse_unknown(const CLI::App& app) {
   const std::vector<CLI::App*> chosen = app.get_subcommands();
   for (const std::string& word : app.remaining(true)) {
     if (word == "--") continue;
-    Words choices;
-    for (const auto& [command, flags] : flags_by_command(app)) {
-      if (chosen.empty()) choices.push_back(command);
-      if (!chosen.empty() && chosen.front()->get_name() == command) choices = flags;
+    const FlagsByCommand flags = flags_by_command(app);
+    if (chosen.empty()) {
+      Words commands;
+      for (const auto& entry : flags) commands.push_back(entry.first);
+      throw InputError(fmt::format("unknown command {}; {}", quote(word), suggest(word, commands)));
     }
-    throw InputError(fmt::format("unknown {} {}; {}", chosen.empty() ? "command" : "argument",
-                                 quote(word), suggest(word.substr(0, word.find('=')), choices)));
+    const std::string& command = chosen[0]->get_name();
+    const auto near = nearest(word.substr(0, word.find('=')), flags.at(command));
+    throw InputError(fmt::format("unknown argument {}; {} optbench {} --help-all", quote(word),
+                                 near ? fmt::format("did you mean '{}'? See", *near) : "see",
+                                 command));
   }
 }
 
 ExitStatus dispatch(int argc, char** argv) {
-  CLI::App app(
-      "Tells whether an optimizer is right, whether its precision is enough, and what it costs.",
-      "optbench");
+  CLI::App app("", "optbench");
   app.allow_extras();
   app.require_subcommand(0, 1);
   app.set_version_flag("--version", fmt::format("optbench {}", version()));
-  app.footer(
-      "Comma lists multiply, and optbench list shows each flag's values.\n"
-      "Exit status: 0 all passed, 1 a failure or a regression, 2 bad usage or input, 3 no "
-      "verdict.");
-  app.get_formatter()->column_width(42);
+  app.set_help_all_flag("--help-all");
+  begin_group(app, "Flags");
 
   // By command: what runs it, with the arguments that the parser will have filled in.
   std::map<std::string, std::function<ExitStatus()>> actions{{"info", &info}};
   const auto add = [&]<class Arguments>(const char* name,
-                                        void (*add_options)(CLI::App&, Arguments&), auto action,
-                                        const char* help) {
+                                        void (*add_options)(CLI::App&, Arguments&), auto action) {
     const auto arguments = std::make_shared<Arguments>();
-    add_options(*app.add_subcommand(name, help), *arguments);
+    add_options(*app.add_subcommand(name), *arguments);
     actions[name] = [=] { return action(*arguments); };
   };
-  add("run", &add_run_options, &run,
-      "runs suites, or the product of the axis flags; quick by default");
   Words given(argv + 1, argv + argc);
+  // "optbench help run" is "optbench run --help".
+  if (!given.empty() && given.front() == "help") {
+    given.erase(given.begin());
+    given.emplace_back("--help");
+  }
   const Words job = take_job_command(given);
-  const auto watching = [&](const WatchArguments& arguments) { return watch_job(arguments, job); };
-  add("watch", &add_watch_options, watching,
-      "runs a training job unchanged, records its steps and judges them");
-  add("check", &add_check_options, &check,
-      "judges a checkpoint, or steps that were recorded from any optimizer");
-  add("diff", &add_diff_options, &diff,
-      "compares two checkpoints, or shows where two recorded runs part");
-  add("advise", &add_advise_options, &recommend,
-      "recommends the cheapest safe formats, from a trace, a checkpoint or a recipe");
-  add("bench", &add_bench_options, &run,
-      "checks cases, then times them against the roofline; speed by default");
-  add("compare", &add_compare_options, &compare,
-      "the regression gate: compares a report with a baseline");
-  add("report", &add_report_options, &merge,
-      "merges reports, and writes them as HTML, JUnit or CSV");
-  add("plan", &add_plan_options, &plan,
-      "shows each rank's memory and traffic under a layout; allocates nothing");
-  add("list", &add_list_options, &list,
-      "shows the suites and axes, or the cases that run would run");
-  app.add_subcommand("info", "shows the build, the processor and the GPU");
-  const auto completion = [&](const auto& words) { return complete(words, flags_by_command(app)); };
-  add("completion", &add_completion_options, completion,
-      "prints the completion script for bash, zsh or fish");
+  add("run", &add_run_options, &run);
+  add("watch", &add_watch_options,
+      [&](const WatchArguments& arguments) { return watch_job(arguments, job); });
+  add("check", &add_check_options, &check);
+  add("diff", &add_diff_options, &diff);
+  add("advise", &add_advise_options, &recommend);
+  add("bench", &add_bench_options, &run);
+  add("compare", &add_compare_options, &compare);
+  add("report", &add_report_options, &merge);
+  add("plan", &add_plan_options, &plan);
+  add("list", &add_list_options, &list);
+  app.add_subcommand("info");
+  add("completion", &add_completion_options,
+      [&](const auto& words) { return complete(words, flags_by_command(app)); });
 
   try {
     app.parse(with_switch_values(given));
-  } catch (const CLI::Success& request) {
+  } catch (const CLI::CallForVersion& request) {
     app.exit(request);
     return ExitStatus::passed;
+  } catch (const CLI::Success& request) {
+    std::cout << help_text(app, request.get_name() == "CallForAllHelp");
+    return ExitStatus::passed;
   } catch (const CLI::ParseError& error) {
-    throw InputError(error.what());
+    throw InputError(usage_problem(app, error));
   }
   refuse_unknown(app);
   if (!app.get_subcommands().empty()) return actions.at(app.get_subcommands()[0]->get_name())();
-  std::cerr << app.help();
+  std::cerr << overview_text();
   return ExitStatus::bad_input;
 }
 

@@ -24,7 +24,9 @@ run::ExitStatus plan(const PlanArguments& arguments) {
         {&test, run::cost_of_case(suite::plan_case(test.config, *test.model, test.steps))});
     out << (plans.size() > 1 ? "\n" : "") << report::plan_text(plans.back()) << std::flush;
   }
-  out << report::dropped_text(selection) << (plans.empty() ? "No case was planned.\n" : "");
+  out << report::dropped_text(selection)
+      << (plans.empty() ? "No case was planned: --filter or --shard left none.\n"
+                        : report::plan_legend());
   auto status = plans.empty() ? run::ExitStatus::no_verdict : run::ExitStatus::passed;
   using Effect = suite::UnappliedSetting::Effect;
   const std::string open =

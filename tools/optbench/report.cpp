@@ -1,8 +1,6 @@
-
 #include "lib/report/gate/comparison_text.h"
 #include "lib/report/journal.h"
 #include "lib/report/merge.h"
-#include "lib/report/terminal/text_layout.h"
 #include "tools/optbench/output.h"
 
 namespace optbench::cli {
@@ -23,8 +21,10 @@ run::ExitStatus merge(const ReportArguments& arguments) {
 
   const bool colour = style_for(outputs.text()).colour;
   outputs.text() << report::saved_cases_text(merged.results(), colour)
-                 << report::closing_text({}, merged.results(), status);
-  if (!merged.gap().empty()) outputs.text() << report::paragraph("Incomplete: ", merged.gap());
+                 << report::closing_text(
+                        {}, merged.results(), status,
+                        {merged.gap(),
+                         "run what is missing, and give optbench report all of the reports."});
   if (merged.document().contains("comparison"))
     outputs.text() << '\n'
                    << report::comparison_text(

@@ -9,6 +9,7 @@
 #include "lib/report/export/exports.h"
 #include "lib/report/export/page.h"
 #include "lib/report/terminal/failure_text.h"
+#include "lib/report/terminal/next_text.h"
 #include "lib/run/drift_verdict.h"
 
 namespace optbench::report {
@@ -83,8 +84,8 @@ Document page_case(const Document& entry, const run::CaseResult& result,
                                                           : "-");
   for (const std::string& warning : result.findings.warnings)
     test["warnings"].push_back(printable(warning));
-  if (result.status == verify::Status::fail)
-    test["details"] = failure_details(result, false, &unwrapped);
+  if (result.status == verify::Status::fail || result.status == verify::Status::error)
+    test["details"] = failure_details(result, &unwrapped) + next_text(result, &unwrapped);
   if (result.tested) test["tested"] = printable(tested_text(result));
   const Document& metrics = entry.at("metrics");
   for (const char* key : {"state_bytes_per_param", "seconds_per_step", "params_per_second",

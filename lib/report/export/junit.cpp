@@ -9,6 +9,7 @@
 #include "lib/report/export/escapes.h"
 #include "lib/report/export/exports.h"
 #include "lib/report/terminal/failure_text.h"
+#include "lib/report/terminal/next_text.h"
 
 namespace optbench::report {
 namespace {
@@ -40,7 +41,7 @@ JunitCase junit_case(const run::CaseResult& result) {
   constexpr std::array kElements{"", "failure", "", "skipped", "error"};
   JunitCase test{result.test->id, kElements.at(static_cast<size_t>(result.status)), result.reason};
   test.seconds = result.seconds;
-  test.body = failure_details(result);
+  test.body = failure_details(result) + next_text(result) + repro_text(result);
   if (result.status == Status::xfail)
     test.output = "expected failure: " + printable(result.reason) + "\n";
   for (const std::string& warning : result.findings.warnings)

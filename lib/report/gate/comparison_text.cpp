@@ -55,13 +55,33 @@ std::string scope_of(const Comparison& comparison) {
               : "");
 }
 
+// A sentence for each way in which the gate did not pass.
+std::vector<std::string> remedies_for_gate(const Comparison& comparison) {
+  std::vector<std::string> remedies;
+  for (const Difference& found : comparison.differences) {
+    if (found.verdict == Verdict::note) continue;
+    const char* remedy =
+        "for a regression that is meant, make the new report the baseline. For any other, run its "
+        "repro command before and after the change.";
+    if (found.verdict == Verdict::inconclusive) {
+      remedy =
+          "for an inconclusive case, make both reports with the same arguments on the same kind "
+          "of machine, and let each run finish.";
+    } else if (found.topic == "failure") {
+      remedy = "for a case that now fails, its repro command gives the cause and what to look at.";
+    }
+    verify::add_once(remedy, remedies);
+  }
+  return remedies;
+}
+
 }  // namespace
 
 std::string comparison_text(const Comparison& comparison, bool colour) {
   std::string text =
       paragraph("Against ", fmt::format("{}: {}", comparison.baseline, scope_of(comparison)));
   if (!comparison.differences.empty())
-    text += fmt::format("  {:<13}{:<9}{}\n", "verdict", "of", "case");
+    text += fmt::format("  {:<13}{:<9}{}\n", "verdict", "topic", "case");
   for (const Difference& found : first_of_each_kind(comparison, false)) {
     const std::string word = cell(word_of(found), 13);
     const std::string lead = fmt::format("  {}{:<9}", word, found.topic);
@@ -74,6 +94,8 @@ std::string comparison_text(const Comparison& comparison, bool colour) {
     if (found.verdict == Verdict::regression && !found.repro.empty())
       text += fmt::format("  repro: {}\n", printable(found.repro));
   }
+  for (const std::string& remedy : remedies_for_gate(comparison))
+    text += paragraph("Next: ", remedy);
   return fmt::format("{}\n{}\n", text, outcome_of(comparison));
 }
 
@@ -82,7 +104,7 @@ std::string comparison_markdown(const Comparison& comparison) {
       fmt::format("### optbench: {}\n\nCompared {} with {}.\n", outcome_of(comparison),
                   scope_of(comparison), markdown_code(comparison.baseline));
   const std::vector<Difference> shown = first_of_each_kind(comparison, true);
-  if (!shown.empty()) text += "\n| verdict | of | case | what changed |\n|---|---|---|---|\n";
+  if (!shown.empty()) text += "\n| verdict | topic | case | what changed |\n|---|---|---|---|\n";
   for (const Difference& found : shown) {
     const bool is_grave = found.verdict == Verdict::regression;
     text += fmt::format(
@@ -90,6 +112,8 @@ std::string comparison_markdown(const Comparison& comparison) {
         found.id.empty() ? "" : markdown_code(found.id), markdown_text(found.text),
         is_grave && !found.repro.empty() ? "<br>" + markdown_code(found.repro) : "");
   }
+  for (const std::string& remedy : remedies_for_gate(comparison))
+    text += fmt::format("\nNext: {}\n", remedy);
   return text;
 }
 

@@ -86,7 +86,11 @@ std::string cheaper_table(const Job& job, const Advice& advice) {
   }
   if (rows.empty()) return "";
   return fmt::format("\n  {:>5}  {:<31} {:<7} {}\n{}", "bytes", "cheaper formats", "error",
-                     "why not", rows);
+                     "why not", rows) +
+         paragraph(
+             "  ",
+             "bytes: of state for each weight. error: update error, or ? if not measured. m, "
+             "v: the first and second moments. fp8/32: FP8 with a scale for each 32 elements.");
 }
 
 std::set<Algorithm> rules_of(const Job& job) {
@@ -167,7 +171,8 @@ std::string memory_summary(const Job& job, const Advice& advice) {
 std::string choice_summary(const Job& job, const Candidate& chosen) {
   std::string text = formats_label(job, chosen);
   if (!chosen.has_lossy_weights && !text.starts_with("m ")) text.insert(0, "moments in ");
-  if (chosen.formats.at("main_params_dtype") == "remainder") text += "; a remainder master";
+  if (chosen.formats.at("main_params_dtype") == "remainder")
+    text += "; a remainder master (the 16 bits that a bf16 weight lacks)";
   std::vector<std::string> labels;
   labels.reserve(chosen.in_fp32.size());
   for (const size_t index : chosen.in_fp32) labels.push_back(job.families[index].label);

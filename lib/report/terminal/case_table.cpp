@@ -32,6 +32,13 @@ std::string shown_value(const suite::Case& test, const suite::Axis& axis) {
   return axis.name == "steps" ? std::to_string(test.steps) : test.values.at(axis.name);
 }
 
+std::span<const suite::Case> first_suite_of(std::span<const suite::Case> cases) {
+  const auto is_of_another = [&](const suite::Case& test) {
+    return test.suite != cases.front().suite;
+  };
+  return {cases.begin(), std::ranges::find_if(cases, is_of_another)};
+}
+
 }  // namespace
 
 std::string check_text(const run::CaseResult& result, std::string_view name) {
@@ -58,6 +65,17 @@ std::string check_text(const run::CaseResult& result, std::string_view name) {
                                     : fmt::format("{:.1e}{}", check->value, mark);
 }
 
+std::string checks_in_words(const run::CaseResult& result) {
+  std::vector<std::string> words;
+  for (const verify::CheckResult& check : result.findings.checks) {
+    // The last lines say what was not checked, and why.
+    if (check.status == Status::skip) continue;
+    words.push_back(fmt::format("{} {}", verify::check_named(check.name).meaning,
+                                check.has_failed() ? "failed!" : "ok"));
+  }
+  return fmt::format("{}", fmt::join(words, ", "));
+}
+
 std::string status_text(Status status, bool colour) {
   constexpr std::array kWords{"pass", "FAIL", "xfail", "skip", "ERROR"};
   constexpr std::array kColours{32, 31, 33, 33, 31};
@@ -66,13 +84,17 @@ std::string status_text(Status status, bool colour) {
   return colour ? fmt::format("\x1b[{}m{}\x1b[0m", kColours.at(index), text) : text;
 }
 
-CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
+std::string cell_text(const run::CaseResult& result, std::string_view column) {
+  return (result.test->is_timed ? timing_cell : check_text)(result, column);
+}
+
+CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(first_suite_of(cases)) {
   const bool is_timed = cases.front().is_timed;
   if (is_timed) checks_.assign(kTimingColumns.begin(), kTimingColumns.end());
   for (const verify::CheckSpec& spec : verify::check_table()) {
     const auto runs_it = [&](const suite::Case& test) { return test.config.runs(spec.name); };
-    if (!is_timed && spec.is_selectable() && std::ranges::any_of(cases, runs_it))
-      checks_.push_back({spec.name, spec.column.head, spec.column.width});
+    if (!is_timed && spec.is_selectable() && std::ranges::any_of(cases_, runs_it))
+      checks_.push_back({spec.name, spec.column.head, spec.column.width, spec.column.legend});
   }
   fixed_width_ = kNumberWidth + 1 + kStatusWidth + (is_timed ? 0 : kTimeWidth);
   for (const CheckColumn& column : checks_) fixed_width_ += column.width + 1;
@@ -82,9 +104,9 @@ CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
     Column column{&axis, axis.label.size()};
     std::map<std::string, size_t> uses;
     column.usual = axis.fallback;
-    for (const suite::Case& test : cases) {
+    for (const suite::Case& test : cases_) {
       const std::string value = shown_value(test, axis);
-      if (3 * ++uses[value] > 2 * cases.size()) column.usual = value;
+      if (3 * ++uses[value] > 2 * cases_.size()) column.usual = value;
       column.width = std::max(column.width, std::min(value.size(), kWidestValue));
     }
     if (uses.size() == 1) continue;
@@ -92,6 +114,12 @@ CaseTable::CaseTable(std::span<const suite::Case> cases) : cases_(cases) {
     total += column.width + 1;
   }
   fits_ = total <= kPageWidth;
+}
+
+std::vector<const suite::Axis*> CaseTable::varying_axes() const {
+  std::vector<const suite::Axis*> axes(columns_.size());
+  std::ranges::transform(columns_, axes.begin(), &Column::axis);
+  return axes;
 }
 
 std::string CaseTable::heading() const {
@@ -139,15 +167,13 @@ std::string CaseTable::row(size_t number, const run::CaseResult& result, bool co
     }
   }
   for (const CheckColumn& column : checks_)
-    text += cell((result.test->is_timed ? timing_cell : check_text)(result, column.name),
-                 column.width) +
-            " ";
+    text += cell(cell_text(result, column.name), column.width) + " ";
   if (!result.test->is_timed)
     text +=
         fmt::format("{:>{}.{}f}s", result.seconds, kTimeWidth - 1, result.seconds < 100 ? 1 : 0);
   if (fits_) return as_line(text);
   const std::string words =
-      settings.empty() ? "as usual" : fmt::format("{}", fmt::join(settings, " "));
+      settings.empty() ? "as in the heading" : fmt::format("{}", fmt::join(settings, " "));
   return text + paragraph(std::string(fixed_width_ + 2, ' '), words).substr(fixed_width_);
 }
 

@@ -10,8 +10,13 @@ namespace optbench::report {
 
 // The outcome of one check in a few characters, such as "equal", "ok" or "7.0e-02!".
 std::string check_text(const run::CaseResult& result, std::string_view name);
+// For a trace or a checkpoint, which has no table: "update ok, gradients failed!".
+std::string checks_in_words(const run::CaseResult& result);
 // The word for a status, padded to its column.
 std::string status_text(verify::Status status, bool colour);
+
+// What a result shows in a column of its table: a check's outcome, or a figure of `bench`.
+std::string cell_text(const run::CaseResult& result, std::string_view column);
 
 // One suite's results, a row for each case. Only the axes that vary get a column.
 class CaseTable {
@@ -20,9 +25,16 @@ class CaseTable {
     std::string_view name;
     std::string_view head;
     size_t width;
+    std::string_view legend;
   };
 
+  // The table of the suite that `cases` begins with.
   explicit CaseTable(std::span<const suite::Case> cases);
+
+  std::span<const suite::Case> cases() const { return cases_; }
+  const std::vector<CheckColumn>& check_columns() const { return checks_; }
+  // The axes that vary, and so are shown for each case.
+  std::vector<const suite::Axis*> varying_axes() const;
 
   // What the cases share, then the column heads.
   std::string heading() const;

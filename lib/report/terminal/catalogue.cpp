@@ -49,15 +49,27 @@ std::string suites_text() {
 }
 
 std::string axes_text() {
-  std::string text = "Axes: each is a flag that takes a comma list, and a suite key with _ for -\n";
+  std::string text = "Axes\n";
+  for (
+      const char* words :
+      {"An axis is a setting of a case. Each is a flag of run, bench, plan, list and advise, and a "
+       "key of a suite file, with _ for -. Setting an axis that a case ignores draws a warning.",
+       "A comma list gives one case for each value, unless the axis takes \"one list\", and "
+       "several lists multiply. A switch alone means true. Values have other spellings too, such "
+       "as bfloat16, 1e3, 1_000 and yes.",
+       "[TYPE:]PATTERN picks tensors by name. TYPE is contains (the default), startswith, endswith "
+       "or regex. optbench list --groups shows what the patterns picked."})
+    text += paragraph("  ", words);
   std::string section;
   for (const suite::Axis& axis : suite::axes()) {
     if (std::exchange(section, axis.section) != axis.section)
       text += fmt::format("\n{}\n", section);
-    const std::string fallback =
-        axis.fallback.empty() ? "" : fmt::format(" (default {})", axis.fallback);
-    text += paragraph(fmt::format("  {:<27}", suite::flag_of(axis.name)), axis.help + fallback);
-    text += paragraph(std::string(31, ' '), axis.domain.description);
+    std::string facts = axis.fallback.empty() ? "" : fmt::format("Default: {}. ", axis.fallback);
+    facts += fmt::format("Values: {}.", axis.domain.description);
+    for (const std::string& alias : axis.aliases)
+      facts += fmt::format(" Also {}.", suite::flag_of(alias));
+    text += definition(suite::flag_of(axis.name), axis.help, kFlagColumn) +
+            definition("", facts, kFlagColumn);
   }
   return text;
 }

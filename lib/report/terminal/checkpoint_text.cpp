@@ -75,6 +75,20 @@ std::string diff_verdict_text(const verify::CheckpointDifference& difference,
   return paragraph("NO VERDICT: ", difference.doubts.front());
 }
 
+// Empty if the second checkpoint is the first, or goes on from it.
+std::string_view remedy_for_checkpoints(const verify::CheckpointDifference& difference) {
+  using Verdict = verify::CheckpointDifference::Verdict;
+  if (difference.verdict() == Verdict::undecided)
+    return "compare checkpoints that are few steps apart, and whose optimizer was given "
+           "model.named_parameters(), so that its tensors can be paired by name.";
+  if (difference.verdict() != Verdict::different) return "";
+  return difference.steps_apart > 0
+             ? "if both are of one run, look at what it loaded when it restarted between them. "
+               "optbench check tells whether each is sound by itself."
+             : "look at how the code that made the second treats the tensors above. optbench check "
+               "tells whether each is sound by itself.";
+}
+
 }  // namespace
 
 std::string checkpoint_text(size_t number, const run::CaseResult& result, bool colour) {
@@ -86,15 +100,11 @@ std::string checkpoint_text(size_t number, const run::CaseResult& result, bool c
   if (health.ranks > 1) contents.push_back(counted(health.ranks, "rank"));
   contents.push_back(fmt::format("state for {} in {}", counted(size.elements, "weight"),
                                  counted(size.tensors, "tensor")));
-  std::vector<std::string> checks;
-  checks.reserve(result.findings.checks.size());
-  for (const verify::CheckResult& check : result.findings.checks)
-    checks.push_back(check.name + (check.has_failed() ? " failed!" : " ok"));
   std::string text = fmt::format("{:>4} {}{}\n", number, status_text(result.status, colour),
                                  printable(result.test->id));
   for (const std::string& line :
        {fmt::format("{}", fmt::join(contents, ", ")), saved_formats_text(health.tensors),
-        update_sizes_text(health.tensors), fmt::format("{}", fmt::join(checks, ", "))}) {
+        update_sizes_text(health.tensors), checks_in_words(result)}) {
     if (!line.empty()) text += paragraph(std::string(12, ' '), line);
   }
   return text;
@@ -118,6 +128,8 @@ std::string checkpoint_diff_text(const verify::CheckpointDifference& difference)
   // Without a difference, the first doubt is the verdict's own sentence.
   for (size_t at = kinds.empty() ? 1 : 0; at < difference.doubts.size(); ++at)
     text += paragraph("Warning: ", difference.doubts[at]);
+  if (const std::string_view remedy = remedy_for_checkpoints(difference); !remedy.empty())
+    text += paragraph("Next: ", remedy);
   text += diff_verdict_text(difference, kinds);
   if (!kinds.empty() || !difference.doubts.empty()) return text;
   return text +

@@ -13,11 +13,11 @@ std::string hexadecimal(double value);
 // As "step 3, rank 0, exp_avg of fc.weight[17]".
 std::string location_of(const verify::Failure& failure);
 
-// A result's failed checks with their causes, or else its reason. The lines fit the page, except
-// the reproducing command, which stays whole so that it can be copied.
-std::string failure_details(const run::CaseResult& result, bool with_repro = true,
-                            std::string (*lay_out)(std::string_view lead,
-                                                   std::string_view text) = &paragraph);
+// A result's failed checks with their causes, or else its reason.
+std::string failure_details(const run::CaseResult& result, LayOut lay_out = &paragraph);
+
+// The command that runs the case again. It stays on one line, so that it can be copied.
+std::string repro_text(const run::CaseResult& result);
 
 // A value in decimal and in hexadecimal.
 std::string value_text(double value);

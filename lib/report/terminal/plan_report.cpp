@@ -97,7 +97,7 @@ std::string plan_text(const PlannedCase& planned) {
       "  ",
       fmt::format("{}{}, {} state; {} in {}", mesh.describe(),
                   mesh.world() > 1 ? fmt::format(" = {} ranks", with_commas(mesh.world())) : "",
-                  planned.test->config.distributed.sharded ? "sharded" : "whole",
+                  planned.test->config.distributed.sharded ? "sharded" : "unsharded",
                   counted(cost.elements, "trained element"),
                   counted(std::ssize(planned.test->model->tensors), "tensor")));
   const auto most = parts_of(cost.ranks[cost.fullest_rank()]);
@@ -112,8 +112,8 @@ std::string plan_text(const PlannedCase& planned) {
   }
   const std::vector<optim::Traffic> collectives = heaviest_traffic(cost);
   if (!collectives.empty())
-    text += fmt::format("\n  {:<27}{:<22}{:>7}{:>14}{:>16}\n", "in each step", "group", "ranks",
-                        "buffer", "sent by a rank");
+    text += fmt::format("\n  {:<27}{:<22}{:>7}{:>14}{:>16}\n", "in each step", "process group",
+                        "ranks", "buffer", "sent by a rank");
   for (const optim::Traffic& traffic : collectives) {
     text += fmt::format("  {:<27}{:<22}{:>7}{:>14}{:>16}\n", without_article(traffic.collective),
                         without_article(traffic.group), with_commas(traffic.ranks),
@@ -126,13 +126,25 @@ std::string plan_text(const PlannedCase& planned) {
         rest.front() + (rest.size() > 1 ? fmt::format(" and {} more", rest.size() - 1) : ""));
   for (const std::string& warning : planned.test->warnings)
     text += paragraph("  Warning: ", warning);
-  if (!cost.fault.empty()) return text + paragraph("  FAIL: ", cost.fault);
+  if (!cost.fault.empty())
+    return text + paragraph("  FAIL: ", cost.fault) +
+           paragraph("  next: ", "this is a fault in optbench's own layout; report this command.");
   return text +
          paragraph(
              "  ",
              fmt::format(
                  "Every element has exactly one owner: {} tile the tensors with no gap or overlap.",
                  counted(cost.pieces, "piece")));
+}
+
+std::string plan_legend() {
+  return "\n" +
+         paragraph("",
+                   "state: masters and moments. resting: the three above it, held between steps. "
+                   "scratch: a step's own buffers. Activations are not counted. bytes/param: the "
+                   "fullest rank's, over its share of "
+                   "the model. Process groups have Megatron's names, such as dp_cp for the dp x cp "
+                   "ranks.");
 }
 
 std::string plan_json(const suite::Selection& selection, const std::vector<PlannedCase>& plans) {

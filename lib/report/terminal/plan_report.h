@@ -15,6 +15,8 @@ struct PlannedCase {
 };
 
 std::string plan_text(const PlannedCase& planned);
+// What the words in those tables mean.
+std::string plan_legend();
 std::string plan_json(const suite::Selection& selection, const std::vector<PlannedCase>& plans);
 
 }  // namespace optbench::report

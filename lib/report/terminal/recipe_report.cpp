@@ -15,8 +15,8 @@ namespace {
 
 using Source = suite::ImportedValue::Source;
 
-std::string values_text(const suite::ImportedRecipe& recipe, Source source,
-                        const std::string& lead) {
+std::string values_text(const suite::ImportedRecipe& recipe, Source source, const std::string& lead,
+                        std::string_view ending = "") {
   std::vector<std::string> items;
   for (const suite::ImportedValue& taken : recipe.taken) {
     if (taken.source != source) continue;
@@ -26,7 +26,7 @@ std::string values_text(const suite::ImportedRecipe& recipe, Source source,
     items.push_back(fmt::format("{}={}{}", taken.axis, taken.value,
                                 is_plain ? "" : fmt::format(" ({})", fmt::join(taken.keys, " "))));
   }
-  return items.empty() ? "" : paragraph(lead, fmt::format("{}", fmt::join(items, ", ")));
+  return items.empty() ? "" : paragraph(lead, fmt::format("{}{}", fmt::join(items, ", "), ending));
 }
 
 std::string unapplied_text(const suite::ImportedRecipe& recipe) {
@@ -52,13 +52,15 @@ std::string recipe_text(const suite::Selection& selection) {
   if (!selection.recipe) return "";
   const suite::ImportedRecipe& recipe = *selection.recipe;
   const char* owner = recipe.framework.starts_with("a ") ? "" : "'s";
-  std::string text = paragraph("", fmt::format("From {}, read as {}{}:", recipe.file.string(),
-                                               recipe.framework, owner)) +
-                     values_text(recipe, Source::file, "  Took:      ") +
-                     values_text(recipe, Source::framework, "  Defaults:  ") +
-                     values_text(recipe, Source::stand_in, "  Stand-ins: ");
+  std::string text =
+      paragraph("", fmt::format("From {}, read as {}{}:", recipe.file.string(), recipe.framework,
+                                owner)) +
+      values_text(recipe, Source::file, "  Took:      ") +
+      values_text(recipe, Source::framework, "  Defaults:  ", " (the framework's own)") +
+      values_text(recipe, Source::stand_in, "  Stand-ins: ", " (in place of the job's)");
   if (!recipe.replaced.empty())
-    text += paragraph("  Replaced:  ", fmt::format("{}", fmt::join(recipe.replaced, ", ")));
+    text += paragraph("  Replaced:  ", fmt::format("{} (by a stand-in or by your flags)",
+                                                   fmt::join(recipe.replaced, ", ")));
   if (!recipe.ignored.empty())
     text += paragraph("  Ignored:   ",
                       fmt::format("{} with no bearing on the optimizer; the JSON lists them",

@@ -9,6 +9,8 @@
 #include "lib/core/text.h"
 #include "lib/report/terminal/failure_text.h"
 #include "lib/report/terminal/format_ranking.h"
+#include "lib/report/terminal/legend.h"
+#include "lib/report/terminal/next_text.h"
 #include "lib/report/terminal/text_layout.h"
 #include "lib/report/terminal/timing_text.h"
 #include "lib/run/drift_verdict.h"
@@ -56,6 +58,9 @@ struct Remarks {
   RowsByText allowed;
   RowsByText warnings;
   RowsByText unanswered;
+  std::vector<std::string> next_if_unfinished;
+  std::vector<std::string> next_if_unanswered;
+  bool has_probe = false;
 
   void add(const CaseResult& result, size_t row) {
     const verify::Findings& findings = result.findings;
@@ -63,22 +68,41 @@ struct Remarks {
     for (const std::string& note : findings.notes) notes.add(note, row);
     for (const std::string& text : findings.allowed) allowed.add(text, row);
     for (const std::string& exception : findings.exceptions) exceptions.add(exception, row);
-    if (result.status == Status::skip)
+    if (result.status == Status::skip) {
       (result.has_no_verdict ? unanswered : skips).add(result.reason, row);
-    if (result.status == Status::pass && !findings.formula.empty())
+      verify::add_once(next_text(result), next_if_unanswered);
+    }
+    // An honest kernel need not have the bits of any known one, so only a match is worth a line.
+    if (result.status == Status::pass &&
+        findings.formula.find(" formula matches ") != std::string::npos)
       formulas.add(findings.formula, row);
     if (const verify::DriftRun* run = run::deciding_drift_run(findings);
-        run != nullptr && run->check.status != Status::skip && !result.fault)
+        run != nullptr && run->check.status != Status::skip && !result.fault) {
       drift_runs.add(run::describe_drift_run(*run), row);
+      has_probe = has_probe || run->is_probe;
+    }
     if (result.status == Status::xfail && !result.fault) expected.add(result.reason, row);
-    if (!result.started) unfinished.add(result.reason, row);
+    if (result.started) return;
+    unfinished.add(result.reason, row);
+    verify::add_once(next_text(result), next_if_unfinished);
   }
 };
 
-std::string failure_text(size_t row, const CaseResult& result) {
-  const std::string lead =
-      fmt::format("{} #{} ", result.status == Status::fail ? "FAIL" : "ERROR", row);
-  return "\n" + paragraph(lead, result.test->id) + failure_details(result);
+std::string failures_text(const std::vector<CaseResult>& results) {
+  std::string text;
+  std::map<std::string, size_t> first_rows;  // by the next steps that they printed
+  for (size_t row = 1; row <= results.size(); ++row) {
+    const CaseResult& result = results[row - 1];
+    if (result.status != Status::fail && (result.status != Status::error || !result.started))
+      continue;
+    const std::string lead =
+        fmt::format("{} #{} ", result.status == Status::fail ? "FAIL" : "ERROR", row);
+    const auto [first, is_new] = first_rows.emplace(next_text(result), row);
+    text += "\n" + paragraph(lead, result.test->id) + failure_details(result) +
+            (is_new ? first->first : fmt::format("  next: as for #{}\n", first->second)) +
+            repro_text(result);
+  }
+  return text;
 }
 
 // For each planted fault, whether its check and the usual test saw it. Empty if there are none.
@@ -99,7 +123,9 @@ std::string fault_table(const std::vector<CaseResult>& results) {
   if (rows.empty()) return "";
   return fmt::format(
       "\nRe-created faults: {} of {} caught, with their controls passing; the usual test sees {}\n"
-      "  id  caught by usual  mechanism\n{}",
+      "  id  caught by usual  mechanism\n{}"
+      "  A control is the same case with no fault. The usual test compares the first loss and "
+      "norm.\n",
       caught, rows.size(), seen, fmt::join(rows, ""));
 }
 
@@ -133,12 +159,23 @@ std::string verdict_text(const std::vector<CaseResult>& results, run::ExitStatus
   if (exit_status == run::ExitStatus::failed) word = "FAIL";
   std::string text = fmt::format("\n{}: {}\n", word, fmt::join(counts, ", "));
   const std::string ranks = communicators.empty()
-                                ? "no communicator"
+                                ? "one rank, no communicator"
                                 : fmt::format("ranks over {}", fmt::join(communicators, " and "));
   if (!subjects.empty())
     text += paragraph("Tested: ", fmt::format("{}{}", fmt::join(subjects, "; "),
                                               is_of_files(results.front()) ? "" : "; " + ranks));
   return exit_status == run::ExitStatus::passed ? text + scope_text(results) : text;
+}
+
+// What to do about a lack of a verdict that no one case explains. Empty if one does.
+std::string_view remedy_for_run(const std::vector<CaseResult>& results) {
+  const run::Summary summary(results);
+  if (results.empty())
+    return "--filter or --shard left no case. optbench list, without them, shows the cases' ids.";
+  if (summary.count(Status::error) + summary.without_verdict > 0) return "";
+  if (summary.count(Status::skip) == std::ssize(results))
+    return "every case was skipped. Change the settings that the reasons above name.";
+  return "--strict gives no verdict on a warning or a skip. Mend those above, or leave it out.";
 }
 
 }  // namespace
@@ -149,10 +186,8 @@ void Terminal::start_case(const suite::Case& test) {
   started_ = shown_ = Clock::now();
   clear_progress();
   if (index_ > 0 && cases[index_ - 1].suite == test.suite) return;
-  size_t end = index_;
-  while (end < cases.size() && cases[end].suite == test.suite) ++end;
-  out_ << (index_ > 0 ? "\n" : "")
-       << table_.emplace(std::span(cases).subspan(index_, end - index_)).heading() << std::flush;
+  out_ << (index_ > 0 ? "\n" : "") << table_.emplace(std::span(cases).subspan(index_)).heading()
+       << std::flush;
 }
 
 bool Terminal::is_time_to_show() {
@@ -215,31 +250,35 @@ std::string dropped_text(const suite::Selection& selection) {
 }
 
 std::string closing_text(const suite::Selection& selection, const std::vector<CaseResult>& results,
-                         run::ExitStatus exit_status) {
+                         run::ExitStatus exit_status, const Incomplete& incomplete) {
   Remarks remarks;
-  std::string failures;
-  for (size_t row = 1; row <= results.size(); ++row) {
-    const CaseResult& result = results[row - 1];
-    remarks.add(result, row);
-    if (result.status == Status::fail || (result.status == Status::error && result.started))
-      failures += failure_text(row, result);
-  }
-  std::string legend = timing_details(results);
-  if (!results.empty() && !results.front().test->is_timed && !results.front().checkpoint &&
-      (results.front().test->model || !results.front().is_saved))
-    legend =
-        "equal: bit for bit. ok: within its bound. drift: update error. !: too large. "
-        "?: no verdict.\n";
+  for (size_t row = 1; row <= results.size(); ++row) remarks.add(results[row - 1], row);
   std::string rankings;
   for (const FormatRanking& ranking : format_rankings(results)) rankings += ranking_text(ranking);
-  return legend + dropped_text(selection) + remarks.formulas.section("Formula") +
-         remarks.drift_runs.section("Drift was decided by") +
-         remarks.expected.section("Expected failures") +
-         remarks.exceptions.section("Declared exceptions to equal bits") +
-         remarks.skips.section("Skipped") + remarks.unfinished.section("Not run") +
-         fault_table(results) + rankings + remarks.notes.section("Notes") +
-         remarks.allowed.section("Allowed") + remarks.warnings.section("Warnings") +
-         remarks.unanswered.section("No verdict") + failures + verdict_text(results, exit_status);
+  const auto joined = [](const std::vector<std::string>& texts) {
+    return fmt::format("{}", fmt::join(texts, ""));
+  };
+  std::string text =
+      legend_text(selection.cases, results) + timing_details(results) + dropped_text(selection) +
+      remarks.formulas.section(
+          "Formula (for information only: honest kernels differ in last bits)") +
+      remarks.drift_runs.section(
+          remarks.has_probe
+              ? "Drift was decided by (a probe is a small model with the case's settings)"
+              : "Drift was decided by") +
+      remarks.expected.section("Expected failures") +
+      remarks.exceptions.section("Declared exceptions to equal bits") +
+      remarks.skips.section("Skipped") + remarks.unfinished.section("Not run") +
+      joined(remarks.next_if_unfinished) + fault_table(results) + rankings +
+      remarks.notes.section("Notes") + remarks.allowed.section("Allowed") +
+      remarks.warnings.section("Warnings") + remarks.unanswered.section("No verdict") +
+      joined(remarks.next_if_unanswered) + failures_text(results) +
+      verdict_text(results, exit_status);
+  const bool is_complete = incomplete.reason.empty();
+  if (!is_complete) text += paragraph("Incomplete: ", incomplete.reason);
+  const std::string_view remedy = is_complete ? remedy_for_run(results) : incomplete.remedy;
+  if (exit_status != run::ExitStatus::no_verdict || remedy.empty()) return text;
+  return text + paragraph("Next: ", remedy);
 }
 
 }  // namespace optbench::report

@@ -46,9 +46,17 @@ class Terminal final : public run::ResultSink {
   bool has_open_line_ = false;
 };
 
-// What was dropped, warnings, expected failures, failures with their causes, and the verdict.
+// Why a set of results does not tell the whole story, and what to do about that.
+struct Incomplete {
+  std::string reason = {};  // empty if it does
+  std::string remedy = {};  // may be empty
+};
+
+// The legend, what was dropped, warnings, expected failures, failures with their causes and next
+// steps, and the verdict. `selection` has the cases that a Terminal printed, if one did.
 std::string closing_text(const suite::Selection& selection,
-                         const std::vector<run::CaseResult>& results, run::ExitStatus exit_status);
+                         const std::vector<run::CaseResult>& results, run::ExitStatus exit_status,
+                         const Incomplete& incomplete = {});
 
 // One row for each result of a stored report, named by its id.
 std::string saved_cases_text(const std::vector<run::CaseResult>& results, bool colour);

@@ -74,6 +74,12 @@ std::string paragraph(std::string_view lead, std::string_view text) {
   return result + "\n";
 }
 
+std::string definition(std::string_view term, std::string_view text, size_t column) {
+  const std::string lead = fmt::format("  {}", term);
+  if (lead.size() + 2 <= column) return paragraph(cell(lead, column), text);
+  return lead + "\n" + paragraph(std::string(column, ' '), text);
+}
+
 std::string row_numbers(const std::vector<size_t>& rows) {
   std::vector<std::string> runs;
   for (size_t first = 0, last = 0; first < rows.size(); first = ++last) {

@@ -93,10 +93,7 @@ std::string timing_details(const std::vector<CaseResult>& results) {
     if (!timing->relative.empty()) speeds += paragraph(lead, relative_text(*timing, results));
   }
   if (costs.empty()) return "";
-  return "step: the median. +-: to its quartiles. roof: share of the memory roofline. peak: "
-         "measured.\n"
-         "\nThreads of this process, phases and bytes\n" +
-         costs +
+  return "\nThreads of this process, each phase's time, and bytes for each parameter\n" + costs +
          (speeds.empty()
               ? ""
               : "\nSpeed per parameter, round by round: the median ratio, and its quartiles\n" +

@@ -9,17 +9,19 @@
 
 namespace optbench::report {
 
-inline constexpr std::array<CaseTable::CheckColumn, 5> kTimingColumns{{{"step", "step", 8},
-                                                                       {"spread", "+-", 3},
-                                                                       {"speed", "par/s", 5},
-                                                                       {"roofline", "roof", 4},
-                                                                       {"peak", "peak", 9}}};
+inline constexpr auto kTimingColumns = std::to_array<CaseTable::CheckColumn>({
+    {"step", "per step", 8, "the median time of a step"},
+    {"spread", "+-", 3, "from that median to the quartiles"},
+    {"speed", "par/s", 5, "parameters updated in a second"},
+    {"roofline", "roof", 4, "share of the speed that memory allows"},
+    {"peak", "peak", 9, "the measured peak of memory"},
+});
 
 // As "12.3 ms".
 std::string duration_text(double seconds);
 std::string timing_cell(const run::CaseResult& result, std::string_view column);
 
-// The legend of the timing columns, and then each case's phases, bytes and relative speeds.
+// Each case's phases, bytes and relative speeds.
 std::string timing_details(const std::vector<run::CaseResult>& results);
 
 }  // namespace optbench::report

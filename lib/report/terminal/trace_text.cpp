@@ -7,9 +7,28 @@
 #include "lib/report/terminal/case_table.h"
 #include "lib/report/terminal/failure_text.h"
 #include "lib/report/terminal/text_layout.h"
-#include "lib/verify/check_table.h"
 
 namespace optbench::report {
+namespace {
+
+// Empty if the runs are the same or equivalent.
+std::string_view remedy_for_traces(const verify::TraceDifference& difference) {
+  using Kind = verify::TraceDifference::Kind;
+  using Verdict = verify::TraceDifference::Verdict;
+  if (difference.verdict() == Verdict::undecided)
+    return "record both runs again, from the same weights and data, at the same early --steps.";
+  if (difference.verdict() != Verdict::different) return "";
+  if (difference.kind == Kind::mathematics)
+    return "optbench check on each trace tells whose update is wrong, and what to look at.";
+  if (difference.kind == Kind::rounding)
+    return "both updates are right. For equal bits, give both runs the same kernel (fused or "
+           "foreach), dtypes and kind of device.";
+  return "give both runs the same weights, data and settings, with dropout off. If they have "
+         "those, look at how each scales its loss and reduces its gradients, and run optbench "
+         "check on each.";
+}
+
+}  // namespace
 
 std::string trace_text(size_t number, const run::CaseResult& result, bool colour) {
   const subject::Trace& trace = *result.recorded;
@@ -29,17 +48,11 @@ std::string trace_text(size_t number, const run::CaseResult& result, bool colour
     contents.push_back(fmt::format("{} of {} in {}", share, counted(coverage->elements, "element"),
                                    counted(coverage->tensors, "tensor")));
   }
-  std::vector<std::string> checks;
-  for (const verify::CheckResult& check : result.findings.checks)
-    checks.push_back(
-        fmt::format("{} {}", check.name,
-                    verify::check_named(check.name).is_selectable() || !check.has_failed()
-                        ? check_text(result, check.name)
-                        : "failed!"));
+  const std::string checks = checks_in_words(result);
   return fmt::format("{:>4} {}{}\n", number, status_text(result.status, colour),
                      printable(result.test->id)) +
          paragraph(indent, fmt::format("{}", fmt::join(contents, ", "))) +
-         (checks.empty() ? "" : paragraph(indent, fmt::format("{}", fmt::join(checks, ", "))));
+         (checks.empty() ? "" : paragraph(indent, checks));
 }
 
 std::string diff_text(const verify::TraceDifference& difference) {
@@ -56,6 +69,8 @@ std::string diff_text(const verify::TraceDifference& difference) {
     text += paragraph("  ", difference.explanation);
   }
   for (const std::string& warning : difference.warnings) text += paragraph("Warning: ", warning);
+  if (const std::string_view remedy = remedy_for_traces(difference); !remedy.empty())
+    text += paragraph("Next: ", remedy);
   if (verdict == Verdict::different)
     return text + paragraph("DIFFERENT: ", fmt::format("the {} changed{}", name_of(difference.kind),
                                                        found ? ": " + found->finding : ""));

@@ -30,7 +30,7 @@ struct Axis {
   std::string name;   // the suite key
   std::string label;  // heads a column
   std::string fallback;
-  std::string help;
+  std::string help;  // its first clause, up to any semicolon, is also its column's legend
   Domain domain;
   // False in a case that ignores the axis, so that setting it there draws a warning.
   std::function<bool(const CaseConfig&)> matters = nullptr;
@@ -44,7 +44,7 @@ struct Axis {
 };
 
 // The section with the settings of the rules that have no kernel. They are many and seldom used, so
-// --help leaves them out, and a report has only those of its case's rule.
+// a report has only those of its case's rule.
 inline constexpr const char* kSubjectRules = "Rules that only a subject runs";
 
 const std::vector<Axis>& axes();

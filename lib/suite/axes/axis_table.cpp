@@ -64,15 +64,19 @@ Domain isa_domain() {
 
 std::vector<Axis> workload_axes() {
   return {
-      {"model", "model", "tiny", "the tensors, and their weights if it has any", model_domain()},
-      {"layers", "layers", "all", "keeps the model's first layers",
+      {"model", "model", "tiny",
+       "the model whose tensors are updated; a name such as gpt2, a shape such as 100x100, or a "
+       "model's folder",
+       model_domain()},
+      {"layers", "layers", "all", "how many of the model's layers to keep; they are its first",
        count_domain(1, workload::kMaxTensors, STORE_IN(layers), "all")},
-      {"weights", "weights", "model", "edge mixes in zero, tiny, huge and non-finite weights",
+      {"weights", "weights", "model",
+       "the initial weights; edge mixes in zero, tiny, huge and non-finite ones",
        choice_domain<WeightPattern>(
            {{"model", WeightPattern::model}, {"edge", WeightPattern::edge}}, STORE_IN(weights))},
       {"grads", "grads", "gaussian",
-       "the gradient pattern; unless it is given, drift must hold on wide too; backprop trains "
-       "linear, or by default mlp",
+       "the pattern of the gradients; wide is heavy-tailed, and unless this flag is given, drift "
+       "must hold on wide too; backprop trains --model mlp or linear; a trace replays a job's own",
        or_trace(choice_domain<std::optional<GradientPattern>>(
            {{"gaussian", GradientPattern::gaussian},
             {"uniform", GradientPattern::uniform},
@@ -88,12 +92,17 @@ std::vector<Axis> workload_axes() {
             {"huge", GradientPattern::huge},
             {"nonfinite", GradientPattern::nonfinite}},
            STORE_IN(grads)))},
-      {"steps", "steps", "auto", "auto settles drift, if need be on a small probe",
+      {"steps", "steps", "auto",
+       "the number of steps; auto is 100 with lossless state, and otherwise at least 5 / (1 - "
+       "beta2), or the same of SGD's momentum; auto is cut, to no fewer than 5, to keep steps x "
+       "elements under 2^30, and a small probe then settles drift",
        count_domain(1, 1'000'000'000, STORE_IN(steps), "auto")},
-      {"seed", "seed", "0", "of weights, gradients and stochastic rounding",
+      {"seed", "seed", "0",
+       "the random seed; it sets the weights, the gradients and stochastic rounding",
        count_domain(0, UINT64_MAX, STORE_IN(seed))},
       {"view_offset", "offset", "0",
-       "elements by which parameters and gradients miss their alignment",
+       "misalignment of the tensors; parameters and gradients begin this many elements past an "
+       "aligned address",
        count_domain(0, 63, STORE_IN(view_offset)),
        [](const CaseConfig& c) { return !c.has_ranks(); }},
   };
@@ -106,19 +115,21 @@ std::vector<Axis> harness_axes() {
                      [](CaseConfig& c, const std::vector<std::string>& v) {
                        c.checks.names = {v.begin(), v.end()};
                      })},
-      {"max_drift", "limit", "0.05", "the update error that drift allows",
+      {"max_drift", "limit", "0.05",
+       "the largest update error that passes; the drift check fails above it",
        non_negative_domain(STORE_IN(checks.max_drift))},
       {"max_loss_gap", "gap_limit", "none",
-       "turns on convergence: the share of the unquantised run's gain that may be lost",
+       "the limit of the convergence check; it is the share of an unquantised run's fall in loss "
+       "that may be lost, and setting it turns that check on",
        or_word("none", non_negative_domain(STORE_IN(checks.max_loss_gap))),
        [](const CaseConfig& c) { return !c.grads; }},
       {"low_memory", "low_memory", "false",
-       "stream even a case that fits, and leave out the FP32 run: no fp32 check, and drift on a "
-       "probe",
+       "use as little host memory as possible; it streams even a case that fits and leaves out the "
+       "FP32 run, so there is no fp32 check, and a probe judges drift",
        boolean_domain(STORE_IN(low_memory))},
-      {"backend", "backend", "auto", "auto takes a GPU if it can use one",
+      {"backend", "backend", "auto", "the kind of device; auto takes a GPU if it can use one",
        word_domain({"auto", "cpu", "cuda"}, STORE_IN(backend))},
-      {"threads", "threads", "all", "for the CPU kernels and the checks",
+      {"threads", "threads", "all", "CPU threads; the CPU kernels and the checks use them",
        count_domain(1, 1024, STORE_IN(threads), "all")},
       {"isa", "isa", "best", "the CPU kernels' instruction set", isa_domain()},
   };

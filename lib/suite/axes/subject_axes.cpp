@@ -67,18 +67,25 @@ Domain variant_domain() {
 std::vector<Axis> subject_axes() {
   const Spellings hyphenated{{"channels-last", "channels_last"}};
   return {
-      {"subject", "subject", "optbench", "the optimizer under test", subject_domain()},
+      {"subject", "subject", "optbench",
+       "the optimizer under test; FILE.py:FUNCTION is a function that makes your own",
+       subject_domain()},
       {"variant", "variant", "none",
-       "its deliberate departures from the formula; this list does not multiply", variant_domain()},
+       "the subject's deliberate departures from the formula; this list does not multiply",
+       variant_domain()},
       {"memory_format", "memory", "contiguous",
-       "of its weights; strided has gaps, and mixed has transposed gradients",
+       "memory layout of the subject's weights; strided has gaps, and mixed has transposed "
+       "gradients",
        word_domain({"contiguous", "channels_last", "transposed", "strided", "mixed"},
                    STORE_IN(memory_format), hyphenated)},
       {"restart_memory_format", "restart", "none",
-       "halfway, the job restarts from its checkpoint with its weights in this format",
+       "memory layout of the weights after a restart; the subject restarts from its checkpoint "
+       "halfway",
        word_domain({"none", "contiguous", "channels_last", "transposed"},
                    STORE_IN(restart_memory_format), hyphenated)},
-      {"fault", "fault", "none", "a known bug to plant, which its check must then catch",
+      {"fault", "fault", "none",
+       "a known bug to plant; its check must then catch it, and the suite named faults has the "
+       "settings that show each",
        fault_domain()},
   };
 }

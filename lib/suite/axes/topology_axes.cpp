@@ -71,22 +71,26 @@ std::vector<Axis> topology_axes() {
       factor_axis("cp", "context-parallel ranks", "context_parallel_size", STORE_IN(mesh.cp)),
       factor_axis("dp", "data-parallel ranks", "data_parallel_size", STORE_IN(mesh.dp)),
       factor_axis("pp", "pipeline stages", "pipeline_model_parallel_size", STORE_IN(mesh.pp)),
-      factor_axis("ep", "expert-parallel ranks, among those of dp x cp",
+      factor_axis("ep", "expert-parallel ranks; they are among the dp x cp ranks",
                   "expert_model_parallel_size", STORE_IN(mesh.ep)),
       {"world",
        "world",
        "any",
-       "keeps the layouts with this many ranks, and fills in an unset dp",
+       "the number of ranks; it keeps the layouts that have this many, and fills in --dp if that "
+       "is not given",
        count_domain(
            1, comm::kMaxRanks, [](CaseConfig&, uint64_t) {}, "any"),
        nullptr,
        {"world_size"}},
       {"microbatches", "micro", "auto",
-       "of all ranks together; auto is the suite's largest dp x cp",
+       "microbatches of all ranks in a step; auto is the suite's largest dp x cp",
        count_domain(1, comm::kMaxRanks, STORE_IN(distributed.microbatches), "auto")},
-      {"use_distributed_optimizer", "sharded", "false", "shard the state over dp x cp",
+      {"use_distributed_optimizer", "sharded", "false",
+       "shard the optimizer's state; each of the dp x cp ranks keeps a part",
        boolean_domain(STORE_IN(distributed.sharded))},
-      {"reduce", "reduce", "ordered", "sum gradients in a fixed tree, or as the communicator likes",
+      {"reduce", "reduce", "ordered",
+       "the order of the gradients' sum; ordered is a fixed tree, and native is the communicator's "
+       "own",
        choice_domain<ReduceOrder>(
            {{"ordered", ReduceOrder::ordered}, {"native", ReduceOrder::native}},
            STORE_IN(distributed.reduce)),
@@ -94,14 +98,16 @@ std::vector<Axis> topology_axes() {
       {"ddp_bucket_size",
        "bucket",
        "auto",
-       "elements that close a bucket; auto is max(40M, 1M x dp)",
+       "elements in a bucket of gradients; auto is max(40M, 1M x dp)",
        count_domain(1, kMaxElements, STORE_IN(distributed.bucket_size), "auto"),
        with_ranks,
        {"bucket_size"}},
-      {"sequence_parallel", "sp", "false", "each tp rank has a part of the norms' gradients",
+      {"sequence_parallel", "sp", "false",
+       "sequence parallelism; each tp rank then has a part of the norm layers' gradients",
        boolean_domain(STORE_IN(sequence_parallel))},
       {"calculate_per_token_loss", "per_token", "false",
-       "microbatches have uneven tokens, and the sum is divided by all",
+       "average the loss over tokens; microbatches have uneven numbers of them, and their sum is "
+       "divided by the total",
        boolean_domain(STORE_IN(distributed.per_token_loss))},
       {"overlap_param_gather", "deferred", "false",
        "leave the gather of parameters to the next forward pass",
@@ -113,7 +119,7 @@ std::vector<Axis> topology_axes() {
                              STORE_IN(muon_tp_mode)),
        [](const CaseConfig& c) { return c.uses(Algorithm::muon) && c.mesh.tp > 1; }},
       {"sharding_type", "sharding", "fully_sharded_model_space",
-       "of the checkpoint that resume goes through",
+       "how a checkpoint is sharded; it applies to the one that the resume check saves",
        choice_domain<ShardingType>(
            {{"fully_sharded_model_space", ShardingType::fully_sharded_model_space},
             {"dp_zero_gather_scatter", ShardingType::dp_zero_gather_scatter}},
@@ -122,7 +128,8 @@ std::vector<Axis> topology_axes() {
          return c.has_ranks() && c.checks.names.contains("resume") &&
                 c.checkpoint != CheckpointKind::none;
        }},
-      {"reshard_to", "to", "none", "the layout that resume loads the checkpoint under",
+      {"reshard_to", "to", "none",
+       "the layout that loads the checkpoint; the resume check saves under the case's own",
        or_word("none", layout_domain())},
   };
 }

@@ -29,7 +29,8 @@ OPTBENCH_VECTORISED int64_t count_either_non_finite(std::span<const float> a,
 
 class MovementCheck final : public Check {
  public:
-  explicit MovementCheck(const RunLayout& layout) : layout_(layout) {}
+  MovementCheck(const RunLayout& layout, bool asks_for_clipping)
+      : layout_(layout), asks_for_clipping_(asks_for_clipping) {}
 
   void begin_step(const StepHeader& header) override {
     if (header.iteration == layout_.iterations) weights_ += layout_.elements;
@@ -103,10 +104,14 @@ class MovementCheck final : public Check {
     if (!all.moved && all.should_move)
       fail(findings, "no weight moved to a finite value, although the updates were not zero");
     if (!all.moved && !all.should_move)
-      findings.no_verdict = "the update was not verified: it is zero for every weight";
-    if (max_norm_ > 0 && clipped_ == 0) {
-      findings.add(
-          not_checked("clipping", fmt::format("the gradient norm never passed {}", max_norm_)));
+      findings.no_verdict =
+          "the update was not verified: it is zero for every weight, as when the lr or every "
+          "gradient is zero";
+    if (asks_for_clipping_ && max_norm_ > 0 && clipped_ == 0) {
+      findings.add(not_checked(
+          "clipping",
+          fmt::format("the gradient norm never passed {}; a lower --clip-grad would test it",
+                      max_norm_)));
     }
   }
 
@@ -122,6 +127,7 @@ class MovementCheck final : public Check {
   }
 
   const RunLayout& layout_;
+  bool asks_for_clipping_;
   std::atomic<int64_t> non_finite_ = 0;
   int64_t weights_ = 0;
   int64_t iteration_ = 0;
@@ -141,7 +147,7 @@ class MovementCheck final : public Check {
 void add_movement_check(CheckSet& set) {
   add_stall_check(set);
   add_lost_update_check(set);
-  set.add<MovementCheck>(set.layout);
+  set.add<MovementCheck>(set.layout, set.inputs.facts.asks_for_clipping);
 }
 
 }  // namespace optbench::verify

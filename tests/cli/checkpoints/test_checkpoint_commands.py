@@ -138,4 +138,4 @@ class Commands(ReaderTest):
         self.assertIn("--subject-python", self.judged("check", path, python="absent", status=3))
 
     def test_the_python_function_reads_with_its_own_interpreter(self):
-        self.assertIn("finite", optbench.check(self.save("whole.pt", 2)).checked)
+        self.assertIn("finite state", optbench.check(self.save("whole.pt", 2)).checked)

@@ -9,7 +9,7 @@ from trace_harness import TraceTest
 class FineTune(TraceTest):
     def test_the_readmes_job_passes_and_fails_when_its_checkpoint_has_lost_the_optimizer(self):
         job = ["watch", "--", sys.executable, ROOT / "examples/hf_trainer.py", ROOT / "README.md"]
-        self.assertIn("gradient ok", self.optbench(*job, "--steps", "4").stdout)
+        self.assertIn("gradients ok", self.optbench(*job, "--steps", "4").stdout)
         (self.folder / "out/checkpoint-4/optimizer.pt").unlink()
         resumed = self.optbench(*job, "--steps", "6", "--resume", "out/checkpoint-4", status=1)
         self.assertIn("its optimizer has no moments", resumed.stdout)

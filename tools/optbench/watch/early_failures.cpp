@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "lib/comm/timeout_budget.h"
+#include "lib/report/terminal/next_text.h"
 #include "lib/report/terminal/text_layout.h"
 #include "lib/run/trace_case.h"
 #include "lib/step/trace/trace_search.h"
@@ -34,13 +35,13 @@ std::string without_numbers(std::string text) {
 
 class FailureFeed {
  public:
-  FailureFeed(const std::filesystem::path& folder, int64_t watch, const TraceJudge& judge)
-      : traces_(folder, watch, judge.variants()), judge_(judge) {}
+  FailureFeed(const std::filesystem::path& folder, int64_t watch, const SavedRunChecker& checker)
+      : traces_(folder, watch, checker.variants()), checker_(checker) {}
 
   void look() {
     for (const subject::Trace& trace : traces_.news()) {
       const suite::Case test = run::case_of(trace);
-      const run::CaseResult result = judge_.result_of(test, trace, pool_);
+      const run::CaseResult result = checker_.result_of(test, trace, pool_);
       for (const verify::CheckResult& check : result.findings.checks) {
         if (check.status == verify::Status::fail) show(trace, check);
       }
@@ -53,8 +54,10 @@ class FailureFeed {
     const auto print_if_new = [&](const std::string& fault, const std::string& place) {
       const std::string reason = without_numbers(fault.substr(0, fault.find(": ")));
       if (!shown_.emplace(trace.name, run, check.name, reason).second) return;
-      std::cerr << report::paragraph(
-          "optbench: ", fmt::format("FAIL{} in {}: {}: {}", place, trace.name, check.name, fault));
+      std::cerr << report::paragraph("optbench: ",
+                                     fmt::format("FAIL{} in {}: {} check: {}", place, trace.name,
+                                                 check.name, verify::without_declaration(fault)))
+                << report::next_text(verify::next_step(check.name, fault, verify::Examined::trace));
     };
     print_if_new(check.cause.empty() ? check.reason : check.reason + ": " + check.cause,
                  check.failure ? fmt::format(" at step {}", check.failure->step) : "");
@@ -62,7 +65,7 @@ class FailureFeed {
   }
 
   subject::GrowingTraces traces_;
-  const TraceJudge& judge_;
+  const SavedRunChecker& checker_;
   ThreadPool pool_{1};
   // The folder, the run's first step, the check and the reason of each failure that was printed.
   std::set<std::tuple<std::string, int64_t, std::string, std::string>> shown_;
@@ -88,13 +91,13 @@ class FailureFeed {
 }  // namespace
 
 EarlyFailures::EarlyFailures(const std::filesystem::path& folder, int64_t watch,
-                             const TraceJudge& judge) {
+                             const SavedRunChecker& checker) {
   const pid_t parent = getpid();
   process_ = fork();
   if (process_ != 0) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(0);
-  FailureFeed feed(folder, watch, judge);
+  FailureFeed feed(folder, watch, checker);
   keep_looking(feed);
 }
 

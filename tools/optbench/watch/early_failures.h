@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "tools/optbench/trace_judge.h"
+#include "tools/optbench/saved_run_checker.h"
 
 namespace optbench::cli {
 
@@ -14,7 +14,7 @@ namespace optbench::cli {
 // said.
 class EarlyFailures {
  public:
-  EarlyFailures(const std::filesystem::path& folder, int64_t watch, const TraceJudge& judge);
+  EarlyFailures(const std::filesystem::path& folder, int64_t watch, const SavedRunChecker& checker);
   EarlyFailures(const EarlyFailures&) = delete;
   EarlyFailures& operator=(const EarlyFailures&) = delete;
   ~EarlyFailures();

@@ -26,8 +26,9 @@ using run::ExitStatus;
 constexpr std::string_view kNothingRecorded =
     "no optimizer was seen to step. Look whether the job steps a torch.optim.Optimizer at all, "
     "overwrites PYTHONPATH, runs python with -I, -E or -S, or runs in a container or on a host "
-    "that "
-    "does not get PYTHONPATH and OPTBENCH_WATCH or cannot see the folders that they name";
+    "that does not get PYTHONPATH and OPTBENCH_WATCH or cannot see the folders that they name";
+constexpr const char* kAfterFailedCommand =
+    "the job's own output, above, tells why it ended so. Mend that, and watch it again.";
 // A launcher such as mpirun ends a job's other ranks only once the failed one has exited. They may
 // be waiting for it, so a watch whose command failed must not wait for them for ever.
 constexpr comm::Seconds kPatienceAfterFailure{60};
@@ -88,17 +89,18 @@ std::string place_of_report(const std::string& name) {
   return name == "-" ? name : fs::absolute(name).lexically_normal().string();
 }
 
-ExitStatus judge_for_group(const fs::path& folder, const TraceJudge& judge, OutputArguments output,
-                           WatchGroup& group) {
+ExitStatus judge_for_group(const fs::path& folder, const SavedRunChecker& checker,
+                           OutputArguments output, WatchGroup& group) {
   const std::vector<subject::Trace> traces =
-      subject::traces_of_watch(folder, group.id(), judge.variants());
+      subject::traces_of_watch(folder, group.id(), checker.variants());
   std::vector<std::string> gaps;
   for (const std::string& failure : group.failures()) {
     if (gaps.size() < kMostFailuresNamed) verify::add_once(failure, gaps);
   }
+  const char* remedy = gaps.empty() ? "" : kAfterFailedCommand;
   if (traces.empty()) gaps.emplace_back(kNothingRecorded);
-  const TraceJudge::Verdict verdict =
-      judge.deliver(traces, fmt::format("{}", fmt::join(gaps, "; ")));
+  const SavedRunChecker::Verdict verdict =
+      checker.deliver(traces, {fmt::format("{}", fmt::join(gaps, "; ")), remedy});
   report::Document shared{{"host", group.host()},
                           {"status", static_cast<int>(verdict.status)},
                           {"files", report::Document::array()},
@@ -151,7 +153,7 @@ bool await_group(WatchGroup& group, bool has_failed) {
 ExitStatus watch(const WatchArguments& arguments) {
   // Everything that can be refused is refused before the job has cost anything.
   const OutputArguments& output = arguments.check.output;
-  const TraceJudge judge(arguments.check);
+  const SavedRunChecker checker(arguments.check);
   if (arguments.steps) {
     suite::require_plain_step_list("--steps", *arguments.steps);
     const subject::IterationSet valid(*arguments.steps, "--steps");
@@ -173,7 +175,7 @@ ExitStatus watch(const WatchArguments& arguments) {
   try {
     job = start_job(
         arguments.command,
-        {folder, arguments.steps, judge.variants().declared(), group.id(), matrix_elements},
+        {folder, arguments.steps, checker.variants().declared(), group.id(), matrix_elements},
         report_takes_output, signals);
   } catch (const InputError&) {
     group.note_end_of_command("could not be started");
@@ -182,7 +184,7 @@ ExitStatus watch(const WatchArguments& arguments) {
     throw;
   }
   std::optional<EarlyFailures> early;
-  if (group.is_founder()) early.emplace(folder, group.id(), judge);
+  if (group.is_founder()) early.emplace(folder, group.id(), checker);
   const std::string failure = failure_in_words(signals.relay_until_end(job));
   group.note_end_of_command(failure);
 
@@ -195,7 +197,8 @@ ExitStatus watch(const WatchArguments& arguments) {
     return ExitStatus::no_verdict;
   }
   const std::optional<std::string> verdict = group.published();
-  return verdict ? adopt_verdict(*verdict, output) : judge_for_group(folder, judge, output, group);
+  return verdict ? adopt_verdict(*verdict, output)
+                 : judge_for_group(folder, checker, output, group);
 }
 
 }  // namespace optbench::cli

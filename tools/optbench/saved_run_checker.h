@@ -1,15 +1,16 @@
-// What check and watch share: from traces and checkpoints to the text, the report and the exit
-// status.
+// Checks what a run saved, its traces and checkpoints, and gives the text, the report and the exit
+// status. The commands check and watch share it.
 #pragma once
 
 #include "lib/report/document.h"
+#include "lib/report/terminal/terminal.h"
 #include "lib/step/trace/trace.h"
 #include "lib/verify/recorded_job.h"
 #include "tools/optbench/commands.h"
 
 namespace optbench::cli {
 
-class TraceJudge {
+class SavedRunChecker {
  public:
   struct Verdict {
     run::ExitStatus status;
@@ -17,16 +18,17 @@ class TraceJudge {
   };
 
   // Throws InputError for a bad --variant or --allow.
-  explicit TraceJudge(const CheckArguments& arguments);
+  explicit SavedRunChecker(const CheckArguments& arguments);
 
   const subject::Variants& variants() const { return variants_; }
   // The case and the trace must outlive the result.
   run::CaseResult result_of(const suite::Case& test, const subject::Trace& trace,
                             ThreadPool& pool) const;
-  // Judges each trace as a case, prints the outcome and writes the report's files. A `gap` says why
-  // the traces do not tell the whole story, and turns a pass into no verdict.
+  // Judges each trace as a case, prints the outcome and writes the report's files. A reason in
+  // `incomplete` turns a pass into no verdict.
   // The checkpoints follow the traces. Throws InputError for one that cannot be read.
-  Verdict deliver(const std::vector<subject::Trace>& traces, const std::string& gap = "",
+  Verdict deliver(const std::vector<subject::Trace>& traces,
+                  const report::Incomplete& incomplete = {},
                   const std::vector<std::string>& checkpoints = {}) const;
 
  private:

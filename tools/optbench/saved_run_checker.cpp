@@ -1,9 +1,8 @@
-#include "tools/optbench/trace_judge.h"
+#include "tools/optbench/saved_run_checker.h"
 
 #include "lib/core/host/host.h"
 #include "lib/report/json_report.h"
 #include "lib/report/terminal/checkpoint_text.h"
-#include "lib/report/terminal/text_layout.h"
 #include "lib/report/terminal/trace_text.h"
 #include "lib/run/checkpoint_case.h"
 #include "lib/run/trace_case.h"
@@ -12,7 +11,7 @@
 
 namespace optbench::cli {
 
-TraceJudge::TraceJudge(const CheckArguments& arguments)
+SavedRunChecker::SavedRunChecker(const CheckArguments& arguments)
     : output_(arguments.output),
       variants_(subject::variants_named(arguments.variants)),
       options_{arguments.reference, verify::Allowances(arguments.allowed)},
@@ -22,14 +21,14 @@ TraceJudge::TraceJudge(const CheckArguments& arguments)
   for (const std::string& text : arguments.allowed) flags_ += " --allow " + suite::shell_word(text);
 }
 
-run::CaseResult TraceJudge::result_of(const suite::Case& test, const subject::Trace& trace,
-                                      ThreadPool& pool) const {
+run::CaseResult SavedRunChecker::result_of(const suite::Case& test, const subject::Trace& trace,
+                                           ThreadPool& pool) const {
   return run::check_trace(test, trace, options_, flags_, pool);
 }
 
-TraceJudge::Verdict TraceJudge::deliver(const std::vector<subject::Trace>& traces,
-                                        const std::string& gap,
-                                        const std::vector<std::string>& checkpoints) const {
+SavedRunChecker::Verdict SavedRunChecker::deliver(
+    const std::vector<subject::Trace>& traces, const report::Incomplete& incomplete,
+    const std::vector<std::string>& checkpoints) const {
   suite::Selection selection;
   for (const subject::Trace& trace : traces) {
     selection.cases.push_back(run::case_of(trace));
@@ -56,11 +55,10 @@ TraceJudge::Verdict TraceJudge::deliver(const std::vector<subject::Trace>& trace
                           index + 1, results.back(), style_for(outputs.text()).colour)
                    << std::flush;
   }
-  if (!gap.empty()) document["incomplete"] = gap;
+  if (!incomplete.reason.empty()) document["incomplete"] = incomplete.reason;
   report::sum_up(document, output_.strict);
   outputs.text() << report::closing_text(
-      selection, results, static_cast<run::ExitStatus>(document["exit_status"].get<int>()));
-  if (!gap.empty()) outputs.text() << report::paragraph("Incomplete: ", gap);
+      {}, results, static_cast<run::ExitStatus>(document["exit_status"].get<int>()), incomplete);
   const run::ExitStatus status = outputs.deliver(document);
   return {status, std::move(document)};
 }
