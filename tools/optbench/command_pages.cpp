@@ -114,7 +114,7 @@ const std::vector<CommandPage>& command_pages() {
        {{"the cases of a suite", "optbench list quick"},
         {"which tensors get which lr and weight decay?",
          "optbench list --groups --model gpt2 --lr-overrides attn=5e-4"}},
-       {"--filter", "--groups", "--from", "--markdown"}},
+       {"--filter", "--groups", "--from"}},
       {"info",
        "shows the build, the processor and the GPU",
        "",

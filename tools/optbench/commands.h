@@ -103,7 +103,6 @@ struct AdviseArguments {
 struct ListArguments {
   suite::Request request;
   importer::RecipeSource from;
-  bool markdown = false;
   bool groups = false;
 };
 

@@ -10,10 +10,8 @@ namespace optbench::cli {
 
 run::ExitStatus list(const ListArguments& arguments) {
   const suite::Request request = with_imported_recipe(arguments.request, arguments.from);
-  if (arguments.markdown) {
-    std::cout << report::axes_markdown();
-  } else if (!arguments.groups && request.suites.empty() && request.flags.empty() &&
-             request.filters.empty() && !request.shard && !request.recipe) {
+  if (!arguments.groups && request.suites.empty() && request.flags.empty() &&
+      request.filters.empty() && !request.shard && !request.recipe) {
     std::cout << report::suites_text() << '\n' << report::axes_text();
   } else {
     const suite::Selection selection =

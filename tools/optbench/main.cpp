@@ -260,7 +260,6 @@ void add_advise_options(CLI::App& command, AdviseArguments& arguments) {
 void add_list_options(CLI::App& command, ListArguments& arguments) {
   command.add_flag("--groups", arguments.groups,
                    "prints each case's parameter groups, with their tensors, lr and decay");
-  command.add_flag("--markdown", arguments.markdown, "prints the axes as Markdown tables");
   add_builder_option(command, arguments.request);
   add_selection(command, arguments.request, arguments.from);
 }

@@ -74,20 +74,6 @@ std::string axes_text() {
   return text;
 }
 
-std::string axes_markdown() {
-  std::string text;
-  std::string section;
-  for (const suite::Axis& axis : suite::axes()) {
-    if (std::exchange(section, axis.section) != axis.section) {
-      text += fmt::format("\n## {}\n\n| flag | default | meaning | values |\n|---|---|---|---|\n",
-                          section);
-    }
-    text += fmt::format("| `{}` | {} | {} | {} |\n", suite::flag_of(axis.name), axis.fallback,
-                        axis.help, axis.domain.description);
-  }
-  return text;
-}
-
 std::string groups_text(const suite::Case& test) {
   const suite::CasePlan plan = suite::plan_case(test.config, *test.model, test.steps);
   std::vector<Members> groups(plan.recipe.groups.size());

@@ -13,8 +13,6 @@ inline constexpr size_t kFlagColumn = 31;
 std::string suites_text();
 // How axes are given, and then each with its meaning, default and values. --help-all has it too.
 std::string axes_text();
-// The same axes, as a table for each section.
-std::string axes_markdown();
 
 // Each of the case's groups, with its tensors, their count, its lr and its decay.
 std::string groups_text(const suite::Case& test);

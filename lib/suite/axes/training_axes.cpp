@@ -262,6 +262,8 @@ std::vector<Axis> schedule_axes() {
 std::vector<Axis> step_axes() {
   using subject::Reload;
   return {
+      // Megatron takes a loss scale of 0 and a negative clipping norm for "off". Here they are
+      // errors, so that a typing slip is not taken for a choice.
       {"loss_scale", "scale", "none",
        "the loss scale; gradients are multiplied by it before they are narrowed to their dtype",
        loss_scale_domain()},

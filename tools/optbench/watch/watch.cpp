@@ -39,8 +39,10 @@ constexpr size_t kMostFailuresNamed = 4;
 void tell(const std::string& text) { std::cerr << report::paragraph("optbench: ", text); }
 
 fs::path make_trace_folder(const std::optional<std::string>& asked) {
-  const fs::path stem = asked.value_or(
-      fmt::format("optbench-traces/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr))));
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  localtime_r(&now, &local);
+  const fs::path stem = asked.value_or(fmt::format("optbench-traces/{:%Y%m%d-%H%M%S}", local));
   fs::path folder = stem;
   std::error_code error;
   for (int number = 2; !fs::create_directories(folder, error) && !error && !asked; ++number)
