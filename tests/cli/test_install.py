@@ -1,7 +1,7 @@
 """Each way to install, tried as a user would: outside the checkout, and with a bare environment.
 
 pip's builds take the options of the build under test, so ccache has their objects. Without ccache
-each is a whole build, and the conda environment's always is.
+each is a whole build, as the conda environment's is the first time.
 """
 
 import json
@@ -293,10 +293,13 @@ class CMake(InstallTest):
     @unittest.skipUnless(shutil.which("micromamba"), "it needs micromamba")
     def test_the_conda_environment_builds_it(self):
         self.shell(f"micromamba create --yes --prefix $PWD/env --file {ROOT}/environment.yml")
-        within = "micromamba run --prefix $PWD/env"
+        # Each run has a new environment, so ccache must know its compiler by content.
+        cached = "CCACHE_BASEDIR=$PWD CCACHE_COMPILERCHECK=content"
+        within = f"{cached} micromamba run --prefix $PWD/env"
+        launcher = BUILD_OPTIONS.get("CMAKE_CXX_COMPILER_LAUNCHER", "")
         self.shell(
             f"{within} cmake -S {ROOT} -B build -G Ninja -DOPTBENCH_TESTS=OFF "
-            "-DOPTBENCH_FETCH=OFF -DOPTBENCH_CUDA=OFF "
+            f"-DOPTBENCH_FETCH=OFF -DOPTBENCH_CUDA=OFF -DCMAKE_CXX_COMPILER_LAUNCHER={launcher} "
             f"&& {within} cmake --build build -j $(nproc) "
             f"&& {within} cmake --install build --prefix env"
         )

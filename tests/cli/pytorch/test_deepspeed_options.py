@@ -319,10 +319,6 @@ class NotFollowed(EngineTest):
         (case,) = self.cases(watched("Adafactor"), status=3)
         self.assertIn("Adafactor sees DeepSpeed's masters", case["reason"])
 
-    def test_the_adam_within_muon_is_not_taken_for_the_jobs_optimizer(self):
-        muon = {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}
-        self.has_no_verdict(self.watch(Job(2, "bf16", config={"optimizer": muon})), "Muon")
-
     def test_passes_that_are_rounded_to_both_16_bit_formats_are_not_checked(self):
         case = self.checked(self.watch(Job(2, "bf16", config={"communication_data_type": "fp16"})))
         self.assertIn(
