@@ -71,7 +71,7 @@ std::string checks_in_words(const run::CaseResult& result) {
     // The last lines say what was not checked, and why.
     if (check.status == Status::skip) continue;
     words.push_back(fmt::format("{} {}", verify::check_named(check.name).meaning,
-                                check.has_failed() ? "failed!" : "ok"));
+                                check.has_failed() ? "FAILED" : "ok"));
   }
   return fmt::format("{}", fmt::join(words, ", "));
 }

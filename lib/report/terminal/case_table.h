@@ -10,7 +10,7 @@ namespace optbench::report {
 
 // The outcome of one check in a few characters, such as "equal", "ok" or "7.0e-02!".
 std::string check_text(const run::CaseResult& result, std::string_view name);
-// For a trace or a checkpoint, which has no table: "update ok, gradients failed!".
+// For a trace or a checkpoint, which has no table: "update ok, gradients FAILED".
 std::string checks_in_words(const run::CaseResult& result);
 // The word for a status, padded to its column.
 std::string status_text(verify::Status status, bool colour);

@@ -8,14 +8,14 @@ from trace_harness import TraceTest
 
 class FineTune(TraceTest):
     def test_the_trainers_job_passes_and_fails_when_its_checkpoint_has_lost_the_optimizer(self):
-        job = ["watch", "--", sys.executable, ROOT / "examples/hf_trainer.py", ROOT / "LICENSE"]
+        job = ["watch", "--", sys.executable, ROOT / "examples/hf_trainer.py", ROOT / "README.md"]
         self.assertIn("gradients ok", self.optbench(*job, "--steps", "4").stdout)
         (self.folder / "out/checkpoint-4/optimizer.pt").unlink()
         resumed = self.optbench(*job, "--steps", "6", "--resume", "out/checkpoint-4", status=1)
         self.assertIn("its optimizer has no moments", resumed.stdout)
 
     def test_it_passes_and_its_gradients_rank_the_formats(self):
-        script, text = ROOT / "examples/fine_tune.py", ROOT / "LICENSE"
+        script, text = ROOT / "examples/fine_tune.py", ROOT / "docs/reference/checks.md"
         self.finish([sys.executable, script, text, "trace", "--steps", "10"], 0)
         case = self.checked("trace")
         self.assertEqual(case["metrics"]["elements"], 81_912_576)

@@ -33,7 +33,7 @@ def fine_tune(plant=lambda: None):
             return iterate(*arguments)
 
     jobs._muon._zeropower_via_newtonschulz = quickly
-    sys.argv = [str(SCRIPT), str(ROOT / "LICENSE"), "--steps", "2"]
+    sys.argv = [str(SCRIPT), str(ROOT / "docs/reference/checks.md"), "--steps", "2"]
     runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
