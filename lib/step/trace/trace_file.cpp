@@ -22,8 +22,7 @@ constexpr std::string_view kMetadataKeys =
     "optbench_trace optimizer step groups steps skipped edited grad_scale grad_norm max_norm "
     "loss_scale math storage tensors variants warnings fp8_params producer run_id rank world_size "
     "launch interruptions loaded overflowed clipping unmoved schedule asked asked_by compute "
-    "others_sumsq "
-    "format";
+    "others_sumsq norm_error format";
 constexpr std::string_view kGroupKeys =
     "params optimizer lr weight_decay maximize foreach fused capturable differentiable initial_lr "
     "max_lr min_lr param_names why_unknown";
@@ -177,6 +176,9 @@ class TraceParser {
     const Json others = structure("others_sumsq", Json::object());
     file_.others_sumsq = {sum_at(others, "grad_sumsq").value_or(0),
                           sum_at(others, "clipped_sumsq").value_or(0)};
+    file_.norm_error = parse_real(word("norm_error", "0")).value_or(-1);
+    if (!(file_.norm_error >= 0))
+      throw InputError("its norm_error must be a number, and 0 or more");
     file_.unmoved = unmoved_tensors_in(structure("unmoved", Json::object()));
     const Json schedule = structure("schedule", Json::object());
     if (schedule.contains("lr")) file_.lr = numbers_at(schedule, "lr");

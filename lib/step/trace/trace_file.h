@@ -81,6 +81,8 @@ class TraceFile {
   std::vector<AskedSetting> asked;
   // Of other optimizers' gradients that were clipped by the same norm: before that, and after.
   std::pair<double, double> others_sumsq;
+  // The relative error that PyTorch's own way of summing gives the norm of this rank's gradient.
+  double norm_error = 0;
   std::string asked_by;  // the setting that gives max_norm, if no clipping call was seen
   std::map<std::string, UnmovedTensor> unmoved;
   // In a state file only: each group's lr, and how many steps the lr scheduler has made.

@@ -24,3 +24,9 @@ class FineTune(TraceTest):
         (ranking,) = self.report("--grads", "trace", status=1)["rankings"]
         safe = {entry["format"]: entry["safe"] for entry in ranking["formats"]}
         self.assertEqual((safe["m=bf16 v=bf16"], safe["master=none"]), (True, False))
+
+    def test_a_driven_optimizer_passes_on_an_embedding_of_that_size(self):
+        subject = ("--subject", "torch-fused", "--subject-python", sys.executable)
+        embedding = ("--model", "50257x768", "--params-dtype", "fp32", "--steps", "1")
+        (case,) = self.report(*subject, *embedding, "--clip-grad", "0.25")["cases"]
+        self.assertIn("gradient norm", case["checked"])

@@ -144,3 +144,24 @@ class Clipping(RecorderTest):
                 self.with_hooks(before, after), "--allow", "gradient-edits:0.weight"
             )
             self.assertIn("clipping (", " ".join(case["not_checked"]))
+
+    def test_pytorchs_inexact_norm_of_a_large_tensor_passes_and_one_twice_as_far_off_fails(self):
+        def error_of(grad):
+            return float(grad.norm() / grad.double().norm()) - 1
+
+        # Equal squares round the same way at every addition, by an amount that depends on them.
+        grads = (torch.full((4096, 2048), value) for value in (0.1, 0.3, 0.7, 0.9))
+        grad = max(grads, key=lambda grad: abs(error_of(grad)))
+        self.assertGreater(abs(error_of(grad)), 0.002)
+
+        def recorded(factor):
+            weight = torch.zeros_like(grad, requires_grad=True)
+            weight.grad = grad.clone()
+            optimizer = torch.optim.SGD([weight], 0.1)
+            recorder = self.record(optimizer, {"weight": weight})
+            recorder.clipping(lambda *given: factor * clip_grad_norm_(*given))([weight], 1)
+            optimizer.step()
+            return recorder.folder
+
+        self.assertIn("PyTorch's norm", " ".join(self.checked(recorded(1))["notes"]))
+        self.failure(recorded(1 + error_of(grad)), "grad_norm")

@@ -12,7 +12,7 @@ from optbench import torch_clipping
 from optbench.other_optimizers import is_held_by_any
 from optbench.placement import is_dtensor, local_gradient
 from optbench.trainee import Trainee
-from optbench.whole_tensor import sum_of_squares
+from optbench.whole_tensor import error_of_torch_norm, sum_of_squares
 
 # Jobs pass a limit as large as this, or infinity, only to learn the norm.
 NO_LIMIT = 1e6
@@ -37,6 +37,8 @@ class Clipping:
     params: list[Tensor] = field(default_factory=list)
     sums: dict[int, float] = field(default_factory=dict)  # before the call, by parameter id
     results: dict[int, float] = field(default_factory=dict)  # after it
+    # How far PyTorch's own norm takes each of `sums` from its value.
+    errors: dict[int, float] = field(default_factory=dict)
     unscaled_by: float = 1  # the loss scale that the call removed
     clamps: bool = False  # it limits each element, and not a norm
     is_dealt: bool = False  # other ranks update some of its tensors, and count them in the norm
@@ -48,7 +50,11 @@ class Clipping:
     hooks: list[Any] = field(default_factory=list)
 
     def take_sums(self, params: Iterable[Tensor]) -> None:
-        self.sums |= _gradient_sums(param for param in params if id(param) not in self.sums)
+        for param in params:
+            if param.grad is not None and id(param) not in self.sums:
+                grad = local_gradient(param.grad, param)
+                self.sums[id(param)] = sum_of_squares(grad)
+                self.errors[id(param)] = error_of_torch_norm(grad, self.sums[id(param)])
 
     def finish(self, norm: Any) -> None:
         given = set(map(id, self.params))
@@ -99,6 +105,12 @@ class Clipping:
         return bool(self.sums) and not self.precedes_backward
 
 
+def norm_error(errors: dict[int, float], sums: dict[int, float]) -> float:
+    """The relative error of a norm, from the errors of its tensors' sums of squares."""
+    error = sum(errors[key] for key in sums)
+    return 1 - math.sqrt(1 - min(error / sum(sums.values()), 1)) if error else 0
+
+
 def described(
     calls: list[Clipping], sums: dict[int, float], carried_scale: float
 ) -> dict[str, Any]:
@@ -133,6 +145,7 @@ def described(
     metadata: dict[str, Any] = {
         "max_norm": repr(call.max_norm),
         "unclipped": {key: value / unit**2 for key, value in call.sums.items()},
+        "norm_error": norm_error(call.errors, call.sums),
     }
     if others := call.sums.keys() - sums.keys():
         metadata["others_sumsq"] = {

@@ -63,6 +63,10 @@ class StepRecord:
             calls = []
         seen = clipping.described(calls, snapshot.sums, self.carried) if self.carried else {}
         snapshot.add_unclipped_sums(seen.pop("unclipped", {}))
+        # Where no call showed the gradient before its clipping, the clipped one stands in for it.
+        # That one rounds a little differently, so its error is doubled.
+        estimate = 2 * clipping.norm_error(snapshot.norm_errors, snapshot.sums)
+        norm_error = seen.pop("norm_error", estimate)
         settings = list(asked.settings)
         if asked.max_value:
             self.scaling["max_value"] = dataclasses.asdict(asked.max_value)
@@ -81,6 +85,7 @@ class StepRecord:
                 snapshot.add_unclipped_sums(snapshot.sums)
         optional = {
             "skipped": outcome.skipped,
+            "norm_error": repr(norm_error) if norm_error > 0 else None,
             "variants": variants,
             "asked": list(map(dataclasses.asdict, settings)),
             "warnings": seen.pop("warnings", []) + [outcome.warning] * bool(outcome.warning),

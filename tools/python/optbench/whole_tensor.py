@@ -1,5 +1,7 @@
 """Numbers that cover every element of a tensor, taken a piece at a time to bound the memory."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,20 @@ def sum_of_squares(values: Tensor) -> float:
     """The sum of the squares, accumulated in double."""
     doubles = (piece.double() for piece in pieces_of(values))
     return float(sum(torch.dot(piece, piece) for piece in doubles))
+
+
+def error_of_torch_norm(values: Tensor, exact_squares: float) -> float:
+    """How far the square of PyTorch's own norm of the values is from their exact sum of squares.
+
+    On a CPU, PyTorch adds all squares into a few fp32 sums, which lose the small terms once they
+    have grown: the norm of 39 million values is 0.3% low. A GPU adds them in a tree, and loses
+    next to nothing.
+    """
+    if not values.is_cpu or values.numel() <= piece_length(values):
+        return 0
+    norm = float(torch.linalg.vector_norm(values.detach(), dtype=torch.float32))
+    error = abs(norm * norm - exact_squares)
+    return error if math.isfinite(error) else 0
 
 
 def count_non_finite(values: Tensor) -> int:

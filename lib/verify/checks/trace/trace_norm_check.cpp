@@ -14,6 +14,9 @@
 namespace optbench::verify {
 namespace {
 
+// A norm that is further off than this changes the clipping, whatever the reason for its error.
+constexpr double kMostNormError = 1.0 / 32;
+
 // Adds up the gradient of one recorded iteration over its ranks, with each replica counted once.
 class LogicalNorm {
  public:
@@ -27,6 +30,13 @@ class LogicalNorm {
     double with_replicas = 0;
     std::map<int, double> of_rank = {};
     DType dtype = DType::fp32;  // the coarsest of any gradient
+    double norm_error = 0;      // the largest of any rank's, and so no less than the whole norm's
+
+    // The limit on the error of a norm that has been rounded so many times.
+    double tolerance(double expected, int roundings) const {
+      return NormVerdict::tolerance(expected, dtype, roundings) +
+             std::min(norm_error, kMostNormError) * expected;
+    }
   };
 
   // `saved_sums` has the sum of squares of each tensor's saved gradient.
@@ -55,6 +65,7 @@ class LogicalNorm {
         known.push_back({tensor.extent, saved_sums[index], saved.grad_sumsq, saved.clipped_sumsq});
     }
     partial_.with_replicas += own;
+    partial_.norm_error = std::max(partial_.norm_error, file.norm_error);
   }
 
   Sums sums() const {
@@ -131,6 +142,8 @@ class TraceNormCheck final : public JobCheck {
     if (!source_.ends_iteration()) return;
     const LogicalNorm::Sums all = std::exchange(norm_, {}).sums();
     if (!header.skipped) count_clipping(header, all);
+    if (header.report.grad_norm || header.max_norm > 0)
+      norm_error_ = std::max(norm_error_, all.norm_error);
     if (!header.skipped && source_.trace().is_whole_at(header.iteration)) note_norms(header, all);
     for (const StepHeader& of_rank : std::exchange(headers_, {})) {
       if (source_.trace().is_whole_at(header.iteration)) judge_rank(of_rank, all);
@@ -141,6 +154,11 @@ class TraceNormCheck final : public JobCheck {
     verdict_.add_to(findings);
     for (const auto& [what, why] : unchecked_) findings.add(not_checked(what, why));
     if (has_overflowed_) findings.warnings.emplace_back(kNormOverflowWarning);
+    if (norm_error_ > kRelativeTolerance)
+      findings.notes.push_back(fmt::format(
+          "on a CPU, PyTorch's norm of gradients this large may be {:.2g}% off, since it adds "
+          "their squares one by one in fp32",
+          100 * norm_error_));
     findings.clipped_steps = clipped_;
     findings.grad_norms = norms_;
     if (max_norm_ > 0 && clipped_ == 0) {
@@ -192,7 +210,7 @@ class TraceNormCheck final : public JobCheck {
     const double norm = header.report.grad_norm.value_or(used);
     if (subject::overflows_in_fp32(squares, header.report.grad_norm)) return;
     const double expected = norm * clip_factor(header.max_norm, norm);
-    const double limit = NormVerdict::tolerance(expected, all.dtype, 2 * kNormRoundings);
+    const double limit = all.tolerance(expected, 2 * kNormRoundings);
     has_judged_clipping_ = true;
     if (!header.report.grad_norm && used >= header.max_norm - limit) ++clipped_;
     if (used > header.max_norm + limit && std::fabs(used - norm) <= limit * norm / expected)
@@ -252,7 +270,7 @@ class TraceNormCheck final : public JobCheck {
     const double norm =
         std::sqrt(*all.before_clipping) / (has_scaled_sums(header, all) ? header.loss_scale : unit);
     const double factor = header.grad_scale * unit;
-    const double limit = NormVerdict::tolerance(header.max_norm, all.dtype, 2 * kNormRoundings);
+    const double limit = all.tolerance(header.max_norm, 2 * kNormRoundings);
     // Clipped in place, with no sum from before: only the right norm leaves exactly max_norm.
     if (!all.is_declared && header.max_norm > 0 && factor == 1 &&
         header.report.grad_norm > header.max_norm && std::fabs(norm - header.max_norm) <= limit) {
@@ -261,8 +279,7 @@ class TraceNormCheck final : public JobCheck {
     }
     if (header.report.grad_norm) {
       verdict_.compare(
-          header, "grad_norm", norm, *header.report.grad_norm,
-          NormVerdict::tolerance(norm, all.dtype, kNormRoundings),
+          header, "grad_norm", norm, *header.report.grad_norm, all.tolerance(norm, kNormRoundings),
           {{std::sqrt(all.with_replicas) / unit,
             "replicated tensors are counted once for each rank that holds them"},
            {std::sqrt(all.of_rank.at(header.rank)) / unit, "the norm is not summed over ranks"},
@@ -280,7 +297,7 @@ class TraceNormCheck final : public JobCheck {
   // larger than the unscaled norm, which one that still carried the scale would be.
   static bool has_scaled_sums(const StepHeader& header, const LogicalNorm::Sums& all) {
     const double norm = std::sqrt(all.before_clipping.value()) / header.loss_scale;
-    const double limit = NormVerdict::tolerance(norm, all.dtype, kNormRoundings);
+    const double limit = all.tolerance(norm, kNormRoundings);
     return all.is_declared && std::sqrt(all.clipped.value_or(all.saved)) <= norm + limit &&
            std::fabs(header.report.grad_norm.value_or(0) - norm) <= limit;
   }
@@ -300,7 +317,7 @@ class TraceNormCheck final : public JobCheck {
   void judge_clipping(const StepHeader& header, const LogicalNorm::Sums& all, double norm,
                       double unit) {
     const double expected = norm * clip_factor(header.max_norm, norm);
-    const double limit = NormVerdict::tolerance(expected, all.dtype, 2 * kNormRoundings);
+    const double limit = all.tolerance(expected, 2 * kNormRoundings);
     double used = std::sqrt(all.clipped.value_or(all.saved)) * header.grad_scale;
     if (!all.clipped && (norm <= header.max_norm || header.grad_scale * unit < 1)) {
       used = norm * unit * header.grad_scale;
@@ -319,6 +336,7 @@ class TraceNormCheck final : public JobCheck {
   std::map<int64_t, double>& used_norms_;
   std::vector<std::pair<int64_t, double>> norms_;  // by step, before clipping
   double max_norm_ = 0;
+  double norm_error_ = 0;  // the largest at a step that took a norm
   int64_t clipped_ = 0;
   bool has_judged_clipping_ = false;
   std::vector<double> squares_;      // of each slice

@@ -26,6 +26,7 @@ from optbench.peer.memory_formats import GRADIENT_FORMATS, laid_out, require_mar
 from optbench.peer.meters import Stopwatch, bytes_held
 from optbench.peer.settings import Audit, GroupSettings, agree
 from optbench.specs import DTYPE_NAMES, DTYPES, RULES, Group, Rule
+from optbench.whole_tensor import piece_length
 
 
 @dataclass
@@ -54,6 +55,25 @@ def _adapter_of(optimizer: Any, rule: Rule) -> Adapter:
     raise UnsupportedError(
         f"{adapter.why}; if it is meant to be {rule.spec['title']}, say so with optbench.describe"
     )
+
+
+def _in_pieces(holders: list[Tensor]) -> list[Tensor]:
+    """Stand-ins whose gradients are views of the holders', each small enough for an accurate norm.
+
+    PyTorch's norm of a large tensor on a CPU is inexact (see `error_of_torch_norm`). That would
+    fail `grad_norm` for an error of this loop's, and not of the subject's.
+    """
+    pieces = []
+    for holder in holders:
+        grad = holder.grad
+        count = -(-grad.numel() // piece_length(grad))
+        if count <= 1:
+            pieces.append(holder)
+            continue
+        for piece in grad.chunk(count, grad.shape.index(max(grad.shape))):
+            pieces.append(piece.detach())
+            pieces[-1].grad = piece
+    return pieces
 
 
 class Trainer:
@@ -254,16 +274,21 @@ class Trainer:
         return bool(copied)
 
     def _update(
-        self, holders: list[Tensor], scaler: Any, overflows: bool, lap: Callable[[str], None]
+        self,
+        holders: list[Tensor],
+        clipped: list[Tensor],
+        scaler: Any,
+        overflows: bool,
+        lap: Callable[[str], None],
     ) -> Tensor | None:
-        """Gives the norm, if it clips."""
+        """Gives the norm, if it clips. `clipped` holds the same gradients, whole or in pieces."""
         # GradScaler looks only at `.grad`, so decoupled gradients need a stand-in.
         is_decoupled = takes_decoupled_gradients(self.case) and bool(holders)
         if scaler.is_enabled() and (self.case.max_norm > 0 or is_decoupled):
             scaler.unscale_(torch.optim.SGD(holders, lr=0) if is_decoupled else self.optimizer)
         norm = None
         if self.case.max_norm > 0:
-            norm = torch.nn.utils.clip_grad_norm_(holders, self.case.max_norm)
+            norm = torch.nn.utils.clip_grad_norm_(clipped, self.case.max_norm)
             lap("norm")
         if scaler.is_enabled() and not is_decoupled:
             scaler.step(self.optimizer)
@@ -299,7 +324,7 @@ class Trainer:
             raise UnsupportedError("GradScaler takes no fp16 gradients without fp32 masters")
         uses_scaler = self.case.scales_loss or (overflows and not is_fp16)
         scaler = self._scaler(loss_scale, bool(holders) and uses_scaler)
-        norm = self._update(holders, scaler, overflows, lambda phase: None)
+        norm = self._update(holders, _in_pieces(holders), scaler, overflows, lambda phase: None)
         for weight in self.weights:
             require_margins(weight.case.name, weight.stepped)
         self.settings.compare(
@@ -327,7 +352,7 @@ class Trainer:
         if hands_over:
             holders = self._hand_over()
             stopwatch.lap("cast")
-        self._update(holders, scaler, False, stopwatch.lap)
+        self._update(holders, holders, scaler, False, stopwatch.lap)
         return stopwatch.result() | {"skipped": self.was_skipped or scaler.get_scale() < 1}
 
     def resting_bytes(self) -> int:
