@@ -98,8 +98,8 @@ constexpr std::array kCheckTable = std::to_array<CheckSpec>({
      {.for_run = "look at how the norm is summed: in fp32 or wider, over every tensor once, and "
                  "after the loss scale is divided out.",
       .for_trace = "look at the job's clipping. Its norm must count each parameter once, over "
-                   "all ranks, after the loss scale is divided out; and a step whose norm is not "
-                   "finite must be skipped."},
+                   "all ranks, after the loss scale is divided out, as by scaler.unscale_(); "
+                   "and a step whose norm is not finite must be skipped."},
      tolerance, other, &add_grad_norm_check,
      nullptr, !kMoot, [](Run run) { return run.promises.own_norm; }},
     {"loss", {"loss", 4, "the first loss is the FP32 run's"}, "first loss",

@@ -46,8 +46,8 @@ constexpr std::array kKindRemedies = std::to_array<KindRemedy>({
      "compare the optimizer's arguments before and after the restart, and look for code that sets "
      "its param_groups after load_state_dict()."},
     {Allowable::new_lr, "",
-     "save and load the scheduler's state_dict with the optimizer's, and make the scheduler before "
-     "loading either."},
+     "load both the optimizer's and the scheduler's state_dict, after making the scheduler, and do "
+     "not step the scheduler forward again after that."},
     {Allowable::discarded_passes, "",
      "call zero_grad() once for each step(), and not between the backward passes that the step "
      "accumulates."},

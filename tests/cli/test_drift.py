@@ -157,7 +157,7 @@ class HeavyTails(DriftTest):
     def test_safe_formats_hold_and_the_terminal_says_on_what(self):
         formats = ("--moment-dtype", "bf16,fp16", "--state-block", "128")
         text = self.optbench("run", *QUICK, "--model", "512", *formats).stdout
-        self.assertRegex(text, r"Drift was decided by\n  .*100 steps on")
+        self.assertRegex(text, r"Drift was decided by.*\n  .*100 steps on")
         self.assertNotIn("drift not checked", text)
 
     def test_their_probe_goes_on_until_the_error_levels_off(self):

@@ -153,7 +153,9 @@ class Terminal(CommandTest):
     def test_failures_come_last_and_only_a_repro_is_wider_than_the_page(self):
         text = hostile_run(self).stdout
         self.assert_fits(text)
-        self.assertRegex(text, r"(?s)Drift was decided by.*FAIL #2 .*repro: [^\n]*\n\nFAIL: 1 pass, 1 fail")
+        self.assertRegex(
+            text, r"(?s)Drift was decided by.*FAIL #2 .*repro: [^\n]*\n\nFAIL: 1 pass, 1 fail"
+        )
 
     def test_colour_is_for_a_terminal_that_wants_it(self):
         def shown(variables):

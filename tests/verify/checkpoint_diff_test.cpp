@@ -141,7 +141,7 @@ TEST_F(CheckpointDiff, WhatNoLimitCanJudgeIsNoVerdict) {
   stopped.listing().tensors[2].count = 40;
   for (const Slot slot : {Slot::param, Slot::exp_avg, Slot::exp_avg_sq})
     stopped.values(2, slot) = first_.values(2, slot);
-  EXPECT_THAT(diff_of(first_, stopped), StartsWith("undecided\nnone of the 10 steps reached p2"));
+  EXPECT_THAT(diff_of(first_, stopped), StartsWith("no verdict\nnone of the 10 steps reached p2"));
   swap_moments(later);
   first_.listing().groups[0].foreign_keys = {"clip_exp"};
   EXPECT_THAT(diff_of(first_, later), AllOf(StartsWith("no verdict"), HasSubstr("another rule")));
@@ -195,14 +195,14 @@ TEST_F(CheckpointDiff, ALaterStepMustBeOfTheSameRunAndTensors) {
 TEST(LaterCheckpoint, WithNoSecondMomentThereIsNoVerdict) {
   ShortRun run({.algorithm = Algorithm::sgd});
   const HeldCheckpoint early(run.step(3));
-  EXPECT_THAT(diff_of(early, HeldCheckpoint(run.step(3))), StartsWith("undecided\nno limit ties"));
+  EXPECT_THAT(diff_of(early, HeldCheckpoint(run.step(3))), StartsWith("no verdict\nno limit ties"));
   std::array uncounted{early, HeldCheckpoint(run)};
   for (HeldCheckpoint& saved : uncounted) {
     saved.listing().counts.clear();
     for (subject::SavedTensor& tensor : saved.listing().tensors) tensor.count.reset();
   }
   EXPECT_THAT(diff_of(uncounted[0], uncounted[1]),
-              StartsWith("undecided\nevery moment has changed"));
+              StartsWith("no verdict\nevery moment has changed"));
 }
 
 }  // namespace

@@ -377,7 +377,14 @@ void refuse_unknown(const CLI::App& app) {
       throw InputError(fmt::format("unknown command {}; {}", quote(word), suggest(word, commands)));
     }
     const std::string& command = chosen[0]->get_name();
-    const auto near = nearest(word.substr(0, word.find('=')), flags.at(command));
+    const std::string flag = word.substr(0, word.find('='));
+    std::optional<std::string> near = nearest(flag, flags.at(command));
+    // A user may type a column's head, such as --beta2 for --adam-beta2.
+    for (const suite::Axis& axis : suite::axes()) {
+      const std::string full = suite::flag_of(axis.name);
+      if (!near && flag == "--" + axis.label && std::ranges::count(flags.at(command), full) > 0)
+        near = full;
+    }
     throw InputError(fmt::format("unknown argument {}; {} optbench {} --help-all", quote(word),
                                  near ? fmt::format("did you mean '{}'? See", *near) : "see",
                                  command));

@@ -97,9 +97,14 @@ std::vector<FormatRanking> format_rankings(const std::vector<run::CaseResult>& r
 
 std::string ranking_text(const FormatRanking& ranking) {
   std::string text =
-      "\n" + paragraph("", fmt::format("Formats on {}, cheapest first", ranking.trace));
+      "\n" +
+      paragraph(
+          "",
+          fmt::format(
+              "Formats on {}, cheapest first, by the bytes of master and moments for each weight",
+              ranking.trace));
   text += fmt::format("  {:>5} {:<8} {:<45} {}\n", "bytes", "error", "format",
-                      "tensors over the limit, and worst");
+                      "tensors over the limit: the worst");
   for (const FormatRanking::Entry& entry : ranking.overall) {
     const auto& tensors = run::telling_drift(entry.result->findings)->tensors;
     const auto error_of = [](const auto& tensor) { return tensor.second.update_error; };
@@ -111,7 +116,7 @@ std::string ranking_text(const FormatRanking& ranking) {
         "  {:5.2f} {:<8} {} {}\n", entry.result->state_bytes_per_element, error_text(entry),
         cell(entry.label, 45),
         over == 0 ? "0"
-                  : fmt::format("{} {}", over,
+                  : fmt::format("{}: {}", over,
                                 cell(worst->first, std::min<size_t>(worst->first.size(), 32))));
   }
   std::map<std::string, std::vector<std::string>> by_choice;

@@ -36,6 +36,9 @@ std::vector<NextStep> steps_after_failure(const run::CaseResult& result) {
   const std::vector<verify::CheckResult>& checks = result.findings.checks;
   const bool has_wrong_update = std::ranges::any_of(
       checks, [&](const auto& check) { return speaks_of(check, verify::Question::update); });
+  const bool has_wrong_gradient = std::ranges::any_of(checks, [](const auto& check) {
+    return check.name == "gradient" && check.status == verify::Status::fail;
+  });
   std::vector<NextStep> steps;
   const auto add = [&](NextStep step) {
     if (!step.remedy.empty() && std::ranges::find(steps, step) == steps.end())
@@ -50,7 +53,11 @@ std::vector<NextStep> steps_after_failure(const run::CaseResult& result) {
       add({"if the check should now pass, take its xfail entry out of the suite."});
       continue;
     }
-    add(verify::next_step(check.name, check.cause, examined_by(result)));
+    const NextStep step = verify::next_step(check.name, check.cause, examined_by(result));
+    // A gradient that is not reduced also spoils the norm and the replicas, which need no mending.
+    if (!has_wrong_gradient || !step.declaration.empty() ||
+        (check.name != "grad_norm" && check.name != "replicas"))
+      add(step);
     for (const std::string& other : check.other_faults)
       add(verify::next_step(check.name, other, examined_by(result)));
   }

@@ -26,8 +26,8 @@ void NormVerdict::compare(const StepHeader& header, const std::string& what, dou
   CheckResult result = judge("grad_norm", std::fabs(actual - expected), limit, ++compared_);
   if (result.status == Status::fail) {
     result.failure = {header.iteration, header.rank, "", 0, what, expected, actual, limit};
-    result.reason = fmt::format("{} is {:.6g}, and the logical gradient makes it {:.6g}", what,
-                                actual, expected);
+    result.reason =
+        fmt::format("{} is {:.6g}, and the whole gradient makes it {:.6g}", what, actual, expected);
     const auto fits = [&](const auto& cause) {
       return std::fabs(actual - cause.first) <= limit * cause.first / expected;
     };

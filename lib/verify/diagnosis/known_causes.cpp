@@ -115,7 +115,7 @@ void add_narrow_storage(const Specimen& specimen, DType dtype, CauseList& causes
   if (all_narrow)
     causes.push_back(
         {fmt::format("the errors are those of rounding every operation to {0}; if that "
-                     "is meant, declare math {0}",
+                     "is meant, give optbench.describe math='{0}'",
                      name),
          [dtype](Guess& g) { g.arithmetic.math = dtype; }});
 }

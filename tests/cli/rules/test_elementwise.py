@@ -231,7 +231,7 @@ class Driven(DrivenTest):
             "needs a --subject", self.optbench("run", "--optimizer", "radam", status=2).stderr
         )
         self.assertNotIn("--radam-eps", self.optbench("run", "--help").stdout)
-        self.assertIn("--radam-eps", self.optbench("list", "--markdown").stdout)
+        self.assertIn("--radam-eps", self.optbench("list").stdout)
 
     def test_a_replay_ranks_no_format_of_a_moment_that_the_rule_lacks(self):
         for kind, has_second in ((torch.optim.AdamW, True), (torch.optim.SGD, False)):

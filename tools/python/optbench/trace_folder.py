@@ -153,8 +153,9 @@ class TraceFolder:
         self._write(path, snapshot.tensors, record.metadata | snapshot.metadata() | self.run_id)
         if not self.files and self.rank == 0:
             print(
-                f"optbench: recording {100 * snapshot.coverage:.3g}% of {snapshot.elements:,} "
-                f"elements ({path.stat().st_size / 2**20:.1f} MiB a step) in {self.path}",
+                f"optbench: recording in {self.path}; the first step has "
+                f"{100 * snapshot.coverage:.3g}% of {snapshot.elements:,} elements, "
+                f"in {path.stat().st_size / 2**20:.1f} MiB",
                 file=sys.stderr,
             )
         self.files.append(path)

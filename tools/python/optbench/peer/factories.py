@@ -45,7 +45,8 @@ def _users_own(case: Case, groups: Groups) -> Any:
             key for rule in RULES.values() for key in (*rule.required_numbers, *rule.options)
         ]
         if "argument" in str(error) and any(f"'{key}'" in str(error) for key in optional):
-            raise UnsupportedError(f"it does not take these settings: {error}") from error
+            why = f"its factory is not for {case.rule.spec['title']}, or lacks a setting: {error}"
+            raise UnsupportedError(why) from error
         raise
 
 
