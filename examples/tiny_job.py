@@ -1,7 +1,7 @@
 """A small, ordinary job for the guide. It needs only PyTorch, and knows nothing of optbench.
 
-optbench watch --trace trace -- python examples/small_job.py
-optbench watch --trace trace -- python examples/small_job.py --resume out/step-20.pt
+optbench watch --trace trace -- python examples/tiny_job.py
+optbench watch --trace trace -- python examples/tiny_job.py --resume out/step-20.pt
 """
 
 import argparse
