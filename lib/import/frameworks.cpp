@@ -95,6 +95,11 @@ const RE2& evidence_regex(const char* pattern) {
   return *compiled.at(pattern);
 }
 
+constexpr const char* kThroughWatch =
+    "record the job with optbench watch --trace DIR, and give --from DIR";
+
+}  // namespace
+
 std::vector<std::string> framework_options() {
   std::vector<std::string> options;
   for (const Framework& framework : known_frameworks()) {
@@ -102,11 +107,6 @@ std::vector<std::string> framework_options() {
   }
   return options;
 }
-
-constexpr const char* kThroughWatch =
-    "record the job with optbench watch --trace DIR, and give --from DIR";
-
-}  // namespace
 
 const Framework& framework_named(const std::string& option) {
   for (const Framework& framework : known_frameworks()) {

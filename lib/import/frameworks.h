@@ -22,6 +22,9 @@ struct Framework {
   bool takes_repeated_keys = false;
 };
 
+// The values that --framework takes.
+std::vector<std::string> framework_options();
+
 // Both throw InputError if there is no such framework, or it is one whose files are not read.
 const Framework& framework_named(const std::string& option);
 // `is_bare_list` says that the settings are flags, and that no program's name goes with them.

@@ -49,6 +49,7 @@ class Help(CommandTest):
     def test_the_long_page_gives_an_axis_its_default_and_its_values(self):
         whole = " ".join(self.optbench("run", "--help-all").stdout.split())
         self.assertRegex(whole, r" --lamb-eps [^-]+ Default: 1e-06\. Values: a number from 0 ")
+        self.assertRegex(whole, r" --framework NAME .+: torchtitan, torchtune, ")
 
     def test_the_examples_are_accepted(self):
         shutil.copy(ROOT / "examples/recipes/megatron.sh", self.folder / "train.sh")

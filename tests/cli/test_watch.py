@@ -95,6 +95,10 @@ class Verdicts(WatchTest):
         self.watch("record()")
         self.assertIn("overwrites PYTHONPATH", one_line(self.watch("", status=3).stdout))
 
+    def test_a_command_that_fails_before_a_step_is_not_blamed_on_its_environment(self):
+        words = "the command exited with status 7; no optimizer was seen to step"
+        self.assertEqual(self.report("sys.exit(7)", 3)["incomplete"], words)
+
     def test_bad_usage_is_refused_before_the_job_starts(self):
         for flags in ("--steps 3-1", "--allow all", "--variant x", "--json .", "--baseline none"):
             self.watch("open('ran', 'w')", *flags.split(), status=2)

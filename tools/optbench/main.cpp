@@ -9,6 +9,7 @@
 #include "lib/core/errors.h"
 #include "lib/core/text.h"
 #include "lib/core/version.h"
+#include "lib/import/frameworks.h"
 #include "lib/report/terminal/catalogue.h"
 #include "lib/verify/allowances.h"
 #include "tools/optbench/commands.h"
@@ -59,7 +60,8 @@ void add_settings(CLI::App& command, suite::Request& request, importer::RecipeSo
             "gives a verdict although optbench cannot apply this setting of the --from file")
       ->needs(from);
   add_value(command, "--framework", "NAME", source.framework,
-            "the framework that the --from file is for, if its keys do not show that")
+            fmt::format("the framework that the --from file is for, if its keys do not show it: {}",
+                        fmt::join(importer::framework_options(), ", ")))
       ->needs(from);
   for (const suite::Axis& axis : suite::axes()) {
     std::string names = suite::flag_of(axis.name);

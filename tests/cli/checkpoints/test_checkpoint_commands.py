@@ -134,7 +134,7 @@ class Commands(ReaderTest):
         self.assertIn("two of a kind", self.judged("diff", trace, path, status=2))
         self.assertIn("does not exist", self.judged("diff", path, "absent", status=2))
         self.assertIn("are for traces", self.judged("check", path, "--reference", status=2))
-        self.assertIn("is foreign", self.judged("check", Path(__file__), status=2))
+        self.assertIn("is not a checkpoint", self.judged("check", Path(__file__), status=2))
         self.assertIn("--subject-python", self.judged("check", path, python="absent", status=3))
 
     def test_the_python_function_reads_with_its_own_interpreter(self):

@@ -194,9 +194,9 @@ class TorchSave(ReaderTest):
             ("truncated", legacy[:-4]),
             ("truncated", legacy[:400]),
             ("damaged", archive.replace(b"exp_avg_sq", b"exp_avg_sQ")),
-            ("foreign", b"step,loss\n1,2.5\n"),
-            ("foreign", other.getvalue()),
-            ("foreign", pickle.dumps(Trap(self.folder / "ran"))),
+            ("not a checkpoint", b"step,loss\n1,2.5\n"),
+            ("not a checkpoint", other.getvalue()),
+            ("not a checkpoint", pickle.dumps(Trap(self.folder / "ran"))),
             ("holds no optimizer state", self.saved({"epoch": 3}).read_bytes()),
         ):
             (path := self.folder / "bad.pt").write_bytes(data)

@@ -23,8 +23,9 @@ namespace {
 namespace fs = std::filesystem;
 using run::ExitStatus;
 
-constexpr std::string_view kNothingRecorded =
-    "no optimizer was seen to step. Look whether the job steps a torch.optim.Optimizer at all, "
+constexpr std::string_view kNothingRecorded = "no optimizer was seen to step";
+constexpr std::string_view kWhyNothingIsRecorded =
+    "Look whether the job steps a torch.optim.Optimizer at all, "
     "overwrites PYTHONPATH, runs python with -I, -E or -S, or runs in a container or on a host "
     "that does not get PYTHONPATH and OPTBENCH_WATCH or cannot see the folders that they name";
 constexpr const char* kAfterFailedCommand =
@@ -100,7 +101,10 @@ ExitStatus judge_for_group(const fs::path& folder, const SavedRunChecker& checke
     if (gaps.size() < kMostFailuresNamed) verify::add_once(failure, gaps);
   }
   const char* remedy = gaps.empty() ? "" : kAfterFailedCommand;
-  if (traces.empty()) gaps.emplace_back(kNothingRecorded);
+  // A command that failed is reason enough for an empty trace.
+  if (traces.empty())
+    gaps.push_back(gaps.empty() ? fmt::format("{}. {}", kNothingRecorded, kWhyNothingIsRecorded)
+                                : std::string(kNothingRecorded));
   const SavedRunChecker::Verdict verdict =
       checker.deliver(traces, {fmt::format("{}", fmt::join(gaps, "; ")), remedy});
   report::Document shared{{"host", group.host()},

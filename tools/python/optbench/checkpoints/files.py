@@ -24,7 +24,7 @@ def truncated(path: Path, why: str) -> RefusedError:
 
 
 def foreign(path: Path, why: str) -> RefusedError:
-    return RefusedError(f"{path} is foreign, not a checkpoint that optbench reads: {why}")
+    return RefusedError(f"{path} is not a checkpoint that optbench reads: {why}")
 
 
 def inside(folder: Path, name: Any, source: Path) -> Path:
