@@ -4,6 +4,7 @@
 #include "lib/step/trace/trace_source.h"
 #include "lib/verify/check.h"
 #include "lib/verify/check_table.h"
+#include "lib/verify/gradient/gradient_scale.h"
 #include "lib/verify/gradient/step_ledger.h"
 #include "lib/verify/job_faults.h"
 #include "lib/verify/lost_updates.h"
@@ -30,7 +31,7 @@ struct RecordedJob {
   RecentLedgers ledgers;
   LostUpdates lost_updates;
   // By step: the norm of the whole gradient as the optimizer used it, where the trace gives that.
-  std::map<int64_t, double> used_norms;
+  UsedNorms used_norms;
 };
 
 // A check that reads a recorded job's files as well as its steps. What it puts into the job's

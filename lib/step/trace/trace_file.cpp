@@ -176,9 +176,9 @@ class TraceParser {
     const Json others = structure("others_sumsq", Json::object());
     file_.others_sumsq = {sum_at(others, "grad_sumsq").value_or(0),
                           sum_at(others, "clipped_sumsq").value_or(0)};
-    file_.norm_error = parse_real(word("norm_error", "0")).value_or(-1);
-    if (!(file_.norm_error >= 0))
-      throw InputError("its norm_error must be a number, and 0 or more");
+    file_.norm_error = parse_real(word("norm_error", "0")).value_or(NAN);
+    if (!std::isfinite(file_.norm_error))
+      throw InputError("its norm_error must be a finite number");
     file_.unmoved = unmoved_tensors_in(structure("unmoved", Json::object()));
     const Json schedule = structure("schedule", Json::object());
     if (schedule.contains("lr")) file_.lr = numbers_at(schedule, "lr");

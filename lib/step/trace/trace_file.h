@@ -81,7 +81,7 @@ class TraceFile {
   std::vector<AskedSetting> asked;
   // Of other optimizers' gradients that were clipped by the same norm: before that, and after.
   std::pair<double, double> others_sumsq;
-  // The relative error that PyTorch's own way of summing gives the norm of this rank's gradient.
+  // The signed relative error that PyTorch's way of summing gives the norm of this rank's gradient.
   double norm_error = 0;
   std::string asked_by;  // the setting that gives max_norm, if no clipping call was seen
   std::map<std::string, UnmovedTensor> unmoved;

@@ -15,6 +15,9 @@ namespace {
 constexpr double kLeastTellingScale = 256;
 // A norm that is clipped in bf16 is this near to its limit: eight roundings of 2^-8.
 constexpr double kSameNorm = 0x1p-5;
+// An optimizer that holds only part of a clipped gradient is below the limit too, by a share that
+// varies. A shortfall is a wrong limit if it is the same to within kSameNorm of it, so many times.
+constexpr size_t kStepsThatShowALimit = 3;
 constexpr const char* kSummed = "summed over ranks, not averaged";
 
 // With the loss scale divided out, so that 1 / ranks is a mean.
@@ -124,23 +127,26 @@ void look_for_early_scale(const StepScale& before, const StepScale& now, const S
 
 // The norm that these steps' gradients all have, if there are several: a clipping gave them that.
 std::optional<double> common_norm(const std::vector<const StepScale*>& steps,
-                                  const std::map<int64_t, double>& norms) {
+                                  const UsedNorms& norms) {
   std::vector<double> found;
   for (const StepScale* step : steps) {
     if (!norms.contains(step->step)) return std::nullopt;
-    found.push_back(norms.at(step->step));
+    found.push_back(norms.at(step->step).value);
   }
   const auto [least, most] = std::minmax_element(found.begin(), found.end());
   const bool is_one_factor = std::ranges::all_of(steps, [&](const StepScale* step) {
     return !unscaled(*step).within(unscaled(*steps.front())).is_empty();
   });
   if (is_one_factor || *most - *least > kSameNorm * *most) return std::nullopt;
+  if (const double asked = steps.front()->max_norm;
+      asked > 0 &&
+      (steps.size() < kStepsThatShowALimit || *most - *least > kSameNorm * (asked - *most)))
+    return std::nullopt;
   return *most;
 }
 
-void describe_unexplained(const std::vector<const StepScale*>& steps,
-                          const std::map<int64_t, double>& norms, JobFaults& faults,
-                          Findings& findings) {
+void describe_unexplained(const std::vector<const StepScale*>& steps, const UsedNorms& norms,
+                          JobFaults& faults, Findings& findings) {
   const StepScale& first = *steps.front();
   const std::optional<double> limit = common_norm(steps, norms);
   if (!limit) {
@@ -160,6 +166,14 @@ void describe_unexplained(const std::vector<const StepScale*>& steps,
                                    "is {:.3g} once it is unscaled",
                                    *limit * first.loss_scale, *limit),
                        {first.step, 0, "", 0, "the multiple", 1, unscaled(first).middle()}});
+  if (first.max_norm > 0)
+    return faults.add(
+        {"gradient",
+         Allowable::clipping,
+         "the gradient is clipped too far",
+         fmt::format("it is clipped to a norm of {:.4g}, and the trainer asks for {:g}", *limit,
+                     first.max_norm),
+         {first.step, 0, "", 0, "the clipped norm", first.max_norm, *limit}});
   findings.notes.push_back(
       fmt::format("the job's own code clips the whole gradient to a norm of {:.3g}, at {}", *limit,
                   counted(std::ssize(steps), "recorded step")));
@@ -167,8 +181,8 @@ void describe_unexplained(const std::vector<const StepScale*>& steps,
 
 }  // namespace
 
-void judge_scales(const std::vector<StepScale>& steps, const std::map<int64_t, double>& norms,
-                  JobFaults& faults, Findings& findings) {
+void judge_scales(const std::vector<StepScale>& steps, const UsedNorms& norms, JobFaults& faults,
+                  Findings& findings) {
   std::vector<const StepScale*> unexplained;
   std::string note;
   for (size_t index = 0; index < steps.size(); ++index) {
@@ -183,10 +197,12 @@ void judge_scales(const std::vector<StepScale>& steps, const std::map<int64_t, d
     const auto is_off_by = [&](double ratio) {
       return usual_meaning(step, unscaled(step).times(1 / ratio)).has_value();
     };
+    const bool may_be_clipped =
+        step.max_norm > 0 && !(norms.contains(step.step) && norms.at(step.step).is_below_limit);
     if (const std::optional<std::string> cause = loss_scale_cause(step, is_off_by);
         cause && !step.promised && !unscaled(step).contains(1) && !meaning) {
       blame_scale(step, 1, *cause, faults);
-    } else if (!meaning && !step.promised && step.max_norm == 0) {
+    } else if (!meaning && !step.promised && !may_be_clipped) {
       unexplained.push_back(&step);
     } else if (note.empty() && (meaning || step.promised)) {
       note = fmt::format("{:.3g} times the sum of {}{}{}", multiples.middle(), sum_in_words(step),

@@ -1,6 +1,6 @@
 // Explains the multiple c that a job's gradients are of their passes' sum: by the mean over ranks,
 // the loss scale and the clipping. A job may scale as it likes, so a multiple that is unexplained
-// fails only if the trainer undertook another, or the loss scale accounts for it.
+// fails only if the trainer undertook another, or the loss scale or a wrong limit accounts for it.
 #pragma once
 
 #include <map>
@@ -26,8 +26,15 @@ struct StepScale {
   double next_loss_scale = 1;  // that a trainer changes the loss scale to within the step
 };
 
-// `norms` has, by step, the norm of the whole gradient that the optimizer used.
-void judge_scales(const std::vector<StepScale>& steps, const std::map<int64_t, double>& norms,
-                  JobFaults& faults, Findings& findings);
+// The norm of the whole gradient that the optimizer used.
+struct UsedNorm {
+  double value = 0;
+  // A trainer reports no norm and asks for a limit above this, so its clipping explains no factor.
+  bool is_below_limit = false;
+};
+using UsedNorms = std::map<int64_t, UsedNorm>;  // by step
+
+void judge_scales(const std::vector<StepScale>& steps, const UsedNorms& norms, JobFaults& faults,
+                  Findings& findings);
 
 }  // namespace optbench::verify

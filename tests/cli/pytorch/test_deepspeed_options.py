@@ -362,3 +362,34 @@ class Defects(EngineTest):
         self.assertEqual(len(pairs), 9)
         for expected, actual in pairs:
             self.assertGreater(abs(float(actual) / float(expected) - 1), 0.1)
+
+
+class Wide(nn.Module):
+    """Its gradient is so long that PyTorch's fp32 norm of it is inexact on a CPU."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(2**24 // tensors) for _ in range(tensors))
+
+    def forward(self, _tokens):
+        # Most squares are lost against a sum that has taken in the first few.
+        slope = torch.full((2**24,), 2**-14)
+        slope[:64] = 2**-2
+        return (torch.cat(list(self.weights)).float() * slope).sum()
+
+
+class LongGradients(EngineTest):
+    JOB = Job(2, passes=1, steps=1, groups=nn.Module.parameters)
+
+    def test_zero_gets_no_allowance_since_its_norm_is_exact(self):
+        def shrink(engine):
+            wrap(engine.optimizer, "scaled_global_norm", lambda norm: norm() * 0.995)
+
+        job = self.JOB.but(model=lambda: Wide(1), zero={"reduce_bucket_size": 2**24})
+        self.passes(self.watched(job), *CHECKED)
+        self.failure(self.watched(job.but(before=shrink)), "grad_norm")
+
+    def test_stage_0s_norm_of_a_flat_group_passes(self):
+        job = self.JOB.but(stage=0, precision="fp16", torch_adam=False, before=jobs.mend_stage_0)
+        (case,) = self.passes(self.watched(job.but(model=lambda: Wide(256))), *CHECKED)
+        self.assertIn("PyTorch's norm", " ".join(case["notes"]))

@@ -145,7 +145,7 @@ class Clipping(RecorderTest):
             )
             self.assertIn("clipping (", " ".join(case["not_checked"]))
 
-    def test_pytorchs_inexact_norm_of_a_large_tensor_passes_and_one_twice_as_far_off_fails(self):
+    def test_pytorchs_inexact_norm_of_a_large_tensor_passes_and_one_off_in_another_way_fails(self):
         def error_of(grad):
             return float(grad.norm() / grad.double().norm()) - 1
 
@@ -165,3 +165,14 @@ class Clipping(RecorderTest):
 
         self.assertIn("PyTorch's norm", " ".join(self.checked(recorded(1))["notes"]))
         self.failure(recorded(1 + error_of(grad)), "grad_norm")
+        self.failure(recorded(1 - 2 * error_of(grad)), "grad_norm")
+
+    def test_a_large_fp64_gradient_may_be_clipped_with_the_optimizers(self):
+        weight = torch.zeros(4, requires_grad=True)
+        other = torch.zeros(512, 512, dtype=torch.float64, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        recorder = self.record(optimizer, {"weight": weight})
+        (weight.sum() + other.sum()).backward()
+        clip_grad_norm_([weight, other], 1)
+        optimizer.step()
+        self.assertIn("clipping", self.checked(recorder.folder)["checked"])

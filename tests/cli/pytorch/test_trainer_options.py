@@ -31,6 +31,26 @@ class HuggingFace(WatchTest):
 
         self.fails(self.job(spoil, ranks=2), "grad_norm", "max_grad_norm is 0.1")
 
+    def test_clipping_with_no_call_that_is_seen_must_end_at_the_limit(self):
+        def clip(factor, parameters, limit):
+            grads = [parameter.grad for parameter in parameters]
+            norm = factor * torch.cat([grad.flatten() for grad in grads]).norm()
+            torch._foreach_mul_(grads, min(1, float(limit / norm)))
+            return norm
+
+        def job(factor, **settings):
+            def spoil(trainer):
+                trainer.accelerator.clip_grad_norm_ = functools.partial(clip, factor)
+
+            return self.job(spoil, **settings)
+
+        self.passes(job(1), "gradient norm", "clipping")
+        (unclipped,) = self.passes(job(1, max_grad_norm=100))
+        self.assertNotIn("gradient norm", unclipped["checked"])
+        self.fails_until_allowed(job(1.25), "gradient", "0.08, and the trainer asks for 0.1")
+        self.fails(job(1.02), "gradient", "0.09804, and the trainer asks for 0.1")
+        self.fails(job(0.98), "grad_norm", "max_grad_norm is 0.1")
+
     def test_a_jobs_own_optimizer_must_have_what_the_arguments_ask_for(self):
         def bring(trainer, **settings):
             trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), **settings)

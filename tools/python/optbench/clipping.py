@@ -106,9 +106,9 @@ class Clipping:
 
 
 def norm_error(errors: dict[int, float], sums: dict[int, float]) -> float:
-    """The relative error of a norm, from the errors of its tensors' sums of squares."""
+    """The signed relative error of a norm, from the errors of its tensors' sums of squares."""
     error = sum(errors[key] for key in sums)
-    return 1 - math.sqrt(1 - min(error / sum(sums.values()), 1)) if error else 0
+    return math.sqrt(max(1 + error / sum(sums.values()), 0)) - 1 if error else 0
 
 
 def described(

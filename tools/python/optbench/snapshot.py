@@ -19,13 +19,7 @@ from optbench.placement import Place, local, local_gradient
 from optbench.sampling import Ranges, Sampler, both_ends, sample
 from optbench.shard_sums import ShardSums
 from optbench.specs import DTYPES, RULES, Group
-from optbench.whole_tensor import (
-    count_non_finite,
-    digest,
-    error_of_torch_norm,
-    sparse_terms,
-    sum_of_squares,
-)
+from optbench.whole_tensor import count_non_finite, digest, sparse_terms, sum_of_squares
 
 
 @dataclass
@@ -119,7 +113,7 @@ class StepSnapshot(Snapshot):
         super().__init__(adapter, tracked)
         self.sampler, self.grad_scale, self.ledger = sampler, grad_scale, ledger
         self.sums: dict[int, float] = {}  # each gradient's sum of squares, by parameter id
-        self.norm_errors: dict[int, float] = {}  # how far PyTorch's own norm is from each of those
+        self.norm_errors: dict[int, float] = {}  # what the trainer's way of summing adds to each
         self.blocks: dict[str, BlockSums] = {}
         self.shard_sums: dict[str, ShardSums] = {}
         self.elements = self.saved = 0
@@ -173,7 +167,8 @@ class StepSnapshot(Snapshot):
             return
         self.tensors[f"grad/{item.name}"] = sample(grad, ranges)
         entry["clipped_sumsq"] = self.sums[id(item.param)] = sum_of_squares(grad)
-        self.norm_errors[id(item.param)] = error_of_torch_norm(grad, entry["clipped_sumsq"])
+        error = self.adapter.error_of_norm(item.param, grad, entry["clipped_sumsq"])
+        self.norm_errors[id(item.param)] = error
         arrays = (given, *self.adapter.own_state(item.param).values())
         if sparse := [array for array in arrays if getattr(array, "is_sparse", False)]:
             entry["sparse"] = sparse_terms(sparse)

@@ -85,7 +85,7 @@ class StepRecord:
                 snapshot.add_unclipped_sums(snapshot.sums)
         optional = {
             "skipped": outcome.skipped,
-            "norm_error": repr(norm_error) if norm_error > 0 else None,
+            "norm_error": repr(norm_error) if abs(norm_error) > 0 else None,
             "variants": variants,
             "asked": list(map(dataclasses.asdict, settings)),
             "warnings": seen.pop("warnings", []) + [outcome.warning] * bool(outcome.warning),

@@ -25,16 +25,17 @@ def sum_of_squares(values: Tensor) -> float:
 
 
 def error_of_torch_norm(values: Tensor, exact_squares: float) -> float:
-    """How far the square of PyTorch's own norm of the values is from their exact sum of squares.
+    """The square of PyTorch's own norm of the values, less their exact sum of squares.
 
     On a CPU, PyTorch adds all squares into a few fp32 sums, which lose the small terms once they
     have grown: the norm of 39 million values is 0.3% low. A GPU adds them in a tree, and loses
     next to nothing.
     """
-    if not values.is_cpu or values.numel() <= piece_length(values):
+    is_summed_in_fp32 = values.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    if not values.is_cpu or not is_summed_in_fp32 or values.numel() <= piece_length(values):
         return 0
     norm = float(torch.linalg.vector_norm(values.detach(), dtype=torch.float32))
-    error = abs(norm * norm - exact_squares)
+    error = norm * norm - exact_squares
     return error if math.isfinite(error) else 0
 
 

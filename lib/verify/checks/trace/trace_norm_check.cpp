@@ -30,12 +30,16 @@ class LogicalNorm {
     double with_replicas = 0;
     std::map<int, double> of_rank = {};
     DType dtype = DType::fp32;  // the coarsest of any gradient
-    double norm_error = 0;      // the largest of any rank's, and so no less than the whole norm's
+    // How far PyTorch's way of summing takes any rank's norm down, and up, as a share of it. The
+    // whole norm's error is a mean of the ranks', and so no larger.
+    double norm_loss = 0;
+    double norm_gain = 0;
 
-    // The limit on the error of a norm that has been rounded so many times.
-    double tolerance(double expected, int roundings) const {
-      return NormVerdict::tolerance(expected, dtype, roundings) +
-             std::min(norm_error, kMostNormError) * expected;
+    // The limit on an error that comes from the job's norm, rounded so many times, being too low or
+    // too high. A norm that is too low leaves the clipped gradient too large.
+    double tolerance(double expected, int roundings, bool is_norm_low) const {
+      const double error = std::min(is_norm_low ? norm_loss : norm_gain, kMostNormError);
+      return NormVerdict::tolerance(expected, dtype, roundings) + error / (1 - error) * expected;
     }
   };
 
@@ -65,7 +69,8 @@ class LogicalNorm {
         known.push_back({tensor.extent, saved_sums[index], saved.grad_sumsq, saved.clipped_sumsq});
     }
     partial_.with_replicas += own;
-    partial_.norm_error = std::max(partial_.norm_error, file.norm_error);
+    partial_.norm_loss = std::max(partial_.norm_loss, -file.norm_error);
+    partial_.norm_gain = std::max(partial_.norm_gain, file.norm_error);
   }
 
   Sums sums() const {
@@ -143,7 +148,7 @@ class TraceNormCheck final : public JobCheck {
     const LogicalNorm::Sums all = std::exchange(norm_, {}).sums();
     if (!header.skipped) count_clipping(header, all);
     if (header.report.grad_norm || header.max_norm > 0)
-      norm_error_ = std::max(norm_error_, all.norm_error);
+      norm_error_ = std::max({norm_error_, all.norm_loss, all.norm_gain});
     if (!header.skipped && source_.trace().is_whole_at(header.iteration)) note_norms(header, all);
     for (const StepHeader& of_rank : std::exchange(headers_, {})) {
       if (source_.trace().is_whole_at(header.iteration)) judge_rank(of_rank, all);
@@ -157,13 +162,18 @@ class TraceNormCheck final : public JobCheck {
     if (norm_error_ > kRelativeTolerance)
       findings.notes.push_back(fmt::format(
           "on a CPU, PyTorch's norm of gradients this large may be {:.2g}% off, since it adds "
-          "their squares one by one in fp32",
-          100 * norm_error_));
+          "their squares one by one in fp32{}",
+          100 * norm_error_,
+          norm_error_ > kMostNormError
+              ? fmt::format(". Over {:.0f}% fails: take the norm in float64", 100 * kMostNormError)
+              : ""));
     findings.clipped_steps = clipped_;
     findings.grad_norms = norms_;
     if (max_norm_ > 0 && clipped_ == 0) {
-      findings.add(
-          not_checked("clipping", fmt::format("the gradient norm never passed {}", max_norm_)));
+      const bool saw_only_results = std::ranges::any_of(
+          used_norms_, [](const auto& step) { return step.second.is_below_limit; });
+      const char* what = saw_only_results ? "the norm that the optimizer got" : "the gradient norm";
+      findings.add(not_checked("clipping", fmt::format("{} never passed {}", what, max_norm_)));
     } else if (has_judged_clipping_) {
       findings.checked.emplace_back("clipping");
     } else if (!unchecked_.contains("clipping") && !unchecked_.contains("the norm and clipping") &&
@@ -193,7 +203,7 @@ class TraceNormCheck final : public JobCheck {
   }
 
   void note_norms(const StepHeader& header, const LogicalNorm::Sums& all) {
-    if (all.clipped) used_norms_[header.iteration] = std::sqrt(*all.clipped) * header.grad_scale;
+    if (all.clipped) used_norms_[header.iteration] = {std::sqrt(*all.clipped) * header.grad_scale};
     const std::optional<double> squares = all.is_declared ? all.before_clipping : all.clipped;
     if (header.report.grad_norm) {
       norms_.emplace_back(header.iteration, *header.report.grad_norm);
@@ -210,13 +220,21 @@ class TraceNormCheck final : public JobCheck {
     const double norm = header.report.grad_norm.value_or(used);
     if (subject::overflows_in_fp32(squares, header.report.grad_norm)) return;
     const double expected = norm * clip_factor(header.max_norm, norm);
-    const double limit = all.tolerance(expected, 2 * kNormRoundings);
+    const double limit = all.tolerance(expected, 2 * kNormRoundings, used > expected);
+    if (!header.report.grad_norm) {
+      // A gradient that is below the limit may have been left alone, or clipped too far. Only its
+      // multiple of the backward passes tells which.
+      if (header.max_norm - used > all.tolerance(header.max_norm, 2 * kNormRoundings, false)) {
+        used_norms_[header.iteration] = {used, true};
+        return;
+      }
+      ++clipped_;
+    }
     has_judged_clipping_ = true;
-    if (!header.report.grad_norm && used >= header.max_norm - limit) ++clipped_;
     if (used > header.max_norm + limit && std::fabs(used - norm) <= limit * norm / expected)
       return faults_.add({"grad_norm",
                           Allowable::clipping,
-                          "the gradient is not clipped",
+                          "the gradient is not clipped to its limit",
                           fmt::format("{} is {:g}, and the optimizer gets a norm of {:.4g}",
                                       source_.file()->asked_by, header.max_norm, used),
                           {header.iteration, header.rank, "", 0, "the clipped norm",
@@ -270,7 +288,7 @@ class TraceNormCheck final : public JobCheck {
     const double norm =
         std::sqrt(*all.before_clipping) / (has_scaled_sums(header, all) ? header.loss_scale : unit);
     const double factor = header.grad_scale * unit;
-    const double limit = all.tolerance(header.max_norm, 2 * kNormRoundings);
+    const double limit = all.tolerance(header.max_norm, 2 * kNormRoundings, norm > header.max_norm);
     // Clipped in place, with no sum from before: only the right norm leaves exactly max_norm.
     if (!all.is_declared && header.max_norm > 0 && factor == 1 &&
         header.report.grad_norm > header.max_norm && std::fabs(norm - header.max_norm) <= limit) {
@@ -279,7 +297,8 @@ class TraceNormCheck final : public JobCheck {
     }
     if (header.report.grad_norm) {
       verdict_.compare(
-          header, "grad_norm", norm, *header.report.grad_norm, all.tolerance(norm, kNormRoundings),
+          header, "grad_norm", norm, *header.report.grad_norm,
+          all.tolerance(norm, kNormRoundings, *header.report.grad_norm < norm),
           {{std::sqrt(all.with_replicas) / unit,
             "replicated tensors are counted once for each rank that holds them"},
            {std::sqrt(all.of_rank.at(header.rank)) / unit, "the norm is not summed over ranks"},
@@ -297,9 +316,10 @@ class TraceNormCheck final : public JobCheck {
   // larger than the unscaled norm, which one that still carried the scale would be.
   static bool has_scaled_sums(const StepHeader& header, const LogicalNorm::Sums& all) {
     const double norm = std::sqrt(all.before_clipping.value()) / header.loss_scale;
-    const double limit = all.tolerance(norm, kNormRoundings);
+    const double reported = header.report.grad_norm.value_or(0);
+    const double limit = all.tolerance(norm, kNormRoundings, reported < norm);
     return all.is_declared && std::sqrt(all.clipped.value_or(all.saved)) <= norm + limit &&
-           std::fabs(header.report.grad_norm.value_or(0) - norm) <= limit;
+           std::fabs(reported - norm) <= limit;
   }
 
   // With no max_norm, any further factor could be a clip's, except a second 1 / loss_scale.
@@ -317,23 +337,23 @@ class TraceNormCheck final : public JobCheck {
   void judge_clipping(const StepHeader& header, const LogicalNorm::Sums& all, double norm,
                       double unit) {
     const double expected = norm * clip_factor(header.max_norm, norm);
-    const double limit = all.tolerance(expected, 2 * kNormRoundings);
     double used = std::sqrt(all.clipped.value_or(all.saved)) * header.grad_scale;
+    const auto limit = [&] { return all.tolerance(expected, 2 * kNormRoundings, used > expected); };
     if (!all.clipped && (norm <= header.max_norm || header.grad_scale * unit < 1)) {
       used = norm * unit * header.grad_scale;
-    } else if (!all.clipped && used <= expected + limit) {
+    } else if (!all.clipped && used <= expected + limit()) {
       unchecked_.emplace("clipping",
                          "the trace has only part of the clipped gradient, and no "
                          "clipped_sumsq");
       return;
     }
     has_judged_clipping_ = true;
-    verdict_.compare(header, "the clipped norm", expected, used, limit,
+    verdict_.compare(header, "the clipped norm", expected, used, limit(),
                      {{norm, "the gradient is not clipped"},
                       {expected / header.loss_scale, "the loss scale is divided out twice"}});
   }
 
-  std::map<int64_t, double>& used_norms_;
+  UsedNorms& used_norms_;
   std::vector<std::pair<int64_t, double>> norms_;  // by step, before clipping
   double max_norm_ = 0;
   double norm_error_ = 0;  // the largest at a step that took a norm

@@ -12,6 +12,7 @@ from optbench.gradients.source import Source
 from optbench.naming import named_parameters
 from optbench.placement import Place, local
 from optbench.specs import DTYPE_NAMES, Group, Rule
+from optbench.whole_tensor import error_of_torch_norm
 
 Declaration = dict[str, Any]
 
@@ -123,6 +124,10 @@ class Adapter:
 
     def gradient(self, param: Tensor) -> Tensor | None:
         return param.grad
+
+    def error_of_norm(self, param: Tensor, grad: Tensor, squares: float) -> float:
+        """What the trainer's way of taking a norm adds to `squares`, the exact sum for `grad`."""
+        return error_of_torch_norm(grad, squares)
 
     def own_state(self, param: Tensor) -> dict[str, Any]:
         # Indexing would add an entry, which some optimizers take for a sign of an earlier step.

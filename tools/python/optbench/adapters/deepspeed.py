@@ -18,6 +18,7 @@ from optbench.live_objects import live_instances
 from optbench.naming import named_parameters
 from optbench.placement import Place, place_of, ranks_of
 from optbench.specs import RULES, Group, Rule
+from optbench.whole_tensor import error_of_torch_norm, sum_of_squares
 
 # By package and class name: what `adapter` takes.
 CLASSES = {("deepspeed", "DeepSpeedEngine"), ("deepspeed", "DeepSpeedOptimizer")}
@@ -295,6 +296,19 @@ class WrapperAdapter(EngineAdapter):
             return None
         factor = self.stepping[id(piece.master)]
         return piece.cut(flat) if factor == 1 else piece.cut(flat) * factor
+
+    def error_of_norm(self, param: Tensor, grad: Tensor, squares: float) -> float:
+        # ZeRO takes its norms in fp64.
+        if self.kind.startswith("DeepSpeedZeroOptimizer"):
+            return 0
+        if self.kind != "FP16_Optimizer":
+            return super().error_of_norm(param, grad, squares)
+        # FP16_Optimizer takes one norm of a group's flat gradient. Its first piece bears the error.
+        master = self._updated(param)
+        flat = self.inner.gradient(master)
+        if flat is None or not flat.is_cpu or param is not self.of_master[id(master)][0]:
+            return 0
+        return error_of_torch_norm(flat, sum_of_squares(flat))
 
     def state(self, param: Tensor) -> dict[str, Tensor]:
         piece = self.pieces[id(param)]
