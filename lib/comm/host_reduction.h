@@ -17,9 +17,10 @@ inline void reduce_into(Reduction reduction, void* into, const void* other, size
     return;
   }
   const Codec narrow = reduction == Reduction::sum_bf16 ? Codec::bf16 : Codec::fp16;
-  kernels::cpu::kernel_sets().front().accumulate(
-      {reduction == Reduction::sum_fp32 ? Codec::fp32 : narrow, into, other,
-       static_cast<int64_t>(count)});
+  // ThreadSanitizer sees this static's guard, but not the one in the uninstrumented kernel_sets().
+  static const auto accumulate = kernels::cpu::kernel_sets().front().accumulate;
+  accumulate({reduction == Reduction::sum_fp32 ? Codec::fp32 : narrow, into, other,
+              static_cast<int64_t>(count)});
 }
 
 }  // namespace optbench::comm
