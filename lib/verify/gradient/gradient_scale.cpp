@@ -16,7 +16,8 @@ constexpr double kLeastTellingScale = 256;
 // A norm that is clipped in bf16 is this near to its limit: eight roundings of 2^-8.
 constexpr double kSameNorm = 0x1p-5;
 // An optimizer that holds only part of a clipped gradient is below the limit too, by a share that
-// varies. A shortfall is a wrong limit if it is the same to within kSameNorm of it, so many times.
+// varies. A shortfall that varies by less than kSameNorm of itself over so many steps is a wrong
+// limit.
 constexpr size_t kStepsThatShowALimit = 3;
 constexpr const char* kSummed = "summed over ranks, not averaged";
 
@@ -125,6 +126,11 @@ void look_for_early_scale(const StepScale& before, const StepScale& now, const S
                 early_scale_cause(after.loss_factors.back(), now.loss_factors.back()), faults);
 }
 
+bool clipping_may_explain(const StepScale& step, const UsedNorms& norms) {
+  const auto used = norms.find(step.step);
+  return step.max_norm > 0 && (used == norms.end() || !used->second.is_below_limit);
+}
+
 // The norm that these steps' gradients all have, if there are several: a clipping gave them that.
 std::optional<double> common_norm(const std::vector<const StepScale*>& steps,
                                   const UsedNorms& norms) {
@@ -197,12 +203,10 @@ void judge_scales(const std::vector<StepScale>& steps, const UsedNorms& norms, J
     const auto is_off_by = [&](double ratio) {
       return usual_meaning(step, unscaled(step).times(1 / ratio)).has_value();
     };
-    const bool may_be_clipped =
-        step.max_norm > 0 && !(norms.contains(step.step) && norms.at(step.step).is_below_limit);
     if (const std::optional<std::string> cause = loss_scale_cause(step, is_off_by);
         cause && !step.promised && !unscaled(step).contains(1) && !meaning) {
       blame_scale(step, 1, *cause, faults);
-    } else if (!meaning && !step.promised && !may_be_clipped) {
+    } else if (!meaning && !step.promised && !clipping_may_explain(step, norms)) {
       unexplained.push_back(&step);
     } else if (note.empty() && (meaning || step.promised)) {
       note = fmt::format("{:.3g} times the sum of {}{}{}", multiples.middle(), sum_in_words(step),
